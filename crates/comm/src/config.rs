@@ -1,0 +1,75 @@
+//! What a rank must know to join a group.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::{ClusterKey, Error, RankName, Transport};
+
+/// The most ranks in one group.
+pub const MAX_RANKS: usize = 64;
+
+/// The largest single message, and the largest part that one rank gives another in a collective.
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
+
+/// One rank's view of the group that it is about to join.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GroupConfig {
+    /// This rank's index in `addresses`.
+    pub rank: usize,
+    /// Every rank's listener, as this rank reaches it.
+    pub addresses: Vec<SocketAddr>,
+    /// The secret that all ranks share.
+    pub key: ClusterKey,
+    /// Tells this group from earlier and later ones with the same key. Ranks of different epochs never link.
+    pub epoch: u64,
+    /// `None` gives each pair the best transport that passes a test exchange. `Some` is obeyed or refused.
+    pub transport: Option<Transport>,
+    /// The node of each rank, for error messages. May be empty.
+    pub names: Vec<String>,
+    /// The deadline of the whole set-up.
+    pub connect_timeout: Duration,
+    /// The deadline of one wait on a live peer.
+    pub timeout: Duration,
+    /// A peer that gives no sign of life for this long is lost. Use the same value on every rank.
+    pub silence: Duration,
+}
+
+impl GroupConfig {
+    /// A configuration with automatic transports and the default deadlines.
+    pub fn new(rank: usize, addresses: Vec<SocketAddr>, key: ClusterKey, epoch: u64) -> Self {
+        Self {
+            rank,
+            addresses,
+            key,
+            epoch,
+            transport: None,
+            names: Vec::new(),
+            connect_timeout: Duration::from_secs(30),
+            timeout: Duration::from_secs(600),
+            silence: Duration::from_secs(10),
+        }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.addresses.len()
+    }
+
+    pub(crate) fn name(&self, rank: usize) -> RankName {
+        RankName { rank, node: self.names.get(rank).filter(|name| !name.is_empty()).cloned() }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let size = self.size();
+        if !(1..=MAX_RANKS).contains(&size) {
+            return Err(Error::GroupSize { size });
+        }
+        if self.rank >= size {
+            return Err(Error::NoSuchRank { rank: self.rank, size });
+        }
+        [("connect_timeout", self.connect_timeout), ("timeout", self.timeout), ("silence", self.silence)]
+            .into_iter()
+            .find(|(_, duration)| duration.is_zero())
+            .map_or(Ok(()), |(setting, _)| Err(Error::ZeroDeadline { setting }))
+    }
+}

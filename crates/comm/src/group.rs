@@ -1,0 +1,116 @@
+//! A rank's handle on its group.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::endpoint::Endpoint;
+use crate::service::Service;
+use crate::{Error, GroupConfig, LinkInfo, Listener, MAX_RANKS, Team, Traffic, setup};
+
+static ALL_RANKS: [usize; MAX_RANKS] = {
+    let mut ranks = [0; MAX_RANKS];
+    let mut rank = 0;
+    while rank < MAX_RANKS {
+        ranks[rank] = rank;
+        rank += 1;
+    }
+    ranks
+};
+
+/// One rank's links to all the others.
+///
+/// A lost rank or a passed deadline fails the whole group for good. Dropping a group is an orderly exit: it delivers
+/// what was sent, and is an error only for ranks that then need this one.
+pub struct Group {
+    rank: usize,
+    links: Vec<LinkInfo>,
+    service: Service,
+}
+
+impl Group {
+    /// Links this rank to every other. All ranks must call it within `connect_timeout` of each other.
+    pub fn connect(listener: Listener, config: GroupConfig) -> Result<Self, Error> {
+        config.validate()?;
+        if config.size() == 1 {
+            return Ok(Self::solo());
+        }
+        let connections = setup::connect(listener, &config)?;
+        let links = connections.iter().map(|connection| connection.info.clone()).collect();
+        Ok(Self { rank: config.rank, links, service: Service::start(Endpoint::new(&config, connections))? })
+    }
+
+    /// A group of one rank, with no sockets and no thread.
+    pub fn solo() -> Self {
+        Self { rank: 0, links: Vec::new(), service: Service::solo() }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.links.len() + 1
+    }
+
+    /// The transport to each peer, in rank order.
+    pub fn links(&self) -> Vec<LinkInfo> {
+        self.links.clone()
+    }
+
+    /// What this rank has sent so far.
+    pub fn traffic(&self) -> Traffic {
+        self.service.inspect(Endpoint::traffic)
+    }
+
+    /// Fails if a rank has been lost. An orderly exit is no loss. Makes no system call.
+    pub fn check(&self) -> Result<(), Error> {
+        self.service.inspect(Endpoint::health)
+    }
+
+    /// Returns once the message is handed over or queued; the queue drains while the caller does other things.
+    /// Messages to one rank with one tag arrive in order.
+    pub fn send(&mut self, to: usize, tag: u16, bytes: &[u8]) -> Result<(), Error> {
+        self.service.turn().send(to, tag, bytes)
+    }
+
+    /// The next message from `from` with `tag`, waiting up to the group's timeout.
+    pub fn receive(&mut self, from: usize, tag: u16) -> Result<Vec<u8>, Error> {
+        self.service.turn().receive(from, tag)
+    }
+
+    /// The next message, or `None` if none comes within `wait`, which does the group no harm. Zero only polls.
+    pub fn receive_within(&mut self, from: usize, tag: u16, wait: Duration) -> Result<Option<Vec<u8>>, Error> {
+        self.service.turn().receive_within(from, tag, wait)
+    }
+
+    /// Receives without allocating. A message of another length than `out` is consumed and reported.
+    pub fn receive_into(&mut self, from: usize, tag: u16, out: &mut [u8]) -> Result<(), Error> {
+        self.service.turn().receive_into(from, tag, out)
+    }
+
+    /// The team of all ranks.
+    pub fn all(&mut self) -> Team<'_> {
+        Team::new(&self.service, &ALL_RANKS[..self.size()], self.rank)
+    }
+
+    /// The team of `ranks`, which must include this one. Every member must list them in the same order.
+    pub fn among<'a>(&'a mut self, ranks: &'a [usize]) -> Result<Team<'a>, Error> {
+        let mut listed = [false; MAX_RANKS];
+        for &rank in ranks {
+            if rank >= self.size() {
+                return Err(Error::NoSuchRank { rank, size: self.size() });
+            }
+            if std::mem::replace(&mut listed[rank], true) {
+                return Err(Error::RepeatedRank { rank });
+            }
+        }
+        let position = ranks.iter().position(|&rank| rank == self.rank).ok_or(Error::NotInTeam { rank: self.rank })?;
+        Ok(Team::new(&self.service, ranks, position))
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank).field("links", &self.links).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,101 @@
+//! The seam between transports and everything that is written once above them.
+
+mod segment;
+mod shm;
+mod tcp;
+
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+use crate::os::PollSet;
+pub(crate) use segment::{Segment, SegmentOffer};
+pub(crate) use shm::ShmLink;
+pub(crate) use tcp::TcpLink;
+
+/// A way for two ranks to exchange messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// Rings in shared memory, between ranks on one host.
+    Shm,
+    /// TLS over TCP.
+    Tcp,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+/// How this rank reaches one peer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkInfo {
+    pub peer: usize,
+    pub transport: Transport,
+    /// Why a better transport was tried and not taken.
+    pub fallback_reason: Option<String>,
+}
+
+/// What travels with a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    /// The channel. Callers own the tags that fit in 16 bits.
+    pub tag: u32,
+    /// The length of the whole message.
+    pub length: u32,
+    /// Free for the channel's own use: collectives put a digest of their arguments here.
+    pub label: u64,
+}
+
+impl Envelope {
+    const BYTES: usize = 16;
+
+    fn encode(self) -> [u8; Self::BYTES] {
+        (u128::from(self.tag) | u128::from(self.length) << 32 | u128::from(self.label) << 64).to_le_bytes()
+    }
+
+    fn decode(bytes: [u8; Self::BYTES]) -> Self {
+        let bits = u128::from_le_bytes(bytes);
+        Self { tag: bits as u32, length: (bits >> 32) as u32, label: (bits >> 64) as u64 }
+    }
+}
+
+/// Takes the pieces of incoming messages, in order. An empty message is one empty piece.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Envelope, &[u8]) -> io::Result<()>;
+
+/// An ordered, reliable stream of tagged messages between two ranks. No method blocks.
+///
+/// A link is made for one epoch of one group and ends with it, so it never carries a stale message.
+/// It need not notice that the peer is gone: the control connection does.
+pub(crate) trait Link: Send {
+    /// Takes a prefix of `rest`, the part of a message not taken yet, and returns its length; `None` if there is no
+    /// room. A message must be posted to its end before the next begins.
+    fn post(&mut self, envelope: Envelope, rest: &[u8]) -> io::Result<Option<usize>>;
+
+    /// Passes a bounded amount of what has arrived to `sink`, and says whether anything had.
+    fn poll(&mut self, sink: Sink<'_>) -> io::Result<bool>;
+
+    /// Prepares to sleep until there is something to read or room to write, through `set` or the doorbell.
+    /// Returns true if that is already so.
+    fn watch(&mut self, read: bool, write: bool, set: &mut PollSet) -> bool;
+
+    /// Whether bytes that `post` took still need `flush` to leave this process.
+    fn has_unsent(&self) -> bool {
+        false
+    }
+
+    /// Moves such bytes along, and says whether any moved.
+    fn flush(&mut self) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether the peer sleeps on something that has now happened, and must be woken over the control connection.
+    fn take_doorbell(&mut self) -> bool {
+        false
+    }
+}

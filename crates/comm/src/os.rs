@@ -1,0 +1,145 @@
+//! The system calls that `std` lacks, and all that differs between Linux and macOS.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{self, IoSlice, Write};
+use std::net::TcpStream;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::ptr::{self, NonNull};
+use std::time::Duration;
+
+/// Descriptors to sleep on.
+#[derive(Default)]
+pub(crate) struct PollSet(Vec<libc::pollfd>);
+
+impl PollSet {
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    pub fn add(&mut self, fd: RawFd, read: bool, write: bool) {
+        let events = if read { libc::POLLIN } else { 0 } | if write { libc::POLLOUT } else { 0 };
+        self.0.push(libc::pollfd { fd, events, revents: 0 });
+    }
+
+    /// Sleeps until a descriptor is ready, `limit` passes or a signal arrives. Callers look again in every case.
+    pub fn wait(&mut self, limit: Duration) {
+        let milliseconds = limit.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(libc::c_int::MAX);
+        // SAFETY: the pointer and the count describe the vector, which outlives the call.
+        unsafe { libc::poll(self.0.as_mut_ptr(), self.0.len() as libc::nfds_t, milliseconds) };
+    }
+
+    /// For each descriptor in the order added, whether the last wait found it ready, closed or failed.
+    pub fn ready(&self) -> impl Iterator<Item = bool> {
+        self.0.iter().map(|entry| entry.revents != 0)
+    }
+}
+
+/// Writes to a socket without raising SIGPIPE, whatever the program has done with that signal.
+pub(crate) struct QuietWriter<'a>(pub &'a TcpStream);
+
+impl Write for QuietWriter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        // On macOS `std` has set SO_NOSIGPIPE on the socket.
+        #[cfg(not(target_os = "linux"))]
+        const FLAGS: libc::c_int = 0;
+        #[cfg(target_os = "linux")]
+        const FLAGS: libc::c_int = libc::MSG_NOSIGNAL;
+
+        // SAFETY: all zeros is a valid, empty `msghdr`.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        message.msg_iov = slices.as_ptr().cast_mut().cast();
+        message.msg_iovlen = slices.len() as _;
+        // SAFETY: `IoSlice` has the layout of `iovec`, and the kernel only reads the slices during the call.
+        let sent = unsafe { libc::sendmsg(self.0.as_raw_fd(), &message, FLAGS) };
+        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Creates a shared memory object that only this user can open.
+pub(crate) fn create_shared(name: &CStr) -> io::Result<File> {
+    shm_open(name, libc::O_RDWR | libc::O_CREAT | libc::O_EXCL)
+}
+
+pub(crate) fn open_shared(name: &CStr) -> io::Result<File> {
+    shm_open(name, libc::O_RDWR)
+}
+
+fn shm_open(name: &CStr, flags: libc::c_int) -> io::Result<File> {
+    // SAFETY: `name` is a C string that outlives the call.
+    let fd = unsafe { libc::shm_open(name.as_ptr(), flags, 0o600) };
+    if fd < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+/// Removes the name if it still exists. The memory lives on while it is mapped.
+pub(crate) fn unlink_shared(name: &CStr) {
+    // SAFETY: `name` is a C string that outlives the call.
+    unsafe { libc::shm_unlink(name.as_ptr()) };
+}
+
+/// Sizes a shared memory object and claims its pages, since touching a page that a full tmpfs lacks is a SIGBUS.
+#[cfg(target_os = "linux")]
+pub(crate) fn reserve(file: &File, bytes: usize) -> io::Result<()> {
+    loop {
+        // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
+        match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, bytes as libc::off_t) } {
+            0 => return Ok(()),
+            libc::EINTR => {}
+            code => return Err(io::Error::from_raw_os_error(code)),
+        }
+    }
+}
+
+/// Sizes a shared memory object. macOS backs it with ordinary memory, so there is no file system to run out of.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn reserve(file: &File, bytes: usize) -> io::Result<()> {
+    file.set_len(bytes as u64)
+}
+
+/// A page-aligned, writable, shared mapping.
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    pub fn new(file: &File, bytes: usize) -> io::Result<Self> {
+        if file.metadata()?.len() < bytes as u64 {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "the segment is smaller than announced"));
+        }
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so no existing memory is affected.
+        let start = unsafe { libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        match NonNull::new(start.cast()) {
+            Some(pointer) if start != libc::MAP_FAILED => Ok(Self { start: pointer, bytes }),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and nothing borrows from it any more.
+        unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
+    }
+}

@@ -1,0 +1,50 @@
+//! From a list of addresses to a proven link with every peer.
+
+mod meet;
+mod negotiate;
+
+use std::net::{IpAddr, TcpListener};
+use std::time::{Duration, Instant};
+
+use crate::control::Control;
+use crate::link::Link;
+use crate::{Error, GroupConfig, LinkInfo};
+
+/// Where a rank accepts its peers. Bind it first, so that its port can be told to them.
+#[derive(Debug)]
+pub struct Listener {
+    socket: TcpListener,
+    port: u16,
+}
+
+impl Listener {
+    /// Listens on a free port of `ip`.
+    pub fn bind(ip: IpAddr) -> Result<Self, Error> {
+        let bind = || {
+            let socket = TcpListener::bind((ip, 0))?;
+            socket.set_nonblocking(true)?;
+            Ok(Self { port: socket.local_addr()?.port(), socket })
+        };
+        bind().map_err(|cause| Error::Bind { ip, cause })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+}
+
+/// Everything that joins this rank to one peer.
+pub(crate) struct Connection {
+    pub control: Control,
+    pub link: Box<dyn Link>,
+    pub info: LinkInfo,
+}
+
+/// Connects to every peer, and returns them in rank order once each of them has all of its own links.
+pub(crate) fn connect(listener: Listener, config: &GroupConfig) -> Result<Vec<Connection>, Error> {
+    // `Instant` cannot hold `Duration::MAX`.
+    let deadline = Instant::now() + config.connect_timeout.min(Duration::from_secs(u32::MAX.into()));
+    let pairs = meet::everyone(&listener.socket, config, deadline)?;
+    drop(listener);
+    negotiate::links(pairs, config, deadline)
+}

@@ -1,0 +1,194 @@
+//! Choosing each pair's transport.
+//!
+//! The lower rank offers a segment. Each side then writes a random token through it and tells the other, over TLS,
+//! what it should find. Either side may decline at its turn, with a reason that both keep. Every step is taken for all
+//! peers before the next, so no rank waits for one that is waiting for it.
+
+use std::io::{self, ErrorKind};
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::Connection;
+use super::meet::Pair;
+use crate::error::violation;
+use crate::key::random_bytes;
+use crate::link::{Envelope, Link, Segment, SegmentOffer, ShmLink, TcpLink};
+use crate::{Error, GroupConfig, LinkInfo, Transport};
+
+type Token = [u8; 16];
+
+/// A step's result, or the reason for giving up on shared memory.
+type Step<T> = Result<T, String>;
+
+/// Two ranks that were told to share memory and cannot.
+#[derive(Serialize, Deserialize)]
+struct Refusal {
+    ranks: [usize; 2],
+    reason: String,
+}
+
+pub(super) fn links(pairs: Vec<Pair>, config: &GroupConfig, deadline: Instant) -> Result<Vec<Connection>, Error> {
+    let mut talks: Vec<_> = pairs.into_iter().map(|pair| Talk { pair, config, deadline }).collect();
+    let (below, above) = talks.split_at_mut(config.rank);
+
+    let offered = step(above, std::iter::repeat(()), |talk, ()| talk.offer())?;
+    let opened = step(below, std::iter::repeat(()), |talk, ()| talk.open())?;
+    let answered = step(above, offered, Talk::answer)?;
+    let mut outcomes = step(below, opened, Talk::confirm)?;
+    outcomes.extend(step(above, answered, Talk::conclude)?);
+
+    agree(&mut talks, &outcomes, config)?;
+    talks.into_iter().zip(outcomes).map(|(talk, outcome)| talk.finish(outcome)).collect()
+}
+
+fn step<'a, S, T>(
+    talks: &mut [Talk<'a>],
+    states: impl IntoIterator<Item = S>,
+    take: impl Fn(&mut Talk<'a>, S) -> io::Result<T>,
+) -> Result<Vec<T>, Error> {
+    let one = |(talk, state): (&mut Talk<'a>, S)| {
+        take(talk, state).map_err(|cause| Error::SetupInterrupted { peer: talk.config.name(talk.pair.peer), cause })
+    };
+    talks.iter_mut().zip(states).map(one).collect()
+}
+
+/// Gives every rank the same verdict. It is also a barrier, so that nobody expects heartbeats from a rank still busy
+/// with set-up.
+fn agree(talks: &mut [Talk<'_>], outcomes: &[Step<ShmLink>], config: &GroupConfig) -> Result<(), Error> {
+    let own =
+        talks.iter().zip(outcomes).filter(|_| config.transport == Some(Transport::Shm)).find_map(|(talk, outcome)| {
+            let peer = talk.pair.peer;
+            Some(Refusal {
+                ranks: [peer.min(config.rank), peer.max(config.rank)],
+                reason: outcome.as_ref().err()?.clone(),
+            })
+        });
+    step(talks, std::iter::repeat(()), |talk, ()| talk.pair.control.send(&own))?;
+    let theirs = step(talks, std::iter::repeat(()), |talk, ()| talk.pair.control.receive(talk.deadline))?;
+    match theirs.into_iter().chain([own]).flatten().min_by_key(|refusal| refusal.ranks) {
+        None => Ok(()),
+        Some(Refusal { ranks, reason }) => {
+            let [first, second] = ranks.map(|rank| config.name(rank));
+            Err(Error::TransportRefused { first, second, transport: Transport::Shm, reason })
+        }
+    }
+}
+
+/// The negotiation with one peer.
+struct Talk<'a> {
+    pair: Pair,
+    config: &'a GroupConfig,
+    deadline: Instant,
+}
+
+impl Talk<'_> {
+    fn offer(&mut self) -> io::Result<Step<ShmLink>> {
+        let created = self.willing().and_then(|()| {
+            let (segment, offer) = Segment::create(self.config.size()).map_err(|error| self.reason(&error))?;
+            Ok((ShmLink::new(segment, true), offer))
+        });
+        self.tell(created)
+    }
+
+    fn open(&mut self) -> io::Result<Step<ShmLink>> {
+        self.respond(Ok(()), |talk, (), offer: SegmentOffer| {
+            talk.willing()?;
+            let segment = Segment::open(offer).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => {
+                    "the ranks are on different hosts, or in containers with separate /dev/shm".into()
+                }
+                _ => talk.reason(&error),
+            })?;
+            talk.write_token(ShmLink::new(segment, false))
+        })
+    }
+
+    fn answer(&mut self, link: Step<ShmLink>) -> io::Result<Step<ShmLink>> {
+        self.respond(link, |talk, link, token| talk.write_token(talk.expect_token(link, token)?))
+    }
+
+    fn confirm(&mut self, link: Step<ShmLink>) -> io::Result<Step<ShmLink>> {
+        self.respond(link, |talk, link, token| Ok((talk.expect_token(link, token)?, ())))
+    }
+
+    fn conclude(&mut self, link: Step<ShmLink>) -> io::Result<Step<ShmLink>> {
+        let Ok(link) = link else { return Ok(link) };
+        Ok(self.pair.control.receive::<Step<()>>(self.deadline)?.map(|()| link))
+    }
+
+    /// Unless either side has declined, takes the peer's note, acts on it and replies.
+    fn respond<S, Heard: serde::de::DeserializeOwned, Said: Serialize>(
+        &mut self,
+        state: Step<S>,
+        act: impl FnOnce(&Self, S, Heard) -> Step<(ShmLink, Said)>,
+    ) -> io::Result<Step<ShmLink>> {
+        let heard = match state {
+            Ok(state) => self.pair.control.receive::<Step<Heard>>(self.deadline)?.map(|note| (state, note)),
+            Err(reason) => Err(reason),
+        };
+        match heard {
+            Ok((state, note)) => self.tell(act(self, state, note)),
+            Err(reason) => Ok(Err(reason)),
+        }
+    }
+
+    fn tell(&mut self, outcome: Step<(ShmLink, impl Serialize)>) -> io::Result<Step<ShmLink>> {
+        self.pair.control.send(&outcome.as_ref().map(|(_, note)| note))?;
+        Ok(outcome.map(|(link, _)| link))
+    }
+
+    fn willing(&self) -> Step<()> {
+        match self.config.transport {
+            Some(Transport::Tcp) => Err(format!("rank {} is set to use tcp", self.config.rank)),
+            Some(Transport::Shm) | None => Ok(()),
+        }
+    }
+
+    fn reason(&self, error: &io::Error) -> String {
+        let rank = self.config.rank;
+        match error.kind() {
+            ErrorKind::StorageFull => format!("/dev/shm is full at rank {rank} (in Docker, raise --shm-size)"),
+            ErrorKind::PermissionDenied => format!("rank {rank} is denied shared memory (run the ranks as one user)"),
+            _ => format!("shared memory failed at rank {rank}: {error}"),
+        }
+    }
+
+    fn token_envelope(&self) -> Envelope {
+        Envelope { tag: 0, length: size_of::<Token>() as u32, label: self.config.epoch }
+    }
+
+    fn write_token(&self, mut link: ShmLink) -> Step<(ShmLink, Token)> {
+        let token: Token = random_bytes().map_err(|error| error.to_string())?;
+        link.post(self.token_envelope(), &token).map_err(|error| self.reason(&error))?;
+        Ok((link, token))
+    }
+
+    fn expect_token(&self, mut link: ShmLink, token: Token) -> Step<ShmLink> {
+        let mut found = false;
+        let polled = link.poll(&mut |envelope, piece| {
+            found = envelope == self.token_envelope() && piece == token;
+            Ok(())
+        });
+        match polled {
+            Ok(_) if found => Ok(link),
+            Ok(_) => Err(self.reason(&violation("the test message did not arrive"))),
+            Err(error) => Err(self.reason(&error)),
+        }
+    }
+
+    fn finish(self, outcome: Step<ShmLink>) -> Result<Connection, Error> {
+        let Pair { peer, control, data } = self.pair;
+        let (link, transport, fallback_reason): (Box<dyn Link>, _, _) = match outcome {
+            Ok(link) => (Box::new(link), Transport::Shm, None),
+            Err(reason) => {
+                // The hellos on this connection were its test exchange.
+                let stream = data
+                    .into_stream()
+                    .map_err(|cause| Error::SetupInterrupted { peer: self.config.name(peer), cause })?;
+                (Box::new(TcpLink::new(stream)), Transport::Tcp, self.config.transport.is_none().then_some(reason))
+            }
+        };
+        Ok(Connection { control, link, info: LinkInfo { peer, transport, fallback_reason } })
+    }
+}

@@ -1,0 +1,151 @@
+//! Collectives, written once for every transport, on a full mesh.
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::endpoint::{Call, Endpoint};
+use crate::service::Service;
+use crate::{Error, MAX_RANKS, sum};
+
+/// Up to this many values, the latency of a second exchange costs more than sending everything to everyone.
+const ONE_EXCHANGE_VALUES: usize = 8 << 10;
+
+/// The most values in one message of an all-reduce. Longer inputs go in rounds, which keeps buffers small and in cache.
+const ROUND_VALUES: usize = 256 << 10;
+
+/// Some ranks of a group, in a fixed order, that run collectives together.
+///
+/// Any two ranks must make the collective calls that they share in the same order. Parts, counts and results follow
+/// the team's order.
+pub struct Team<'a> {
+    service: &'a Service,
+    members: &'a [usize],
+    position: usize,
+}
+
+impl<'a> Team<'a> {
+    pub(crate) fn new(service: &'a Service, members: &'a [usize], position: usize) -> Self {
+        Self { service, members, position }
+    }
+
+    /// Returns once every member has called it.
+    pub fn barrier(&mut self) -> Result<(), Error> {
+        let mut endpoint = self.service.turn();
+        let parts = endpoint.exchange(self.call("barrier", &[]), |_| &[])?;
+        endpoint.recycle(parts);
+        Ok(())
+    }
+
+    /// Replaces every member's `bytes` by those of `root`, which is a rank of the group.
+    pub fn broadcast(&mut self, root: usize, bytes: &mut Vec<u8>) -> Result<(), Error> {
+        if !self.members.contains(&root) {
+            return Err(Error::NotInTeam { rank: root });
+        }
+        let call = self.call("broadcast", &[root]);
+        let mut endpoint = self.service.turn();
+        if root == self.members[self.position] {
+            return endpoint.scatter(call, |_| bytes);
+        }
+        *bytes = endpoint.collect(call, root)?;
+        Ok(())
+    }
+
+    /// Every member's bytes. Their lengths may differ.
+    pub fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+        let mut parts = self.service.turn().exchange(self.call("all-gather", &[]), |_| bytes)?;
+        parts[self.position] = bytes.to_vec();
+        Ok(parts)
+    }
+
+    /// Gives each member its entry of `parts`, and returns what each gave this one. Lengths may differ.
+    pub fn all_to_all(&mut self, parts: &[&[u8]]) -> Result<Vec<Vec<u8>>, Error> {
+        self.expect_one_each(parts.len())?;
+        let mut received = self.service.turn().exchange(self.call("all-to-all", &[]), |member| parts[member])?;
+        received[self.position] = parts[self.position].to_vec();
+        Ok(received)
+    }
+
+    /// Replaces `values` by their sum over all members, added in the team's order. All members get identical bits.
+    pub fn all_reduce(&mut self, values: &mut [f32]) -> Result<(), Error> {
+        let call = self.call("all-reduce", &[values.len()]);
+        let mut endpoint = self.service.turn();
+        let size = self.members.len();
+        if values.len() <= ONE_EXCHANGE_VALUES {
+            self.reduce_everywhere(&mut endpoint, call, values)
+        } else if size <= 2 {
+            // Between two ranks, one exchange moves no more bytes than two would.
+            values.chunks_mut(ROUND_VALUES).try_for_each(|round| self.reduce_everywhere(&mut endpoint, call, round))
+        } else {
+            values
+                .chunks_mut(size * ROUND_VALUES)
+                .try_for_each(|round| self.reduce_in_shares(&mut endpoint, call, round))
+        }
+    }
+
+    /// Sums `values` over all members and returns this member's run of the sum. Member `i` gets `counts[i]` values.
+    pub fn reduce_scatter(&mut self, values: &[f32], counts: &[usize]) -> Result<Vec<f32>, Error> {
+        self.expect_one_each(counts.len())?;
+        let mut bounds = [0_usize; MAX_RANKS + 1];
+        for (member, &count) in counts.iter().enumerate() {
+            bounds[member + 1] = bounds[member].saturating_add(count);
+        }
+        if bounds[counts.len()] != values.len() {
+            return Err(Error::CountsSum { values: values.len() });
+        }
+        let share = |member: usize| &values[bounds[member]..bounds[member + 1]];
+        let mut own = share(self.position).to_vec();
+        let mut endpoint = self.service.turn();
+        let parts = endpoint.exchange(self.call("reduce-scatter", counts), |member| cast_slice(share(member)))?;
+        self.add_parts(&mut endpoint, &mut own, parts)?;
+        Ok(own)
+    }
+
+    fn reduce_everywhere(&self, endpoint: &mut Endpoint, call: Call<'_>, values: &mut [f32]) -> Result<(), Error> {
+        let parts = endpoint.exchange(call, |_| cast_slice(values))?;
+        self.add_parts(endpoint, values, parts)
+    }
+
+    /// A reduce-scatter and then an all-gather.
+    fn reduce_in_shares(&self, endpoint: &mut Endpoint, call: Call<'_>, values: &mut [f32]) -> Result<(), Error> {
+        let (length, size) = (values.len(), self.members.len());
+        let share = |member: usize| -> Range<usize> { length * member / size..length * (member + 1) / size };
+        let parts = endpoint.exchange(call, |member| cast_slice(&values[share(member)]))?;
+        self.add_parts(endpoint, &mut values[share(self.position)], parts)?;
+
+        let sums = endpoint.exchange(call, |_| cast_slice(&values[share(self.position)]))?;
+        for (member, sum) in self.others(&sums) {
+            let out: &mut [u8] = cast_slice_mut(&mut values[share(member)]);
+            endpoint.expect_length(self.members[member], sum, out.len())?;
+            out.copy_from_slice(sum);
+        }
+        endpoint.recycle(sums);
+        Ok(())
+    }
+
+    fn add_parts(&self, endpoint: &mut Endpoint, own: &mut [f32], mut parts: Vec<Vec<u8>>) -> Result<(), Error> {
+        for (member, part) in self.others(&parts) {
+            endpoint.expect_length(self.members[member], part, size_of_val(own))?;
+        }
+        sum::in_order(own, self.position, &mut parts);
+        endpoint.recycle(parts);
+        Ok(())
+    }
+
+    fn others<'p>(&self, parts: &'p [Vec<u8>]) -> impl Iterator<Item = (usize, &'p Vec<u8>)> {
+        parts.iter().enumerate().filter(|&(member, _)| member != self.position)
+    }
+
+    fn expect_one_each(&self, parts: usize) -> Result<(), Error> {
+        let members = self.members.len();
+        if parts == members { Ok(()) } else { Err(Error::PartCount { parts, members }) }
+    }
+
+    /// Labels a call with an FNV-style digest, so that members who disagree find out from the first message.
+    fn call(&self, operation: &'static str, arguments: &[usize]) -> Call<'a> {
+        let words = operation.bytes().map(usize::from).chain(self.members.iter().chain(arguments).copied());
+        let label =
+            words.fold(0xcbf2_9ce4_8422_2325, |digest: u64, word| (digest ^ word as u64).wrapping_mul(0x100_0000_01b3));
+        Call { operation, members: self.members, label }
+    }
+}
