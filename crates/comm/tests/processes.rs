@@ -1,0 +1,224 @@
+//! Ranks as real processes that are killed, suspended and resumed.
+
+mod common;
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use common::{LOOPBACK, PATIENCE, TRANSPORTS};
+use pyrosome_comm::{ClusterKey, Error, Group, GroupConfig, Listener, Transport};
+use rustix::process::{Pid, Signal, kill_process};
+
+const SHORT_SILENCE: Duration = Duration::from_secs(3);
+
+/// Not a test: the program of each child. It takes orders on standard input and reports on standard error.
+#[test]
+#[ignore = "started by the other tests"]
+fn rank_process() {
+    let Ok(settings) = env::var("RANK_SETTINGS") else { return };
+    let [rank, key, transport, silence] = settings.split(' ').collect::<Vec<_>>()[..] else { panic!("{settings}") };
+    let listener = Listener::bind(LOOPBACK).unwrap();
+    eprintln!("{}", listener.port());
+    let mut orders = io::stdin().lines().map(Result::unwrap);
+    let ports = orders.next().unwrap();
+    let addresses = ports.split(' ').map(|port| SocketAddr::new(LOOPBACK, port.parse().unwrap())).collect();
+    let mut config = GroupConfig::new(rank.parse().unwrap(), addresses, key.parse().unwrap(), 1);
+    config.transport = TRANSPORTS.into_iter().find(|known| known.to_string() == transport);
+    (config.connect_timeout, config.silence) = (PATIENCE, Duration::from_secs(silence.parse().unwrap()));
+    let mut group = Group::connect(listener, config).unwrap();
+    for order in orders {
+        eprintln!("started");
+        match obey(&mut group, &order) {
+            Ok(()) => eprintln!("done"),
+            Err(error) => {
+                eprintln!("{error}");
+                // No goodbye: to the others this looks like a second death.
+                std::process::exit(1);
+            }
+        }
+    }
+}
+
+fn obey(group: &mut Group, order: &str) -> Result<(), Error> {
+    match order.split_once(' ') {
+        Some(("receive", from)) => group.receive(from.parse().unwrap(), 0).map(drop),
+        Some(("reduce", times)) => (0..times.parse::<u64>().unwrap()).try_for_each(|_| {
+            let mut values = [1.0; 1024];
+            group.all().all_reduce(&mut values)?;
+            assert_eq!(values, [group.size() as f32; 1024]);
+            Ok(())
+        }),
+        _ => loop {
+            group.check()?;
+            thread::sleep(Duration::from_millis(10));
+        },
+    }
+}
+
+struct Rank {
+    child: Child,
+    reports: Receiver<String>,
+}
+
+impl Rank {
+    fn spawn(settings: String) -> Self {
+        let mut child = Command::new(env::current_exe().unwrap())
+            .args(["rank_process", "--exact", "--ignored", "--nocapture"])
+            .env("RANK_SETTINGS", settings)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let lines = BufReader::new(child.stderr.take().unwrap()).lines();
+        let (sender, reports) = mpsc::channel();
+        thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        Self { child, reports }
+    }
+
+    fn tell(&self, line: &str) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    fn start(&self, order: &str) {
+        self.tell(order);
+        self.expect("started");
+    }
+
+    fn report(&self) -> String {
+        self.reports.recv_timeout(PATIENCE).unwrap()
+    }
+
+    #[track_caller]
+    fn expect(&self, text: &str) {
+        let report = self.report();
+        assert!(report.contains(text), "expected {text:?}, got {report:?}");
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn connected<const SIZE: usize>(transport: Transport, silence: Duration) -> [Rank; SIZE] {
+    let key = ClusterKey::generate().unwrap().to_hex();
+    let ranks = std::array::from_fn(|rank| Rank::spawn(format!("{rank} {key} {transport} {}", silence.as_secs())));
+    let ports = ranks.each_ref().map(Rank::report).join(" ");
+    ranks.iter().for_each(|rank| rank.tell(&ports));
+    ranks.iter().for_each(|rank| rank.start("reduce 1"));
+    ranks.iter().for_each(|rank| rank.expect("done"));
+    ranks
+}
+
+fn on_both_transports_at_once(scenario: impl Fn(Transport) + Sync) {
+    let scenario = &scenario;
+    thread::scope(|scope| {
+        for transport in TRANSPORTS {
+            scope.spawn(move || scenario(transport));
+        }
+    });
+}
+
+#[test]
+fn a_killed_rank_wakes_every_survivor_whatever_it_waits_for() {
+    on_both_transports_at_once(|transport| {
+        // Neither silence nor a timeout can end these waits within the test's patience.
+        let ranks: [_; 5] = connected(transport, 10 * PATIENCE);
+        for (rank, order) in ranks.iter().zip(["receive 1", "receive 0", "reduce 1", "check"]) {
+            rank.start(order);
+        }
+        ranks[4].signal(Signal::KILL);
+        ranks[..4].iter().for_each(|rank| rank.expect("rank 4 died"));
+    });
+}
+
+#[test]
+fn survivors_that_exit_are_not_blamed_by_one_that_looks_late() {
+    on_both_transports_at_once(|transport| {
+        let mut ranks: [_; 3] = connected(transport, 10 * PATIENCE);
+        ranks.iter().for_each(|rank| rank.start("reduce 1000000000"));
+        ranks[0].signal(Signal::STOP);
+        ranks[2].signal(Signal::KILL);
+        ranks[1].expect("rank 2 died");
+        ranks[1].child.wait().unwrap();
+        ranks[0].signal(Signal::CONT);
+        ranks[0].expect("rank 2 died");
+    });
+}
+
+#[test]
+fn a_short_suspension_recovers() {
+    on_both_transports_at_once(|transport| {
+        let ranks: [_; 3] = connected(transport, Duration::from_secs(10));
+        ranks[1].start("reduce 20");
+        ranks[1].signal(Signal::STOP);
+        ranks[0].start("reduce 20");
+        ranks[2].start("reduce 20");
+        thread::sleep(Duration::from_millis(1500));
+        ranks[1].signal(Signal::CONT);
+        ranks.iter().for_each(|rank| rank.expect("done"));
+    });
+}
+
+#[test]
+fn a_long_suspension_is_named_and_the_sleeper_blames_nobody() {
+    on_both_transports_at_once(|transport| {
+        let ranks: [_; 3] = connected(transport, SHORT_SILENCE);
+        ranks.iter().for_each(|rank| rank.start("reduce 1000000000"));
+        ranks[1].signal(Signal::STOP);
+        ranks[0].expect("rank 1 gave no sign of life for 3s");
+        ranks[2].expect("rank 1 gave no sign of life for 3s");
+        ranks[1].signal(Signal::CONT);
+        ranks[1].expect("the group gave up on this rank");
+    });
+}
+
+#[test]
+fn a_group_that_is_suspended_as_a_whole_carries_on() {
+    on_both_transports_at_once(|transport| {
+        let ranks: [_; 2] = connected(transport, SHORT_SILENCE);
+        ranks[0].start("reduce 1");
+        ranks.iter().for_each(|rank| rank.signal(Signal::STOP));
+        thread::sleep(SHORT_SILENCE + Duration::from_secs(1));
+        ranks[0].signal(Signal::CONT);
+        thread::sleep(Duration::from_millis(400));
+        ranks[1].signal(Signal::CONT);
+        ranks[1].start("reduce 1");
+        ranks.iter().for_each(|rank| rank.expect("done"));
+    });
+}
+
+#[test]
+fn sigterm_ends_a_rank_that_waits_for_a_frozen_one() {
+    on_both_transports_at_once(|transport| {
+        let [mut waiting, frozen] = connected(transport, 10 * PATIENCE);
+        frozen.signal(Signal::STOP);
+        waiting.start("reduce 1");
+        thread::sleep(Duration::from_millis(100));
+        waiting.signal(Signal::TERM);
+        assert_eq!(waiting.child.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn connected_ranks_have_no_named_segment_that_a_kill_could_leave_behind() {
+    for rank in &connected::<3>(Transport::Shm, PATIENCE) {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", rank.child.id())).unwrap();
+        let segments: Vec<_> =
+            maps.lines().filter(|line| line.contains("/pyrosome-") && line.contains("rw-s")).collect();
+        assert!(segments.len() == 2 && segments.iter().all(|line| line.ends_with("(deleted)")), "{segments:?}");
+    }
+}
