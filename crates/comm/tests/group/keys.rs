@@ -1,9 +1,10 @@
 use std::io;
 use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
 use std::thread;
 
 use pyrosome_comm::{ClusterKey, Error, Transport, is_wrong_key, tls_server_name};
-use rustls::{ClientConnection, ServerConnection};
+use rustls::{ClientConfig, ClientConnection, ServerConnection};
 
 use crate::common::{LOOPBACK, PATIENCE};
 
@@ -35,12 +36,12 @@ fn derivation_is_hmac_sha256() {
 }
 
 /// The outcomes at the client and at the server.
-fn handshake(client_key: &ClusterKey, server_key: &ClusterKey) -> [io::Result<()>; 2] {
+fn handshake(client: Arc<ClientConfig>, server_key: &ClusterKey) -> [io::Result<()>; 2] {
     let listener = TcpListener::bind((LOOPBACK, 0)).unwrap();
     let mut outgoing = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let mut incoming = listener.accept().unwrap().0;
     [&outgoing, &incoming].iter().for_each(|socket| socket.set_read_timeout(Some(PATIENCE)).unwrap());
-    let mut client = ClientConnection::new(client_key.tls_client().unwrap(), tls_server_name()).unwrap();
+    let mut client = ClientConnection::new(client, tls_server_name()).unwrap();
     let mut server = ServerConnection::new(server_key.tls_server().unwrap()).unwrap();
     thread::scope(|scope| {
         let server = scope.spawn(|| server.complete_io(&mut incoming).map(drop));
@@ -51,9 +52,20 @@ fn handshake(client_key: &ClusterKey, server_key: &ClusterKey) -> [io::Result<()
 #[test]
 fn both_sides_recognize_a_wrong_key() {
     let (key, other) = (ClusterKey::generate().unwrap(), ClusterKey::generate().unwrap());
-    assert!(handshake(&key, &key).iter().all(Result::is_ok));
-    assert!(handshake(&key, &other).iter().all(|outcome| outcome.as_ref().is_err_and(is_wrong_key)));
+    assert!(handshake(key.tls_client().unwrap(), &key).iter().all(Result::is_ok));
+    assert!(
+        handshake(key.tls_client().unwrap(), &other).iter().all(|outcome| outcome.as_ref().is_err_and(is_wrong_key))
+    );
     assert!(!is_wrong_key(&io::Error::other(rustls::Error::DecryptError)));
+}
+
+#[test]
+fn a_server_refuses_a_client_that_trusts_it_but_cannot_prove_the_key() {
+    let (key, other) = (ClusterKey::generate().unwrap(), ClusterKey::generate().unwrap());
+    let mut client = Arc::unwrap_or_clone(key.tls_client().unwrap());
+    client.client_auth_cert_resolver = other.tls_client().unwrap().client_auth_cert_resolver.clone();
+    let [_, at_server] = handshake(Arc::new(client), &key);
+    assert!(is_wrong_key(&at_server.unwrap_err()));
 }
 
 #[test]

@@ -12,7 +12,7 @@ fn each_tag_keeps_its_order_and_none_blocks_another() {
     let messages: Vec<_> = random(1)
         .take(300)
         .enumerate()
-        .map(|(index, draw)| ([0, 1, u16::MAX][index % 3], bytes(index, (draw % (1 << (draw >> 32) % 22)) as usize)))
+        .map(|(index, draw)| ([0, 1, u16::MAX][index % 3], bytes(index, (draw % (1 << ((draw >> 32) % 22))) as usize)))
         .collect();
     on_both_transports(2, |mut group| {
         let other = 1 - group.rank();
