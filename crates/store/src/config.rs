@@ -1,0 +1,50 @@
+use std::path::PathBuf;
+use std::{env, fs};
+
+const PUBLIC_HUB: &str = "https://huggingface.co";
+
+/// Where models are looked for. It has no `Debug`, so that the token stays out of logs.
+#[derive(Clone)]
+pub struct StoreConfig {
+    /// Downloads go to `models` in this folder.
+    pub home: PathBuf,
+    pub model_dirs: Vec<PathBuf>,
+    pub offline: bool,
+    pub endpoint: String,
+    pub token: Option<String>,
+    /// The standard Hugging Face cache, which is only read.
+    pub hub_cache: Option<PathBuf>,
+}
+
+impl StoreConfig {
+    /// Takes the hub, the token and the cache from the variables that Hugging Face's own tools read.
+    pub fn from_env(home: PathBuf, model_dirs: Vec<PathBuf>, offline: bool) -> Self {
+        let hub_home = path_variable("HF_HOME").or_else(|| {
+            let cache = path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?;
+            Some(cache.join("huggingface"))
+        });
+        let token = text_variable("HF_TOKEN").or_else(|| {
+            let file = path_variable("HF_TOKEN_PATH").or_else(|| Some(hub_home.as_ref()?.join("token")))?;
+            trimmed(&fs::read_to_string(file).ok()?)
+        });
+        let endpoint = text_variable("HF_ENDPOINT").unwrap_or_else(|| PUBLIC_HUB.to_owned());
+        let hub_cache = path_variable("HF_HUB_CACHE").or_else(|| Some(hub_home?.join("hub")));
+        Self { home, model_dirs, offline, endpoint, token, hub_cache }
+    }
+}
+
+pub(crate) fn text_variable(name: &str) -> Option<String> {
+    trimmed(&env::var(name).ok()?)
+}
+
+fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+    match path.strip_prefix("~") {
+        Ok(rest) => Some(env::home_dir()?.join(rest)),
+        Err(_) => Some(path),
+    }
+}
+
+fn trimmed(text: &str) -> Option<String> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}

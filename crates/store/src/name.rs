@@ -1,0 +1,108 @@
+use std::fmt;
+use std::path::{self, Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+const MAX_WORD_BYTES: usize = 200;
+
+/// A model as a user names it. A tag picks a GGUF file, or the type that safetensors are quantized to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ModelName {
+    Hub { repo: String, tag: Option<String> },
+    Named { name: String, tag: Option<String> },
+    Path { path: PathBuf, tag: Option<String> },
+}
+
+impl ModelName {
+    /// Reads a name from an untrusted source. The result is never a path.
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let text = text.trim();
+        let invalid = |reason| Error::InvalidName { text: text.chars().take(MAX_WORD_BYTES).collect(), reason };
+        let (body, tag) = match text.split_once(':') {
+            Some((body, tag)) => (body, Some(tag)),
+            None => (text, None),
+        };
+        if body.starts_with(['/', '~', '.']) {
+            return Err(invalid("paths are accepted on the command line only"));
+        }
+        body.split('/').chain(tag).try_for_each(check_word).map_err(invalid)?;
+        let tag = tag.map(str::to_ascii_uppercase);
+        match body.matches('/').count() {
+            0 => Ok(Self::Named { name: body.to_owned(), tag }),
+            1 => Ok(Self::Hub { repo: body.to_owned(), tag }),
+            _ => Err(invalid("it has more than one slash")),
+        }
+    }
+
+    /// Reads a name that may also be the path of a file or folder.
+    pub fn from_command_line(text: &str) -> Result<Self, Error> {
+        let (body, tag) = match text.trim().rsplit_once(':') {
+            Some((body, tag)) if check_word(tag).is_ok() => (body, Some(tag.to_ascii_uppercase())),
+            _ => (text.trim(), None),
+        };
+        for (path, tag) in [(Path::new(text), None), (Path::new(body), tag)] {
+            if path.exists() {
+                // Links stay unresolved: in a Hugging Face cache they lead to files named by a hash.
+                let path = path::absolute(path).map_err(Error::disk(path))?;
+                return Ok(Self::Path { path: path.components().collect(), tag });
+            }
+        }
+        if looks_like_path(body) {
+            return Err(Error::MissingPath { path: body.into() });
+        }
+        Self::parse(text)
+    }
+
+    pub(crate) fn tag(&self) -> Option<&str> {
+        let (Self::Hub { tag, .. } | Self::Named { tag, .. } | Self::Path { tag, .. }) = self;
+        tag.as_deref()
+    }
+
+    /// Names also arrive deserialized, without passing through `parse`.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        match (self, Self::parse(&self.to_string())) {
+            (Self::Path { .. }, _)
+            | (Self::Hub { .. }, Ok(Self::Hub { .. }))
+            | (Self::Named { .. }, Ok(Self::Named { .. })) => Ok(()),
+            (_, Err(error)) => Err(error),
+            (_, Ok(_)) => Err(Error::InvalidName { text: self.to_string(), reason: "only a repository has a slash" }),
+        }
+    }
+}
+
+impl fmt::Display for ModelName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let body = match self {
+            Self::Hub { repo: body, .. } | Self::Named { name: body, .. } => body.into(),
+            Self::Path { path, .. } => path.to_string_lossy(),
+        };
+        match self.tag() {
+            Some(tag) => formatter.pad(&format!("{body}:{}", tag.to_ascii_uppercase())),
+            None => formatter.pad(&body),
+        }
+    }
+}
+
+fn check_word(word: &str) -> Result<(), &'static str> {
+    if word.is_empty() {
+        Err("a part of it is empty")
+    } else if word.len() > MAX_WORD_BYTES {
+        Err("it is too long")
+    } else if word.starts_with('.') || word.contains("..") {
+        Err("it has a leading or a double dot")
+    } else if !word.chars().all(|character| character.is_alphanumeric() || "-_.+".contains(character)) {
+        Err("only letters, digits and - _ . + are allowed")
+    } else {
+        Ok(())
+    }
+}
+
+fn looks_like_path(text: &str) -> bool {
+    let lowercase = text.to_ascii_lowercase();
+    !text.contains("://")
+        && (text.starts_with(['/', '.', '~'])
+            || text.matches('/').count() > 1
+            || ["/", ".gguf", ".safetensors"].iter().any(|ending| lowercase.ends_with(ending)))
+}
