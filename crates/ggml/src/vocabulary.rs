@@ -1,0 +1,132 @@
+//! libllama's tokenizer, on the vocabulary in a GGUF file.
+
+use llama_cpp_sys_2 as sys;
+use std::ffi::{CStr, CString};
+use std::path::Path;
+use std::ptr::{self, NonNull};
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct VocabularyError(&'static str);
+
+/// A model loaded without its weights. libllama aborts on some files and texts, so use this in a child process.
+pub struct LlamaVocabulary {
+    model: NonNull<sys::llama_model>,
+    /// Owned by `model`.
+    vocab: *const sys::llama_vocab,
+}
+
+impl LlamaVocabulary {
+    /// libllama explains a failure on standard error.
+    pub fn open(path: &Path) -> Result<Self, VocabularyError> {
+        crate::log::install();
+        let path = CString::new(path.as_os_str().as_encoded_bytes())
+            .map_err(|_| VocabularyError("the path holds a NUL byte"))?;
+        let mut no_devices: [sys::ggml_backend_dev_t; 1] = [ptr::null_mut()];
+        // SAFETY: the path and the device list are terminated and outlive the call, the only one that reads them.
+        let model = unsafe {
+            let mut parameters = sys::llama_model_default_params();
+            parameters.vocab_only = true;
+            parameters.devices = no_devices.as_mut_ptr();
+            sys::llama_model_load_from_file(path.as_ptr(), parameters)
+        };
+        let model = NonNull::new(model).ok_or(VocabularyError("libllama cannot load the file"))?;
+        // SAFETY: the model is live, and every model has a vocabulary object.
+        let vocabulary = Self { model, vocab: unsafe { sys::llama_model_get_vocab(model.as_ptr()) } };
+        // SAFETY: `vocab` lives as long as the model.
+        if unsafe { sys::llama_vocab_type(vocabulary.vocab) } == sys::LLAMA_VOCAB_TYPE_NONE {
+            return Err(VocabularyError("the file has no vocabulary"));
+        }
+        Ok(vocabulary)
+    }
+
+    pub fn size(&self) -> u32 {
+        // SAFETY: `vocab` lives as long as `self`.
+        unsafe { sys::llama_vocab_n_tokens(self.vocab) }.try_into().unwrap_or(0)
+    }
+
+    pub fn chat_template(&self) -> Option<String> {
+        // SAFETY: the model is live, and a null name asks for the default template.
+        let template = unsafe { sys::llama_model_chat_template(self.model.as_ptr(), ptr::null()) };
+        // SAFETY: a template is a NUL-terminated string that the model owns.
+        (!template.is_null()).then(|| unsafe { CStr::from_ptr(template) }.to_string_lossy().into_owned())
+    }
+
+    pub fn bos(&self) -> Option<u32> {
+        // SAFETY: `vocab` lives as long as `self`.
+        unsafe { sys::llama_vocab_bos(self.vocab) }.try_into().ok()
+    }
+
+    pub fn eos(&self) -> Option<u32> {
+        // SAFETY: `vocab` lives as long as `self`.
+        unsafe { sys::llama_vocab_eos(self.vocab) }.try_into().ok()
+    }
+
+    pub fn ends_generation(&self, token: u32) -> bool {
+        // SAFETY: `vocab` lives as long as `self`, and the token is in range.
+        self.known(token).is_some_and(|token| unsafe { sys::llama_vocab_is_eog(self.vocab, token) })
+    }
+
+    /// Whether `tokenize` gives this token only when asked to parse special tokens.
+    pub fn is_special(&self, token: u32) -> bool {
+        // SAFETY: `vocab` lives as long as `self`, and the token is in range.
+        let attributes = self.known(token).map_or(0, |token| unsafe { sys::llama_vocab_get_attr(self.vocab, token) });
+        attributes & (sys::LLAMA_TOKEN_ATTR_CONTROL | sys::LLAMA_TOKEN_ATTR_UNKNOWN) != 0
+    }
+
+    /// What the token adds to a text; empty for an unknown one.
+    pub fn bytes(&self, token: u32) -> Vec<u8> {
+        let Some(token) = self.known(token) else { return Vec::new() };
+        fill(32, |buffer: *mut u8, capacity| {
+            // SAFETY: the token is in range, and at most `capacity` bytes are written.
+            unsafe { sys::llama_token_to_piece(self.vocab, token, buffer.cast(), capacity, 0, true) }
+        })
+        .unwrap_or_default()
+    }
+
+    /// Adds no BOS or EOS.
+    pub fn tokenize(&self, text: &str, parse_special: bool) -> Result<Vec<u32>, VocabularyError> {
+        let too_long = || VocabularyError("the text is too long to tokenize");
+        let length = i32::try_from(text.len()).map_err(|_| too_long())?;
+        fill(length.saturating_add(1), |buffer: *mut u32, capacity| {
+            // SAFETY: `length` bytes are read and at most `capacity` tokens written; a token has the layout of u32.
+            unsafe {
+                sys::llama_tokenize(
+                    self.vocab,
+                    text.as_ptr().cast(),
+                    length,
+                    buffer.cast(),
+                    capacity,
+                    false,
+                    parse_special,
+                )
+            }
+        })
+        .ok_or_else(too_long)
+    }
+
+    fn known(&self, token: u32) -> Option<sys::llama_token> {
+        token.try_into().ok().filter(|_| token < self.size())
+    }
+}
+
+impl Drop for LlamaVocabulary {
+    fn drop(&mut self) {
+        // SAFETY: the model is live and nothing borrows from it.
+        unsafe { sys::llama_model_free(self.model.as_ptr()) }
+    }
+}
+
+/// Calls a function that returns how many items it wrote, or minus the capacity that it needs.
+fn fill<T: Clone + Default>(mut capacity: i32, write: impl Fn(*mut T, i32) -> i32) -> Option<Vec<T>> {
+    for _ in 0..2 {
+        let mut buffer = vec![T::default(); capacity.try_into().ok()?];
+        let count = write(buffer.as_mut_ptr(), capacity);
+        if let Ok(count) = count.try_into() {
+            buffer.truncate(count);
+            return Some(buffer);
+        }
+        capacity = count.checked_neg()?;
+    }
+    None
+}

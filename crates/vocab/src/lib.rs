@@ -1,0 +1,19 @@
+//! Text to tokens and back, for checkpoint folders and GGUF files.
+
+mod decoder;
+mod error;
+mod folder;
+mod gguf;
+mod process;
+mod prompt;
+mod protocol;
+mod settings;
+mod tokenizer;
+mod vocabulary;
+mod worker;
+
+pub use error::Error;
+pub use prompt::Span;
+pub use tokenizer::Tokenizer;
+pub use vocabulary::Vocabulary;
+pub use worker::serve_worker;

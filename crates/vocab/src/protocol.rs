@@ -1,0 +1,52 @@
+//! What passes between a tokenizer and its worker process.
+//!
+//! The worker writes [`GREETING`] and a frame with its `Vocabulary`. It then answers each frame of [`Piece`]s with a
+//! frame of their tokens. A frame is a 32-bit length and that many bytes of postcard.
+
+use std::io::{self, BufRead, ErrorKind, Read, Write};
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) const GREETING: &[u8] = b"pyrosome tokenizer 1\n";
+const MAX_NOISE_BYTES: u64 = 64 << 10;
+const MAX_FRAME_BYTES: u32 = 256 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Piece<'a> {
+    pub text: &'a str,
+    pub parse_special: bool,
+}
+
+/// Skips whatever the worker's program and its libraries print while they start.
+pub(crate) fn read_greeting(input: &mut impl BufRead) -> io::Result<()> {
+    let mut input = input.take(MAX_NOISE_BYTES);
+    let mut seen = Vec::new();
+    while !seen.ends_with(GREETING) {
+        if input.read_until(b'\n', &mut seen)? == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(io::Error::other)
+}
+
+pub(crate) fn write_frame(output: &mut impl Write, frame: &[u8]) -> io::Result<()> {
+    output.write_all(&u32::try_from(frame.len()).map_err(io::Error::other)?.to_le_bytes())?;
+    output.write_all(frame)?;
+    output.flush()
+}
+
+pub(crate) fn read_frame(input: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut length = [0; 4];
+    input.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length);
+    if length > MAX_FRAME_BYTES {
+        return Err(ErrorKind::InvalidData.into());
+    }
+    let mut frame = vec![0; length as usize];
+    input.read_exact(&mut frame)?;
+    Ok(frame)
+}
