@@ -1,0 +1,15 @@
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the model has no chat template; choose its instruct or chat variant")]
+    NoTemplate,
+    #[error("the model's chat template is unusable: {reason}; correct it or choose another copy of the model")]
+    InvalidTemplate { reason: String },
+    #[error("the model's chat template refuses these messages: {reason}")]
+    Refused { reason: String },
+    #[error("the model's chat template fails on these messages: {reason}; check their roles and fields")]
+    Failed { reason: String },
+    #[error("the model's chat template does not finish; send fewer messages or correct the template")]
+    Endless,
+    #[error("the prompt is longer than {limit} bytes; shorten the messages")]
+    TooLong { limit: usize },
+}
