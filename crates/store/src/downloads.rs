@@ -95,7 +95,9 @@ impl Downloads {
         };
         let format = self.root.join("format");
         create_parent(&format)?;
-        fs::write(&format, format!("{FORMAT}\n")).map_err(Error::disk(&format))?;
+        if size_of_file(&format).is_none_or(|size| size == 0) {
+            fs::write(&format, format!("{FORMAT}\n")).map_err(Error::disk(&format))?;
+        }
         Ok(Download {
             repo: repo.to_owned(),
             snapshot: folder.join("snapshots").join(&revision),

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use reqwest::header::{AUTHORIZATION, HeaderValue, LINK, RANGE, RETRY_AFTER};
-use reqwest::{Client, Response, StatusCode, Url};
+use reqwest::header::{AUTHORIZATION, HeaderValue, LINK, LOCATION, RANGE, RETRY_AFTER};
+use reqwest::{Client, Response, StatusCode, Url, redirect};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -16,6 +16,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const DEFAULT_STALL_SECONDS: u32 = 30;
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 const MAX_PAGES: usize = 100;
+const MAX_REDIRECTS: usize = 10;
 
 pub(crate) struct Repository {
     client: Client,
@@ -66,9 +67,11 @@ impl Repository {
         let endpoint = endpoint.ok_or_else(|| Error::InvalidEndpoint { endpoint: config.endpoint.clone() })?;
         let authorization = config.token.as_deref().map(bearer).transpose()?;
         // This fails only where the process has a provider already.
+        #[allow(deprecated, reason = "rustls marks ring for its lack of post-quantum key exchange")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let client = Client::builder()
             .user_agent(concat!("pyrosome/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .read_timeout(stall_timeout())
             .build()
@@ -159,18 +162,26 @@ impl Repository {
         Ok((value, next_page(&response)))
     }
 
-    async fn send(&self, url: &Url, offset: u64) -> Result<Response, reqwest::Error> {
-        let mut request = self.client.get(url.clone());
-        // A next page may lie on another host. On redirects, reqwest drops the token itself.
-        if let Some(authorization) = &self.authorization
-            && url.origin() == self.endpoint.origin()
-        {
-            request = request.header(AUTHORIZATION, authorization);
+    /// Follows redirects itself: reqwest puts the token back when another host redirects to itself.
+    async fn send(&self, url: &Url, offset: u64) -> Result<Response, Failure> {
+        let mut url = url.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = self.client.get(url.clone());
+            if let Some(authorization) = &self.authorization
+                && url.origin() == self.endpoint.origin()
+            {
+                request = request.header(AUTHORIZATION, authorization);
+            }
+            if offset > 0 {
+                request = request.header(RANGE, format!("bytes={offset}-"));
+            }
+            let response = request.send().await?;
+            match redirect_target(&response) {
+                Some(target) => url = target,
+                None => return Ok(response),
+            }
         }
-        if offset > 0 {
-            request = request.header(RANGE, format!("bytes={offset}-"));
-        }
-        request.send().await
+        Err(self.bad_answer("its redirects do not end").into())
     }
 
     fn failure(&self, response: &Response, what: &str) -> Failure {
@@ -179,7 +190,8 @@ impl Repository {
         match (response.status().as_u16(), header("x-error-code")) {
             (_, Some("GatedRepo")) => Error::Gated { repo }.into(),
             // To keep private names secret, the hub answers a stranger with 401 for any that it lacks.
-            (401 | 404, _) if what == repo => Error::UnknownRepository { repo }.into(),
+            (401, _) if what == repo && self.authorization.is_none() => Error::UnknownRepository { repo }.into(),
+            (404, _) if what == repo => Error::UnknownRepository { repo }.into(),
             (status @ (408 | 429 | 500..), _) => Failure::Passing {
                 cause: format!("it answers with HTTP status {status}"),
                 retry_after: header(RETRY_AFTER.as_str()).and_then(|text| text.parse().ok()).map(Duration::from_secs),
@@ -205,6 +217,11 @@ fn bearer(token: &str) -> Result<HeaderValue, Error> {
     let mut value = HeaderValue::try_from(format!("Bearer {token}")).map_err(|_| Error::InvalidToken)?;
     value.set_sensitive(true);
     Ok(value)
+}
+
+fn redirect_target(response: &Response) -> Option<Url> {
+    let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection())?;
+    response.url().join(location.to_str().ok()?).ok()
 }
 
 /// Reads `Link: <address>; rel="next"`.
