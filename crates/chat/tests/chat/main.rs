@@ -1,0 +1,11 @@
+mod reference;
+mod stream;
+#[path = "../../../vocab/tests/vocab/support.rs"]
+mod support;
+mod template;
+
+use pyrosome_vocab::Span;
+
+fn text(spans: &[Span]) -> String {
+    spans.iter().map(|span| span.text.as_str()).collect()
+}
