@@ -1,0 +1,167 @@
+//! The GGUF container. Every count and length is checked against the file before anything is allocated for it.
+
+use crate::error::quoted;
+use crate::source::{self, Entries, Entry};
+use crate::{DataType, Problem};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufReader, Read};
+
+const MAX_KEYS: u64 = 1 << 16;
+const MAX_TENSORS: u64 = 1 << 17;
+const MAX_NAME_BYTES: u64 = 1 << 10;
+const MAX_HEADER_BYTES: u64 = 256 << 20;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+#[derive(Debug)]
+pub(super) enum Value {
+    Integer(i128),
+    Float(f64),
+    Text(String),
+    /// An array or a long text: vocabularies and templates, which the description does not need.
+    Skipped,
+}
+
+pub(super) struct Header {
+    pub values: BTreeMap<String, Value>,
+    pub entries: Entries,
+}
+
+struct Reader<'f> {
+    file: BufReader<&'f File>,
+    position: u64,
+    file_bytes: u64,
+}
+
+impl Reader<'_> {
+    fn advance(&mut self, bytes: u64) -> Result<(), Problem> {
+        self.position = self.position.saturating_add(bytes);
+        if self.position > MAX_HEADER_BYTES {
+            return Err(Problem::Corrupt(format!("its header claims more than {} MiB", MAX_HEADER_BYTES >> 20)));
+        }
+        if self.position > self.file_bytes {
+            return Err(Problem::Truncated(format!("it ends inside its header, after {} bytes", self.file_bytes)));
+        }
+        Ok(())
+    }
+
+    fn skip(&mut self, bytes: u64) -> Result<(), Problem> {
+        self.advance(bytes)?;
+        Ok(self.file.seek_relative(bytes as i64)?)
+    }
+
+    fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Problem> {
+        self.advance(N as u64)?;
+        let mut bytes = [0; N];
+        self.file.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn u32(&mut self) -> Result<u32, Problem> {
+        self.bytes().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64, Problem> {
+        self.bytes().map(u64::from_le_bytes)
+    }
+
+    fn count(&mut self, what: &str, limit: u64) -> Result<u64, Problem> {
+        match self.u64()? {
+            count if count <= limit => Ok(count),
+            count => Err(Problem::Corrupt(format!("its header claims {count} {what}, and the limit is {limit}"))),
+        }
+    }
+
+    fn text(&mut self, length: u64) -> Result<String, Problem> {
+        self.advance(length)?;
+        let mut bytes = vec![0; length as usize];
+        self.file.read_exact(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn name(&mut self) -> Result<String, Problem> {
+        let length = self.count("bytes in a name", MAX_NAME_BYTES)?;
+        self.text(length)
+    }
+
+    fn value(&mut self) -> Result<Value, Problem> {
+        Ok(match self.u32()? {
+            0 | 7 => Value::Integer(u8::from_le_bytes(self.bytes()?).into()),
+            1 => Value::Integer(i8::from_le_bytes(self.bytes()?).into()),
+            2 => Value::Integer(u16::from_le_bytes(self.bytes()?).into()),
+            3 => Value::Integer(i16::from_le_bytes(self.bytes()?).into()),
+            4 => Value::Integer(self.u32()?.into()),
+            5 => Value::Integer(i32::from_le_bytes(self.bytes()?).into()),
+            6 => Value::Float(f32::from_le_bytes(self.bytes()?).into()),
+            10 => Value::Integer(self.u64()?.into()),
+            11 => Value::Integer(i64::from_le_bytes(self.bytes()?).into()),
+            12 => Value::Float(f64::from_le_bytes(self.bytes()?)),
+            STRING => match self.u64()? {
+                length @ ..=MAX_NAME_BYTES => Value::Text(self.text(length)?),
+                length => self.skip(length).map(|()| Value::Skipped)?,
+            },
+            ARRAY => self.skip_array().map(|()| Value::Skipped)?,
+            other => return Err(Problem::Corrupt(format!("its header has a value of unknown type {other}"))),
+        })
+    }
+
+    fn skip_array(&mut self) -> Result<(), Problem> {
+        let element = self.u32()?;
+        let count = self.count("elements in an array", MAX_HEADER_BYTES / 8)?;
+        match element {
+            0 | 1 | 7 => self.skip(count),
+            2 | 3 => self.skip(count * 2),
+            4..=6 => self.skip(count * 4),
+            10..=12 => self.skip(count * 8),
+            STRING => (0..count).try_for_each(|_| self.u64().and_then(|length| self.skip(length))),
+            other => Err(Problem::Corrupt(format!("its header has an array of unknown type {other}"))),
+        }
+    }
+
+    fn entry(&mut self, name: &str) -> Result<Entry, Problem> {
+        let dimensions = match self.u32()? {
+            count @ ..=4 => (0..count).map(|_| self.u64()).collect::<Result<Vec<_>, _>>()?,
+            count => return Err(Problem::Corrupt(format!("tensor {} claims {count} dimensions", quoted(name)))),
+        };
+        let id = self.u32()?;
+        let data_type = DataType::from_id(id)
+            .ok_or_else(|| Problem::Unsupported(format!("tensor {} has element type {id}", quoted(name))))?;
+        Ok(Entry { file: 0, data_type, shape: source::shape(name, dimensions.into_iter())?, offset: self.u64()? })
+    }
+}
+
+pub(super) fn read(file: &File, file_bytes: u64) -> Result<Header, Problem> {
+    let mut reader = Reader { file: BufReader::with_capacity(1 << 16, file), position: 0, file_bytes };
+    if &reader.bytes()? != b"GGUF" {
+        return Err(Problem::NotAModel("it does not start with the letters GGUF".into()));
+    }
+    match reader.u32()? {
+        2 | 3 => {}
+        version => return Err(Problem::Unsupported(format!("it is GGUF version {version}, not little-endian 2 or 3"))),
+    }
+    let tensor_count = reader.count("tensors", MAX_TENSORS)?;
+    let key_count = reader.count("keys", MAX_KEYS)?;
+    let mut values = BTreeMap::new();
+    for _ in 0..key_count {
+        values.insert(reader.name()?, reader.value()?);
+    }
+    let mut entries = Entries::new();
+    for _ in 0..tensor_count {
+        let name = reader.name()?;
+        if entries.insert(name.clone(), reader.entry(&name)?).is_some() {
+            return Err(Problem::Corrupt(format!("it lists tensor {} twice", quoted(&name))));
+        }
+    }
+    let alignment = match values.get("general.alignment") {
+        None => 32,
+        Some(&Value::Integer(bytes @ 1..=0x4000_0000)) if bytes.count_ones() == 1 => bytes as u64,
+        Some(_) => return Err(Problem::Corrupt("its alignment is not a power of two".into())),
+    };
+    let data_start = reader.position.next_multiple_of(alignment);
+    for entry in entries.values_mut() {
+        entry.offset = entry.offset.saturating_add(data_start);
+    }
+    source::check_extents(&entries, file_bytes)?;
+    Ok(Header { values, entries })
+}

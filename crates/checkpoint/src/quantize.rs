@@ -1,0 +1,38 @@
+//! Which type each weight gets when a checkpoint is quantized while loading.
+
+use crate::error::quoted;
+use crate::{DataType, Part, Problem, Weight};
+
+/// Types that need no importance matrix.
+const TARGETS: &str = "F32 F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_XS IQ4_NL Q3_K Q2_K";
+
+pub(crate) struct Recipe {
+    base: DataType,
+    /// The `_M` and `_L` mixes keep the values and the down projection of every other layer at 6 bits.
+    mixed: bool,
+}
+
+impl Recipe {
+    pub fn parse(tag: &str) -> Result<Self, Problem> {
+        let tag = tag.trim().to_ascii_uppercase();
+        let (base, mixed) = match tag.rsplit_once('_') {
+            Some((base, mix @ ("S" | "M" | "L"))) if base.ends_with("_K") => (base, mix != "S"),
+            _ => (tag.as_str(), false),
+        };
+        let base = TARGETS.split(' ').find(|&target| target == base).and_then(DataType::from_name);
+        let unknown = || Problem::Unsupported(format!("{} is not one of the types {TARGETS}", quoted(&tag)));
+        Ok(Self { base: base.ok_or_else(unknown)?, mixed })
+    }
+
+    /// Rows that are not whole blocks of the wanted type fall back to Q8_0, and then stay as stored.
+    pub fn choose(&self, weight: Weight, columns: usize, stored: DataType) -> DataType {
+        let sensitive = match weight {
+            Weight::Embedding | Weight::Head => true,
+            Weight::Layer(layer, Part::Value | Part::Down) => self.mixed && layer % 2 == 0,
+            _ => false,
+        };
+        let six_bits = DataType::from_name("Q6_K").filter(|six| sensitive && six.bytes(256) > self.base.bytes(256));
+        let fits = |data_type: &DataType| columns.is_multiple_of(data_type.block_values());
+        [six_bits.unwrap_or(self.base), DataType::Q8_0].into_iter().find(fits).unwrap_or(stored)
+    }
+}

@@ -1,0 +1,215 @@
+//! Shard geometry: which slice of each weight a rank holds.
+//!
+//! Shards are uneven by design. Cuts respect head sizes and quantization blocks, and a share may be empty.
+
+use crate::{DataType, Model, Part, Slice, Weight};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+/// Cuts fall on multiples of this even where the type allows finer ones, so that vector kernels still apply.
+const GRAIN: usize = 32;
+
+/// A run of layers, and the ranks that share each of them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    pub layers: Range<usize>,
+    /// One relative size per rank.
+    pub shares: Vec<u64>,
+}
+
+/// Pipeline stages in order. Ranks are numbered through them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub stages: Vec<Stage>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct LayerShard {
+    pub index: usize,
+    pub heads: Range<usize>,
+    /// Neighbouring ranks both hold a KV head whose query heads they divide.
+    pub kv_heads: Range<usize>,
+    pub ffn: Range<usize>,
+    /// All of them, unless they are too narrow to cut and so are placed whole. `0..1` in a dense model.
+    pub experts: Range<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shard {
+    pub layers: Vec<LayerShard>,
+    /// The tokens that this rank embeds, and those whose logits it computes.
+    pub embedding: Range<usize>,
+    pub head: Range<usize>,
+    /// Whether this rank is in the last stage.
+    pub last: bool,
+}
+
+/// Deals out units by shares. What rounding gives or takes is made up in later deals, so that totals stay true.
+struct Dealer {
+    fractions: Vec<f64>,
+    owed: Vec<f64>,
+}
+
+impl Dealer {
+    fn new(shares: &[u64]) -> Self {
+        let total: f64 = shares.iter().map(|&share| share as f64).sum();
+        let fraction = |&share: &u64| if total > 0.0 { share as f64 / total } else { 1.0 / shares.len() as f64 };
+        Self { fractions: shares.iter().map(fraction).collect(), owed: vec![0.0; shares.len()] }
+    }
+
+    /// Cuts `0..size` at multiples of `unit`.
+    fn deal(&mut self, size: usize, unit: usize) -> Vec<Range<usize>> {
+        let units = size.div_ceil(unit);
+        let mut counts: Vec<usize> = self.fractions.iter().map(|part| (part * units as f64) as usize).collect();
+        for ((owed, part), &count) in self.owed.iter_mut().zip(&self.fractions).zip(&counts) {
+            *owed += part * units as f64 - count as f64;
+        }
+        let mut creditors: Vec<usize> = (0..counts.len()).collect();
+        creditors.sort_by(|&a, &b| self.owed[b].total_cmp(&self.owed[a]));
+        for &rank in creditors.iter().take(units.saturating_sub(counts.iter().sum())) {
+            counts[rank] += 1;
+            self.owed[rank] -= 1.0;
+        }
+        let mut end = 0;
+        let mut next = |count: usize| {
+            let start = end;
+            end = size.min(start + count * unit);
+            start..end
+        };
+        counts.into_iter().map(&mut next).collect()
+    }
+}
+
+/// Cuts `0..size` into consecutive ranges in proportion to `shares`.
+pub fn apportion(size: usize, shares: &[u64]) -> Vec<Range<usize>> {
+    Dealer::new(shares).deal(size, 1)
+}
+
+impl Layout {
+    /// One stage whose ranks share every layer.
+    pub fn tensor(model: &Model, shares: &[u64]) -> Self {
+        Self { stages: vec![Stage { layers: 0..model.config.layers, shares: shares.to_vec() }] }
+    }
+
+    /// One rank per stage. The last gets fewer layers, since it also computes the output head.
+    pub fn pipeline(model: &Model, shares: &[u64]) -> Self {
+        let layers = model.config.layers;
+        let in_layers = model.tensors.keys().filter(|weight| matches!(weight, Weight::Layer(..)));
+        let layer_bytes = in_layers.map(|&weight| model.bytes(weight) as f64).sum::<f64>() / layers as f64;
+        let head = (model.bytes(model.head()) as f64 / layer_bytes).round() as usize;
+        let head = head.min((layers / shares.len().max(1)).saturating_sub(1));
+        let stage =
+            |range: Range<usize>| Stage { layers: range.start.min(layers)..range.end.min(layers), shares: vec![1] };
+        Self { stages: apportion(layers + head, shares).into_iter().map(stage).collect() }
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.stages.iter().map(|stage| stage.shares.len()).sum()
+    }
+
+    /// The ranks of each stage.
+    pub fn teams(&self) -> Vec<Range<usize>> {
+        let mut end = 0;
+        let mut next = |stage: &Stage| {
+            end += stage.shares.len();
+            end - stage.shares.len()..end
+        };
+        self.stages.iter().map(&mut next).collect()
+    }
+
+    /// `None` if there is no such rank, or the stages do not cover the model's layers in order.
+    pub fn shard(&self, model: &Model, rank: usize) -> Option<Shard> {
+        let config = &model.config;
+        let follows = |end: usize, stage: &Stage| {
+            (stage.layers.start == end && stage.layers.end >= end && !stage.shares.is_empty())
+                .then_some(stage.layers.end)
+        };
+        self.stages.iter().try_fold(0, follows).filter(|&end| end == config.layers)?;
+        let (index, team) = self.teams().into_iter().enumerate().find(|(_, team)| team.contains(&rank))?;
+        let (stage, member) = (&self.stages[index], rank - team.start);
+
+        let (mut heads_dealer, mut ffn_dealer) = (Dealer::new(&stage.shares), Dealer::new(&stage.shares));
+        let mut layer = |index: usize| {
+            // These two matrices are cut across their rows, so both their types must allow the cut.
+            let block = |part| {
+                let info = model.tensors[&Weight::Layer(index, part)];
+                info.stored.block_values().max(info.held.block_values())
+            };
+            let out_block = block(Part::AttentionOut);
+            let unit = (1..out_block).find(|heads| (heads * config.head_size).is_multiple_of(out_block));
+            let heads = heads_dealer.deal(config.heads, unit.unwrap_or(out_block)).swap_remove(member);
+            let group = config.group_size();
+            let kv_heads = if heads.is_empty() { 0..0 } else { heads.start / group..heads.end.div_ceil(group) };
+
+            let unit = block(Part::Down).max(GRAIN);
+            let experts = config.experts.map_or(1, |experts| experts.count);
+            let (ffn, experts) = if experts > 1 && config.ffn / unit < team.len() {
+                (0..config.ffn, ffn_dealer.deal(experts, 1).swap_remove(member))
+            } else {
+                (ffn_dealer.deal(config.ffn, unit).swap_remove(member), 0..experts)
+            };
+            LayerShard { index, heads, kv_heads, ffn, experts }
+        };
+        let tokens = Dealer::new(&stage.shares).deal(config.vocabulary, GRAIN).swap_remove(member);
+        let last = index + 1 == self.stages.len();
+        Some(Shard {
+            layers: stage.layers.clone().map(&mut layer).collect(),
+            embedding: if index == 0 { tokens.clone() } else { 0..0 },
+            head: if last { tokens } else { 0..0 },
+            last,
+        })
+    }
+}
+
+impl LayerShard {
+    fn slice(&self, model: &Model, part: Part) -> Slice {
+        let Slice([mut columns, mut rows, mut matrices]) = model.whole(Weight::Layer(self.index, part));
+        let channels = |heads: &Range<usize>| heads.start * model.config.head_size..heads.end * model.config.head_size;
+        match part {
+            Part::AttentionNorm | Part::FfnNorm | Part::Router => {}
+            Part::Query => rows = channels(&self.heads),
+            Part::Key | Part::Value => rows = channels(&self.kv_heads),
+            Part::AttentionOut => columns = channels(&self.heads),
+            Part::Gate | Part::Up => (rows, matrices) = (self.ffn.clone(), self.experts.clone()),
+            Part::Down => (columns, matrices) = (self.ffn.clone(), self.experts.clone()),
+        }
+        Slice([columns, rows, matrices])
+    }
+
+    /// The bias of a matrix whose outputs are summed over ranks goes to one rank, so that it is added once.
+    fn bias(&self, model: &Model, part: Part) -> Slice {
+        let Slice([columns, rows, _]) = self.slice(model, part);
+        Slice([if columns.contains(&0) { rows } else { 0..0 }, 0..1, 0..1])
+    }
+}
+
+impl Shard {
+    /// Every slice that this rank holds. None is empty.
+    pub fn slices(&self, model: &Model) -> BTreeMap<Weight, Slice> {
+        let first = self.layers.first().map_or(0, |layer| layer.index);
+        let layer = |index: usize| self.layers.get(index.checked_sub(first)?);
+        let tokens = |rows: &Range<usize>| Slice([0..model.config.hidden, rows.clone(), 0..1]);
+        let slice = |weight: Weight| match weight {
+            Weight::Embedding if !self.embedding.is_empty() => Some(tokens(&self.embedding)),
+            Weight::Embedding | Weight::Head => (weight == model.head()).then(|| tokens(&self.head)),
+            Weight::FinalNorm => self.last.then(|| model.whole(weight)),
+            Weight::RopeFactors => Some(model.whole(weight)),
+            Weight::Layer(index, part) => layer(index).map(|layer| layer.slice(model, part)),
+            Weight::Bias(index, part) => layer(index).map(|layer| layer.bias(model, part)),
+        };
+        let slices = model.tensors.keys().filter_map(|&weight| Some((weight, slice(weight)?)));
+        slices.filter(|(_, slice)| !slice.shape().contains(&0)).collect()
+    }
+
+    pub fn weight_bytes(&self, model: &Model) -> u64 {
+        let sizes = self.slices(model).into_iter().map(|(weight, slice)| slice.bytes(model.tensors[&weight].held));
+        sizes.fold(0, |total, bytes| total.saturating_add(bytes as u64))
+    }
+
+    /// The size of the keys and values of one token.
+    pub fn kv_bytes(&self, model: &Model, kv_type: DataType) -> u64 {
+        let heads: usize = self.layers.iter().map(|layer| layer.kv_heads.len()).sum();
+        2 * kv_type.bytes(heads * model.config.head_size) as u64
+    }
+}

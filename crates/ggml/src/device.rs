@@ -1,0 +1,188 @@
+//! A back end with its thread pool, its memory for weights and its scratch memory for graphs.
+
+use crate::context::{Context, RawTensor, new_tensor};
+use crate::tensor::Buffer;
+use crate::{Error, Kind, Tensor};
+use llama_cpp_sys_2 as sys;
+use std::cell::{Cell, RefCell};
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+/// Weights are packed into slabs, so that they can lie on huge pages. An unused tail is never touched.
+const SLAB_BYTES: usize = 256 << 20;
+/// How long idle workers spin before they sleep, in ggml's units of about 2 ms: enough to bridge a collective.
+const POLL_LEVEL: u32 = 2;
+
+/// ggml's own limit.
+const MAX_THREADS: usize = 512;
+
+type BufferType = sys::ggml_backend_buffer_type_t;
+
+/// What a weight is used for, which decides whether it may be repacked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Usage {
+    Plain,
+    /// Only ever the matrix of `Node::project`.
+    Matrix,
+    /// Only ever the matrices of `Node::project_experts`.
+    Experts,
+}
+
+struct Slab {
+    buffer_type: BufferType,
+    buffer: Rc<Buffer>,
+    used: usize,
+    size: usize,
+}
+
+pub struct Device {
+    pub(crate) backend: sys::ggml_backend_t,
+    pub(crate) scratch: sys::ggml_gallocr_t,
+    /// Replaced whenever the scratch memory moves. A graph placed under another token is stale.
+    pub(crate) scratch_token: RefCell<Rc<()>>,
+    /// Counts computed segments: an output is valid until the next one.
+    pub(crate) runs: Cell<u64>,
+    pool: sys::ggml_threadpool_t,
+    plain: BufferType,
+    repacking: Vec<BufferType>,
+    slabs: RefCell<Vec<Slab>>,
+}
+
+impl Device {
+    pub fn cpu(threads: usize) -> Result<Self, Error> {
+        crate::log::install();
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Backend { threads });
+        }
+        // SAFETY: each handle is checked before use, and `Drop` frees them in reverse order.
+        unsafe {
+            let backend = sys::ggml_backend_cpu_init();
+            if backend.is_null() {
+                return Err(Error::Backend { threads });
+            }
+            let mut params = sys::ggml_threadpool_params_default(threads as i32);
+            params.poll = POLL_LEVEL;
+            let pool = sys::ggml_threadpool_new(&mut params);
+            sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
+            sys::ggml_backend_cpu_set_threadpool(backend, pool);
+            let plain = sys::ggml_backend_get_default_buffer_type(backend);
+            Ok(Self {
+                backend,
+                scratch: sys::ggml_gallocr_new(plain),
+                scratch_token: RefCell::default(),
+                runs: Cell::new(0),
+                pool,
+                plain,
+                repacking: repacking_types(sys::ggml_backend_get_device(backend)),
+                slabs: RefCell::default(),
+            })
+        }
+    }
+
+    /// A tensor in memory of its own, with unspecified contents. Host pages are taken only when written.
+    pub fn tensor(&self, kind: Kind, shape: [usize; 3]) -> Result<Tensor, Error> {
+        let context = Context::for_tensors(1);
+        // SAFETY: the context is new and has room for one tensor.
+        let raw = unsafe { new_tensor(context.0, kind, shape) };
+        let buffer = Rc::new(Buffer::new(self.plain, padded_size(self.plain, raw))?);
+        self.place(context, raw, self.plain, buffer, 0)
+    }
+
+    /// A tensor that stays for the life of the device, in the fastest layout that `usage` allows.
+    pub fn weight(&self, kind: Kind, shape: [usize; 3], usage: Usage) -> Result<Tensor, Error> {
+        let repacking = self.repacking.iter().copied().find(|&candidate| self.repacks(candidate, kind, shape, usage));
+        let buffer_type = repacking.unwrap_or(self.plain);
+        let context = Context::for_tensors(1);
+        // SAFETY: the context is new and has room for one tensor.
+        let raw = unsafe { new_tensor(context.0, kind, shape) };
+        let bytes = padded_size(buffer_type, raw);
+
+        let mut slabs = self.slabs.borrow_mut();
+        let fits = |slab: &Slab| slab.buffer_type == buffer_type && slab.size - slab.used >= bytes;
+        let index = slabs.iter().position(fits).unwrap_or(slabs.len());
+        if index == slabs.len() {
+            let size = bytes.max(SLAB_BYTES);
+            slabs.push(Slab { buffer_type, buffer: Rc::new(Buffer::new(buffer_type, size)?), used: 0, size });
+        }
+        let slab = &mut slabs[index];
+        slab.used += bytes;
+        self.place(context, raw, buffer_type, slab.buffer.clone(), slab.used - bytes)
+    }
+
+    fn place(
+        &self,
+        context: Context,
+        raw: RawTensor,
+        buffer_type: BufferType,
+        buffer: Rc<Buffer>,
+        offset: usize,
+    ) -> Result<Tensor, Error> {
+        // SAFETY: callers set aside the tensor's padded size at `offset`, and ggml checks the bounds again.
+        let status = unsafe {
+            let address = sys::ggml_backend_buffer_get_base(buffer.0).wrapping_byte_add(offset);
+            sys::ggml_backend_tensor_alloc(buffer.0, raw, address)
+        };
+        if status != sys::GGML_STATUS_SUCCESS {
+            return Err(Error::OutOfMemory { bytes: padded_size(buffer_type, raw) });
+        }
+        Ok(Tensor { raw, repacked: buffer_type != self.plain, _owner: Rc::new((context, buffer)) })
+    }
+
+    /// Asks the back end whether it could multiply by such a weight if it lay in `buffer_type`.
+    fn repacks(&self, buffer_type: BufferType, kind: Kind, shape: [usize; 3], usage: Usage) -> bool {
+        let Ok(empty) = Buffer::new(buffer_type, 0) else { return false };
+        let context = Context::for_tensors(4);
+        // SAFETY: the context has room for these descriptions, which are inspected and never computed.
+        unsafe {
+            let weight = new_tensor(context.0, kind, shape);
+            (*weight).buffer = empty.0;
+            let product = match usage {
+                Usage::Plain => return false,
+                Usage::Matrix => {
+                    sys::ggml_mul_mat(context.0, weight, new_tensor(context.0, Kind::F32, [shape[0], 8, 1]))
+                }
+                Usage::Experts => {
+                    let rows = new_tensor(context.0, Kind::F32, [shape[0], 1, 8]);
+                    sys::ggml_mul_mat_id(context.0, weight, rows, new_tensor(context.0, Kind::I32, [1, 8, 1]))
+                }
+            };
+            sys::ggml_backend_supports_op(self.backend, product)
+        }
+    }
+}
+
+fn padded_size(buffer_type: BufferType, tensor: RawTensor) -> usize {
+    // SAFETY: both pointers are live, and the calls only read them.
+    let (bytes, alignment) = unsafe {
+        (sys::ggml_backend_buft_get_alloc_size(buffer_type, tensor), sys::ggml_backend_buft_get_alignment(buffer_type))
+    };
+    bytes.max(1).next_multiple_of(alignment.max(64))
+}
+
+/// The device's buffer types that rearrange weights for its kernels. `device` must be live.
+unsafe fn repacking_types(device: sys::ggml_backend_dev_t) -> Vec<BufferType> {
+    let mut types = Vec::new();
+    // SAFETY: ggml documents this name as a function of this type, which returns a null-terminated static list.
+    unsafe {
+        let registry = sys::ggml_backend_dev_backend_reg(device);
+        let address = sys::ggml_backend_reg_get_proc_address(registry, c"ggml_backend_dev_get_extra_bufts".as_ptr());
+        let list: sys::ggml_backend_dev_get_extra_bufts_t = std::mem::transmute(address);
+        let mut entry = list.map_or(null_mut(), |list| list(device));
+        while !entry.is_null() && !(*entry).is_null() {
+            types.push(*entry);
+            entry = entry.add(1);
+        }
+    }
+    types
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: nothing is computing, and graphs reach the scratch memory only through a borrow of `self`.
+        unsafe {
+            sys::ggml_gallocr_free(self.scratch);
+            sys::ggml_backend_free(self.backend);
+            sys::ggml_threadpool_free(self.pool);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! A safe wrapper of ggml and of libllama's vocabulary.
+//!
+//! ggml aborts the process when shapes do not fit an operation, so callers run in a child process.
+#![allow(unsafe_code)]
+
+mod context;
+mod device;
+mod graph;
+mod kind;
+mod log;
+mod ops;
+mod simd;
+mod tensor;
+mod vocabulary;
+
+pub use device::{Device, Usage};
+pub use graph::{Builder, Graph, Input, Output, Segment};
+pub use kind::Kind;
+pub use ops::{Indices, Node, Rope};
+pub use simd::{kernels, unused_cpu_features};
+pub use tensor::{Tensor, Upload};
+pub use vocabulary::{LlamaVocabulary, VocabularyError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("ggml could not start its CPU back end with {threads} threads; pass a smaller --threads")]
+    Backend { threads: usize },
+    #[error("out of memory while allocating {bytes} bytes; free memory, lower --context or add a node")]
+    OutOfMemory { bytes: usize },
+    #[error("out of memory for compute buffers; free memory, lower --context or add a node")]
+    ComputeMemory,
+    #[error("ggml failed to compute a graph (status {0})")]
+    Compute(i32),
+    #[error("index {index} is outside 0..{bound}")]
+    Index { index: i32, bound: usize },
+}

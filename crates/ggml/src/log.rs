@@ -1,0 +1,20 @@
+//! Keeps ggml's and libllama's chatter out of standard error, where only their errors belong.
+
+use llama_cpp_sys_2 as sys;
+use std::ffi::{CStr, c_char, c_void};
+use std::io::Write;
+use std::sync::Once;
+
+pub(crate) fn install() {
+    static INSTALLED: Once = Once::new();
+    // SAFETY: the callback is a plain function that ignores its user data. libllama hands it on to ggml.
+    INSTALLED.call_once(|| unsafe { sys::llama_log_set(Some(print_errors), std::ptr::null_mut()) });
+}
+
+unsafe extern "C" fn print_errors(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
+    if level == sys::GGML_LOG_LEVEL_ERROR && !text.is_null() {
+        // SAFETY: ggml passes a NUL-terminated string that lives until this call returns.
+        let text = unsafe { CStr::from_ptr(text) };
+        let _ = std::io::stderr().write_all(text.to_bytes());
+    }
+}

@@ -1,0 +1,203 @@
+//! The operations that graphs are made of. Shapes list the innermost dimension first.
+
+use crate::context::RawTensor;
+use crate::{Builder, Kind, Tensor};
+use llama_cpp_sys_2 as sys;
+use std::ops::{Add, Mul, Range};
+use std::ptr::null_mut;
+
+/// A value in the open segment of a graph.
+#[derive(Clone, Copy)]
+pub struct Node<'g> {
+    pub(crate) raw: RawTensor,
+    pub(crate) builder: &'g Builder,
+    pub(crate) segment: usize,
+}
+
+/// Indices known to be in range. ggml does not check those that choose experts.
+#[derive(Clone, Copy)]
+pub struct Indices<'g> {
+    pub(crate) node: Node<'g>,
+    pub(crate) bound: usize,
+}
+
+impl<'g> Indices<'g> {
+    pub fn node(self) -> Node<'g> {
+        self.node
+    }
+}
+
+/// Rotary position embedding.
+#[derive(Clone, Copy)]
+pub struct Rope {
+    /// Rotates neighbouring channels together, where the default pairs the two halves of a head.
+    pub interleaved: bool,
+    pub base: f32,
+    pub position_scale: f32,
+}
+
+/// Describes one ggml operation in the graph of `$node`.
+macro_rules! op {
+    ($node:expr, $function:ident($($argument:expr),*)) => {{
+        let builder = $node.builder;
+        // SAFETY: the context has room, and the builder keeps every operand alive. ggml checks shapes and
+        // the bounds of views here, and aborts rather than describe an operation that would overrun.
+        builder.wrap(unsafe { sys::$function(builder.context(), $($argument),*) })
+    }};
+}
+
+impl<'g> Node<'g> {
+    pub(crate) fn operand(self) -> RawTensor {
+        assert_eq!(self.segment, self.builder.open_segment(), "a node was used after its segment ended");
+        self.raw
+    }
+
+    fn beside(self, other: Node<'_>) -> RawTensor {
+        assert!(std::ptr::eq(self.builder, other.builder), "a node of another graph");
+        other.operand()
+    }
+
+    fn description(&self) -> &sys::ggml_tensor {
+        // SAFETY: the builder keeps the description alive, and callers copy fields out before the next operation.
+        unsafe { &*self.raw }
+    }
+
+    pub(crate) fn is_view(self) -> bool {
+        !self.description().view_src.is_null()
+    }
+
+    pub fn shape(self) -> [usize; 3] {
+        std::array::from_fn(|axis| self.description().ne[axis] as usize)
+    }
+
+    fn view(self, shape: [usize; 3], strides: [usize; 2], offset: usize) -> Self {
+        let [columns, rows, count] = shape.map(|size| size as i64);
+        op!(self, ggml_view_3d(self.operand(), columns, rows, count, strides[0], strides[1], offset))
+    }
+
+    fn bytes(self, values: usize) -> usize {
+        Kind(self.description().type_).bytes(values)
+    }
+
+    /// A view of `range` along `axis`.
+    pub fn slice(self, axis: usize, range: Range<usize>) -> Self {
+        let (mut shape, strides) = (self.shape(), self.description().nb);
+        assert!(range.start < range.end && range.end <= shape[axis], "a slice is out of range");
+        if range.len() == shape[axis] {
+            return self;
+        }
+        shape[axis] = range.len();
+        let offset = if axis == 0 { self.bytes(range.start) } else { range.start * strides[axis] };
+        self.view(shape, [strides[1], strides[2]], offset)
+    }
+
+    /// Views `[heads * size, rows]` as `[size, heads, rows]`.
+    pub fn split_heads(self, size: usize) -> Self {
+        let [columns, rows, _] = self.shape();
+        self.view([size, columns / size, rows], [self.bytes(size), self.description().nb[1]], 0)
+    }
+
+    /// Views `[columns, rows, count]` as `[columns, count, rows]`.
+    pub fn swap_outer(self) -> Self {
+        op!(self, ggml_permute(self.operand(), 0, 2, 1, 3))
+    }
+
+    /// Views row `row` of every matrix as `[columns, count]`.
+    pub fn row_of_each(self, row: usize) -> Self {
+        let ([columns, rows, count], strides) = (self.shape(), self.description().nb);
+        assert!(row < rows, "a row is out of range");
+        self.view([columns, count, 1], [strides[2], strides[2] * count], row * strides[1])
+    }
+
+    pub fn reshape(self, shape: [usize; 3]) -> Self {
+        let [columns, rows, count] = shape.map(|size| size as i64);
+        op!(self, ggml_reshape_3d(self.operand(), columns, rows, count))
+    }
+
+    pub(crate) fn contiguous(self) -> Self {
+        op!(self, ggml_cont(self.operand()))
+    }
+
+    pub fn concat(self, other: Self, axis: usize) -> Self {
+        op!(self, ggml_concat(self.operand(), self.beside(other), axis as i32))
+    }
+
+    pub fn scale(self, factor: f32) -> Self {
+        if factor == 1.0 { self } else { op!(self, ggml_scale(self.operand(), factor)) }
+    }
+
+    pub fn rms_norm(self, epsilon: f32) -> Self {
+        op!(self, ggml_rms_norm(self.operand(), epsilon))
+    }
+
+    pub fn softmax(self) -> Self {
+        op!(self, ggml_soft_max(self.operand()))
+    }
+
+    /// `silu(self) * up`.
+    pub fn swiglu(self, up: Self) -> Self {
+        op!(self, ggml_swiglu_split(self.operand(), self.beside(up)))
+    }
+
+    /// The columns of each row's `count` largest values, largest first.
+    pub fn top_k(self, count: usize) -> Indices<'g> {
+        Indices { node: op!(self, ggml_argsort_top_k(self.operand(), count as i32)), bound: self.shape()[0] }
+    }
+
+    pub fn rows(self, rows: Self) -> Self {
+        op!(self, ggml_get_rows(self.operand(), self.beside(rows)))
+    }
+
+    /// Stores `values` at `rows`, and stands for the whole tensor after that.
+    pub fn store_rows(self, rows: Self, values: Self) -> Self {
+        op!(self, ggml_set_rows(self.operand(), self.beside(values), self.beside(rows)))
+    }
+
+    /// Multiplies each row by `matrix`.
+    pub fn project(self, matrix: &Tensor) -> Self {
+        op!(self, ggml_mul_mat(self.builder.keep(matrix), self.operand()))
+    }
+
+    /// Multiplies `[columns, 1 or chosen, tokens]` by the matrices that `[chosen, tokens]` indices name.
+    pub fn project_experts(self, matrices: &Tensor, experts: Indices<'g>) -> Self {
+        let matrices = self.builder.wrap(self.builder.keep(matrices));
+        assert!(experts.bound <= matrices.shape()[2], "indices may name an absent expert");
+        op!(self, ggml_mul_mat_id(matrices.raw, self.operand(), self.beside(experts.node)))
+    }
+
+    /// Rotates `[size, heads, tokens]`. Each frequency is divided by its entry in `factors`.
+    pub fn rope(self, positions: Self, factors: Option<Self>, rope: Rope) -> Self {
+        let mode = if rope.interleaved { sys::LLAMA_ROPE_TYPE_NORM } else { sys::LLAMA_ROPE_TYPE_NEOX };
+        let (values, positions, size) = (self.operand(), self.beside(positions), self.shape()[0] as i32);
+        let factors = factors.map_or(null_mut(), |factors| self.beside(factors));
+        let Rope { base, position_scale, .. } = rope;
+        op!(self, ggml_rope_ext(values, positions, factors, size, mode, 0, base, position_scale, 0.0, 1.0, 32.0, 1.0))
+    }
+
+    /// Flash attention of `[size, tokens, heads]` over `[size, window, kv_heads]`, giving `[size, heads, tokens]`.
+    pub fn attend(self, keys: Self, values: Self, mask: Self, scale: f32) -> Self {
+        assert_eq!(mask.shape(), [keys.shape()[1], self.shape()[1], 1], "the mask does not cover the window");
+        assert_eq!(keys.shape()[1..], values.shape()[1..], "keys and values differ in shape");
+        let (keys, values, mask) = (self.beside(keys), self.beside(values), self.beside(mask));
+        let result = op!(self, ggml_flash_attn_ext(self.operand(), keys, values, mask, scale, 0.0, 0.0));
+        // SAFETY: sets a parameter of the operation just described.
+        unsafe { sys::ggml_prec_set_acc(result.raw, sys::GGML_PREC_F32) };
+        result
+    }
+}
+
+impl Add for Node<'_> {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        op!(self, ggml_add(self.operand(), self.beside(other)))
+    }
+}
+
+impl Mul for Node<'_> {
+    type Output = Self;
+
+    fn mul(self, other: Self) -> Self {
+        op!(self, ggml_mul(self.operand(), self.beside(other)))
+    }
+}

@@ -1,0 +1,110 @@
+//! Tensors that outlive a graph: weights, caches and shared inputs.
+
+use crate::context::{Context, RawTensor};
+use crate::{Error, Kind};
+use llama_cpp_sys_2 as sys;
+use std::ops::Range;
+use std::rc::Rc;
+
+pub(crate) struct Buffer(pub(crate) sys::ggml_backend_buffer_t);
+
+impl Buffer {
+    pub(crate) fn new(buffer_type: sys::ggml_backend_buffer_type_t, bytes: usize) -> Result<Self, Error> {
+        // SAFETY: buffer types are statics of ggml.
+        let raw = unsafe { sys::ggml_backend_buft_alloc_buffer(buffer_type, bytes) };
+        if raw.is_null() { Err(Error::OutOfMemory { bytes }) } else { Ok(Self(raw)) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: every tensor in this buffer holds it, so none is left.
+        unsafe { sys::ggml_backend_buffer_free(self.0) }
+    }
+}
+
+/// A handle to device memory. Clones share it, and a graph keeps alive the tensors that it uses.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(crate) raw: RawTensor,
+    pub(crate) repacked: bool,
+    pub(crate) _owner: Rc<(Context, Rc<Buffer>)>,
+}
+
+impl Tensor {
+    fn description(&self) -> &sys::ggml_tensor {
+        // SAFETY: `_owner` keeps the description alive, and nothing changes it after allocation.
+        unsafe { &*self.raw }
+    }
+
+    pub fn kind(&self) -> Kind {
+        Kind(self.description().type_)
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.description().nb[1]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.description().nb[3]
+    }
+
+    /// A repacked tensor multiplies faster, but cannot be read back.
+    pub fn is_repacked(&self) -> bool {
+        self.repacked
+    }
+
+    fn check(&self, offset: usize, length: usize) {
+        assert!(!self.repacked, "a repacked tensor only takes an upload");
+        assert!(offset + length <= self.bytes(), "access past the end of a tensor");
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.check(offset, bytes.len());
+        // SAFETY: the range lies inside the allocated tensor.
+        unsafe { sys::ggml_backend_tensor_set(self.raw, bytes.as_ptr().cast(), offset, bytes.len()) }
+    }
+
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) {
+        self.check(offset, bytes.len());
+        // SAFETY: the range lies inside the allocated tensor.
+        unsafe { sys::ggml_backend_tensor_get(self.raw, bytes.as_mut_ptr().cast(), offset, bytes.len()) }
+    }
+
+    pub fn zero(&self, bytes: Range<usize>) {
+        self.check(bytes.start, bytes.len());
+        // SAFETY: the range lies inside the allocated tensor.
+        unsafe { sys::ggml_backend_tensor_memset(self.raw, 0, bytes.start, bytes.len()) }
+    }
+
+    pub fn upload(&self) -> Upload<'_> {
+        let staged = Vec::with_capacity(if self.repacked { self.bytes() } else { 0 });
+        Upload { tensor: self, written: 0, staged }
+    }
+}
+
+/// Fills a tensor from its start, piece by piece. Only a repacked tensor is staged whole in host memory.
+pub struct Upload<'t> {
+    tensor: &'t Tensor,
+    written: usize,
+    staged: Vec<u8>,
+}
+
+impl Upload<'_> {
+    pub fn push(&mut self, bytes: &[u8]) {
+        if self.tensor.repacked {
+            self.staged.extend_from_slice(bytes);
+        } else {
+            self.tensor.write(self.written, bytes);
+        }
+        self.written += bytes.len();
+    }
+
+    pub fn finish(self) {
+        assert_eq!(self.written, self.tensor.bytes(), "an upload must fill its tensor");
+        if self.tensor.repacked {
+            // SAFETY: `staged` is exactly the tensor's size, the one kind of write that repacking takes.
+            unsafe { sys::ggml_backend_tensor_set(self.tensor.raw, self.staged.as_ptr().cast(), 0, self.written) }
+        }
+    }
+}
