@@ -1,0 +1,26 @@
+/// Why a rank cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Checkpoint(#[from] pyrosome_checkpoint::Error),
+    #[error(transparent)]
+    Ggml(#[from] pyrosome_ggml::Error),
+    #[error(transparent)]
+    Comm(#[from] pyrosome_comm::Error),
+    #[error("the model's files here differ from those that the plan was made for; give every node the same files")]
+    DifferentModel,
+    #[error("the plan does not fit this model or group; run the same version of Pyrosome on every node")]
+    Plan,
+    #[error("a {kv_type} cache needs a head size that is a multiple of {block}, not {head_size}; use --kv-type f16")]
+    KvType { kv_type: crate::KvType, block: usize, head_size: usize },
+    #[error("rank {0} sent a malformed message; run the same version of Pyrosome on every node")]
+    Malformed(usize),
+    #[error("a step was refused: {0}")]
+    Step(&'static str),
+    #[error("rank {rank} did not finish a step within {seconds} s; check the load on its node")]
+    Late { rank: usize, seconds: u64 },
+    #[error("{}", crate::Failure::NotFinite)]
+    NotFinite,
+    #[error("the runner lost its node: {0}")]
+    Node(#[from] std::io::Error),
+}

@@ -1,0 +1,56 @@
+use crate::Error;
+use crate::native::loader::Loader;
+use pyrosome_checkpoint::{Part, Weight};
+use pyrosome_ggml::{Builder, Indices, Node, Tensor, Usage};
+use std::ops::Range;
+
+struct Projection {
+    /// Which of the fused matrices holds it, and at which of its rows.
+    matrix: usize,
+    rows: Range<usize>,
+    bias: Option<Tensor>,
+}
+
+/// This rank's slices of `N` projections of one input. Neighbours of one type are fused into one matrix.
+///
+/// A slice of rows gives some of the outputs. A slice of columns gives a part of each, to be summed over ranks.
+pub(super) struct Linear<const N: usize> {
+    matrices: Vec<Tensor>,
+    projections: Vec<Projection>,
+}
+
+impl<const N: usize> Linear<N> {
+    /// `None` if this rank's share is empty.
+    pub fn load(loader: &mut Loader, layer: usize, parts: [Part; N], usage: Usage) -> Result<Option<Self>, Error> {
+        let held = |part| loader.held(Weight::Layer(layer, part)).map(|(data_type, rows)| (part, data_type, rows));
+        let Some(held) = parts.into_iter().map(held).collect::<Option<Vec<_>>>() else { return Ok(None) };
+        let (mut matrices, mut projections) = (Vec::new(), Vec::new());
+        for run in held.chunk_by(|a, b| a.1 == b.1) {
+            let mut start = 0;
+            for &(part, _, rows) in run {
+                let bias = loader.load(Weight::Bias(layer, part), Usage::Plain)?;
+                projections.push(Projection { matrix: matrices.len(), rows: start..start + rows, bias });
+                start += rows;
+            }
+            let weights: Vec<_> = run.iter().map(|&(part, ..)| Weight::Layer(layer, part)).collect();
+            matrices.push(loader.fuse(&weights, usage)?);
+        }
+        Ok(Some(Self { matrices, projections }))
+    }
+
+    pub fn forward<'g>(&self, graph: &'g Builder, input: Node<'g>) -> [Node<'g>; N] {
+        self.split(graph, self.matrices.iter().map(|matrix| input.project(matrix)).collect())
+    }
+
+    pub fn forward_experts<'g>(&self, graph: &'g Builder, input: Node<'g>, experts: Indices<'g>) -> [Node<'g>; N] {
+        self.split(graph, self.matrices.iter().map(|matrices| input.project_experts(matrices, experts)).collect())
+    }
+
+    fn split<'g>(&self, graph: &'g Builder, products: Vec<Node<'g>>) -> [Node<'g>; N] {
+        std::array::from_fn(|index| {
+            let Projection { matrix, rows, bias } = &self.projections[index];
+            let output = products[*matrix].slice(0, rows.clone());
+            bias.as_ref().map_or(output, |bias| output + graph.node(bias))
+        })
+    }
+}

@@ -1,0 +1,14 @@
+//! The layers that families are made of. Sharding lives here, so a family reads like single-device code.
+
+mod attention;
+mod embedding;
+mod experts;
+mod feed_forward;
+mod linear;
+mod norm;
+
+pub(super) use attention::Attention;
+pub(super) use embedding::Embedding;
+pub(super) use experts::{ExpertStack, Experts, Routed, Routing};
+pub(super) use feed_forward::FeedForward;
+pub(super) use norm::RmsNorm;

@@ -1,0 +1,105 @@
+//! A recorded forward pass: graph segments, and what the host does between them.
+
+use super::batch::Batch;
+use super::layers::{ExpertStack, Routed};
+use crate::Error;
+use bytemuck::cast_slice;
+use pyrosome_comm::Group;
+use pyrosome_ggml::{Device, Graph, Input, Output, Segment};
+use std::rc::Rc;
+
+pub(super) enum Op {
+    /// Replaces the hidden states with a segment's result.
+    Compute {
+        segment: Segment,
+        input: Input,
+        output: Output,
+    },
+    /// Stands in for a segment in which this rank has nothing to add.
+    Clear {
+        values: usize,
+    },
+    AllReduce,
+    /// Reads back the hidden states, the experts' input, the chosen experts and their weights.
+    Route {
+        segment: Segment,
+        input: Input,
+        outputs: [Output; 4],
+        keep_residual: bool,
+    },
+    /// Makes every rank follow the first one's routing.
+    ShareRouting,
+    /// Adds the output of this rank's experts to the hidden states.
+    Experts(Rc<ExpertStack>),
+    ReadLogits(Output),
+}
+
+/// The host memory that programs work in. It is reused from step to step.
+#[derive(Default)]
+pub(super) struct Buffers {
+    pub hidden: Vec<f32>,
+    pub logits: Vec<f32>,
+    routed: Routed,
+}
+
+pub(super) struct Program {
+    pub batch: Batch,
+    pub graph: Graph,
+    pub ops: Vec<Op>,
+}
+
+#[cfg(test)]
+thread_local! {
+    /// The control of the reference tests, which must fail without the all-reduce.
+    pub(super) static SKIP_ALL_REDUCE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+impl Program {
+    pub fn run(&self, device: &Device, group: &mut Group, team: &[usize], buffers: &mut Buffers) -> Result<(), Error> {
+        let Buffers { hidden, logits, routed } = buffers;
+        let graph = &self.graph;
+        for op in &self.ops {
+            match *op {
+                Op::Compute { segment, input, output } => {
+                    graph.run(device, segment, &[(input, cast_slice(hidden))])?;
+                    graph.read(device, output, hidden);
+                }
+                Op::Clear { values } => {
+                    hidden.clear();
+                    hidden.resize(values, 0.0);
+                }
+                #[cfg(test)]
+                Op::AllReduce if SKIP_ALL_REDUCE.get() => {}
+                Op::AllReduce => group.among(team)?.all_reduce(hidden)?,
+                Op::Route { segment, input, outputs: [states, normed, experts, weights], keep_residual } => {
+                    graph.run(device, segment, &[(input, cast_slice(hidden))])?;
+                    graph.read(device, states, hidden);
+                    graph.read(device, normed, &mut routed.input);
+                    graph.read(device, experts, &mut routed.experts);
+                    graph.read(device, weights, &mut routed.weights);
+                    if !keep_residual {
+                        hidden.fill(0.0);
+                    }
+                }
+                Op::ShareRouting => share_routing(group, team, routed)?,
+                Op::Experts(ref stack) => stack.add_routed(device, routed, hidden)?,
+                Op::ReadLogits(output) => graph.read(device, output, logits),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn share_routing(group: &mut Group, team: &[usize], routed: &mut Routed) -> Result<(), Error> {
+    let (experts, weights): (&mut [u8], &mut [u8]) =
+        (bytemuck::cast_slice_mut(&mut routed.experts), bytemuck::cast_slice_mut(&mut routed.weights));
+    let mut bytes = [&*experts, &*weights].concat();
+    group.among(team)?.broadcast(team[0], &mut bytes)?;
+    if bytes.len() != experts.len() + weights.len() {
+        return Err(Error::Malformed(team[0]));
+    }
+    let (chosen, weighted) = bytes.split_at(experts.len());
+    experts.copy_from_slice(chosen);
+    weights.copy_from_slice(weighted);
+    Ok(())
+}

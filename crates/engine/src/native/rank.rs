@@ -1,0 +1,177 @@
+//! One rank: it loads its shard, and carries out orders on it.
+
+use super::RankConfig;
+use super::batch::{Batch, Span};
+use super::cache::Cache;
+use super::loader::{Loader, kind};
+use super::order::{self, ACTIVATIONS, ORDERS, OUTPUTS, Order};
+use super::pass::Role;
+use super::program::{Buffers, Program};
+use super::shard_model::ShardModel;
+use crate::step::{Output, Want};
+use crate::{Error, sampling};
+use pyrosome_checkpoint::Checkpoint;
+use pyrosome_comm::Group;
+use pyrosome_ggml::Device;
+use std::ops::Range;
+use std::time::Duration;
+
+const CACHED_PROGRAMS: usize = 8;
+/// A program for more tokens than this has large masks, and is kept only until another is needed.
+const SMALL_PROGRAM_TOKENS: usize = 32;
+/// An idle follower just waits again. The links' heartbeats tell it when the leader is gone.
+const IDLE_WAIT: Duration = Duration::from_secs(60);
+
+pub(crate) struct Rank {
+    pub(super) group: Group,
+    pub(super) config: RankConfig,
+    device: Device,
+    model: ShardModel,
+    cache: Cache,
+    /// The ranks of this stage, and who feeds it or is fed by it in the neighbouring ones.
+    team: Vec<usize>,
+    upstream: Option<usize>,
+    downstream: Vec<usize>,
+    /// The tokens whose logits this rank computes, if it is in the last stage.
+    head: Option<Range<usize>>,
+    /// The most recently used last.
+    programs: Vec<Program>,
+    buffers: Buffers,
+    pub weight_bytes: u64,
+}
+
+impl Rank {
+    /// Loads this rank's shard, and returns once every rank has. `kernels` says how this rank rounds.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        config: RankConfig,
+        mut group: Group,
+        threads: usize,
+        kernels: &str,
+    ) -> Result<Self, Error> {
+        let (model, rank) = (checkpoint.model(), group.rank());
+        if *model != config.model {
+            return Err(Error::DifferentModel);
+        }
+        let shard =
+            config.layout.shard(model, rank).filter(|_| config.layout.ranks() == group.size()).ok_or(Error::Plan)?;
+        if config.pool_tokens.max(config.context) > i32::MAX as usize / 2 {
+            return Err(Error::Plan);
+        }
+        let (block, head_size) = (config.kv_type.data_type().block_values(), model.config.head_size);
+        if !head_size.is_multiple_of(block) {
+            return Err(Error::KvType { kv_type: config.kv_type, block, head_size });
+        }
+
+        let teams = config.layout.teams();
+        let stage = teams.iter().position(|team| team.contains(&rank)).ok_or(Error::Plan)?;
+        let team: Vec<usize> = teams[stage].clone().collect();
+        let feeder =
+            |stage: usize, rank: usize| teams[stage - 1].start + (rank - teams[stage].start) % teams[stage - 1].len();
+        let next = teams.get(stage + 1).cloned().unwrap_or_default();
+        let all_kernels = group.among(&team)?.all_gather(kernels.as_bytes())?;
+
+        let device = Device::cpu(threads)?;
+        let mut loader = Loader {
+            device: &device,
+            checkpoint,
+            config: &model.config,
+            slices: shard.slices(model),
+            cache: Cache::new(kind(config.kv_type.data_type()), config.slots()),
+            mixed_kernels: all_kernels.iter().any(|other| other != kernels.as_bytes()),
+            loaded_bytes: 0,
+        };
+        let shard_model = ShardModel::load(&mut loader, &shard)?;
+        let Loader { cache, loaded_bytes, .. } = loader;
+        group.all().barrier()?;
+        Ok(Self {
+            group,
+            config,
+            device,
+            model: shard_model,
+            cache,
+            team,
+            upstream: (stage > 0).then(|| feeder(stage, rank)),
+            downstream: next.filter(|&other| feeder(stage + 1, other) == rank).collect(),
+            head: shard.last.then_some(shard.head),
+            programs: Vec::new(),
+            buffers: Buffers::default(),
+            weight_bytes: loaded_bytes,
+        })
+    }
+
+    /// Carries out the leader's orders until it ends the instance.
+    pub fn follow(&mut self) -> Result<(), Error> {
+        loop {
+            let Some(bytes) = self.group.receive_within(0, ORDERS, IDLE_WAIT)? else { continue };
+            let Some(order) = order::decode::<Option<Order>>(0, &bytes)? else { return Ok(()) };
+            if !self.accepts(&order) {
+                return Err(Error::Malformed(0));
+            }
+            if let Some(outputs) = self.execute(&order)? {
+                order::send(&mut self.group, [0], OUTPUTS, &outputs)?;
+            }
+        }
+    }
+
+    pub(super) fn accepts(&self, order: &Order) -> bool {
+        order.is_valid(self.config.slots(), self.config.model.config.vocabulary)
+    }
+
+    /// Runs this rank's stage. In the last stage, gives this rank's part of each feed's output.
+    pub(super) fn execute(&mut self, order: &Order) -> Result<Option<Vec<Output>>, Error> {
+        order.moves.iter().for_each(|&step| self.cache.apply(step));
+        let program = self.program(order)?;
+        self.cache.expose(program.batch.spans.iter().map(|span| span.offset + span.window).max().unwrap_or(0));
+        program.batch.fill(order);
+
+        let hidden = &mut self.buffers.hidden;
+        if let Some(upstream) = self.upstream {
+            hidden.resize(program.batch.tokens() * self.config.model.config.hidden, 0.0);
+            self.group.receive_into(upstream, ACTIVATIONS, bytemuck::cast_slice_mut(hidden))?;
+        } else {
+            self.model.embedding.look_up(order.tokens(), hidden);
+            self.group.among(&self.team)?.all_reduce(hidden)?;
+        }
+        program.run(&self.device, &mut self.group, &self.team, &mut self.buffers)?;
+        self.programs.push(program);
+        for &rank in &self.downstream {
+            self.group.send(rank, ACTIVATIONS, bytemuck::cast_slice(&self.buffers.hidden))?;
+        }
+        Ok(self.head.as_ref().map(|tokens| self.outputs(order, tokens)))
+    }
+
+    /// Takes the program for this order's shape out of the cache, or records it.
+    fn program(&mut self, order: &Order) -> Result<Program, Error> {
+        let spans = || order.feeds.iter().map(Span::of);
+        if let Some(index) = self.programs.iter().position(|program| spans().eq(program.batch.spans.iter().copied())) {
+            return Ok(self.programs.remove(index));
+        }
+        self.programs.retain(|program| program.batch.tokens() <= SMALL_PROGRAM_TOKENS);
+        if self.programs.len() >= CACHED_PROGRAMS {
+            self.programs.remove(0);
+        }
+        let role = match self.team[..] {
+            [_] => Role::Alone,
+            [first, ..] if first == self.group.rank() => Role::First,
+            _ => Role::Other,
+        };
+        Ok(self.model.record(Batch::new(&self.device, spans().collect())?, role))
+    }
+
+    fn outputs(&self, order: &Order, tokens: &Range<usize>) -> Vec<Output> {
+        let (hidden, mut row) = (self.config.model.config.hidden, 0);
+        let mut output = |want: Want| {
+            let logits = || &self.buffers.logits[row * tokens.len()..][..tokens.len()];
+            let output = match want {
+                Want::Nothing => return Output::Nothing,
+                Want::Top(count) => Output::Top(sampling::top(logits(), tokens.start as u32, count)),
+                Want::Logits => Output::Logits(logits().to_vec()),
+                Want::Hidden => Output::Hidden(self.buffers.hidden[row * hidden..][..hidden].to_vec()),
+            };
+            row += 1;
+            output
+        };
+        order.feeds.iter().map(|placed| output(placed.feed.want)).collect()
+    }
+}

@@ -1,0 +1,64 @@
+//! A rank's part of a model: what comes before, between and after its family's blocks.
+
+use super::batch::Batch;
+use super::families::{Block, load_block};
+use super::layers::{Embedding, RmsNorm};
+use super::loader::Loader;
+use super::pass::{Pass, Role};
+use super::program::Program;
+use crate::Error;
+use pyrosome_checkpoint::{Shard, Weight};
+use pyrosome_ggml::{Builder, Tensor, Usage};
+
+pub(super) struct ShardModel {
+    pub embedding: Embedding,
+    blocks: Vec<Box<dyn Block>>,
+    /// Present in the last stage.
+    final_norm: Option<RmsNorm>,
+    head: Option<Tensor>,
+    hidden: usize,
+    logit_scale: f32,
+}
+
+impl ShardModel {
+    pub fn load(loader: &mut Loader, shard: &Shard) -> Result<Self, Error> {
+        let config = loader.config;
+        let rope_factors = match &config.rope.factors {
+            Some(factors) => Some(loader.constant(factors)?),
+            None => loader.load(Weight::RopeFactors, Usage::Plain)?,
+        };
+        // The largest tensors come first, so that staging them for repacking adds nothing to peak memory.
+        let head_weight = loader.checkpoint.model().head();
+        let head = if shard.head.is_empty() { None } else { loader.load(head_weight, Usage::Matrix)? };
+        let tied_head = head.as_ref().filter(|_| head_weight == Weight::Embedding);
+        let embedding = Embedding::load(loader, shard.embedding.clone(), tied_head)?;
+        let blocks = shard.layers.iter().map(|layer| load_block(loader, layer, rope_factors.as_ref()));
+        Ok(Self {
+            embedding,
+            blocks: blocks.collect::<Result<_, _>>()?,
+            final_norm: shard.last.then(|| RmsNorm::load(loader, Weight::FinalNorm)).transpose()?,
+            head,
+            hidden: config.hidden,
+            logit_scale: config.logit_divisor.recip(),
+        })
+    }
+
+    pub fn record(&self, batch: Batch, role: Role) -> Program {
+        let builder = Builder::default();
+        let (mut pass, mut states) = Pass::begin(&builder, &batch, role, self.hidden);
+        for (index, block) in self.blocks.iter().enumerate() {
+            pass.last_layer = self.final_norm.is_some() && index + 1 == self.blocks.len();
+            states = block.forward(&mut pass, states);
+        }
+        let mut logits = None;
+        if let Some(norm) = &self.final_norm {
+            pass.last_layer = true;
+            states = pass.narrow(states);
+            states = norm.forward(&pass, states);
+            let head = self.head.as_ref().filter(|_| batch.wanted() > 0);
+            logits = head.map(|head| states.scale(self.logit_scale).project(head));
+        }
+        let ops = pass.end(states, logits);
+        Program { graph: builder.finish(), batch, ops }
+    }
+}

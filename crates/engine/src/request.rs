@@ -1,0 +1,111 @@
+//! A request for tokens, and what comes back.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 is off.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// Over the generated tokens.
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// Over the prompt too. 1 is off.
+    pub repetition_penalty: f32,
+    pub seed: u64,
+    /// Report each token's log-probability, with this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            seed: 0,
+            logprobs: None,
+        }
+    }
+}
+
+/// Sampling keeps no state beyond this, so any instance can continue a request from its tokens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Request {
+    /// The prompt, then whatever has been generated so far.
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    /// Counted from the end of the prompt. The context may end the answer sooner.
+    pub max_tokens: usize,
+    pub end_tokens: Vec<u32>,
+    pub sampling: Sampling,
+}
+
+impl Request {
+    pub fn new(prompt: Vec<u32>, max_tokens: usize, end_tokens: Vec<u32>, sampling: Sampling) -> Self {
+        Self { prompt_length: prompt.len(), tokens: prompt, max_tokens, end_tokens, sampling }
+    }
+
+    /// Refuses a request that leaves nothing to generate within `context`.
+    pub fn check(&self, context: usize) -> Result<(), Failure> {
+        let length = self.tokens.len();
+        if length == 0 || length.checked_sub(self.prompt_length).is_none_or(|generated| generated >= self.max_tokens) {
+            return Err(Failure::Empty);
+        }
+        if length >= context { Err(Failure::PastContext { prompt: length, context }) } else { Ok(()) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Finish {
+    /// The model chose an end token.
+    End,
+    Length,
+}
+
+/// Log-probabilities under the model itself, before penalties, temperature and truncation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Logprobs {
+    pub chosen: f32,
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Token {
+    pub id: u32,
+    pub position: usize,
+    pub logprobs: Option<Logprobs>,
+    /// Set on the last token of a request.
+    pub finish: Option<Finish>,
+}
+
+/// Why one request failed, while its instance goes on.
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Failure {
+    #[error(
+        "the prompt has {prompt} tokens, but the context holds {context} including the answer; \
+         shorten the prompt, or load the model with a larger --context"
+    )]
+    PastContext { prompt: usize, context: usize },
+    #[error("the prompt is empty, or no tokens were asked for")]
+    Empty,
+    #[error("token {token} is outside the model's vocabulary of {vocabulary}; its tokenizer does not match it")]
+    UnknownToken { token: u32, vocabulary: usize },
+    #[error("{0} requests are already running or waiting; try again shortly")]
+    Overloaded(usize),
+    #[error("the model computes values that are not numbers, so its weights are corrupt; download or copy it again")]
+    NotFinite,
+}
+
+pub type Event = Result<Token, Failure>;

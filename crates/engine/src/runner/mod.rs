@@ -1,0 +1,116 @@
+//! The runner: one rank in a process of its own, because ggml aborts on errors and must not take a node down.
+
+mod protocol;
+
+pub use protocol::{FromRunner, Join, Loaded, Setup, ToRunner, body_length, decode, encode};
+
+use crate::Error;
+use crate::native::{Leader, Rank};
+use crate::scheduler::Scheduler;
+use pyrosome_checkpoint::Checkpoint;
+use pyrosome_comm::{Group, GroupConfig, Listener};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+/// How long a rank waits for a live one, which may be loading a large shard from a slow disk.
+pub const PATIENCE: Duration = Duration::from_secs(3600);
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// How soon rank 0 notices a command while it waits for other ranks.
+const BUSY_WAIT: Duration = Duration::from_millis(5);
+/// How soon an idle rank 0 notices a lost rank.
+const IDLE_WAIT: Duration = Duration::from_millis(250);
+const QUEUED_COMMANDS: usize = 1024;
+
+/// Standard output without its line buffering, which would split frames.
+#[derive(Clone)]
+struct ToNode(Arc<Mutex<File>>);
+
+impl ToNode {
+    fn send(&self, message: &FromRunner) -> io::Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&encode(message)?)
+    }
+}
+
+/// Serves as a runner on standard input and output. The process ends as soon as its input closes.
+pub fn main() -> ExitCode {
+    let Ok(output) = io::stdout().as_fd().try_clone_to_owned() else { return ExitCode::FAILURE };
+    let node = ToNode(Arc::new(Mutex::new(output.into())));
+    let Err(error) = run(&node) else { return ExitCode::SUCCESS };
+    let secondary = matches!(error, Error::Comm(_));
+    let _ = node.send(&FromRunner::Failed { message: error.to_string(), secondary });
+    ExitCode::FAILURE
+}
+
+fn run(node: &ToNode) -> Result<(), Error> {
+    let setup: Setup = protocol::read(&mut io::stdin())?;
+    let commands = watch_node(node.clone());
+    let checkpoint = Checkpoint::open(&setup.path, setup.quantize.as_deref())?;
+    let listener = Listener::bind(setup.listen)?;
+    node.send(&FromRunner::Listening { port: listener.port(), pid: std::process::id() })?;
+
+    let Ok(ToRunner::Join(join)) = commands.recv() else { return Err(Error::Plan) };
+    let Join { rank, addresses, names, epoch, transport, config } = *join;
+    let mut group = GroupConfig::new(rank, addresses, setup.key, epoch);
+    (group.names, group.transport, group.timeout) = (names, transport, PATIENCE);
+    let group = Group::connect(listener, group)?;
+    let links = group.links().into_iter().map(|link| (link.transport, link.fallback_reason)).collect();
+
+    let mut shard = Rank::load(&checkpoint, config, group, setup.threads, &crate::kernels())?;
+    let ready =
+        FromRunner::Ready(Loaded { weight_bytes: shard.weight_bytes, read_bytes: checkpoint.bytes_read(), links });
+    if rank > 0 {
+        node.send(&ready)?;
+        return shard.follow();
+    }
+    let mut leader = Leader::new(shard);
+    leader.warm_up()?;
+    node.send(&ready)?;
+    lead(Scheduler::new(leader), &commands, node)
+}
+
+/// Starts the threads that read commands and send heartbeats. Either ends the process when the node is gone.
+fn watch_node(node: ToNode) -> Receiver<ToRunner> {
+    let (sender, commands) = mpsc::sync_channel(QUEUED_COMMANDS);
+    std::thread::spawn(move || {
+        while let Ok(command) = protocol::read(&mut io::stdin()) {
+            if sender.send(command).is_err() {
+                // The main thread is failing, and ends the process once it has said why.
+                return;
+            }
+        }
+        std::process::exit(0);
+    });
+    std::thread::spawn(move || {
+        while node.send(&FromRunner::Alive).is_ok() {
+            std::thread::sleep(HEARTBEAT);
+        }
+        std::process::exit(0);
+    });
+    commands
+}
+
+fn lead(mut scheduler: Scheduler<Leader>, commands: &Receiver<ToRunner>, node: &ToNode) -> Result<(), Error> {
+    loop {
+        let first = if scheduler.is_idle() { commands.recv_timeout(IDLE_WAIT).ok() } else { None };
+        for command in first.into_iter().chain(commands.try_iter()) {
+            match command {
+                ToRunner::Generate(id, request) => {
+                    if let Err(failure) = scheduler.add(id, request) {
+                        node.send(&FromRunner::Events(vec![(id, Err(failure))]))?;
+                    }
+                }
+                ToRunner::Cancel(id) => scheduler.cancel(id),
+                ToRunner::Join(_) => return Err(Error::Plan),
+            }
+        }
+        let events = scheduler.advance(BUSY_WAIT)?;
+        if !events.is_empty() {
+            node.send(&FromRunner::Events(events))?;
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! What a runner and its node say to each other: frames of a little-endian `u32` length and a postcard message.
+
+use crate::{Event, RankConfig, Request};
+use pyrosome_comm::{ClusterKey, Transport};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::io::{self, Read};
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+const MAX_FRAME_BYTES: usize = 64 << 20;
+
+/// The first frame, from the runner's own node.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Setup {
+    pub path: PathBuf,
+    pub quantize: Option<String>,
+    pub threads: usize,
+    pub key: ClusterKey,
+    pub listen: IpAddr,
+}
+
+/// The second frame, once every rank of the instance listens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Join {
+    pub rank: usize,
+    pub addresses: Vec<SocketAddr>,
+    pub names: Vec<String>,
+    pub epoch: u64,
+    pub transport: Option<Transport>,
+    pub config: RankConfig,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToRunner {
+    Join(Box<Join>),
+    Generate(u64, Request),
+    Cancel(u64),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Loaded {
+    pub weight_bytes: u64,
+    pub read_bytes: u64,
+    /// To each other rank: the transport, and why it is not a better one.
+    pub links: Vec<(Transport, Option<String>)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromRunner {
+    Listening {
+        port: u16,
+        pid: u32,
+    },
+    Ready(Loaded),
+    Events(Vec<(u64, Event)>),
+    /// Sent every second by a thread of its own, so that a busy runner is not taken for a frozen one.
+    Alive,
+    /// The runner's last words. `secondary` means that it only saw another rank fail.
+    Failed {
+        message: String,
+        secondary: bool,
+    },
+}
+
+fn invalid(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, error)
+}
+
+/// A whole frame, with its length.
+pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(invalid)?;
+    let header = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX).to_le_bytes();
+    body_length(header)?;
+    frame[..4].copy_from_slice(&header);
+    Ok(frame)
+}
+
+pub fn body_length(header: [u8; 4]) -> io::Result<usize> {
+    match u32::from_le_bytes(header) as usize {
+        length @ ..=MAX_FRAME_BYTES => Ok(length),
+        length => Err(invalid(format!("a message of {length} bytes is past the limit of {MAX_FRAME_BYTES}"))),
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(body)
+        .map_err(|_| invalid("a malformed message; run the same version of Pyrosome on every node"))
+}
+
+pub(super) fn read<T: DeserializeOwned>(input: &mut impl Read) -> io::Result<T> {
+    let mut header = [0; 4];
+    input.read_exact(&mut header)?;
+    let mut body = vec![0; body_length(header)?];
+    input.read_exact(&mut body)?;
+    decode(&body)
+}

@@ -1,0 +1,61 @@
+//! The seam between the scheduler and an engine.
+
+use crate::Error;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+pub(crate) type SequenceId = u64;
+
+/// What a step returns for a sequence's last token.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Want {
+    Nothing,
+    /// The best candidates alone, which spares sending whole logits between ranks.
+    Top(usize),
+    Logits,
+    Hidden,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Output {
+    Nothing,
+    /// Tokens with their logits, best first.
+    Top(Vec<(u32, f32)>),
+    Logits(Vec<f32>),
+    Hidden(Vec<f32>),
+}
+
+/// One sequence's part of a step. Whatever the cache holds from `position` on is replaced, which truncates it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Feed {
+    pub sequence: SequenceId,
+    pub position: usize,
+    pub tokens: Vec<u32>,
+    pub want: Want,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub vocabulary: usize,
+    /// The longest sequence. An empty cache has room for one.
+    pub context: usize,
+    pub step_tokens: usize,
+    /// How many steps in flight keep every rank busy.
+    pub depth: usize,
+}
+
+pub(crate) trait Engine {
+    fn limits(&self) -> Limits;
+
+    /// Makes room in the cache for `sequence` to be `tokens` long, unless the cache is too full.
+    fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool;
+
+    /// Frees a sequence's room. Steps in flight are not disturbed.
+    fn release(&mut self, sequence: SequenceId);
+
+    /// Starts a step. A sequence appears in it at most once.
+    fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error>;
+
+    /// One output per feed of the oldest step in flight, if that step ends within `wait`.
+    fn poll(&mut self, wait: Duration) -> Result<Option<Vec<Output>>, Error>;
+}
