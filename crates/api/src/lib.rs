@@ -1,0 +1,44 @@
+//! The HTTP interface of a node: each dialect to one validated request, and back.
+
+mod answer;
+mod body;
+mod error;
+mod guard;
+mod manage;
+mod openai;
+
+pub use guard::Access;
+pub use manage::{BenchRequest, BenchResult, LoadRequest, OWNER_HEADER};
+
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router, middleware};
+use error::ApiError;
+use pyrosome_cluster::Node;
+use std::sync::Arc;
+use tokio::net::TcpListener;
+
+#[derive(Clone)]
+struct App {
+    node: Node,
+    access: Arc<Access>,
+}
+
+/// Answers requests for as long as it is polled.
+pub async fn serve(listener: TcpListener, node: Node, access: Access) -> std::io::Result<()> {
+    let app = App { node, access: Arc::new(access) };
+    let router = Router::new()
+        .route("/health", get(async || Json(serde_json::json!({"status": "ok"}))))
+        .route("/v1/models", get(openai::models))
+        .route("/v1/chat/completions", post(openai::chat))
+        .route("/v1/cluster", get(manage::status))
+        .route("/v1/cluster/load", post(manage::load))
+        .route("/v1/cluster/unload", post(manage::unload))
+        .route("/v1/cluster/bench", post(manage::bench))
+        .fallback(async || ApiError::no_route())
+        .method_not_allowed_fallback(async || ApiError::wrong_method())
+        .layer(middleware::from_fn_with_state(app.clone(), guard::check))
+        .with_state(app);
+    // Tokens are tiny writes, which Nagle's algorithm would hold back.
+    axum::serve(listener.tap_io(|socket| drop(socket.set_nodelay(true))), router).await
+}

@@ -1,0 +1,118 @@
+//! The routes behind `status`, `load`, `unload` and `bench`.
+
+use crate::body::Body;
+use crate::guard::is_secret;
+use crate::{ApiError, App};
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use pyrosome_cluster::{InstanceStatus, Options, Session, Status};
+use pyrosome_engine::{Request, Sampling};
+use pyrosome_store::ModelName;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use std::time::Instant;
+
+/// Carries the proof that lets the command line load a model by its path.
+pub const OWNER_HEADER: &str = "x-pyrosome-owner";
+const MAX_ALIAS_BYTES: usize = 200;
+
+#[derive(Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LoadRequest {
+    pub model: String,
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    #[serde(flatten)]
+    pub options: Options,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct UnloadRequest {
+    model: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BenchRequest {
+    pub model: String,
+    pub prompt_tokens: usize,
+    pub decode_tokens: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BenchResult {
+    pub prefill_tokens_per_s: f64,
+    pub decode_tokens_per_s: f64,
+}
+
+pub(crate) async fn status(State(app): State<App>) -> Json<Status> {
+    Json(app.node.status().await)
+}
+
+pub(crate) async fn load(
+    State(app): State<App>,
+    headers: HeaderMap,
+    Body(request): Body<LoadRequest>,
+) -> Result<Json<InstanceStatus>, ApiError> {
+    let proof = headers.get(OWNER_HEADER).zip(app.access.owner_proof.as_ref());
+    let model = if !request.model.starts_with('/') {
+        ModelName::parse(&request.model)
+    } else if proof.is_some_and(|(offered, secret)| is_secret(offered.as_bytes(), secret)) {
+        ModelName::from_command_line(&request.model)
+    } else {
+        let message = "a path can be loaded only from a command line that has this node's cluster key; \
+                       set PYROSOME_HOME or PYROSOME_CLUSTER_KEY as for the node, or put the model in a --models-dir";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "path_refused", message));
+    };
+    let aliases: Vec<String> = request.aliases.iter().map(|alias| alias.trim().to_owned()).collect();
+    if aliases.iter().any(|alias| alias.is_empty() || alias.len() > MAX_ALIAS_BYTES || alias.contains(char::is_control))
+    {
+        return Err(ApiError::invalid(format!("an alias must be one line of 1 to {MAX_ALIAS_BYTES} bytes")));
+    }
+    Ok(Json(app.node.load(model.map_err(ApiError::invalid)?, request.options, aliases).await?))
+}
+
+pub(crate) async fn unload(
+    State(app): State<App>,
+    Body(request): Body<UnloadRequest>,
+) -> Result<Json<Value>, ApiError> {
+    app.node.unload(&request.model).await?;
+    Ok(Json(json!({"unloaded": request.model})))
+}
+
+/// Times a prefill, and then decoding from an empty context, as the tokens arrive at this node.
+pub(crate) async fn bench(
+    State(app): State<App>,
+    Body(request): Body<BenchRequest>,
+) -> Result<Json<BenchResult>, ApiError> {
+    let session = app.node.open(&request.model).await?;
+    let BenchRequest { prompt_tokens, decode_tokens, .. } = request;
+    let most = session.status().context.saturating_sub(2);
+    if !(1..=most).contains(&prompt_tokens) || !(1..=most).contains(&decode_tokens) {
+        return Err(ApiError::invalid(format!("token counts must be from 1 to {most}; or pass a larger --context")));
+    }
+    let (prefill_seconds, _) = time(&session, prompt_tokens, 1).await?;
+    let (_, decode_seconds) = time(&session, 1, 1 + decode_tokens).await?;
+    Ok(Json(BenchResult {
+        prefill_tokens_per_s: prompt_tokens as f64 / prefill_seconds,
+        decode_tokens_per_s: decode_tokens as f64 / decode_seconds,
+    }))
+}
+
+/// The seconds until the first token, and from then until the last. The prompt is random tokens.
+async fn time(session: &Session, prompt_tokens: usize, tokens: usize) -> Result<(f64, f64), ApiError> {
+    let size = session.vocabulary().size().max(1) as u64;
+    let prompt = (0..prompt_tokens).map(|_| (crate::answer::random() % size) as u32).collect();
+    let mut sampling = Sampling::default();
+    sampling.temperature = 0.0;
+    let start = Instant::now();
+    let mut generation = session.generate(Request::new(prompt, tokens, Vec::new(), sampling)).await?;
+    let mut token = generation.next().await?;
+    let first = start.elapsed();
+    while token.finish.is_none() {
+        token = generation.next().await?;
+    }
+    Ok((first.as_secs_f64(), (start.elapsed() - first).as_secs_f64()))
+}

@@ -1,0 +1,96 @@
+//! An owner's connections to the hosts of an instance's ranks.
+
+use crate::host::ToHost;
+use crate::wire::{Channel, Writer};
+use pyrosome_engine::runner::{FromRunner, HEARTBEAT};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+
+const QUEUED_MESSAGES: usize = 256;
+
+pub(super) struct Ranks {
+    names: Vec<String>,
+    writers: Vec<Writer>,
+    /// Everything but heartbeats. A lost host appears as a failure of its rank.
+    inbox: mpsc::Receiver<(usize, FromRunner)>,
+    readers: JoinSet<()>,
+    /// Whether the hosts listen yet. Until its runner does, a host takes any message for a hang-up.
+    listening: Vec<bool>,
+    next_heartbeat: Instant,
+}
+
+impl Ranks {
+    pub fn new(hosts: Vec<Channel>, names: Vec<String>) -> Self {
+        let (sender, inbox) = mpsc::channel(QUEUED_MESSAGES);
+        let (mut writers, mut readers) = (Vec::new(), JoinSet::new());
+        for (rank, Channel { mut reader, writer }) in hosts.into_iter().enumerate() {
+            writers.push(writer);
+            let sender = sender.clone();
+            readers.spawn(async move {
+                let mut explained = false;
+                let error = loop {
+                    match reader.receive().await {
+                        Ok(FromRunner::Alive) => {}
+                        Ok(message) => {
+                            explained |= matches!(message, FromRunner::Failed { .. });
+                            let _ = sender.send((rank, message)).await;
+                        }
+                        Err(error) => break error,
+                    }
+                };
+                if !explained {
+                    let message = format!("the node was lost ({error})");
+                    let _ = sender.send((rank, FromRunner::Failed { message, secondary: false })).await;
+                }
+            });
+        }
+        Self { listening: vec![false; names.len()], names, writers, inbox, readers, next_heartbeat: Instant::now() }
+    }
+
+    /// A host that cannot be written to is lost, which its reader reports.
+    pub async fn send(&mut self, rank: usize, message: &ToHost) {
+        let _ = self.writers[rank].send(message).await;
+    }
+
+    /// The next message, or `None` when it is time for `beat`. Loses nothing if it is cancelled.
+    pub async fn receive(&mut self) -> Option<(usize, FromRunner)> {
+        tokio::select! {
+            biased;
+            () = sleep_until(self.next_heartbeat) => None,
+            Some((rank, message)) = self.inbox.recv() => {
+                self.listening[rank] = true;
+                Some((rank, message))
+            }
+        }
+    }
+
+    /// Tells the hosts that the instance is still wanted.
+    pub async fn beat(&mut self) {
+        self.next_heartbeat = Instant::now() + HEARTBEAT / 2;
+        for rank in 0..self.writers.len() {
+            if self.listening[rank] {
+                self.send(rank, &ToHost::Alive).await;
+            }
+        }
+    }
+
+    /// The cause of a failure. A rank that only saw another one fail waits a moment for that one's own story.
+    pub async fn explain(&mut self, mut rank: usize, mut message: String, secondary: bool) -> String {
+        let deadline = Instant::now() + HEARTBEAT / 2;
+        while secondary && let Ok(Some((other, report))) = timeout_at(deadline, self.inbox.recv()).await {
+            if let FromRunner::Failed { message: cause, secondary: false } = report {
+                (rank, message) = (other, cause);
+                break;
+            }
+        }
+        format!("rank {rank} on node {}: {message}", self.names[rank])
+    }
+
+    /// Hangs up, and waits a little for the hosts to do so too, which they do once their runners are gone.
+    pub async fn close(mut self) {
+        self.inbox.close();
+        futures_util::future::join_all(self.writers.iter_mut().map(Writer::close)).await;
+        let _ = timeout(3 * HEARTBEAT, self.readers.join_all()).await;
+    }
+}

@@ -1,0 +1,241 @@
+//! What users type.
+
+use crate::units;
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand};
+use pyrosome_cluster::{Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND, TransportChoice};
+use pyrosome_engine::KvType;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+/// Joins the machines you own into one LLM server.
+#[derive(Parser)]
+#[command(name = "pyrosome", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Answer a prompt, or open a chat
+    Run(RunArgs),
+    /// Run a node
+    Serve(ServeArgs),
+    /// Print or store the cluster key
+    Key(KeyArgs),
+    /// Show nodes, links and instances
+    Status(StatusArgs),
+    /// Load a model, and return once it is ready or has failed
+    Load(LoadArgs),
+    /// Remove a model's instance
+    Unload(UnloadArgs),
+    /// Measure a model's prefill and decode speed
+    Bench(BenchArgs),
+    #[command(name = RUNNER_COMMAND, hide = true)]
+    Runner,
+    #[command(name = TOKENIZER_COMMAND, hide = true)]
+    Tokenizer { model: PathBuf },
+}
+
+fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+#[derive(Args)]
+pub struct NodeUrl {
+    /// The node to talk to [env: PYROSOME_URL] [default: http://127.0.0.1:52415]
+    #[arg(long, value_parser = units::url)]
+    pub url: Option<reqwest::Url>,
+}
+
+#[derive(Args)]
+pub struct Placement {
+    /// How to divide the model: auto, pipeline or tensor
+    #[arg(long, default_value_t)]
+    split: Split,
+    /// Use exactly this many nodes
+    #[arg(long, value_name = "N", value_parser = count(1..=64))]
+    nodes: Option<usize>,
+    /// Use these nodes
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    on: Vec<String>,
+    /// How ranks talk: auto, shm or tcp
+    #[arg(long, default_value_t)]
+    transport: TransportChoice,
+    /// The type of the KV cache: f16, f32 or q8_0 [default: f16]
+    #[arg(long, value_name = "TYPE")]
+    kv_type: Option<KvType>,
+    /// The longest prompt plus answer [default: the model's limit, or what fits]
+    #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
+    context: Option<usize>,
+}
+
+impl Placement {
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        (options.split, options.transport) = (self.split, self.transport);
+        (options.nodes, options.on) = (self.nodes, self.on.clone());
+        (options.kv_type, options.context) = (self.kv_type, self.context);
+        options
+    }
+}
+
+/// Any of these makes the command start nodes of its own.
+#[derive(Args)]
+#[group(multiple = true, conflicts_with = "url")]
+pub struct PrivateArgs {
+    /// Split over this many private nodes on this machine
+    #[arg(long, value_name = "N", value_parser = count(1..=64))]
+    pub local_nodes: Option<usize>,
+    /// Threads per private node [default: the cores, divided among them]
+    #[arg(long, value_name = "N", value_parser = count(1..=512))]
+    pub threads: Option<usize>,
+    /// A folder of models for the private nodes; repeatable
+    #[arg(long, value_name = "DIR", value_parser = units::folder)]
+    pub models_dir: Vec<PathBuf>,
+    /// Keep the private nodes from contacting a hub
+    #[arg(long)]
+    pub offline: bool,
+}
+
+/// A model, and where and how it runs.
+#[derive(Args)]
+pub struct Target {
+    /// org/repo, org/repo:Q8_0, a name in a --models-dir, or a path
+    pub model: String,
+    #[command(flatten)]
+    pub placement: Placement,
+    #[command(flatten)]
+    pub private: PrivateArgs,
+    #[command(flatten)]
+    pub node: NodeUrl,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub target: Target,
+    /// Without one, a terminal opens a chat and a pipe is read as the prompt
+    pub prompt: Option<String>,
+    /// The longest answer [default: what the context has left]
+    #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
+    pub max_tokens: Option<usize>,
+    /// 0 always picks the likeliest token
+    #[arg(long, default_value_t = 0.7, value_parser = units::temperature)]
+    pub temperature: f32,
+    /// Makes sampling repeatable
+    #[arg(long, allow_negative_numbers = true)]
+    pub seed: Option<i64>,
+}
+
+#[derive(Args)]
+pub struct BenchArgs {
+    #[command(flatten)]
+    pub target: Target,
+    /// The length of the timed prompt
+    #[arg(long, value_name = "TOKENS", default_value_t = 128, value_parser = units::tokens)]
+    pub prompt_tokens: usize,
+    /// How many tokens of decoding are timed
+    #[arg(long, value_name = "TOKENS", default_value_t = 32, value_parser = units::tokens)]
+    pub max_tokens: usize,
+    /// Timed runs, after one to warm up
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1..=1000))]
+    pub repeats: usize,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// The address of the API. Any but loopback needs --api-key or --no-auth
+    #[arg(long, default_value = "127.0.0.1", value_parser = units::host)]
+    pub host: IpAddr,
+    /// The port of the API
+    #[arg(long, default_value_t = 52415)]
+    pub port: u16,
+    /// Where other nodes and their ranks connect
+    #[arg(long, value_name = "ADDR:PORT", default_value = "0.0.0.0:52416", value_parser = units::listen)]
+    pub listen: SocketAddr,
+    /// A node to dial, at its --listen port; repeatable, and retried until it answers
+    #[arg(long, value_name = "HOST:PORT", value_parser = units::peer)]
+    pub peer: Vec<String>,
+    /// Never use multicast. This version finds nodes by --peer alone
+    #[arg(long)]
+    pub no_discovery: bool,
+    /// Shown everywhere [default: the host name]
+    #[arg(long, value_parser = units::name)]
+    pub name: Option<String>,
+    /// The memory that this node offers [default: what is available]
+    #[arg(long, value_name = "SIZE", value_parser = units::bytes)]
+    pub memory: Option<u64>,
+    /// Threads per runner [default: the physical cores]
+    #[arg(long, value_name = "N", value_parser = count(1..=512))]
+    pub threads: Option<usize>,
+    /// The device to compute on
+    #[arg(long, value_name = "NAME", value_parser = ["cpu"], ignore_case = true)]
+    pub device: Option<String>,
+    /// Another folder of models; repeatable, may be read-only
+    #[arg(long, value_name = "DIR", value_parser = units::folder)]
+    pub models_dir: Vec<PathBuf>,
+    /// Never contact a hub
+    #[arg(long)]
+    pub offline: bool,
+    /// Route requests but hold no shards
+    #[arg(long)]
+    pub no_worker: bool,
+    /// What clients must send as a bearer token [env: PYROSOME_API_KEY]
+    #[arg(long, value_name = "KEY", conflicts_with = "no_auth", value_parser = units::api_key)]
+    pub api_key: Option<String>,
+    /// Let anyone who reaches --host use this node
+    #[arg(long)]
+    pub no_auth: bool,
+    /// Another DNS name under which clients without an API key reach this node; repeatable
+    #[arg(long, value_name = "NAME")]
+    pub allow_host: Vec<String>,
+    /// Print the two addresses and no log, and stop when standard input closes
+    #[arg(long, hide = true)]
+    pub private: bool,
+}
+
+#[derive(Args)]
+pub struct KeyArgs {
+    /// Store this key, which another node printed
+    #[arg(long, value_name = "KEY")]
+    pub set: Option<String>,
+}
+
+#[derive(Args)]
+pub struct StatusArgs {
+    #[command(flatten)]
+    pub node: NodeUrl,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct LoadArgs {
+    /// org/repo, org/repo:Q8_0, a name in a --models-dir, or a path
+    pub model: String,
+    #[command(flatten)]
+    pub placement: Placement,
+    /// Another name for requests to use; repeatable
+    #[arg(long, value_name = "NAME")]
+    pub alias: Vec<String>,
+    #[command(flatten)]
+    pub node: NodeUrl,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct UnloadArgs {
+    /// A model, an alias or an instance id
+    pub model: String,
+    #[command(flatten)]
+    pub node: NodeUrl,
+}

@@ -1,0 +1,178 @@
+//! The command line's side of a node's HTTP interface.
+
+use crate::args::NodeUrl;
+use crate::{environment, units};
+use anyhow::{Context, Result, anyhow, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+use pyrosome_api::{LoadRequest, OWNER_HEADER};
+use pyrosome_cluster::{InstanceStatus, Options, Status, owner_proof, size, stored_key};
+use pyrosome_comm::ClusterKey;
+use pyrosome_store::ModelName;
+use reqwest::{Method, RequestBuilder, Response, Url};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use std::time::Duration;
+use tokio::time::{sleep, timeout};
+
+const DEFAULT_URL: &str = "http://127.0.0.1:52415";
+const DEADLINE: Duration = Duration::from_secs(30);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Client {
+    http: reqwest::Client,
+    url: Url,
+    api_key: Option<String>,
+    /// The key of private nodes. Otherwise it is read when a path is loaded.
+    cluster_key: Option<ClusterKey>,
+}
+
+impl NodeUrl {
+    /// The URL that the user gave, by flag or by variable.
+    pub fn given(&self) -> Result<Option<Url>> {
+        self.url.clone().map_or_else(|| environment::variable("PYROSOME_URL", units::url), |url| Ok(Some(url)))
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        let url = self.given()?.map_or_else(|| Url::parse(DEFAULT_URL), Ok)?;
+        Client::new(url, environment::api_key()?, None)
+    }
+}
+
+impl Client {
+    pub fn new(url: Url, api_key: Option<String>, cluster_key: Option<ClusterKey>) -> Result<Self> {
+        #[allow(deprecated, reason = "rustls marks ring for its lack of post-quantum key exchange")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        // Proxy variables are meant for the hub. Nodes are on the local network.
+        let builder = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(5));
+        let builder = if url.scheme() == "http" { builder.tls_certs_only([]) } else { builder };
+        Ok(Self { http: builder.redirect(reqwest::redirect::Policy::none()).build()?, url, api_key, cluster_key })
+    }
+
+    fn request(&self, method: Method, route: &str) -> RequestBuilder {
+        let request = self.http.request(method, format!("{}{route}", self.url));
+        self.api_key.iter().fold(request, RequestBuilder::bearer_auth)
+    }
+
+    fn lost(&self, error: reqwest::Error) -> anyhow::Error {
+        let cause = anyhow::Error::from(error).root_cause().to_string();
+        anyhow!("no node answers at {} ({cause}); start one with `pyrosome serve`, or pass --url", self.url)
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|error| self.lost(error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body: Value = timeout(DEADLINE, response.json()).await.ok().and_then(Result::ok).unwrap_or_default();
+        match body["error"]["message"].as_str() {
+            Some(message) => bail!("{message}"),
+            None => bail!("{} answered {status}, which a node would not; check --url", self.url),
+        }
+    }
+
+    async fn parse<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let strange = |_| anyhow!("{} does not answer like a node of this version; check --url", self.url);
+        self.send(request).await?.json().await.map_err(strange)
+    }
+
+    pub async fn is_alive(&self) -> bool {
+        self.send(self.request(Method::GET, "health").timeout(Duration::from_secs(2))).await.is_ok()
+    }
+
+    pub async fn status<T: DeserializeOwned>(&self) -> Result<T> {
+        self.parse(self.request(Method::GET, "v1/cluster").timeout(DEADLINE)).await
+    }
+
+    /// Waits for `work`, which may take any time, for as long as the node still answers.
+    async fn while_alive<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let watch = async {
+            loop {
+                sleep(DEADLINE).await;
+                self.send(self.request(Method::GET, "health").timeout(DEADLINE)).await?;
+            }
+        };
+        tokio::select! {
+            result = work => result,
+            lost = watch => lost,
+        }
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
+        self.while_alive(self.parse(self.request(Method::POST, route).json(body))).await
+    }
+
+    /// Loads a model, and shows downloads and loading on standard error meanwhile.
+    pub async fn load(&self, model: &ModelName, options: Options, aliases: Vec<String>) -> Result<InstanceStatus> {
+        let mut body = LoadRequest::default();
+        (body.model, body.options, body.aliases) = (model.to_string(), options, aliases);
+        let mut request = self.request(Method::POST, "v1/cluster/load").json(&body);
+        if matches!(model, ModelName::Path { .. }) {
+            let given = self.cluster_key.clone().map_or_else(environment::key_from_variable, |key| Ok(Some(key)))?;
+            if let Some(key) =
+                given.map_or_else(|| anyhow::Ok(stored_key(&environment::home()?)?), |key| Ok(Some(key)))?
+            {
+                request = request.header(OWNER_HEADER, owner_proof(&key));
+            }
+        }
+        let bar = ProgressBar::no_length();
+        let result = tokio::select! {
+            biased;
+            result = self.parse(request) => result,
+            lost = self.show_progress(&bar, &body.model) => lost,
+        };
+        bar.finish_and_clear();
+        result
+    }
+
+    /// Ends only if the node stops answering.
+    async fn show_progress<T>(&self, bar: &ProgressBar, model: &str) -> Result<T> {
+        let downloading = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
+        let loading = ProgressStyle::with_template("{spinner} {msg}")?;
+        let mut logged_tenths = None;
+        loop {
+            sleep(PROGRESS_INTERVAL).await;
+            let status: Status = self.status().await?;
+            let downloads = status.downloads.iter().filter(|download| download.model == model);
+            let (done, total) = downloads.fold((0, 0), |sum, one| (sum.0 + one.done_bytes, sum.1 + one.total_bytes));
+            bar.set_style(if total > 0 { downloading.clone() } else { loading.clone() });
+            bar.set_message(if total > 0 { "Downloading".to_owned() } else { format!("Loading {model}") });
+            bar.set_length(total);
+            bar.set_position(done);
+            // Without a terminal there is no bar, so a line marks every tenth.
+            let tenths = (10 * done).checked_div(total);
+            if bar.is_hidden() && tenths > logged_tenths {
+                eprintln!("Downloading {model}: {} of {}", size(done), size(total));
+                logged_tenths = tenths;
+            }
+        }
+    }
+
+    /// Streams a chat completion to `sink`, and gives its finish reason.
+    pub async fn chat(&self, body: &Value, mut sink: impl FnMut(&str) -> Result<()>) -> Result<String> {
+        let mut response =
+            self.while_alive(self.send(self.request(Method::POST, "v1/chat/completions").json(body))).await?;
+        let mut pending = Vec::new();
+        loop {
+            let silent = || format!("the node at {} went silent in mid-answer", self.url);
+            let chunk = timeout(DEADLINE, response.chunk()).await.ok().with_context(silent)?;
+            pending.extend(
+                chunk.ok().flatten().with_context(|| format!("the node at {} hung up in mid-answer", self.url))?,
+            );
+            while let Some(end) = pending.iter().position(|&byte| byte == b'\n') {
+                let line: Vec<u8> = pending.drain(..=end).collect();
+                let Some(data) = line.strip_prefix(b"data:") else { continue };
+                let event: Value = serde_json::from_slice(data)?;
+                if let Some(message) = event["error"]["message"].as_str() {
+                    bail!("{message}");
+                }
+                let choice = &event["choices"][0];
+                sink(choice["delta"]["content"].as_str().unwrap_or_default())?;
+                if let Some(reason) = choice["finish_reason"].as_str() {
+                    return Ok(reason.to_owned());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! One file per command. Results go to standard output, and progress and logs to standard error.
+
+pub mod bench;
+pub mod instances;
+pub mod key;
+pub mod run;
+pub mod serve;
+pub mod status;
+
+use std::io::Write;
+
+/// Unlike `println!`, this does not panic when the reader has left.
+fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}

@@ -1,0 +1,58 @@
+use crate::args::ServeArgs;
+use crate::environment;
+use anyhow::{Context, Result, anyhow, bail};
+use pyrosome_api::Access;
+use pyrosome_cluster::{Node, NodeConfig, owner_proof, size};
+use std::net::SocketAddr;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+
+pub async fn main(args: ServeArgs) -> Result<()> {
+    let termination = environment::termination()?;
+    let mut access = Access::default();
+    access.api_key = if args.no_auth || args.api_key.is_some() { args.api_key } else { environment::api_key()? };
+    if !args.host.is_loopback() && access.api_key.is_none() && !args.no_auth {
+        bail!(
+            "--host {} lets other machines use this node; pass --api-key KEY, or --no-auth to allow anyone",
+            args.host
+        );
+    }
+    let executable = std::env::current_exe().context("the path of this program cannot be found")?;
+    let mut config = NodeConfig::new(environment::home()?, environment::cluster_key()?, executable, args.listen);
+    let host_name = config.name.clone();
+    access.host_names = [format!("{host_name}.local"), host_name].into_iter().chain(args.allow_host).collect();
+    access.owner_proof = Some(owner_proof(&config.key));
+    config.name = args.name.unwrap_or(config.name);
+    config.threads = args.threads.unwrap_or(config.threads);
+    config.memory_bytes = args.memory.unwrap_or(config.memory_bytes);
+    (config.peers, config.model_dirs) = (args.peer, args.models_dir);
+    (config.offline, config.worker) = (args.offline, !args.no_worker);
+    let offer = format!("node {} offers {} and {} threads", config.name, size(config.memory_bytes), config.threads);
+
+    let address = SocketAddr::new(args.host, args.port);
+    let listener = TcpListener::bind(address).await.map_err(|error| {
+        anyhow!("cannot serve the API on {address}: {error}; stop what uses it, or pass another --port")
+    })?;
+    let (node, address) = (Node::start(config).await?, listener.local_addr()?);
+    let (orphaned, parent_gone) = oneshot::channel::<()>();
+    if args.private {
+        super::print(format!("{address} {}", node.listen_address()))?;
+        std::thread::spawn(move || {
+            let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+            drop(orphaned);
+        });
+    } else {
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+        environment::warn_of_unused_simd();
+        tracing::info!("{offer} ({})", pyrosome_engine::kernels());
+        tracing::info!("API on http://{address} and peers on {}", node.listen_address());
+    }
+
+    let result = tokio::select! {
+        result = pyrosome_api::serve(listener, node.clone(), access) => result.context("the API stopped"),
+        () = termination => Ok(()),
+        _ = parent_gone => Ok(()),
+    };
+    node.stop().await;
+    result
+}

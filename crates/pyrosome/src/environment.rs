@@ -1,0 +1,58 @@
+//! What comes from the process's surroundings: variables, the state folder and signals.
+
+use anyhow::{Context, Result, anyhow};
+use pyrosome_comm::ClusterKey;
+use std::path::PathBuf;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub const CLUSTER_KEY: &str = "PYROSOME_CLUSTER_KEY";
+pub const API_KEY: &str = "PYROSOME_API_KEY";
+
+/// A variable read by `parse`. An empty one counts as unset.
+pub fn variable<T, E: std::fmt::Display>(name: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>> {
+    let text = std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
+    let parsed = Some(text.trim()).filter(|text| !text.is_empty()).map(parse).transpose();
+    parsed.map_err(|error| anyhow!("{name} cannot be used: {error}"))
+}
+
+pub fn home() -> Result<PathBuf> {
+    let folder = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+    let data = || folder("XDG_DATA_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+    let home = folder("PYROSOME_HOME").or_else(|| Some(data()?.join("pyrosome")));
+    Ok(std::path::absolute(home.context("there is no home folder; set PYROSOME_HOME")?)?)
+}
+
+pub fn key_from_variable() -> Result<Option<ClusterKey>> {
+    variable(CLUSTER_KEY, str::parse)
+}
+
+/// The key that a node started here uses. It is made if there is none.
+pub fn cluster_key() -> Result<ClusterKey> {
+    key_from_variable()?.map_or_else(|| Ok(pyrosome_cluster::load_key(&home()?)?), Ok)
+}
+
+pub fn api_key() -> Result<Option<String>> {
+    variable(API_KEY, crate::units::api_key)
+}
+
+/// Takes over SIGINT and SIGTERM at once, and gives a future that ends on either.
+pub fn termination() -> Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// Says so if the binary leaves speed on the table.
+pub fn warn_of_unused_simd() {
+    let unused = pyrosome_engine::unused_cpu_features();
+    if !unused.is_empty() {
+        let unused = unused.join(", ");
+        eprintln!(
+            "warning: this CPU has {unused}, which this build does not use; build with RUSTFLAGS=\"-C target-cpu=native\""
+        );
+    }
+}

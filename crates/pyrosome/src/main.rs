@@ -1,0 +1,43 @@
+//! The `pyrosome` command.
+
+mod args;
+mod client;
+mod commands;
+mod environment;
+mod private;
+mod units;
+
+use args::{Cli, Command};
+use clap::Parser;
+use commands::{bench, instances, key, run, serve, status};
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Runner => return pyrosome_engine::runner::main(),
+        Command::Tokenizer { model } => pyrosome_vocab::serve_worker(&model).map_err(Into::into),
+        Command::Key(args) => key::main(args),
+        Command::Serve(args) => block_on(serve::main(args)),
+        Command::Run(args) => block_on(run::main(args)),
+        Command::Bench(args) => block_on(bench::main(args)),
+        Command::Status(args) => block_on(status::main(args)),
+        Command::Load(args) => block_on(instances::load(args)),
+        Command::Unload(args) => block_on(instances::unload(args)),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader such as `head` has seen enough.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+/// One thread is enough to pass tokens on, and leaves the cores to the runners.
+fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(command);
+    // Reading the terminal cannot be interrupted, so this does not wait for it.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+    result
+}

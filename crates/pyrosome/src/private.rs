@@ -1,0 +1,97 @@
+//! Where `run` and `bench` send their work: a node that already answers, or private ones on loopback.
+
+use crate::args::{PrivateArgs, Target};
+use crate::client::Client;
+use crate::{environment, units};
+use anyhow::{Context, Result, anyhow, bail};
+use pyrosome_cluster::{InstanceStatus, Status, detect_memory, detect_threads};
+use pyrosome_comm::ClusterKey;
+use pyrosome_store::ModelName;
+use std::process::Stdio;
+use std::time::Duration;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
+
+const START_DEADLINE: Duration = Duration::from_secs(60);
+const STOP_DEADLINE: Duration = Duration::from_secs(10);
+
+/// Loads the target's model and runs `work` on it. Private nodes are gone when this returns, even after Ctrl-C.
+pub async fn with_instance(
+    target: &Target,
+    work: impl AsyncFnOnce(&Client, InstanceStatus) -> Result<()>,
+) -> Result<()> {
+    let model = ModelName::from_command_line(&target.model)?;
+    let mut options = target.placement.options();
+    let private = &target.private;
+    let asked =
+        private.local_nodes.is_some() || private.threads.is_some() || !private.models_dir.is_empty() || private.offline;
+    if options.on.is_empty() {
+        options.nodes = options.nodes.or(private.local_nodes);
+    }
+
+    let termination = environment::termination()?;
+    let mut nodes = Vec::new();
+    let whole = async {
+        let running = if asked { None } else { Some(target.node.client()?) };
+        let client = match running {
+            Some(client) if target.node.given()?.is_some() || client.is_alive().await => client,
+            _ => start(private, &mut nodes).await?,
+        };
+        let instance = client.load(&model, options, Vec::new()).await?;
+        work(&client, instance).await
+    };
+    let result = tokio::select! {
+        result = whole => result,
+        () = termination => Err(anyhow!("interrupted")),
+    };
+    nodes.iter_mut().for_each(|node| drop(node.stdin.take()));
+    for mut node in nodes {
+        if timeout(STOP_DEADLINE, node.wait()).await.is_err() {
+            node.kill().await?;
+        }
+    }
+    result
+}
+
+/// Starts nodes that share this machine, with keys that nobody else has. Gives a client of the first.
+async fn start(args: &PrivateArgs, nodes: &mut Vec<Child>) -> Result<Client> {
+    environment::warn_of_unused_simd();
+    let count = args.local_nodes.unwrap_or(1);
+    let threads = args.threads.unwrap_or((detect_threads() / count).max(1));
+    let memory = detect_memory() / count as u64;
+    let (key, api_key) = (ClusterKey::generate()?, ClusterKey::generate()?.to_hex());
+    let mut addresses: Vec<(String, String)> = Vec::new();
+    for index in 0..count {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["serve", "--private", "--no-discovery", "--port=0", "--listen=127.0.0.1:0"]);
+        command.args([format!("--name=local-{index}"), format!("--threads={threads}"), format!("--memory={memory}")]);
+        command
+            .args(addresses.iter().map(|(_, listen)| format!("--peer={listen}")))
+            .args(args.offline.then_some("--offline"));
+        for folder in &args.models_dir {
+            command.arg("--models-dir").arg(folder);
+        }
+        command.env(environment::CLUSTER_KEY, key.to_hex()).env(environment::API_KEY, &api_key);
+        // Ctrl-C reaches this process alone, which then stops the nodes in order.
+        let mut node = command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn()?;
+        let mut lines = BufReader::new(node.stdout.take().context("a private node has no output")?).lines();
+        nodes.push(node);
+        let line = timeout(START_DEADLINE, lines.next_line()).await.ok().and_then(Result::ok).flatten();
+        let (api, listen) =
+            line.as_deref().and_then(|line| line.split_once(' ')).context("a private node did not start")?;
+        addresses.push((api.to_owned(), listen.to_owned()));
+    }
+
+    let client = Client::new(units::url(&addresses[0].0).map_err(|error| anyhow!(error))?, Some(api_key), Some(key))?;
+    let joined = async {
+        while client.status::<Status>().await?.nodes.len() < count {
+            sleep(Duration::from_millis(10)).await;
+        }
+        anyhow::Ok(())
+    };
+    match timeout(START_DEADLINE, joined).await {
+        Ok(result) => result.map(|()| client),
+        Err(_) => bail!("the private nodes did not find each other; check that a firewall allows loopback traffic"),
+    }
+}

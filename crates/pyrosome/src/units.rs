@@ -1,0 +1,110 @@
+//! Values of flags, read as people write them.
+
+use reqwest::Url;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+const NODE_PORT: u16 = 52416;
+
+/// A positive number times the power of 1024 that its suffix names.
+fn scaled(text: &str, suffixes: &[&str]) -> Option<f64> {
+    let text = text.trim().to_ascii_lowercase().replace('_', "");
+    let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let prefix = suffixes.iter().find_map(|unit| suffix.strip_suffix(unit)).unwrap_or(suffix);
+    let power = ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix)?;
+    Some(number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32)).filter(|&value| value >= 1.0)
+}
+
+/// Memory is sold in powers of two, so `8G`, `8GB` and `8 GiB` are the same.
+pub fn bytes(text: &str) -> Result<u64, &'static str> {
+    scaled(text, &["ib", "b", "i"]).map(|bytes| bytes as u64).ok_or("give a size such as 8G, 8 GiB or 512MB")
+}
+
+pub fn tokens(text: &str) -> Result<usize, &'static str> {
+    let whole = scaled(text, &[]).filter(|&count| count.fract() == 0.0 && count <= f64::from(u32::MAX));
+    whole.map(|count| count as usize).ok_or("give a count of tokens such as 4096 or 32k")
+}
+
+pub fn temperature(text: &str) -> Result<f32, &'static str> {
+    text.trim().parse().ok().filter(|value| (0.0..=100.0).contains(value)).ok_or("give a number from 0 to 100")
+}
+
+pub fn host(text: &str) -> Result<IpAddr, &'static str> {
+    match text.trim().trim_matches(['[', ']']) {
+        name if name.eq_ignore_ascii_case("localhost") => Ok(Ipv4Addr::LOCALHOST.into()),
+        address => address.parse().map_err(|_| "give an IP address such as 127.0.0.1 or 0.0.0.0"),
+    }
+}
+
+pub fn listen(text: &str) -> Result<SocketAddr, &'static str> {
+    let with_port = || {
+        let (address, port) = text.trim().rsplit_once(':')?;
+        Some(SocketAddr::new(host(address).ok()?, port.parse().ok()?))
+    };
+    let parsed = text.trim().parse().ok().or_else(|| Some(SocketAddr::new(host(text).ok()?, NODE_PORT)));
+    parsed.or_else(with_port).ok_or("give an address and port such as 192.168.1.5:52416")
+}
+
+/// A name is kept as it is, and resolved at each try.
+pub fn peer(text: &str) -> Result<String, &'static str> {
+    if let Ok(address) = listen(text) {
+        return Ok(address.to_string());
+    }
+    let (name, port) =
+        text.trim().split_once(':').map_or((text.trim(), Some(NODE_PORT)), |(name, port)| (name, port.parse().ok()));
+    let valid = !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || "-._".contains(letter));
+    port.filter(|_| valid).map(|port| format!("{name}:{port}")).ok_or("give a host and port such as studio.local:52416")
+}
+
+pub fn url(text: &str) -> Result<Url, &'static str> {
+    let text = text.trim().trim_end_matches('/');
+    let text = text.strip_suffix("/v1").unwrap_or(text);
+    let url = Url::parse(&if text.contains("://") { format!("{text}/") } else { format!("http://{text}/") }).ok();
+    url.filter(|url| ["http", "https"].contains(&url.scheme())).ok_or("give a URL such as http://127.0.0.1:52415")
+}
+
+pub fn name(text: &str) -> Result<String, &'static str> {
+    let name = text.trim();
+    let valid = (1..=100).contains(&name.len()) && !name.contains(|letter: char| letter.is_control() || letter == ',');
+    valid.then(|| name.to_owned()).ok_or("give 1 to 100 characters without commas")
+}
+
+pub fn api_key(text: &str) -> Result<String, &'static str> {
+    let key = text.trim();
+    let valid = !key.is_empty() && key.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    valid.then(|| key.to_owned()).ok_or("an API key must be printable ASCII")
+}
+
+pub fn folder(text: &str) -> Result<PathBuf, &'static str> {
+    std::path::absolute(text).ok().filter(|path| path.is_dir()).ok_or("there is no such folder")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_read_the_same_however_they_are_spelt() {
+        for text in ["8G", "8GB", "8 GiB", " 8gib ", "8Gi", "8192 MB", "8589934592", "8_589_934_592 B"] {
+            assert_eq!(bytes(text), Ok(8 << 30), "{text}");
+        }
+        assert_eq!(bytes("0.5g"), Ok(1 << 29));
+        for text in ["", "G", "-1G", "0", "8 parsecs", "1,5G", "nan", "inf"] {
+            assert!(bytes(text).is_err(), "{text}");
+        }
+        assert_eq!((tokens("32K"), tokens("100")), (Ok(32768), Ok(100)));
+        assert!(tokens("1.5").is_err() && tokens("0").is_err() && tokens("4kb").is_err());
+    }
+
+    #[test]
+    fn addresses_get_their_defaults() {
+        assert_eq!(peer(" studio.local ").unwrap(), "studio.local:52416");
+        assert_eq!(peer("localhost:9").unwrap(), "127.0.0.1:9");
+        assert_eq!(peer("::1").unwrap(), "[::1]:52416");
+        assert_eq!(peer("[::1]:9").unwrap(), "[::1]:9");
+        assert!(peer("http://a:1").is_err() && peer("a:99999").is_err() && peer("").is_err());
+        for text in ["localhost:1", "HTTP://localhost:1/", "http://localhost:1/v1"] {
+            assert_eq!(url(text).unwrap().as_str(), "http://localhost:1/");
+        }
+    }
+}
