@@ -10,7 +10,7 @@ use std::io;
 use std::process::Stdio;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
-use tokio::time::timeout;
+use tokio::time::{MissedTickBehavior, timeout};
 
 const MAX_LINE_BYTES: u64 = 1024;
 
@@ -140,13 +140,24 @@ impl Node {
     }
 }
 
+/// The heartbeats that go up are this node's own, so that the owner can tell a frozen runner from a lost node.
 async fn relay_up(mut runner: Reader, owner: &mut Writer) -> Ending {
+    let mut beats = tokio::time::interval(HEARTBEAT);
+    beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        match runner.receive::<FromRunner>().await {
-            Ok(message) if owner.send(&message).await.is_err() => return Ending::OwnerLeft,
-            Ok(FromRunner::Failed { .. }) => return Ending::Explained,
-            Ok(_) => {}
-            Err(error) => return Ending::RunnerLost(error),
+        let message = tokio::select! {
+            message = runner.receive() => match message {
+                Ok(FromRunner::Alive) => continue,
+                Ok(message) => message,
+                Err(error) => return Ending::RunnerLost(error),
+            },
+            _ = beats.tick() => FromRunner::Alive,
+        };
+        if owner.send(&message).await.is_err() {
+            return Ending::OwnerLeft;
+        }
+        if matches!(message, FromRunner::Failed { .. }) {
+            return Ending::Explained;
         }
     }
 }

@@ -1,1 +1,158 @@
+use super::*;
+use crate::Sampling;
+use std::collections::BTreeMap;
 
+/// Predicts the sum of a sequence's cached tokens, and ends a step only when it has to.
+struct Summing {
+    limits: Limits,
+    slots: usize,
+    reserved: BTreeMap<SequenceId, usize>,
+    cache: BTreeMap<SequenceId, Vec<u32>>,
+    in_flight: VecDeque<Vec<Output>>,
+    most_in_flight: usize,
+    /// The sequences and token counts of each step.
+    steps: Vec<Vec<(SequenceId, usize)>>,
+}
+
+fn scheduler(slots: usize, depth: usize) -> Scheduler<Summing> {
+    Scheduler::new(Summing {
+        limits: Limits { vocabulary: 101, context: slots, step_tokens: 512, depth },
+        slots,
+        reserved: BTreeMap::new(),
+        cache: BTreeMap::new(),
+        in_flight: VecDeque::new(),
+        most_in_flight: 0,
+        steps: Vec::new(),
+    })
+}
+
+fn next(tokens: &[u32]) -> u32 {
+    tokens.iter().sum::<u32>() % 101
+}
+
+impl Engine for Summing {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
+        let others: usize = self.reserved.iter().filter(|(id, _)| **id != sequence).map(|(_, tokens)| tokens).sum();
+        (others + tokens <= self.slots).then(|| self.reserved.insert(sequence, tokens)).is_some()
+    }
+
+    fn release(&mut self, sequence: SequenceId) {
+        self.reserved.remove(&sequence);
+        self.cache.remove(&sequence);
+    }
+
+    fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {
+        self.steps.push(step.iter().map(|feed| (feed.sequence, feed.tokens.len())).collect());
+        assert!(step.iter().map(|feed| feed.tokens.len()).sum::<usize>() <= self.limits.step_tokens);
+        let run = |feed: Feed| {
+            let cached = self.cache.entry(feed.sequence).or_default();
+            assert_eq!(cached.len(), feed.position);
+            cached.extend(feed.tokens);
+            assert!(cached.len() <= self.reserved[&feed.sequence]);
+            if feed.want == Want::Nothing { Output::Nothing } else { Output::Top(vec![(next(cached), 0.0)]) }
+        };
+        let outputs = step.into_iter().map(run).collect();
+        self.in_flight.push_back(outputs);
+        self.most_in_flight = self.most_in_flight.max(self.in_flight.len());
+        Ok(())
+    }
+
+    fn poll(&mut self, wait: Duration) -> Result<Option<Vec<Output>>, Error> {
+        Ok(if wait.is_zero() { None } else { self.in_flight.pop_front() })
+    }
+}
+
+fn request(length: usize, max_tokens: usize) -> Request {
+    Request::new((1..=length as u32).map(|token| token % 100).collect(), max_tokens, Vec::new(), Sampling::default())
+}
+
+fn drain(scheduler: &mut Scheduler<Summing>) -> BTreeMap<SequenceId, Vec<Token>> {
+    let mut answers: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for _ in 0..100_000 {
+        for (id, event) in scheduler.advance(Duration::MAX).unwrap() {
+            answers.entry(id).or_default().push(event.unwrap());
+        }
+        if scheduler.is_idle() {
+            assert!(scheduler.engine.reserved.is_empty());
+            return answers;
+        }
+    }
+    panic!("the scheduler is stuck");
+}
+
+#[test]
+fn every_request_gets_its_own_answer_however_tight_the_cache() {
+    for seed in 0..60 {
+        let random = |salt: u64| crate::sampling::mix(seed * 1000 + salt) as usize;
+        let mut scheduler = scheduler(300 + random(0) % 3000, 1 + random(1) % 4);
+        let requests: Vec<_> =
+            (0..40).map(|id| request(1 + random(id + 10) % 200, 1 + random(id + 100) % 90)).collect();
+        (0..).zip(&requests).for_each(|(id, request)| scheduler.add(id, request.clone()).unwrap());
+        let answers = drain(&mut scheduler);
+        assert_eq!(answers.len(), requests.len());
+        for (answer, mut request) in answers.into_values().zip(requests) {
+            assert_eq!(answer.len(), request.max_tokens);
+            for (index, token) in answer.into_iter().enumerate() {
+                let finish = (index + 1 == request.max_tokens).then_some(Finish::Length);
+                assert_eq!(
+                    (token.id, token.position, token.finish),
+                    (next(&request.tokens), request.tokens.len(), finish)
+                );
+                request.tokens.push(token.id);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_long_prompt_is_chunked_and_does_not_stall_decoding() {
+    let mut scheduler = scheduler(9000, 1);
+    scheduler.add(1, request(1, 50)).unwrap();
+    scheduler.add(2, request(1000, 1)).unwrap();
+    drain(&mut scheduler);
+    assert!(scheduler.engine.steps[..7].iter().all(|step| *step == [(1, 1), (2, SHARED_CHUNK)]));
+}
+
+#[test]
+fn one_prompt_keeps_every_stage_of_a_pipeline_busy() {
+    let mut scheduler = scheduler(9000, 3);
+    scheduler.add(1, request(128, 1)).unwrap();
+    drain(&mut scheduler);
+    assert_eq!((scheduler.engine.most_in_flight, scheduler.engine.steps.len()), (3, 4));
+}
+
+#[test]
+fn an_end_token_or_the_context_ends_an_answer() {
+    let mut scheduler = scheduler(10, 1);
+    scheduler.add(1, request(7, usize::MAX)).unwrap();
+    scheduler.add(2, Request { end_tokens: vec![6], ..request(2, 5) }).unwrap();
+    let finishes = drain(&mut scheduler).into_values().map(|answer| (answer.len(), answer.last().unwrap().finish));
+    assert_eq!(finishes.collect::<Vec<_>>(), [(3, Some(Finish::Length)), (2, Some(Finish::End))]);
+}
+
+#[test]
+fn a_request_cancelled_in_flight_frees_its_room_and_says_nothing() {
+    let mut scheduler = scheduler(100, 2);
+    scheduler.add(1, request(5, 50)).unwrap();
+    scheduler.advance(Duration::MAX).unwrap();
+    assert_eq!(scheduler.in_flight.len(), 1);
+    scheduler.cancel(1);
+    assert!(drain(&mut scheduler).is_empty());
+}
+
+#[test]
+fn bad_requests_are_refused_one_by_one() {
+    let mut scheduler = scheduler(10, 1);
+    assert_eq!(scheduler.add(0, request(10, 1)), Err(Failure::PastContext { prompt: 10, context: 10 }));
+    assert_eq!(scheduler.add(0, request(0, 1)), Err(Failure::Empty));
+    assert_eq!(scheduler.add(0, request(1, 0)), Err(Failure::Empty));
+    let unknown = Request { tokens: vec![101], ..request(1, 1) };
+    assert_eq!(scheduler.add(0, unknown), Err(Failure::UnknownToken { token: 101, vocabulary: 101 }));
+    (0..MAX_REQUESTS as u64).for_each(|id| scheduler.add(id, request(1, 1)).unwrap());
+    assert_eq!(scheduler.add(999, request(1, 1)), Err(Failure::Overloaded(MAX_REQUESTS)));
+    assert_eq!(drain(&mut scheduler).len(), MAX_REQUESTS);
+}

@@ -1,0 +1,68 @@
+//! Real models and the official client, which `scripts/setup-peers` installs.
+
+use crate::support::*;
+use serde_json::{Value, json};
+use std::path::PathBuf;
+use std::process::Command;
+
+/// Where transformers' best two logits are closer than this, rounding may choose either.
+const MARGIN: f64 = 0.2;
+
+fn peers() -> Option<PathBuf> {
+    let folder = std::env::var_os("PYROSOME_PEERS");
+    if folder.is_none() {
+        eprintln!("skipped: PYROSOME_PEERS is not set; run scripts/test");
+    }
+    folder.map(PathBuf::from)
+}
+
+fn follows_transformers(name: &str) {
+    let Some(peers) = peers() else { return };
+    let chats: Vec<Value> =
+        serde_json::from_slice(&std::fs::read(fixture(&format!("references/{name}.json"))).unwrap()).unwrap();
+    let home = Home::new();
+    let nodes = home.cluster_with(2, peers.join("models").to_str().unwrap());
+    for model in [name.to_owned(), format!("{name}-F16")] {
+        for count in ["--nodes=1", "--nodes=2"] {
+            nodes[0].load(&model, &[count, "--transport=tcp"]);
+            let mut matched = 0;
+            for chat in &chats {
+                let texts = chat["texts"].as_array().unwrap();
+                let answer = nodes[1]
+                    .chat(&model, json!({"messages": chat["messages"], "max_tokens": texts.len(), "logprobs": true}))
+                    .json();
+                assert_eq!(answer["usage"]["prompt_tokens"], chat["prompt"].as_array().unwrap().len());
+                let chosen = answer["choices"][0]["logprobs"]["content"].as_array().unwrap();
+                let same = chosen.iter().zip(texts).take_while(|(entry, text)| entry["token"] == **text).count();
+                assert!(
+                    same == texts.len() || chat["margins"][same].as_f64().unwrap() <= MARGIN,
+                    "{model} {count}: token {same}"
+                );
+                matched += same;
+            }
+            println!("{model} {count}: {matched} tokens in step with transformers");
+            assert!(matched >= 32, "{model} {count}: only {matched} tokens were compared");
+            stdout(nodes[0].cli(&["unload", &model]));
+        }
+    }
+}
+
+#[test]
+fn smollm2_answers_as_transformers_does() {
+    follows_transformers("SmolLM2-135M-Instruct");
+}
+
+#[test]
+fn granite_answers_as_transformers_does() {
+    follows_transformers("granite-3.1-1b-a400m-instruct");
+}
+
+#[test]
+fn the_openai_client_works_against_two_nodes() {
+    let Some(peers) = peers() else { return };
+    let home = Home::new();
+    let nodes = home.cluster_with(2, peers.join("models").to_str().unwrap());
+    nodes[0].load("SmolLM2-135M-Instruct:Q8_0", &["--split=tensor", "--context=512", "--alias=smol"]);
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/openai_client.py");
+    stdout(Command::new(peers.join("env/bin/python")).env_clear().args([script, &nodes[1].api]).output().unwrap());
+}

@@ -1,0 +1,149 @@
+use crate::support::*;
+use serde_json::Value;
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::process::Stdio;
+
+const GREEDY: [&str; 3] = ["--temperature=0", "--max-tokens=20", "--kv-type=f32"];
+
+#[test]
+fn private_nodes_give_one_answer_in_any_number_and_leave_nothing_behind() {
+    let home = Home::new();
+    let answer = |model: &str, flags: &[&str]| {
+        let text = stdout(home.run(&[&["run", model, "Hello"][..], &GREEDY, flags].concat()));
+        assert_eq!(home.processes(), [""; 0]);
+        text
+    };
+    for (model, counts) in [("llama-8x2", &["3", "5"][..]), ("granite-f32.gguf", &["3", "6", "8"])] {
+        let alone = answer(&tiny(model), &["--threads=2"]);
+        assert!(alone.len() > 10 && alone.ends_with('\n'));
+        for count in counts {
+            assert_eq!(answer(&tiny(model), &["--local-nodes", count, "--split=tensor"]), alone, "{model} on {count}");
+        }
+    }
+
+    let mut command = home.command(&["run", "granite", "--local-nodes=2", "--models-dir", &tiny("")]);
+    let mut piped = command.args(GREEDY).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    piped.stdin.take().unwrap().write_all("\u{FEFF}Hello\r\n".as_bytes()).unwrap();
+    assert_eq!(stdout(piped.wait_with_output().unwrap()), answer(&tiny("granite"), &["--local-nodes=1"]));
+}
+
+#[test]
+fn each_bad_model_is_one_clear_message() {
+    let home = Home::new();
+    let whole = fs::read(tiny("granite-f32.gguf")).unwrap();
+    let find = |text: &[u8]| whole.windows(text.len()).position(|window| window == text).unwrap();
+    let with = |offset: usize, patch: &[u8]| [&whole[..offset], patch, &whole[offset + patch.len()..]].concat();
+    for (bytes, expected) in [
+        (whole[..whole.len() / 2].to_vec(), "is truncated"),
+        (Vec::new(), "is truncated"),
+        (b"<html>Not found</html>".to_vec(), "is not a model"),
+        (with(8, &[0xFF; 8]), "claims 18446744073709551615 tensors"),
+        (with(find(b"granitemoe"), b"mysterymoe"), "its architecture is \"mysterymoe\""),
+        (with(find(b"blk.1.attn_q"), b"blk.1.attn_x"), "has no tensor blk.1.attn_q.weight"),
+        (with(find(b"gpt2"), b"oops"), "cannot load the tokenizer"),
+        (with(whole.len() / 2, &[0xFF; 100_000]), "its weights are corrupt"),
+    ] {
+        let path = home.0.path().join("it's a model.gguf");
+        fs::write(&path, bytes).unwrap();
+        let message = failure(home.run(&["run", path.to_str().unwrap(), "Hello", "--local-nodes=2"]));
+        assert!(message.contains(expected) && message.contains("it's a model.gguf"), "{message}");
+        assert_eq!(home.processes(), [""; 0]);
+    }
+}
+
+#[test]
+fn other_mistakes_are_one_clear_message_too() {
+    let (home, model) = (Home::new(), tiny("llama-9x3"));
+    for (arguments, expected) in [
+        (&[&model, &"z".repeat(5000), "--local-nodes=2"][..], "but the context holds 4096"),
+        (&[&model, "Hi", "--local-nodes=1", "--context=8k"], "outside the model's range of 2 to 4096"),
+        (&[&model, "Hi", "--local-nodes=1", "--kv-type=q8_0"], "use --kv-type f16"),
+        (&[&format!("{model}:Q9"), "Hi", "--local-nodes=1"], "\"Q9\" is not one of the types"),
+        (&[&model, "--local-nodes=1"], "there is no prompt"),
+        (&["./absent.gguf", "Hi", "--local-nodes=1"], "absent.gguf"),
+        (&["org/absent", "Hi", "--offline"], "offline"),
+        (&[&model, "Hi", "--url=127.0.0.1:1"], "no node answers at http://127.0.0.1:1"),
+    ] {
+        let message = failure(home.run(&[&["run"], arguments].concat()));
+        assert!(message.contains(expected), "{message}");
+    }
+    for usage in
+        [&["run"][..], &["run", "m", "--split=diagonal"], &["run", "m", "--local-nodes=0"], &["serve", "--memory=lots"]]
+    {
+        assert_eq!(home.run(usage).status.code(), Some(2), "{usage:?}");
+    }
+}
+
+#[test]
+fn private_nodes_end_with_their_command_however_it_ends() {
+    for name in ["INT", "TERM", "KILL"] {
+        let home = Home::new();
+        let mut command = home.command(&[
+            "bench",
+            &tiny("granite-f32.gguf"),
+            "--local-nodes=2",
+            "--repeats=1000",
+            "--max-tokens=4000",
+        ]);
+        let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+        // The command, two nodes, two runners and a tokenizer.
+        eventually("all run", || (home.processes().len() == 6 || !cfg!(target_os = "linux")).then_some(()));
+        signal(name, child.id());
+        assert!(!child.wait().unwrap().success());
+        eventually("all are gone", || home.processes().is_empty().then_some(()));
+    }
+}
+
+#[test]
+fn bench_reports_speeds_of_the_placement_asked_for() {
+    let home = Home::new();
+    let output = home.run(&["bench", &tiny("granite"), "--local-nodes=2", "--split=pipeline", "--repeats=3", "--json"]);
+    let report: Value = serde_json::from_str(&stdout(output)).unwrap();
+    assert!(report["instance"]["split"] == "pipeline" && report["instance"]["ranks"][1]["node"] == "local-1");
+    for phase in ["prefill_tokens_per_s", "decode_tokens_per_s"] {
+        let mut speeds: Vec<f64> =
+            report["runs"].as_array().unwrap().iter().map(|run| run[phase].as_f64().unwrap()).collect();
+        speeds.sort_by(f64::total_cmp);
+        assert!(speeds.len() == 3 && speeds[0] > 0.0 && report[phase] == speeds[1], "{report}");
+    }
+}
+
+#[test]
+fn run_downloads_with_progress_once_and_then_works_offline() {
+    let home = Home::new();
+    let file = fs::read(tiny("granite-f32.gguf")).unwrap();
+    let hash: String =
+        ring::digest::digest(&ring::digest::SHA256, &file).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    let listing = serde_json::json!([{"type": "file", "path": "tiny-F32.gguf", "size": file.len(), "lfs": {"oid": hash, "size": file.len()}}]);
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", hub.local_addr().unwrap());
+    let (seen, progress_seen) = std::sync::mpsc::channel();
+    let hub = std::thread::spawn(move || {
+        for body in [format!(r#"{{"sha": "{}"}}"#, "a".repeat(40)).into_bytes(), listing.to_string().into_bytes(), file]
+        {
+            let (mut stream, _) = hub.accept().unwrap();
+            BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).for_each(drop);
+            write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+            let (first, second) = body.split_at(body.len() / 2);
+            stream.write_all(first).unwrap();
+            if body.starts_with(b"GGUF") {
+                progress_seen.recv().unwrap();
+            }
+            stream.write_all(second).unwrap();
+        }
+    });
+
+    let arguments = [&["run", "org/tiny", "Hello", "--local-nodes=2"][..], &GREEDY].concat();
+    let mut command = home.command(&arguments);
+    let mut child = command.env("HF_ENDPOINT", endpoint).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut progress = BufReader::new(child.stderr.take().unwrap());
+    let mut line = String::new();
+    progress.read_line(&mut line).unwrap();
+    assert!(line.starts_with("Downloading org/tiny: ") && line.contains(" KiB"), "{line}");
+    seen.send(()).unwrap();
+    let answer = stdout(child.wait_with_output().unwrap());
+    hub.join().unwrap();
+    assert_eq!(stdout(home.run(&[&arguments[..], &["--offline"]].concat())), answer);
+}

@@ -1,0 +1,235 @@
+use serde_json::{Value, json};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use tempfile::TempDir;
+
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name).canonicalize().unwrap()
+}
+
+pub fn tiny(name: &str) -> String {
+    fixture("models").join(name).to_str().unwrap().to_owned()
+}
+
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn signal(name: &str, pid: impl ToString) {
+    assert!(Command::new("kill").args(["-s", name, &pid.to_string()]).status().unwrap().success());
+}
+
+pub fn stdout(output: Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The one line that a failed command printed.
+pub fn failure(output: Output) -> String {
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!((output.status.code(), message.lines().count(), output.stdout.len()), (Some(1), 1, 0), "{message}");
+    assert!(message.starts_with("error: "), "{message}");
+    message
+}
+
+/// A state folder, and so a cluster key, that nothing else shares. It outlives every process started in it.
+pub struct Home(pub TempDir);
+
+impl Home {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_pyrosome"));
+        command.args(arguments).env_clear().stdin(Stdio::null());
+        command
+            .env("PYROSOME_HOME", self.0.path())
+            .env("HF_HOME", self.0.path())
+            .env("HF_ENDPOINT", "http://127.0.0.1:1");
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    /// The live processes that were started here, at any remove. Only Linux can tell.
+    pub fn processes(&self) -> Vec<String> {
+        let mark = format!("PYROSOME_HOME={}\0", self.0.path().display());
+        let ours = |entry: &std::fs::DirEntry| {
+            std::fs::read(entry.path().join("environ"))
+                .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(&mark))
+        };
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter(ours).map(|entry| entry.file_name().into_string().unwrap()).collect()
+    }
+
+    pub fn serve(&self, name: &str, flags: &[&str]) -> Node<'_> {
+        let mut command = self.command(&["serve", "--no-discovery", "--listen=127.0.0.1:0", "--port=0", "--threads=1"]);
+        let mut child = command.args(["--name", name]).args(flags).stderr(Stdio::piped()).spawn().unwrap();
+        let (log, lines) = (Arc::new(Mutex::new(String::new())), BufReader::new(child.stderr.take().unwrap()).lines());
+        let shared = log.clone();
+        std::thread::spawn(move || {
+            lines.map_while(Result::ok).for_each(|line| *shared.lock().unwrap() += &format!("{line}\n"))
+        });
+        let (api, listen) = eventually("the node is up", || {
+            let log = log.lock().unwrap();
+            assert!(!log.contains("error:"), "{log}");
+            let (api, listen) = log.split_once("API on http://")?.1.lines().next()?.split_once(" and peers on ")?;
+            Some((api.to_owned(), listen.to_owned()))
+        });
+        Node { home: self, child, api, listen, log }
+    }
+
+    /// Nodes a, b and so on with the models in `folder`. Each knows only the one before it at first.
+    pub fn cluster_with(&self, count: usize, folder: &str) -> Vec<Node<'_>> {
+        let mut nodes: Vec<Node> = Vec::new();
+        for name in ('a'..).take(count) {
+            let mut flags = vec!["--models-dir", folder, "--memory=8 GiB"];
+            flags.extend(nodes.last().into_iter().flat_map(|node| ["--peer", &node.listen]));
+            let node = self.serve(&name.to_string(), &flags);
+            nodes.push(node);
+        }
+        nodes.iter().for_each(|node| node.await_members(count));
+        nodes
+    }
+
+    pub fn cluster(&self, count: usize) -> Vec<Node<'_>> {
+        self.cluster_with(count, &tiny(""))
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            eventually("no process is left", || self.processes().is_empty().then_some(()));
+        }
+    }
+}
+
+pub struct Node<'h> {
+    home: &'h Home,
+    pub child: Child,
+    pub api: String,
+    pub listen: String,
+    log: Arc<Mutex<String>>,
+}
+
+pub struct Response {
+    pub status: u16,
+    pub head: String,
+    pub body: String,
+}
+
+impl Response {
+    pub fn read(mut stream: impl Read) -> Self {
+        let mut text = String::new();
+        stream.read_to_string(&mut text).unwrap();
+        let (head, body) = text.split_once("\r\n\r\n").unwrap();
+        Self { status: head[9..12].parse().unwrap(), head: head.to_lowercase(), body: body.to_owned() }
+    }
+
+    pub fn json(&self) -> Value {
+        assert_eq!(self.status, 200, "{}", self.body);
+        serde_json::from_str(&self.body).unwrap()
+    }
+
+    pub fn error(&self, status: u16) -> String {
+        assert_eq!(self.status, status, "{}", self.body);
+        serde_json::from_str::<Value>(&self.body).unwrap()["error"]["message"].as_str().unwrap().to_owned()
+    }
+
+    pub fn events(&self) -> Vec<Value> {
+        let data = self.body.lines().filter_map(|line| line.strip_prefix("data: "));
+        data.map(|data| serde_json::from_str(data).unwrap_or(data.into())).collect()
+    }
+
+    pub fn text(&self) -> String {
+        self.json()["choices"][0]["message"]["content"].as_str().unwrap().to_owned()
+    }
+}
+
+/// A greedy request for 24 tokens, with `changes` on top.
+pub fn request(model: &str, changes: Value) -> Value {
+    let messages = json!([{"role": "user", "content": "Why is the sky blue?"}]);
+    let mut body =
+        json!({"model": model, "messages": messages, "temperature": 0, "max_tokens": 24, "ignore_eos": true});
+    body.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    body
+}
+
+impl Node<'_> {
+    /// HTTP/1.0, so that the body comes unchunked and ends with the connection.
+    pub fn begin(&self, route: &str, headers: &[&str], body: &[u8]) -> TcpStream {
+        let mut stream = TcpStream::connect(&self.api).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+        write!(stream, "{route} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len()).unwrap();
+        stream.write_all(body).unwrap();
+        stream
+    }
+
+    pub fn http(&self, route: &str, headers: &[&str], body: &str) -> Response {
+        Response::read(self.begin(route, headers, body.as_bytes()))
+    }
+
+    pub fn begin_chat(&self, model: &str, changes: Value) -> TcpStream {
+        self.begin("POST /v1/chat/completions", &[], request(model, changes).to_string().as_bytes())
+    }
+
+    pub fn chat(&self, model: &str, changes: Value) -> Response {
+        Response::read(self.begin_chat(model, changes))
+    }
+
+    pub fn status(&self) -> Value {
+        self.http("GET /v1/cluster", &[], "").json()
+    }
+
+    pub fn await_members(&self, count: usize) {
+        let up = || self.status()["nodes"].as_array().unwrap().iter().filter(|node| node["state"] == "up").count();
+        eventually("the nodes have met", || (up() == count).then_some(()));
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Output {
+        self.home.command(arguments).env("PYROSOME_URL", &self.api).output().unwrap()
+    }
+
+    pub fn load(&self, model: &str, flags: &[&str]) -> Value {
+        serde_json::from_str(&stdout(self.cli(&[&["load", model, "--json"], flags].concat()))).unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    pub fn await_exit(&mut self) -> std::process::ExitStatus {
+        eventually("the node has ended", || self.child.try_wait().unwrap())
+    }
+}
+
+impl Drop for Node<'_> {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("{}", self.log());
+        } else {
+            assert!(!self.log().contains("panicked"), "{}", self.log());
+        }
+    }
+}
