@@ -2,6 +2,7 @@
 
 mod answer;
 mod body;
+mod connections;
 mod error;
 mod guard;
 mod manage;
@@ -11,7 +12,6 @@ pub use guard::Access;
 pub use manage::{BenchRequest, BenchResult, LoadRequest, OWNER_HEADER};
 
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use axum::{Json, Router, middleware};
 use error::ApiError;
 use pyrosome_cluster::Node;
@@ -25,7 +25,7 @@ struct App {
 }
 
 /// Answers requests for as long as it is polled.
-pub async fn serve(listener: TcpListener, node: Node, access: Access) -> std::io::Result<()> {
+pub async fn serve(listener: TcpListener, node: Node, access: Access) {
     let app = App { node, access: Arc::new(access) };
     let router = Router::new()
         .route("/health", get(async || Json(serde_json::json!({"status": "ok"}))))
@@ -39,6 +39,5 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access) -> std::io
         .method_not_allowed_fallback(async || ApiError::wrong_method())
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))
         .with_state(app);
-    // Tokens are tiny writes, which Nagle's algorithm would hold back.
-    axum::serve(listener.tap_io(|socket| drop(socket.set_nodelay(true))), router).await
+    connections::accept(listener, router).await;
 }

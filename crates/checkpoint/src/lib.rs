@@ -17,5 +17,5 @@ pub use config::{Config, Experts, Family, Rope};
 pub use data_type::DataType;
 pub use error::{Error, Problem};
 pub use model::{Model, Slice, TensorInfo};
-pub use shard::{LayerShard, Layout, Shard, Stage, apportion};
+pub use shard::{LayerShard, Layout, Shard, Stage};
 pub use weight::{Part, Weight};

@@ -43,11 +43,6 @@ impl Model {
         if self.tensors.contains_key(&Weight::Head) { Weight::Head } else { Weight::Embedding }
     }
 
-    /// What a weight takes in memory, or 0 if the model lacks it.
-    pub fn bytes(&self, weight: Weight) -> usize {
-        self.tensors.get(&weight).map_or(0, |info| self.whole(weight).bytes(info.held))
-    }
-
     /// Checks a description that came from another node.
     pub fn is_valid(&self) -> bool {
         let present = |weight: &Weight| weight.is_optional() || self.tensors.contains_key(weight);

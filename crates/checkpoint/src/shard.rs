@@ -81,27 +81,16 @@ impl Dealer {
     }
 }
 
-/// Cuts `0..size` into consecutive ranges in proportion to `shares`.
-pub fn apportion(size: usize, shares: &[u64]) -> Vec<Range<usize>> {
-    Dealer::new(shares).deal(size, 1)
-}
-
 impl Layout {
     /// One stage whose ranks share every layer.
     pub fn tensor(model: &Model, shares: &[u64]) -> Self {
         Self { stages: vec![Stage { layers: 0..model.config.layers, shares: shares.to_vec() }] }
     }
 
-    /// One rank per stage. The last gets fewer layers, since it also computes the output head.
+    /// One rank per stage.
     pub fn pipeline(model: &Model, shares: &[u64]) -> Self {
-        let layers = model.config.layers;
-        let in_layers = model.tensors.keys().filter(|weight| matches!(weight, Weight::Layer(..)));
-        let layer_bytes = in_layers.map(|&weight| model.bytes(weight) as f64).sum::<f64>() / layers as f64;
-        let head = (model.bytes(model.head()) as f64 / layer_bytes).round() as usize;
-        let head = head.min((layers / shares.len().max(1)).saturating_sub(1));
-        let stage =
-            |range: Range<usize>| Stage { layers: range.start.min(layers)..range.end.min(layers), shares: vec![1] };
-        Self { stages: apportion(layers + head, shares).into_iter().map(stage).collect() }
+        let stage = |layers| Stage { layers, shares: vec![1] };
+        Self { stages: Dealer::new(shares).deal(model.config.layers, 1).into_iter().map(stage).collect() }
     }
 
     pub fn ranks(&self) -> usize {

@@ -32,8 +32,8 @@ impl Context {
         let present = |tensor: RawTensor| (!tensor.is_null()).then_some(tensor);
         // SAFETY: the context is live.
         let first = unsafe { sys::ggml_get_first_tensor(self.0) };
-        // SAFETY: the iterator borrows the context, and `tensor` came from it.
         std::iter::successors(present(first), move |&tensor| {
+            // SAFETY: the iterator borrows the context, and `tensor` came from it.
             present(unsafe { sys::ggml_get_next_tensor(self.0, tensor) })
         })
     }

@@ -102,7 +102,9 @@ impl Device {
         let index = slabs.iter().position(fits).unwrap_or(slabs.len());
         if index == slabs.len() {
             let size = bytes.max(SLAB_BYTES);
-            slabs.push(Slab { buffer_type, buffer: Rc::new(Buffer::new(buffer_type, size)?), used: 0, size });
+            let buffer = Buffer::new(buffer_type, size)?;
+            buffer.prefer_huge_pages();
+            slabs.push(Slab { buffer_type, buffer: Rc::new(buffer), used: 0, size });
         }
         let slab = &mut slabs[index];
         slab.used += bytes;

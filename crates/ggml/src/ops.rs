@@ -102,13 +102,6 @@ impl<'g> Node<'g> {
         op!(self, ggml_permute(self.operand(), 0, 2, 1, 3))
     }
 
-    /// Views row `row` of every matrix as `[columns, count]`.
-    pub fn row_of_each(self, row: usize) -> Self {
-        let ([columns, rows, count], strides) = (self.shape(), self.description().nb);
-        assert!(row < rows, "a row is out of range");
-        self.view([columns, count, 1], [strides[2], strides[2] * count], row * strides[1])
-    }
-
     pub fn reshape(self, shape: [usize; 3]) -> Self {
         let [columns, rows, count] = shape.map(|size| size as i64);
         op!(self, ggml_reshape_3d(self.operand(), columns, rows, count))
@@ -156,6 +149,12 @@ impl<'g> Node<'g> {
     /// Multiplies each row by `matrix`.
     pub fn project(self, matrix: &Tensor) -> Self {
         op!(self, ggml_mul_mat(self.builder.keep(matrix), self.operand()))
+    }
+
+    /// Multiplies each row by one of a stack of matrices, which must not be repacked.
+    pub fn project_by(self, matrices: &Tensor, index: usize) -> Self {
+        let matrix = self.builder.node(matrices).slice(2, index..index + 1);
+        op!(self, ggml_mul_mat(matrix.raw, self.operand()))
     }
 
     /// Multiplies `[columns, 1 or chosen, tokens]` by the matrices that `[chosen, tokens]` indices name.

@@ -14,6 +14,18 @@ impl Buffer {
         let raw = unsafe { sys::ggml_backend_buft_alloc_buffer(buffer_type, bytes) };
         if raw.is_null() { Err(Error::OutOfMemory { bytes }) } else { Ok(Self(raw)) }
     }
+
+    /// Decoding streams every weight once per token, and with small pages it stalls on address translation.
+    /// The buffer must be in host memory. Systems other than Linux offer no such choice.
+    pub(crate) fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the range lies inside the buffer, and this advice changes no contents. Failing is harmless.
+        unsafe {
+            let (base, size) = (sys::ggml_backend_buffer_get_base(self.0), sys::ggml_backend_buffer_get_size(self.0));
+            let skipped = base.cast::<u8>().align_offset(2 << 20).min(size);
+            libc::madvise(base.byte_add(skipped), (size - skipped) & !((2 << 20) - 1), libc::MADV_HUGEPAGE);
+        }
+    }
 }
 
 impl Drop for Buffer {

@@ -21,13 +21,13 @@ fn shards_cover_each_matrix_once_and_respect_blocks() {
                 for (weight, info) in &model.tensors {
                     use Part::*;
                     let pieces: Vec<&Slice> = slices.iter().filter_map(|slices| slices.get(weight)).collect();
-                    let on_blocks = |slice: &&Slice| slice.0[0].start % info.held.block_values() == 0;
+                    let on_blocks = |slice: &&Slice| slice.0[0].start.is_multiple_of(info.held.block_values());
                     assert!(!pieces.is_empty() && pieces.iter().all(on_blocks), "{weight:?} as {shares:?}");
                     if let Weight::Layer(_, Query | AttentionOut | Gate | Up | Down)
                     | Weight::Bias(_, AttentionOut | Down) = weight
                     {
                         let bytes: usize = pieces.iter().map(|slice| slice.bytes(info.held)).sum();
-                        assert_eq!(bytes, model.bytes(*weight), "{weight:?} as {shares:?}");
+                        assert_eq!(bytes, model.whole(*weight).bytes(info.held), "{weight:?} as {shares:?}");
                     }
                 }
             }

@@ -63,7 +63,7 @@ impl<'g> Pass<'g> {
         self.resume(shape)
     }
 
-    /// Like `add`, for experts that this rank can only run once it has read the routing back.
+    /// Like `add`, for experts. The routing is read back, so that a rank runs only the pairs whose expert it holds.
     pub fn add_routed(
         &mut self,
         states: Node<'g>,
@@ -78,7 +78,7 @@ impl<'g> Pass<'g> {
         self.ops.push(Op::Route { input: self.input, outputs, segment: self.graph.cut(), keep_residual });
         self.ops.extend(shared_routing.then_some(Op::ShareRouting));
         self.ops.extend(stack.map(Op::Experts));
-        self.ops.push(Op::AllReduce);
+        self.ops.extend((self.role != Role::Alone).then_some(Op::AllReduce));
         self.resume(shape)
     }
 

@@ -48,11 +48,11 @@ pub async fn main(args: ServeArgs) -> Result<()> {
         tracing::info!("API on http://{address} and peers on {}", node.listen_address());
     }
 
-    let result = tokio::select! {
-        result = pyrosome_api::serve(listener, node.clone(), access) => result.context("the API stopped"),
-        () = termination => Ok(()),
-        _ = parent_gone => Ok(()),
-    };
+    tokio::select! {
+        () = pyrosome_api::serve(listener, node.clone(), access) => {}
+        () = termination => {}
+        _ = parent_gone => {}
+    }
     node.stop().await;
-    result
+    Ok(())
 }

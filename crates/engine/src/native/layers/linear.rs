@@ -1,7 +1,7 @@
 use crate::Error;
 use crate::native::loader::Loader;
 use pyrosome_checkpoint::{Part, Weight};
-use pyrosome_ggml::{Builder, Indices, Node, Tensor, Usage};
+use pyrosome_ggml::{Builder, Node, Tensor, Usage};
 use std::ops::Range;
 
 struct Projection {
@@ -38,15 +38,17 @@ impl<const N: usize> Linear<N> {
         Ok(Some(Self { matrices, projections }))
     }
 
+    pub fn is_repacked(&self) -> bool {
+        self.matrices.iter().any(Tensor::is_repacked)
+    }
+
     pub fn forward<'g>(&self, graph: &'g Builder, input: Node<'g>) -> [Node<'g>; N] {
-        self.split(graph, self.matrices.iter().map(|matrix| input.project(matrix)).collect())
+        self.apply(graph, |matrix| input.project(matrix))
     }
 
-    pub fn forward_experts<'g>(&self, graph: &'g Builder, input: Node<'g>, experts: Indices<'g>) -> [Node<'g>; N] {
-        self.split(graph, self.matrices.iter().map(|matrices| input.project_experts(matrices, experts)).collect())
-    }
-
-    fn split<'g>(&self, graph: &'g Builder, products: Vec<Node<'g>>) -> [Node<'g>; N] {
+    /// The `N` outputs, where `multiply` gives the input's product with a fused matrix.
+    pub fn apply<'g>(&self, graph: &'g Builder, multiply: impl Fn(&Tensor) -> Node<'g>) -> [Node<'g>; N] {
+        let products: Vec<_> = self.matrices.iter().map(multiply).collect();
         std::array::from_fn(|index| {
             let Projection { matrix, rows, bias } = &self.projections[index];
             let output = products[*matrix].slice(0, rows.clone());

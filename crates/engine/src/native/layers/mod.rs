@@ -2,6 +2,7 @@
 
 mod attention;
 mod embedding;
+mod expert_stack;
 mod experts;
 mod feed_forward;
 mod linear;
@@ -9,6 +10,7 @@ mod norm;
 
 pub(super) use attention::Attention;
 pub(super) use embedding::Embedding;
-pub(super) use experts::{ExpertStack, Experts, Routed, Routing};
+pub(super) use expert_stack::{ExpertStack, Routed};
+pub(super) use experts::{Experts, Routing};
 pub(super) use feed_forward::FeedForward;
 pub(super) use norm::RmsNorm;

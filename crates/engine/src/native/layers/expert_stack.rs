@@ -1,0 +1,132 @@
+//! The experts of one layer that a rank holds, and the ways to run them.
+
+use super::linear::Linear;
+use crate::Error;
+use crate::native::loader::Loader;
+use bytemuck::cast_slice;
+use pyrosome_checkpoint::{LayerShard, Part};
+use pyrosome_ggml::{Builder, Device, Graph, Input, Node, Output, Segment, Tensor, Usage};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+/// Graphs for up to this many (token, expert) pairs are kept. Larger ones take far longer to run than to build.
+const MAX_CACHED_PAIRS: usize = 32;
+/// ggml takes an indexed product one token at a time. From this many tokens per expert on, it is faster to
+/// give each expert an ordinary matrix product.
+const GROUPING_TOKENS: usize = 2;
+
+/// A routing that was read back to the host, with the experts' input and room to pack it.
+#[derive(Default)]
+pub(in crate::native) struct Routed {
+    pub input: Vec<f32>,
+    pub experts: Vec<i32>,
+    pub weights: Vec<f32>,
+    packed: Vec<f32>,
+}
+
+pub(in crate::native) struct ExpertStack {
+    gate_up: Linear<2>,
+    down: Linear<1>,
+    experts: Range<usize>,
+    hidden: usize,
+    by_pair_count: RefCell<HashMap<usize, Rc<PairGraph>>>,
+}
+
+/// Runs a fixed number of (token, expert) pairs. Its outputs, one after another, hold a row per pair.
+struct PairGraph {
+    graph: Graph,
+    segment: Segment,
+    rows: Input,
+    /// Absent if the graph was built for one routing.
+    experts: Option<Input>,
+    outputs: Vec<Output>,
+}
+
+impl ExpertStack {
+    /// `None` if this rank's share is empty.
+    pub fn load(loader: &mut Loader, shard: &LayerShard) -> Result<Option<Self>, Error> {
+        let gate_up = Linear::load(loader, shard.index, [Part::Gate, Part::Up], Usage::Experts)?;
+        let down = Linear::load(loader, shard.index, [Part::Down], Usage::Experts)?;
+        let (experts, hidden) = (shard.experts.clone(), loader.config.hidden);
+        Ok(gate_up.zip(down).map(|(gate_up, down)| Self {
+            gate_up,
+            down,
+            experts,
+            hidden,
+            by_pair_count: RefCell::default(),
+        }))
+    }
+
+    fn gains_by_grouping(&self, pairs: usize) -> bool {
+        pairs > MAX_CACHED_PAIRS.max(GROUPING_TOKENS * self.experts.len())
+            && !self.gate_up.is_repacked()
+            && !self.down.is_repacked()
+    }
+
+    fn swiglu<'g>(
+        &self,
+        graph: &'g Builder,
+        input: Node<'g>,
+        multiply: impl Fn(Node<'g>, &Tensor) -> Node<'g>,
+    ) -> Node<'g> {
+        let [gate, up] = self.gate_up.apply(graph, |matrices| multiply(input, matrices));
+        let inner = gate.swiglu(up);
+        let [output] = self.down.apply(graph, |matrices| multiply(inner, matrices));
+        output
+    }
+
+    fn indexed_graph(&self, pairs: usize) -> Rc<PairGraph> {
+        let builder = Builder::default();
+        let (rows, input) = builder.input([self.hidden, 1, pairs]);
+        let (experts, chosen) = builder.index_input([1, pairs, 1], self.experts.len());
+        let output = self.swiglu(&builder, input, |rows, matrices| rows.project_experts(matrices, chosen));
+        let outputs = vec![builder.output(output)];
+        Rc::new(PairGraph { segment: builder.cut(), graph: builder.finish(), rows, experts: Some(experts), outputs })
+    }
+
+    /// `experts` gives the expert of each pair, in order.
+    fn grouped_graph(&self, experts: &[i32]) -> Rc<PairGraph> {
+        let builder = Builder::default();
+        let (rows, input) = builder.input([self.hidden, experts.len(), 1]);
+        let (mut start, mut outputs) = (0, Vec::new());
+        for group in experts.chunk_by(i32::eq) {
+            let multiply = |rows, matrices: &Tensor| Node::project_by(rows, matrices, group[0] as usize);
+            outputs.push(builder.output(self.swiglu(&builder, input.slice(1, start..start + group.len()), multiply)));
+            start += group.len();
+        }
+        Rc::new(PairGraph { segment: builder.cut(), graph: builder.finish(), rows, experts: None, outputs })
+    }
+
+    /// Runs only the pairs whose expert is here, and adds their weighted outputs to `states`.
+    pub fn add_routed(&self, device: &Device, routed: &mut Routed, states: &mut [f32]) -> Result<(), Error> {
+        let Routed { input, experts, weights, packed } = routed;
+        let per_token = experts.len() / (input.len() / self.hidden);
+        let row = |pair: usize| pair / per_token * self.hidden..(pair / per_token + 1) * self.hidden;
+        let mut pairs: Vec<usize> =
+            (0..experts.len()).filter(|&pair| self.experts.contains(&(experts[pair] as usize))).collect();
+        pairs.sort_by_key(|&pair| experts[pair]);
+        let local: Vec<i32> = pairs.iter().map(|&pair| experts[pair] - self.experts.start as i32).collect();
+        packed.clear();
+        pairs.iter().for_each(|&pair| packed.extend_from_slice(&input[row(pair)]));
+
+        let PairGraph { graph, segment, rows, experts, outputs } = &*match pairs.len() {
+            0 => return Ok(()),
+            count if self.gains_by_grouping(count) => self.grouped_graph(&local),
+            count if count > MAX_CACHED_PAIRS => self.indexed_graph(count),
+            count => self.by_pair_count.borrow_mut().entry(count).or_insert_with(|| self.indexed_graph(count)).clone(),
+        };
+        let indices = experts.map(|input| (input, cast_slice(&local)));
+        graph.run(device, *segment, &[(*rows, cast_slice(packed))].into_iter().chain(indices).collect::<Vec<_>>())?;
+        let mut pairs = pairs.into_iter();
+        for &output in outputs {
+            graph.read(device, output, packed);
+            for (values, pair) in packed.chunks_exact(self.hidden).zip(&mut pairs) {
+                let weight = weights[pair];
+                states[row(pair)].iter_mut().zip(values).for_each(|(state, value)| *state += weight * value);
+            }
+        }
+        Ok(())
+    }
+}
