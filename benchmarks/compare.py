@@ -1,0 +1,179 @@
+"""Measures Pyrosome beside llama.cpp on the same files, in interleaved rounds. Start it with `scripts/bench`.
+
+Each set-up is started afresh in every round. A ratio is the median over rounds of that round's ratio, because
+the machine's speed drifts more between rounds than within one.
+"""
+
+import argparse
+import json
+import os
+import re
+import secrets
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+MODELS = ["granite-3.1-1b-a400m-instruct-Q8_0", "SmolLM2-360M-Instruct-Q8_0"]
+PROMPT_TOKENS, DECODE_TOKENS, REPEATS = 128, 32, 3
+DEADLINE_SECONDS = 600
+CORES = sorted(os.sched_getaffinity(0))[:2]
+
+
+@dataclass
+class Result:
+    prefill: float
+    decode: float
+    peak_bytes: int = 0
+
+
+def output_of(command: Sequence[object]) -> str:
+    words = [str(word) for word in command]
+    finished = subprocess.run(words, capture_output=True, text=True, timeout=DEADLINE_SECONDS, check=False)
+    if finished.returncode != 0:
+        sys.exit(f"{' '.join(words)} failed:\n{finished.stderr[-2000:]}")
+    return finished.stdout
+
+
+@contextmanager
+def server(command: Sequence[object], cores: Sequence[int], port: int) -> Iterator[None]:
+    words = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: accepts(port), f"{words[3]} did not start")
+            yield
+        finally:
+            process.terminate()
+
+
+def accepts(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_until(condition: Callable[[], bool], failure: str) -> None:
+    deadline = time.monotonic() + 30
+    while not condition():
+        if time.monotonic() > deadline:
+            sys.exit(failure)
+        time.sleep(0.05)
+
+
+def peak_memory(pid: int) -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+
+
+def pyrosome(binary: Path, nodes: int, threads: int, flags: Sequence[str], model: Path) -> Result:
+    url = "--url=http://127.0.0.1:7000"
+    with ExitStack() as stack:
+        for node in range(nodes):
+            command: list[object] = [binary, "serve", "--no-discovery", "--offline", f"--name={node}"]
+            command += [f"--port={7000 + node}", f"--listen=127.0.0.1:{7100 + node}", f"--threads={threads}"]
+            command += ["--peer=127.0.0.1:7100"] * node
+            stack.enter_context(server(command, CORES[node : node + threads], 7000 + node))
+        wait_until(
+            lambda: len(json.loads(output_of([binary, "status", "--json", url]))["nodes"]) == nodes, "no cluster"
+        )
+        sizes = [f"--prompt-tokens={PROMPT_TOKENS}", f"--max-tokens={DECODE_TOKENS}", f"--repeats={REPEATS}"]
+        report = json.loads(output_of([binary, "bench", model, url, "--json", f"--nodes={nodes}", *sizes, *flags]))
+        peak = max(peak_memory(rank["pid"]) for rank in report["instance"]["ranks"])
+        return Result(report["prefill_tokens_per_s"], report["decode_tokens_per_s"], peak)
+
+
+def llama(binaries: Path, threads: int, flags: Sequence[str], model: Path, prefix: Sequence[str] = ()) -> Result:
+    pin = ["taskset", "-c", ",".join(map(str, CORES if "--rpc" in flags else CORES[:threads]))]
+    sizes = ["-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, "-r", REPEATS, "-t", threads]
+    rows = json.loads(output_of([*pin, *prefix, binaries / "llama-bench", "-m", model, "-o", "json", *sizes, *flags]))
+    prefill, decode = (statistics.median(row["samples_ts"]) for row in rows)
+    return Result(prefill, decode)
+
+
+def llama_rpc(binaries: Path, split: str, model: Path) -> Result:
+    with ExitStack() as stack:
+        for index, core in enumerate(CORES):
+            command = [binaries / "ggml-rpc-server", "-t", 1, "-H", "127.0.0.1", "-p", 7200 + index]
+            stack.enter_context(server(command, [core], 7200 + index))
+        flags = ["--rpc", "127.0.0.1:7200,127.0.0.1:7201", "-ngl", "99", "-sm", split, "-fa", "on"]
+        # At idle priority its spinning client leaves the cores to the servers, which is its best.
+        return llama(binaries, 1, flags, model, prefix=["chrt", "-i", "0"])
+
+
+def setups(binary: Path, binaries: Path) -> dict[str, Callable[[Path], Result]]:
+    """Those that are compared stand next to each other."""
+    return {
+        "llama.cpp, 1 thread": partial(llama, binaries, 1, ["-fa", "off"]),
+        "llama.cpp, 1 thread, flash attention": partial(llama, binaries, 1, ["-fa", "on"]),
+        "One node, 1 thread": partial(pyrosome, binary, 1, 1, []),
+        "llama.cpp, 2 threads": partial(llama, binaries, 2, ["-fa", "off"]),
+        "llama.cpp, 2 threads, flash attention": partial(llama, binaries, 2, ["-fa", "on"]),
+        "One node, 2 threads": partial(pyrosome, binary, 1, 2, []),
+        "Two nodes, tensor, TCP": partial(pyrosome, binary, 2, 1, ["--split=tensor", "--transport=tcp"]),
+        "llama.cpp RPC, tensor": partial(llama_rpc, binaries, "tensor"),
+        "llama.cpp RPC, layer": partial(llama_rpc, binaries, "layer"),
+        "Two nodes, tensor, shared memory": partial(pyrosome, binary, 2, 1, ["--split=tensor", "--transport=shm"]),
+        "Two nodes, pipeline, TCP": partial(pyrosome, binary, 2, 1, ["--split=pipeline", "--transport=tcp"]),
+    }
+
+
+# Ours, and the start of the names of the set-ups whose best it is compared with.
+RATIOS = [
+    ("One node, 1 thread", "llama.cpp, 1 thread"),
+    ("One node, 2 threads", "llama.cpp, 2 threads"),
+    ("Two nodes, tensor, TCP", "One node, 2 threads"),
+    ("Two nodes, tensor, TCP", "One node, 1 thread"),
+    ("Two nodes, tensor, TCP", "llama.cpp RPC"),
+    ("Two nodes, pipeline, TCP", "One node, 1 thread"),
+]
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def report(model: str, results: dict[str, list[Result]]) -> None:
+    print(f"\n### {model}\n\n| Set-up | Prefill, tokens/s | Decode, tokens/s | Peak per rank, MiB |\n|---|---|---|---|")
+    for name, runs in results.items():
+        prefill, decode = spread([run.prefill for run in runs], 0), spread([run.decode for run in runs], 1)
+        print(f"| {name} | {prefill} | {decode} | {max(run.peak_bytes for run in runs) >> 20 or ''} |")
+
+    def ratio(ours: str, theirs: str, phase: str) -> str:
+        rivals = [[getattr(run, phase) for run in runs] for name, runs in results.items() if name.startswith(theirs)]
+        best = max(rivals, key=statistics.median)
+        return spread([getattr(run, phase) / rival for run, rival in zip(results[ours], best, strict=True)], 2)
+
+    print("\n| Ratio | Prefill | Decode |\n|---|---|---|")
+    for ours, theirs in RATIOS:
+        if ours in results and any(name.startswith(theirs) for name in results):
+            print(f"| {ours} ÷ {theirs} | {ratio(ours, theirs, 'prefill')} | {ratio(ours, theirs, 'decode')} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="a regular expression for the set-ups to run")
+    parser.add_argument("--model", action="append", help="the name of a GGUF file of the peers; repeatable")
+    arguments = parser.parse_args()
+    every = setups(arguments.binary, arguments.peers / "llama/bin")
+    chosen = {name: setup for name, setup in every.items() if re.search(arguments.only, name)}
+    with tempfile.TemporaryDirectory() as home:
+        os.environ.update(PYROSOME_HOME=home, PYROSOME_CLUSTER_KEY=secrets.token_hex(32))
+        for model in arguments.model or MODELS:
+            results: dict[str, list[Result]] = {name: [] for name in chosen}
+            for _ in range(arguments.rounds):
+                for name, setup in chosen.items():
+                    results[name].append(setup(arguments.peers / "models" / f"{model}.gguf"))
+                    print(f"{model}: {name}: {results[name][-1]}", file=sys.stderr)
+            report(model, results)
+
+
+if __name__ == "__main__":
+    main()

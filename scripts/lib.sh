@@ -1,0 +1,97 @@
+# shellcheck shell=bash
+# Shared by the other scripts: where things are, and how missing tools get installed.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+export PYROSOME_PEERS=${PYROSOME_PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/pyrosome-peers}
+# rustup's folder is missing from PATH until the next login.
+PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+
+fail() {
+    printf 'error: %s\n' "$1" >&2
+    exit 1
+}
+
+has() {
+    command -v "$1" >/dev/null
+}
+
+is_present() {
+    case $1 in
+    libclang)
+        # Apple's comes with the compiler.
+        [[ -n ${LIBCLANG_PATH:-} || $(uname) == Darwin ]] ||
+            compgen -G '/usr/lib/llvm*/lib/libclang.so' >/dev/null || compgen -G '/usr/lib*/libclang.so' >/dev/null
+        ;;
+    venv) python3 -c 'import ensurepip, venv' 2>/dev/null ;;
+    *) has "$1" ;;
+    esac
+}
+
+# package_of MANAGER TOOL
+package_of() {
+    case $1:$2 in
+    apt-get:c++) echo g++ ;;
+    pacman:c++) echo gcc ;;
+    *:c++) echo gcc-c++ ;;
+    apt-get:libclang) echo libclang-dev ;;
+    pacman:libclang) echo clang ;;
+    *:libclang) echo clang-devel ;;
+    apt-get:venv) echo python3-venv ;;
+    pacman:venv | brew:venv) echo python ;;
+    *:venv) echo python3 ;;
+    dnf:shellcheck | zypper:shellcheck) echo ShellCheck ;;
+    dnf:ip) echo iproute ;;
+    *:ip) echo iproute2 ;;
+    *) echo "$2" ;;
+    esac
+}
+
+# need TOOL...: installs those that are missing, or prints the command and fails if that takes a password.
+need() {
+    local tool manager install missing=() packages=()
+    for tool; do
+        is_present "$tool" || missing+=("$tool")
+    done
+    ((${#missing[@]})) || return 0
+    for manager in apt-get dnf pacman zypper brew none; do
+        has "$manager" && break
+    done
+    for tool in "${missing[@]}"; do
+        packages+=("$(package_of "$manager" "$tool")")
+    done
+    case $manager in
+    apt-get) install="apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y ${packages[*]}" ;;
+    dnf | zypper) install="$manager install -y ${packages[*]}" ;;
+    pacman) install="pacman -S --needed --noconfirm ${packages[*]}" ;;
+    brew) install="brew install ${packages[*]}" ;;
+    none) fail "${missing[*]} must be installed, and no known package manager is here (on a Mac, install Homebrew)" ;;
+    esac
+    local command=(sh -c "$install")
+    if [[ $manager != brew && $(id -u) != 0 ]]; then
+        sudo -n true 2>/dev/null || fail "${missing[*]} must be installed; run: sudo sh -c '$install'"
+        command=(sudo -n "${command[@]}")
+    fi
+    echo "Installing ${packages[*]}" >&2
+    "${command[@]}" </dev/null >&2 || fail "this did not work: $install"
+}
+
+need_build_tools() {
+    has cargo || fail "Rust must be installed; run: curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh"
+    if [[ $(uname) == Darwin ]] && ! xcode-select -p >/dev/null 2>&1; then
+        fail "Apple's compiler must be installed; run: xcode-select --install"
+    fi
+    need c++ make cmake libclang
+}
+
+# Builds the release binary and prints its path.
+build() {
+    need_build_tools
+    local binary=${CARGO_TARGET_DIR:-target}/release/pyrosome quiet=--quiet
+    [[ $binary == /* ]] || binary=$root/$binary
+    if [[ ! -x $binary ]]; then
+        quiet=
+        echo "The first build compiles ggml, and takes several minutes." >&2
+    fi
+    # Cargo finds its settings from the working folder.
+    (cd "$root" && cargo build --release --locked --workspace $quiet >&2) && echo "$binary"
+}
