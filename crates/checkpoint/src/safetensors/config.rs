@@ -42,15 +42,19 @@ struct RopeJson {
     original_max_position_embeddings: Option<f64>,
 }
 
+fn keyword(text: &str) -> String {
+    text.trim().to_ascii_lowercase()
+}
+
 /// The config, and whether the embedding doubles as the output head.
 pub(super) fn parse(json: Value) -> Result<(Config, bool), Problem> {
     let model_type = json["model_type"].as_str().ok_or_else(|| Problem::Corrupt("it has no model_type".into()))?;
-    let family = Family::from_name(model_type)?;
+    let family = Family::from_name(&keyword(model_type))?;
     if let Some(key) = ["quantization_config", "quantization"].into_iter().find(|key| !json[key].is_null()) {
         return Err(Problem::Unsupported(format!("its weights are quantized in a format of their own ({key})")));
     }
-    let json: Json = serde_json::from_value(json).map_err(|error| Problem::Corrupt(error.to_string()))?;
-    if let Some(activation) = json.hidden_act.filter(|name| name != "silu" && name != "swish") {
+    let json: Json = serde_path_to_error::deserialize(json).map_err(|error| Problem::Corrupt(error.to_string()))?;
+    if let Some(activation) = json.hidden_act.as_deref().map(keyword).filter(|name| name != "silu" && name != "swish") {
         return Err(Problem::Unsupported(format!("its activation is {}", quoted(&activation))));
     }
     let head_size = json.head_dim.map_or(json.hidden_size / json.num_attention_heads.max(1), usize::from);
@@ -88,7 +92,7 @@ fn rope(json: RopeJson, outer_base: Option<f64>, head_size: usize) -> Result<Rop
     let base = json.rope_theta.or(outer_base).unwrap_or(10_000.0);
     let mut rope = Rope { base: base as f32, position_scale: 1.0, interleaved: false, factors: None };
     let required = |value: Option<f64>| value.ok_or_else(|| Problem::Corrupt("its RoPE scaling is incomplete".into()));
-    match json.rope_type.or(json.legacy_type).as_deref() {
+    match json.rope_type.or(json.legacy_type).as_deref().map(keyword).as_deref() {
         None | Some("default") => {}
         Some("linear") => rope.position_scale = required(json.factor)?.recip() as f32,
         Some("llama3") => {

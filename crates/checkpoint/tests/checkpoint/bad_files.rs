@@ -102,7 +102,8 @@ fn configs_that_cannot_be_honoured_are_refused_by_name() {
     let original: Value = serde_json::from_slice(&fs::read(tiny("llama-9x3/config.json")).unwrap()).unwrap();
     let folder = copy("llama-9x3");
     for (key, value, expected) in [
-        ("model_type", json!("mamba\n"), r#"its architecture is "mamba\n""#),
+        ("model_type", json!("mam\nba"), r#"its architecture is "mam\nba""#),
+        ("hidden_size", json!("wide"), "hidden_size: invalid type"),
         ("hidden_act", json!("gelu"), "its activation is \"gelu\""),
         ("rope_scaling", json!({"type": "yarn", "factor": 4}), "its RoPE scaling is \"yarn\""),
         ("rope_scaling", json!({"type": "linear", "factor": 0}), "RoPE scaling is inf"),
@@ -126,6 +127,7 @@ fn configs_that_cannot_be_honoured_are_refused_by_name() {
 fn a_config_saved_by_another_editor_reads_the_same() {
     let folder = copy("granite");
     let text = fs::read_to_string(folder.path().join("config.json")).unwrap();
+    let text = text.replace("silu", " SiLU").replace("granitemoe", "GraniteMoE").replace("default", "Default ");
     fs::write(folder.path().join("config.json"), format!("\u{FEFF}{}\r\n", text.replace('\n', " \r\n"))).unwrap();
     let open = |path: &Path| Checkpoint::open(path, None).unwrap().model().clone();
     assert_eq!(open(folder.path()), open(&tiny("granite")));
