@@ -8,7 +8,7 @@ pub async fn main(args: BenchArgs) -> Result<()> {
     with_instance(&args.target, async |client, instance| {
         let mut request = BenchRequest::default();
         (request.model, request.prompt_tokens, request.decode_tokens) =
-            (instance.id.clone(), args.prompt_tokens, args.max_tokens);
+            (instance.model.clone(), args.prompt_tokens, args.max_tokens);
         let mut runs: Vec<BenchResult> = Vec::new();
         for _ in 0..=args.repeats {
             runs.push(client.post("v1/cluster/bench", &request).await?);

@@ -13,8 +13,8 @@ pub async fn main(args: RunArgs) -> Result<()> {
         prompt => prompt.clone(),
     };
     with_instance(&args.target, async |client, instance| match prompt {
-        Some(prompt) => answer(client, &args, &instance.id, &[message("user", &prompt)]).await.map(drop),
-        None => chat(client, &args, &instance.id).await,
+        Some(prompt) => answer(client, &args, &instance.model, &[message("user", &prompt)]).await.map(drop),
+        None => chat(client, &args, &instance.model).await,
     })
     .await
 }
