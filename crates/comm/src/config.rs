@@ -1,6 +1,7 @@
 //! What a rank must know to join a group.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use crate::{ClusterKey, Error, RankName, Transport};
@@ -19,6 +20,8 @@ pub struct GroupConfig {
     pub rank: usize,
     /// Every rank's listener, as this rank reaches it.
     pub addresses: Vec<SocketAddr>,
+    /// For each rank, the index of the interface to dial it through, if routes do not say. May be empty.
+    pub interfaces: Vec<Option<NonZeroU32>>,
     /// The secret that all ranks share.
     pub key: ClusterKey,
     /// Tells this group from earlier and later ones with the same key. Ranks of different epochs never link.
@@ -41,6 +44,7 @@ impl GroupConfig {
         Self {
             rank,
             addresses,
+            interfaces: Vec::new(),
             key,
             epoch,
             transport: None,

@@ -54,6 +54,10 @@ impl Control {
         if self.received.is_empty() { Ok(self.stream) } else { Err(violation("data came before set-up ended")) }
     }
 
+    pub fn is_local(&self) -> bool {
+        self.stream.is_local()
+    }
+
     pub fn has_unsent(&self) -> bool {
         self.stream.has_unsent()
     }

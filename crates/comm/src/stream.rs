@@ -25,6 +25,12 @@ impl TlsStream {
         self.socket.as_raw_fd()
     }
 
+    /// Whether both ends are on one host and in one network namespace.
+    pub fn is_local(&self) -> bool {
+        let ends = self.socket.local_addr().ok().zip(self.socket.peer_addr().ok());
+        ends.is_some_and(|(near, far)| near.ip() == far.ip() || far.ip().to_canonical().is_loopback())
+    }
+
     pub fn has_unsent(&self) -> bool {
         self.tls.wants_write()
     }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::control::Control;
 use crate::os::PollSet;
 use crate::stream::TlsStream;
-use crate::{Error, GroupConfig, MAX_RANKS, is_wrong_key, tls_server_name};
+use crate::{Error, GroupConfig, MAX_RANKS, interface, is_wrong_key, tls_server_name};
 
 const PROTOCOL_VERSION: u32 = 1;
 
@@ -70,7 +70,7 @@ impl Hello {
 }
 
 /// The connections to all peers, in rank order.
-pub(super) fn everyone(listener: &TcpListener, config: &GroupConfig, deadline: Instant) -> Result<Vec<Pair>, Error> {
+pub(super) fn everyone(listeners: &[TcpListener], config: &GroupConfig, deadline: Instant) -> Result<Vec<Pair>, Error> {
     let (client, server) = (config.key.tls_client()?, config.key.tls_server()?);
     let dial_failed = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -84,7 +84,7 @@ pub(super) fn everyone(listener: &TcpListener, config: &GroupConfig, deadline: I
             pairs
         };
         let dialer = thread::Builder::new().spawn_scoped(scope, dial_all).map_err(Error::system("start a thread"))?;
-        let above = Reception::new(config, server).run(listener, deadline, &dial_failed);
+        let above = Reception::new(config, server).run(listeners, deadline, &dial_failed);
         // A rank that cannot be dialled also holds up the ranks above, so its error comes first.
         let mut pairs = dialer.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         pairs.extend(above?);
@@ -101,7 +101,7 @@ fn dial(
 ) -> Result<Control, Error> {
     let address = config.addresses[peer];
     loop {
-        let cause = match greet(address, tls, &Hello::new(config, peer, purpose), deadline) {
+        let cause = match greet(config, tls, &Hello::new(config, peer, purpose), deadline) {
             Ok((control, answer)) => {
                 return match answer.difference(config, peer..peer + 1) {
                     None => Ok(control),
@@ -121,13 +121,14 @@ fn dial(
 }
 
 fn greet(
-    address: SocketAddr,
+    config: &GroupConfig,
     tls: &Arc<ClientConfig>,
     hello: &Hello,
     deadline: Instant,
 ) -> io::Result<(Control, Hello)> {
     let patience = deadline.saturating_duration_since(Instant::now()).max(RETRY_PAUSE);
-    let socket = TcpStream::connect_timeout(&address, patience)?;
+    let socket =
+        interface::connect(config.addresses[hello.to], config.interfaces.get(hello.to).copied().flatten(), patience)?;
     let session = ClientConnection::new(tls.clone(), tls_server_name()).map_err(io::Error::other)?;
     let mut control = Control::new(TlsStream::new(socket, session)?);
     control.send(hello)?;
@@ -151,7 +152,7 @@ impl<'a> Reception<'a> {
         Self { config, tls, handshakes: VecDeque::new(), admitted, turned_away: None }
     }
 
-    fn run(mut self, listener: &TcpListener, deadline: Instant, give_up: &AtomicBool) -> Result<Vec<Pair>, Error> {
+    fn run(mut self, listeners: &[TcpListener], deadline: Instant, give_up: &AtomicBool) -> Result<Vec<Pair>, Error> {
         let mut set = PollSet::default();
         while let Some(missing) = self.first_missing() {
             if Instant::now() >= deadline || give_up.load(Ordering::Relaxed) {
@@ -160,12 +161,12 @@ impl<'a> Reception<'a> {
             }
             set.clear();
             self.handshakes.iter().for_each(|control| control.watch(&mut set));
-            set.add(listener.as_raw_fd(), true, false);
+            listeners.iter().for_each(|listener| set.add(listener.as_raw_fd(), true, false));
             set.wait(RETRY_PAUSE);
             for (control, ready) in std::mem::take(&mut self.handshakes).into_iter().zip(set.ready()) {
                 if ready { self.advance(control) } else { self.handshakes.push_back(control) }
             }
-            self.accept(listener)?;
+            listeners.iter().try_for_each(|listener| self.accept(listener))?;
         }
         let pair = |(peer, [control, data]): (_, [_; 2])| Some(Pair { peer, control: control?, data: data? });
         Ok(self.admitted.into_iter().enumerate().filter_map(pair).collect())

@@ -3,18 +3,20 @@
 mod meet;
 mod negotiate;
 
-use std::net::{IpAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use crate::control::Control;
 use crate::link::Link;
-use crate::{Error, GroupConfig, LinkInfo};
+use crate::{Error, GroupConfig, LinkInfo, listen_on_interface};
 
 /// Where a rank accepts its peers. Bind it first, so that its port can be told to them.
 #[derive(Debug)]
 pub struct Listener {
-    socket: TcpListener,
-    port: u16,
+    /// One for every interface, then any for single ones.
+    sockets: Vec<TcpListener>,
+    address: SocketAddr,
 }
 
 impl Listener {
@@ -23,13 +25,20 @@ impl Listener {
         let bind = || {
             let socket = TcpListener::bind((ip, 0))?;
             socket.set_nonblocking(true)?;
-            Ok(Self { port: socket.local_addr()?.port(), socket })
+            Ok(Self { address: socket.local_addr()?, sockets: vec![socket] })
         };
         bind().map_err(|cause| Error::Bind { ip, cause })
     }
 
     pub fn port(&self) -> u16 {
-        self.port
+        self.address.port()
+    }
+
+    /// Answers callers on this interface through it, even where the routing table prefers another.
+    pub fn add_interface(&mut self, interface: NonZeroU32) -> Result<(), Error> {
+        let twin = listen_on_interface(&self.sockets[0], interface);
+        self.sockets.extend(twin.map_err(|cause| Error::Bind { ip: self.address.ip(), cause })?);
+        Ok(())
     }
 }
 
@@ -44,7 +53,7 @@ pub(crate) struct Connection {
 pub(crate) fn connect(listener: Listener, config: &GroupConfig) -> Result<Vec<Connection>, Error> {
     // `Instant` cannot hold `Duration::MAX`.
     let deadline = Instant::now() + config.connect_timeout.min(Duration::from_secs(u32::MAX.into()));
-    let pairs = meet::everyone(&listener.socket, config, deadline)?;
+    let pairs = meet::everyone(&listener.sockets, config, deadline)?;
     drop(listener);
     negotiate::links(pairs, config, deadline)
 }

@@ -141,6 +141,7 @@ impl Talk<'_> {
     fn willing(&self) -> Step<()> {
         match self.config.transport {
             Some(Transport::Tcp) => Err(format!("rank {} is set to use tcp", self.config.rank)),
+            None if !self.pair.control.is_local() => Err("the ranks are on different hosts".into()),
             Some(Transport::Shm) | None => Ok(()),
         }
     }
