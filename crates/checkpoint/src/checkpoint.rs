@@ -3,7 +3,7 @@
 use crate::error::quoted;
 use crate::quantize::Recipe;
 use crate::source::{Entry, Source};
-use crate::{DataType, Error, Model, Problem, Slice, TensorInfo, Weight, gguf, safetensors};
+use crate::{Error, Model, Problem, Slice, TensorInfo, Weight, gguf, safetensors};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -60,13 +60,7 @@ impl Checkpoint {
                     "tensor {tensor} is {shape:?}, but its config implies {expected:?}"
                 )));
             }
-            let stored = entry.data_type;
-            let held = match recipe {
-                _ if weight.is_exact() => DataType::F32,
-                Some(recipe) => recipe.choose(weight, columns, stored),
-                None => stored,
-            };
-            tensors.insert(weight, TensorInfo { stored, held });
+            tensors.insert(weight, TensorInfo::new(weight, columns, entry.data_type, recipe));
             places.insert(weight, Place { entry: entry.clone(), first_row: rows * name.run.0 });
             explained.insert(name.tensor);
         }

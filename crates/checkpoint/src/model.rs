@@ -1,5 +1,6 @@
 //! The description of a model: enough to plan its shards without its files.
 
+use crate::quantize::Recipe;
 use crate::{Config, DataType, Weight};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -10,6 +11,17 @@ pub struct TensorInfo {
     pub stored: DataType,
     /// The type in memory. A rank converts while it loads.
     pub held: DataType,
+}
+
+impl TensorInfo {
+    pub(crate) fn new(weight: Weight, columns: usize, stored: DataType, recipe: Option<&Recipe>) -> Self {
+        let held = match recipe {
+            _ if weight.is_exact() => DataType::F32,
+            Some(recipe) => recipe.choose(weight, columns, stored),
+            None => stored,
+        };
+        Self { stored, held }
+    }
 }
 
 /// A box within a weight: ranges of its columns, rows and matrices.

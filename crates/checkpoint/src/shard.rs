@@ -59,25 +59,26 @@ impl Dealer {
     }
 
     /// Cuts `0..size` at multiples of `unit`.
-    fn deal(&mut self, size: usize, unit: usize) -> Vec<Range<usize>> {
+    fn deal(&mut self, size: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let units = size.div_ceil(unit);
         let mut counts: Vec<usize> = self.fractions.iter().map(|part| (part * units as f64) as usize).collect();
         for ((owed, part), &count) in self.owed.iter_mut().zip(&self.fractions).zip(&counts) {
             *owed += part * units as f64 - count as f64;
         }
-        let mut creditors: Vec<usize> = (0..counts.len()).collect();
-        creditors.sort_by(|&a, &b| self.owed[b].total_cmp(&self.owed[a]));
-        for &rank in creditors.iter().take(units.saturating_sub(counts.iter().sum())) {
-            counts[rank] += 1;
-            self.owed[rank] -= 1.0;
+        if let Some(last) = units.saturating_sub(counts.iter().sum()).min(counts.len()).checked_sub(1) {
+            let mut creditors: Vec<usize> = (0..counts.len()).collect();
+            creditors.select_nth_unstable_by(last, |&a, &b| self.owed[b].total_cmp(&self.owed[a]).then(a.cmp(&b)));
+            for &rank in &creditors[..=last] {
+                counts[rank] += 1;
+                self.owed[rank] -= 1.0;
+            }
         }
         let mut end = 0;
-        let mut next = |count: usize| {
+        counts.into_iter().map(move |count| {
             let start = end;
             end = size.min(start + count * unit);
             start..end
-        };
-        counts.into_iter().map(&mut next).collect()
+        })
     }
 }
 
@@ -90,7 +91,7 @@ impl Layout {
     /// One rank per stage.
     pub fn pipeline(model: &Model, shares: &[u64]) -> Self {
         let stage = |layers| Stage { layers, shares: vec![1] };
-        Self { stages: Dealer::new(shares).deal(model.config.layers, 1).into_iter().map(stage).collect() }
+        Self { stages: Dealer::new(shares).deal(model.config.layers, 1).map(stage).collect() }
     }
 
     pub fn ranks(&self) -> usize {
@@ -109,17 +110,36 @@ impl Layout {
 
     /// `None` if there is no such rank, or the stages do not cover the model's layers in order.
     pub fn shard(&self, model: &Model, rank: usize) -> Option<Shard> {
-        let config = &model.config;
+        self.shards(model)?.into_iter().nth(rank)
+    }
+
+    /// Every rank's shard, or `None` if the stages do not cover the model's layers in order.
+    pub fn shards(&self, model: &Model) -> Option<Vec<Shard>> {
         let follows = |end: usize, stage: &Stage| {
             (stage.layers.start == end && stage.layers.end >= end && !stage.shares.is_empty())
                 .then_some(stage.layers.end)
         };
-        self.stages.iter().try_fold(0, follows).filter(|&end| end == config.layers)?;
-        let (index, team) = self.teams().into_iter().enumerate().find(|(_, team)| team.contains(&rank))?;
-        let (stage, member) = (&self.stages[index], rank - team.start);
+        self.stages.iter().try_fold(0, follows).filter(|&end| end == model.config.layers)?;
+        let stages = self.stages.iter().enumerate();
+        Some(
+            stages.flat_map(|(index, stage)| stage.shards(model, index == 0, index + 1 == self.stages.len())).collect(),
+        )
+    }
+}
 
-        let (mut heads_dealer, mut ffn_dealer) = (Dealer::new(&stage.shares), Dealer::new(&stage.shares));
-        let mut layer = |index: usize| {
+impl Stage {
+    fn shards(&self, model: &Model, first: bool, last: bool) -> Vec<Shard> {
+        let config = &model.config;
+        let shard = |tokens: Range<usize>| Shard {
+            layers: Vec::with_capacity(self.layers.len()),
+            embedding: if first { tokens.clone() } else { 0..0 },
+            head: if last { tokens } else { 0..0 },
+            last,
+        };
+        let mut shards: Vec<Shard> = Dealer::new(&self.shares).deal(config.vocabulary, GRAIN).map(shard).collect();
+        let (mut heads_dealer, mut ffn_dealer) = (Dealer::new(&self.shares), Dealer::new(&self.shares));
+        let (group, experts) = (config.group_size(), config.experts.map_or(1, |experts| experts.count));
+        for index in self.layers.clone() {
             // These two matrices are cut across their rows, so both their types must allow the cut.
             let block = |part| {
                 let info = model.tensors[&Weight::Layer(index, part)];
@@ -127,27 +147,18 @@ impl Layout {
             };
             let out_block = block(Part::AttentionOut);
             let unit = (1..out_block).find(|heads| (heads * config.head_size).is_multiple_of(out_block));
-            let heads = heads_dealer.deal(config.heads, unit.unwrap_or(out_block)).swap_remove(member);
-            let group = config.group_size();
-            let kv_heads = if heads.is_empty() { 0..0 } else { heads.start / group..heads.end.div_ceil(group) };
+            let all_heads = heads_dealer.deal(config.heads, unit.unwrap_or(out_block));
 
             let unit = block(Part::Down).max(GRAIN);
-            let experts = config.experts.map_or(1, |experts| experts.count);
-            let (ffn, experts) = if experts > 1 && config.ffn / unit < team.len() {
-                (0..config.ffn, ffn_dealer.deal(experts, 1).swap_remove(member))
-            } else {
-                (ffn_dealer.deal(config.ffn, unit).swap_remove(member), 0..experts)
-            };
-            LayerShard { index, heads, kv_heads, ffn, experts }
-        };
-        let tokens = Dealer::new(&stage.shares).deal(config.vocabulary, GRAIN).swap_remove(member);
-        let last = index + 1 == self.stages.len();
-        Some(Shard {
-            layers: stage.layers.clone().map(&mut layer).collect(),
-            embedding: if index == 0 { tokens.clone() } else { 0..0 },
-            head: if last { tokens } else { 0..0 },
-            last,
-        })
+            let whole_experts = experts > 1 && config.ffn / unit < shards.len();
+            let cuts = if whole_experts { ffn_dealer.deal(experts, 1) } else { ffn_dealer.deal(config.ffn, unit) };
+            for ((shard, heads), cut) in shards.iter_mut().zip(all_heads).zip(cuts) {
+                let kv_heads = if heads.is_empty() { 0..0 } else { heads.start / group..heads.end.div_ceil(group) };
+                let (ffn, experts) = if whole_experts { (0..config.ffn, cut) } else { (cut, 0..experts) };
+                shard.layers.push(LayerShard { index, heads, kv_heads, ffn, experts });
+            }
+        }
+        shards
     }
 }
 

@@ -159,7 +159,7 @@ fn fit(
     let reserved = needs.into_iter().map(|(fixed, per_token)| fixed + per_token * pool_tokens as u64);
     Ok((
         nodes.iter().cloned().zip(reserved).collect(),
-        RankConfig { model: model.clone(), layout, kv_type, context, pool_tokens },
+        RankConfig { model: model.clone(), layout, kv_type, context, pool_tokens, step_tokens: 512 },
     ))
 }
 

@@ -1,7 +1,7 @@
 //! transformers' `config.json`. An option that changes the maths is implemented or refused, never ignored.
 
 use crate::error::quoted;
-use crate::{Config, Experts, Family, Problem, Rope};
+use crate::{Config, DataType, Experts, Family, Problem, Rope};
 use serde::Deserialize;
 use serde_json::Value;
 use std::f64::consts::TAU;
@@ -86,6 +86,29 @@ pub(super) fn parse(json: Value) -> Result<(Config, bool), Problem> {
         logit_divisor: multiplier(json.logits_scaling),
     };
     Ok((config, json.tie_word_embeddings.unwrap_or(false)))
+}
+
+/// A config with the keys that foretell which tensors its checkpoint has, and in which type.
+pub(crate) struct Outline {
+    pub config: Config,
+    pub stored: DataType,
+    pub tied: bool,
+    pub attention_bias: bool,
+    pub ffn_bias: bool,
+}
+
+pub(super) fn outline(json: Value) -> Result<Outline, Problem> {
+    let stored = match json["dtype"].as_str().or(json["torch_dtype"].as_str()).map(keyword).as_deref() {
+        // transformers' default, and the largest.
+        None | Some("float32") => Ok(DataType::F32),
+        Some("float16") => Ok(DataType::F16),
+        Some("bfloat16") => Ok(DataType::BF16),
+        Some(other) => Err(Problem::Unsupported(format!("its dtype is {}", quoted(other)))),
+    };
+    let [attention_bias, ffn_bias] = ["attention_bias", "mlp_bias"].map(|key| json[key] == true);
+    let (config, tied) = parse(json)?;
+    config.validate()?;
+    Ok(Outline { config, stored: stored?, tied, attention_bias, ffn_bias })
 }
 
 fn rope(json: RopeJson, outer_base: Option<f64>, head_size: usize) -> Result<Rope, Problem> {

@@ -3,6 +3,8 @@
 mod config;
 mod header;
 
+pub(crate) use config::Outline;
+
 use crate::error::quoted;
 use crate::source::{self, Entries, Name, Source};
 use crate::{Config, Error, Part, Problem, Weight};
@@ -35,6 +37,19 @@ pub(crate) fn open(folder: &Path) -> Result<Source, Error> {
         return Err(Problem::Corrupt(format!("it has no tensor {HEAD}")).at(folder));
     }
     Ok(Source { config, files, entries, name })
+}
+
+/// What a `config.json` alone says of a checkpoint.
+pub(crate) fn outline(config_path: &Path) -> Result<Outline, Problem> {
+    config::outline(read_json(config_path)?)
+}
+
+/// Whether a folder lacks its weight files, or some of them.
+pub(crate) fn lacks_weights(folder: &Path) -> bool {
+    match weight_files(folder) {
+        Ok(files) => !files.iter().all(|file| file.exists()),
+        Err(error) => matches!(error.problem, Problem::NotAModel(_)),
+    }
 }
 
 fn read_json(path: &Path) -> Result<Value, Problem> {

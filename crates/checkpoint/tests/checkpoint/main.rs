@@ -1,4 +1,5 @@
 mod bad_files;
+mod describe;
 mod shards;
 
 use std::path::{Path, PathBuf};

@@ -2,7 +2,7 @@
 
 use super::extents::Extents;
 use super::order::{self, ORDERS, OUTPUTS, Order, Placed};
-use super::{Rank, STEP_TOKENS};
+use super::{Rank, RankConfig};
 use crate::Error;
 use crate::runner::PATIENCE;
 use crate::sampling::best_first;
@@ -76,9 +76,8 @@ impl Leader {
 
 impl Engine for Leader {
     fn limits(&self) -> Limits {
-        let config = &self.rank.config;
-        let depth = config.layout.stages.len();
-        Limits { vocabulary: config.model.config.vocabulary, context: config.context, step_tokens: STEP_TOKENS, depth }
+        let RankConfig { ref model, ref layout, context, step_tokens, .. } = self.rank.config;
+        Limits { vocabulary: model.config.vocabulary, context, step_tokens, depth: layout.stages.len() }
     }
 
     fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {

@@ -1,6 +1,6 @@
 //! What ranks send each other for a step.
 
-use super::STEP_TOKENS;
+use super::RankConfig;
 use crate::Error;
 use crate::step::{Feed, Want};
 use pyrosome_comm::Group;
@@ -41,7 +41,8 @@ impl Order {
         self.feeds.iter().flat_map(|placed| placed.feed.tokens.iter().copied())
     }
 
-    pub fn is_valid(&self, slots: usize, vocabulary: usize) -> bool {
+    pub fn is_valid(&self, config: &RankConfig) -> bool {
+        let (slots, vocabulary) = (config.slots(), config.model.config.vocabulary);
         let inside = |start: usize, count: usize| start.checked_add(count).is_some_and(|end| end <= slots);
         let placed = |Placed { offset, feed }: &Placed| {
             offset.is_multiple_of(super::GRANULE)
@@ -51,7 +52,7 @@ impl Order {
         };
         self.moves.iter().all(|step| inside(step.from.max(step.to), step.count))
             && self.feeds.iter().all(placed)
-            && (1..=STEP_TOKENS).contains(&self.tokens().count())
+            && (1..=config.step_tokens).contains(&self.tokens().count())
             && self.tokens().all(|token| (token as usize) < vocabulary)
     }
 }

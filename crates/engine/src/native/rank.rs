@@ -55,7 +55,7 @@ impl Rank {
         }
         let shard =
             config.layout.shard(model, rank).filter(|_| config.layout.ranks() == group.size()).ok_or(Error::Plan)?;
-        if config.pool_tokens.max(config.context) > i32::MAX as usize / 2 {
+        if config.pool_tokens.max(config.context) > i32::MAX as usize / 2 || config.step_tokens == 0 {
             return Err(Error::Plan);
         }
         let (block, head_size) = (config.kv_type.data_type().block_values(), model.config.head_size);
@@ -115,7 +115,7 @@ impl Rank {
     }
 
     pub(super) fn accepts(&self, order: &Order) -> bool {
-        order.is_valid(self.config.slots(), self.config.model.config.vocabulary)
+        order.is_valid(&self.config)
     }
 
     /// Runs this rank's stage. In the last stage, gives this rank's part of each feed's output.

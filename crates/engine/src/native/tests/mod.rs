@@ -51,8 +51,14 @@ struct Trial {
 impl Trial {
     fn new(path: PathBuf, quantize: Option<&'static str>, divide: Divide, shares: &[u64]) -> Self {
         let model = Checkpoint::open(&path, quantize).unwrap().model().clone();
-        let config =
-            RankConfig { layout: divide(&model, shares), model, kv_type: KvType::F32, context: 1024, pool_tokens: 0 };
+        let config = RankConfig {
+            layout: divide(&model, shares),
+            model,
+            kv_type: KvType::F32,
+            context: 1024,
+            pool_tokens: 0,
+            step_tokens: 512,
+        };
         Self {
             path,
             followers_path: None,

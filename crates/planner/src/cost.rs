@@ -1,0 +1,160 @@
+//! How long a step takes: weights and cache read, arithmetic, graph segments and messages.
+
+use crate::cluster::Cluster;
+use crate::sizes::{Amount, Sizes};
+use crate::{Link, LinkKind, Speed};
+use pyrosome_checkpoint::{Config, LayerShard, Layout, Shard};
+use std::ops::Range;
+
+/// Predictions are for decoding at this position, and for a prompt of this length.
+const DECODE_POSITION: usize = 128;
+const PROMPT_TOKENS: usize = 512;
+/// How the scheduler cuts a prompt for a pipeline.
+const CHUNKS_PER_STAGE: usize = 4;
+const MIN_CHUNK: usize = 32;
+/// `comm` sends up to this much to every rank at once, and more in two exchanges of one part each.
+const DIRECT_BYTES: f64 = 32_768.0;
+/// Threads that outnumber their cores spin at ggml's barriers until the system's scheduler turns to another.
+const TIME_SLICE_S: f64 = 2e-3;
+
+/// The processor time of one more message to send and one to receive, which cannot overlap with the others.
+fn message_seconds(link: &Link) -> f64 {
+    link.latency_s.min(match link.kind {
+        LinkKind::Shm | LinkKind::Rdma => 1e-6,
+        LinkKind::Tcp => 10e-6,
+    })
+}
+
+/// A layout on machines that are all linked.
+pub(crate) struct Cost<'a> {
+    pub config: &'a Config,
+    pub sizes: &'a Sizes,
+    pub cluster: &'a Cluster,
+    /// Each rank's machine and shard.
+    pub members: &'a [usize],
+    pub shards: &'a [Shard],
+    pub layout: &'a Layout,
+}
+
+/// The tokens of one sequence in one step.
+#[derive(Clone, Copy)]
+struct Step {
+    tokens: f64,
+    /// How many cached tokens each attends to.
+    position: f64,
+}
+
+impl Cost<'_> {
+    pub fn decode_tokens_per_s(&self) -> f64 {
+        let (step, teams) = (Step { tokens: 1.0, position: DECODE_POSITION as f64 }, self.layout.teams());
+        // One stage works at a time, so only its own ranks compete for cores.
+        let stages = (0..teams.len()).map(|stage| self.stage_seconds(&teams, stage, teams[stage].clone(), step));
+        (stages.sum::<f64>() + self.ends_seconds(&teams)).recip()
+    }
+
+    pub fn prefill_tokens_per_s(&self, step_tokens: usize) -> f64 {
+        let teams = self.layout.teams();
+        let chunk = match teams.len() {
+            1 => PROMPT_TOKENS,
+            stages => PROMPT_TOKENS.div_ceil(stages * CHUNKS_PER_STAGE).next_multiple_of(MIN_CHUNK),
+        };
+        let chunks = PROMPT_TOKENS.div_ceil(chunk.min(step_tokens).max(1)) as f64;
+        let step = Step { tokens: PROMPT_TOKENS as f64 / chunks, position: PROMPT_TOKENS as f64 / 2.0 };
+        let stages = (0..teams.len()).map(|stage| self.stage_seconds(&teams, stage, 0..self.members.len(), step));
+        let (first_chunk, slowest) = stages.fold((0.0, 0f64), |(sum, most), stage| (sum + stage, most.max(stage)));
+        PROMPT_TOKENS as f64 / (first_chunk + (chunks - 1.0) * slowest + self.ends_seconds(&teams))
+    }
+
+    fn link(&self, a: usize, b: usize) -> Option<&Link> {
+        self.cluster.link(self.members[a], self.members[b])
+    }
+
+    /// A rank's speed while the `busy` ranks work too.
+    fn speed(&self, rank: usize, busy: Range<usize>) -> Speed {
+        let machine = &self.cluster.machines[self.members[rank]];
+        let others = self.members[busy].iter().map(|&member| &self.cluster.machines[member]);
+        let neighbours = others.filter(|other| other.core_pool == machine.core_pool);
+        let threads: f64 = neighbours.map(|other| other.threads.max(1) as f64).sum();
+        // Its own threads were there when it was measured.
+        let share = (machine.cores.max(machine.threads).max(1) as f64 / threads).min(1.0);
+        let stall = if share < 1.0 && machine.threads > 1 { TIME_SLICE_S } else { 0.0 };
+        let Speed { bytes_per_s, flops, segment_s } = machine.speed;
+        Speed { bytes_per_s: bytes_per_s * share, flops: flops * share, segment_s: segment_s + stall }
+    }
+
+    /// The order's way to the first stage, and the way of the candidates back from the last.
+    fn ends_seconds(&self, teams: &[Range<usize>]) -> f64 {
+        let farthest = |team: &Range<usize>| {
+            team.clone().filter_map(|rank| self.link(0, rank)).map(|link| link.latency_s).fold(0.0, f64::max)
+        };
+        let sends: f64 = (2..self.members.len()).filter_map(|rank| self.link(0, rank)).map(message_seconds).sum();
+        farthest(&teams[0]) + farthest(&teams[teams.len() - 1]) + sends
+    }
+
+    fn all_reduce_seconds(&self, team: Range<usize>, bytes: f64) -> f64 {
+        let direct = team.len() <= 2 || bytes <= DIRECT_BYTES;
+        let (exchanges, part) = if direct { (1.0, bytes) } else { (2.0, bytes / team.len() as f64) };
+        let exchange = |rank: usize| {
+            let (mut wait, mut work) = (0f64, 0.0);
+            for link in team.clone().filter_map(|peer| self.link(rank, peer)) {
+                wait = wait.max(link.latency_s - message_seconds(link));
+                work += message_seconds(link) + part / link.bytes_per_s;
+            }
+            wait + work
+        };
+        exchanges * team.clone().map(exchange).fold(0.0, f64::max)
+    }
+
+    /// From the previous stage's result to this one's. Ranks meet after each half of a layer, so the slowest counts.
+    fn stage_seconds(&self, teams: &[Range<usize>], stage: usize, busy: Range<usize>, step: Step) -> f64 {
+        let (config, sizes, team) = (self.config, self.sizes, teams[stage].clone());
+        let ranks: Vec<_> = team.clone().map(|rank| (&self.shards[rank], self.speed(rank, busy.clone()))).collect();
+        let state_bytes = 4.0 * config.hidden as f64 * step.tokens;
+        let all_reduce = self.all_reduce_seconds(team.clone(), state_bytes);
+        let arrival = match stage.checked_sub(1).map(|previous| &teams[previous]) {
+            None => all_reduce,
+            Some(feeders) => {
+                let feed = |rank: usize| self.link(feeders.start + (rank - team.start) % feeders.len(), rank);
+                team.clone().filter_map(feed).map(|link| link.seconds(state_bytes)).fold(0.0, f64::max)
+            }
+        };
+
+        let chosen = config.experts.map_or(1.0, |experts| experts.per_token as f64 / experts.count as f64);
+        let touched = 1.0 - (1.0 - chosen).powf(step.tokens);
+        // A segment ends at each all-reduce, and where a routing is read back.
+        let attention_segments = f64::from(team.len() > 1);
+        let ffn_segments = if config.experts.is_some() { 2.0 } else { attention_segments };
+        let seconds = |read: f64, multiplied: f64, speed: &Speed| {
+            (read / speed.bytes_per_s).max(2.0 * multiplied * step.tokens / speed.flops)
+        };
+        let attention = |part: &LayerShard, speed: &Speed| {
+            let Amount { bytes, values } = sizes.layers[part.index].attention(part);
+            // ggml goes through the cache once for each query head.
+            let pairs = part.heads.len() as f64 * step.position;
+            seconds(bytes, values, speed)
+                + seconds(pairs * sizes.kv_head_bytes, pairs * 2.0 * config.head_size as f64, speed)
+                + attention_segments * speed.segment_s
+        };
+        let ffn = |part: &LayerShard, speed: &Speed| {
+            let layer = &sizes.layers[part.index];
+            let Amount { bytes, values } = layer.ffn(part);
+            seconds(bytes * touched + layer.common.bytes, values * chosen + layer.common.values, speed)
+                + ffn_segments * speed.segment_s
+        };
+        let layer = |index: usize| {
+            let halves = ranks
+                .iter()
+                .map(|(shard, speed)| (attention(&shard.layers[index], speed), ffn(&shard.layers[index], speed)));
+            let (first, second) = halves.fold((0f64, 0f64), |most, half| (most.0.max(half.0), most.1.max(half.1)));
+            first + second + 2.0 * all_reduce
+        };
+        let head = |(shard, speed): &(&Shard, Speed)| {
+            let Amount { bytes, values } = sizes.head_row * shard.head.len() as f64;
+            // Only a prompt's last token needs logits.
+            let wanted = if step.tokens > 1.0 { step.tokens / PROMPT_TOKENS as f64 } else { 1.0 };
+            wanted * seconds(bytes, values / step.tokens, speed) + speed.segment_s
+        };
+        let layers: f64 = (0..self.layout.stages[stage].layers.len()).map(layer).sum();
+        arrival + layers + ranks.iter().map(head).fold(0.0, f64::max)
+    }
+}

@@ -1,0 +1,177 @@
+//! The JSON file that describes machines which one does not own yet.
+
+use crate::units::{parse_bandwidth, parse_flops, parse_seconds, parse_size};
+use crate::{Link, LinkKind, Machine, Speed, Topology};
+use serde_json::{Map, Value};
+
+pub const MAX_DESCRIPTION_BYTES: usize = 8 << 20;
+const MAX_NODES: usize = 256;
+const MAX_GPUS: usize = 64;
+const MAX_LINKS: usize = 3 * MAX_NODES * MAX_NODES / 2;
+const MAX_NAME_BYTES: usize = 100;
+/// A file gives no cost per graph segment, so this is a CPU's.
+const SEGMENT_S: f64 = 10e-6;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{path} {problem}")]
+pub struct DescriptionError {
+    /// The field at fault, such as `nodes[2].memory`, or "the description" for the whole.
+    pub path: String,
+    pub problem: String,
+}
+
+/// A value with its path. An absent one is null.
+struct Field<'a> {
+    path: String,
+    value: &'a Value,
+}
+
+fn error(path: &str, problem: impl Into<String>) -> DescriptionError {
+    let path = if path.is_empty() { "the description" } else { path };
+    DescriptionError { path: path.to_owned(), problem: problem.into() }
+}
+
+fn shortened(text: &str) -> String {
+    text.chars().take(60).collect()
+}
+
+impl<'a> Field<'a> {
+    fn wrong(&self, fix: &str) -> DescriptionError {
+        let found = if self.value.is_null() { "missing".to_owned() } else { shortened(&self.value.to_string()) };
+        error(&self.path, format!("is {found}; {fix}"))
+    }
+
+    /// An object's fields, named in any case. Others are refused, since they are likely misspelt.
+    fn fields<const N: usize>(&self, names: [&str; N]) -> Result<[Self; N], DescriptionError> {
+        let known = names.join(", ");
+        let object: &Map<_, _> =
+            self.value.as_object().ok_or_else(|| self.wrong(&format!("give an object with {known}")))?;
+        let path = |name: &str| if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) };
+        let mut fields = names.map(|name| Self { path: path(name), value: &Value::Null });
+        for (key, value) in object.iter().filter(|(key, _)| !key.trim().eq_ignore_ascii_case("comment")) {
+            match names.iter().position(|name| name.eq_ignore_ascii_case(key.trim())) {
+                Some(index) if fields[index].value.is_null() => fields[index].value = value,
+                Some(index) => return Err(error(&fields[index].path, "is given twice; remove one")),
+                None => {
+                    return Err(error(&self.path, format!("has the unknown field {:?}; use {known}", shortened(key))));
+                }
+            }
+        }
+        Ok(fields)
+    }
+
+    /// An absent list is empty.
+    fn items(&self, most: usize) -> Result<Vec<Self>, DescriptionError> {
+        let item = |(index, value)| Self { path: format!("{}[{index}]", self.path), value };
+        match self.value {
+            Value::Null => Ok(Vec::new()),
+            Value::Array(items) if items.len() <= most => Ok(items.iter().enumerate().map(item).collect()),
+            Value::Array(items) => Err(error(&self.path, format!("has {} entries; give {most} at most", items.len()))),
+            _ => Err(self.wrong("give a list")),
+        }
+    }
+
+    fn read<T>(&self, parse: impl FnOnce(&str) -> Result<T, &'static str>) -> Result<T, DescriptionError> {
+        let text = match self.value {
+            Value::String(text) => text.trim().to_owned(),
+            Value::Number(number) => number.to_string(),
+            _ => String::new(),
+        };
+        parse(&text).map_err(|fix| self.wrong(fix))
+    }
+}
+
+/// Windows tools write a byte-order mark, and some of them UTF-16.
+fn text(bytes: &[u8]) -> Option<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (units, odd) = rest.as_chunks();
+        String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty())
+    };
+    match bytes {
+        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+fn machine(name: String, [memory, bandwidth, compute]: [Field; 3]) -> Result<Machine, DescriptionError> {
+    Ok(Machine {
+        free_bytes: memory.read(parse_size)?,
+        speed: Speed {
+            bytes_per_s: bandwidth.read(parse_bandwidth)?,
+            flops: compute.read(parse_flops)?,
+            segment_s: SEGMENT_S,
+        },
+        id: name.clone(),
+        core_pool: name.clone(),
+        name,
+        threads: 1,
+        cores: 1,
+        has_files: true,
+        unfit: None,
+    })
+}
+
+fn link(field: &Field, find: impl Fn(&str) -> Option<usize>) -> Result<Link, DescriptionError> {
+    let [between, kind, latency, bandwidth] = field.fields(["between", "kind", "latency", "bandwidth"])?;
+    let end = |end: &Field| end.read(|name| find(name).ok_or("give the name of one of the nodes"));
+    let ends = between.items(2)?.iter().map(end).collect::<Result<Vec<_>, _>>()?;
+    let kinds = [LinkKind::Shm, LinkKind::Tcp, LinkKind::Rdma];
+    let named = |text: &str| kinds.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(text));
+    Ok(Link {
+        between: match ends[..] {
+            [a, b] if a != b => [a, b],
+            _ => return Err(between.wrong("name two different nodes")),
+        },
+        kind: kind.read(|text| named(text).ok_or("choose shm, tcp or rdma"))?,
+        latency_s: latency.read(parse_seconds)?,
+        bytes_per_s: bandwidth.read(parse_bandwidth)?,
+    })
+}
+
+impl Topology {
+    /// Reads the file of `plan --cluster`. Each GPU is listed after the nodes, as a machine that is unfit.
+    pub fn from_description(bytes: &[u8]) -> Result<Self, DescriptionError> {
+        if bytes.len() > MAX_DESCRIPTION_BYTES {
+            return Err(error("", format!("is larger than {} MiB; describe fewer nodes", MAX_DESCRIPTION_BYTES >> 20)));
+        }
+        let text = text(bytes).ok_or_else(|| error("", "is not text; save it as UTF-8"))?;
+        let value = serde_json::from_str(&text).map_err(|cause| error("", format!("is not JSON: {cause}")))?;
+        let [nodes, links] = Field { path: String::new(), value: &value }.fields(["nodes", "links"])?;
+
+        let (mut machines, mut gpu_machines, mut names) = (Vec::new(), Vec::new(), Vec::new());
+        for node in nodes.items(MAX_NODES)? {
+            let [name, memory, bandwidth, compute, gpus] =
+                node.fields(["name", "memory", "bandwidth", "compute", "gpus"])?;
+            let name = name.read(|name| match name {
+                _ if !(1..=MAX_NAME_BYTES).contains(&name.len())
+                    || name.contains(|letter: char| letter.is_control() || letter == ',') =>
+                {
+                    Err("give 1 to 100 characters without commas")
+                }
+                _ if names.contains(&name.to_lowercase()) => Err("give each node a name of its own"),
+                _ => Ok(name.to_owned()),
+            })?;
+            for (index, gpu) in gpus.items(MAX_GPUS)?.iter().enumerate() {
+                let [_, memory, bandwidth, compute] = gpu.fields(["name", "memory", "bandwidth", "compute"])?;
+                let unfit = Some("is left out, since this version computes on CPUs only".to_owned());
+                gpu_machines.push(Machine {
+                    unfit,
+                    ..machine(format!("GPU {index} of {name}"), [memory, bandwidth, compute])?
+                });
+            }
+            names.push(name.to_lowercase());
+            machines.push(machine(name, [memory, bandwidth, compute])?);
+        }
+        if machines.is_empty() {
+            return Err(nodes.wrong("list at least one node"));
+        }
+        let find = |name: &str| {
+            let name = name.to_lowercase();
+            names.iter().position(|known| *known == name)
+        };
+        let links = links.items(MAX_LINKS)?.iter().map(|field| link(field, find)).collect::<Result<_, _>>()?;
+        machines.extend(gpu_machines);
+        Ok(Self { machines, links })
+    }
+}

@@ -1,0 +1,26 @@
+//! Where a model goes: a pure function from a model, a topology and the user's choices to ranked plans and
+//! reasoned refusals.
+
+mod balance;
+mod cluster;
+mod cost;
+mod description;
+mod memory;
+mod options;
+mod plan;
+mod planner;
+mod ranking;
+mod search;
+mod sizes;
+mod topology;
+mod units;
+
+pub use description::{DescriptionError, MAX_DESCRIPTION_BYTES};
+pub use options::{Options, Split, TransportChoice};
+pub use plan::{Cause, Plan, PlannedRank, Ranking, Rejection};
+pub use ranking::{displaces, rank, reassess};
+pub use topology::{Link, LinkKind, Machine, Speed, Topology};
+pub use units::{parse_size, size};
+
+/// The most ranks that `comm` links.
+const MAX_RANKS: usize = 64;

@@ -1,0 +1,55 @@
+//! What a user may choose about an instance. An explicit choice is obeyed or refused, never swapped.
+
+use pyrosome_checkpoint::KvType;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::str::FromStr;
+
+/// An enum of lower-case words, which reads them in any case.
+macro_rules! choice {
+    ($name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        pub enum $name {
+            #[default]
+            $first,
+            $($variant),*
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.pad(match self {
+                    Self::$first => $first_word,
+                    $(Self::$variant => $word),*
+                })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = &'static str;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                let named = |choice: &Self| choice.to_string().eq_ignore_ascii_case(text.trim());
+                let choices = [Self::$first, $(Self::$variant),*];
+                choices.into_iter().find(named).ok_or(concat!("choose one of ", $first_word $(, ", ", $word)*))
+            }
+        }
+    };
+}
+
+choice!(Split { Auto = "auto", Pipeline = "pipeline", Tensor = "tensor", Expert = "expert" });
+choice!(TransportChoice { Auto = "auto", Shm = "shm", Tcp = "tcp", Rdma = "rdma" });
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Options {
+    pub split: Split,
+    /// Exactly this many nodes.
+    pub nodes: Option<usize>,
+    /// The names or ids of the nodes to use.
+    pub on: Vec<String>,
+    pub transport: TransportChoice,
+    pub kv_type: Option<KvType>,
+    pub context: Option<usize>,
+}

@@ -1,0 +1,95 @@
+//! What the planner answers.
+
+use crate::Split;
+use pyrosome_checkpoint::{KvType, Layout};
+use serde::{Deserialize, Serialize};
+
+/// How many other nodes and missing links a refusal names besides its main reason.
+const SIDE_REASONS: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PlannedRank {
+    pub id: String,
+    pub name: String,
+    /// All the memory to set aside: the runner's peak with a full KV pool and a full step.
+    pub bytes: u64,
+    pub weight_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// Never `Auto`. A single node and a pipeline of tensor groups count as `Pipeline`.
+    pub split: Split,
+    pub ranks: Vec<PlannedRank>,
+    pub layout: Layout,
+    pub kv_type: KvType,
+    pub context: usize,
+    pub pool_tokens: usize,
+    pub step_tokens: usize,
+    /// For one sequence, early in its context.
+    pub decode_tokens_per_s: f64,
+    pub prefill_tokens_per_s: f64,
+}
+
+impl Plan {
+    /// "single node", "tensor over 3", "pipeline over 2" or "2 stages of 2+2".
+    pub fn shape(&self) -> String {
+        let widths: Vec<_> = self.layout.stages.iter().map(|stage| stage.shares.len().to_string()).collect();
+        match (widths.len(), self.layout.ranks()) {
+            (_, 1) => "single node".to_owned(),
+            (1, ranks) => format!("tensor over {ranks}"),
+            (stages, ranks) if stages == ranks => format!("pipeline over {ranks}"),
+            (stages, _) => format!("{stages} stages of {}", widths.join("+")),
+        }
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.ranks.iter().map(|rank| rank.name.clone()).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Cause {
+    /// No plan can follow the options, whatever the memory and the links.
+    Options,
+    Memory,
+    Link,
+    Unfit,
+    /// It would run, but another plan is preferred although it predicts less.
+    Preference,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rejection {
+    pub split: Split,
+    pub nodes: Vec<String>,
+    pub reason: String,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ranking {
+    /// Best first.
+    pub plans: Vec<Plan>,
+    /// By cause, and within one the nearest miss first.
+    pub rejected: Vec<Rejection>,
+}
+
+impl Ranking {
+    /// Why there is no plan: the nearest miss, and what keeps further nodes out.
+    pub fn refusal(&self) -> String {
+        let Some((nearest, others)) = self.rejected.split_first() else { return "no plan was rejected".to_owned() };
+        let side = |other: &Rejection| match other.cause {
+            // The nearest miss has given the fix already.
+            Cause::Memory if other.nodes.len() == 1 && !nearest.nodes.contains(&other.nodes[0]) => {
+                other.reason.rsplit_once("; ").map(|(need, _)| format!("; alone it {need}"))
+            }
+            Cause::Link | Cause::Unfit => Some(format!("; also, {}", other.reason)),
+            _ => None,
+        };
+        let subject = if nearest.cause == Cause::Memory { "it " } else { "" };
+        let sides: String = others.iter().filter_map(side).take(SIDE_REASONS).collect();
+        format!("{subject}{}{sides}", nearest.reason)
+    }
+}

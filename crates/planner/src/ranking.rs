@@ -1,0 +1,209 @@
+//! The planner's entry points: what the options allow, and which of the plans that fit comes first.
+
+use crate::memory::{Capacity, GRANULE, USEFUL_CONTEXT};
+use crate::planner::Planner;
+use crate::search::{arrangements, subsets};
+use crate::{Cause, MAX_RANKS, Machine, Options, Plan, Ranking, Rejection, Split, Topology};
+use pyrosome_checkpoint::Model;
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+const SHOWN_PLANS: usize = 8;
+const SHOWN_OF_A_SHAPE: usize = 3;
+const SHOWN_OF_A_CAUSE: usize = 8;
+/// Predictions within this ratio are a tie.
+const TIE: f64 = 1.1;
+const DISPLACING: f64 = 1.15;
+
+/// The same topology gives the same ranking, in whatever order it lists its machines and links.
+pub fn rank(model: &Model, topology: &Topology, options: &Options) -> Ranking {
+    weigh(model, topology, options).unwrap_or_else(|reason| {
+        let refusal = Rejection { split: options.split, nodes: options.on.clone(), reason, cause: Cause::Options };
+        Ranking { plans: Vec::new(), rejected: vec![refusal] }
+    })
+}
+
+/// The same plan with fresh predictions, or `None` if it no longer fits, or a node or a link is gone.
+///
+/// Of the options only the transport counts. If the plan is running, add its own memory back to `free_bytes`.
+pub fn reassess(plan: &Plan, model: &Model, topology: &Topology, options: &Options) -> Option<Plan> {
+    let planner = model.is_valid().then(|| Planner::new(model, topology, options, plan.kv_type))?;
+    let find = |id: &String| planner.cluster.machines.iter().position(|machine| machine.id == *id);
+    let members: Vec<usize> = plan.ranks.iter().map(|rank| find(&rank.id)).collect::<Option<_>>()?;
+    let placement = planner.place(&members, plan.layout.clone())?;
+    let capacity = Capacity { context: plan.context, pool_tokens: plan.pool_tokens, step_tokens: plan.step_tokens };
+    let possible = planner.cluster.unlinked(&members).is_none() && plan.context <= model.config.context;
+    (possible && planner.fits(&placement, capacity)).then(|| planner.assess(placement, plan.split, capacity))
+}
+
+/// Whether `challenger` is enough faster to be worth moving shards for.
+pub fn displaces(challenger: &Plan, standing: &Plan) -> bool {
+    challenger.decode_tokens_per_s >= standing.decode_tokens_per_s * DISPLACING
+}
+
+fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Ranking, String> {
+    check(model, options)?;
+    let planner = Planner::new(model, topology, options, options.kv_type.unwrap_or_default());
+    let cluster = &planner.cluster;
+    let mut unfit: Vec<_> = topology.machines.iter().filter(|_| options.on.is_empty()).filter_map(unfit).collect();
+    unfit.sort();
+    let pool = pool(topology, &cluster.machines, options)?;
+    let counts = counts(options, pool.len(), &unfit)?;
+
+    let (mut plans, mut misses, mut unlinked) = (Vec::new(), Vec::new(), Vec::new());
+    let mut named_pairs = BTreeSet::new();
+    let might_hold = |members: &[usize]| planner.might_hold(members, planner.context(GRANULE));
+    let mut sets: Vec<_> = subsets(cluster, &pool, counts, might_hold).into_iter().collect();
+    sets.sort_by_key(Vec::len);
+    for members in sets {
+        if let Some(pair) = cluster.unlinked(&members) {
+            let (split, nodes) = (planner.split(&[members.len()]), cluster.names(&members));
+            let reason = cluster.no_link_reason(pair);
+            unlinked.extend(named_pairs.insert(pair).then_some(Rejection { split, nodes, reason, cause: Cause::Link }));
+            continue;
+        }
+        let (mut near, known) = (Vec::new(), plans.len());
+        for arrangement in arrangements(cluster, &members, options.split) {
+            match planner.plan(&arrangement) {
+                Ok(plan) => plans.push(Entry::new(plan, &planner)),
+                Err(miss) => near.push(miss),
+            }
+        }
+        misses.extend(near.into_iter().min_by(|a, b| a.ratio.total_cmp(&b.ratio)).filter(|_| plans.len() == known));
+    }
+
+    let (plans, passed_over) = order(plans, planner.context(USEFUL_CONTEXT));
+    misses.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
+    if let [_nearest, others @ ..] = &mut misses[..] {
+        others.sort_by_key(|miss| miss.members.len());
+    }
+    let mut rejected: Vec<_> = misses.iter().take(SHOWN_OF_A_CAUSE).map(|miss| planner.explain(miss)).collect();
+    rejected.extend(unlinked.into_iter().take(SHOWN_OF_A_CAUSE));
+    let split = planner.split(&[1]);
+    let unfit =
+        unfit.into_iter().map(|(name, reason)| Rejection { split, nodes: vec![name], reason, cause: Cause::Unfit });
+    rejected.extend(unfit.take(SHOWN_OF_A_CAUSE).chain(passed_over));
+    Ok(Ranking { plans, rejected })
+}
+
+fn check(model: &Model, options: &Options) -> Result<(), String> {
+    let (limit, head_size) = (model.config.context, model.config.head_size);
+    let kv_type = options.kv_type.unwrap_or_default();
+    let block = kv_type.data_type().block_values();
+    if !model.is_valid() {
+        Err("the model's description is not valid; run the same version of Pyrosome on every node".into())
+    } else if options.split == Split::Expert {
+        Err("this version has no expert split; use --split tensor, which also spreads experts".into())
+    } else if let Some(context) = options.context.filter(|context| !(2..=limit).contains(context)) {
+        Err(format!("--context {context} is outside the model's range of 2 to {limit} tokens"))
+    } else if !head_size.is_multiple_of(block) {
+        Err(format!(
+            "--kv-type {kv_type} needs heads of a multiple of {block} channels, and this model's have {head_size}; use f16"
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// An unfit machine's name, and a sentence that says why.
+fn unfit(machine: &Machine) -> Option<(String, String)> {
+    Some((machine.name.clone(), format!("{} {}", machine.name, machine.unfit.as_ref()?)))
+}
+
+/// The machines to choose from, as indices into `fit`. Ranks follow their order.
+fn pool(topology: &Topology, fit: &[Machine], options: &Options) -> Result<Vec<usize>, String> {
+    if options.on.is_empty() {
+        return Ok((0..fit.len()).collect());
+    }
+    let mut named = Vec::new();
+    for name in options.on.iter().map(|name| name.trim()) {
+        let is_named = |machine: &&Machine| machine.id == name || machine.name.to_lowercase() == name.to_lowercase();
+        match topology.machines.iter().filter(is_named).collect::<Vec<_>>()[..] {
+            [] => return Err(format!("no node that is up is named {name:?}; `pyrosome status` lists them")),
+            [Machine { unfit: Some(reason), .. }] => return Err(format!("{name} {reason}")),
+            [machine] => match fit.iter().position(|other| other.id == machine.id) {
+                Some(index) if !named.contains(&index) => named.push(index),
+                _ => return Err(format!("--on names {name} twice")),
+            },
+            _ => return Err(format!("several nodes are named {name:?}; give their ids, or start them with --name")),
+        }
+    }
+    Ok(named)
+}
+
+/// How many machines a plan may have.
+fn counts(options: &Options, usable: usize, unfit: &[(String, String)]) -> Result<RangeInclusive<usize>, String> {
+    let most = usable.clamp(1, MAX_RANKS);
+    let counts = match options.nodes {
+        Some(count) if !(1..=MAX_RANKS).contains(&count) => return Err(format!("--nodes must be 1 to {MAX_RANKS}")),
+        Some(count) => count..=count,
+        None if options.on.len() > MAX_RANKS => return Err(format!("--on may name {MAX_RANKS} nodes at most")),
+        None if options.split != Split::Auto || !options.on.is_empty() => most..=most,
+        None => 1..=most,
+    };
+    if *counts.end() <= usable {
+        return Ok(counts);
+    }
+    let reasons: String = unfit.iter().take(SHOWN_OF_A_CAUSE).map(|(_, reason)| format!("; {reason}")).collect();
+    let fix = if options.on.is_empty() { "add one with --peer" } else { "name more with --on" };
+    Err(format!("it needs {} of the nodes, and {usable} can take it{reasons}; {fix}", counts.end()))
+}
+
+struct Entry {
+    plan: Plan,
+    /// What decides a tie: the fewest nodes, the fewest without the files, their names, and the fewest stages.
+    preference: (usize, usize, Vec<usize>, usize),
+}
+
+impl Entry {
+    fn new(plan: Plan, planner: &Planner) -> Self {
+        let machines = &planner.cluster.machines;
+        let used = |&index: &usize| plan.ranks.iter().any(|rank| rank.id == machines[index].id);
+        let members: Vec<usize> = (0..machines.len()).filter(used).collect();
+        let without_files = members.iter().filter(|&&member| !machines[member].has_files).count();
+        Self { preference: (members.len(), without_files, members, plan.layout.stages.len()), plan }
+    }
+
+    fn speed(&self) -> f64 {
+        self.plan.decode_tokens_per_s
+    }
+}
+
+/// The best plans, each no faster than the one before, and why the first is not the fastest where it is not.
+fn order(entries: Vec<Entry>, useful_context: usize) -> (Vec<Plan>, Vec<Rejection>) {
+    let (mut entries, mut cramped): (Vec<_>, Vec<_>) =
+        entries.into_iter().partition(|entry| entry.plan.context >= useful_context);
+    if entries.is_empty() {
+        std::mem::swap(&mut entries, &mut cramped);
+    }
+    entries.sort_by(|a, b| a.preference.cmp(&b.preference));
+    let fastest = |entries: &[Entry]| {
+        entries.iter().rev().max_by(|a, b| a.speed().total_cmp(&b.speed())).map(|entry| entry.plan.clone())
+    };
+    let (fastest_useful, fastest_cramped) = (fastest(&entries), fastest(&cramped));
+
+    let mut plans: Vec<Plan> = Vec::new();
+    while plans.len() < SHOWN_PLANS {
+        let top = entries.iter().map(Entry::speed).fold(0.0, f64::max);
+        let Some(index) = entries.iter().position(|entry| entry.speed() * TIE >= top) else { break };
+        let plan = entries.remove(index).plan;
+        let (shape, speed) = (plan.shape(), plan.decode_tokens_per_s);
+        plans.push(plan);
+        let enough = plans.iter().filter(|plan| plan.shape() == shape).count() >= SHOWN_OF_A_SHAPE;
+        entries.retain(|entry| entry.speed() <= speed && !(enough && entry.plan.shape() == shape));
+    }
+
+    let best = plans.first().map_or(f64::MAX, |plan| plan.decode_tokens_per_s);
+    let tied = |plan: &Plan| {
+        let (gain, names) = (100.0 * (plan.decode_tokens_per_s / best - 1.0), plan.names().join(","));
+        format!(
+            "predicts only {gain:.1}% more than the first plan, which counts as a tie; --on {names} insists on these nodes"
+        )
+    };
+    let short = |plan: &Plan| format!("has room for a context of only {0}; --context {0} allows it", plan.context);
+    let reject = |plan: Option<Plan>, reason: &dyn Fn(&Plan) -> String| {
+        let plan = plan.filter(|plan| plan.decode_tokens_per_s > best)?;
+        Some(Rejection { split: plan.split, nodes: plan.names(), reason: reason(&plan), cause: Cause::Preference })
+    };
+    (plans, reject(fastest_useful, &tied).into_iter().chain(reject(fastest_cramped, &short)).collect())
+}

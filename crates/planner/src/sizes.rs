@@ -1,0 +1,127 @@
+//! A model's weights summed per head and per column, so that a shard is weighed without listing its tensors.
+
+use pyrosome_checkpoint::{DataType, KvType, LayerShard, Model, Part, Shard, Weight};
+use std::ops::{Add, Mul};
+
+/// Some weights. Floats, since a description's sizes may multiply past any integer.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Amount {
+    pub bytes: f64,
+    pub values: f64,
+}
+
+impl Add for Amount {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, values: self.values + other.values }
+    }
+}
+
+impl Mul<f64> for Amount {
+    type Output = Self;
+
+    fn mul(self, factor: f64) -> Self {
+        Self { bytes: self.bytes * factor, values: self.values * factor }
+    }
+}
+
+pub(crate) struct Layer {
+    /// The norms and the router, which every rank of the stage holds.
+    pub common: Amount,
+    per_head: Amount,
+    per_kv_head: Amount,
+    /// One inner column of one expert.
+    per_column: Amount,
+    /// The biases that only the rank with the first head, or the first column, holds.
+    out_bias: Amount,
+    down_bias: Amount,
+}
+
+impl Layer {
+    pub fn attention(&self, shard: &LayerShard) -> Amount {
+        let bias = self.out_bias * f64::from(shard.heads.contains(&0));
+        self.per_head * shard.heads.len() as f64 + self.per_kv_head * shard.kv_heads.len() as f64 + bias
+    }
+
+    pub fn ffn(&self, shard: &LayerShard) -> Amount {
+        let columns = shard.ffn.len() as f64 * shard.experts.len() as f64;
+        self.per_column * columns + self.down_bias * f64::from(shard.ffn.contains(&0))
+    }
+}
+
+pub(crate) struct Sizes {
+    pub layers: Vec<Layer>,
+    pub mean_layer_bytes: f64,
+    /// One token's row.
+    pub embedding_row: Amount,
+    pub head_row: Amount,
+    /// Whether the embedding doubles as the head.
+    pub tied: bool,
+    /// The keys and values of one token for one KV head of one layer.
+    pub kv_head_bytes: f64,
+    /// Only quantized weights are ever repacked.
+    pub quantized: bool,
+    final_norm: Amount,
+    rope_factors: Amount,
+}
+
+fn bytes_per_value(data_type: DataType) -> f64 {
+    data_type.bytes(data_type.block_values()) as f64 / data_type.block_values() as f64
+}
+
+impl Sizes {
+    pub fn new(model: &Model, kv_type: KvType) -> Self {
+        let config = &model.config;
+        let whole = |weight: Weight| {
+            model.tensors.get(&weight).map_or(Amount::default(), |info| {
+                let values: f64 = model.whole(weight).shape().iter().map(|&size| size as f64).product();
+                Amount { bytes: values * bytes_per_value(info.held), values }
+            })
+        };
+        let experts = config.experts.map_or(1, |experts| experts.count);
+        let layer = |index: usize| {
+            let matrix = |part| whole(Weight::Layer(index, part));
+            let bias = |part| whole(Weight::Bias(index, part));
+            let biased = |part| matrix(part) + bias(part);
+            Layer {
+                common: matrix(Part::AttentionNorm) + matrix(Part::FfnNorm) + matrix(Part::Router),
+                per_head: (biased(Part::Query) + matrix(Part::AttentionOut)) * (config.heads as f64).recip(),
+                per_kv_head: (biased(Part::Key) + biased(Part::Value)) * (config.kv_heads as f64).recip(),
+                per_column: (biased(Part::Gate) + biased(Part::Up) + matrix(Part::Down))
+                    * (config.ffn as f64 * experts as f64).recip(),
+                out_bias: bias(Part::AttentionOut),
+                down_bias: bias(Part::Down),
+            }
+        };
+        let in_layers = model.tensors.keys().filter(|weight| matches!(weight, Weight::Layer(..) | Weight::Bias(..)));
+        let row = |weight| whole(weight) * (config.vocabulary as f64).recip();
+        Self {
+            layers: (0..config.layers).map(layer).collect(),
+            mean_layer_bytes: in_layers.map(|&weight| whole(weight).bytes).sum::<f64>() / config.layers as f64,
+            embedding_row: row(Weight::Embedding),
+            head_row: row(model.head()),
+            tied: model.head() == Weight::Embedding,
+            kv_head_bytes: 2.0 * config.head_size as f64 * bytes_per_value(kv_type.data_type()),
+            quantized: model.tensors.values().any(|info| info.held.block_values() > 1),
+            final_norm: whole(Weight::FinalNorm),
+            rope_factors: whole(Weight::RopeFactors),
+        }
+    }
+
+    /// The bytes of so many rows of the embedding and of the head on one rank.
+    pub fn table_bytes(&self, embedding: usize, head: usize) -> f64 {
+        let (embedding, head) = (self.embedding_row.bytes * embedding as f64, self.head_row.bytes * head as f64);
+        if self.tied { embedding.max(head) } else { embedding + head }
+    }
+
+    pub fn weight_bytes(&self, shard: &Shard) -> f64 {
+        let layer = |part: &LayerShard| {
+            let layer = &self.layers[part.index];
+            (layer.common + layer.attention(part) + layer.ffn(part)).bytes
+        };
+        let small = self.rope_factors + self.final_norm * f64::from(shard.last);
+        let tables = self.table_bytes(shard.embedding.len(), shard.head.len());
+        (shard.layers.iter().map(layer).sum::<f64>() + tables + small.bytes).round()
+    }
+}

@@ -1,0 +1,57 @@
+use super::*;
+
+const FILE: &str = r#"{
+  "nodes": [
+    {"name": "a", "memory": "512GiB", "bandwidth": "800GB/s", "compute": "26TFLOP/s"},
+    {"name": "b", "memory": "64G", "bandwidth": 1e11, "compute": "2 TFLOPS", "comment": "the old one",
+     "gpus": [{"memory": "24GB", "bandwidth": "1TB/s", "compute": "80TFLOP/s"}]}
+  ],
+  "links": [{"between": ["a", "b"], "kind": "rdma", "latency": "5us", "bandwidth": "8GB/s"}]
+}"#;
+
+#[test]
+fn a_description_gives_machines_and_links() {
+    let topology = Topology::from_description(FILE.as_bytes()).unwrap();
+    let a = &topology.machines[0];
+    assert_eq!((a.free_bytes, a.speed.bytes_per_s, a.speed.flops), (512 * GIB, 800e9, 26e12));
+    assert_eq!(topology.links, [Link { between: [0, 1], kind: LinkKind::Rdma, latency_s: 5e-6, bytes_per_s: 8e9 }]);
+    let ranking = rank(&llama(), &topology, &Options::default());
+    assert_eq!(ranking.plans[0].ranks[0].name, "a");
+    assert!(ranking.rejected[0].reason.starts_with("GPU 0 of b is left out"));
+}
+
+#[test]
+fn encoding_line_ends_and_letter_case_change_nothing() {
+    let wide = |unit: fn(u16) -> [u8; 2]| format!("\u{feff}{FILE}").encode_utf16().flat_map(unit).collect::<Vec<u8>>();
+    let shouted = FILE.to_uppercase().replace(": \"A\"", ": \" a \"").replace(": \"B\"", ": \"b\"");
+    let texts = [format!("\u{feff}{FILE}\n\n"), FILE.replace('\n', "\r\n"), shouted].map(String::into_bytes);
+    for bytes in texts.into_iter().chain([wide(u16::to_le_bytes), wide(u16::to_be_bytes)]) {
+        assert_eq!(Topology::from_description(&bytes).unwrap(), Topology::from_description(FILE.as_bytes()).unwrap());
+    }
+}
+
+#[test]
+fn a_fault_is_named_by_its_path() {
+    for (from, to, expected) in [
+        (r#""64G""#, r#""lots""#, r#"nodes[1].memory is "lots"; give a size"#),
+        (r#""memory": "512GiB","#, "", "nodes[0].memory is missing; give a size"),
+        (r#""1TB/s""#, "-3", "nodes[1].gpus[0].bandwidth is -3; give a rate"),
+        (r#""name": "b""#, r#""name": "A""#, "nodes[1].name is \"A\"; give each node a name of its own"),
+        (r#""name": "b""#, r#""name": "b", "Name": "c""#, "nodes[1].name is given twice"),
+        (r#""links""#, r#""link""#, "the description has the unknown field \"link\"; use nodes, links"),
+        (r#"["a", "b"]"#, r#"["a", "c"]"#, "links[0].between[1] is \"c\"; give the name of one of the nodes"),
+        (r#"["a", "b"]"#, r#"["a", "a"]"#, "name two different nodes"),
+        (r#""rdma""#, r#""wifi""#, "links[0].kind is \"wifi\"; choose shm, tcp or rdma"),
+        (r#""5us""#, "5", "links[0].latency is 5; give a time with its unit"),
+        (r#""5us","#, r#""5us""#, "is not JSON: expected `,` or `}` at line 7"),
+        (FILE, "[]", "the description is []; give an object with nodes, links"),
+        (FILE, r#"{"nodes": []}"#, "list at least one node"),
+        (FILE, &json!({"nodes": vec![0; 257]}).to_string(), "nodes has 257 entries; give 256 at most"),
+        (FILE, &" ".repeat(MAX_DESCRIPTION_BYTES + 1), "larger than 8 MiB"),
+    ] {
+        let error = Topology::from_description(FILE.replace(from, to).as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+    assert!(Topology::from_description(b"\xC3\x28").unwrap_err().to_string().contains("UTF-8"));
+    assert!((0..FILE.len()).all(|length| Topology::from_description(&FILE.as_bytes()[..length]).is_err()));
+}
