@@ -75,7 +75,6 @@ pub(crate) struct Footprint {
 }
 
 impl Footprint {
-    /// `rank` is one of `ranks`, in a layout of `stages`.
     pub fn new(config: &Config, sizes: &Sizes, shard: &Shard, place: Place) -> Self {
         let most = |size: &dyn Fn(&LayerShard) -> f64| shard.layers.iter().map(size).fold(0.0, f64::max);
         let (hidden, layers) = (config.hidden as f64, shard.layers.len() as f64);
@@ -96,14 +95,13 @@ impl Footprint {
         let step_values = in_graph.max(3.0 * hidden + 4.0 * channels) + on_host + 2.0 * hidden + in_transit;
 
         let logits = if place.leads { config.vocabulary } else { shard.head.len() };
-        let largest = most(&|layer| {
-            sizes.layers[layer.index].ffn(layer).bytes.max(sizes.layers[layer.index].attention(layer).bytes)
+        // Only the last matrices of a shard are staged on top of nearly all its weights. The head comes first.
+        let last_matrix = most(&|part| {
+            let layer = &sizes.layers[part.index];
+            (layer.ffn(part).bytes / 2.0).max(layer.attention(part).bytes)
         });
-        // The head is loaded first, when the other weights take no memory yet.
-        let staging = largest.max(
-            2.0 * sizes.head_row.bytes * shard.head.len() as f64 * f64::from(!sizes.tied || shard.embedding.is_empty())
-                - weights,
-        );
+        let repacked_rows = if sizes.tied && !shard.embedding.is_empty() { 0 } else { shard.head.len() };
+        let staging = last_matrix.max(2.0 * sizes.head_row.bytes * repacked_rows as f64 - weights);
         Self {
             weights,
             fixed: RUNNER_BYTES

@@ -1,6 +1,5 @@
 //! One rank: it loads its shard, and carries out orders on it.
 
-use super::RankConfig;
 use super::batch::{Batch, Span};
 use super::cache::Cache;
 use super::loader::{Loader, kind};
@@ -8,6 +7,7 @@ use super::order::{self, ACTIVATIONS, ORDERS, OUTPUTS, Order};
 use super::pass::Role;
 use super::program::{Buffers, Program};
 use super::shard_model::ShardModel;
+use super::{GRANULE, RankConfig};
 use crate::step::{Output, Want};
 use crate::{Error, sampling};
 use pyrosome_checkpoint::Checkpoint;
@@ -17,8 +17,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 const CACHED_PROGRAMS: usize = 8;
-/// A program for more tokens than this has large masks, and is kept only until another is needed.
-const SMALL_PROGRAM_TOKENS: usize = 32;
+/// Masks and graphs grow with a program's tokens. Besides the newest, the cache holds enough for every sequence to
+/// decode one, and the planner counts on that.
+const CACHED_TOKENS: usize = 32;
 /// An idle follower just waits again. The links' heartbeats tell it when the leader is gone.
 const IDLE_WAIT: Duration = Duration::from_secs(60);
 
@@ -147,8 +148,10 @@ impl Rank {
         if let Some(index) = self.programs.iter().position(|program| spans().eq(program.batch.spans.iter().copied())) {
             return Ok(self.programs.remove(index));
         }
-        self.programs.retain(|program| program.batch.tokens() <= SMALL_PROGRAM_TOKENS);
-        if self.programs.len() >= CACHED_PROGRAMS {
+        let most_tokens = CACHED_TOKENS.min(self.config.slots() / GRANULE);
+        let tokens = |programs: &[Program]| programs.iter().map(|program| program.batch.tokens()).sum::<usize>();
+        self.programs.retain(|program| program.batch.tokens() <= most_tokens);
+        while self.programs.len() >= CACHED_PROGRAMS || tokens(&self.programs) > most_tokens {
             self.programs.remove(0);
         }
         let role = match self.team[..] {

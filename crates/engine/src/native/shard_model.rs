@@ -29,9 +29,11 @@ impl ShardModel {
         };
         // The largest tensors come first, so that staging them for repacking adds nothing to peak memory.
         let head_weight = loader.checkpoint.model().head();
-        let head = if shard.head.is_empty() { None } else { loader.load(head_weight, Usage::Matrix)? };
-        let tied_head = head.as_ref().filter(|_| head_weight == Weight::Embedding);
-        let embedding = Embedding::load(loader, shard.embedding.clone(), tied_head)?;
+        // A repacked head could not serve as the embedding, and the largest weight would be held twice.
+        let shared = head_weight == Weight::Embedding && !shard.embedding.is_empty();
+        let usage = if shared { Usage::Plain } else { Usage::Matrix };
+        let head = if shard.head.is_empty() { None } else { loader.load(head_weight, usage)? };
+        let embedding = Embedding::load(loader, shard.embedding.clone(), head.as_ref().filter(|_| shared))?;
         let blocks = shard.layers.iter().map(|layer| load_block(loader, layer, rope_factors.as_ref()));
         Ok(Self {
             embedding,

@@ -13,12 +13,12 @@ pub(in crate::native) struct Embedding {
 }
 
 impl Embedding {
-    /// `tied_head` is this rank's output head, if that is the same weight. It is shared unless it was repacked.
+    /// `tied_head` is this rank's output head, if that is the same weight.
     pub fn load(loader: &mut Loader, tokens: Range<usize>, tied_head: Option<&Tensor>) -> Result<Self, Error> {
         let table = match tied_head {
             _ if tokens.is_empty() => None,
-            Some(head) if !head.is_repacked() => Some(head.clone()),
-            _ => loader.load(Weight::Embedding, Usage::Plain)?,
+            Some(head) => Some(head.clone()),
+            None => loader.load(Weight::Embedding, Usage::Plain)?,
         };
         Ok(Self { table, tokens, hidden: loader.config.hidden, scale: loader.config.embedding_scale })
     }
