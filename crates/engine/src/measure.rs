@@ -1,75 +1,119 @@
-//! How fast this machine runs the engine's own kernels.
+//! How fast this machine runs the engine's own kernels, timed on feed-forward blocks of Q8_0 weights.
 //!
-//! A neighbour can only slow a run down, so each figure is the best of several short ones.
+//! Each figure is the best of several rounds, since a neighbour can only slow a round down. Within a round it is
+//! the median of runs short enough that most fall between two interruptions.
 
 use pyrosome_checkpoint::DataType;
 use pyrosome_ggml::{Builder, Device, Error, Graph, Input, Kind, Segment, Tensor, Usage};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 
-const COLUMNS: usize = 2048;
-const MOST_ROWS: usize = 2048;
-const LEAST_ROWS: usize = 64;
-/// Matrices timed together: a run short enough to fall between two interruptions.
-const MATRICES_PER_RUN: usize = 4;
+/// Hidden sizes, each with the cores that it keeps busy for long enough between two of ggml's barriers.
+const WIDTHS: [(usize, usize); 4] = [(4096, 48), (2048, 8), (1024, 1), (256, 1)];
 /// More than the caches of any processor can hold.
 const MOST_BYTES: u64 = 1 << 30;
-const PROMPT_TOKENS: usize = 64;
+const PROMPT_TOKENS: usize = 32;
+const PIECE_ROWS: usize = 64;
 
-const FILL_TIME: Duration = Duration::from_millis(150);
-const STREAM_TIME: Duration = Duration::from_millis(200);
-const PROMPT_TIME: Duration = Duration::from_millis(80);
-const SEGMENT_TIME: Duration = Duration::from_millis(10);
+const FILL_TIME: Duration = Duration::from_millis(250);
+const STREAM_TIME: Duration = Duration::from_millis(30);
+const PROMPT_TIME: Duration = Duration::from_millis(10);
+const SEGMENT_TIME: Duration = Duration::from_millis(1);
+/// No round starts later than this.
+const LAST_START: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
     /// How fast decoding streams weights from memory.
     pub bytes_per_s: f64,
+    /// The same on all the cores that this process may use. Nodes that share those cores share this too.
+    pub pool_bytes_per_s: f64,
     /// Operations per second in a prompt's matrix products.
     pub flops: f64,
     /// What a graph segment costs when it has next to nothing to compute.
     pub segment_s: f64,
 }
 
-/// Takes about half a second, and about `memory_limit` bytes at most. ggml may abort, so call it in a child process.
+/// Takes about 0.6 s, and about `memory_limit` bytes at most. ggml may abort, so call it in a child process.
+///
+/// Nodes on one host must take turns: measured at once, each would see only its part of the memory's bandwidth.
 pub fn measure(threads: usize, memory_limit: u64) -> Result<Measurement, String> {
-    let measured = || -> Result<Measurement, Error> {
-        let device = Device::cpu(threads)?;
-        let matrices = fill(&device, (memory_limit / 4 * 3).min(MOST_BYTES) as usize)?;
-        let bytes: usize = matrices.iter().map(Tensor::bytes).sum();
-        let rows = matrices[0].bytes() / matrices[0].row_bytes();
-        // Taking the runs in turn evicts each one's matrices from the caches before they are read again.
-        let stream: Vec<_> = matrices.chunks(MATRICES_PER_RUN).map(|run| Trial::products(run, 1)).collect();
-        let prompt = Trial::products(&matrices[..1], PROMPT_TOKENS);
-        Ok(Measurement {
-            bytes_per_s: bytes as f64 / best_seconds(&device, &stream, STREAM_TIME)?,
-            flops: (2 * COLUMNS * rows * PROMPT_TOKENS) as f64 / best_seconds(&device, &[prompt], PROMPT_TIME)?,
-            segment_s: best_seconds(&device, &[Trial::small_operations()], SEGMENT_TIME)?,
-        })
-    };
-    measured().map_err(|error| error.to_string())
+    rounds(threads, (memory_limit / 4 * 3).min(MOST_BYTES) as usize).map_err(|error| error.to_string())
+}
+
+fn rounds(threads: usize, bytes: usize) -> Result<Measurement, Error> {
+    let start = Instant::now();
+    let cores = std::thread::available_parallelism().map_or(threads, usize::from);
+    let device = Device::cpu(threads)?;
+    let all_cores = if cores > threads { Device::cpu(cores).ok() } else { None };
+    let suits = |&(hidden, least_cores): &(usize, usize)| cores >= least_cores && 2 * Block::bytes(hidden) <= bytes;
+    let (hidden, _) = WIDTHS.into_iter().find(suits).unwrap_or(WIDTHS[WIDTHS.len() - 1]);
+    let blocks = fill(&device, hidden, bytes)?;
+
+    // Taking the blocks in turn evicts each from the caches before it is read again.
+    let stream = || Trials::new(blocks.iter().map(|block| Trial::new(Some(block), hidden, 1)).collect(), STREAM_TIME);
+    let (mut own, mut pool) = (stream(), stream());
+    let mut prompt = Trials::new(vec![Trial::new(Some(&blocks[0]), hidden, PROMPT_TOKENS)], PROMPT_TIME);
+    let mut segment = Trials::new(vec![Trial::new(None, hidden, 1)], SEGMENT_TIME);
+    loop {
+        for trials in [&mut own, &mut prompt, &mut segment] {
+            trials.round(&device)?;
+        }
+        if let Some(device) = &all_cores {
+            pool.next = own.next;
+            pool.round(device)?;
+            own.next = pool.next;
+        }
+        if start.elapsed() > LAST_START {
+            break;
+        }
+    }
+    Ok(Measurement {
+        bytes_per_s: Block::bytes(hidden) as f64 / own.best_s,
+        pool_bytes_per_s: Block::bytes(hidden) as f64 / pool.best_s.min(own.best_s),
+        flops: (2 * Block::values(hidden) * PROMPT_TOKENS) as f64 / prompt.best_s,
+        segment_s: segment.best_s,
+    })
 }
 
 fn values(count: usize) -> Vec<f32> {
     (0..count).map(|index| (index % 251) as f32 / 251.0 - 0.5).collect()
 }
 
-/// Q8_0 matrices: at least one, and as many as `bytes` and the time allow.
-fn fill(device: &Device, bytes: usize) -> Result<Vec<Tensor>, Error> {
+/// A SwiGLU block whose inner width is twice its hidden size.
+struct Block {
+    gate_up: Tensor,
+    down: Tensor,
+}
+
+impl Block {
+    fn values(hidden: usize) -> usize {
+        6 * hidden * hidden
+    }
+
+    fn bytes(hidden: usize) -> usize {
+        DataType::Q8_0.bytes(Self::values(hidden))
+    }
+}
+
+/// At least one block, and as many as `bytes` and the time allow.
+fn fill(device: &Device, hidden: usize, bytes: usize) -> Result<Vec<Block>, Error> {
     let start = Instant::now();
     let kind = Kind::from_id(DataType::Q8_0.id()).expect("ggml has Q8_0");
     let mut piece = Vec::new();
-    kind.encode(&values(COLUMNS * LEAST_ROWS), COLUMNS, &mut piece);
-    let pieces = (bytes / 2 / piece.len()).clamp(1, MOST_ROWS / LEAST_ROWS);
-    let mut matrices = Vec::new();
-    loop {
-        let matrix = device.weight(kind, [COLUMNS, pieces * LEAST_ROWS, 1], Usage::Matrix)?;
+    kind.encode(&values(hidden * PIECE_ROWS), hidden, &mut piece);
+    let matrix = |columns: usize, rows: usize| {
+        let matrix = device.weight(kind, [columns, rows, 1], Usage::Matrix)?;
         let mut upload = matrix.upload();
-        (0..pieces).for_each(|_| upload.push(&piece));
+        (0..matrix.bytes() / piece.len()).for_each(|_| upload.push(&piece));
         upload.finish();
-        matrices.push(matrix);
-        if (matrices.len() + 1) * pieces * piece.len() > bytes || start.elapsed() > FILL_TIME {
-            return Ok(matrices);
+        Ok(matrix)
+    };
+    let mut blocks = Vec::new();
+    loop {
+        blocks.push(Block { gate_up: matrix(hidden, 4 * hidden)?, down: matrix(2 * hidden, hidden)? });
+        if (blocks.len() + 1) * Block::bytes(hidden) > bytes || start.elapsed() > FILL_TIME {
+            return Ok(blocks);
         }
     }
 }
@@ -78,42 +122,49 @@ struct Trial {
     graph: Graph,
     segment: Segment,
     input: Input,
-    values: Vec<f32>,
+    states: Vec<f32>,
 }
 
 impl Trial {
-    fn products(matrices: &[Tensor], tokens: usize) -> Self {
+    /// Without a block, only the small operations around its matrix products remain.
+    fn new(block: Option<&Block>, hidden: usize, tokens: usize) -> Self {
         let builder = Builder::default();
-        let (input, states) = builder.input([COLUMNS, tokens, 1]);
-        for matrix in matrices {
-            builder.output(states.project(matrix));
-        }
-        Self { segment: builder.cut(), graph: builder.finish(), input, values: values(COLUMNS * tokens) }
-    }
-
-    /// What half a layer does besides its matrix products.
-    fn small_operations() -> Self {
-        let builder = Builder::default();
-        let (input, states) = builder.input([COLUMNS, 1, 1]);
+        let (input, states) = builder.input([hidden, tokens, 1]);
         let normed = states.rms_norm(1e-6) * states;
-        builder.output(normed.swiglu(states).scale(0.5) + states);
-        Self { segment: builder.cut(), graph: builder.finish(), input, values: values(COLUMNS) }
+        let branch = block.map_or(normed.swiglu(states), |Block { gate_up, down }| {
+            let both = normed.project(gate_up);
+            both.slice(0, 0..2 * hidden).swiglu(both.slice(0, 2 * hidden..4 * hidden)).project(down)
+        });
+        builder.output(states + branch);
+        Self { segment: builder.cut(), graph: builder.finish(), input, states: values(hidden * tokens) }
     }
 }
 
-/// Runs the trials in turn until `time` is up, and sums each one's best time. The last trials may not get a turn.
-fn best_seconds(device: &Device, trials: &[Trial], time: Duration) -> Result<f64, Error> {
-    let (start, mut best) = (Instant::now(), vec![Duration::MAX; trials.len()]);
-    let mut turns = 0;
-    while turns == 0 || start.elapsed() < time {
-        let index = turns % trials.len();
-        let (Trial { graph, segment, input, values }, began) = (&trials[index], Instant::now());
-        graph.run(device, *segment, &[(*input, bytemuck::cast_slice(values))])?;
-        best[index] = best[index].min(began.elapsed().max(Duration::from_nanos(1)));
-        turns += 1;
+/// Trials of one size, which run in turn.
+struct Trials {
+    trials: Vec<Trial>,
+    next: usize,
+    round_time: Duration,
+    best_s: f64,
+}
+
+impl Trials {
+    fn new(trials: Vec<Trial>, round_time: Duration) -> Self {
+        Self { trials, next: 0, round_time, best_s: f64::MAX }
     }
-    let timed = &best[..turns.min(trials.len())];
-    Ok(timed.iter().sum::<Duration>().as_secs_f64() * trials.len() as f64 / timed.len() as f64)
+
+    fn round(&mut self, device: &Device) -> Result<(), Error> {
+        let (start, mut times) = (Instant::now(), Vec::new());
+        while times.is_empty() || start.elapsed() < self.round_time {
+            let (Trial { graph, segment, input, states }, began) = (&self.trials[self.next], Instant::now());
+            graph.run(device, *segment, &[(*input, bytemuck::cast_slice(states))])?;
+            times.push(began.elapsed().max(Duration::from_nanos(1)));
+            self.next = (self.next + 1) % self.trials.len();
+        }
+        times.sort();
+        self.best_s = self.best_s.min(times[(times.len() - 1) / 2].as_secs_f64());
+        Ok(())
+    }
 }
 
 #[cfg(test)]
@@ -123,11 +174,12 @@ mod tests {
     #[test]
     fn any_memory_limit_gives_finite_figures_and_is_kept() {
         for limit in [0, 64 << 20] {
-            let Measurement { bytes_per_s, flops, segment_s } = measure(1, limit).unwrap();
+            let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s } = measure(1, limit).unwrap();
             assert!([bytes_per_s, flops, segment_s].iter().all(|figure| figure.is_normal() && *figure > 0.0));
+            assert!(pool_bytes_per_s >= bytes_per_s && segment_s < 1.0);
         }
-        let device = Device::cpu(1).unwrap();
-        assert!(fill(&device, 3 << 20).unwrap().iter().map(Tensor::bytes).sum::<usize>() <= 3 << 20);
+        let blocks = fill(&Device::cpu(1).unwrap(), 256, 3 << 20).unwrap();
+        assert!(blocks.iter().map(|block| block.gate_up.bytes() + block.down.bytes()).sum::<usize>() <= 3 << 20);
         assert!(measure(0, 1 << 20).unwrap_err().contains("--threads"));
     }
 }

@@ -66,6 +66,11 @@ impl Cluster {
             |one| sane_rate(one.speed.bytes_per_s).recip(),
             |one, cost| one.speed.bytes_per_s = cost.recip(),
         );
+        level(
+            &mut machines,
+            |one| sane_rate(one.speed.pool_bytes_per_s).recip(),
+            |one, cost| one.speed.pool_bytes_per_s = cost.recip(),
+        );
         level(&mut machines, |one| sane_rate(one.speed.flops).recip(), |one, cost| one.speed.flops = cost.recip());
         level(&mut machines, |one| sane_seconds(one.speed.segment_s), |one, cost| one.speed.segment_s = cost);
 

@@ -16,6 +16,8 @@ const MIN_CHUNK: usize = 32;
 const DIRECT_BYTES: f64 = 32_768.0;
 /// Threads that outnumber their cores spin at ggml's barriers until the system's scheduler turns to another.
 const TIME_SLICE_S: f64 = 2e-3;
+/// A stage sleeps in the kernel while the others work.
+const WAKE_S: f64 = 100e-6;
 
 /// The processor time of one more message to send and one to receive, which cannot overlap with the others.
 fn message_seconds(link: &Link) -> f64 {
@@ -49,7 +51,8 @@ impl Cost<'_> {
         let (step, teams) = (Step { tokens: 1.0, position: DECODE_POSITION as f64 }, self.layout.teams());
         // One stage works at a time, so only its own ranks compete for cores.
         let stages = (0..teams.len()).map(|stage| self.stage_seconds(&teams, stage, teams[stage].clone(), step));
-        (stages.sum::<f64>() + self.ends_seconds(&teams)).recip()
+        let wakes = if teams.len() > 1 { teams.len() as f64 * WAKE_S } else { 0.0 };
+        (stages.sum::<f64>() + wakes + self.ends_seconds(&teams)).recip()
     }
 
     pub fn prefill_tokens_per_s(&self, step_tokens: usize) -> f64 {
@@ -74,12 +77,21 @@ impl Cost<'_> {
         let machine = &self.cluster.machines[self.members[rank]];
         let others = self.members[busy].iter().map(|&member| &self.cluster.machines[member]);
         let neighbours = others.filter(|other| other.core_pool == machine.core_pool);
-        let threads: f64 = neighbours.map(|other| other.threads.max(1) as f64).sum();
+        let (mut threads, mut demand, mut supply) = (0.0, 0.0, 0f64);
+        for other in neighbours {
+            threads += other.threads.max(1) as f64;
+            demand += other.speed.bytes_per_s;
+            supply = supply.max(other.speed.pool_bytes_per_s).max(other.speed.bytes_per_s);
+        }
         // Its own threads were there when it was measured.
-        let share = (machine.cores.max(machine.threads).max(1) as f64 / threads).min(1.0);
-        let stall = if share < 1.0 && machine.threads > 1 { TIME_SLICE_S } else { 0.0 };
-        let Speed { bytes_per_s, flops, segment_s } = machine.speed;
-        Speed { bytes_per_s: bytes_per_s * share, flops: flops * share, segment_s: segment_s + stall }
+        let of_cores = (machine.cores.max(machine.threads).max(1) as f64 / threads).min(1.0);
+        let stall = if of_cores < 1.0 && machine.threads > 1 { TIME_SLICE_S } else { 0.0 };
+        Speed {
+            bytes_per_s: machine.speed.bytes_per_s * of_cores.min(supply / demand),
+            flops: machine.speed.flops * of_cores,
+            segment_s: machine.speed.segment_s + stall,
+            ..machine.speed
+        }
     }
 
     /// The order's way to the first stage, and the way of the candidates back from the last.

@@ -95,10 +95,12 @@ fn text(bytes: &[u8]) -> Option<String> {
 }
 
 fn machine(name: String, [memory, bandwidth, compute]: [Field; 3]) -> Result<Machine, DescriptionError> {
+    let (free_bytes, bytes_per_s) = (memory.read(parse_size)?, bandwidth.read(parse_bandwidth)?);
     Ok(Machine {
-        free_bytes: memory.read(parse_size)?,
+        free_bytes,
         speed: Speed {
-            bytes_per_s: bandwidth.read(parse_bandwidth)?,
+            bytes_per_s,
+            pool_bytes_per_s: bytes_per_s,
             flops: compute.read(parse_flops)?,
             segment_s: SEGMENT_S,
         },

@@ -7,6 +7,8 @@ use std::fmt;
 pub struct Speed {
     /// How fast decoding streams weights from memory.
     pub bytes_per_s: f64,
+    /// The same for all the cores of its pool together, since they share one memory. At least `bytes_per_s` counts.
+    pub pool_bytes_per_s: f64,
     /// Operations per second in a prompt's matrix products.
     pub flops: f64,
     /// The fixed cost of one graph segment.

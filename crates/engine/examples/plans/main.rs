@@ -44,12 +44,13 @@ struct Subject<'a> {
 
 impl Setup {
     fn topology(self, measured: Measurement, free_bytes: u64) -> Result<Topology> {
-        let (Measurement { bytes_per_s, flops, segment_s }, cores) = (measured, std::thread::available_parallelism()?);
+        let (Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s }, cores) =
+            (measured, std::thread::available_parallelism()?);
         let machine = |index: usize| Machine {
             id: index.to_string(),
             name: index.to_string(),
             free_bytes,
-            speed: Speed { bytes_per_s, flops, segment_s },
+            speed: Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s },
             threads: self.threads,
             core_pool: "host".into(),
             cores: cores.get(),
@@ -95,11 +96,12 @@ fn speed(subject: &Subject, setup: Setup) -> Result<()> {
     let beside =
         |predicted: f64, real: f64| format!("{predicted:6.1} predicted, {real:6.1} real, {:.2}", predicted / real);
     println!(
-        "  {} decode {}; prefill {}; from {:.1} GB/s, {:.0} GFLOP/s, {:.1} us",
+        "  {} decode {}; prefill {}; from {:.1} of {:.1} GB/s, {:.0} GFLOP/s, {:.1} us",
         setup.label(&plan),
         beside(plan.decode_tokens_per_s, rates[ROUNDS / 2]),
         beside(plan.prefill_tokens_per_s, prefill),
         measured.bytes_per_s / 1e9,
+        measured.pool_bytes_per_s / 1e9,
         measured.flops / 1e9,
         measured.segment_s * 1e6,
     );
@@ -109,7 +111,8 @@ fn speed(subject: &Subject, setup: Setup) -> Result<()> {
 /// Runs a whole context in full steps, and then fills the pool with sequences that want all their logits.
 fn memory(subject: &Subject, setup: Setup) -> Result<()> {
     let model = &subject.model;
-    let topology = setup.topology(Measurement { bytes_per_s: 1e10, flops: 1e11, segment_s: 1e-6 }, u64::MAX)?;
+    let topology = setup
+        .topology(Measurement { bytes_per_s: 1e10, pool_bytes_per_s: 2e10, flops: 1e11, segment_s: 1e-6 }, u64::MAX)?;
     for (context, pool_tokens, step_tokens) in [(256, 256, 16), (768, SEQUENCES * 256, 512)] {
         let plan = Plan { context, pool_tokens, step_tokens, ..setup.plan(model, &topology)? };
         let plan = reassess(&plan, model, &topology, &Options::default()).ok_or("the model's context is too short")?;

@@ -51,7 +51,7 @@ fn machine(name: &str, free_bytes: u64) -> Machine {
         id: format!("id-{name}"),
         name: name.to_owned(),
         free_bytes,
-        speed: Speed { bytes_per_s: 20e9, flops: 100e9, segment_s: 5e-6 },
+        speed: Speed { bytes_per_s: 20e9, pool_bytes_per_s: 40e9, flops: 100e9, segment_s: 5e-6 },
         threads: 1,
         core_pool: name.to_owned(),
         cores: 1,
@@ -61,8 +61,8 @@ fn machine(name: &str, free_bytes: u64) -> Machine {
 }
 
 fn faster(factor: f64, machine: Machine) -> Machine {
-    let Speed { bytes_per_s, flops, segment_s } = machine.speed;
-    Machine { speed: Speed { bytes_per_s: bytes_per_s * factor, flops: flops * factor, segment_s }, ..machine }
+    let Speed { bytes_per_s, flops, .. } = machine.speed;
+    Machine { speed: Speed { bytes_per_s: bytes_per_s * factor, flops: flops * factor, ..machine.speed }, ..machine }
 }
 
 fn tcp(a: usize, b: usize, latency_s: f64) -> Link {

@@ -32,6 +32,17 @@ fn nodes_that_would_fight_over_cores_are_not_combined() {
 }
 
 #[test]
+fn nodes_on_one_host_share_its_memory_bandwidth() {
+    let gain = |pool_bytes_per_s: f64| {
+        let mut pair = ["a", "b"].map(|name| Machine { cores: 2, core_pool: "host".into(), ..machine(name, 64 * GIB) });
+        pair.iter_mut().for_each(|node| node.speed.pool_bytes_per_s = pool_bytes_per_s);
+        let speed = |choices| best(&llama(), &mesh(pair.clone(), 1e-6), choices).decode_tokens_per_s;
+        (10.0 * speed(json!({"split": "tensor"})) / speed(json!({"nodes": 1}))).round() / 10.0
+    };
+    assert_eq!([0.0, 26e9, 99e9].map(gain), [1.0, 1.3, 2.0]);
+}
+
+#[test]
 fn a_tiny_or_unreachable_node_does_not_stand_in_the_way() {
     let tiny = mesh([machine("a", MIB), machine("b", 8 * GIB)], 10e-6);
     let unreachable = Topology { machines: vec![machine("a", GIB), machine("b", 8 * GIB)], links: Vec::new() };

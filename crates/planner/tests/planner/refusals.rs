@@ -71,7 +71,7 @@ fn nonsense_from_a_peer_gives_finite_answers() {
     let mut huge = llama();
     (huge.config.hidden, huge.config.ffn, huge.config.vocabulary) = (1 << 20, 1 << 20, 1 << 24);
     for figure in [f64::NAN, f64::INFINITY, -1.0, 0.0, f64::MAX] {
-        let speed = Speed { bytes_per_s: figure, flops: figure, segment_s: figure };
+        let speed = Speed { bytes_per_s: figure, pool_bytes_per_s: figure, flops: figure, segment_s: figure };
         let odd = Machine { speed, threads: 0, cores: 0, ..machine("a", u64::MAX) };
         let mut topology =
             mesh([odd, Machine { threads: usize::MAX, ..machine("b", 0) }, machine("c", u64::MAX)], figure);
