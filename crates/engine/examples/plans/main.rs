@@ -15,9 +15,10 @@ use std::path::Path;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const MIB: u64 = 1 << 20;
-const ROUNDS: usize = 3;
+const FREE_BYTES: u64 = 16_384 * MIB;
+const ROUNDS: usize = 5;
 const PROMPT_TOKENS: usize = 512;
-const DECODE_TOKENS: usize = 64;
+const DECODE_TOKENS: usize = 32;
 const SEQUENCES: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -81,30 +82,25 @@ fn request(model: &Model, prompt_tokens: usize, tokens: usize, logprobs: Option<
     Request::new(prompt, tokens, Vec::new(), sampling)
 }
 
+/// A machine's speed drifts, so each round measures it anew just before it decodes.
 fn speed(subject: &Subject, setup: Setup) -> Result<()> {
     let model = &subject.model;
-    let measured = measure(setup.threads, 8192 * MIB)?;
-    let plan = setup.plan(model, &setup.topology(measured, 8192 * MIB)?)?;
+    let predict = || setup.plan(model, &setup.topology(measure(setup.threads, FREE_BYTES)?, FREE_BYTES)?);
+    let plan = predict()?;
     let mut instance = Instance::start(subject, setup, &plan)?;
-    let prefill = PROMPT_TOKENS as f64 / instance.generate(vec![request(model, PROMPT_TOKENS, 1, None)])?[0];
-    let decode = |_| {
+    let mut decodes = Vec::new();
+    for _ in 0..ROUNDS {
+        let predicted = predict()?.decode_tokens_per_s;
         let times = instance.generate(vec![request(model, 1, 1 + DECODE_TOKENS, None)])?;
-        Ok(DECODE_TOKENS as f64 / (times[DECODE_TOKENS] - times[0]))
-    };
-    let mut rates = (0..ROUNDS).map(decode).collect::<Result<Vec<_>>>()?;
-    rates.sort_by(f64::total_cmp);
-    let beside =
-        |predicted: f64, real: f64| format!("{predicted:6.1} predicted, {real:6.1} real, {:.2}", predicted / real);
-    println!(
-        "  {} decode {}; prefill {}; from {:.1} of {:.1} GB/s, {:.0} GFLOP/s, {:.1} us",
-        setup.label(&plan),
-        beside(plan.decode_tokens_per_s, rates[ROUNDS / 2]),
-        beside(plan.prefill_tokens_per_s, prefill),
-        measured.bytes_per_s / 1e9,
-        measured.pool_bytes_per_s / 1e9,
-        measured.flops / 1e9,
-        measured.segment_s * 1e6,
-    );
+        decodes.push((predicted, DECODE_TOKENS as f64 / (times[DECODE_TOKENS] - times[0])));
+    }
+    decodes.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
+    let prefill = PROMPT_TOKENS as f64 / instance.generate(vec![request(model, PROMPT_TOKENS, 1, None)])?[0];
+    let ratio = |(predicted, real): (f64, f64)| format!("{:.2}", predicted / real);
+    let beside = |pair: (f64, f64)| format!("{:6.1} predicted / {:6.1} real = {}", pair.0, pair.1, ratio(pair));
+    let [least, most] = [decodes[0], decodes[ROUNDS - 1]].map(ratio);
+    let (decode, prefill) = (beside(decodes[ROUNDS / 2]), beside((plan.prefill_tokens_per_s, prefill)));
+    println!("  {} decode {decode} ({least} to {most}); prefill {prefill}", setup.label(&plan));
     Ok(())
 }
 
