@@ -130,7 +130,7 @@ fn the_default_context_leaves_room_for_other_models_and_shrinks_when_it_must() {
     assert_eq!(with_tokens(400_000), (131_072, 512));
     assert!((28_000..32_000).contains(&with_tokens(64_000).0));
     assert_eq!(with_tokens(14_000), (8192, 512));
-    let (context, step_tokens) = with_tokens(1400);
+    let (context, step_tokens) = with_tokens(2200);
     assert!((768..=1280).contains(&context) && step_tokens < 512, "{context} {step_tokens}");
 }
 
