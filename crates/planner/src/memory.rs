@@ -21,7 +21,7 @@ pub(crate) const USEFUL_CONTEXT: usize = 2048;
 const SHARED_POOL_TOKENS: usize = 65_536;
 
 /// The executable's pages, its threads, the checkpoint's tables and the buffers of loading.
-const RUNNER_BYTES: f64 = 16.0 * MIB;
+const RUNNER_BYTES: f64 = 20.0 * MIB;
 /// A thread's stack and its tiles for attention.
 const THREAD_BYTES: f64 = 256.0 * KIB;
 /// Each slab of weights may end in a huge page that is barely used.
@@ -96,10 +96,7 @@ impl Footprint {
 
         let logits = if place.leads { config.vocabulary } else { shard.head.len() };
         // Only the last matrices of a shard are staged on top of nearly all its weights. The head comes first.
-        let last_matrix = most(&|part| {
-            let layer = &sizes.layers[part.index];
-            (layer.ffn(part).bytes / 2.0).max(layer.attention(part).bytes)
-        });
+        let last_matrix = most(&|part| sizes.layers[part.index].staged_bytes(part));
         let repacked_rows = if sizes.tied && !shard.embedding.is_empty() { 0 } else { shard.head.len() };
         let staging = last_matrix.max(2.0 * sizes.head_row.bytes * repacked_rows as f64 - weights);
         Self {

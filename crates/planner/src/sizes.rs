@@ -33,6 +33,8 @@ pub(crate) struct Layer {
     per_kv_head: Amount,
     /// One inner column of one expert.
     per_column: Amount,
+    /// The down projection's part of those bytes.
+    down_fraction: f64,
     /// The biases that only the rank with the first head, or the first column, holds.
     out_bias: Amount,
     down_bias: Amount,
@@ -42,6 +44,13 @@ impl Layer {
     pub fn attention(&self, shard: &LayerShard) -> Amount {
         let bias = self.out_bias * f64::from(shard.heads.contains(&0));
         self.per_head * shard.heads.len() as f64 + self.per_kv_head * shard.kv_heads.len() as f64 + bias
+    }
+
+    /// The most by which a matrix that is held twice while it loads exceeds the matrices that are still to come.
+    pub fn staged_bytes(&self, shard: &LayerShard) -> f64 {
+        let ffn = self.ffn(shard).bytes;
+        let down = ffn * self.down_fraction;
+        down.max(ffn - 2.0 * down).max(self.attention(shard).bytes - ffn)
     }
 
     pub fn ffn(&self, shard: &LayerShard) -> Amount {
@@ -90,6 +99,8 @@ impl Sizes {
                 per_kv_head: (biased(Part::Key) + biased(Part::Value)) * (config.kv_heads as f64).recip(),
                 per_column: (biased(Part::Gate) + biased(Part::Up) + matrix(Part::Down))
                     * (config.ffn as f64 * experts as f64).recip(),
+                down_fraction: matrix(Part::Down).bytes
+                    / (matrix(Part::Gate) + matrix(Part::Up) + matrix(Part::Down)).bytes.max(1.0),
                 out_bias: bias(Part::AttentionOut),
                 down_bias: bias(Part::Down),
             }

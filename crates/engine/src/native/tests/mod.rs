@@ -8,7 +8,7 @@ use super::program::SKIP_ALL_REDUCE;
 use super::*;
 use crate::runner::PATIENCE;
 use crate::step::{Engine, Feed, Output, Want};
-use pyrosome_checkpoint::Checkpoint;
+use pyrosome_checkpoint::{Checkpoint, DataType};
 use pyrosome_comm::{ClusterKey, Group, GroupConfig, Listener, Transport};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
