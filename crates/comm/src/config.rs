@@ -12,6 +12,10 @@ pub const MAX_RANKS: usize = 64;
 /// The largest single message, and the largest part that one rank gives another in a collective.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(600);
+pub(crate) const SILENCE: Duration = Duration::from_secs(10);
+
 /// One rank's view of the group that it is about to join.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -30,6 +34,10 @@ pub struct GroupConfig {
     pub transport: Option<Transport>,
     /// The node of each rank, for error messages. May be empty.
     pub names: Vec<String>,
+    /// A number for each rank's host, to keep ranks that could share memory from doing so. May be empty.
+    pub hosts: Vec<usize>,
+    /// Whether a lost rank is masked, where it would otherwise fail the group. Use the same value on every rank.
+    pub masking: bool,
     /// The deadline of the whole set-up.
     pub connect_timeout: Duration,
     /// The deadline of one wait on a live peer.
@@ -49,9 +57,11 @@ impl GroupConfig {
             epoch,
             transport: None,
             names: Vec::new(),
-            connect_timeout: Duration::from_secs(30),
-            timeout: Duration::from_secs(600),
-            silence: Duration::from_secs(10),
+            hosts: Vec::new(),
+            masking: false,
+            connect_timeout: CONNECT_TIMEOUT,
+            timeout: TIMEOUT,
+            silence: SILENCE,
         }
     }
 

@@ -3,6 +3,7 @@
 //! No payload travels here, so a heartbeat or the news of a death never waits behind a full queue.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
@@ -25,7 +26,7 @@ pub(crate) enum Notice {
     Goodbye { messages: u64 },
     /// The answer to a goodbye: everything has arrived.
     Released,
-    /// The group has failed because of this rank.
+    /// This rank is lost, which fails the group unless it masks its losses.
     Lost { rank: usize, cause: Cause },
 }
 
@@ -36,6 +37,7 @@ pub(crate) enum Cause {
     Silent(Duration),
     Timeout(Duration),
     LinkFailed(String),
+    Interrupted,
 }
 
 /// Carries small serialized notes, each behind a two-byte length.
@@ -58,13 +60,18 @@ impl Control {
         self.stream.is_local()
     }
 
+    pub fn local_ip(&self) -> io::Result<IpAddr> {
+        self.stream.local_ip()
+    }
+
     pub fn has_unsent(&self) -> bool {
         self.stream.has_unsent()
     }
 
-    /// Whether the last read took more from the socket than the notes returned so far.
+    /// Whether the last read took a whole note from the socket beyond those returned so far.
     pub fn has_unread(&self) -> bool {
-        !self.received.is_empty()
+        let length = |bytes: &[u8; 2]| usize::from(u16::from_le_bytes(*bytes));
+        self.received.split_first_chunk().is_some_and(|(head, rest)| rest.len() >= length(head))
     }
 
     pub fn watch(&self, set: &mut PollSet) {

@@ -61,6 +61,21 @@ pub enum Error {
     #[error("{first} and {second} cannot use {transport}: {reason}; let the transport be chosen automatically")]
     TransportRefused { first: RankName, second: RankName, transport: Transport, reason: String },
 
+    #[error("{value:?} in {source_name} is not a transport; use auto, shm or tcp")]
+    UnknownTransport { source_name: &'static str, value: String },
+    #[error("{variable}={value} matches no interface that is up; this host has {available}")]
+    NoSuchInterface { variable: &'static str, value: String, available: String },
+    #[error("the ranks could not find each other: {detail}")]
+    Bootstrap { detail: String },
+    #[error("these bytes are no invitation of this build; pass on exactly what a surviving rank was given")]
+    BadInvitation,
+    #[error("the group has changed since rank {rank} was invited; invite it again")]
+    StaleInvitation { rank: usize },
+
+    #[error("this rank was interrupted while it waited; connect a new group")]
+    Interrupted,
+    #[error("{peer} was interrupted while it waited; connect a new group")]
+    PeerInterrupted { peer: RankName },
     #[error("{peer} died or was cut off: its connection closed without a goodbye; see that rank's log")]
     Dead { peer: RankName },
     #[error("{peer} gave no sign of life for {silence:?}; check whether it is suspended, asleep or unplugged")]
@@ -94,9 +109,113 @@ pub enum Error {
     LengthMismatch { peer: RankName, expected: usize, found: usize },
     #[error("{peer} did not match this rank's {operation}; all members need the same collective, team and lengths")]
     CollectiveMismatch { peer: RankName, operation: &'static str },
+
+    #[error("{peer} gave up this call: {reason}")]
+    Refused { peer: RankName, reason: String },
+    #[error("{peer} and this rank differ in {difference}; every rank must make the same call")]
+    Disagreement { peer: RankName, difference: String },
+    #[error("token {token} names expert {expert}, but the experts are 0 to {}; use -1 for none", experts - 1)]
+    NoSuchExpert { token: usize, expert: i64, experts: usize },
+    #[error("{tokens} tokens are more than the {max_tokens} that a rank has slots for; send fewer, or raise the cap")]
+    TooManyTokens { tokens: usize, max_tokens: usize },
+    #[error("there is no row {row} among the {rows} of layer {layer}; use -1 for none")]
+    NoSuchRow { layer: usize, row: i64, rows: usize },
+    #[error("there is no layer {layer} among {layers}")]
+    NoSuchLayer { layer: usize, layers: usize },
+    #[error("{setting} is {value}; it must be from {least} to {most}")]
+    OutOfRange { setting: &'static str, value: usize, least: usize, most: usize },
+    #[error("the length of {buffer} is {found} where {needed} is needed")]
+    WrongLength { buffer: &'static str, found: usize, needed: usize },
+    #[error("{what} is {found}, which is no multiple of {unit}")]
+    NotMultiple { what: &'static str, found: usize, unit: usize },
+    #[error("{wanted} needs a dispatch with {needs}")]
+    WrongDispatch { wanted: &'static str, needs: &'static str },
+    #[error("this {what} belongs to another group; make a new one on this group")]
+    OtherGroup { what: &'static str },
+    #[error("this call has failed already; start a new one")]
+    CallOver,
+    #[error("this group fails when it loses a rank; connect it with masking on")]
+    MaskingOff,
+    #[error("{peer} is lost, so its mask stays until it rejoins; invite it")]
+    MustRejoin { peer: RankName },
+    #[error("{peer} is still in the group; only a masked rank can be invited")]
+    NotMasked { peer: RankName },
+}
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// This rank's arguments or settings are wrong. The group still works.
+    Input,
+    /// Another rank's arguments are wrong, or differ from this one's. The group still works.
+    Refused,
+    Timeout,
+    PeerLost,
+    Interrupted,
+    /// The ranks could not be connected.
+    Setup,
+    /// The operating system denied something.
+    System,
 }
 
 impl Error {
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::KeyLength { .. }
+            | Self::KeyDigit { .. }
+            | Self::GroupSize { .. }
+            | Self::ZeroDeadline { .. }
+            | Self::UnknownTransport { .. }
+            | Self::NoSuchInterface { .. }
+            | Self::BadInvitation
+            | Self::StaleInvitation { .. }
+            | Self::NoSuchRank { .. }
+            | Self::OwnRank { .. }
+            | Self::RepeatedRank { .. }
+            | Self::NotInTeam { .. }
+            | Self::PartCount { .. }
+            | Self::CountsSum { .. }
+            | Self::TooLarge { .. }
+            | Self::InboxFull { .. }
+            | Self::NoSuchExpert { .. }
+            | Self::TooManyTokens { .. }
+            | Self::NoSuchRow { .. }
+            | Self::NoSuchLayer { .. }
+            | Self::OutOfRange { .. }
+            | Self::WrongLength { .. }
+            | Self::NotMultiple { .. }
+            | Self::WrongDispatch { .. }
+            | Self::OtherGroup { .. }
+            | Self::CallOver
+            | Self::MaskingOff
+            | Self::MustRejoin { .. }
+            | Self::NotMasked { .. } => ErrorKind::Input,
+            Self::LengthMismatch { .. }
+            | Self::CollectiveMismatch { .. }
+            | Self::Refused { .. }
+            | Self::Disagreement { .. } => ErrorKind::Refused,
+            Self::Timeout { .. } => ErrorKind::Timeout,
+            Self::Dead { .. }
+            | Self::Silent { .. }
+            | Self::LinkFailed { .. }
+            | Self::Expelled { .. }
+            | Self::Left { .. }
+            | Self::PeerInterrupted { .. } => ErrorKind::PeerLost,
+            Self::Interrupted => ErrorKind::Interrupted,
+            Self::Tls(_)
+            | Self::Certificate(_)
+            | Self::Bind { .. }
+            | Self::Unreachable { .. }
+            | Self::NeverConnected { .. }
+            | Self::WrongKey { .. }
+            | Self::WrongGroup { .. }
+            | Self::SetupInterrupted { .. }
+            | Self::TransportRefused { .. }
+            | Self::Bootstrap { .. } => ErrorKind::Setup,
+            Self::NoRandomness | Self::System { .. } => ErrorKind::System,
+        }
+    }
+
     /// The other rank that this error is about, if it is about one.
     pub fn peer(&self) -> Option<usize> {
         match self {
@@ -111,6 +230,11 @@ impl Error {
             | Self::LinkFailed { peer, .. }
             | Self::Expelled { peer, .. }
             | Self::Left { peer }
+            | Self::PeerInterrupted { peer }
+            | Self::Refused { peer, .. }
+            | Self::Disagreement { peer, .. }
+            | Self::MustRejoin { peer }
+            | Self::NotMasked { peer }
             | Self::InboxFull { peer, .. }
             | Self::LengthMismatch { peer, .. }
             | Self::CollectiveMismatch { peer, .. } => Some(peer.rank),
@@ -121,6 +245,23 @@ impl Error {
     pub(crate) fn system(action: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::System { action, cause }
     }
+}
+
+pub(crate) fn in_range(setting: &'static str, value: usize, least: usize, most: usize) -> Result<(), Error> {
+    if (least..=most).contains(&value) { Ok(()) } else { Err(Error::OutOfRange { setting, value, least, most }) }
+}
+
+pub(crate) fn exact_length(buffer: &'static str, found: usize, needed: usize) -> Result<(), Error> {
+    if found == needed { Ok(()) } else { Err(Error::WrongLength { buffer, found, needed }) }
+}
+
+pub(crate) fn least_length(buffer: &'static str, found: usize, needed: usize) -> Result<(), Error> {
+    exact_length(buffer, found.min(needed), needed)
+}
+
+/// How many times a positive `unit` goes into `found`.
+pub(crate) fn whole_units(what: &'static str, found: usize, unit: usize) -> Result<usize, Error> {
+    if found.is_multiple_of(unit) { Ok(found / unit) } else { Err(Error::NotMultiple { what, found, unit }) }
 }
 
 /// The error for bytes from a peer that break the protocol.

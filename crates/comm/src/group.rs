@@ -4,8 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::endpoint::Endpoint;
+use crate::hosts::Hosts;
+use crate::membership::Origin;
 use crate::service::Service;
-use crate::{Error, GroupConfig, LinkInfo, Listener, MAX_RANKS, Team, Traffic, setup};
+use crate::{Error, GroupConfig, LinkInfo, Listener, MAX_RANKS, RankName, Team, Traffic, setup};
 
 static ALL_RANKS: [usize; MAX_RANKS] = {
     let mut ranks = [0; MAX_RANKS];
@@ -19,12 +21,15 @@ static ALL_RANKS: [usize; MAX_RANKS] = {
 
 /// One rank's links to all the others.
 ///
-/// A lost rank or a passed deadline fails the whole group for good. Dropping a group is an orderly exit: it delivers
-/// what was sent, and is an error only for ranks that then need this one.
+/// A lost rank or a passed deadline fails the whole group for good, unless the group masks its losses. Dropping a
+/// group is an orderly exit: it delivers what was sent, and is an error only for ranks that then need this one.
 pub struct Group {
-    rank: usize,
-    links: Vec<LinkInfo>,
-    service: Service,
+    pub(crate) rank: usize,
+    pub(crate) links: Vec<LinkInfo>,
+    pub(crate) hosts: Hosts,
+    /// Kept by a group that masks its losses, to let ranks back in.
+    pub(crate) origin: Option<Origin>,
+    pub(crate) service: Service,
 }
 
 impl Group {
@@ -34,14 +39,23 @@ impl Group {
         if config.size() == 1 {
             return Ok(Self::solo());
         }
+        let listen_ip = listener.ip();
         let connections = setup::connect(listener, &config)?;
         let links = connections.iter().map(|connection| connection.info.clone()).collect();
-        Ok(Self { rank: config.rank, links, service: Service::start(Endpoint::new(&config, connections))? })
+        let hosts = Hosts::found_by(config.rank, &connections);
+        let service = Service::start(Endpoint::new(&config, connections))?;
+        Ok(Self {
+            rank: config.rank,
+            links,
+            hosts,
+            service,
+            origin: config.masking.then_some(Origin { config, listen_ip }),
+        })
     }
 
     /// A group of one rank, with no sockets and no thread.
     pub fn solo() -> Self {
-        Self { rank: 0, links: Vec::new(), service: Service::solo() }
+        Self { rank: 0, links: Vec::new(), hosts: Hosts::apart(1), origin: None, service: Service::solo() }
     }
 
     pub fn rank(&self) -> usize {
@@ -49,7 +63,7 @@ impl Group {
     }
 
     pub fn size(&self) -> usize {
-        self.links.len() + 1
+        self.hosts.ranks()
     }
 
     /// The transport to each peer, in rank order.
@@ -62,7 +76,37 @@ impl Group {
         self.service.inspect(Endpoint::traffic)
     }
 
-    /// Fails if a rank has been lost. An orderly exit is no loss. Makes no system call.
+    /// The bytes of [`traffic`](Self::traffic) by the rank that they went to.
+    pub fn bytes_sent(&self) -> Vec<u64> {
+        self.service.inspect(Endpoint::bytes_sent)
+    }
+
+    /// How long dispatches, combines and fetches have waited for each rank so far.
+    pub fn waited(&self) -> Vec<Duration> {
+        self.service.inspect(Endpoint::waited)
+    }
+
+    /// The host of each rank, counted from 0. A host is a set of ranks that all share memory with each other.
+    pub fn hosts(&self) -> Vec<usize> {
+        self.hosts.numbers()
+    }
+
+    /// Replaces the deadline of one wait on a live peer.
+    pub fn set_timeout(&mut self, timeout: Duration) -> Result<(), Error> {
+        if timeout.is_zero() {
+            return Err(Error::ZeroDeadline { setting: "timeout" });
+        }
+        self.service.turn().set_timeout(timeout);
+        Ok(())
+    }
+
+    /// Asks `wants_to_stop` every 50 ms of a wait, on the waiting thread. If it does, this rank fails with
+    /// [`Error::Interrupted`] and is lost to the others. Heartbeats pause while it runs.
+    pub fn set_interrupt(&mut self, wants_to_stop: impl Fn() -> bool + Send + 'static) {
+        self.service.turn().set_interrupt(Box::new(wants_to_stop));
+    }
+
+    /// Fails if the group has failed. An orderly exit is no failure. Makes no system call.
     pub fn check(&self) -> Result<(), Error> {
         self.service.inspect(Endpoint::health)
     }
@@ -106,6 +150,10 @@ impl Group {
         }
         let position = ranks.iter().position(|&rank| rank == self.rank).ok_or(Error::NotInTeam { rank: self.rank })?;
         Ok(Team::new(&self.service, ranks, position))
+    }
+
+    pub(crate) fn name(&self, rank: usize) -> RankName {
+        self.service.inspect(|endpoint| endpoint.name(rank))
     }
 }
 

@@ -1,7 +1,8 @@
-//! Links and collectives between ranks.
+//! Links, collectives and expert parallelism between ranks.
 //!
 //! Every rank binds a [`Listener`], learns the others' addresses by some other means, and calls [`Group::connect`].
-//! Each pair of ranks then shares memory or a TLS connection, whichever is the best that works.
+//! Each pair of ranks then shares memory or a TLS connection, whichever is the best that works. [`Bootstrap`]
+//! does all of that from an all-gather. [`ep`] dispatches tokens to experts, and [`engram`] reads sharded tables.
 //!
 //! ```
 //! use pyrosome_comm::{ClusterKey, Error, Group, GroupConfig, Listener};
@@ -27,29 +28,39 @@
 //! # Ok::<_, Error>(())
 //! ```
 
+pub mod engram;
+pub mod ep;
+
+mod bootstrap;
 mod config;
 mod control;
 mod endpoint;
 mod error;
 mod group;
+mod hosts;
 mod interface;
 mod key;
 mod link;
+mod membership;
 mod os;
+mod ranks;
 mod service;
 mod setup;
+mod shared;
 mod stream;
 mod sum;
 mod team;
 mod tls;
 
+pub use bootstrap::Bootstrap;
 pub use config::{GroupConfig, MAX_MESSAGE_BYTES, MAX_RANKS};
 pub use endpoint::Traffic;
-pub use error::{Error, RankName};
+pub use error::{Error, ErrorKind, RankName};
 pub use group::Group;
 pub use interface::{bind_to_interface, listen_on_interface};
 pub use key::ClusterKey;
 pub use link::{LinkInfo, Transport};
+pub use membership::Invitation;
 pub use setup::Listener;
 pub use team::Team;
 pub use tls::{is_wrong_key, tls_server_name};

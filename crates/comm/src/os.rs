@@ -109,7 +109,31 @@ pub(crate) fn reserve(file: &File, bytes: usize) -> io::Result<()> {
     file.set_len(bytes as u64)
 }
 
-/// A page-aligned, writable, shared mapping.
+/// The size of the file system that holds shared memory, if it has one.
+pub(crate) fn shared_capacity(file: &File) -> Option<usize> {
+    if !cfg!(target_os = "linux") {
+        return None;
+    }
+    // SAFETY: all zeros is a valid `statvfs`.
+    let mut facts: libc::statvfs = unsafe { std::mem::zeroed() };
+    // SAFETY: `facts` outlives the call, and `file` keeps the descriptor open.
+    let known = unsafe { libc::fstatvfs(file.as_raw_fd(), &mut facts) } == 0 && facts.f_blocks > 0;
+    known.then(|| (facts.f_blocks as usize).saturating_mul(facts.f_frsize as usize))
+}
+
+/// Text that is the same for processes that share a loopback interface, and differs otherwise.
+pub(crate) fn network_identity() -> String {
+    let mut name = [0_u8; 256];
+    // SAFETY: the pointer and the length describe `name`.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+    // Cloned machines share a name, and so do containers.
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    format!("{name:?} {boot} {namespace:?}")
+}
+
+/// A page-aligned, writable mapping.
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     bytes: usize,
@@ -117,15 +141,26 @@ pub(crate) struct Mapping {
 
 // SAFETY: a mapping belongs to the process, not to a thread.
 unsafe impl Send for Mapping {}
+// SAFETY: a shared reference yields only a raw pointer.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(file: &File, bytes: usize) -> io::Result<Self> {
         if file.metadata()?.len() < bytes as u64 {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the segment is smaller than announced"));
         }
+        Self::map(bytes, libc::MAP_SHARED, file.as_raw_fd())
+    }
+
+    /// Zeros that only this process sees.
+    pub fn private(bytes: usize) -> io::Result<Self> {
+        Self::map(bytes, libc::MAP_PRIVATE | libc::MAP_ANON, -1)
+    }
+
+    fn map(bytes: usize, flags: libc::c_int, fd: RawFd) -> io::Result<Self> {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is affected.
-        let start = unsafe { libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        let start = unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, fd, 0) };
         match NonNull::new(start.cast()) {
             Some(pointer) if start != libc::MAP_FAILED => Ok(Self { start: pointer, bytes }),
             _ => Err(io::Error::last_os_error()),
@@ -139,7 +174,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and nothing borrows from it any more.
+        // SAFETY: this is the range that `map` mapped, and nothing borrows from it any more.
         unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
     }
 }

@@ -74,6 +74,11 @@ impl Service {
         Turn { endpoint: self.shared.lock(), handover: Handover { shared: &self.shared, needed: false } }
     }
 
+    /// Makes the thread look again at what it should sleep on.
+    pub fn wake(&self) {
+        self.shared.ring();
+    }
+
     /// Looks at the endpoint without moving anything.
     pub fn inspect<T>(&self, look: impl FnOnce(&Endpoint) -> T) -> T {
         look(&self.shared.lock())

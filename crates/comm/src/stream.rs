@@ -1,7 +1,7 @@
 //! A non-blocking TLS connection.
 
 use std::io::{self, BufRead, ErrorKind, IoSlice, Read, Write};
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
 
 use crate::os::QuietWriter;
@@ -29,6 +29,10 @@ impl TlsStream {
     pub fn is_local(&self) -> bool {
         let ends = self.socket.local_addr().ok().zip(self.socket.peer_addr().ok());
         ends.is_some_and(|(near, far)| near.ip() == far.ip() || far.ip().to_canonical().is_loopback())
+    }
+
+    pub fn local_ip(&self) -> io::Result<IpAddr> {
+        Ok(self.socket.local_addr()?.ip())
     }
 
     pub fn has_unsent(&self) -> bool {

@@ -141,11 +141,14 @@ impl<'a> Team<'a> {
         if parts == members { Ok(()) } else { Err(Error::PartCount { parts, members }) }
     }
 
-    /// Labels a call with an FNV-style digest, so that members who disagree find out from the first message.
+    /// Labels a call with a digest, so that members who disagree find out from the first message.
     fn call(&self, operation: &'static str, arguments: &[usize]) -> Call<'a> {
         let words = operation.bytes().map(usize::from).chain(self.members.iter().chain(arguments).copied());
-        let label =
-            words.fold(0xcbf2_9ce4_8422_2325, |digest: u64, word| (digest ^ word as u64).wrapping_mul(0x100_0000_01b3));
-        Call { operation, members: self.members, label }
+        Call { operation, members: self.members, label: digest(words) }
     }
+}
+
+/// An FNV-style digest of what ranks must agree on.
+pub(crate) fn digest(words: impl Iterator<Item = usize>) -> u64 {
+    words.fold(0xcbf2_9ce4_8422_2325, |digest, word| (digest ^ word as u64).wrapping_mul(0x100_0000_01b3))
 }

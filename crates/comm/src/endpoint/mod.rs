@@ -3,21 +3,30 @@
 //! Whichever thread holds the endpoint does all of its work: the caller during a call, the service thread between calls.
 
 mod clock;
+mod losses;
 mod peer;
 mod pool;
 mod queues;
+mod session;
+mod tables;
 mod transfer;
 mod wait;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::control::{Cause, Notice};
+use crate::control::Cause;
 use crate::os::PollSet;
 use crate::setup::Connection;
-use crate::{Error, GroupConfig, RankName};
+use crate::{GroupConfig, RankName};
 use clock::AwakeClock;
+use losses::Failure;
 use peer::{Alarm, Peer, Presence, READ_AHEAD_BYTES};
 use pool::Pool;
+use session::Claim;
+pub(crate) use session::{CHUNK_BYTES, Lane, Next, Pace, Session, Space, Step};
+use tables::Tables;
+pub(crate) use tables::{Request, Table};
 pub(crate) use transfer::Call;
 use wait::Interest;
 
@@ -26,13 +35,6 @@ use wait::Interest;
 pub struct Traffic {
     pub messages: u64,
     pub bytes: u64,
-}
-
-/// The first loss that this rank learned of. It is final.
-struct Failure {
-    rank: usize,
-    cause: Cause,
-    witness: usize,
 }
 
 #[derive(Default)]
@@ -56,16 +58,26 @@ pub(crate) struct Endpoint {
     failure: Option<Failure>,
     leaving: bool,
     traffic: Traffic,
+    masking: bool,
+    last_attended: Duration,
+    interrupt: Option<Box<dyn Fn() -> bool + Send>>,
+    claims: Vec<Arc<Claim>>,
+    staging: Vec<u8>,
+    tables: Tables,
 }
 
 impl Endpoint {
+    /// Ranks without a connection count as lost.
     pub fn new(config: &GroupConfig, connections: Vec<Connection>) -> Self {
+        let mut connections = connections.into_iter().peekable();
+        let peer = |rank| connections.next_if(|next| next.info.peer == rank).map_or(Peer::absent(rank), Peer::new);
         let heartbeat = (config.silence / 10).clamp(Duration::from_millis(1), Duration::from_secs(1));
         let mut endpoint = Self {
             rank: config.rank,
             names: (0..config.size()).map(|rank| config.name(rank)).collect(),
             deadlines: Deadlines { timeout: config.timeout, silence: config.silence, heartbeat },
-            peers: connections.into_iter().map(Peer::new).collect(),
+            peers: (0..config.size()).filter(|&rank| rank != config.rank).map(peer).collect(),
+            masking: config.masking,
             clock: AwakeClock::new(heartbeat),
             ..Self::solo()
         };
@@ -88,6 +100,12 @@ impl Endpoint {
             failure: None,
             leaving: false,
             traffic: Traffic::default(),
+            masking: false,
+            last_attended: Duration::ZERO,
+            interrupt: None,
+            claims: Vec::new(),
+            staging: Vec::new(),
+            tables: Tables::default(),
         }
     }
 
@@ -95,29 +113,25 @@ impl Endpoint {
         self.traffic
     }
 
-    pub fn name(&self, rank: usize) -> RankName {
-        self.names[rank].clone()
+    /// What this rank has sent to each rank, in bytes.
+    pub fn bytes_sent(&self) -> Vec<u64> {
+        self.per_rank(|peer| peer.bytes_sent)
     }
 
-    /// The group's failure, as far as it is known already.
-    pub fn health(&self) -> Result<(), Error> {
-        let Some(Failure { rank, cause, witness }) = &self.failure else { return Ok(()) };
-        if *rank == self.rank {
-            let reason = match cause {
-                Cause::Dead => "seemed to have died".into(),
-                Cause::Silent(silence) => format!("gave no sign of life for {silence:?}"),
-                Cause::Timeout(timeout) => format!("did not answer within {timeout:?}"),
-                Cause::LinkFailed(detail) => format!("had a failed link ({detail})"),
-            };
-            return Err(Error::Expelled { peer: self.name(*witness), reason });
-        }
-        let peer = self.name(*rank);
-        Err(match cause.clone() {
-            Cause::Dead => Error::Dead { peer },
-            Cause::Silent(silence) => Error::Silent { peer, silence },
-            Cause::Timeout(timeout) => Error::Timeout { peer, timeout },
-            Cause::LinkFailed(detail) => Error::LinkFailed { peer, detail },
-        })
+    pub fn waited(&self) -> Vec<Duration> {
+        self.per_rank(|peer| peer.waited)
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.deadlines.timeout = timeout;
+    }
+
+    pub fn set_interrupt(&mut self, hook: Box<dyn Fn() -> bool + Send>) {
+        self.interrupt = Some(hook);
+    }
+
+    pub fn name(&self, rank: usize) -> RankName {
+        self.names[rank].clone()
     }
 
     /// One round of the service thread. Fills `set` and returns how long to sleep on it; `None` once all is over.
@@ -132,7 +146,14 @@ impl Endpoint {
 
     /// Whether a transfer is unfinished, so that the service thread must take over from the caller.
     pub fn needs_service(&self) -> bool {
-        self.failure.is_none() && self.peers.iter().any(|peer| peer.has_backlog() || peer.is_due(READ_AHEAD_BYTES))
+        let is_unfinished = |peer: &Peer| peer.has_backlog() || peer.is_due(READ_AHEAD_BYTES);
+        self.failure.is_none() && (self.peers.iter().any(is_unfinished) || self.can_answer())
+    }
+
+    fn per_rank<T: Default>(&self, look: impl Fn(&Peer) -> T) -> Vec<T> {
+        let mut values: Vec<_> = self.peers.iter().map(look).collect();
+        values.insert(self.rank, T::default());
+        values
     }
 
     fn index_of(&self, rank: usize) -> usize {
@@ -150,6 +171,7 @@ impl Endpoint {
         }
         self.listen();
         let now = self.clock.now();
+        self.last_attended = now;
         if now < self.next_heartbeat() {
             return;
         }
@@ -168,13 +190,15 @@ impl Endpoint {
         self.poll_set.clear();
         self.peers.iter().for_each(|peer| peer.watch_control(&mut self.poll_set));
         self.poll_set.wait(Duration::ZERO);
-        let (mut reported, mut seen) = (None, Vec::new());
+        let (mut reported, mut seen) = (Vec::new(), Vec::new());
         let watched = self.peers.iter_mut().filter(|peer| peer.presence != Presence::Gone);
         for (peer, ready) in watched.zip(self.poll_set.ready()) {
             match peer.listen(ready, &mut self.pool) {
                 None => {}
+                // A rank that is ignored comes to think that the others are lost.
+                Some(Alarm::Reported { rank, .. }) if peer.set_aside && rank != peer.rank => {}
                 Some(Alarm::Reported { rank, cause }) if rank < self.names.len() => {
-                    reported.get_or_insert(Failure { rank, cause, witness: peer.rank });
+                    reported.push(Failure { rank, cause, witness: peer.rank });
                 }
                 Some(Alarm::Reported { .. }) => {
                     seen.push((peer.rank, Cause::LinkFailed("it named a rank that does not exist".into())));
@@ -183,29 +207,11 @@ impl Endpoint {
             }
         }
         // A report explains the closed connections of the ranks that left because of it.
-        if let Some(failure) = reported {
-            self.fail(failure);
+        for failure in reported {
+            self.suffer(failure);
         }
         for (rank, cause) in seen {
             self.lose(rank, cause);
-        }
-    }
-
-    fn lose(&mut self, rank: usize, cause: Cause) {
-        if self.leaving {
-            let index = self.index_of(rank);
-            self.peers[index].presence = Presence::Gone;
-        } else {
-            self.fail(Failure { rank, cause, witness: self.rank });
-        }
-    }
-
-    /// Every rank passes the news on before its caller hears it, so that it precedes that rank's own exit.
-    fn fail(&mut self, failure: Failure) {
-        if self.failure.is_none() {
-            let notice = Notice::Lost { rank: failure.rank, cause: failure.cause.clone() };
-            self.peers.iter_mut().for_each(|peer| peer.notify(&notice));
-            self.failure = Some(failure);
         }
     }
 }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::pool::Pool;
 use super::queues::{Inbox, Outbox};
+use super::session::Numbering;
 use crate::control::{Cause, Control, Notice};
-use crate::link::{Envelope, Link};
+use crate::link::{Envelope, Link, NoLink};
 use crate::os::PollSet;
 use crate::setup::Connection;
 
@@ -26,7 +27,7 @@ pub(super) enum Presence {
     Gone,
 }
 
-/// News that ends the group.
+/// News of a loss.
 pub(super) enum Alarm {
     /// About the peer itself.
     Seen(Cause),
@@ -37,14 +38,25 @@ pub(super) enum Alarm {
 pub(super) struct Peer {
     pub rank: usize,
     pub presence: Presence,
+    /// Why it is gone, in a group that masks its losses.
+    pub loss: Option<Cause>,
+    /// Whether the caller has masked it.
+    pub set_aside: bool,
+    pub numbering: Numbering,
+    pub bytes_sent: u64,
+    /// How long sessions have waited for it.
+    pub waited: Duration,
+    /// Whether a message of the caller has been posted in part, so that no other may begin.
+    pub mid_message: bool,
     pub inbox: Inbox,
     pub outbox: Outbox,
     /// Messages begun, and how many of them the peer has been told to expect.
     pub posted: u64,
     announced: u64,
+    wants_announcing: bool,
     /// Messages that the peer has told this rank to expect.
     expected: u64,
-    control: Control,
+    control: Option<Control>,
     link: Box<dyn Link>,
     link_fault: Option<String>,
     link_fault_is_old: bool,
@@ -53,17 +65,29 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub fn new(Connection { control, link, info }: Connection) -> Self {
+    pub fn new(Connection { control, link, info, .. }: Connection) -> Self {
+        Self { presence: Presence::Present, loss: None, control: Some(control), link, ..Self::absent(info.peer) }
+    }
+
+    /// A rank that was lost before this one joined.
+    pub fn absent(rank: usize) -> Self {
         Self {
-            rank: info.peer,
-            presence: Presence::Present,
+            rank,
+            presence: Presence::Gone,
+            loss: Some(Cause::Dead),
+            set_aside: false,
+            numbering: Numbering::default(),
+            bytes_sent: 0,
+            waited: Duration::ZERO,
+            mid_message: false,
             inbox: Inbox::default(),
             outbox: Outbox::default(),
             posted: 0,
             announced: 0,
+            wants_announcing: false,
             expected: 0,
-            control,
-            link,
+            control: None,
+            link: Box::new(NoLink),
             link_fault: None,
             link_fault_is_old: false,
             heard: true,
@@ -76,7 +100,37 @@ impl Peer {
         if !self.may_write() || !self.outbox.is_empty() {
             return None;
         }
-        self.use_link(|peer| peer.link.post(envelope, rest))
+        let count = self.use_link(|peer| peer.link.post(envelope, rest))?;
+        self.mid_message = count < rest.len();
+        Some(count)
+    }
+
+    /// Posts or queues a whole message that `fill` writes, in the link itself if it can and else in `staging`.
+    pub fn put(&mut self, envelope: Envelope, fill: &mut dyn FnMut(&mut [u8]), staging: &mut Vec<u8>, pool: &mut Pool) {
+        if self.may_write() && self.outbox.is_empty() && self.use_link(|peer| peer.link.post_in_place(envelope, fill)) {
+            return;
+        }
+        let length = envelope.length as usize;
+        if staging.len() < length {
+            staging.resize(length, 0);
+        }
+        fill(&mut staging[..length]);
+        let mut rest = &staging[..length];
+        while let Some(count) = self.post(envelope, rest) {
+            if count == rest.len() {
+                return;
+            }
+            rest = &rest[count..];
+        }
+        self.mid_message = false;
+        if self.may_write() {
+            self.use_link(|peer| peer.outbox.push(envelope, rest, pool));
+        }
+    }
+
+    /// Whether a message would leave without being queued.
+    pub fn has_room(&mut self) -> bool {
+        self.outbox.is_empty() && self.use_link(|peer| peer.link.has_room())
     }
 
     /// Moves queued output along, and says whether any moved.
@@ -135,48 +189,58 @@ impl Peer {
     pub fn watch(&mut self, wants_read: bool, wants_write: bool, limit: usize, set: &mut PollSet) -> bool {
         let read = (wants_read && self.may_read(limit)) || self.is_due(limit);
         let write = (wants_write && self.may_write()) || self.has_backlog();
-        if write {
+        if write || self.wants_announcing {
             self.announce();
         }
         self.watch_control(set);
-        (read || write) && self.link.watch(read, write, set)
+        self.has_unread_notice() || ((read || write) && self.link.watch(read, write, set))
     }
 
     pub fn watch_control(&self, set: &mut PollSet) {
-        if self.presence != Presence::Gone {
-            self.control.watch(set);
+        if let Some(control) = self.control.as_ref().filter(|_| self.presence != Presence::Gone) {
+            control.watch(set);
         }
     }
 
     /// Asks the peer to read what has been posted, whatever its caller is doing.
     pub fn announce(&mut self) {
-        if self.announced < self.posted && !self.control.has_unsent() {
+        self.wants_announcing = self.has_unsent_notice();
+        if self.announced < self.posted && !self.wants_announcing {
             self.announced = self.posted;
             self.notify(&Notice::Expect { messages: self.posted });
         }
     }
 
+    /// Whether the last read of the control connection brought more than has been acted on.
+    pub fn has_unread_notice(&self) -> bool {
+        self.presence != Presence::Gone && self.control.as_ref().is_some_and(Control::has_unread)
+    }
+
+    fn has_unsent_notice(&self) -> bool {
+        self.control.as_ref().is_some_and(Control::has_unsent)
+    }
+
     pub fn show_life(&mut self) {
         // A notice that is still on its way serves as well, and this bounds the queue to a peer that does not read.
-        if !self.control.has_unsent() {
+        if !self.has_unsent_notice() {
             self.notify(&Notice::Alive);
         }
     }
 
     pub fn notify(&mut self, notice: &Notice) {
-        if self.presence != Presence::Gone {
+        if let Some(control) = self.control.as_mut().filter(|_| self.presence != Presence::Gone) {
             // `listen` will find the same failure, after anything that the peer said before it.
-            let _ = self.control.send(notice);
+            let _ = control.send(notice);
         }
     }
 
     /// Acts on what the control connection has brought, if it is `ready` or holds notices from an earlier read.
     pub fn listen(&mut self, ready: bool, pool: &mut Pool) -> Option<Alarm> {
-        if !ready && !self.control.has_unread() {
+        if !ready && !self.has_unread_notice() {
             return None;
         }
         while self.presence != Presence::Gone {
-            match self.control.poll() {
+            match self.control.as_mut()?.poll() {
                 Ok(None) => break,
                 Ok(Some(Notice::Alive)) => {}
                 Ok(Some(Notice::Expect { messages })) => self.expected = messages,

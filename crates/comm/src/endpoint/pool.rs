@@ -5,7 +5,7 @@ use std::io;
 
 use crate::MAX_RANKS;
 
-const MAX_BUFFERS: usize = 2 * MAX_RANKS;
+const MAX_BUFFERS: usize = 8 * MAX_RANKS;
 const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Default)]

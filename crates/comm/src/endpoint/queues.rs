@@ -11,10 +11,16 @@ use crate::link::{Envelope, Link};
 /// What a queued message costs beyond its bytes, so that empty messages cannot pile up without limit either.
 const MESSAGE_OVERHEAD: usize = 64;
 
-const OUTBOX_BYTES: usize = 32 << 20;
+pub(super) const OUTBOX_BYTES: usize = 32 << 20;
 
 /// The channel of collectives, just above those of callers.
 pub(super) const COLLECTIVE_TAG: u32 = 1 << 16;
+
+/// The channel of sessions, whose messages are taken by label and not in the order of their arrival.
+pub(super) const SESSION_TAG: u32 = COLLECTIVE_TAG + 1;
+
+/// The channel of requests for rows of a table.
+pub(super) const REQUEST_TAG: u32 = COLLECTIVE_TAG + 2;
 
 pub(super) struct Message {
     pub envelope: Envelope,
@@ -30,6 +36,8 @@ impl Message {
 #[derive(Default)]
 pub(super) struct Inbox {
     by_tag: BTreeMap<u32, VecDeque<Message>>,
+    /// Keyed by label and then by arrival.
+    by_label: BTreeMap<(u64, u64), Message>,
     partial: Option<Message>,
     unread_bytes: usize,
     arrived: u64,
@@ -48,12 +56,12 @@ impl Inbox {
 
     pub fn add_piece(&mut self, envelope: Envelope, piece: &[u8], pool: &mut Pool) -> io::Result<()> {
         let length = envelope.length as usize;
-        if length > MAX_MESSAGE_BYTES || envelope.tag > COLLECTIVE_TAG {
+        if length > MAX_MESSAGE_BYTES || envelope.tag > REQUEST_TAG {
             return Err(violation("a message has an impossible length or tag"));
         }
         let mut message = match self.partial.take() {
             Some(message) => message,
-            None => Message { envelope, bytes: pool.take(length)? },
+            None => Message { envelope, bytes: pool.take(capacity_for(envelope.tag, length))? },
         };
         if message.envelope != envelope || message.bytes.len() + piece.len() > length {
             return Err(violation("a piece does not fit its message"));
@@ -64,7 +72,11 @@ impl Inbox {
         } else {
             self.arrived += 1;
             self.unread_bytes += message.cost();
-            self.by_tag.entry(envelope.tag).or_default().push_back(message);
+            if envelope.tag == SESSION_TAG {
+                self.by_label.insert((envelope.label, self.arrived), message);
+            } else {
+                self.by_tag.entry(envelope.tag).or_default().push_back(message);
+            }
         }
         Ok(())
     }
@@ -74,6 +86,29 @@ impl Inbox {
         self.unread_bytes -= message.cost();
         Some(message)
     }
+
+    pub fn holds(&self, tag: u32) -> bool {
+        self.by_tag.get(&tag).is_some_and(|queue| !queue.is_empty())
+    }
+
+    pub fn take_labelled(&mut self, label: u64) -> Option<Vec<u8>> {
+        let key = *self.by_label.range((label, 0)..=(label, u64::MAX)).next()?.0;
+        let message = self.by_label.remove(&key)?;
+        self.unread_bytes -= message.cost();
+        Some(message.bytes)
+    }
+
+    pub fn discard_labelled(&mut self, is_stale: impl Fn(u64) -> bool, pool: &mut Pool) {
+        for (_, message) in self.by_label.extract_if(.., |&(label, _), _| is_stale(label)) {
+            self.unread_bytes -= message.cost();
+            pool.give(message.bytes);
+        }
+    }
+}
+
+/// The messages of sessions vary in length, so their buffers come in few sizes that the pool can match.
+fn capacity_for(tag: u32, length: usize) -> usize {
+    if tag == SESSION_TAG { length.next_power_of_two() } else { length }
 }
 
 /// Holds the rest of each message: the first may have been posted in part before it was queued.
@@ -89,17 +124,22 @@ impl Outbox {
         self.queue.is_empty()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Queues a copy of `rest` if there is room for it.
     pub fn try_push(&mut self, envelope: Envelope, rest: &[u8], pool: &mut Pool) -> bool {
-        if self.bytes + rest.len() > OUTBOX_BYTES {
-            return false;
-        }
-        let Ok(mut bytes) = pool.take(rest.len()) else { return false };
+        self.bytes + rest.len() <= OUTBOX_BYTES && self.push(envelope, rest, pool).is_ok()
+    }
+
+    pub fn push(&mut self, envelope: Envelope, rest: &[u8], pool: &mut Pool) -> io::Result<()> {
+        let mut bytes = pool.take(capacity_for(envelope.tag, rest.len()))?;
         bytes.extend_from_slice(rest);
         let message = Message { envelope, bytes };
         self.bytes += message.cost();
         self.queue.push_back(message);
-        true
+        Ok(())
     }
 
     /// Posts one piece, and says whether the link took it.

@@ -5,13 +5,14 @@ use std::time::Duration;
 use super::Endpoint;
 use super::peer::{INBOX_BYTES, Presence};
 use super::queues::{COLLECTIVE_TAG, Message};
-use super::wait::{Interest, bit};
+use super::wait::Interest;
 use crate::control::{Cause, Notice};
 use crate::link::Envelope;
+use crate::ranks::bit;
 use crate::{Error, MAX_MESSAGE_BYTES, MAX_RANKS};
 
 /// From this size a sent message is worth waking the peer's service thread, to read it while the peer computes.
-const ANNOUNCE_BYTES: usize = 256 << 10;
+pub(super) const ANNOUNCE_BYTES: usize = 256 << 10;
 
 /// The longest that leaving waits for peers to take what was sent.
 const LINGER: Duration = Duration::from_secs(30);
@@ -38,13 +39,13 @@ impl Endpoint {
         let envelope = envelope(tag.into(), 0, bytes)?;
         let interest = Interest { read: bit(to), write: bit(to) };
         let mut wait = self.begin_wait(self.deadlines.timeout);
-        self.begin_message(index, bytes);
+        self.begin_message(index, bytes.len());
         let mut rest = bytes;
         loop {
             self.health()?;
             let peer = &mut self.peers[index];
             if peer.presence != Presence::Present {
-                return Err(Error::Left { peer: self.name(to) });
+                return Err(self.absence(to));
             }
             if bytes.len() >= ANNOUNCE_BYTES {
                 peer.announce();
@@ -53,7 +54,10 @@ impl Endpoint {
             match peer.post(envelope, rest) {
                 Some(count) if count == rest.len() => return Ok(()),
                 Some(count) => rest = &rest[count..],
-                None if peer.outbox.try_push(envelope, rest, &mut self.pool) => return Ok(()),
+                None if peer.outbox.try_push(envelope, rest, &mut self.pool) => {
+                    peer.mid_message = false;
+                    return Ok(());
+                }
                 None => progressed = self.advance_transfers(interest, INBOX_BYTES),
             }
             if !self.pause(&mut wait, progressed, interest) {
@@ -116,7 +120,7 @@ impl Endpoint {
         let mut wait = self.begin_wait(self.deadlines.timeout);
         let mut interest = Interest::NONE;
         for (position, member) in others() {
-            self.begin_message(self.index_of(member), part(position));
+            self.begin_message(self.index_of(member), part(position).len());
             interest.read |= bit(member);
         }
         interest.write = interest.read;
@@ -159,7 +163,7 @@ impl Endpoint {
 
     /// Says goodbye and waits until every peer has all that was sent to it. Closing a socket sooner could discard data.
     pub fn leave(&mut self) {
-        self.leaving = true;
+        (self.leaving, self.interrupt) = (true, None);
         for peer in &mut self.peers {
             peer.notify(&Notice::Goodbye { messages: peer.posted });
         }
@@ -182,10 +186,11 @@ impl Endpoint {
         Ok(self.index_of(rank))
     }
 
-    fn begin_message(&mut self, index: usize, bytes: &[u8]) {
+    pub(super) fn begin_message(&mut self, index: usize, length: usize) {
         self.peers[index].posted += 1;
         self.traffic.messages += 1;
-        self.traffic.bytes += bytes.len() as u64;
+        self.traffic.bytes += length as u64;
+        self.peers[index].bytes_sent += length as u64;
     }
 
     fn await_message(&mut self, from: usize, tag: u32) -> Result<Message, Error> {
@@ -213,7 +218,7 @@ impl Endpoint {
             let (presence, bytes) = (peer.presence, peer.inbox.unread_bytes());
             self.health()?;
             if presence == Presence::Gone {
-                return Err(Error::Left { peer: self.name(from) });
+                return Err(self.absence(from));
             }
             if bytes >= INBOX_BYTES {
                 return Err(Error::InboxFull { peer: self.name(from), bytes });

@@ -4,10 +4,12 @@ mod segment;
 mod shm;
 mod tcp;
 
-use std::{fmt, io};
+use std::str::FromStr;
+use std::{env, fmt, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Error;
 use crate::os::PollSet;
 pub(crate) use segment::{Segment, SegmentOffer};
 pub(crate) use shm::ShmLink;
@@ -21,6 +23,29 @@ pub enum Transport {
     Shm,
     /// TLS over TCP.
     Tcp,
+}
+
+impl Transport {
+    /// The transport that `PYROSOME_TRANSPORT` forces, if it forces one.
+    pub fn from_env() -> Result<Option<Self>, Error> {
+        const VARIABLE: &str = "PYROSOME_TRANSPORT";
+        let value = env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().into_owned();
+        if value.trim().is_empty() || value.trim().eq_ignore_ascii_case("auto") {
+            return Ok(None);
+        }
+        value.parse().map(Some).map_err(|_| Error::UnknownTransport { source_name: VARIABLE, value })
+    }
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        [Self::Shm, Self::Tcp]
+            .into_iter()
+            .find(|transport| transport.to_string().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| Error::UnknownTransport { source_name: "the settings", value: text.into() })
+    }
 }
 
 impl fmt::Display for Transport {
@@ -77,6 +102,16 @@ pub(crate) trait Link: Send {
     /// room. A message must be posted to its end before the next begins.
     fn post(&mut self, envelope: Envelope, rest: &[u8]) -> io::Result<Option<usize>>;
 
+    /// Posts a whole message that `fill` writes straight into the link, if the link can take it so at once.
+    fn post_in_place(&mut self, _envelope: Envelope, _fill: &mut dyn FnMut(&mut [u8])) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether a fair amount could be posted now.
+    fn has_room(&mut self) -> io::Result<bool> {
+        Ok(!self.has_unsent())
+    }
+
     /// Passes a bounded amount of what has arrived to `sink`, and says whether anything had.
     fn poll(&mut self, sink: Sink<'_>) -> io::Result<bool>;
 
@@ -96,6 +131,23 @@ pub(crate) trait Link: Send {
 
     /// Whether the peer sleeps on something that has now happened, and must be woken over the control connection.
     fn take_doorbell(&mut self) -> bool {
+        false
+    }
+}
+
+/// Stands in for the link to a rank that was lost before this one joined.
+pub(crate) struct NoLink;
+
+impl Link for NoLink {
+    fn post(&mut self, _: Envelope, _: &[u8]) -> io::Result<Option<usize>> {
+        Ok(None)
+    }
+
+    fn poll(&mut self, _: Sink<'_>) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    fn watch(&mut self, _: bool, _: bool, _: &mut PollSet) -> bool {
         false
     }
 }

@@ -1,14 +1,13 @@
 //! Creating, finding and removing the shared memory of one pair.
 
-use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::violation;
-use crate::key::{hex, random_bytes};
 use crate::os::{self, Mapping};
+use crate::shared::{Name, SharedId};
 
 const MIN_RING_BYTES: usize = 16 << 10;
 const MAX_RING_BYTES: usize = 1 << 20;
@@ -19,7 +18,7 @@ const GROUP_BUDGET_BYTES: usize = 128 << 20;
 /// All that a peer on the same host needs to map a segment.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct SegmentOffer {
-    id: [u8; 10],
+    id: SharedId,
     ring_bytes: usize,
 }
 
@@ -27,46 +26,30 @@ pub(crate) struct SegmentOffer {
 pub(crate) struct Segment {
     mapping: Mapping,
     ring_bytes: usize,
-    _name: Name,
-}
-
-struct Name(CString);
-
-impl Name {
-    fn new(id: [u8; 10]) -> io::Result<Self> {
-        // macOS allows 31 characters.
-        Ok(Self(CString::new(format!("/pyrosome-{}", hex(&id)))?))
-    }
-}
-
-impl Drop for Name {
-    fn drop(&mut self) {
-        os::unlink_shared(&self.0);
-    }
+    _name: Option<Name>,
 }
 
 impl Segment {
     pub(super) const HEADER_BYTES: usize = 4096;
 
     pub fn create(group_size: usize) -> io::Result<(Self, SegmentOffer)> {
-        let id = random_bytes().map_err(io::Error::other)?;
-        let name = Name::new(id)?;
-        let file = os::create_shared(&name.0)?;
-        let ring_bytes = shrink_to_fit(ring_bytes_for(group_size), |bytes| os::reserve(&file, bytes))?;
-        Ok((Self::map(&file, ring_bytes, name)?, SegmentOffer { id, ring_bytes }))
+        let (id, name, file) = Name::create()?;
+        // Half of a small /dev/shm is left to others, and the first pairs do not take the share of the last.
+        let budget = os::shared_capacity(&file).map_or(GROUP_BUDGET_BYTES, |bytes| GROUP_BUDGET_BYTES.min(bytes / 2));
+        let ring_bytes = shrink_to_fit(ring_bytes_for(group_size, budget), |bytes| os::reserve(&file, bytes))?;
+        Ok((Self::map(&file, ring_bytes, Some(name))?, SegmentOffer { id, ring_bytes }))
     }
 
     pub fn open(SegmentOffer { id, ring_bytes }: SegmentOffer) -> io::Result<Self> {
         if !ring_bytes.is_power_of_two() || !(MIN_RING_BYTES..=MAX_RING_BYTES).contains(&ring_bytes) {
             return Err(violation("the offered ring size is invalid"));
         }
-        let name = Name::new(id)?;
-        let file = os::open_shared(&name.0)?;
-        os::unlink_shared(&name.0);
-        Self::map(&file, ring_bytes, name)
+        let file = id.open()?;
+        drop(Name::from(id));
+        Self::map(&file, ring_bytes, None)
     }
 
-    fn map(file: &File, ring_bytes: usize, name: Name) -> io::Result<Self> {
+    fn map(file: &File, ring_bytes: usize, name: Option<Name>) -> io::Result<Self> {
         Ok(Self { mapping: Mapping::new(file, total_bytes(ring_bytes))?, ring_bytes, _name: name })
     }
 
@@ -84,9 +67,9 @@ fn total_bytes(ring_bytes: usize) -> usize {
     Segment::HEADER_BYTES + 2 * ring_bytes
 }
 
-fn ring_bytes_for(group_size: usize) -> usize {
+fn ring_bytes_for(group_size: usize, budget: usize) -> usize {
     let rings = (group_size * (group_size - 1)).max(1);
-    1 << (GROUP_BUDGET_BYTES / rings).clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2()
+    1 << (budget / rings).clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2()
 }
 
 /// The largest ring size, up to the wanted one, whose segment can be reserved.
@@ -107,7 +90,7 @@ mod tests {
     #[test]
     fn the_rings_of_any_group_fit_the_budget() {
         for size in 2..=MAX_RANKS {
-            assert!(size * (size - 1) * ring_bytes_for(size) <= GROUP_BUDGET_BYTES, "{size} ranks");
+            assert!(size * (size - 1) * ring_bytes_for(size, GROUP_BUDGET_BYTES) <= GROUP_BUDGET_BYTES, "{size} ranks");
         }
     }
 
@@ -142,7 +125,7 @@ mod tests {
     fn a_segment_is_private_and_fully_backed() {
         use std::os::unix::fs::MetadataExt;
         let (_creator, offer) = Segment::create(2).unwrap();
-        let metadata = std::fs::metadata(format!("/dev/shm/pyrosome-{}", hex(&offer.id))).unwrap();
+        let metadata = std::fs::metadata(format!("/dev/shm{}", offer.id.name().to_str().unwrap())).unwrap();
         assert_eq!(metadata.mode() & 0o777, 0o600);
         assert!(metadata.blocks() * 512 >= total_bytes(offer.ring_bytes) as u64);
     }

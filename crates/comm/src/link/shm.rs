@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::{io, ptr, slice};
+use std::{io, slice};
 
 use super::{Envelope, Link, Segment, Sink};
 use crate::error::violation;
@@ -82,6 +82,32 @@ impl ShmLink {
     fn room(&self) -> io::Result<usize> {
         Ok(self.segment.ring_bytes() - self.filled(self.written, self.peer_read)?)
     }
+
+    /// The room for writing, which is looked at afresh if there seems to be less than `wanted`.
+    fn room_for(&mut self, wanted: usize) -> io::Result<usize> {
+        if self.room()? < wanted {
+            self.peer_read = self.state(self.outgoing).read.0.load(SeqCst);
+        }
+        self.room()
+    }
+
+    /// Publishes a slot of `count` bytes that `fill` writes.
+    ///
+    /// # Safety
+    ///
+    /// The slot must fit both the room and the bytes before the ring's end.
+    unsafe fn write_slot(&mut self, envelope: Envelope, count: usize, fill: impl FnOnce(&mut [u8])) {
+        let slot = self.slot(self.outgoing, self.written).0;
+        // SAFETY: `LINE + count` bytes from the line-aligned `slot` lie inside the ring, and the reader is past them.
+        unsafe {
+            slot.cast::<SlotHeader>().write(SlotHeader { envelope: envelope.encode(), piece_bytes: count as u32 });
+            fill(slice::from_raw_parts_mut(slot.add(LINE), count));
+        }
+        self.written += slot_bytes(count) as u64;
+        let state = self.state(self.outgoing);
+        state.written.0.store(self.written, SeqCst);
+        self.doorbell |= take_flag(&state.reader_asleep);
+    }
 }
 
 fn slot_bytes(piece_bytes: usize) -> usize {
@@ -95,23 +121,28 @@ fn take_flag(flag: &Padded<AtomicU32>) -> bool {
 impl Link for ShmLink {
     fn post(&mut self, envelope: Envelope, rest: &[u8]) -> io::Result<Option<usize>> {
         let wanted = rest.len().min(MAX_PIECE_BYTES);
-        if self.room()? < slot_bytes(wanted) {
-            self.peer_read = self.state(self.outgoing).read.0.load(SeqCst);
-        }
-        let (slot, to_end) = self.slot(self.outgoing, self.written);
+        let to_end = self.slot(self.outgoing, self.written).1;
         // With one line left before the end, the piece is empty and only moves the position on.
-        let Some(fits) = self.room()?.min(to_end).checked_sub(LINE) else { return Ok(None) };
+        let Some(fits) = self.room_for(slot_bytes(wanted))?.min(to_end).checked_sub(LINE) else { return Ok(None) };
         let count = wanted.min(fits);
-        // SAFETY: `LINE + count` bytes from the line-aligned `slot` lie inside the ring, and the reader is past them.
-        unsafe {
-            slot.cast::<SlotHeader>().write(SlotHeader { envelope: envelope.encode(), piece_bytes: count as u32 });
-            ptr::copy_nonoverlapping(rest.as_ptr(), slot.add(LINE), count);
-        }
-        self.written += slot_bytes(count) as u64;
-        let state = self.state(self.outgoing);
-        state.written.0.store(self.written, SeqCst);
-        self.doorbell |= take_flag(&state.reader_asleep);
+        // SAFETY: `count` is at most `fits`.
+        unsafe { self.write_slot(envelope, count, |piece| piece.copy_from_slice(&rest[..count])) };
         Ok(Some(count))
+    }
+
+    fn post_in_place(&mut self, envelope: Envelope, fill: &mut dyn FnMut(&mut [u8])) -> io::Result<bool> {
+        let (count, to_end) = (envelope.length as usize, self.slot(self.outgoing, self.written).1);
+        let fits = slot_bytes(count) <= self.room_for(slot_bytes(count))?.min(to_end);
+        if fits {
+            // SAFETY: just checked.
+            unsafe { self.write_slot(envelope, count, fill) };
+        }
+        Ok(fits)
+    }
+
+    fn has_room(&mut self) -> io::Result<bool> {
+        let half = self.segment.ring_bytes() / 2;
+        Ok(self.room_for(half)? >= half)
     }
 
     fn poll(&mut self, sink: Sink<'_>) -> io::Result<bool> {
@@ -141,7 +172,8 @@ impl Link for ShmLink {
     fn watch(&mut self, read: bool, write: bool, _: &mut PollSet) -> bool {
         let (incoming, outgoing) = (self.state(self.incoming), self.state(self.outgoing));
         let readable = || incoming.written.0.load(SeqCst) != self.read;
-        let writable = || self.written.wrapping_sub(outgoing.read.0.load(SeqCst)) != self.segment.ring_bytes() as u64;
+        let writable =
+            || self.written.wrapping_sub(outgoing.read.0.load(SeqCst)) <= self.segment.ring_bytes() as u64 / 2;
         let ready = || (read && readable()) || (write && writable());
         if ready() {
             return true;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,7 +18,7 @@ use crate::os::PollSet;
 use crate::stream::TlsStream;
 use crate::{Error, GroupConfig, MAX_RANKS, interface, is_wrong_key, tls_server_name};
 
-const PROTOCOL_VERSION: u32 = 1;
+const PROTOCOL_VERSION: u32 = 2;
 
 /// Unfinished handshakes kept at once. Beyond this the oldest is dropped; if it was a rank's, that rank dials again.
 const MAX_HANDSHAKES: usize = 2 * MAX_RANKS;
@@ -43,6 +44,7 @@ struct Hello {
     version: u32,
     epoch: u64,
     size: usize,
+    masking: bool,
     from: usize,
     to: usize,
     purpose: Purpose,
@@ -50,17 +52,20 @@ struct Hello {
 
 impl Hello {
     fn new(config: &GroupConfig, to: usize, purpose: Purpose) -> Self {
-        Self { version: PROTOCOL_VERSION, epoch: config.epoch, size: config.size(), from: config.rank, to, purpose }
+        let GroupConfig { epoch, masking, rank: from, .. } = *config;
+        Self { version: PROTOCOL_VERSION, epoch, size: config.size(), masking, from, to, purpose }
     }
 
     /// How the sender's idea of the group differs from ours, given the ranks that it may be.
-    fn difference(&self, config: &GroupConfig, senders: std::ops::Range<usize>) -> Option<String> {
+    fn difference(&self, config: &GroupConfig, senders: Range<usize>) -> Option<String> {
         Some(if self.version != PROTOCOL_VERSION {
             format!("it speaks protocol {}, not {PROTOCOL_VERSION}", self.version)
         } else if self.epoch != config.epoch {
             format!("its epoch is {}, not {}", self.epoch, config.epoch)
         } else if self.size != config.size() {
             format!("it counts {} ranks, not {}", self.size, config.size())
+        } else if self.masking != config.masking {
+            format!("it has masking {}", if self.masking { "on" } else { "off" })
         } else if self.to != config.rank || !senders.contains(&self.from) {
             format!("it calls itself rank {} and this one rank {}", self.from, self.to)
         } else {
@@ -71,25 +76,43 @@ impl Hello {
 
 /// The connections to all peers, in rank order.
 pub(super) fn everyone(listeners: &[TcpListener], config: &GroupConfig, deadline: Instant) -> Result<Vec<Pair>, Error> {
-    let (client, server) = (config.key.tls_client()?, config.key.tls_server()?);
     let dial_failed = AtomicBool::new(false);
     thread::scope(|scope| {
         let dial_all = || {
-            let pair = |peer| {
-                let dial = |purpose| dial(config, &client, peer, purpose, deadline);
-                Ok(Pair { peer, control: dial(Purpose::Control)?, data: dial(Purpose::Data)? })
-            };
-            let pairs: Result<Vec<_>, Error> = (0..config.rank).map(pair).collect();
+            let pairs = dial_each(0..config.rank, config, deadline);
             dial_failed.store(pairs.is_err(), Ordering::Relaxed);
             pairs
         };
         let dialer = thread::Builder::new().spawn_scoped(scope, dial_all).map_err(Error::system("start a thread"))?;
-        let above = Reception::new(config, server).run(listeners, deadline, &dial_failed);
+        let above = accept_each(config.rank + 1..config.size(), listeners, config, deadline, &dial_failed);
         // A rank that cannot be dialled also holds up the ranks above, so its error comes first.
         let mut pairs = dialer.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         pairs.extend(above?);
         Ok(pairs)
     })
+}
+
+pub(super) fn dial_each(
+    peers: impl Iterator<Item = usize>,
+    config: &GroupConfig,
+    deadline: Instant,
+) -> Result<Vec<Pair>, Error> {
+    let client = config.key.tls_client()?;
+    let pair = |peer| {
+        let dial = |purpose| dial(config, &client, peer, purpose, deadline);
+        Ok(Pair { peer, control: dial(Purpose::Control)?, data: dial(Purpose::Data)? })
+    };
+    peers.map(pair).collect()
+}
+
+pub(super) fn accept_each(
+    peers: Range<usize>,
+    listeners: &[TcpListener],
+    config: &GroupConfig,
+    deadline: Instant,
+    give_up: &AtomicBool,
+) -> Result<Vec<Pair>, Error> {
+    Reception::new(config, peers, config.key.tls_server()?).run(listeners, deadline, give_up)
 }
 
 fn dial(
@@ -139,6 +162,7 @@ fn greet(
 /// Runs all incoming handshakes side by side, so that none can hold up another.
 struct Reception<'a> {
     config: &'a GroupConfig,
+    peers: Range<usize>,
     tls: Arc<ServerConfig>,
     handshakes: VecDeque<Control>,
     /// By rank and purpose.
@@ -147,9 +171,9 @@ struct Reception<'a> {
 }
 
 impl<'a> Reception<'a> {
-    fn new(config: &'a GroupConfig, tls: Arc<ServerConfig>) -> Self {
+    fn new(config: &'a GroupConfig, peers: Range<usize>, tls: Arc<ServerConfig>) -> Self {
         let admitted = (0..config.size()).map(|_| [None, None]).collect();
-        Self { config, tls, handshakes: VecDeque::new(), admitted, turned_away: None }
+        Self { config, peers, tls, handshakes: VecDeque::new(), admitted, turned_away: None }
     }
 
     fn run(mut self, listeners: &[TcpListener], deadline: Instant, give_up: &AtomicBool) -> Result<Vec<Pair>, Error> {
@@ -173,7 +197,7 @@ impl<'a> Reception<'a> {
     }
 
     fn first_missing(&self) -> Option<usize> {
-        (self.config.rank + 1..self.config.size()).find(|&peer| self.admitted[peer].iter().any(Option::is_none))
+        self.peers.clone().find(|&peer| self.admitted[peer].iter().any(Option::is_none))
     }
 
     fn accept(&mut self, listener: &TcpListener) -> Result<(), Error> {
@@ -201,7 +225,7 @@ impl<'a> Reception<'a> {
             Ok(Some(hello)) => {
                 // A rank of another group is answered too, so that it can say what differs.
                 let answered = control.send(&Hello::new(self.config, hello.from, hello.purpose));
-                match hello.difference(self.config, self.config.rank + 1..self.config.size()) {
+                match hello.difference(self.config, self.peers.clone()) {
                     None if answered.is_ok() => self.admitted[hello.from][hello.purpose as usize] = Some(control),
                     None => {}
                     difference => self.turned_away = difference,

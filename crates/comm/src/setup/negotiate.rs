@@ -1,10 +1,10 @@
 //! Choosing each pair's transport.
 //!
-//! The lower rank offers a segment. Each side then writes a random token through it and tells the other, over TLS,
+//! The rank that was dialled offers a segment. Each side then writes a random token through it and tells the other, over TLS,
 //! what it should find. Either side may decline at its turn, with a reason that both keep. Every step is taken for all
 //! peers before the next, so no rank waits for one that is waiting for it.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use super::meet::Pair;
 use crate::error::violation;
 use crate::key::random_bytes;
 use crate::link::{Envelope, Link, Segment, SegmentOffer, ShmLink, TcpLink};
-use crate::{Error, GroupConfig, LinkInfo, Transport};
+use crate::{Error, GroupConfig, LinkInfo, Transport, ranks, shared};
 
 type Token = [u8; 16];
 
@@ -28,9 +28,15 @@ struct Refusal {
     reason: String,
 }
 
-pub(super) fn links(pairs: Vec<Pair>, config: &GroupConfig, deadline: Instant) -> Result<Vec<Connection>, Error> {
+/// This rank dialled the first `dialled` of `pairs`.
+pub(super) fn links(
+    pairs: Vec<Pair>,
+    dialled: usize,
+    config: &GroupConfig,
+    deadline: Instant,
+) -> Result<Vec<Connection>, Error> {
     let mut talks: Vec<_> = pairs.into_iter().map(|pair| Talk { pair, config, deadline }).collect();
-    let (below, above) = talks.split_at_mut(config.rank);
+    let (below, above) = talks.split_at_mut(dialled);
 
     let offered = step(above, std::iter::repeat(()), |talk, ()| talk.offer())?;
     let opened = step(below, std::iter::repeat(()), |talk, ()| talk.open())?;
@@ -38,8 +44,14 @@ pub(super) fn links(pairs: Vec<Pair>, config: &GroupConfig, deadline: Instant) -
     let mut outcomes = step(below, opened, Talk::confirm)?;
     outcomes.extend(step(above, answered, Talk::conclude)?);
 
+    let sharing = talks.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+    let own_neighbours = ranks::set(sharing.map(|(talk, _)| talk.pair.peer));
+    step(&mut talks, std::iter::repeat(()), |talk, ()| talk.pair.control.send(&own_neighbours))?;
+    let neighbours = step(&mut talks, std::iter::repeat(()), |talk, ()| talk.pair.control.receive(talk.deadline))?;
+
     agree(&mut talks, &outcomes, config)?;
-    talks.into_iter().zip(outcomes).map(|(talk, outcome)| talk.finish(outcome)).collect()
+    let finish = |((talk, outcome), neighbours): ((Talk<'_>, _), _)| talk.finish(outcome, neighbours);
+    talks.into_iter().zip(outcomes).zip(neighbours).map(finish).collect()
 }
 
 fn step<'a, S, T>(
@@ -94,12 +106,7 @@ impl Talk<'_> {
     fn open(&mut self) -> io::Result<Step<ShmLink>> {
         self.respond(Ok(()), |talk, (), offer: SegmentOffer| {
             talk.willing()?;
-            let segment = Segment::open(offer).map_err(|error| match error.kind() {
-                ErrorKind::NotFound => {
-                    "the ranks are on different hosts, or in containers with separate /dev/shm".into()
-                }
-                _ => talk.reason(&error),
-            })?;
+            let segment = Segment::open(offer).map_err(|error| talk.reason(&error))?;
             talk.write_token(ShmLink::new(segment, false))
         })
     }
@@ -139,20 +146,17 @@ impl Talk<'_> {
     }
 
     fn willing(&self) -> Step<()> {
+        let host = |rank| self.config.hosts.get(rank);
         match self.config.transport {
             Some(Transport::Tcp) => Err(format!("rank {} is set to use tcp", self.config.rank)),
+            _ if host(self.config.rank) != host(self.pair.peer) => Err("the ranks are on different hosts".into()),
             None if !self.pair.control.is_local() => Err("the ranks are on different hosts".into()),
             Some(Transport::Shm) | None => Ok(()),
         }
     }
 
     fn reason(&self, error: &io::Error) -> String {
-        let rank = self.config.rank;
-        match error.kind() {
-            ErrorKind::StorageFull => format!("/dev/shm is full at rank {rank} (in Docker, raise --shm-size)"),
-            ErrorKind::PermissionDenied => format!("rank {rank} is denied shared memory (run the ranks as one user)"),
-            _ => format!("shared memory failed at rank {rank}: {error}"),
-        }
+        shared::explain(error, self.config.rank)
     }
 
     fn token_envelope(&self) -> Envelope {
@@ -178,7 +182,7 @@ impl Talk<'_> {
         }
     }
 
-    fn finish(self, outcome: Step<ShmLink>) -> Result<Connection, Error> {
+    fn finish(self, outcome: Step<ShmLink>, neighbours: u64) -> Result<Connection, Error> {
         let Pair { peer, control, data } = self.pair;
         let (link, transport, fallback_reason): (Box<dyn Link>, _, _) = match outcome {
             Ok(link) => (Box::new(link), Transport::Shm, None),
@@ -190,6 +194,6 @@ impl Talk<'_> {
                 (Box::new(TcpLink::new(stream)), Transport::Tcp, self.config.transport.is_none().then_some(reason))
             }
         };
-        Ok(Connection { control, link, info: LinkInfo { peer, transport, fallback_reason } })
+        Ok(Connection { control, link, info: LinkInfo { peer, transport, fallback_reason }, neighbours })
     }
 }
