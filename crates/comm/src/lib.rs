@@ -28,6 +28,7 @@
 //! # Ok::<_, Error>(())
 //! ```
 
+pub mod bench;
 pub mod engram;
 pub mod ep;
 

@@ -1,6 +1,9 @@
 //! Groups whose ranks are threads, on the loopback interface.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod moe;
+pub mod table;
+
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::thread;
 use std::time::Duration;
