@@ -95,3 +95,14 @@ build() {
     # Cargo finds its settings from the working folder.
     (cd "$root" && cargo build --release --locked --workspace $quiet >&2) && echo "$binary"
 }
+
+# Builds the Python package as users do, and sets $python to an interpreter that finds it, PyTorch and pytest.
+install_python_package() {
+    "$root/scripts/setup-peers" python
+    python=$PYROSOME_PEERS/env/bin/python
+    export PYTHONPATH=$root/target/python
+    rm -rf "$PYTHONPATH"
+    local install=("$python" -m pip install -q --root-user-action ignore --target "$PYTHONPATH")
+    "${install[@]}" pytest==9.2.0
+    "${install[@]}" --no-deps "$root"
+}

@@ -1,0 +1,130 @@
+"""Times a dispatch and combine on two ranks, beside gloo's all-to-all and memcpy. Exits 1 if a target is missed."""
+
+import argparse
+import ctypes
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.spawn import spawn
+
+from pyrosome.ep import Buffer
+
+RANKS, HIDDEN, EXPERTS, TOPK = 2, 7168, 256, 8
+TARGETS = {"shm": 5, "tcp": 2}
+# Tokens per rank, and the calls timed in one round.
+CALLS = {1: 200, 128: 20, 4096: 2}
+COPY_BYTES = 128 << 20
+
+
+def through_gloo(x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
+    """The least that an expert layer needs. As with Pyrosome, a token goes to a rank once."""
+    wanted = torch.zeros(RANKS, len(x), dtype=torch.bool).scatter_(0, topk_idx.t() // (EXPERTS // RANKS), True)
+    tokens = wanted.nonzero()[:, 1]
+    counts = wanted.sum(1)
+    their_counts = torch.empty_like(counts)
+    dist.all_to_all_single(their_counts, counts)
+    sent, received = counts.tolist(), their_counts.tolist()
+
+    routing = torch.cat([topk_idx.float(), topk_weights], 1).index_select(0, tokens)
+    routed = dist.all_to_all_single(routing.new_empty(sum(received), 2 * TOPK), routing, received, sent, async_op=True)
+    rows = x.index_select(0, tokens)
+    recv_x = x.new_empty(sum(received), HIDDEN)
+    dist.all_to_all_single(recv_x, rows, received, sent)
+    routed.wait()
+
+    dist.all_to_all_single(rows, recv_x, sent, received)
+    return torch.zeros_like(x).index_add_(0, tokens, rows)
+
+
+def through_pyrosome(buffer: Buffer, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
+    per_rank, per_host, per_expert, in_rank, _ = buffer.get_dispatch_layout(topk_idx, EXPERTS)
+    recv_x, _, _, _, handle, _ = buffer.dispatch(
+        x, None, per_rank, per_host, in_rank, per_expert, topk_idx, topk_weights
+    )
+    return buffer.combine(recv_x, handle)[0]
+
+
+def seconds_per_call(work: dict[str, Callable[[], object]], calls: int, rounds: int) -> dict[str, float]:
+    """The median over rounds of the slower rank's mean. Contenders take turns, so that noise meets them alike."""
+    means = torch.zeros(len(work), rounds, dtype=torch.float64)
+    for turn in range(rounds):
+        for index, call in enumerate(work.values()):
+            dist.barrier()
+            call()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            means[index, turn] = (time.perf_counter() - start) / calls
+    dist.all_reduce(means, dist.ReduceOp.MAX)
+    return {name: statistics.median(row) for name, row in zip(work, means.tolist(), strict=True)}
+
+
+def copy_bandwidth(rounds: int) -> float:
+    """Bytes per second of one rank's memcpy while the other copies too."""
+    source, target = torch.ones(2, COPY_BYTES, dtype=torch.uint8)
+    copy = partial(ctypes.memmove, target.data_ptr(), source.data_ptr(), COPY_BYTES)
+    return COPY_BYTES / seconds_per_call({"memcpy": copy}, 3, rounds)["memcpy"]
+
+
+def measure(rank: int, store: Path, rounds: int) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=RANKS)
+    buffers = {}
+    for transport in TARGETS:
+        os.environ["PYROSOME_TRANSPORT"] = transport
+        buffers[transport] = Buffer(dist.group.WORLD)
+    bandwidth = copy_bandwidth(rounds)
+    lines = [
+        f"memcpy: {bandwidth / 1e9:.1f} GB/s per rank\n",
+        "| Tokens | Through | Time, ms | Speed ÷ gloo's | Target | Share of memcpy |",
+        "|---|---|---|---|---|---|",
+    ]
+    missed = False
+    for tokens, calls in CALLS.items():
+        x = torch.randn(tokens, HIDDEN).bfloat16()
+        topk_weights, topk_idx = torch.rand(tokens, EXPERTS).topk(TOPK)
+        work: dict[str, Callable[[], object]] = {"gloo": partial(through_gloo, x, topk_idx, topk_weights)}
+        expected = work["gloo"]()
+        for transport, buffer in buffers.items():
+            work[transport] = partial(through_pyrosome, buffer, x, topk_idx, topk_weights)
+            torch.testing.assert_close(work[transport](), expected, rtol=0, atol=0)
+        rows = int(buffers["shm"].get_dispatch_layout(topk_idx, EXPERTS)[0].sum())
+        moved = 2 * rows * HIDDEN * x.element_size()
+        times = seconds_per_call(work, calls, rounds)
+        for name, seconds in times.items():
+            ratio = times["gloo"] / seconds
+            missed |= ratio < TARGETS.get(name, 0)
+            lines.append(
+                f"| {tokens} | {name} | {seconds * 1e3:.3f} | {ratio:.1f} | {TARGETS.get(name, '')} "
+                f"| {moved / seconds / bandwidth:.1%} |"
+            )
+    dist.destroy_process_group()
+    if rank == 0:
+        print("\n".join(lines), flush=True)
+        if missed:
+            store.with_name("missed").touch()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9, choices=range(1, 100), metavar="N")
+    rounds = parser.parse_args().rounds
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        spawn(measure, (Path(folder, "store"), rounds), RANKS)
+        if Path(folder, "missed").exists():
+            sys.exit("a target was missed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from pyrosome.ep import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]

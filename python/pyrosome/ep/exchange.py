@@ -1,0 +1,190 @@
+"""What the buffers need of a way between ranks. `native` serves CPU tensors, and `collective` all others."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import Error
+
+
+class Link(NamedTuple):
+    """How this rank reaches `peer`, and why not in a faster way."""
+
+    peer: int
+    transport: str
+    fallback_reason: str | None
+
+
+class Rows(NamedTuple):
+    """Contiguous [rows, hidden] data, with [rows, packs] 4-byte scales if it is quantized."""
+
+    data: Tensor
+    scales: Tensor | None = None
+
+
+class Routing(NamedTuple):
+    """Where tokens go. With an `alignment` they arrive as one row per expert chosen, grouped by expert."""
+
+    experts: int
+    topk_idx: Tensor
+    weights: Tensor | None = None
+    alignment: int | None = None
+
+
+class Slots(NamedTuple):
+    """The outputs of a low-latency dispatch. `scales` is [local experts, packs, slots]."""
+
+    data: Tensor
+    scales: Tensor | None
+    counts: Tensor
+    src_info: Tensor
+    layout_range: Tensor
+
+
+class Route(Protocol):
+    """What one dispatch sent and delivered."""
+
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def sent_tokens(self) -> int: ...
+    @property
+    def received_tokens(self) -> int: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def tokens_per_source(self) -> list[int]: ...
+    @property
+    def expert_counts(self) -> list[int]: ...
+
+
+class Tables(Protocol):
+    """One table of bytes per layer, each sharded over the ranks."""
+
+    shards: list[Tensor]
+    total_rows: list[int]
+
+    def fetch(self, indices: Tensor) -> list[Callable[[], Tensor]]:
+        """Starts fetching [layers, count] rows. Each hook may be called once."""
+
+    def refuse(self, reason: str) -> None:
+        """Takes the place of a fetch whose arguments were bad."""
+
+
+R = TypeVar("R", bound=Route)
+
+
+class Exchange(ABC, Generic[R]):
+    """Arguments are contiguous, on `device`, and checked but for the range of ids. Outputs have `min_rows` or more."""
+
+    device: torch.device
+    rank: int
+    size: int
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, sparse: bool = False) -> Tensor:
+        """An output. Little of a `sparse` one will be written."""
+
+    @abstractmethod
+    def count(self, topk_idx: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Tokens per rank, tokens per expert, and whether each token goes to each rank. Local."""
+
+    @abstractmethod
+    def dispatch(self, rows: Rows, routing: Routing, min_rows: int = 0, zero_padding: bool = False) -> tuple[Rows, R]:
+        """Sends each token once to every rank that holds one of its experts."""
+
+    @abstractmethod
+    def replay(self, rows: Rows, route: R, min_rows: int, zero_padding: bool = False) -> Rows:
+        """Sends other rows the same way."""
+
+    @abstractmethod
+    def local_experts(self, route: R, rows: int) -> Tensor:
+        """[rows, top_k] local ids, or -1."""
+
+    @abstractmethod
+    def weights(self, route: R, rows: int, expanded: bool) -> Tensor:
+        """[rows] if expanded, else [rows, top_k]; 0 where there is no local expert."""
+
+    @abstractmethod
+    def sources(self, route: R) -> tuple[Tensor, Tensor]:
+        """Of each received token: its index at its source, and the expanded row of each slot or -1."""
+
+    @abstractmethod
+    def combine(self, x: Tensor, route: R, biases: Sequence[Tensor] = (), single_reduction: bool = False) -> Tensor:
+        """Sums each token's rows at its source."""
+
+    @abstractmethod
+    def return_weights(self, weights: Tensor, route: R) -> Tensor:
+        """Sums weights back to [tokens, top_k]."""
+
+    @abstractmethod
+    def quantize(self, x: Tensor, round_scale: bool, use_ue8m0: bool) -> Rows:
+        """Casts to FP8. Local."""
+
+    @abstractmethod
+    def send_to_slots(self, rows: Rows, routing: Routing, out: Slots, deferred: bool) -> Callable[[], R]:
+        """Starts a low-latency dispatch, which the hook ends. If `deferred`, the inputs are free on return."""
+
+    @abstractmethod
+    def send_from_slots(self, x: Tensor, route: R, weights: Tensor, out: Tensor, deferred: bool) -> Callable[[], None]:
+        """Starts a weighted combine, in which a weight of 0 skips its row."""
+
+    @abstractmethod
+    def tables(self, rows: Sequence[int], row_bytes: int) -> Tables:
+        """New tables of zeros. Collective."""
+
+    @abstractmethod
+    def barrier(self) -> None:
+        """Waits for all ranks. Like a dispatch, it may be refused."""
+
+    @abstractmethod
+    def refuse(self, reason: str) -> None:
+        """Takes the place of a call whose arguments were bad."""
+
+    @abstractmethod
+    def waited_nanoseconds(self) -> list[int]:
+        """The time spent waiting for each rank so far."""
+
+
+class Checked:
+    """Surrounds the checks before a collective call. If one fails, the other ranks are told and do not wait."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, call: Exchange[Any] | Tables) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            with suppress(Error):
+                self._call.refuse(str(error))
+
+
+def experts_of(rank: int, num_ranks: int, num_experts: int) -> range:
+    """The experts that a rank holds. Where they do not divide evenly, the first ranks hold one more."""
+    share, extra = divmod(num_experts, num_ranks)
+    start = rank * share + min(rank, extra)
+    return range(start, start + share + (rank < extra))
+
+
+def align(count: int, alignment: int) -> int:
+    return count + -count % alignment
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """FP8 as bytes, which DLPack and PyTorch's indexing take in every version and on every device."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+
+
+def dense_strides(tensor: Tensor) -> Tensor:
+    """A contiguous tensor with the usual strides even in dimensions of size 1, as a view of another type needs."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(tensor.shape)

@@ -1,0 +1,192 @@
+"""The low-latency half of `Buffer`: fixed slots per expert, a weighted combine and receive hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from . import checks
+from .base import SIZE_UNIT
+from .delivery import path_of
+from .events import EventOverlap, finished
+from .exchange import Checked, Exchange, Route, Routing, Rows, Slots, experts_of
+from .hooks import Hook
+from .masks import Masks
+
+T = TypeVar("T")
+
+
+class SlotsHandle(tuple[Tensor, Tensor, int, int, int]):
+    """(src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts)"""
+
+    path: object
+    topk_idx: Tensor
+    route: Route | None = None
+
+    def shape(self) -> tuple[int, ...]:
+        return *self[0].shape, self[3]
+
+
+class LowLatency(Masks):
+    _combine_buffer: Tensor | None = None
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        return SIZE_UNIT
+
+    def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
+        """The two modes share no memory, so there is nothing to clean."""
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Any, Tensor, SlotsHandle, EventOverlap, Any]:
+        """Gives (recv_x, recv_count, handle, event, hook).
+
+        recv_x is [local experts, ranks × cap, hidden], or with FP8 a pair of that and its scales. Only each expert's
+        first recv_count rows are valid, and with `return_recv_hook` only after hook().
+        """
+        exchange = self._exchange_for(x)
+        device = exchange.device
+        with Checked(exchange):
+            x = checks.matrix("x", x, None, checks.SUMMED if use_fp8 else (), device)
+            tokens, hidden = x.shape
+            ids = checks.topk_idx(topk_idx, tokens, device).clone()
+            cap = checks.count("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 1)
+            checks.within_cap(tokens, "num_max_dispatch_tokens_per_rank", cap)
+            experts = checks.experts(num_experts)
+            local = len(experts_of(self.rank_idx, self.num_ranks, experts))
+            counted = checks.statistics(
+                "cumulative_local_expert_recv_stats", cumulative_local_expert_recv_stats, local, device
+            )
+            waits = self._wait_statistics("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, device)
+            if use_fp8 and use_ue8m0 and not round_scale:
+                raise InputError("use_ue8m0 stores only a scale's exponent; pass round_scale=True with it")
+            rows = exchange.quantize(x, bool(round_scale), bool(use_ue8m0)) if use_fp8 else Rows(x)
+            out = _empty_slots(exchange, rows, local, cap)
+        receive = exchange.send_to_slots(rows, Routing(experts, ids), out, return_recv_hook)
+        handle = SlotsHandle((out.src_info, out.layout_range, cap, hidden, experts))
+        handle.path, handle.topk_idx = path_of(exchange), ids
+
+        def finish() -> None:
+            handle.route = _timed(exchange, receive, waits)
+            if counted is not None:
+                counted.add_(out.counts)
+
+        recv_x = out.data if out.scales is None else (out.data, out.scales.mT)
+        return recv_x, out.counts, handle, *_end(finish, async_finish, return_recv_hook)
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: SlotsHandle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+    ) -> tuple[Tensor, EventOverlap, Any]:
+        """Gives (combined_x, event, hook): each token's rows, weighted and summed. LogFMT is never used."""
+        exchange = self._exchange_for(topk_idx)
+        device = exchange.device
+        with Checked(exchange):
+            route = _checked_handle(handle, exchange).route
+            if route is None:
+                raise InputError("the dispatch of this handle has not been received; call its hook first")
+            if zero_copy and self._combine_buffer is None:
+                raise InputError("zero_copy sends the tensor from get_next_low_latency_combine_buffer; fill that first")
+            x = checks.tensor("x", self._combine_buffer if zero_copy else x, handle.shape(), checks.SUMMED, device)
+            weights = _weights(topk_idx, topk_weights, handle.topk_idx)
+            waits = self._wait_statistics("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, device)
+            shape = (route.sent_tokens, x.shape[2])
+            out = exchange.empty(shape, x.dtype) if out is None else out
+            target = checks.target("out", out, shape, (x.dtype,), device)
+            packed = target if target.is_contiguous() else exchange.empty(shape, x.dtype)
+        receive = exchange.send_from_slots(x, route, weights, packed, return_recv_hook)
+
+        def finish() -> None:
+            _timed(exchange, receive, waits)
+            if packed is not target:
+                target.copy_(packed)
+
+        return out, *_end(finish, async_finish, return_recv_hook)
+
+    def get_next_low_latency_combine_buffer(self, handle: SlotsHandle) -> Tensor:
+        """The BF16 tensor that the next combine with `zero_copy` sends. Any other x is sent just as directly."""
+        exchange = self._exchange_for(None)
+        shape, kept = _checked_handle(handle, exchange).shape(), self._combine_buffer
+        if kept is None or kept.shape != shape or kept.device != exchange.device:
+            kept = self._combine_buffer = exchange.empty(shape, torch.bfloat16, sparse=True)
+        return kept
+
+    def _wait_statistics(self, name: str, value: object, device: torch.device) -> Tensor | None:
+        return None if value is None else checks.target(name, value, (self.num_ranks,), (torch.int64,), device)
+
+    def destroy(self) -> None:
+        self._combine_buffer = None
+        super().destroy()
+
+
+def _empty_slots(exchange: Exchange[Any], rows: Rows, experts: int, cap: int) -> Slots:
+    data, scales = rows
+    slots = cap * exchange.size
+    checks.count("local experts × ranks × num_max_dispatch_tokens_per_rank", experts * slots)
+    return Slots(
+        exchange.empty((experts, slots, data.shape[1]), data.dtype, sparse=True),
+        None if scales is None else exchange.empty((experts, scales.shape[1], slots), scales.dtype, sparse=True),
+        exchange.empty((experts,), torch.int32),
+        exchange.empty((experts, slots), torch.int32),
+        exchange.empty((experts, exchange.size), torch.int64),
+    )
+
+
+def _checked_handle(handle: object, exchange: Exchange[Any]) -> SlotsHandle:
+    if not isinstance(handle, SlotsHandle) or handle.path != path_of(exchange):
+        raise InputError("handle must be the very tuple that low_latency_dispatch returned on this device")
+    return handle
+
+
+def _weights(topk_idx: object, topk_weights: object, dispatched: Tensor) -> Tensor:
+    """The weights, with 0 for each slot that has become -1 since the dispatch."""
+    ids = checks.tensor("topk_idx", topk_idx, dispatched.shape, checks.INDEX, dispatched.device).long()
+    weights = checks.tensor("topk_weights", topk_weights, ids.shape, checks.FLOAT, ids.device)
+    if torch.equal(ids, dispatched):
+        return weights
+    dropped = ids == -1
+    if not (dropped | (ids == dispatched)).all():
+        raise InputError("topk_idx differs from the dispatched one; only changing slots to -1 is possible")
+    return weights.masked_fill(dropped, 0)
+
+
+def _timed(exchange: Exchange[Any], receive: Callable[[], T], waits: Tensor | None) -> T:
+    if waits is None:
+        return receive()
+    before = waits.new_tensor(exchange.waited_nanoseconds())
+    result = receive()
+    waits += waits.new_tensor(exchange.waited_nanoseconds()) - before
+    return result
+
+
+def _end(finish: Callable[[], None], async_finish: bool, deferred: bool) -> tuple[EventOverlap, Hook[None] | None]:
+    if not deferred:
+        finish()
+    return finished(async_finish), Hook(finish) if deferred else None
