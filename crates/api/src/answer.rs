@@ -52,9 +52,12 @@ impl Answer {
         let end_tokens = if ignore_eos { Vec::new() } else { vocabulary.end_tokens.clone() };
         Ok(Self {
             prompt_tokens: prompt.len(),
-            generation: session
-                .generate(Request::new(prompt, max_tokens.unwrap_or(usize::MAX), end_tokens, sampling))
-                .await?,
+            generation: session.generate(Request::new(
+                prompt,
+                max_tokens.unwrap_or(usize::MAX),
+                end_tokens,
+                sampling,
+            ))?,
             text: TextStream::new(stop),
             vocabulary,
             completion_tokens: 0,

@@ -46,6 +46,10 @@ impl From<Error> for ApiError {
             Error::Request(Failure::Empty) | Error::Prompt(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
             Error::Files { .. } | Error::Request(_) => (StatusCode::UNPROCESSABLE_ENTITY, "model_unusable"),
             Error::Placement { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "cannot_place"),
+            Error::UnknownNode(_) => (StatusCode::NOT_FOUND, "node_not_found"),
+            Error::State { .. } => (StatusCode::INTERNAL_SERVER_ERROR, "state_not_saved"),
+            Error::InUse(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
+            Error::Stopping(_) | Error::Unreachable { .. } => (StatusCode::SERVICE_UNAVAILABLE, "node_unavailable"),
             Error::Conflict(_) => (StatusCode::CONFLICT, "already_loaded"),
             _ => (StatusCode::SERVICE_UNAVAILABLE, "instance_failed"),
         };

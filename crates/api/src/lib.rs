@@ -7,9 +7,11 @@ mod error;
 mod guard;
 mod manage;
 mod openai;
+mod preview;
 
 pub use guard::Access;
-pub use manage::{BenchRequest, BenchResult, LoadRequest, OWNER_HEADER};
+pub use manage::{BenchRequest, BenchResult, LoadRequest, OWNER_HEADER, PlanRequest};
+pub use preview::{Preview, PreviewNode, PreviewPlan};
 
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
@@ -32,6 +34,8 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access) {
         .route("/v1/models", get(openai::models))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/cluster", get(manage::status))
+        .route("/v1/cluster/logs", get(manage::logs))
+        .route("/v1/cluster/plan", post(manage::plan))
         .route("/v1/cluster/load", post(manage::load))
         .route("/v1/cluster/unload", post(manage::unload))
         .route("/v1/cluster/bench", post(manage::bench))

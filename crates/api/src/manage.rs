@@ -1,11 +1,13 @@
-//! The routes behind `status`, `load`, `unload` and `bench`.
+//! The routes behind `status`, `logs`, `plan`, `load`, `unload` and `bench`.
 
 use crate::body::Body;
 use crate::guard::is_secret;
-use crate::{ApiError, App};
+use crate::{ApiError, App, Preview};
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode};
+use pyrosome_checkpoint::Model;
 use pyrosome_cluster::{InstanceStatus, Options, Session, Status};
 use pyrosome_engine::{Request, Sampling};
 use pyrosome_store::ModelName;
@@ -23,8 +25,27 @@ pub struct LoadRequest {
     pub model: String,
     #[serde(default)]
     pub aliases: Vec<String>,
+    /// The instance gives way when it is idle and its memory is needed.
+    #[serde(default)]
+    pub unpinned: bool,
     #[serde(flatten)]
     pub options: Options,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PlanRequest {
+    pub model: String,
+    /// Stands in for a model that no node has.
+    #[serde(default)]
+    pub description: Option<Model>,
+    #[serde(flatten)]
+    pub options: Options,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct LogQuery {
+    node: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -51,27 +72,52 @@ pub(crate) async fn status(State(app): State<App>) -> Json<Status> {
     Json(app.node.status().await)
 }
 
+pub(crate) async fn logs(
+    State(app): State<App>,
+    query: Result<Query<LogQuery>, QueryRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let node = query.map_err(ApiError::invalid)?.0.node;
+    Ok(Json(json!({"lines": app.node.log(node.as_deref()).await?})))
+}
+
+fn model_name(app: &App, headers: &HeaderMap, text: &str) -> Result<ModelName, ApiError> {
+    let proof = headers.get(OWNER_HEADER).zip(app.access.owner_proof.as_ref());
+    if !text.starts_with('/') {
+        ModelName::parse(text).map_err(ApiError::invalid)
+    } else if proof.is_some_and(|(offered, secret)| is_secret(offered.as_bytes(), secret)) {
+        ModelName::from_command_line(text).map_err(ApiError::invalid)
+    } else {
+        let message = "a path can be used only from a command line that has this node's cluster key; \
+                       set PYROSOME_HOME or PYROSOME_CLUSTER_KEY as for the node, or put the model in a --models-dir";
+        Err(ApiError::new(StatusCode::FORBIDDEN, "path_refused", message))
+    }
+}
+
+pub(crate) async fn plan(
+    State(app): State<App>,
+    headers: HeaderMap,
+    Body(request): Body<PlanRequest>,
+) -> Result<Json<Preview>, ApiError> {
+    let model = model_name(&app, &headers, &request.model)?;
+    Ok(Json(app.node.plan(&model, request.description, &request.options).await?.into()))
+}
+
 pub(crate) async fn load(
     State(app): State<App>,
     headers: HeaderMap,
     Body(request): Body<LoadRequest>,
 ) -> Result<Json<InstanceStatus>, ApiError> {
-    let proof = headers.get(OWNER_HEADER).zip(app.access.owner_proof.as_ref());
-    let model = if !request.model.starts_with('/') {
-        ModelName::parse(&request.model)
-    } else if proof.is_some_and(|(offered, secret)| is_secret(offered.as_bytes(), secret)) {
-        ModelName::from_command_line(&request.model)
-    } else {
-        let message = "a path can be loaded only from a command line that has this node's cluster key; \
-                       set PYROSOME_HOME or PYROSOME_CLUSTER_KEY as for the node, or put the model in a --models-dir";
-        return Err(ApiError::new(StatusCode::FORBIDDEN, "path_refused", message));
-    };
+    let model = model_name(&app, &headers, &request.model)?;
     let aliases: Vec<String> = request.aliases.iter().map(|alias| alias.trim().to_owned()).collect();
     if aliases.iter().any(|alias| alias.is_empty() || alias.len() > MAX_ALIAS_BYTES || alias.contains(char::is_control))
     {
         return Err(ApiError::invalid(format!("an alias must be one line of 1 to {MAX_ALIAS_BYTES} bytes")));
     }
-    Ok(Json(app.node.load(model.map_err(ApiError::invalid)?, request.options, aliases).await?))
+    Ok(Json(match request.unpinned {
+        true if !aliases.is_empty() => return Err(ApiError::invalid("only a pinned instance can have an alias")),
+        true => app.node.load_unpinned(model, request.options).await?,
+        false => app.node.load(model, request.options, aliases).await?,
+    }))
 }
 
 pub(crate) async fn unload(
@@ -108,7 +154,7 @@ async fn time(session: &Session, prompt_tokens: usize, tokens: usize) -> Result<
     let mut sampling = Sampling::default();
     sampling.temperature = 0.0;
     let start = Instant::now();
-    let mut generation = session.generate(Request::new(prompt, tokens, Vec::new(), sampling)).await?;
+    let mut generation = session.generate(Request::new(prompt, tokens, Vec::new(), sampling))?;
     let mut token = generation.next().await?;
     let first = start.elapsed();
     while token.finish.is_none() {

@@ -1,54 +1,67 @@
-//! What nodes ask of each other. Each call has a connection of its own, and hanging up cancels it.
+//! What nodes ask of each other. Each call has a stream of its own, and hanging up cancels it.
+//!
+//! A call to a node that is no neighbour is passed on by those in between.
 
-use crate::files::Holding;
-use crate::instance::Spec;
-use crate::membership::Report;
-use crate::placement::Plan;
-use crate::wire::Channel;
-use crate::{Error, Node, lock};
+use crate::files::{Holding, Look};
+use crate::host::Lodging;
+use crate::ledger::Version;
+use crate::measure::Probe;
+use crate::mesh::{Gossip, Path, PathStream};
+use crate::wire::{Channel, read_opening, write_frame};
+use crate::{Error, Node};
+use futures_util::future::{BoxFuture, join_all};
 use pyrosome_engine::Request;
 use pyrosome_engine::runner::HEARTBEAT;
 use pyrosome_store::ModelName;
 use pyrosome_vocab::Span;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use std::time::Duration;
 
-const MAX_CONNECTIONS: usize = 768;
+/// Ends a loop among nodes whose views differ for a moment.
+const MAX_HOPS: u8 = 64;
+/// A node that takes longer to trade is left to gossip.
+const TRADE_DEADLINE: Duration = Duration::from_millis(500);
 
+/// The first message of a stream.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Call {
-    /// Gives `Report`.
-    Hello(Box<Report>),
-    /// Gives `Vec<String>`.
-    ListModels,
-    /// Gives `Holding`.
-    Inspect { model: ModelName, download: bool },
-    /// Makes the callee the owner of an instance, unless it has one of that model. Gives its id.
-    Start(Box<(Spec, Plan)>),
-    /// Turns the connection into a relay to a new runner, which lives as long as it does.
-    Host { model: ModelName, download: bool, reserve_bytes: u64 },
-    /// To an instance's owner.
-    Instance(String, InstanceCall),
+struct Envelope {
+    to: String,
+    hops_left: u8,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum InstanceCall {
-    /// Adds the aliases and waits until the instance is ready. Gives `InstanceStatus`.
-    AwaitReady { aliases: Vec<String> },
+pub(crate) enum Call {
+    /// With the versions that the caller has. Gives `Gossip`.
+    Trade(Box<Gossip>, BTreeMap<String, Version>),
+    /// Gives `Vec<String>`.
+    ListModels,
+    /// Gives `Vec<String>`.
+    Log,
+    /// Gives `Holding`.
+    Inspect(ModelName, Look),
+    /// Gives the port of the callee's rank, or `None` if it is being measured already.
+    Probe(Probe),
+    /// Turns the stream into a relay to a new runner, which lives as long as it does.
+    Host(Lodging),
+    /// To the steward of the run with this epoch.
+    Run(u64, RunCall),
+    /// To the steward of the instance with this key. Gives `()` once it is removed.
+    Evict(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum RunCall {
     /// Gives `Vocabulary`.
     Vocabulary,
     /// Gives `Vec<u32>`.
     Encode(Vec<Span>),
     /// Gives one `Token` after another.
     Generate(Request),
-    /// Gives `()` once the runners are gone.
-    Unload,
 }
 
 /// `None` says that the callee is still working.
@@ -87,27 +100,40 @@ pub(crate) async fn reply<T: Serialize>(
     channel.writer.send(&Some(result)).await
 }
 
+async fn open(path: &Path, envelope: &Envelope) -> io::Result<PathStream> {
+    let mut stream = path.open().await?;
+    write_frame(&mut stream, envelope).await?;
+    Ok(stream)
+}
+
 impl Node {
     pub(crate) fn unreachable(&self, node: &str, cause: impl ToString) -> Error {
-        let name = lock(&self.0.membership).members.get(node).map(|member| member.report.node.name.clone());
-        Error::Unreachable { node: name.unwrap_or_else(|| node.to_owned()), cause: cause.to_string() }
+        Error::Unreachable { node: self.peek(|state| state.members.name(node)), cause: cause.to_string() }
+    }
+
+    fn path_towards(&self, node: &str) -> io::Result<Arc<Path>> {
+        let path = self.peek(|state| state.paths_by_merit(state.members.first_hop(node)?).first().copied().cloned());
+        path.ok_or_else(|| io::Error::other("it is down"))
+    }
+
+    pub(crate) async fn call_over(&self, path: &Path, node: &str, call: &Call) -> io::Result<Channel> {
+        let mut channel = Channel::new(open(path, &Envelope { to: node.to_owned(), hops_left: MAX_HOPS }).await?);
+        channel.writer.send(call).await?;
+        Ok(channel)
     }
 
     /// Sends a call to the node with this id, which may be this one.
     pub(crate) async fn call(&self, node: &str, call: &Call) -> Result<Channel, Error> {
         let open = async {
-            let mut channel = if node == self.0.id {
-                let (near, far) = Channel::pair();
-                tokio::spawn(self.clone().answer(far, self.0.listen));
-                near
-            } else {
-                let address = self.address_of(node).ok_or_else(|| io::Error::other("it is not a member"))?;
-                self.0.network.dial(address).await?.channel
-            };
-            channel.writer.send(call).await?;
-            Ok(channel)
+            if node != self.id() {
+                return self.call_over(&*self.path_towards(node)?, node, call).await;
+            }
+            let (mut near, far) = Channel::pair();
+            tokio::spawn(self.clone().answer(far));
+            near.writer.send(call).await?;
+            Ok(near)
         };
-        open.await.map_err(|error: io::Error| self.unreachable(node, error))
+        open.await.map_err(|error| self.unreachable(node, error))
     }
 
     pub(crate) async fn ask<T: DeserializeOwned>(&self, node: &str, call: Call) -> Result<T, Error> {
@@ -115,49 +141,63 @@ impl Node {
         await_reply(&mut channel).await.map_err(|error| self.unreachable(node, error))?
     }
 
-    pub(crate) async fn accept_calls(self, listener: TcpListener) {
-        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(permit) = permits.clone().acquire_owned().await {
-            let Ok((socket, source)) = listener.accept().await else {
-                // Out of descriptors, most likely. Calls that end will free some.
-                tokio::time::sleep(HEARTBEAT / 10).await;
-                continue;
-            };
-            let node = self.clone();
-            tokio::spawn(async move {
-                match node.0.network.accept(socket).await {
-                    Ok(channel) => node.answer(channel, source).await,
-                    Err(error)
-                        if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::Unsupported) =>
-                    {
-                        lock(&node.0.membership).refuse(source.ip(), &error);
-                    }
-                    Err(_) => {}
-                }
-                drop(permit);
+    fn sample_runs(&self) {
+        self.update(|state| state.runs.values().for_each(|run| run.take_sample()));
+    }
+
+    /// Trades news with every node that is up, so that what follows does not race with gossip. `changed` is the key of
+    /// a record that this node has just written.
+    pub(crate) async fn refresh(&self, changed: Option<&str>) {
+        self.sample_runs();
+        let others: Vec<_> = self.peek(|state| state.members.up().map(|report| report.profile.id.clone()).collect());
+        let trade = async |node: &String| {
+            let call = self.peek(|state| {
+                let records = changed.and_then(|key| state.ledger.all().get(key)).cloned().into_iter().collect();
+                Call::Trade(
+                    Box::new(Gossip { reports: vec![state.members.own.clone()], records }),
+                    state.ledger.versions(),
+                )
             });
+            if let Ok(Ok(news)) = tokio::time::timeout(TRADE_DEADLINE, self.ask(node, call)).await {
+                self.update(|state| state.take_in(news));
+            }
+        };
+        join_all(others.iter().filter(|node| *node != self.id()).map(trade).collect::<Vec<_>>()).await;
+    }
+
+    /// Answers a stream that a neighbour opened, or passes it on. If the caller is gone there is nobody to tell.
+    pub(crate) async fn take_stream(self, mut stream: PathStream) {
+        let Ok(Envelope { to, hops_left }) = read_opening(&mut stream).await else { return };
+        if to == self.id() {
+            self.answer(Channel::new(stream)).await;
+        } else if let (Ok(path), Some(hops_left)) = (self.path_towards(&to), hops_left.checked_sub(1))
+            && let Ok(mut onward) = open(&path, &Envelope { to, hops_left }).await
+        {
+            let _ = tokio::io::copy_bidirectional(&mut stream, &mut onward).await;
         }
     }
 
     /// Boxed, because answering a call can make further calls.
-    fn answer(self, mut channel: Channel, source: SocketAddr) -> futures_util::future::BoxFuture<'static, ()> {
+    fn answer(self, mut channel: Channel) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             let Ok(call) = channel.reader.receive().await else { return };
-            // If the caller is gone there is nobody to tell.
             let _ = match call {
-                Call::Hello(report) => {
-                    self.greet(*report, source);
-                    reply(&mut channel, async { Ok(self.report()) }).await
+                Call::Trade(news, known) => {
+                    self.update(|state| state.take_in(*news));
+                    self.sample_runs();
+                    let news = self.peek(|state| Gossip {
+                        reports: vec![state.members.own.clone()],
+                        records: state.ledger.newer_than(&known),
+                    });
+                    reply(&mut channel, async { Ok(news) }).await
                 }
                 Call::ListModels => reply(&mut channel, async { Ok(self.local_models().await) }).await,
-                Call::Inspect { model, download } => {
-                    reply::<Holding>(&mut channel, self.inspect(&model, download)).await
-                }
-                Call::Start(start) => reply(&mut channel, async { self.start_instance(start.0, start.1) }).await,
-                Call::Host { model, download, reserve_bytes } => {
-                    self.host(&mut channel, &model, download, reserve_bytes).await
-                }
-                Call::Instance(id, call) => self.answer_for_instance(&mut channel, id, call).await,
+                Call::Log => reply(&mut channel, async { Ok(self.0.config.log.lines()) }).await,
+                Call::Inspect(model, look) => reply::<Holding>(&mut channel, self.inspect(&model, look)).await,
+                Call::Probe(probe) => self.answer_probe(&mut channel, probe).await,
+                Call::Host(lodging) => self.host(&mut channel, &lodging).await,
+                Call::Run(epoch, call) => self.answer_for_run(&mut channel, epoch, call).await,
+                Call::Evict(key) => reply(&mut channel, self.give_way(&key)).await,
             };
             channel.writer.close().await;
         })

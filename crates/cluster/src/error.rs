@@ -1,10 +1,11 @@
 use pyrosome_engine::Failure;
+use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 /// Errors travel between nodes, so causes from other crates are kept as their messages.
-#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
     #[error("no node has the model {0}; get it with `pyrosome load`, or put it in a --models-dir")]
@@ -31,4 +32,25 @@ pub enum Error {
     Key { path: PathBuf, cause: String },
     #[error("the node cannot start: {0}")]
     Start(String),
+    #[error("{failure}. The remaining nodes cannot hold it, and it returns when they can: {refusal}")]
+    Stranded { failure: Box<Error>, refusal: Box<Error> },
+    #[error("{last} (tried {tries} times; `pyrosome load` tries again, as does a node that joins or leaves)")]
+    GaveUp { tries: usize, last: Box<Error> },
+    #[error("{0} is being placed again; try again shortly")]
+    Moving(String),
+    #[error("{0} holds the memory that is needed, and is in use; try again when it is idle, or unload it")]
+    InUse(String),
+    #[error("node {0} is stopping; send the request to another node")]
+    Stopping(String),
+    #[error("{0}; `pyrosome status` lists the nodes")]
+    UnknownNode(String),
+    #[error("the node's state in {} {cause}", path.display())]
+    State { path: PathBuf, cause: String },
+}
+
+impl Error {
+    pub(crate) fn instance(model: &ModelName, was_ready: bool, cause: String) -> Self {
+        let phase = if was_ready { "running" } else { "loading" };
+        Self::Instance { model: model.to_string(), phase: phase.to_owned(), cause }
+    }
 }

@@ -1,6 +1,6 @@
 //! A node's own model files.
 
-use crate::{Error, Node, lock};
+use crate::{Error, Node};
 use pyrosome_checkpoint::{Checkpoint, Model};
 use pyrosome_store::{LocalModel, ModelName};
 use serde::{Deserialize, Serialize};
@@ -11,12 +11,19 @@ pub(crate) enum Holding {
     Lacks { can_download: bool },
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Look {
+    Weights,
+    /// A `config.json` is enough, as for a preview of plans.
+    Description,
+}
+
 /// Takes a download off the node's list when it ends or is cancelled.
 struct Listed<'n>(&'n Node, String);
 
 impl Drop for Listed<'_> {
     fn drop(&mut self) {
-        lock(&self.0.0.downloads).remove(&self.1);
+        self.0.update(|state| state.downloads.remove(&self.1));
     }
 }
 
@@ -44,7 +51,8 @@ impl Node {
         let found = if download && matches!(model, ModelName::Hub { .. }) {
             let listed = Listed(self, model.to_string());
             let progress = |progress| {
-                lock(&self.0.downloads).insert(listed.1.clone(), progress);
+                // The next report picks it up, so that progress does not flood the cluster.
+                self.peek(|state| state.downloads.insert(listed.1.clone(), progress));
             };
             self.0.store.fetch(model, progress).await.map(Some)
         } else {
@@ -54,13 +62,16 @@ impl Node {
         found.map_err(|error| self.files_error(error))
     }
 
-    pub(crate) async fn inspect(&self, model: &ModelName, download: bool) -> Result<Holding, Error> {
-        let Some(LocalModel { path, quantize }) = self.locate(model, download).await? else {
+    pub(crate) async fn inspect(&self, model: &ModelName, look: Look) -> Result<Holding, Error> {
+        let Some(LocalModel { path, quantize }) = self.locate(model, false).await? else {
             return Ok(Holding::Lacks {
                 can_download: matches!(model, ModelName::Hub { .. }) && !self.0.config.offline,
             });
         };
-        let checkpoint = blocking(move || Checkpoint::open(&path, quantize.as_deref())).await;
-        Ok(Holding::Has(Box::new(checkpoint.map_err(|error| self.files_error(error))?.model().clone())))
+        let describe = move || match look {
+            Look::Weights => Checkpoint::open(&path, quantize.as_deref()).map(|checkpoint| checkpoint.model().clone()),
+            Look::Description => Model::describe(&path, quantize.as_deref()),
+        };
+        Ok(Holding::Has(Box::new(blocking(describe).await.map_err(|error| self.files_error(error))?)))
     }
 }

@@ -1,17 +1,26 @@
 //! Hosting one rank: a runner process, relayed to the instance's owner and killed when that relay ends.
 
 use crate::calls::keep_alive;
+use crate::ledger::key_of;
+use crate::mesh::Path;
 use crate::wire::{Channel, Reader, Writer};
 use crate::{Error, Node, RUNNER_COMMAND, size};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use pyrosome_engine::runner::{FromRunner, HEARTBEAT, Join, Setup, ToRunner};
 use pyrosome_store::{LocalModel, ModelName};
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
+use tokio::sync::Notify;
 use tokio::time::{MissedTickBehavior, timeout};
 
+/// How long a new rank waits for ranks that are ending to give their memory back.
+const ROOM_DEADLINE: Duration = Duration::from_secs(3);
 const MAX_LINE_BYTES: u64 = 1024;
 
 #[derive(Serialize, Deserialize)]
@@ -23,21 +32,40 @@ pub(crate) enum ToHost {
     Alive,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Lodging {
+    pub model: ModelName,
+    pub download: bool,
+    pub bytes: u64,
+}
+
+pub(crate) struct Hosted {
+    pub bytes: u64,
+    /// A model has one instance, so a newer rank of it ends this one.
+    replaced: Arc<Notify>,
+}
+
 /// Gives memory back to the node when a rank ends.
-struct Reservation<'n>(&'n Node, u64);
+struct Reservation<'n> {
+    node: &'n Node,
+    key: String,
+    replaced: Arc<Notify>,
+}
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.0.0.hosted.send_modify(|hosted| *hosted = (hosted.0 - 1, hosted.1 - self.1));
+        self.node.update(|state| state.hosted.remove(&self.key));
     }
 }
 
 enum Ending {
     OwnerLeft,
     /// The runner has said why itself.
-    Explained,
+    Explained(FromRunner),
     RunnerLost(io::Error),
-    NodeStopping,
+    /// The node at the other end may have a better story.
+    LinkLost(String),
+    Dismissed(&'static str),
 }
 
 fn failed(message: impl ToString) -> FromRunner {
@@ -45,33 +73,46 @@ fn failed(message: impl ToString) -> FromRunner {
 }
 
 impl Node {
-    pub(crate) async fn host(
-        &self,
-        owner: &mut Channel,
-        model: &ModelName,
-        download: bool,
-        bytes: u64,
-    ) -> io::Result<()> {
-        let files = match keep_alive(owner, &FromRunner::Alive, self.locate(model, download)).await? {
-            Ok(Some(files)) => files,
-            Ok(None) => return owner.writer.send(&failed("it does not have the model's files")).await,
-            Err(Error::Files { cause, .. }) => return owner.writer.send(&failed(cause)).await,
-            Err(error) => return owner.writer.send(&failed(error)).await,
+    pub(crate) async fn host(&self, owner: &mut Channel, lodging: &Lodging) -> io::Result<()> {
+        let prepare = async {
+            let files = match self.locate(&lodging.model, lodging.download).await {
+                Ok(files) => files.ok_or("it does not have the model's files")?,
+                Err(Error::Files { cause, .. }) => return Err(cause),
+                Err(error) => return Err(error.to_string()),
+            };
+            let reservation = self.reserve(lodging).await?;
+            let runner = self.spawn_runner().map_err(|error| format!("its runner cannot be started: {error}"))?;
+            Ok((files, reservation, runner))
         };
-        let free = self.free_bytes();
-        if bytes > free {
-            let message = format!("it needs {} but has {} free; unload another model", size(bytes), size(free));
-            return owner.writer.send(&failed(message)).await;
-        }
-        self.0.hosted.send_modify(|hosted| *hosted = (hosted.0 + 1, hosted.1 + bytes));
-        let _reservation = Reservation(self, bytes);
-        let last_words = match self.spawn_runner() {
-            Ok(runner) => self.supervise(runner, owner, files).await,
-            Err(error) => Some(failed(format!("its runner cannot be started: {error}"))),
+        let last_words = match keep_alive(owner, &FromRunner::Alive, prepare).await? {
+            Ok((files, reservation, runner)) => self.supervise(runner, owner, files, &reservation).await,
+            Err(cause) => Some(failed(cause)),
         };
         match last_words {
             Some(message) => owner.writer.send(&message).await,
             None => Ok(()),
+        }
+    }
+
+    async fn reserve(&self, Lodging { model, bytes, .. }: &Lodging) -> Result<Reservation<'_>, String> {
+        let (key, replaced, mut changes) = (key_of(model), Arc::new(Notify::new()), self.changes());
+        let deadline = tokio::time::Instant::now() + ROOM_DEADLINE;
+        loop {
+            let attempt = self.update(|state| {
+                let free = state.free_bytes(&self.0.profile, &[]);
+                if let Some(older) = state.hosted.get(&key) {
+                    older.replaced.notify_one();
+                    Err("its earlier runner does not end".to_owned())
+                } else if *bytes > free {
+                    Err(format!("it needs {} but has {} free; unload another model", size(*bytes), size(free)))
+                } else {
+                    state.hosted.insert(key.clone(), Hosted { bytes: *bytes, replaced: replaced.clone() });
+                    Ok(())
+                }
+            });
+            if attempt.is_ok() || tokio::time::timeout_at(deadline, changes.changed()).await.is_err() {
+                return attempt.map(|()| Reservation { node: self, key, replaced });
+            }
         }
     }
 
@@ -85,27 +126,35 @@ impl Node {
     }
 
     /// Relays until something ends, and reaps the runner. Gives what the owner has yet to be told.
-    async fn supervise(&self, mut runner: Child, owner: &mut Channel, files: LocalModel) -> Option<FromRunner> {
+    async fn supervise(
+        &self,
+        mut runner: Child,
+        owner: &mut Channel,
+        files: LocalModel,
+        reservation: &Reservation<'_>,
+    ) -> Option<FromRunner> {
         let (mut input, output) = (Writer::new(runner.stdin.take()?), Reader::new(runner.stdout.take()?));
-        let errors = tokio::spawn(log_errors(runner.stderr.take()?));
+        let errors = tokio::spawn(log_errors(runner.stderr.take()?, reservation.key.clone()));
         let (config, LocalModel { path, quantize }) = (&self.0.config, files);
-        let setup =
-            Setup { path, quantize, threads: config.threads, key: config.key.clone(), listen: self.0.listen.ip() };
+        let (listen, interfaces) = (self.listen_address().ip(), self.twin_interfaces());
+        let setup = Setup { path, quantize, threads: config.threads, key: config.key.clone(), listen, interfaces };
         // If this fails the runner is dead, which its output shows next.
         let _ = input.send(&setup).await;
 
         owner.reader.expect_heartbeats();
-        let mut stopping = self.0.stopping.subscribe();
         let ending = tokio::select! {
             ending = relay_up(output, &mut owner.writer) => ending,
             ending = self.relay_down(&mut owner.reader, input) => ending,
-            _ = stopping.wait_for(|&stopping| stopping) => Ending::NodeStopping,
+            () = self.leaving() => Ending::Dismissed("the node was stopped"),
+            () = reservation.replaced.notified() => Ending::Dismissed("another instance of the model took its place"),
         };
         let _ = runner.start_kill();
         let status = timeout(10 * HEARTBEAT, runner.wait()).await.ok().and_then(Result::ok);
-        match ending {
-            Ending::OwnerLeft | Ending::Explained => None,
-            Ending::NodeStopping => Some(failed("the node was stopped")),
+        let last_words = match ending {
+            Ending::OwnerLeft => None,
+            Ending::Explained(message) => Some(message),
+            Ending::Dismissed(cause) => Some(failed(cause)),
+            Ending::LinkLost(message) => Some(FromRunner::Failed { message, secondary: true }),
             Ending::RunnerLost(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
                 Some(failed(format!("its runner froze ({error}) and was killed")))
             }
@@ -116,19 +165,30 @@ impl Node {
                     format!("its runner ended{how}{}", last_line.map_or_else(String::new, |line| format!(": {line}")));
                 Some(FromRunner::Failed { message, secondary: status.is_some_and(|status| status.success()) })
             }
+        };
+        if let Some(FromRunner::Failed { message, .. }) = &last_words {
+            tracing::warn!("a rank of {} ended: {message}", reservation.key);
         }
+        last_words
     }
 
     async fn relay_down(&self, owner: &mut Reader, mut runner: Writer) -> Ending {
+        // A cable that the node knows to be dead need not wait for the ranks to find out.
+        let mut losses = FuturesUnordered::new();
+        let loss =
+            async |path: Arc<Path>| format!("its link to node {} was lost ({})", path.peer.name, path.closed().await);
         loop {
-            let command = match owner.receive().await {
+            let message = tokio::select! {
+                message = owner.receive() => message,
+                Some(cause) = losses.next() => return Ending::LinkLost(cause),
+            };
+            let command = match message {
                 Ok(ToHost::Alive) => continue,
                 Ok(ToHost::Runner(command)) => command,
                 Ok(ToHost::Join(mut join, nodes)) => {
-                    for (address, node) in join.addresses.iter_mut().zip(&nodes) {
-                        let port = address.port();
-                        *address = self.address_of(node).unwrap_or(*address);
-                        address.set_port(port);
+                    match self.route(&mut join, &nodes) {
+                        Ok(paths) => losses.extend(paths.into_iter().map(loss)),
+                        Err(cause) => return Ending::LinkLost(cause),
                     }
                     ToRunner::Join(join)
                 }
@@ -137,6 +197,23 @@ impl Node {
             // A runner that cannot be written to is dead or frozen, and the other direction says which.
             let _ = runner.send(&command).await;
         }
+    }
+
+    /// Points the runner at the best path to each lower rank, which are those that it dials. Gives those paths.
+    fn route(&self, join: &mut Join, nodes: &[String]) -> Result<Vec<Arc<Path>>, String> {
+        let mut paths = Vec::new();
+        for (address, node) in join.addresses.iter_mut().zip(nodes).take(join.rank) {
+            let (path, (interface, _)) = self.peek(|state| {
+                let best = state.paths_by_merit(node).first().and_then(|path| Some((Arc::clone(path), path.dialed?)));
+                best.ok_or_else(|| format!("it has no link to node {}", state.members.name(node)))
+            })?;
+            let port = address.port();
+            *address = path.address;
+            address.set_port(port);
+            join.interfaces.push(interface);
+            paths.push(path);
+        }
+        Ok(paths)
     }
 }
 
@@ -153,22 +230,22 @@ async fn relay_up(mut runner: Reader, owner: &mut Writer) -> Ending {
             },
             _ = beats.tick() => FromRunner::Alive,
         };
+        if let FromRunner::Failed { .. } = message {
+            return Ending::Explained(message);
+        }
         if owner.send(&message).await.is_err() {
             return Ending::OwnerLeft;
-        }
-        if matches!(message, FromRunner::Failed { .. }) {
-            return Ending::Explained;
         }
     }
 }
 
 /// Copies a runner's error output to the log, and gives its last line.
-async fn log_errors(errors: ChildStderr) -> Option<String> {
+async fn log_errors(errors: ChildStderr, model: String) -> Option<String> {
     let (mut errors, mut line, mut last) = (BufReader::new(errors), Vec::new(), None);
     while let Ok(1..) = (&mut errors).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await {
         let text = String::from_utf8_lossy(&line).trim().to_owned();
         if !text.is_empty() {
-            tracing::warn!("runner: {text}");
+            tracing::warn!("the runner of {model} says: {text}");
             last = Some(text);
         }
         line.clear();

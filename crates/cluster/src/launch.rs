@@ -1,205 +1,214 @@
-//! Loading and unloading from any node: find the files, place the model, and hand the plan to its owner.
+//! Loading and unloading from any node: write the record, and wait for its steward.
 
-use crate::calls::{Call, InstanceCall};
-use crate::files::Holding;
-use crate::instance::{Record, Spec};
-use crate::membership::Member;
-use crate::placement::{Candidate, place};
+use crate::calls::Call;
+use crate::ledger::{MAX_INSTANCES, Placement, Record, Spec, key_of};
+use crate::state::{State, clock};
 use crate::{Error, InstanceState, InstanceStatus, Node, Options, Split, TransportChoice};
 use futures_util::future::join_all;
-use pyrosome_checkpoint::Model;
 use pyrosome_store::ModelName;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-type Holdings = BTreeMap<String, Result<Holding, Error>>;
+const MAX_ALIASES: usize = 32;
+/// How long an instance may go without any steward taking it up.
+const STEWARD_DEADLINE: Duration = Duration::from_secs(30);
+const UNLOAD_DEADLINE: Duration = Duration::from_secs(10);
+
+/// A ready run.
+#[derive(Clone)]
+pub(crate) struct Serving {
+    pub steward: String,
+    pub epoch: u64,
+    pub status: InstanceStatus,
+}
 
 impl Record {
-    /// Whether the instance meets every explicit choice in `options`.
+    /// Whether the instance meets every explicit choice in `options`, or will when it can.
     fn obeys(&self, options: &Options) -> bool {
-        let status = &self.status;
-        let named = |(id, rank): (&String, &crate::RankStatus)| {
-            options.on.iter().any(|name| name.trim() == id || name.trim().eq_ignore_ascii_case(&rank.node))
+        let Some(plan) = self.placement.chosen.as_ref().filter(|_| *options != self.spec.options) else {
+            return *options == self.spec.options || *options == Options::default();
         };
-        (options.split == Split::Auto || options.split == status.split)
-            && (options.transport == TransportChoice::Auto || options.transport == self.options.transport)
-            && options
-                .nodes
-                .or(Some(options.on.len()).filter(|&count| count > 0))
-                .is_none_or(|count| count == self.nodes.len())
-            && (options.on.is_empty() || self.nodes.iter().zip(&status.ranks).all(named))
-            && options.kv_type.is_none_or(|kv_type| kv_type == status.kv_type)
-            && options.context.is_none_or(|context| context == status.context)
+        let is_named = |rank: &pyrosome_planner::PlannedRank| {
+            options.on.iter().any(|name| name.trim() == rank.id || name.trim().eq_ignore_ascii_case(&rank.name))
+        };
+        let count = options.nodes.or(Some(options.on.len()).filter(|&count| count > 0));
+        (options.split == Split::Auto || options.split == plan.split)
+            && (options.transport == TransportChoice::Auto || options.transport == self.spec.options.transport)
+            && count.is_none_or(|count| count == plan.ranks.len())
+            && (options.on.is_empty() || plan.ranks.iter().all(is_named))
+            && options.kv_type.is_none_or(|kv_type| kv_type == plan.kv_type)
+            && options.context.is_none_or(|context| context == plan.context)
+    }
+}
+
+impl State {
+    /// Joins `wanted` to what the ledger holds. Gives the spec and the placement to start from if it takes a new instance.
+    fn weigh(&mut self, wanted: &Spec) -> Result<Option<(Spec, Placement)>, Error> {
+        let (key, model) = (key_of(&wanted.model), wanted.model.to_string());
+        let refuse = |reason| Err(Error::Placement { model: model.clone(), reason });
+        for alias in &wanted.aliases {
+            if let Some(other) = self.ledger.named(alias).filter(|other| other.key() != key) {
+                return refuse(format!(
+                    "the alias {alias:?} already names {}; unload that, or choose another",
+                    other.spec.model
+                ));
+            }
+        }
+        let known = self.ledger.get(&key);
+        let mut spec = wanted.clone();
+        spec.aliases.extend(known.iter().flat_map(|known| known.spec.aliases.clone()));
+        spec.aliases.sort();
+        spec.aliases.dedup();
+        if spec.aliases.len() > MAX_ALIASES {
+            return refuse(format!("an instance can have {MAX_ALIASES} aliases"));
+        }
+        let Some(known) = known else {
+            if self.ledger.live().count() >= MAX_INSTANCES {
+                return refuse(format!("the cluster has {MAX_INSTANCES} instances, which is the limit; unload one"));
+            }
+            return Ok(Some((spec, Placement::default())));
+        };
+
+        let has_failed = self.duty_of(known).is_some_and(|(_, duty)| duty.state == InstanceState::Failed);
+        (spec.pinned, spec.download) = (spec.pinned || known.spec.pinned, spec.download || known.spec.download);
+        if !known.obeys(&wanted.options) {
+            let is_content = known.spec.pinned && !has_failed && known.placement.fallback.is_none();
+            return if is_content { Err(Error::Conflict(model)) } else { Ok(Some((spec, Placement::default()))) };
+        }
+        if known.spec.pinned || wanted.options == Options::default() {
+            spec.options = known.spec.options.clone();
+        }
+        if has_failed {
+            return Ok(Some((spec, known.placement.clone())));
+        }
+        if spec.pinned && spec != known.spec {
+            self.ledger.amend(spec, clock());
+        }
+        Ok(None)
     }
 }
 
 impl Node {
-    /// Loads a model, downloading it where needed, and returns once it is ready or has failed.
+    /// Loads and pins a model, downloading it where needed, and returns once it is ready or has failed.
     pub async fn load(
         &self,
         model: ModelName,
         options: Options,
         aliases: Vec<String>,
     ) -> Result<InstanceStatus, Error> {
-        Ok(self.launch(Spec { model, options, aliases, download: true }).await?.1)
+        self.provide(Spec { model, options, aliases, pinned: true, download: true }).await
     }
 
-    /// Removes the instances with this model name, alias or id.
-    pub async fn unload(&self, name: &str) -> Result<(), Error> {
-        self.refresh().await;
-        let records = self.records_named(name);
-        if records.is_empty() {
-            return Err(Error::NotLoaded(name.to_owned()));
+    /// The same, but the instance gives way when it is idle and its memory is needed.
+    pub async fn load_unpinned(&self, model: ModelName, options: Options) -> Result<InstanceStatus, Error> {
+        self.provide(Spec { model, options, aliases: Vec::new(), pinned: false, download: true }).await
+    }
+
+    async fn provide(&self, spec: Spec) -> Result<InstanceStatus, Error> {
+        self.want(&spec).await?;
+        let serving = self.await_serving(&key_of(&spec.model)).await?;
+        Ok(serving.ok_or_else(|| Error::NotLoaded(spec.model.to_string()))?.status)
+    }
+
+    /// Makes the ledger hold an instance that meets `wanted`, and the other nodes know of it.
+    pub(crate) async fn want(&self, wanted: &Spec) -> Result<(), Error> {
+        self.refresh(None).await;
+        let written = match self.write_record(wanted).await {
+            Err(Error::UnknownModel(_)) if wanted.download && self.locate(&wanted.model, true).await?.is_some() => {
+                self.write_record(wanted).await
+            }
+            written => written,
+        };
+        self.refresh(Some(&key_of(&wanted.model))).await;
+        written?;
+        if wanted.pinned { self.save().await } else { Ok(()) }
+    }
+
+    async fn write_record(&self, wanted: &Spec) -> Result<(), Error> {
+        if self.update(|state| state.weigh(wanted))?.is_none() {
+            return Ok(());
         }
-        join_all(records.iter().map(|record| self.remove(record))).await.into_iter().collect()
+        let _turn = self.0.creating.lock().await;
+        let Some((spec, earlier)) = self.update(|state| state.weigh(wanted))? else { return Ok(()) };
+        let placement = match self.first_placement(&spec, &earlier).await {
+            // Damaged files make a failed instance, so that the cause stays in view.
+            Err(Error::Files { .. }) if wanted.pinned => {
+                Placement { owner: self.id().to_owned(), ..Placement::default() }
+            }
+            placement => placement?,
+        };
+        self.update(|state| {
+            // Another node may have been quicker.
+            state
+                .weigh(wanted)?
+                .into_iter()
+                .for_each(|(spec, _)| state.ledger.create(spec, placement.clone(), clock()));
+            Ok(())
+        })
+    }
+
+    /// Waits until the instance is ready or has failed for good. `None` if there is no such instance.
+    /// While its steward is at work, the deadlines of that work bound the wait.
+    pub(crate) async fn await_serving(&self, key: &str) -> Result<Option<Serving>, Error> {
+        let outcome = |state: &State| {
+            let Some(record) = state.ledger.get(key) else { return Some(Ok(None)) };
+            if state.members.staying().next().is_none() {
+                return Some(Err(self.stopping()));
+            }
+            let (steward, duty) = state.duty_of(record)?;
+            match (duty.state, &duty.run) {
+                (InstanceState::Failed, _) => duty.error.clone().map(Err),
+                (InstanceState::Ready, Some(run)) => Some(Ok(Some(Serving {
+                    steward: steward.to_owned(),
+                    epoch: run.epoch,
+                    status: state.instance_status(record),
+                }))),
+                _ => None,
+            }
+        };
+        loop {
+            if let Some(outcome) = self.until(STEWARD_DEADLINE, outcome).await {
+                return outcome;
+            }
+            let is_tended = |state: &State| state.ledger.get(key).is_none_or(|record| state.duty_of(record).is_some());
+            self.until(STEWARD_DEADLINE, |state| is_tended(state).then_some(())).await.ok_or_else(|| {
+                let reason = "no node has taken it up; `pyrosome status` shows the nodes and their problems".to_owned();
+                Error::Placement { model: key.to_owned(), reason }
+            })?;
+        }
+    }
+
+    pub(crate) fn stopping(&self) -> Error {
+        Error::Stopping(self.0.profile.name.clone())
+    }
+
+    /// Removes the instance with this model name, alias or id.
+    pub async fn unload(&self, name: &str) -> Result<(), Error> {
+        self.refresh(None).await;
+        let key = self.update(|state| {
+            let key = state.ledger.named(name).ok_or_else(|| Error::NotLoaded(name.to_owned()))?.key();
+            state.ledger.unload(&key, clock());
+            Ok::<_, Error>(key)
+        })?;
+        tracing::info!("{key} was unloaded");
+        self.refresh(Some(&key)).await;
+        self.until(UNLOAD_DEADLINE, |state| {
+            (state.is_released(&key) || state.ledger.get(&key).is_some()).then_some(())
+        })
+        .await;
+        self.save().await
     }
 
     /// Every name that a request may use: those of instances, and of the files on any node.
     pub async fn models(&self) -> Vec<String> {
-        self.refresh().await;
-        let members = self.members_up();
-        let lists =
-            join_all(members.iter().map(|member| self.ask::<Vec<String>>(&member.report.node.id, Call::ListModels)));
-        let mut names: BTreeSet<String> = lists.await.into_iter().flatten().flatten().collect();
-        for Record { status, .. } in self.records() {
-            names.extend(status.aliases.into_iter().chain([status.model]));
-        }
+        let nodes: Vec<_> = self.peek(|state| state.members.up().map(|report| report.profile.id.clone()).collect());
+        let lists = join_all(nodes.iter().map(|node| self.ask::<Vec<String>>(node, Call::ListModels))).await;
+        let mut names: BTreeSet<String> = lists.into_iter().flatten().flatten().collect();
+        self.peek(|state| {
+            for (_, Record { spec, .. }) in state.ledger.live() {
+                names.extend(spec.aliases.iter().cloned().chain([spec.model.to_string()]));
+            }
+        });
         names.into_iter().collect()
-    }
-
-    fn records(&self) -> Vec<Record> {
-        self.members_up().into_iter().flat_map(|member| member.report.instances).collect()
-    }
-
-    /// Those that have not failed come first.
-    pub(crate) fn records_named(&self, name: &str) -> Vec<Record> {
-        let canonical = ModelName::parse(name).map_or_else(|_| name.trim().to_owned(), |model| model.to_string());
-        let mut records = self.records();
-        records.retain(|record| record.status.answers_to(name.trim()) || record.status.answers_to(&canonical));
-        records.sort_by_key(|record| record.status.state == InstanceState::Failed);
-        records
-    }
-
-    async fn remove(&self, record: &Record) -> Result<(), Error> {
-        self.ask(&record.owner, Call::Instance(record.status.id.clone(), InstanceCall::Unload)).await
-    }
-
-    pub(crate) async fn await_ready(
-        &self,
-        owner: &str,
-        id: &str,
-        aliases: Vec<String>,
-    ) -> Result<InstanceStatus, Error> {
-        self.ask(owner, Call::Instance(id.to_owned(), InstanceCall::AwaitReady { aliases })).await
-    }
-
-    /// The owner and id of a running instance of the model, if there is one.
-    async fn running(&self, spec: &Spec) -> Result<Option<(String, String)>, Error> {
-        self.refresh().await;
-        let name = spec.model.to_string();
-        let running = |name: &str| {
-            self.records_named(name).into_iter().find(|record| record.status.state != InstanceState::Failed)
-        };
-        let found = running(&name);
-        for alias in &spec.aliases {
-            if let Some(other) =
-                running(alias).filter(|other| found.as_ref().is_none_or(|own| own.status.id != other.status.id))
-            {
-                let reason =
-                    format!("the alias {alias:?} already names {}; unload that, or choose another", other.status.model);
-                return Err(Error::Placement { model: name, reason });
-            }
-        }
-        match found {
-            Some(record) if !record.obeys(&spec.options) => Err(Error::Conflict(name)),
-            found => Ok(found.map(|record| (record.owner, record.status.id))),
-        }
-    }
-
-    /// Gives the owner and the status of a ready instance.
-    pub(crate) async fn launch(&self, spec: Spec) -> Result<(String, InstanceStatus), Error> {
-        let aliases = spec.aliases.clone();
-        let (owner, id) = match self.running(&spec).await? {
-            Some(found) => found,
-            None => {
-                let (model, holdings) = self.survey(&spec).await?;
-                // Requests that arrive together must not each place the model.
-                let _turn = self.0.placing.lock().await;
-                match self.running(&spec).await? {
-                    Some(found) => found,
-                    None => self.place_and_start(spec, &model, &holdings).await?,
-                }
-            }
-        };
-        let status = self.await_ready(&owner, &id, aliases).await?;
-        Ok((owner, status))
-    }
-
-    /// Asks every node for its copy of the model. If none has one, this node downloads it.
-    async fn survey(&self, spec: &Spec) -> Result<(Model, Holdings), Error> {
-        let inspect = async |node: String, download: bool| {
-            let holding = self.ask(&node, Call::Inspect { model: spec.model.clone(), download }).await;
-            (node, holding)
-        };
-        let everyone = || {
-            let nodes = self.members_up().into_iter().map(|member| member.report.node.id);
-            join_all(nodes.map(|node| inspect(node, false)).collect::<Vec<_>>())
-        };
-        let description = |holdings: &Holdings| {
-            holdings.get(&self.0.id).into_iter().chain(holdings.values()).find_map(|holding| match holding {
-                Ok(Holding::Has(model)) if model.is_valid() => Some(Model::clone(model)),
-                _ => None,
-            })
-        };
-        let mut holdings: Holdings = everyone().await.into_iter().collect();
-        if description(&holdings).is_none() && spec.download {
-            self.inspect(&spec.model, true).await?;
-            // Nodes on one host may share the folder that it went to.
-            holdings = everyone().await.into_iter().collect();
-        }
-        match description(&holdings) {
-            Some(model) => Ok((model, holdings)),
-            None => {
-                Err(holdings.into_values().find_map(Result::err).unwrap_or(Error::UnknownModel(spec.model.to_string())))
-            }
-        }
-    }
-
-    async fn place_and_start(&self, spec: Spec, model: &Model, holdings: &Holdings) -> Result<(String, String), Error> {
-        let name = spec.model.to_string();
-        let candidate = |member: Member| candidate(member, model, holdings, spec.download);
-        let nodes: Vec<_> = self.members_up().into_iter().map(candidate).collect();
-        let plan =
-            place(model, &nodes, &spec.options).map_err(|reason| Error::Placement { model: name.clone(), reason })?;
-        for failed in self.records_named(&name) {
-            // If its owner is gone, so is the record.
-            let _ = self.remove(&failed).await;
-        }
-        let owner = plan.ranks[0].0.id.clone();
-        let id = self.ask(&owner, Call::Start(Box::new((spec, plan)))).await?;
-        Ok((owner, id))
-    }
-}
-
-fn candidate(member: Member, model: &Model, holdings: &Holdings, download: bool) -> Candidate {
-    let node = member.report.node;
-    let holding = holdings.get(&node.id);
-    let unfit = match holding {
-        _ if !node.worker => Some("runs with --no-worker".to_owned()),
-        Some(Ok(Holding::Has(own))) if **own == *model => None,
-        Some(Ok(Holding::Has(_))) => Some("has different files under that name".to_owned()),
-        Some(Ok(Holding::Lacks { can_download: true })) if download => None,
-        Some(Ok(Holding::Lacks { .. })) | None => Some("does not have its files".to_owned()),
-        Some(Err(error)) => Some(format!("cannot use it ({error})")),
-    };
-    Candidate {
-        has_files: matches!(holding, Some(Ok(Holding::Has(_)))),
-        id: node.id,
-        name: node.name,
-        host: node.host,
-        free_bytes: node.free_bytes,
-        threads: node.threads,
-        round_trip: member.round_trip.unwrap_or(Duration::MAX),
-        unfit,
     }
 }

@@ -7,27 +7,38 @@ mod host;
 mod instance;
 mod key;
 mod launch;
+mod ledger;
+mod log;
+mod measure;
 mod membership;
-mod network;
+mod mesh;
 mod node;
-mod options;
-mod placement;
+mod placing;
+mod reconciler;
+mod report;
 mod session;
+mod state;
 mod status;
+mod steward;
+mod stored;
 mod wire;
 
 pub use error::Error;
 pub use key::{load_key, owner_proof, store_key, stored_key};
-pub use node::{Node, NodeConfig, detect_memory, detect_threads};
-pub use options::{Options, Split, TransportChoice};
+pub use log::Log;
+pub use measure::measure_device;
+pub use node::{Node, NodeConfig};
+pub use pyrosome_planner::{Options, Split, TransportChoice, size};
 pub use session::{Generation, Session};
 pub use status::{
-    DownloadStatus, InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status, size,
+    DownloadStatus, InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status,
 };
 
-/// The arguments with which a node starts its own executable as a runner, and as a tokenizer for GGUF files.
+/// The arguments with which a node starts its own executable: as a runner, as a tokenizer for GGUF files, and to
+/// measure its device.
 pub const RUNNER_COMMAND: &str = "internal-runner";
 pub const TOKENIZER_COMMAND: &str = "internal-tokenizer";
+pub const MEASURE_COMMAND: &str = "internal-measure";
 
 /// Locks shared state that stays consistent even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

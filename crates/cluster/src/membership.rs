@@ -1,190 +1,187 @@
-//! Who is in the cluster. Every second a node trades reports with each address that it knows of.
+//! Who is in the cluster. A node is up while a chain of live connections leads to it, so one that reaches only some of
+//! the others is still a member, and a lost connection needs no further timer.
 
-use crate::calls::{Call, await_reply};
-use crate::instance::Record;
-use crate::{DownloadStatus, LinkStatus, Node, NodeStatus, PeerProblem, lock};
-use futures_util::future::join_all;
-use pyrosome_comm::Transport;
-use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
-use std::io;
-use std::net::{IpAddr, SocketAddr};
+use crate::report::{Profile, Report};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-const ROUND: Duration = Duration::from_secs(1);
-const TRADE_DEADLINE: Duration = Duration::from_secs(3);
-/// A node is down once trading with it has failed and it has not called for this long.
-const GRACE: Duration = Duration::from_secs(2);
+const MAX_MEMBERS: usize = 1024;
 const FORGET_AFTER: Duration = Duration::from_secs(3600);
-const MAX_ADDRESSES: usize = 256;
-/// How long a refused caller stays listed after its last try.
-const REFUSAL_MEMORY: Duration = Duration::from_secs(10);
 
-/// All that a node says about itself.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Report {
-    /// Reports cross on the wire, and only a later one may replace another.
-    pub sequence: u64,
-    pub node: NodeStatus,
-    pub listen: SocketAddr,
-    pub neighbours: Vec<SocketAddr>,
-    pub links: Vec<LinkStatus>,
-    pub problems: Vec<PeerProblem>,
-    pub downloads: Vec<DownloadStatus>,
-    pub instances: Vec<Record>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Member {
-    pub report: Report,
-    pub address: SocketAddr,
-    pub round_trip: Option<Duration>,
-    heard: Instant,
-    unreachable: bool,
-}
-
-impl Member {
-    pub fn new(report: Report, address: SocketAddr) -> Self {
-        Self { report, address, round_trip: None, heard: Instant::now(), unreachable: false }
-    }
-
-    pub fn is_up(&self) -> bool {
-        !self.unreachable || self.heard.elapsed() < GRACE
-    }
-}
-
-#[derive(Default)]
 pub(crate) struct Membership {
-    pub members: BTreeMap<String, Member>,
-    /// By address: why dialing it fails.
-    failures: BTreeMap<String, String>,
-    /// By address: why a caller was turned away, and when.
-    refusals: BTreeMap<IpAddr, (String, Instant)>,
+    pub own: Report,
+    others: BTreeMap<String, Report>,
+    /// For each other node that is up, the neighbour through which it is nearest.
+    first_hops: BTreeMap<String, String>,
+    down_since: BTreeMap<String, Instant>,
+    /// Nodes that have come up, restarted or changed address since this was last emptied.
+    pub arrivals: BTreeSet<String>,
+    /// Grows with every change.
+    pub revision: u64,
 }
 
 impl Membership {
-    fn hear(&mut self, report: Report, address: SocketAddr, round_trip: Option<Duration>) {
-        let id = report.node.id.clone();
-        // A node that restarts comes back at its address under a new id.
-        self.members.retain(|other, member| *other == id || member.address != address);
-        if !self.members.get(&id).is_some_and(Member::is_up) {
-            tracing::info!("node {} at {address} is up", report.node.name);
-        }
-        let member = self.members.entry(id).or_insert_with(|| Member::new(report.clone(), address));
-        if report.sequence > member.report.sequence {
-            member.report = report;
-        }
-        member.heard = Instant::now();
-        if let Some(round_trip) = round_trip {
-            (member.address, member.unreachable) = (address, false);
-            member.round_trip = Some(member.round_trip.map_or(round_trip, |best| best.min(round_trip)));
+    pub fn new(profile: Profile) -> Self {
+        let (others, first_hops, down_since, arrivals) = Default::default();
+        Self { own: Report::new(profile), others, first_hops, down_since, arrivals, revision: 0 }
+    }
+
+    pub fn me(&self) -> &str {
+        &self.own.profile.id
+    }
+
+    pub fn get(&self, id: &str) -> Option<&Report> {
+        if id == self.me() { Some(&self.own) } else { self.others.get(id) }
+    }
+
+    pub fn name(&self, id: &str) -> String {
+        self.get(id).map_or(id, |report| &report.profile.name).to_owned()
+    }
+
+    pub fn is_up(&self, id: &str) -> bool {
+        id == self.me() || self.first_hops.contains_key(id)
+    }
+
+    pub fn first_hop(&self, id: &str) -> Option<&String> {
+        self.first_hops.get(id)
+    }
+
+    /// Up or down.
+    pub fn others(&self) -> impl Iterator<Item = &Report> {
+        self.others.values()
+    }
+
+    /// This node included.
+    pub fn up(&self) -> impl Iterator<Item = &Report> {
+        self.others().filter(|report| self.is_up(&report.profile.id)).chain([&self.own])
+    }
+
+    /// The nodes that are up and will stay.
+    pub fn staying(&self) -> impl Iterator<Item = &Report> {
+        self.up().filter(|report| !report.leaving)
+    }
+
+    /// The memory that a node offers to instances.
+    pub fn memory_bytes(&self, node: &Profile) -> u64 {
+        let shares = |other: &&Report| other.profile.worker && other.profile.memory_pool == node.memory_pool;
+        let sharers = if node.memory_pool.is_some() { self.staying().filter(shares).count() } else { 1 };
+        node.memory_bytes / sharers.max(1) as u64
+    }
+
+    /// Takes in another node's report. `connected` is the incarnation of that node with which this one has a
+    /// connection: if two nodes claim one id, that is the one it keeps to.
+    pub fn hear(&mut self, report: Report, connected: Option<u64>) {
+        let Profile { id, incarnation, .. } = &report.profile;
+        let known = self.others.get(id);
+        let restarted = known.is_none_or(|known| known.profile.incarnation != *incarnation);
+        let wanted = match (known, connected) {
+            (_, Some(connected)) if restarted => connected == *incarnation,
+            (Some(known), _) => known.version() < report.version(),
+            (None, _) => self.others.len() < MAX_MEMBERS,
+        };
+        if wanted && id != self.me() {
+            if restarted || known.is_some_and(|known| known.addresses != report.addresses) {
+                self.arrivals.insert(id.clone());
+            }
+            self.others.insert(id.clone(), report);
+            self.revision += 1;
         }
     }
 
-    fn fail(&mut self, target: &str, error: &io::Error) {
-        for member in self.members.values_mut().filter(|member| member.address.to_string() == target) {
-            member.unreachable = true;
-        }
-        let error = error.to_string();
-        if self.failures.insert(target.to_owned(), error.clone()).as_ref() != Some(&error) {
-            tracing::warn!("cannot join {target}: {error}");
+    /// Replaces this node's report, if that says anything new.
+    pub fn publish(&mut self, report: Report) {
+        if report != self.own {
+            self.own = Report { sequence: self.own.sequence + 1, ..report };
+            self.revision += 1;
         }
     }
 
-    pub fn refuse(&mut self, caller: IpAddr, error: &io::Error) {
-        let known = self.refusals.contains_key(&caller);
-        if known || self.refusals.len() < MAX_ADDRESSES {
-            self.refusals.insert(caller, (error.to_string(), Instant::now()));
-            if !known {
-                tracing::warn!("refused a node at {caller}: {error}");
+    /// Works out who is up, given this node's neighbours.
+    pub fn trace(&mut self, neighbours: &BTreeSet<String>, now: Instant) {
+        let mut first_hops = BTreeMap::new();
+        let mut frontier: VecDeque<_> = neighbours.iter().map(|neighbour| (neighbour, neighbour)).collect();
+        while let Some((id, first_hop)) = frontier.pop_front() {
+            if let Some(report) = self.others.get(id).filter(|_| !first_hops.contains_key(id)) {
+                first_hops.insert(id.clone(), first_hop.clone());
+                frontier.extend(report.neighbours.difference(neighbours).map(|next| (next, first_hop)));
             }
         }
-    }
-
-    /// The addresses to trade with: members, and their neighbours that this node has not met.
-    fn targets(&self, own: SocketAddr) -> BTreeSet<String> {
-        let rumours = self.members.values().filter(|member| member.is_up()).flat_map(|member| {
-            // Another host's loopback is not ours.
-            let local = member.address.ip().is_loopback();
-            member.report.neighbours.iter().filter(move |address| local || !address.ip().is_loopback())
-        });
-        let known = self.members.values().map(|member| &member.address);
-        known.chain(rumours).filter(|&&address| address != own).take(MAX_ADDRESSES).map(ToString::to_string).collect()
-    }
-
-    pub fn neighbours(&self) -> Vec<SocketAddr> {
-        self.members.values().filter(|member| !member.unreachable).map(|member| member.address).collect()
-    }
-
-    pub fn links(&self, from: &str) -> Vec<LinkStatus> {
-        let link = |member: &Member| {
-            let latency_us = (member.round_trip?.as_secs_f64() * 1e6 / 2.0).round();
-            let to = member.report.node.name.clone();
-            Some(LinkStatus { from: from.to_owned(), to, kind: Transport::Tcp, latency_us, bytes_per_s: None })
-        };
-        self.members.values().filter(|member| !member.unreachable).filter_map(link).collect()
-    }
-
-    pub fn problems(&self, node: &str) -> Vec<PeerProblem> {
-        let refusals = self.refusals.iter().map(|(caller, (error, _))| (caller.to_string(), error.clone()));
-        let problem = |(address, error)| PeerProblem { node: node.to_owned(), address, error };
-        self.failures.clone().into_iter().chain(refusals).map(problem).collect()
+        for (id, Report { profile, .. }) in &self.others {
+            match (self.first_hops.contains_key(id), first_hops.contains_key(id)) {
+                (false, true) => {
+                    tracing::info!("node {} is up", profile.name);
+                    self.down_since.remove(id);
+                    self.arrivals.insert(id.clone());
+                }
+                (was_up, false) => {
+                    if was_up {
+                        tracing::warn!("node {} is down", profile.name);
+                    }
+                    self.down_since.entry(id.clone()).or_insert(now);
+                }
+                (true, true) => {}
+            }
+        }
+        for (id, _) in self.down_since.extract_if(.., |_, since| now.duration_since(*since) > FORGET_AFTER) {
+            self.others.remove(&id);
+        }
+        self.revision += u64::from(first_hops != self.first_hops);
+        self.first_hops = first_hops;
     }
 }
 
-impl Node {
-    pub(crate) async fn keep_in_touch(self) {
-        loop {
-            let targets = {
-                let mut membership = lock(&self.0.membership);
-                membership.members.retain(|_, member| member.heard.elapsed() < FORGET_AFTER);
-                membership.refusals.retain(|_, (_, when)| when.elapsed() < REFUSAL_MEMORY);
-                let mut targets = membership.targets(self.0.listen);
-                targets.extend(self.0.config.peers.iter().cloned());
-                membership.failures.retain(|target, _| targets.contains(target));
-                targets
-            };
-            join_all(targets.iter().map(|target| self.trade(target))).await;
-            tokio::time::sleep(ROUND).await;
-        }
-    }
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
 
-    /// Fetches a fresh report from every node that is up.
-    pub(crate) async fn refresh(&self) {
-        let up = |member: &Member| member.is_up().then(|| member.address.to_string());
-        let targets: Vec<_> = lock(&self.0.membership).members.values().filter_map(up).collect();
-        join_all(targets.iter().map(|target| self.trade(target))).await;
-    }
-
-    async fn trade(&self, target: &str) {
-        let exchange = async {
-            let mut dialed = self.0.network.dial(target).await?;
-            dialed.channel.writer.send(&Call::Hello(Box::new(self.report()))).await?;
-            let report: Report = await_reply(&mut dialed.channel).await?.map_err(io::Error::other)?;
-            Ok((report, dialed))
+    pub fn report(id: &str, incarnation: u64, neighbours: &[&str]) -> Report {
+        let profile = Profile {
+            id: id.to_owned(),
+            incarnation,
+            name: id.to_owned(),
+            host: id.to_owned(),
+            listen: "0.0.0.0:1".parse().unwrap(),
+            network: id.to_owned(),
+            core_pool: id.to_owned(),
+            cores: 1,
+            threads: 1,
+            kernels: String::new(),
+            worker: true,
+            memory_bytes: 900,
+            memory_pool: Some("one host".to_owned()),
         };
-        let result = tokio::time::timeout(TRADE_DEADLINE, exchange).await;
-        let mut membership = lock(&self.0.membership);
-        match result.unwrap_or_else(|_| Err(crate::wire::timed_out(TRADE_DEADLINE))) {
-            Ok((report, dialed)) => {
-                membership.failures.remove(target);
-                if report.node.id != self.0.id {
-                    membership.hear(report, dialed.address, Some(dialed.round_trip));
-                }
-            }
-            Err(error) => membership.fail(target, &error),
-        }
+        Report { neighbours: ids(neighbours), ..Report::new(profile) }
     }
 
-    /// Takes in the report of a node that called from `source`.
-    pub(crate) fn greet(&self, report: Report, source: SocketAddr) {
-        let mut address = report.listen;
-        if address.ip().is_unspecified() {
-            address = source;
-            address.set_port(report.listen.port());
+    fn ids(ids: &[&str]) -> BTreeSet<String> {
+        ids.iter().map(ToString::to_string).collect()
+    }
+
+    #[test]
+    fn a_chain_is_up_until_it_is_cut_whatever_its_far_end_last_said() {
+        let mut members = Membership::new(report("a", 1, &[]).profile);
+        for report in [report("b", 1, &["a", "c"]), report("c", 1, &["b", "d"]), report("d", 1, &["c"])] {
+            members.hear(report, None);
         }
-        if report.node.id != self.0.id {
-            lock(&self.0.membership).hear(report, address, None);
+        let start = Instant::now();
+        members.trace(&ids(&["b"]), start);
+        assert_eq!(members.first_hop("d").unwrap(), "b");
+        assert_eq!(members.memory_bytes(&members.own.profile), 225);
+
+        members.hear(Report { sequence: 1, ..report("b", 1, &["a"]) }, None);
+        members.hear(report("b", 1, &["a", "c"]), None);
+        members.trace(&ids(&["b"]), start);
+        assert_eq!(["a", "b", "c", "d"].map(|id| members.is_up(id)), [true, true, false, false]);
+        members.trace(&ids(&["b"]), start + 2 * FORGET_AFTER);
+        assert_eq!(members.others().count(), 1);
+    }
+
+    #[test]
+    fn of_two_nodes_with_one_id_the_connected_one_counts() {
+        let mut members = Membership::new(report("a", 1, &[]).profile);
+        for (incarnation, connected, expected) in [(7, None, 7), (5, None, 7), (5, Some(5), 5), (7, Some(5), 5)] {
+            members.hear(report("b", incarnation, &[]), connected);
+            assert_eq!(members.get("b").unwrap().profile.incarnation, expected);
         }
     }
 }

@@ -1,38 +1,53 @@
-//! A node: its settings, its shared state, and how it starts, reports and stops.
+//! A node: its settings, and how it starts, keeps its state and stops.
 
-use crate::instance::Instance;
-use crate::membership::{Member, Membership, Report};
-use crate::network::Network;
-use crate::{DownloadStatus, Error, NodeStatus, Status, lock};
+use crate::files::blocking;
+use crate::ledger::Ledger;
+use crate::measure::Links;
+use crate::membership::Membership;
+use crate::mesh::{Discovery, Mesh, Tls};
+use crate::reconciler::Reconciler;
+use crate::report::Profile;
+use crate::state::{State, clock};
+use crate::stored::{self, NodeState, Slot};
+use crate::{Error, Log, size};
 use pyrosome_comm::ClusterKey;
-use pyrosome_store::{Progress, Store, StoreConfig};
+use pyrosome_store::{Store, StoreConfig};
 use pyrosome_vocab::Vocabulary;
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
-use sysinfo::System;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::time::timeout;
 
-const STOP_DEADLINE: Duration = Duration::from_secs(5);
+/// How long a stopping node goes on relaying answers to its own clients.
+const DRAIN: Duration = Duration::from_secs(8);
+const LAST_WORDS: Duration = Duration::from_secs(1);
+const SAVE_RETRY: Duration = Duration::from_secs(10);
 
 #[non_exhaustive]
 pub struct NodeConfig {
     pub home: PathBuf,
     pub key: ClusterKey,
-    /// Started with `RUNNER_COMMAND` and `TOKENIZER_COMMAND`.
+    /// Started with `RUNNER_COMMAND`, `TOKENIZER_COMMAND` and `MEASURE_COMMAND`.
     pub executable: PathBuf,
     pub name: String,
     pub listen: SocketAddr,
     pub peers: Vec<String>,
+    /// Whether to find nodes by multicast.
+    pub discovery: bool,
     pub threads: usize,
-    pub memory_bytes: u64,
+    /// `None` offers what is available, divided among the nodes of this host.
+    pub memory_bytes: Option<u64>,
     pub model_dirs: Vec<PathBuf>,
     pub offline: bool,
     pub worker: bool,
+    /// Whether its id and pinned instances outlast it.
+    pub persistent: bool,
+    /// What `logs` shows. The program writes to it.
+    pub log: Log,
 }
 
 impl NodeConfig {
@@ -42,33 +57,43 @@ impl NodeConfig {
             home,
             key,
             executable,
-            name: host_name(),
+            name: pyrosome_probe::host_name(),
             listen,
             peers: Vec::new(),
-            threads: detect_threads(),
-            memory_bytes: detect_memory(),
+            discovery: true,
+            threads: pyrosome_probe::cores().count,
+            memory_bytes: None,
             model_dirs: Vec::new(),
             offline: false,
             worker: true,
+            persistent: true,
+            log: Log::default(),
         }
     }
-}
 
-fn host_name() -> String {
-    System::host_name().unwrap_or_else(|| "localhost".to_owned())
-}
-
-/// The physical cores that this process may use. A second thread on a core only slows ggml down.
-pub fn detect_threads() -> usize {
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    System::physical_core_count().unwrap_or(allowed).clamp(1, allowed)
-}
-
-/// The memory that is available now, within any cgroup limit.
-pub fn detect_memory() -> u64 {
-    let mut system = System::new();
-    system.refresh_memory();
-    system.available_memory().min(system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory))
+    fn profile(&self, stored: &NodeState, listen: SocketAddr) -> Profile {
+        let (cores, memory) = (pyrosome_probe::cores(), pyrosome_probe::memory());
+        let wanted = self.memory_bytes.unwrap_or(memory.available_bytes);
+        let memory_bytes = wanted.min(memory.limit_bytes.unwrap_or(u64::MAX));
+        if memory_bytes < wanted {
+            tracing::warn!("--memory is past this process's cgroup limit, so the node offers {}", size(memory_bytes));
+        }
+        Profile {
+            id: stored.id.clone(),
+            incarnation: clock().max(stored.incarnation.saturating_add(1)),
+            name: self.name.clone(),
+            host: pyrosome_probe::host_name(),
+            listen,
+            network: pyrosome_probe::network_id(),
+            core_pool: cores.pool,
+            cores: cores.count,
+            threads: self.threads,
+            kernels: pyrosome_engine::kernels(),
+            worker: self.worker,
+            memory_bytes,
+            memory_pool: self.memory_bytes.is_none().then_some(memory.pool),
+        }
+    }
 }
 
 pub(crate) fn random() -> Result<u64, Error> {
@@ -78,22 +103,22 @@ pub(crate) fn random() -> Result<u64, Error> {
 
 pub(crate) struct Shared {
     pub config: NodeConfig,
-    pub id: String,
-    /// The bound address, with its real port.
-    pub listen: SocketAddr,
-    pub network: Network,
+    pub profile: Profile,
+    pub tls: Tls,
     pub store: Store,
-    pub membership: Mutex<Membership>,
-    pub instances: Mutex<BTreeMap<String, Arc<Instance>>>,
-    pub downloads: Mutex<BTreeMap<String, Progress>>,
-    /// By instance id, the most recent first.
-    pub vocabularies: Mutex<Vec<(String, Arc<Vocabulary>)>>,
-    /// How many runners live here, and the memory set aside for them.
-    pub hosted: watch::Sender<(usize, u64)>,
-    pub placing: tokio::sync::Mutex<()>,
-    pub stopping: watch::Sender<bool>,
-    host: String,
-    reports: AtomicU64,
+    pub state: Mutex<State>,
+    pub changed: watch::Sender<()>,
+    /// By epoch, the most recent first.
+    pub vocabularies: Mutex<Vec<(u64, Arc<Vocabulary>)>>,
+    /// Held while a first placement is made, so that requests that arrive together share it.
+    pub creating: tokio::sync::Mutex<()>,
+    pub answering_probe: tokio::sync::Mutex<()>,
+    /// Each open request holds a receiver, and ends when this turns true.
+    pub closing: watch::Sender<bool>,
+    slot: Option<Slot>,
+    /// What the slot holds.
+    saved: tokio::sync::Mutex<NodeState>,
+    discovery: OnceLock<Discovery>,
 }
 
 /// A handle to a running node.
@@ -101,132 +126,137 @@ pub(crate) struct Shared {
 pub struct Node(pub(crate) Arc<Shared>);
 
 impl Node {
-    /// Listens for other nodes and starts dialing peers, on the current Tokio runtime.
+    /// Listens for other nodes and starts looking for them, on the current Tokio runtime.
     pub async fn start(config: NodeConfig) -> Result<Self, Error> {
         let unusable = |error: std::io::Error| Error::Listen { address: config.listen, cause: error.to_string() };
         let listener = TcpListener::bind(config.listen).await.map_err(unusable)?;
         let store = StoreConfig::from_env(config.home.clone(), config.model_dirs.clone(), config.offline);
+        let store = Store::new(store).map_err(|error| Error::Start(error.to_string()))?;
+        let (slot, stored) = config.persistent.then(|| Slot::take(&config.home, &config.name)).transpose()?.unzip();
+        let stored =
+            stored.flatten().unwrap_or(NodeState { id: format!("{:016x}", random()?), ..NodeState::default() });
+        let profile = config.profile(&stored, listener.local_addr().map_err(unusable)?);
+
         let node = Self(Arc::new(Shared {
-            id: format!("{:016x}", random()?),
-            listen: listener.local_addr().map_err(unusable)?,
-            network: Network::new(&config.key).map_err(|error| Error::Start(error.to_string()))?,
-            store: Store::new(store).map_err(|error| Error::Start(error.to_string()))?,
-            config,
-            membership: Mutex::default(),
-            instances: Mutex::default(),
-            downloads: Mutex::default(),
+            tls: Tls::new(&config.key).map_err(|error| Error::Start(error.to_string()))?,
+            store,
+            state: Mutex::new(initial_state(&profile, &stored)),
+            changed: watch::Sender::default(),
             vocabularies: Mutex::default(),
-            hosted: watch::Sender::default(),
-            placing: tokio::sync::Mutex::default(),
-            stopping: watch::Sender::default(),
-            host: host_name(),
-            reports: AtomicU64::new(0),
+            creating: tokio::sync::Mutex::default(),
+            answering_probe: tokio::sync::Mutex::default(),
+            closing: watch::Sender::default(),
+            slot,
+            saved: stored.into(),
+            discovery: OnceLock::new(),
+            profile,
+            config,
         }));
-        tokio::spawn(node.clone().accept_calls(listener));
-        tokio::spawn(node.clone().keep_in_touch());
+        node.save().await?;
+        node.update(|_| ());
+        node.spawn_tasks(listener);
         Ok(node)
     }
 
-    /// Ends this node's runners, and waits until they are gone.
+    fn spawn_tasks(&self, listener: TcpListener) {
+        let Profile { name, memory_bytes, threads, kernels, .. } = &self.0.profile;
+        tracing::info!("node {name} offers {} and {threads} threads ({kernels})", size(*memory_bytes));
+        tokio::spawn(self.clone().keep_listening(listener));
+        tokio::spawn(self.clone().keep_dialing());
+        tokio::spawn(self.clone().watch_interfaces());
+        tokio::spawn(self.clone().keep_links_measured());
+        tokio::spawn(self.clone().keep_reconciling());
+        tokio::spawn(self.clone().keep_saving());
+        for seed in &self.0.config.peers {
+            tokio::spawn(self.clone().resolve_seed(seed.clone()));
+        }
+        if self.0.config.worker {
+            tokio::spawn(self.clone().keep_device_measured());
+        }
+        match self.0.config.discovery.then(|| Discovery::start(self)) {
+            Some(Ok(discovery)) => _ = self.0.discovery.set(discovery),
+            Some(Err(error)) => {
+                let fault = format!("multicast does not work ({error}); name another node with --peer");
+                self.update(|state| state.faults.insert("discovery", fault));
+            }
+            None => {}
+        }
+    }
+
+    /// Hands this node's instances and shards to the others, lets its own clients' answers finish if they do so soon,
+    /// and waits until its runners are gone.
     pub async fn stop(&self) {
-        self.0.stopping.send_replace(true);
-        let mut hosted = self.0.hosted.subscribe();
-        let _ = tokio::time::timeout(STOP_DEADLINE, hosted.wait_for(|&(runners, _)| runners == 0)).await;
+        tracing::info!("stopping");
+        self.update(|state| state.leaving = true);
+        let _ = timeout(DRAIN, self.0.closing.closed()).await;
+        self.0.closing.send_replace(true);
+        let _ = timeout(LAST_WORDS, self.0.closing.closed()).await;
+        self.until(DRAIN, |state| state.hosted.is_empty().then_some(())).await;
+        if let Some(discovery) = self.0.discovery.get() {
+            discovery.stop().await;
+        }
+        if let Err(error) = self.save().await {
+            tracing::error!("{error}");
+        }
+        // The last events of answers are still on their way out.
+        tokio::time::sleep(Duration::from_millis(20)).await;
     }
 
     pub fn listen_address(&self) -> SocketAddr {
-        self.0.listen
+        self.0.profile.listen
     }
 
-    /// The cluster as its nodes report it now.
-    pub async fn status(&self) -> Status {
-        self.refresh().await;
-        let mut status = Status::default();
-        for member in self.members() {
-            let (up, mut report) = (member.is_up(), member.report);
-            report.node.address = member.address.to_string();
-            if up {
-                status.links.extend(report.links);
-                status.downloads.extend(report.downloads);
-                status.problems.extend(report.problems);
-            } else {
-                "down".clone_into(&mut report.node.state);
-            }
-            let owner = &report.node.name;
-            status.instances.extend(report.instances.into_iter().map(|record| record.status).map(|mut instance| {
-                if !up {
-                    instance.state = crate::InstanceState::Failed;
-                    instance.error.get_or_insert_with(|| format!("node {owner}, which held rank 0, is down"));
-                    instance.ranks.iter_mut().for_each(|rank| rank.pid = None);
-                }
-                instance
-            }));
-            status.nodes.push(report.node);
+    pub(crate) fn id(&self) -> &str {
+        &self.0.profile.id
+    }
+
+    /// Writes the node's state to disk, if it has changed.
+    pub(crate) async fn save(&self) -> Result<(), Error> {
+        let Some(path) = self.0.slot.as_ref().map(|slot| slot.path.clone()) else { return Ok(()) };
+        let mut saved = self.0.saved.lock().await;
+        let Profile { id, name, incarnation, .. } = self.0.profile.clone();
+        let (instances, links) =
+            self.peek(|state| (state.ledger.all().values().map(Into::into).collect(), state.links.rates.clone()));
+        let current = NodeState { id, name, incarnation, instances, links };
+        if current != *saved {
+            *saved = blocking(move || stored::write(&path, &current).map(|()| current)).await?;
         }
-        // What a lost node held is news only until the model runs again.
-        let running: Vec<_> =
-            status.instances.iter().filter(|one| one.error.is_none()).map(|one| one.model.clone()).collect();
-        status.instances.retain(|instance| instance.error.is_none() || !running.contains(&instance.model));
-        status
+        Ok(())
     }
 
-    pub(crate) fn free_bytes(&self) -> u64 {
-        self.0.config.memory_bytes.saturating_sub(self.0.hosted.borrow().1)
-    }
-
-    /// Where this node reaches the node with this id.
-    pub(crate) fn address_of(&self, node: &str) -> Option<SocketAddr> {
-        match self.0.listen {
-            _ if node != self.0.id => lock(&self.0.membership).members.get(node).map(|member| member.address),
-            own if own.ip().is_unspecified() => Some((Ipv4Addr::LOCALHOST, own.port()).into()),
-            own => Some(own),
+    async fn keep_saving(self) {
+        let mut seen = None;
+        loop {
+            let mark = |state: &State| (state.ledger.revision, state.links.rates.clone());
+            let news =
+                self.until(SAVE_RETRY, |state| Some(mark(state)).filter(|mark| seen.as_ref() != Some(mark))).await;
+            seen = news.or(seen);
+            let result = self.save().await;
+            self.update(|state| match result {
+                Ok(()) => state.faults.remove("its disk"),
+                Err(error) => state.faults.insert("its disk", error.to_string()),
+            });
         }
     }
+}
 
-    /// Every node that is known, this one included, by name.
-    fn members(&self) -> Vec<Member> {
-        let mut own = Member::new(self.report(), self.0.listen);
-        own.round_trip = Some(Duration::ZERO);
-        let mut members: Vec<_> = lock(&self.0.membership).members.values().cloned().chain([own]).collect();
-        members.sort_by_key(|member| (member.report.node.name.clone(), member.report.node.id.clone()));
-        members
-    }
-
-    pub(crate) fn members_up(&self) -> Vec<Member> {
-        self.members().into_iter().filter(Member::is_up).collect()
-    }
-
-    pub(crate) fn report(&self) -> Report {
-        let Shared { config, id, listen, host, .. } = &*self.0;
-        let download = |(model, progress): (&String, &Progress)| DownloadStatus {
-            node: config.name.clone(),
-            model: model.clone(),
-            done_bytes: progress.done,
-            total_bytes: progress.total,
-        };
-        let downloads = lock(&self.0.downloads).iter().map(download).collect();
-        let instances = lock(&self.0.instances).values().map(|instance| instance.record()).collect();
-        let membership = lock(&self.0.membership);
-        Report {
-            sequence: self.0.reports.fetch_add(1, Ordering::Relaxed),
-            node: NodeStatus {
-                id: id.clone(),
-                name: config.name.clone(),
-                state: "up".to_owned(),
-                host: host.clone(),
-                address: listen.to_string(),
-                threads: config.threads,
-                kernels: pyrosome_engine::kernels(),
-                worker: config.worker,
-                memory_bytes: config.memory_bytes,
-                free_bytes: self.free_bytes(),
-            },
-            listen: *listen,
-            neighbours: membership.neighbours(),
-            links: membership.links(&config.name),
-            problems: membership.problems(&config.name),
-            downloads,
-            instances,
-        }
+fn initial_state(profile: &Profile, stored: &NodeState) -> State {
+    let ledger = Ledger::new(profile.id.clone(), stored.instances.iter().cloned().map(Into::into).collect());
+    let mut mesh = Mesh::default();
+    mesh.interfaces = pyrosome_probe::interfaces();
+    State {
+        members: Membership::new(profile.clone()),
+        reconciler: Reconciler::new(profile.id.clone(), &ledger),
+        ledger,
+        mesh,
+        links: Links::new(profile, stored.links.clone()),
+        speed: None,
+        leaving: false,
+        runs: BTreeMap::new(),
+        hosted: BTreeMap::new(),
+        downloads: BTreeMap::new(),
+        faults: BTreeMap::new(),
+        unreached_since: BTreeMap::new(),
+        started: Instant::now(),
     }
 }

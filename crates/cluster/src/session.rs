@@ -1,67 +1,138 @@
-//! Using an instance from any node. The node that took a request keeps its tokens and turns them into text.
+//! Using an instance from any node. The node that took a request keeps its tokens, so when a run ends it sends prompt
+//! and answer so far to the next one, and the stream goes on.
 
-use crate::calls::{Call, InstanceCall, await_reply};
-use crate::instance::Spec;
+use crate::calls::{Call, RunCall, await_reply};
+use crate::launch::Serving;
+use crate::ledger::{Spec, key_of};
 use crate::wire::Channel;
-use crate::{Error, InstanceState, InstanceStatus, Node, Options, lock};
+use crate::{Error, InstanceStatus, Node, Options, lock};
 use pyrosome_engine::{Request, Token};
 use pyrosome_store::ModelName;
 use pyrosome_vocab::{Span, Vocabulary};
+use serde::de::DeserializeOwned;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::watch;
 
 const CACHED_VOCABULARIES: usize = 8;
+/// A request that sees this many runs end without a token may be what ends them.
+const MAX_FRUITLESS_RUNS: usize = 4;
+/// How long a request keeps trying a run that its steward says is ready.
+const REACH_DEADLINE: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+/// Follows an instance from one run to the next.
+#[derive(Clone)]
+struct Pursuit {
+    node: Node,
+    /// For loading the model again if it has given way meanwhile.
+    spec: Spec,
+    /// A tombstone with a later stamp means that a user unloaded the model.
+    stamp: u64,
+    serving: Serving,
+    /// The runs that have failed this request since its last progress, and when each first did.
+    setbacks: Vec<(u64, Instant)>,
+    closing: watch::Receiver<bool>,
+}
 
 /// A ready instance.
 pub struct Session {
-    node: Node,
-    owner: String,
-    status: InstanceStatus,
+    pursuit: Pursuit,
     vocabulary: Arc<Vocabulary>,
 }
 
 /// The tokens of one request. Dropping it cancels the request.
 pub struct Generation {
-    node: Node,
-    owner: String,
-    channel: Channel,
+    pursuit: Pursuit,
+    request: Request,
+    channel: Option<Channel>,
 }
 
 impl Node {
     /// Finds the instance with this name, or loads a model that the cluster has. It never downloads.
     pub async fn open(&self, name: &str) -> Result<Session, Error> {
-        let (owner, status) = self.find_or_launch(name).await?;
-        let cached = lock(&self.0.vocabularies).iter().find(|(id, _)| *id == status.id).map(|(_, known)| known.clone());
+        if self.peek(|state| state.leaving) {
+            return Err(self.stopping());
+        }
+        let closing = self.0.closing.subscribe();
+        let known = self.peek(|state| {
+            state.ledger.named(name).map(|record| (record.spec.model.clone(), record.spec.options.clone()))
+        });
+        let (model, options) = match known {
+            Some(known) => known,
+            None => (ModelName::parse(name).map_err(|_| Error::UnknownModel(format!("{name:?}")))?, Options::default()),
+        };
+        let spec = Spec { model, options, aliases: Vec::new(), pinned: false, download: false };
+        let serving = self.serving(&spec, u64::MAX).await?;
+        let stamp = self.stamp_of(&spec);
+        let pursuit = Pursuit { node: self.clone(), spec, stamp, serving, setbacks: Vec::new(), closing };
+
+        let epoch = pursuit.serving.epoch;
+        let cached =
+            lock(&self.0.vocabularies).iter().find(|(known, _)| *known == epoch).map(|(_, known)| known.clone());
         let vocabulary = match cached {
             Some(vocabulary) => vocabulary,
             None => {
-                let vocabulary =
-                    Arc::new(self.ask(&owner, Call::Instance(status.id.clone(), InstanceCall::Vocabulary)).await?);
+                let vocabulary = Arc::new(pursuit.clone().ask(|| RunCall::Vocabulary).await?);
                 let mut cache = lock(&self.0.vocabularies);
-                cache.insert(0, (status.id.clone(), Arc::clone(&vocabulary)));
+                cache.insert(0, (epoch, Arc::clone(&vocabulary)));
                 cache.truncate(CACHED_VOCABULARIES);
                 vocabulary
             }
         };
-        Ok(Session { node: self.clone(), owner, status, vocabulary })
+        Ok(Session { pursuit, vocabulary })
     }
 
-    async fn find_or_launch(&self, name: &str) -> Result<(String, InstanceStatus), Error> {
-        // The last report is nearly always right, and saves asking every node.
-        let known = self.records_named(name).into_iter().find(|record| record.status.state == InstanceState::Ready);
-        if let Some(record) = known
-            && let Ok(status) = self.await_ready(&record.owner, &record.status.id, Vec::new()).await
-        {
-            return Ok((record.owner, status));
-        }
-        self.refresh().await;
-        let (model, options, aliases) = match self.records_named(name).into_iter().next() {
-            Some(record) => (record.model, record.options, record.status.aliases),
-            None => {
-                let model = ModelName::parse(name).map_err(|_| Error::UnknownModel(format!("{name:?}")))?;
-                (model, Options::default(), Vec::new())
+    fn stamp_of(&self, spec: &Spec) -> u64 {
+        self.peek(|state| state.ledger.all().get(&key_of(&spec.model)).map_or(0, |record| record.version.stamp))
+    }
+
+    /// A ready run of the model, which is loaded if need be, unless a user has unloaded it since `stamp`.
+    async fn serving(&self, spec: &Spec, stamp: u64) -> Result<Serving, Error> {
+        for _ in 0..MAX_FRUITLESS_RUNS {
+            if let Some(serving) = self.await_serving(&key_of(&spec.model)).await? {
+                return Ok(serving);
             }
+            if self.stamp_of(spec) > stamp {
+                break;
+            }
+            self.want(spec).await?;
+        }
+        Err(Error::NotLoaded(spec.model.to_string()))
+    }
+}
+
+impl Pursuit {
+    /// Finds the run to try next after `error`, or gives up with the error to show.
+    async fn recover(&mut self, error: Error) -> Result<(), Error> {
+        let (epoch, key) = (self.serving.epoch, key_of(&self.spec.model));
+        if self.setbacks.last().is_none_or(|&(last, _)| last != epoch) {
+            self.setbacks.push((epoch, Instant::now()));
+        }
+        let is_stuck = self.setbacks.last().is_some_and(|(_, since)| since.elapsed() > REACH_DEADLINE);
+        if matches!(error, Error::Request(_) | Error::Prompt(_))
+            || is_stuck
+            || self.setbacks.len() >= MAX_FRUITLESS_RUNS
+        {
+            return Err(error);
+        }
+        // News of the run's end may be a moment behind, or only the way to it may have broken.
+        let has_ended = |state: &crate::state::State| {
+            let run = state.ledger.get(&key).and_then(|record| state.duty_of(record)?.1.run.as_ref());
+            run.is_none_or(|run| run.epoch != epoch).then_some(())
         };
-        self.launch(Spec { model, options, aliases, download: false }).await
+        self.node.until(RETRY_PAUSE, has_ended).await;
+        self.serving = self.node.serving(&self.spec, self.stamp).await?;
+        Ok(())
+    }
+
+    async fn ask<T: DeserializeOwned>(mut self, call: impl Fn() -> RunCall) -> Result<T, Error> {
+        loop {
+            match self.node.ask(&self.serving.steward, Call::Run(self.serving.epoch, call())).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => self.recover(error).await?,
+            }
+        }
     }
 }
 
@@ -71,27 +142,53 @@ impl Session {
     }
 
     pub fn status(&self) -> &InstanceStatus {
-        &self.status
+        &self.pursuit.serving.status
     }
 
     pub async fn encode(&self, spans: Vec<Span>) -> Result<Vec<u32>, Error> {
-        self.node.ask(&self.owner, Call::Instance(self.status.id.clone(), InstanceCall::Encode(spans))).await
+        self.pursuit.clone().ask(|| RunCall::Encode(spans.clone())).await
     }
 
-    pub async fn generate(&self, request: Request) -> Result<Generation, Error> {
-        request.check(self.status.context)?;
-        let call = Call::Instance(self.status.id.clone(), InstanceCall::Generate(request));
-        Ok(Generation {
-            channel: self.node.call(&self.owner, &call).await?,
-            node: self.node.clone(),
-            owner: self.owner.clone(),
-        })
+    /// The request is sent when its first token is asked for.
+    pub fn generate(&self, request: Request) -> Result<Generation, Error> {
+        request.check(self.status().context)?;
+        Ok(Generation { pursuit: self.pursuit.clone(), request, channel: None })
     }
 }
 
 impl Generation {
     /// The next token. The last one carries `finish`.
     pub async fn next(&mut self) -> Result<Token, Error> {
-        await_reply(&mut self.channel).await.map_err(|error| self.node.unreachable(&self.owner, error))?
+        let (mut closing, stopping) = (self.pursuit.closing.clone(), self.pursuit.node.clone());
+        let pursue = async {
+            loop {
+                match self.receive().await {
+                    Ok(token) => return Ok(token),
+                    Err(error) => self.pursuit.recover(error).await?,
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = closing.wait_for(|&closing| closing) => Err(stopping.stopping()),
+            token = pursue => token,
+        }
+    }
+
+    /// A stream that fails is dropped, so no token of an earlier run can follow those of a later one.
+    async fn receive(&mut self) -> Result<Token, Error> {
+        let Pursuit { node, serving: Serving { steward, epoch, .. }, .. } = &self.pursuit;
+        let mut channel = match self.channel.take() {
+            Some(channel) => channel,
+            None => node.call(steward, &Call::Run(*epoch, RunCall::Generate(self.request.clone()))).await?,
+        };
+        let token: Token = await_reply(&mut channel).await.map_err(|error| node.unreachable(steward, error))??;
+        if token.position != self.request.tokens.len() {
+            return Err(node.unreachable(steward, "its tokens came out of order"));
+        }
+        self.request.tokens.push(token.id);
+        self.pursuit.setbacks.clear();
+        self.channel = Some(channel);
+        Ok(token)
     }
 }

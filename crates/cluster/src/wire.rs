@@ -9,13 +9,38 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
 /// Whoever is waited for sends something every second, so this much silence means a freeze or a cut cable.
-pub(crate) const SILENCE: Duration = Duration::from_secs(10);
+pub(crate) const SILENCE: Duration = Duration::from_secs(6);
 /// Long enough for a client that pauses in reading its answer.
 const WRITE_DEADLINE: Duration = Duration::from_secs(60);
 const READ_BYTES: usize = 16 << 10;
+const MAX_OPENING_BYTES: usize = 256;
 
-pub(crate) fn timed_out(after: Duration) -> io::Error {
+fn timed_out(after: Duration) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, format!("no answer for {} s", after.as_secs()))
+}
+
+/// Reads one short message and not a byte more, so that the rest of the stream can be passed on as it is.
+pub(crate) async fn read_opening<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let read = async {
+        let length = stream.read_u32_le().await? as usize;
+        let mut body = vec![0; length.min(MAX_OPENING_BYTES)];
+        stream.read_exact(&mut body).await?;
+        decode(&body)
+    };
+    within(SILENCE, read).await
+}
+
+pub(crate) async fn write_frame(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
+    let frame = encode(message)?;
+    let write = async {
+        stream.write_all(&frame).await?;
+        stream.flush().await
+    };
+    within(WRITE_DEADLINE, write).await
+}
+
+pub(crate) async fn within<T>(deadline: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(deadline, work).await.map_err(|_| timed_out(deadline))?
 }
 
 pub(crate) struct Reader {
@@ -68,12 +93,7 @@ impl Writer {
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        let frame = encode(message)?;
-        let write = async {
-            self.0.write_all(&frame).await?;
-            self.0.flush().await
-        };
-        timeout(WRITE_DEADLINE, write).await.map_err(|_| timed_out(WRITE_DEADLINE))?
+        write_frame(&mut self.0, message).await
     }
 
     pub async fn close(&mut self) {

@@ -3,7 +3,7 @@
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
-use pyrosome_cluster::{Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND, TransportChoice};
+use pyrosome_cluster::{MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND, TransportChoice};
 use pyrosome_engine::KvType;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -27,7 +27,11 @@ pub enum Command {
     Key(KeyArgs),
     /// Show nodes, links and instances
     Status(StatusArgs),
-    /// Load a model, and return once it is ready or has failed
+    /// Rank the ways to place a model, and explain those that cannot work
+    Plan(PlanArgs),
+    /// Print a node's log, with its runners' error output
+    Logs(LogsArgs),
+    /// Load and pin a model, and return once it is ready or has failed
     Load(LoadArgs),
     /// Remove a model's instance
     Unload(UnloadArgs),
@@ -37,6 +41,8 @@ pub enum Command {
     Runner,
     #[command(name = TOKENIZER_COMMAND, hide = true)]
     Tokenizer { model: PathBuf },
+    #[command(name = MEASURE_COMMAND, hide = true)]
+    Measure { threads: usize, memory: u64 },
 }
 
 fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
@@ -162,14 +168,14 @@ pub struct ServeArgs {
     /// A node to dial, at its --listen port; repeatable, and retried until it answers
     #[arg(long, value_name = "HOST:PORT", value_parser = units::peer)]
     pub peer: Vec<String>,
-    /// Never use multicast. This version finds nodes by --peer alone
+    /// Never use multicast, and find nodes by --peer alone
     #[arg(long)]
     pub no_discovery: bool,
     /// Shown everywhere [default: the host name]
     #[arg(long, value_parser = units::name)]
     pub name: Option<String>,
     /// The memory that this node offers [default: what is available]
-    #[arg(long, value_name = "SIZE", value_parser = units::bytes)]
+    #[arg(long, value_name = "SIZE", value_parser = pyrosome_planner::parse_size)]
     pub memory: Option<u64>,
     /// Threads per runner [default: the physical cores]
     #[arg(long, value_name = "N", value_parser = count(1..=512))]
@@ -209,6 +215,30 @@ pub struct KeyArgs {
 
 #[derive(Args)]
 pub struct StatusArgs {
+    #[command(flatten)]
+    pub node: NodeUrl,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct PlanArgs {
+    #[command(flatten)]
+    pub target: Target,
+    /// Plan for the machines that this JSON file describes
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["url", "local_nodes", "threads"])]
+    pub cluster: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct LogsArgs {
+    /// The name or id of the node [default: the one at --url]
+    #[arg(long = "node", value_name = "NAME")]
+    pub name: Option<String>,
     #[command(flatten)]
     pub node: NodeUrl,
     /// Print JSON

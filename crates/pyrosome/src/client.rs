@@ -4,11 +4,10 @@ use crate::args::NodeUrl;
 use crate::{environment, units};
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressStyle};
-use pyrosome_api::{LoadRequest, OWNER_HEADER};
-use pyrosome_cluster::{InstanceStatus, Options, Status, owner_proof, size, stored_key};
+use pyrosome_api::{LoadRequest, OWNER_HEADER, PlanRequest, Preview};
+use pyrosome_cluster::{InstanceStatus, Status, owner_proof, size, stored_key};
 use pyrosome_comm::ClusterKey;
-use pyrosome_store::ModelName;
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -25,6 +24,14 @@ pub struct Client {
     api_key: Option<String>,
     /// The key of private nodes. Otherwise it is read when a path is loaded.
     cluster_key: Option<ClusterKey>,
+}
+
+/// An error that a node answered with.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub status: StatusCode,
+    message: String,
 }
 
 impl NodeUrl {
@@ -67,7 +74,7 @@ impl Client {
         }
         let body: Value = timeout(DEADLINE, response.json()).await.ok().and_then(Result::ok).unwrap_or_default();
         match body["error"]["message"].as_str() {
-            Some(message) => bail!("{message}"),
+            Some(message) => bail!(Refusal { status, message: message.to_owned() }),
             None => bail!("{} answered {status}, which a node would not; check --url", self.url),
         }
     }
@@ -103,19 +110,34 @@ impl Client {
         self.while_alive(self.parse(self.request(Method::POST, route).json(body))).await
     }
 
-    /// Loads a model, and shows downloads and loading on standard error meanwhile.
-    pub async fn load(&self, model: &ModelName, options: Options, aliases: Vec<String>) -> Result<InstanceStatus> {
-        let mut body = LoadRequest::default();
-        (body.model, body.options, body.aliases) = (model.to_string(), options, aliases);
-        let mut request = self.request(Method::POST, "v1/cluster/load").json(&body);
-        if matches!(model, ModelName::Path { .. }) {
-            let given = self.cluster_key.clone().map_or_else(environment::key_from_variable, |key| Ok(Some(key)))?;
-            if let Some(key) =
-                given.map_or_else(|| anyhow::Ok(stored_key(&environment::home()?)?), |key| Ok(Some(key)))?
-            {
-                request = request.header(OWNER_HEADER, owner_proof(&key));
-            }
+    /// A request about a model. One that names a path carries the proof that this user may have it read.
+    fn about_model(&self, route: &str, model: &str, body: &impl Serialize) -> Result<RequestBuilder> {
+        let request = self.request(Method::POST, route).json(body);
+        if !model.starts_with('/') {
+            return Ok(request);
         }
+        let given = self.cluster_key.clone().map_or_else(environment::key_from_variable, |key| Ok(Some(key)))?;
+        let key = given.map_or_else(|| anyhow::Ok(stored_key(&environment::home()?)?), |key| Ok(Some(key)))?;
+        Ok(key.iter().fold(request, |request, key| request.header(OWNER_HEADER, owner_proof(key))))
+    }
+
+    pub async fn plan(&self, body: &PlanRequest) -> Result<Preview> {
+        self.while_alive(self.parse(self.about_model("v1/cluster/plan", &body.model, body)?)).await
+    }
+
+    pub async fn logs(&self, node: Option<&str>) -> Result<Value> {
+        let mut url = self.url.join("v1/cluster/logs")?;
+        url.query_pairs_mut().extend_pairs(node.map(|node| ("node", node)));
+        self.parse(
+            self.request(Method::GET, &format!("v1/cluster/logs?{}", url.query().unwrap_or_default()))
+                .timeout(DEADLINE),
+        )
+        .await
+    }
+
+    /// Loads a model, and shows downloads and loading on standard error meanwhile.
+    pub async fn load(&self, body: &LoadRequest) -> Result<InstanceStatus> {
+        let request = self.about_model("v1/cluster/load", &body.model, body)?;
         let bar = ProgressBar::no_length();
         let result = tokio::select! {
             biased;

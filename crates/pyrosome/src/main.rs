@@ -5,22 +5,28 @@ mod client;
 mod commands;
 mod environment;
 mod private;
+mod table;
 mod units;
 
 use args::{Cli, Command};
 use clap::Parser;
-use commands::{bench, instances, key, run, serve, status};
+use commands::{bench, instances, key, logs, plan, run, serve, status};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Runner => return pyrosome_engine::runner::main(),
         Command::Tokenizer { model } => pyrosome_vocab::serve_worker(&model).map_err(Into::into),
+        Command::Measure { threads, memory } => {
+            pyrosome_cluster::measure_device(threads, memory).map_err(anyhow::Error::msg).and_then(commands::print)
+        }
         Command::Key(args) => key::main(args),
         Command::Serve(args) => block_on(serve::main(args)),
         Command::Run(args) => block_on(run::main(args)),
         Command::Bench(args) => block_on(bench::main(args)),
         Command::Status(args) => block_on(status::main(args)),
+        Command::Plan(args) => block_on(plan::main(args)),
+        Command::Logs(args) => block_on(logs::main(args)),
         Command::Load(args) => block_on(instances::load(args)),
         Command::Unload(args) => block_on(instances::unload(args)),
     };

@@ -1,10 +1,11 @@
-//! Where `run` and `bench` send their work: a node that already answers, or private ones on loopback.
+//! Where `run`, `bench` and `plan` send their work: a node that already answers, or private ones on loopback.
 
 use crate::args::{PrivateArgs, Target};
 use crate::client::Client;
 use crate::{environment, units};
 use anyhow::{Context, Result, anyhow, bail};
-use pyrosome_cluster::{InstanceStatus, Status, detect_memory, detect_threads};
+use pyrosome_api::LoadRequest;
+use pyrosome_cluster::{InstanceStatus, Status};
 use pyrosome_comm::ClusterKey;
 use pyrosome_store::ModelName;
 use std::process::Stdio;
@@ -16,20 +17,25 @@ use tokio::time::{sleep, timeout};
 const START_DEADLINE: Duration = Duration::from_secs(60);
 const STOP_DEADLINE: Duration = Duration::from_secs(10);
 
-/// Loads the target's model and runs `work` on it. Private nodes are gone when this returns, even after Ctrl-C.
+/// Loads the target's model without pinning it, and runs `work` on it.
 pub async fn with_instance(
     target: &Target,
     work: impl AsyncFnOnce(&Client, InstanceStatus) -> Result<()>,
 ) -> Result<()> {
-    let model = ModelName::from_command_line(&target.model)?;
-    let mut options = target.placement.options();
+    let mut request = LoadRequest::default();
+    request.model = ModelName::from_command_line(&target.model)?.to_string();
+    (request.options, request.unpinned) = (target.placement.options(), true);
+    if request.options.on.is_empty() {
+        request.options.nodes = request.options.nodes.or(target.private.local_nodes);
+    }
+    with_client(target, async |client| work(client, client.load(&request).await?).await).await
+}
+
+/// Private nodes are gone when this returns, even after Ctrl-C.
+pub async fn with_client(target: &Target, work: impl AsyncFnOnce(&Client) -> Result<()>) -> Result<()> {
     let private = &target.private;
     let asked =
         private.local_nodes.is_some() || private.threads.is_some() || !private.models_dir.is_empty() || private.offline;
-    if options.on.is_empty() {
-        options.nodes = options.nodes.or(private.local_nodes);
-    }
-
     let termination = environment::termination()?;
     let mut nodes = Vec::new();
     let whole = async {
@@ -38,8 +44,7 @@ pub async fn with_instance(
             Some(client) if target.node.given()?.is_some() || client.is_alive().await => client,
             _ => start(private, &mut nodes).await?,
         };
-        let instance = client.load(&model, options, Vec::new()).await?;
-        work(&client, instance).await
+        work(&client).await
     };
     let result = tokio::select! {
         result = whole => result,
@@ -58,14 +63,13 @@ pub async fn with_instance(
 async fn start(args: &PrivateArgs, nodes: &mut Vec<Child>) -> Result<Client> {
     environment::warn_of_unused_simd();
     let count = args.local_nodes.unwrap_or(1);
-    let threads = args.threads.unwrap_or((detect_threads() / count).max(1));
-    let memory = detect_memory() / count as u64;
+    let threads = args.threads.unwrap_or((pyrosome_probe::cores().count / count).max(1));
     let (key, api_key) = (ClusterKey::generate()?, ClusterKey::generate()?.to_hex());
     let mut addresses: Vec<(String, String)> = Vec::new();
     for index in 0..count {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["serve", "--private", "--no-discovery", "--port=0", "--listen=127.0.0.1:0"]);
-        command.args([format!("--name=local-{index}"), format!("--threads={threads}"), format!("--memory={memory}")]);
+        command.args([format!("--name=local-{index}"), format!("--threads={threads}")]);
         command
             .args(addresses.iter().map(|(_, listen)| format!("--peer={listen}")))
             .args(args.offline.then_some("--offline"));

@@ -6,22 +6,15 @@ use std::path::PathBuf;
 
 const NODE_PORT: u16 = 52416;
 
-/// A positive number times the power of 1024 that its suffix names.
-fn scaled(text: &str, suffixes: &[&str]) -> Option<f64> {
-    let text = text.trim().to_ascii_lowercase().replace('_', "");
-    let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let prefix = suffixes.iter().find_map(|unit| suffix.strip_suffix(unit)).unwrap_or(suffix);
-    let power = ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix)?;
-    Some(number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32)).filter(|&value| value >= 1.0)
-}
-
-/// Memory is sold in powers of two, so `8G`, `8GB` and `8 GiB` are the same.
-pub fn bytes(text: &str) -> Result<u64, &'static str> {
-    scaled(text, &["ib", "b", "i"]).map(|bytes| bytes as u64).ok_or("give a size such as 8G, 8 GiB or 512MB")
-}
-
+/// `32k` is 32,768, as in the names of models.
 pub fn tokens(text: &str) -> Result<usize, &'static str> {
-    let whole = scaled(text, &[]).filter(|&count| count.fract() == 0.0 && count <= f64::from(u32::MAX));
+    let text = text.trim().to_ascii_lowercase().replace('_', "");
+    let (number, power) = [("k", 1), ("m", 2)]
+        .into_iter()
+        .find_map(|(suffix, power)| Some((text.strip_suffix(suffix)?, power)))
+        .unwrap_or((&text, 0));
+    let count = number.trim().parse().ok().map(|number: f64| number * 1024f64.powi(power));
+    let whole = count.filter(|count| count.fract() == 0.0 && (1.0..=f64::from(u32::MAX)).contains(count));
     whole.map(|count| count as usize).ok_or("give a count of tokens such as 4096 or 32k")
 }
 
@@ -84,14 +77,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sizes_read_the_same_however_they_are_spelt() {
-        for text in ["8G", "8GB", "8 GiB", " 8gib ", "8Gi", "8192 MB", "8589934592", "8_589_934_592 B"] {
-            assert_eq!(bytes(text), Ok(8 << 30), "{text}");
-        }
-        assert_eq!(bytes("0.5g"), Ok(1 << 29));
-        for text in ["", "G", "-1G", "0", "8 parsecs", "1,5G", "nan", "inf"] {
-            assert!(bytes(text).is_err(), "{text}");
-        }
+    fn counts_of_tokens_are_whole_and_may_be_in_k() {
         assert_eq!((tokens("32K"), tokens("100")), (Ok(32768), Ok(100)));
         assert!(tokens("1.5").is_err() && tokens("0").is_err() && tokens("4kb").is_err());
     }

@@ -101,6 +101,11 @@ impl Repository {
         Err(self.bad_answer("its file list does not end"))
     }
 
+    pub(crate) async fn config(&self) -> Result<serde_json::Value, Error> {
+        let revision = self.revision().await?;
+        Ok(self.page(&self.url(&format!("{}/resolve/{revision}/config.json", self.repo))).await?.0)
+    }
+
     pub(crate) fn check(&self, entry: &Entry) -> Result<RemoteFile, Error> {
         let is_plain =
             |part: &str| !matches!(part, "" | "." | "..") && !part.contains(|c: char| c == '\\' || c.is_control());

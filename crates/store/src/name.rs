@@ -55,7 +55,7 @@ impl ModelName {
         Self::parse(text)
     }
 
-    pub(crate) fn tag(&self) -> Option<&str> {
+    pub fn tag(&self) -> Option<&str> {
         let (Self::Hub { tag, .. } | Self::Named { tag, .. } | Self::Path { tag, .. }) = self;
         tag.as_deref()
     }

@@ -82,11 +82,22 @@ impl Store {
         if let Some(model) = self.find(name)? {
             return Ok(model);
         }
+        self.download(self.repository_of(name)?, name.tag(), progress).await
+    }
+
+    /// The `config.json` of a hub model, and nothing else of it.
+    pub async fn fetch_config(&self, name: &ModelName) -> Result<serde_json::Value, Error> {
+        name.check()?;
+        Repository::new(&self.config, self.repository_of(name)?)?.config().await
+    }
+
+    /// Where to get a model that is not on this machine.
+    fn repository_of<'n>(&self, name: &'n ModelName) -> Result<&'n str, Error> {
         match name {
             ModelName::Path { path, .. } => Err(Error::MissingPath { path: path.clone() }),
             ModelName::Named { name, .. } => Err(Error::NotInFolders { name: name.clone() }),
             ModelName::Hub { .. } if self.config.offline => Err(Error::Offline { name: name.to_string() }),
-            ModelName::Hub { repo, tag } => self.download(repo, tag.as_deref(), progress).await,
+            ModelName::Hub { repo, .. } => Ok(repo),
         }
     }
 

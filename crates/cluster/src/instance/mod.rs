@@ -1,94 +1,146 @@
-//! The instances that this node owns. The owner is the node of rank 0, and also holds the tokenizer.
+//! A run: one launch of an instance, led by the node of rank 0, which also holds the tokenizer.
 
 mod ranks;
 mod supervisor;
+mod usage;
 
-use crate::calls::{InstanceCall, reply};
+use crate::calls::{RunCall, reply};
 use crate::files::blocking;
-use crate::placement::Plan;
+use crate::ledger::{Placement, Spec};
+use crate::report::RunReport;
 use crate::wire::Channel;
-use crate::{Error, InstanceState, InstanceStatus, Node, Options, RankStatus, lock};
+use crate::{Error, InstanceState, Node, RankStatus, lock};
+use pyrosome_checkpoint::Model;
 use pyrosome_engine::{Failure, Request, Token};
-use pyrosome_store::ModelName;
+use pyrosome_planner::{Plan, TransportChoice};
 use pyrosome_vocab::Tokenizer;
-use serde::{Deserialize, Serialize};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use tokio::sync::{mpsc, watch};
+use usage::Usage;
 
 const QUEUED_REQUESTS: usize = 256;
 
-/// What was asked for. A failed instance is started again from this.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Spec {
-    pub model: ModelName,
-    pub options: Options,
-    pub aliases: Vec<String>,
-    /// Whether nodes that lack the files may download them.
-    pub download: bool,
+/// All that it takes to start a run.
+pub(crate) struct Launch {
+    pub model: Model,
+    pub placement: Placement,
+    /// Whether some node has yet to download the files.
+    pub downloads: bool,
 }
 
-/// An instance as its owner reports it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Record {
-    pub owner: String,
-    pub model: ModelName,
-    pub options: Options,
-    pub nodes: Vec<String>,
-    pub status: InstanceStatus,
-}
-
-struct State {
-    record: Record,
-    /// Present while the instance is ready.
+struct Progress {
+    state: InstanceState,
+    ranks: Vec<RankStatus>,
+    /// Present while the run is ready.
     tokenizer: Option<Arc<Tokenizer>>,
-    failure: Option<Error>,
-    unloading: bool,
-    /// Set once every runner is gone.
-    ended: bool,
+    /// What requests are told once it has ended.
+    ending: Option<Error>,
 }
 
 type Job = (Request, mpsc::Sender<Result<Token, Failure>>);
 
-pub(crate) struct Instance {
-    state: watch::Sender<State>,
+pub(crate) struct Run {
+    epoch: u64,
+    spec: Spec,
+    plan: Plan,
+    transport: TransportChoice,
+    progress: watch::Sender<Progress>,
+    usage: Mutex<Usage>,
     jobs: mpsc::Sender<Job>,
 }
 
-impl Instance {
-    pub fn record(&self) -> Record {
-        self.state.borrow().record.clone()
+impl Run {
+    /// `None` if the placement has no plan.
+    pub fn start(node: &Node, epoch: u64, spec: Spec, launch: Launch) -> Option<Arc<Self>> {
+        let plan = launch.placement.plan()?.clone();
+        let state = if launch.downloads { InstanceState::Downloading } else { InstanceState::Loading };
+        let ranks = plan.ranks.iter().map(RankStatus::planned).collect();
+        let (jobs, queue) = mpsc::channel(QUEUED_REQUESTS);
+        let run = Arc::new(Self {
+            epoch,
+            transport: launch.placement.transport(&spec.options),
+            spec,
+            plan,
+            progress: watch::Sender::new(Progress { state, ranks, tokenizer: None, ending: None }),
+            usage: Mutex::new(Usage::new()),
+            jobs,
+        });
+        tokio::spawn(supervisor::run(node.clone(), run.clone(), launch, queue));
+        Some(run)
     }
 
-    /// Waits until `look` finds something. The supervisor's deadlines bound this.
-    async fn until<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
-        let mut changes = self.state.subscribe();
+    /// Open requests go on wherever the instance runs next.
+    pub fn stop(&self) {
+        self.end(Error::Moving(self.spec.model.to_string()));
+    }
+
+    fn end(&self, error: Error) {
+        self.progress.send_modify(|progress| {
+            progress.tokenizer = None;
+            progress.ending.get_or_insert(error);
+        });
+    }
+
+    async fn ending(&self) -> Error {
+        let mut changes = self.progress.subscribe();
         loop {
-            if let Some(found) = look(&changes.borrow_and_update()) {
-                return found;
+            if let Some(ending) = changes.borrow_and_update().ending.clone() {
+                return ending;
             }
             // It cannot fail, since `self` holds the sender.
             let _ = changes.changed().await;
         }
     }
 
-    async fn ready(&self) -> Result<Arc<Tokenizer>, Error> {
-        self.until(|state| state.failure.clone().map(Err).or(state.tokenizer.clone().map(Ok))).await
+    pub fn state(&self) -> InstanceState {
+        self.progress.borrow().state
+    }
+
+    /// How long it has been ready with nothing to do.
+    pub fn idle_time(&self) -> Option<Duration> {
+        lock(&self.usage).idle_time()
+    }
+
+    pub fn may_give_way(&self) -> bool {
+        lock(&self.usage).may_give_way()
+    }
+
+    pub fn take_sample(&self) {
+        lock(&self.usage).take_sample();
+    }
+
+    pub fn report(&self) -> RunReport {
+        let usage = lock(&self.usage);
+        RunReport {
+            epoch: self.epoch,
+            nodes: self.plan.ranks.iter().map(|rank| rank.id.clone()).collect(),
+            ranks: self.progress.borrow().ranks.clone(),
+            busy: usage.is_busy(),
+            sample: usage.sample,
+        }
+    }
+
+    fn tokenizer(&self) -> Result<Arc<Tokenizer>, Error> {
+        let progress = self.progress.borrow();
+        let gone = || progress.ending.clone().unwrap_or_else(|| Error::Moving(self.spec.model.to_string()));
+        progress.tokenizer.clone().ok_or_else(gone)
     }
 
     async fn generate(&self, channel: &mut Channel, request: Request) -> io::Result<()> {
         // With room for the whole answer, a slow client never holds up the others.
-        let room = request.max_tokens.min(self.state.borrow().record.status.context) + 1;
-        let (sender, mut events) = mpsc::channel(room);
+        let (sender, mut events) = mpsc::channel(request.max_tokens.min(self.plan.context) + 1);
         if let Err(mpsc::error::TrySendError::Full(_)) = self.jobs.try_send((request, sender)) {
             return reply::<Token>(channel, async { Err(Failure::Overloaded(QUEUED_REQUESTS).into()) }).await;
         }
         let mut more = true;
         while more {
             let next = async {
-                let event = match events.recv().await {
-                    Some(event) => event.map_err(Error::from),
-                    None => Err(self.until(|state| state.failure.clone()).await),
+                let event = tokio::select! {
+                    biased;
+                    Some(event) = events.recv() => event.map_err(Error::from),
+                    ending = self.ending() => Err(ending),
                 };
                 more = matches!(event, Ok(Token { finish: None, .. }));
                 event
@@ -100,82 +152,21 @@ impl Instance {
 }
 
 impl Node {
-    /// Starts an instance, unless one of that model already runs here. Gives its id.
-    pub(crate) fn start_instance(&self, spec: Spec, plan: Plan) -> Result<String, Error> {
-        let mut instances = lock(&self.0.instances);
-        let running = |record: &Record| record.model == spec.model && record.status.state != InstanceState::Failed;
-        if let Some(record) = instances.values().map(|instance| instance.record()).find(running) {
-            return Ok(record.status.id);
-        }
-        let epoch = crate::node::random()?;
-        let id = format!("{epoch:016x}");
-        let rank = |node: &str| RankStatus {
-            node: node.to_owned(),
-            pid: None,
-            bytes: 0,
-            read_bytes: 0,
-            transports: Vec::new(),
-            fallbacks: Vec::new(),
+    pub(crate) async fn answer_for_run(&self, channel: &mut Channel, epoch: u64, call: RunCall) -> io::Result<()> {
+        let Some(run) = self.peek(|state| state.runs.get(&epoch).cloned()) else {
+            return reply::<()>(channel, async { Err(Error::Moving("the model".to_owned())) }).await;
         };
-        let complete = plan.ranks.iter().all(|(node, _)| node.has_files);
-        let status = InstanceStatus {
-            id: id.clone(),
-            model: spec.model.to_string(),
-            aliases: spec.aliases,
-            split: plan.split,
-            degraded: false,
-            error: None,
-            state: if complete { InstanceState::Loading } else { InstanceState::Downloading },
-            context: plan.config.context,
-            kv_type: plan.config.kv_type,
-            ranks: plan.ranks.iter().map(|(node, _)| rank(&node.name)).collect(),
-        };
-        let nodes = plan.ranks.iter().map(|(node, _)| node.id.clone()).collect();
-        let record = Record { owner: self.0.id.clone(), model: spec.model, options: spec.options, nodes, status };
-        let state =
-            watch::Sender::new(State { record, tokenizer: None, failure: None, unloading: false, ended: false });
-        let (jobs, queue) = mpsc::channel(QUEUED_REQUESTS);
-        let instance = Arc::new(Instance { state, jobs });
-        instances.insert(id.clone(), instance.clone());
-        tokio::spawn(supervisor::run(self.clone(), instance, plan, epoch, spec.download, queue));
-        Ok(id)
-    }
-
-    pub(crate) async fn answer_for_instance(
-        &self,
-        channel: &mut Channel,
-        id: String,
-        call: InstanceCall,
-    ) -> io::Result<()> {
-        let Some(instance) = lock(&self.0.instances).get(&id).cloned() else {
-            return reply::<()>(channel, async { Err(Error::NotLoaded(format!("instance {id}"))) }).await;
-        };
+        let _visit = usage::Visit::begin(&run.usage, matches!(call, RunCall::Generate(_)));
         match call {
-            InstanceCall::AwaitReady { aliases } => {
-                instance.state.send_modify(|state| {
-                    let known = &mut state.record.status.aliases;
-                    known.extend(aliases);
-                    known.sort();
-                    known.dedup();
-                });
-                reply(channel, async { instance.ready().await.map(|_| instance.record().status) }).await
-            }
-            InstanceCall::Vocabulary => {
-                reply(channel, async { Ok(instance.ready().await?.vocabulary().clone()) }).await
-            }
-            InstanceCall::Encode(spans) => {
+            RunCall::Vocabulary => reply(channel, async { Ok(run.tokenizer()?.vocabulary().clone()) }).await,
+            RunCall::Encode(spans) => {
                 let encode = async {
-                    let tokenizer = instance.ready().await?;
+                    let tokenizer = run.tokenizer()?;
                     blocking(move || tokenizer.encode(&spans).map_err(|error| Error::Prompt(error.to_string()))).await
                 };
                 reply(channel, encode).await
             }
-            InstanceCall::Generate(request) => instance.generate(channel, request).await,
-            InstanceCall::Unload => {
-                lock(&self.0.instances).remove(&id);
-                instance.state.send_modify(|state| state.unloading = true);
-                reply(channel, instance.until(|state| state.ended.then_some(Ok(())))).await
-            }
+            RunCall::Generate(request) => run.generate(channel, request).await,
         }
     }
 }

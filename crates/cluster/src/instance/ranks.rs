@@ -9,6 +9,12 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 const QUEUED_MESSAGES: usize = 256;
 
+/// Why a run ended, and the rank at fault if that is known.
+pub(super) struct Fault {
+    pub rank: Option<usize>,
+    pub cause: String,
+}
+
 pub(super) struct Ranks {
     names: Vec<String>,
     writers: Vec<Writer>,
@@ -76,7 +82,7 @@ impl Ranks {
     }
 
     /// The cause of a failure. A rank that only saw another one fail waits a moment for that one's own story.
-    pub async fn explain(&mut self, mut rank: usize, mut message: String, secondary: bool) -> String {
+    pub async fn explain(&mut self, mut rank: usize, mut message: String, secondary: bool) -> Fault {
         let deadline = Instant::now() + HEARTBEAT / 2;
         while secondary && let Ok(Some((other, report))) = timeout_at(deadline, self.inbox.recv()).await {
             if let FromRunner::Failed { message: cause, secondary: false } = report {
@@ -84,7 +90,7 @@ impl Ranks {
                 break;
             }
         }
-        format!("rank {rank} on node {}: {message}", self.names[rank])
+        Fault { rank: Some(rank), cause: format!("rank {rank} on node {}: {message}", self.names[rank]) }
     }
 
     /// Hangs up, and waits a little for the hosts to do so too, which they do once their runners are gone.

@@ -1,89 +1,74 @@
-//! The life of one instance: gather its ranks, serve requests through rank 0, and end them all together.
+//! The life of one run: gather its ranks, serve requests through rank 0, and end them all together.
 
-use super::ranks::Ranks;
-use super::{Instance, Job};
+use super::ranks::{Fault, Ranks};
+use super::{Job, Launch, Progress, Run};
 use crate::calls::Call;
 use crate::files::blocking;
-use crate::host::ToHost;
-use crate::placement::Plan;
-use crate::{Error, InstanceState, InstanceStatus, Node, TOKENIZER_COMMAND};
+use crate::host::{Lodging, ToHost};
+use crate::{Error, InstanceState, Node, RankStatus, TOKENIZER_COMMAND, lock};
 use futures_util::future::try_join_all;
+use pyrosome_checkpoint::Model;
+use pyrosome_comm::Transport;
 use pyrosome_engine::runner::{FromRunner, Join, Loaded, ToRunner};
-use pyrosome_engine::{Event, Token};
+use pyrosome_engine::{Event, RankConfig, Token};
+use pyrosome_planner::{Plan, PlannedRank, TransportChoice};
 use pyrosome_store::ModelName;
 use pyrosome_vocab::Tokenizer;
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::Ipv4Addr;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Instant;
 use tokio::sync::mpsc;
 
-pub(super) async fn run(
-    node: Node,
-    instance: Arc<Instance>,
-    plan: Plan,
-    epoch: u64,
-    download: bool,
-    mut jobs: mpsc::Receiver<Job>,
-) {
-    let model = instance.record().model;
-    let names: Vec<String> = plan.ranks.iter().map(|(node, _)| node.name.clone()).collect();
-    tracing::info!("loading {model} on {} ({})", names.join(", "), plan.split);
+pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mpsc::Receiver<Job>) {
+    let model = &run.spec.model;
+    let names: Vec<String> = run.plan.ranks.iter().map(|rank| rank.name.clone()).collect();
+    let degraded = if launch.placement.fallback.is_some() { ", degraded" } else { "" };
+    tracing::info!("loading {model} on {} ({}{degraded})", names.join(", "), run.plan.shape());
     let mut ranks = None;
     let life = async {
-        let host = async |(host, reserve_bytes): &(crate::placement::Candidate, u64)| {
-            node.call(&host.id, &Call::Host { model: model.clone(), download, reserve_bytes: *reserve_bytes }).await
+        let host = async |(rank, planned): (usize, &PlannedRank)| {
+            let lodging = Lodging { model: model.clone(), download: launch.downloads, bytes: planned.bytes };
+            let called = node.call(&planned.id, &Call::Host(lodging)).await;
+            called.map_err(|error| Fault { rank: Some(rank), cause: error.to_string() })
         };
-        let hosts =
-            try_join_all(plan.ranks.iter().map(host).collect::<Vec<_>>()).await.map_err(|error| error.to_string())?;
+        let hosts = try_join_all(run.plan.ranks.iter().enumerate().map(host).collect::<Vec<_>>()).await?;
         let ranks = ranks.insert(Ranks::new(hosts, names.clone()));
-        let tokenizer = gather(&node, &instance, ranks, &plan, epoch).await?;
-        instance.state.send_modify(|state| {
-            (state.record.status.state, state.tokenizer) = (InstanceState::Ready, Some(Arc::new(tokenizer)));
-        });
+        let tokenizer = Arc::new(gather(&node, &run, ranks, &launch.model).await?);
         tracing::info!("{model} is ready");
-        serve(ranks, &mut jobs).await
+        lock(&run.usage).touch();
+        run.progress
+            .send_modify(|progress| (progress.state, progress.tokenizer) = (InstanceState::Ready, Some(tokenizer)));
+        node.update(|state| state.reconciler.ready(run.epoch, state.started.elapsed()));
+        serve(&run, ranks, &mut jobs).await
     };
-    let cause = tokio::select! {
-        Err(cause) = life => Some(cause),
-        () = instance.until(|state| state.unloading.then_some(())) => None,
+    let fault = tokio::select! {
+        biased;
+        _ = run.ending() => None,
+        Err(fault) = life => Some(fault),
     };
-
-    let phase = if instance.record().status.state == InstanceState::Ready { "running" } else { "loading" };
-    let failure = match cause {
-        Some(cause) => Error::Instance { model: model.to_string(), phase: phase.to_owned(), cause },
-        None => Error::NotLoaded(model.to_string()),
-    };
-    match failure {
-        Error::NotLoaded(_) => tracing::info!("{model} was unloaded"),
-        _ => tracing::error!("{failure}"),
+    match fault {
+        Some(Fault { rank, cause }) => {
+            let error = Error::instance(model, run.state() == InstanceState::Ready, cause);
+            let blamed = rank.map(|rank| run.plan.ranks[rank].id.clone());
+            tracing::error!("{error}");
+            node.run_failed(run.epoch, blamed, error.clone());
+            run.end(error);
+        }
+        None => tracing::info!("{model} no longer runs on {}", names.join(", ")),
     }
-    // Whoever sees the failure may load the model again at once, so its memory is freed first.
     if let Some(ranks) = ranks {
         ranks.close().await;
     }
-    drop(jobs);
-    instance.state.send_modify(|state| {
-        let status = &mut state.record.status;
-        (status.state, status.error) = (InstanceState::Failed, Some(failure.to_string()));
-        status.ranks.iter_mut().for_each(|rank| rank.pid = None);
-        (state.failure, state.tokenizer, state.ended) = (Some(failure), None, true);
-    });
 }
 
 /// Brings every rank to ready, while the tokenizer opens beside them.
-async fn gather(
-    node: &Node,
-    instance: &Instance,
-    ranks: &mut Ranks,
-    plan: &Plan,
-    epoch: u64,
-) -> Result<Tokenizer, String> {
-    let update =
-        |change: &dyn Fn(&mut InstanceStatus)| instance.state.send_modify(|state| change(&mut state.record.status));
-    let mut ports = vec![None; plan.ranks.len()];
-    let (mut loading, mut tokenizer) = (plan.ranks.len(), None);
+async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, model: &Model) -> Result<Tokenizer, Fault> {
+    let publish = |change: &dyn Fn(&mut Progress)| node.update(|_| run.progress.send_modify(change));
+    let mut ports = vec![None; run.plan.ranks.len()];
+    let (mut loading, mut tokenizer) = (ports.len(), None);
     let mut opening = tokio::task::JoinSet::new();
     loop {
         if loading == 0
@@ -94,23 +79,24 @@ async fn gather(
         let message = tokio::select! {
             message = ranks.receive() => message,
             Some(opened) = opening.join_next() => {
-                tokenizer = Some(opened.map_err(|error| error.to_string())??);
+                let opened = opened.unwrap_or_else(|error: tokio::task::JoinError| Err(error.to_string()));
+                tokenizer = Some(opened.map_err(|cause| Fault { rank: Some(0), cause })?);
                 continue;
             }
         };
         match message {
             None => ranks.beat().await,
             Some((rank, FromRunner::Listening { port, pid })) => {
-                update(&|status| status.ranks[rank].pid = Some(pid));
+                publish(&|progress| progress.ranks[rank].pid = Some(pid));
                 ports[rank] = Some(port);
                 if let Some(ports) = ports.iter().copied().collect::<Option<Vec<u16>>>() {
-                    update(&|status| status.state = InstanceState::Loading);
-                    introduce(node, ranks, plan, epoch, &ports).await?;
-                    opening.spawn(open_tokenizer(node.clone(), instance.record().model));
+                    publish(&|progress| progress.state = InstanceState::Loading);
+                    introduce(run, ranks, model, &ports).await;
+                    opening.spawn(open_tokenizer(node.clone(), run.spec.model.clone()));
                 }
             }
             Some((rank, FromRunner::Ready(loaded))) => {
-                update(&|status| note_loaded(status, rank, &loaded));
+                publish(&|progress| note_loaded(&mut progress.ranks[rank], &loaded));
                 loading = loading.saturating_sub(1);
             }
             Some((rank, FromRunner::Failed { message, secondary })) => {
@@ -121,24 +107,30 @@ async fn gather(
     }
 }
 
-/// Tells every rank where the others listen.
-async fn introduce(node: &Node, ranks: &mut Ranks, plan: &Plan, epoch: u64, ports: &[u16]) -> Result<(), String> {
-    let (mut nodes, mut names, mut addresses) = (Vec::new(), Vec::new(), Vec::new());
-    for ((host, _), &port) in plan.ranks.iter().zip(ports) {
-        let address = node.address_of(&host.id).ok_or_else(|| format!("node {} left the cluster", host.name))?;
-        addresses.push(SocketAddr::new(address.ip(), port));
-        nodes.push(host.id.clone());
-        names.push(host.name.clone());
-    }
-    let join = Join { rank: 0, addresses, names, epoch, transport: plan.transport, config: plan.config.clone() };
+/// Tells every rank the ports of the others. Its own node fills in their addresses.
+async fn introduce(run: &Run, ranks: &mut Ranks, model: &Model, ports: &[u16]) {
+    let Plan { layout, kv_type, context, pool_tokens, step_tokens, ranks: planned, .. } = run.plan.clone();
+    let (nodes, names): (Vec<_>, _) = planned.into_iter().map(|rank| (rank.id, rank.name)).unzip();
+    let join = Join {
+        rank: 0,
+        addresses: ports.iter().map(|&port| (Ipv4Addr::UNSPECIFIED, port).into()).collect(),
+        interfaces: Vec::new(),
+        names,
+        epoch: run.epoch,
+        transport: match run.transport {
+            TransportChoice::Shm => Some(Transport::Shm),
+            TransportChoice::Tcp => Some(Transport::Tcp),
+            // No link is of the kind `rdma`, so only a single rank can have been planned with it.
+            TransportChoice::Auto | TransportChoice::Rdma => None,
+        },
+        config: RankConfig { model: model.clone(), layout, kv_type, context, pool_tokens, step_tokens },
+    };
     for rank in 0..nodes.len() {
         ranks.send(rank, &ToHost::Join(Box::new(Join { rank, ..join.clone() }), nodes.clone())).await;
     }
-    Ok(())
 }
 
-fn note_loaded(status: &mut InstanceStatus, rank: usize, loaded: &Loaded) {
-    let rank = &mut status.ranks[rank];
+fn note_loaded(rank: &mut RankStatus, loaded: &Loaded) {
     (rank.bytes, rank.read_bytes) = (loaded.weight_bytes, loaded.read_bytes);
     for (transport, fallback) in &loaded.links {
         if !rank.transports.contains(transport) {
@@ -160,9 +152,9 @@ async fn open_tokenizer(node: Node, model: ModelName) -> Result<Tokenizer, Strin
 }
 
 /// Passes requests to rank 0 and their tokens back, until a rank fails.
-async fn serve(ranks: &mut Ranks, jobs: &mut mpsc::Receiver<Job>) -> Result<Infallible, String> {
+async fn serve(run: &Run, ranks: &mut Ranks, jobs: &mut mpsc::Receiver<Job>) -> Result<Infallible, Fault> {
     let mut clients: HashMap<u64, mpsc::Sender<Event>> = HashMap::new();
-    let mut next_id = 0;
+    let (mut next_id, mut last_token) = (0, None);
     loop {
         tokio::select! {
             Some((request, client)) = jobs.recv() => {
@@ -175,6 +167,12 @@ async fn serve(ranks: &mut Ranks, jobs: &mut mpsc::Receiver<Job>) -> Result<Infa
                 Some((_, FromRunner::Events(events))) => {
                     for (id, event) in events {
                         let more = matches!(event, Ok(Token { finish: None, .. }));
+                        let alone = (clients.len() == 1).then(|| (id, Instant::now()));
+                        if let Some(((before, then), (_, now))) = std::mem::replace(&mut last_token, alone).zip(alone)
+                            && before == id
+                        {
+                            lock(&run.usage).note_token(now - then);
+                        }
                         // The queue holds a whole answer, so this fails only if the client left.
                         let _ = clients.get(&id).map(|client| client.try_send(event));
                         if !more {

@@ -53,6 +53,7 @@ impl Instance {
                 Command::new(&binary).arg("internal-runner").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
             let mut runner = Runner(child.map_err(|error| format!("{}: {error}; build it first", binary.display()))?);
             runner.send(&runner::Setup {
+                interfaces: Vec::new(),
                 path: subject.path.to_owned(),
                 quantize: subject.quantize.map(str::to_owned),
                 threads: setup.threads,
@@ -67,7 +68,15 @@ impl Instance {
         let (model, layout) = (subject.model.clone(), plan.layout.clone());
         let config = RankConfig { model, layout, kv_type, context, pool_tokens, step_tokens };
         let names = plan.ranks.iter().map(|rank| rank.name.clone()).collect();
-        let join = Join { rank: 0, addresses, names, epoch: 1, transport: Some(setup.transport), config };
+        let join = Join {
+            rank: 0,
+            addresses,
+            interfaces: Vec::new(),
+            names,
+            epoch: 1,
+            transport: Some(setup.transport),
+            config,
+        };
         for (rank, runner) in runners.iter_mut().enumerate() {
             runner.send(&ToRunner::Join(Box::new(Join { rank, ..join.clone() })))?;
         }

@@ -50,13 +50,14 @@ fn run(node: &ToNode) -> Result<(), Error> {
     let setup: Setup = protocol::read(&mut io::stdin())?;
     let commands = watch_node(node.clone());
     let checkpoint = Checkpoint::open(&setup.path, setup.quantize.as_deref())?;
-    let listener = Listener::bind(setup.listen)?;
+    let mut listener = Listener::bind(setup.listen)?;
+    setup.interfaces.into_iter().try_for_each(|interface| listener.add_interface(interface))?;
     node.send(&FromRunner::Listening { port: listener.port(), pid: std::process::id() })?;
 
     let Ok(ToRunner::Join(join)) = commands.recv() else { return Err(Error::Plan) };
-    let Join { rank, addresses, names, epoch, transport, config } = *join;
+    let Join { rank, addresses, interfaces, names, epoch, transport, config } = *join;
     let mut group = GroupConfig::new(rank, addresses, setup.key, epoch);
-    (group.names, group.transport, group.timeout) = (names, transport, PATIENCE);
+    (group.interfaces, group.names, group.transport, group.timeout) = (interfaces, names, transport, PATIENCE);
     let group = Group::connect(listener, group)?;
     let links = group.links().into_iter().map(|link| (link.transport, link.fallback_reason)).collect();
 

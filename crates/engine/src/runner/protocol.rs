@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 const MAX_FRAME_BYTES: usize = 64 << 20;
@@ -18,6 +19,8 @@ pub struct Setup {
     pub threads: usize,
     pub key: ClusterKey,
     pub listen: IpAddr,
+    /// Those that need a listener of their own.
+    pub interfaces: Vec<NonZeroU32>,
 }
 
 /// The second frame, once every rank of the instance listens.
@@ -25,6 +28,7 @@ pub struct Setup {
 pub struct Join {
     pub rank: usize,
     pub addresses: Vec<SocketAddr>,
+    pub interfaces: Vec<Option<NonZeroU32>>,
     pub names: Vec<String>,
     pub epoch: u64,
     pub transport: Option<Transport>,

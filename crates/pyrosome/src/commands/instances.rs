@@ -1,11 +1,14 @@
 use crate::args::{LoadArgs, UnloadArgs};
 use anyhow::Result;
+use pyrosome_api::LoadRequest;
 use pyrosome_store::ModelName;
 use serde_json::{Value, json};
 
 pub async fn load(args: LoadArgs) -> Result<()> {
     let model = ModelName::from_command_line(&args.model)?;
-    let instance = args.node.client()?.load(&model, args.placement.options(), args.alias).await?;
+    let mut request = LoadRequest::default();
+    (request.model, request.options, request.aliases) = (model.to_string(), args.placement.options(), args.alias);
+    let instance = args.node.client()?.load(&request).await?;
     super::print(if args.json { serde_json::to_string_pretty(&instance)? } else { super::status::describe(&instance) })
 }
 

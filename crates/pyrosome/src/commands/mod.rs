@@ -3,6 +3,8 @@
 pub mod bench;
 pub mod instances;
 pub mod key;
+pub mod logs;
+pub mod plan;
 pub mod run;
 pub mod serve;
 pub mod status;
@@ -10,6 +12,6 @@ pub mod status;
 use std::io::Write;
 
 /// Unlike `println!`, this does not panic when the reader has left.
-fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
+pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }

@@ -2,10 +2,11 @@ use crate::args::ServeArgs;
 use crate::environment;
 use anyhow::{Context, Result, anyhow, bail};
 use pyrosome_api::Access;
-use pyrosome_cluster::{Node, NodeConfig, owner_proof, size};
+use pyrosome_cluster::{Node, NodeConfig, owner_proof};
 use std::net::SocketAddr;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
 
 pub async fn main(args: ServeArgs) -> Result<()> {
     let termination = environment::termination()?;
@@ -24,15 +25,19 @@ pub async fn main(args: ServeArgs) -> Result<()> {
     access.owner_proof = Some(owner_proof(&config.key));
     config.name = args.name.unwrap_or(config.name);
     config.threads = args.threads.unwrap_or(config.threads);
-    config.memory_bytes = args.memory.unwrap_or(config.memory_bytes);
+    (config.memory_bytes, config.discovery, config.persistent) = (args.memory, !args.no_discovery, !args.private);
     (config.peers, config.model_dirs) = (args.peer, args.models_dir);
     (config.offline, config.worker) = (args.offline, !args.no_worker);
-    let offer = format!("node {} offers {} and {} threads", config.name, size(config.memory_bytes), config.threads);
 
     let address = SocketAddr::new(args.host, args.port);
     let listener = TcpListener::bind(address).await.map_err(|error| {
         anyhow!("cannot serve the API on {address}: {error}; stop what uses it, or pass another --port")
     })?;
+    if !args.private {
+        let log = config.log.clone();
+        let writer = std::io::stderr.and(move || log.clone());
+        tracing_subscriber::fmt().with_writer(writer).with_target(false).log_internal_errors(false).init();
+    }
     let (node, address) = (Node::start(config).await?, listener.local_addr()?);
     let (orphaned, parent_gone) = oneshot::channel::<()>();
     if args.private {
@@ -42,17 +47,21 @@ pub async fn main(args: ServeArgs) -> Result<()> {
             drop(orphaned);
         });
     } else {
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
         environment::warn_of_unused_simd();
-        tracing::info!("{offer} ({})", pyrosome_engine::kernels());
         tracing::info!("API on http://{address} and peers on {}", node.listen_address());
     }
 
+    let life = async {
+        tokio::select! {
+            () = termination => {}
+            _ = parent_gone => {}
+        }
+        node.stop().await;
+    };
+    // The API answers until the node has stopped, so that open streams can finish.
     tokio::select! {
         () = pyrosome_api::serve(listener, node.clone(), access) => {}
-        () = termination => {}
-        _ = parent_gone => {}
+        () = life => {}
     }
-    node.stop().await;
     Ok(())
 }

@@ -1,6 +1,7 @@
 use crate::args::StatusArgs;
+use crate::table::{indent, sections, table};
 use anyhow::Result;
-use pyrosome_cluster::{InstanceStatus, Status, size};
+use pyrosome_cluster::{InstanceState, InstanceStatus, LinkStatus, Status, size};
 use serde_json::Value;
 
 pub async fn main(args: StatusArgs) -> Result<()> {
@@ -12,34 +13,53 @@ pub async fn main(args: StatusArgs) -> Result<()> {
     let nodes = status.nodes.iter().map(|node| {
         let memory = format!("{} of {} free", size(node.free_bytes), size(node.memory_bytes));
         let threads = if node.worker { format!("threads: {}", node.threads) } else { "no worker".to_owned() };
-        vec![node.name.clone(), node.state.clone(), node.address.clone(), memory, threads, node.kernels.clone()]
-    });
-    let links = status.links.iter().map(|link| {
-        vec![format!("{} -> {}", link.from, link.to), link.kind.to_string(), format!("{} µs", link.latency_us)]
+        let speed = node.bytes_per_s.zip(node.flops);
+        let speed =
+            speed.map(|(bytes, flops)| format!("{}, {:.0} GFLOP/s", rate(bytes), flops / 1e9)).unwrap_or_default();
+        vec![node.name.clone(), node.state.clone(), node.address.clone(), memory, threads, speed, node.kernels.clone()]
     });
     let downloads = status.downloads.iter().map(|download| {
         let progress = format!("{} of {}", size(download.done_bytes), size(download.total_bytes));
         vec![download.node.clone(), download.model.clone(), progress]
     });
-    let problems =
-        status.problems.iter().map(|one| vec![format!("{} cannot join {}: {}", one.node, one.address, one.error)]);
+    let problems = status.problems.iter().map(|problem| vec![problem.to_string()]);
     let instances = status.instances.iter().map(describe).collect::<Vec<_>>().join("\n");
-    let sections = [
+    super::print(sections([
         ("Nodes", table(nodes)),
-        ("Links", table(links)),
+        ("Links", table(status.links.iter().map(link_row))),
         ("Instances", if instances.is_empty() { "none".to_owned() } else { instances }),
         ("Downloads", table(downloads)),
         ("Problems", table(problems)),
-    ];
-    let shown = sections.into_iter().filter(|(_, body)| !body.is_empty());
-    super::print(shown.map(|(title, body)| format!("{title}\n{}", indent(&body))).collect::<Vec<_>>().join("\n\n"))
+    ]))
+}
+
+fn rate(bytes_per_s: f64) -> String {
+    if bytes_per_s < 1e9 { format!("{:.1} MB/s", bytes_per_s / 1e6) } else { format!("{:.1} GB/s", bytes_per_s / 1e9) }
+}
+
+fn link_row(link: &LinkStatus) -> Vec<String> {
+    let role = match (link.one_way, link.preferred) {
+        (true, _) => "one-way",
+        (false, true) => "",
+        (false, false) => "spare",
+    };
+    vec![
+        format!("{} -> {}", link.from, link.to),
+        link.kind.to_string(),
+        link.interface.clone().unwrap_or_default(),
+        link.address.clone(),
+        format!("{:.1} µs", link.latency_us),
+        link.bytes_per_s.map(rate).unwrap_or_default(),
+        role.to_owned(),
+    ]
 }
 
 pub fn describe(instance: &InstanceStatus) -> String {
-    let InstanceStatus { model, split, context, kv_type, .. } = instance;
+    let InstanceStatus { model, shape, context, kv_type, .. } = instance;
     let state = format!("{:?}", instance.state).to_lowercase();
     let aliases: String = instance.aliases.iter().map(|alias| format!(", also {alias}")).collect();
-    let split = if instance.ranks.len() == 1 { "one node".to_owned() } else { format!("{split} split") };
+    let marks = [(instance.degraded, ", degraded"), (instance.pinned, ", pinned")];
+    let marks: String = marks.into_iter().filter_map(|(is_set, mark)| is_set.then_some(mark)).collect();
     let ranks = instance.ranks.iter().enumerate().map(|(index, rank)| {
         let transports: Vec<_> = rank.transports.iter().map(ToString::to_string).collect();
         let pid = rank.pid.map_or_else(String::new, |pid| format!("pid {pid}"));
@@ -52,20 +72,17 @@ pub fn describe(instance: &InstanceStatus) -> String {
             rank.fallbacks.join("; "),
         ]
     });
-    let details = instance.error.clone().unwrap_or_else(|| table(ranks));
-    format!("{model}{aliases}: {state}, {split}, context {context}, {kv_type} cache\n{}", indent(&details))
-}
-
-fn indent(text: &str) -> String {
-    text.lines().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n")
-}
-
-fn table(rows: impl Iterator<Item = Vec<String>>) -> String {
-    let rows: Vec<_> = rows.collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column)));
-        cells.collect::<String>().trim_end().to_owned()
+    let speed = instance.predicted_decode_tokens_per_s.map(|predicted| {
+        let measured = instance.measured_decode_tokens_per_s.map(|speed| format!(", {speed:.1} measured"));
+        format!("decode: {predicted:.1} tokens/s predicted{}", measured.unwrap_or_default())
+    });
+    let (plan, details) = match instance.state {
+        InstanceState::Failed => (String::new(), Vec::new()),
+        _ => (
+            format!(", {shape}, context {context}, {kv_type} cache"),
+            speed.into_iter().chain([table(ranks)]).collect(),
+        ),
     };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    let details: Vec<_> = instance.error.clone().into_iter().chain(details).collect();
+    format!("{model}{aliases}: {state}{marks}{plan}\n{}", indent(&details.join("\n")))
 }

@@ -1,9 +1,12 @@
 //! The cluster as `status` and `/v1/cluster` show it.
 
-use crate::Split;
+mod gather;
+
+use pyrosome_checkpoint::KvType;
 use pyrosome_comm::Transport;
-use pyrosome_engine::KvType;
+use pyrosome_planner::{PlannedRank, Split};
 use serde::{Deserialize, Serialize};
+use std::fmt;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -12,7 +15,7 @@ pub struct Status {
     pub links: Vec<LinkStatus>,
     pub instances: Vec<InstanceStatus>,
     pub downloads: Vec<DownloadStatus>,
-    /// Addresses that a node dials in vain, or refuses.
+    /// What a node dials in vain or refuses, and its own faults.
     pub problems: Vec<PeerProblem>,
 }
 
@@ -32,6 +35,11 @@ pub struct NodeStatus {
     pub worker: bool,
     pub memory_bytes: u64,
     pub free_bytes: u64,
+    /// The measured rate of reading weights.
+    pub bytes_per_s: Option<f64>,
+    pub flops: Option<f64>,
+    /// The measured cost of starting a graph segment.
+    pub segment_us: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,10 +48,16 @@ pub struct LinkStatus {
     pub from: String,
     pub to: String,
     pub kind: Transport,
-    /// Half of the fastest TCP handshake seen.
+    pub address: String,
+    /// On the side of `from`.
+    pub interface: Option<String>,
+    /// One way. Until the link is measured it is half of a TCP handshake.
     pub latency_us: f64,
-    /// Not measured.
     pub bytes_per_s: Option<f64>,
+    /// Whether ranks take this link and not another between the two nodes.
+    pub preferred: bool,
+    /// There is no link back, so no instance spans the two nodes.
+    pub one_way: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +67,7 @@ pub enum InstanceState {
     Downloading,
     Loading,
     Ready,
+    Recovering,
     Failed,
 }
 
@@ -63,21 +78,30 @@ pub struct InstanceStatus {
     pub model: String,
     pub aliases: Vec<String>,
     pub split: Split,
+    /// The split in words.
+    pub shape: String,
+    pub pinned: bool,
     pub degraded: bool,
+    /// The last failure, unless the instance is ready on its chosen plan.
     pub error: Option<String>,
     pub state: InstanceState,
     pub context: usize,
     pub kv_type: KvType,
+    pub predicted_decode_tokens_per_s: Option<f64>,
+    /// Over the last few hundred tokens of requests that ran alone.
+    pub measured_decode_tokens_per_s: Option<f64>,
     pub ranks: Vec<RankStatus>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RankStatus {
     pub node: String,
     pub pid: Option<u32>,
     /// The weights that it holds.
     pub bytes: u64,
+    /// The memory set aside for it: weights, KV pool and compute buffers.
+    pub reserved_bytes: u64,
     /// What it read from the model's files.
     pub read_bytes: u64,
     pub transports: Vec<Transport>,
@@ -85,7 +109,7 @@ pub struct RankStatus {
     pub fallbacks: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DownloadStatus {
     pub node: String,
@@ -94,7 +118,7 @@ pub struct DownloadStatus {
     pub total_bytes: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PeerProblem {
     pub node: String,
@@ -102,17 +126,22 @@ pub struct PeerProblem {
     pub error: String,
 }
 
-impl InstanceStatus {
-    pub(crate) fn answers_to(&self, name: &str) -> bool {
-        // Paths differ by case on most file systems. Other names do not.
-        let same = |known: &String| known == name || (!name.starts_with('/') && known.eq_ignore_ascii_case(name));
-        [&self.id, &self.model].into_iter().chain(&self.aliases).any(same)
+impl RankStatus {
+    pub(crate) fn planned(rank: &PlannedRank) -> Self {
+        Self {
+            node: rank.name.clone(),
+            pid: None,
+            bytes: rank.weight_bytes,
+            reserved_bytes: rank.bytes,
+            read_bytes: 0,
+            transports: Vec::new(),
+            fallbacks: Vec::new(),
+        }
     }
 }
 
-/// A byte count as people read it.
-pub fn size(bytes: u64) -> String {
-    let step = (bytes.max(1).ilog2() / 10).min(4);
-    let unit = ["B", "KiB", "MiB", "GiB", "TiB"][step as usize];
-    format!("{:.*} {unit}", usize::from(step > 0), bytes as f64 / (1u64 << (10 * step)) as f64)
+impl fmt::Display for PeerProblem {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} cannot use {}: {}", self.node, self.address, self.error)
+    }
 }

@@ -1,0 +1,50 @@
+//! The planner's ranking as `plan --json` and its route show it.
+
+use pyrosome_checkpoint::KvType;
+use pyrosome_planner::{Plan, PlannedRank, Ranking, Rejection, Split};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Preview {
+    /// Best first.
+    pub plans: Vec<PreviewPlan>,
+    pub rejected: Vec<Rejection>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PreviewPlan {
+    pub split: Split,
+    pub shape: String,
+    pub decode_tokens_per_s: f64,
+    pub prefill_tokens_per_s: f64,
+    pub context: usize,
+    pub kv_type: KvType,
+    pub nodes: Vec<PreviewNode>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PreviewNode {
+    pub name: String,
+    /// Weights, KV pool and compute buffers.
+    pub bytes: u64,
+    pub weight_bytes: u64,
+}
+
+impl From<Ranking> for Preview {
+    fn from(ranking: Ranking) -> Self {
+        let node = |PlannedRank { name, bytes, weight_bytes, .. }| PreviewNode { name, bytes, weight_bytes };
+        let plan = |plan: Plan| PreviewPlan {
+            split: plan.split,
+            shape: plan.shape(),
+            decode_tokens_per_s: plan.decode_tokens_per_s,
+            prefill_tokens_per_s: plan.prefill_tokens_per_s,
+            context: plan.context,
+            kv_type: plan.kv_type,
+            nodes: plan.ranks.into_iter().map(node).collect(),
+        };
+        Self { plans: ranking.plans.into_iter().map(plan).collect(), rejected: ranking.rejected }
+    }
+}

@@ -1,0 +1,229 @@
+//! The instances that the cluster is meant to run. Every node has a copy, and copies merge by version.
+
+use crate::Error;
+use pyrosome_planner::{Options, Plan, TransportChoice};
+use pyrosome_store::ModelName;
+use serde::{Deserialize, Serialize};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+pub(crate) const MAX_INSTANCES: usize = 256;
+/// The oldest tombstones go beyond this.
+const MAX_RECORDS: usize = 4096;
+
+/// What was asked for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    pub model: ModelName,
+    pub options: Options,
+    pub aliases: Vec<String>,
+    /// It never gives way, and outlasts restarts.
+    pub pinned: bool,
+    /// Whether nodes that lack the files may download them.
+    pub download: bool,
+}
+
+/// Compared field by field, so that what a user said outranks all that nodes did by themselves meanwhile.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Version {
+    /// When a user last loaded or unloaded the model.
+    pub stamp: u64,
+    /// When the instance was created. It is also its id.
+    pub generation: u64,
+    pub deleted: bool,
+    /// How often a steward has changed the placement.
+    pub claims: u64,
+    /// The earlier of two rival claims wins: it more likely serves requests already.
+    pub written: Reverse<u64>,
+    pub author: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    /// The node of rank 0.
+    pub owner: String,
+    pub chosen: Option<Plan>,
+    /// What runs while the chosen plan cannot, and over what.
+    pub fallback: Option<(Plan, TransportChoice)>,
+    /// Whether the instance has ever been ready. Until then an explicit choice is never swapped.
+    pub served: bool,
+}
+
+impl Placement {
+    pub fn plan(&self) -> Option<&Plan> {
+        self.fallback.as_ref().map(|(plan, _)| plan).or(self.chosen.as_ref())
+    }
+
+    pub fn transport(&self, options: &Options) -> TransportChoice {
+        self.fallback.as_ref().map_or(options.transport, |&(_, transport)| transport)
+    }
+}
+
+/// An instance's recent failures. They travel with a handover, so that moving does not renew its tries.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Troubles {
+    /// The set of nodes in which they happened. Another set starts the count afresh.
+    pub members: u64,
+    /// For each failure, the node at fault if that is known.
+    pub blamed: Vec<Option<String>>,
+    pub last: Option<Error>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub version: Version,
+    pub spec: Spec,
+    pub placement: Placement,
+    pub troubles: Troubles,
+}
+
+/// What identifies a model's record. Paths differ by case on most file systems, and other names do not.
+pub(crate) fn key_of(model: &ModelName) -> String {
+    match model {
+        ModelName::Path { .. } => model.to_string(),
+        _ => model.to_string().to_lowercase(),
+    }
+}
+
+impl Record {
+    pub fn key(&self) -> String {
+        key_of(&self.spec.model)
+    }
+
+    pub fn id(&self) -> String {
+        format!("{:016x}", self.version.generation)
+    }
+
+    /// What stays of it when a node restarts. An unpinned one leaves a tombstone for all that came before it.
+    pub fn lasting(&self) -> Self {
+        let mut record = Self { troubles: Troubles::default(), ..self.clone() };
+        record.placement.fallback = None;
+        if !record.spec.pinned && !record.version.deleted {
+            record.version.generation = record.version.generation.saturating_sub(1);
+            (record.version.deleted, record.version.claims, record.version.written) = (true, 0, Reverse(0));
+            record.version.author.clear();
+            record.placement = Placement::default();
+        }
+        record
+    }
+}
+
+pub(crate) struct Ledger {
+    author: String,
+    records: BTreeMap<String, Record>,
+    /// The latest time in any version, so that a node with a slow clock still writes later ones.
+    clock: u64,
+    /// Grows with every change.
+    pub revision: u64,
+}
+
+impl Ledger {
+    pub fn new(author: String, stored: Vec<Record>) -> Self {
+        let mut ledger = Self { author, records: BTreeMap::new(), clock: 0, revision: 0 };
+        stored.into_iter().for_each(|record| ledger.merge(record));
+        ledger
+    }
+
+    /// Tombstones too.
+    pub fn all(&self) -> &BTreeMap<String, Record> {
+        &self.records
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = (&String, &Record)> {
+        self.records.iter().filter(|(_, record)| !record.version.deleted)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Record> {
+        self.records.get(key).filter(|record| !record.version.deleted)
+    }
+
+    /// The instance with this model name, alias or id.
+    pub fn named(&self, name: &str) -> Option<&Record> {
+        let name = name.trim();
+        let answers = |record: &&Record| {
+            record.id() == name || record.spec.aliases.iter().any(|alias| alias.eq_ignore_ascii_case(name))
+        };
+        let key = ModelName::parse(name).map_or_else(|_| name.to_owned(), |model| key_of(&model));
+        self.get(&key).or_else(|| self.live().map(|(_, record)| record).find(answers))
+    }
+
+    pub fn versions(&self) -> BTreeMap<String, Version> {
+        self.records.iter().map(|(key, record)| (key.clone(), record.version.clone())).collect()
+    }
+
+    pub fn newer_than(&self, known: &BTreeMap<String, Version>) -> Vec<Record> {
+        let is_newer = |(key, record): &(&String, &Record)| known.get(*key) < Some(&record.version);
+        self.records.iter().filter(is_newer).map(|(_, record)| record.clone()).collect()
+    }
+
+    pub fn merge(&mut self, record: Record) {
+        let key = record.key();
+        if self.records.get(&key).is_some_and(|known| known.version >= record.version) {
+            return;
+        }
+        self.clock = self.clock.max(record.version.stamp).max(record.version.generation);
+        self.records.insert(key, record);
+        self.revision += 1;
+        if self.records.len() > MAX_RECORDS {
+            let age = |(key, Record { version, .. }): (&String, &Record)| {
+                (!version.deleted, version.stamp.max(version.generation), key.clone())
+            };
+            if let Some((.., oldest)) = self.records.iter().map(age).min() {
+                self.records.remove(&oldest);
+            }
+        }
+    }
+
+    /// A time later than any that this node has seen. `now` is in microseconds since 1970.
+    fn later(&self, now: u64) -> u64 {
+        // One number stays free below each generation, for the tombstone that `lasting` makes.
+        now.max(self.clock.saturating_add(2))
+    }
+
+    /// Makes a new instance, in place of any that the model has.
+    pub fn create(&mut self, spec: Spec, placement: Placement, now: u64) {
+        let generation = self.later(now);
+        let earlier = self.records.get(&key_of(&spec.model)).map_or(0, |record| record.version.stamp);
+        let stamp = if spec.pinned { generation } else { earlier };
+        let author = self.author.clone();
+        let version = Version { stamp, generation, deleted: false, claims: 0, written: Reverse(now), author };
+        self.merge(Record { version, spec, placement, troubles: Troubles::default() });
+    }
+
+    fn rewrite(&mut self, key: &str, now: u64, change: impl FnOnce(&mut Record)) {
+        if let Some(mut record) = self.get(key).cloned() {
+            change(&mut record);
+            record.version.claims = record.version.claims.saturating_add(1);
+            (record.version.written, record.version.author) = (Reverse(now), self.author.clone());
+            self.merge(record);
+        }
+    }
+
+    /// Changes what a user wants of an instance, which goes on running.
+    pub fn amend(&mut self, spec: Spec, now: u64) {
+        let stamp = self.later(now);
+        self.rewrite(&key_of(&spec.model), now, |record| (record.version.stamp, record.spec) = (stamp, spec));
+    }
+
+    pub fn claim(&mut self, key: &str, placement: Placement, troubles: Troubles, now: u64) {
+        self.rewrite(key, now, |record| (record.placement, record.troubles) = (placement, troubles));
+    }
+
+    /// Removes an instance to make room. A request may bring the model back.
+    pub fn evict(&mut self, key: &str, now: u64) {
+        self.rewrite(key, now, bury);
+    }
+
+    /// Removes an instance on a user's word.
+    pub fn unload(&mut self, key: &str, now: u64) {
+        let stamp = self.later(now);
+        self.rewrite(key, now, |record| {
+            record.version.stamp = stamp;
+            bury(record);
+        });
+    }
+}
+
+fn bury(record: &mut Record) {
+    (record.version.deleted, record.placement, record.troubles) = (true, Placement::default(), Troubles::default());
+}

@@ -1,0 +1,134 @@
+//! The device's speed. A child process measures it, and `devices.json` keeps the result so that plans stay put.
+
+use crate::files::blocking;
+use crate::state::{State, clock};
+use crate::{MEASURE_COMMAND, Node, stored};
+use pyrosome_engine::Measurement;
+use pyrosome_planner::Speed;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::collections::BTreeMap;
+use std::process::Stdio;
+use std::time::Duration;
+use tokio::process::Command;
+
+const DEADLINE: Duration = Duration::from_secs(30);
+const SHELF_LIFE: Duration = Duration::from_secs(24 * 3600);
+const LOOK_AGAIN: Duration = Duration::from_secs(120);
+const FASTER: f64 = 1.2;
+/// More memory than this makes no difference to the measurement.
+const AMPLE_MEMORY: u64 = 1 << 30;
+/// A slow machine, for a device that cannot be measured. The node then reports a problem.
+pub(crate) const ASSUMED_SPEED: Speed =
+    Speed { bytes_per_s: 5e9, pool_bytes_per_s: 5e9, flops: 20e9, segment_s: 20e-6 };
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    speed: Speed,
+    /// Microseconds since 1970.
+    time: u64,
+}
+
+impl Entry {
+    /// `None` if it is stale or of another shape.
+    fn read(value: &Value) -> Option<Self> {
+        let entry = Self::deserialize(value).ok()?;
+        let Speed { bytes_per_s, flops, segment_s, .. } = entry.speed;
+        let is_sound = [bytes_per_s, flops, segment_s].iter().all(|value| value.is_normal() && *value > 0.0);
+        (is_sound && u128::from(clock().abs_diff(entry.time)) < SHELF_LIFE.as_micros()).then_some(entry)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Devices {
+    /// By all that the figures depend on.
+    devices: BTreeMap<String, Value>,
+}
+
+/// What `MEASURE_COMMAND` prints.
+pub fn measure_device(threads: usize, memory_bytes: u64) -> Result<String, String> {
+    let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s } =
+        pyrosome_engine::measure(threads, memory_bytes)?;
+    let speed = Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s };
+    serde_json::to_string(&Entry { speed, time: clock() }).map_err(|error| error.to_string())
+}
+
+impl Node {
+    pub(crate) async fn keep_device_measured(self) {
+        // The stored figures may be from a moment when the machine was crowded, so each start checks them once.
+        let mut is_checked = false;
+        self.note_speed(self.device_entry(false).await);
+        loop {
+            tokio::time::sleep(LOOK_AGAIN).await;
+            let profile = &self.0.profile;
+            let has_room =
+                |state: &State| state.free_bytes(profile, &[]) >= (profile.memory_bytes / 2).min(AMPLE_MEMORY);
+            if self.peek(|state| !state.is_busy(self.id()) && has_room(state)) {
+                self.note_speed(self.device_entry(!is_checked).await);
+                is_checked = true;
+            }
+        }
+    }
+
+    fn note_speed(&self, result: Result<Entry, String>) {
+        self.update(|state| match result {
+            Ok(entry) => {
+                state.speed = Some(entry.speed);
+                state.faults.remove("its device");
+            }
+            Err(cause) => {
+                state.speed.get_or_insert(ASSUMED_SPEED);
+                state.faults.insert("its device", format!("it cannot be measured, so predictions are off: {cause}"));
+            }
+        });
+    }
+
+    /// With `check`, a stored entry stands only if a new measurement is not clearly faster.
+    async fn device_entry(&self, check: bool) -> Result<Entry, String> {
+        let (profile, path) = (&self.0.profile, self.0.config.home.join("devices.json"));
+        let memory = 1u64 << self.peek(|state| state.free_bytes(profile, &[])).clamp(1, AMPLE_MEMORY).ilog2();
+        let brand = pyrosome_probe::cores().brand;
+        // With little memory the test fits in the caches, so its result does not hold for a larger node.
+        let offered = 1u64 << profile.memory_bytes.clamp(1, AMPLE_MEMORY).ilog2();
+        let key = format!(
+            "{brand}, {}, {} threads on {} cores, {offered} bytes",
+            profile.kernels, profile.threads, profile.cores
+        );
+        let cached = || Entry::read(stored::read::<Devices>(&path).ok()??.devices.get(&key)?);
+        if let Some(entry) = cached().filter(|_| !check) {
+            return Ok(entry);
+        }
+        let _turn = self.measuring_turn().await;
+        // The node whose turn it was may have measured just this.
+        let entry = match cached() {
+            Some(stored) if !check => return Ok(stored),
+            Some(stored) => match self.run_measurement(memory).await? {
+                new if new.speed.bytes_per_s > FASTER * stored.speed.bytes_per_s => new,
+                _ => return Ok(stored),
+            },
+            None => self.run_measurement(memory).await?,
+        };
+        // A file that this version cannot read is left as it is. It only saves time.
+        if let Ok(devices) = stored::read::<Devices>(&path) {
+            let mut devices = devices.unwrap_or_default();
+            devices.devices.retain(|_, entry| Entry::read(entry).is_some());
+            devices.devices.insert(key, serde_json::to_value(&entry).unwrap_or_default());
+            let _ = blocking(move || stored::write(&path, &devices)).await;
+        }
+        Ok(entry)
+    }
+
+    async fn run_measurement(&self, memory: u64) -> Result<Entry, String> {
+        let mut command = Command::new(&self.0.config.executable);
+        command.args([MEASURE_COMMAND, &self.0.profile.threads.to_string(), &memory.to_string()]);
+        command.env("GGML_NO_BACKTRACE", "1").stdin(Stdio::null()).process_group(0).kill_on_drop(true);
+        let output = tokio::select! {
+            output = crate::wire::within(DEADLINE, command.output()) => output.map_err(|error| error.to_string())?,
+            () = self.leaving() => return std::future::pending().await,
+        };
+        serde_json::from_slice(&output.stdout).ok().as_ref().and_then(Entry::read).ok_or_else(|| {
+            let errors = String::from_utf8_lossy(&output.stderr);
+            format!("{} ({})", errors.lines().last().unwrap_or("the test ended"), output.status)
+        })
+    }
+}

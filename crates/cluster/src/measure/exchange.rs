@@ -1,0 +1,126 @@
+//! The test of one path. It runs over a real group of two ranks, so it measures what an instance would get, and finds
+//! a firewall that lets nodes through but not ranks.
+
+use crate::calls::{Call, await_reply, reply};
+use crate::files::blocking;
+use crate::mesh::Path;
+use crate::node::random;
+use crate::report::Rate;
+use crate::wire::Channel;
+use crate::{Error, Node};
+use pyrosome_comm::{Group, GroupConfig, Listener, Transport};
+use serde::{Deserialize, Serialize};
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+const DEADLINE: Duration = Duration::from_secs(4);
+const TAG: u16 = 0;
+/// A message's length says what it is: a ping is echoed, an empty one ends the test, and any other is only counted.
+const PING: [u8; 256] = [0; 256];
+const CHUNK_BYTES: usize = 64 << 10;
+const PINGS: std::ops::RangeInclusive<usize> = 8..=300;
+const PING_TIME: Duration = Duration::from_millis(30);
+/// Bursts double until one takes this long beyond a few round trips.
+const BURST_TIME: Duration = Duration::from_millis(25);
+const MOST_CHUNKS: usize = 128;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Probe {
+    epoch: u64,
+    transport: Option<Transport>,
+}
+
+impl Node {
+    fn probe_config(&self, probe: Probe, rank: usize, address: SocketAddr) -> GroupConfig {
+        let mut config = GroupConfig::new(rank, vec![address; 2], self.0.config.key.clone(), probe.epoch);
+        (config.transport, config.connect_timeout, config.timeout) = (probe.transport, DEADLINE, DEADLINE);
+        config
+    }
+
+    /// `None` if the other node is being measured already. A `gentle` test sends only a few small messages.
+    pub(super) async fn probe(
+        &self,
+        path: &Path,
+        transport: Option<Transport>,
+        gentle: bool,
+    ) -> Result<Option<Rate>, String> {
+        let probe = Probe { epoch: random().map_err(|error| error.to_string())?, transport };
+        let ask = async {
+            let mut channel = self.call_over(path, &path.peer.id, &Call::Probe(probe)).await?;
+            await_reply::<Option<u16>>(&mut channel).await?.map_err(io::Error::other)
+        };
+        let Some(port) = ask.await.map_err(|error| error.to_string())? else { return Ok(None) };
+        let mut config = self.probe_config(probe, 1, SocketAddr::new(path.address.ip(), port));
+        config.interfaces = vec![path.dialed.and_then(|(interface, _)| interface)];
+        config.names = vec![path.peer.name.clone()];
+        let ip = self.listen_address().ip();
+        let test = move || measure(&mut Group::connect(Listener::bind(ip)?, config)?, gentle);
+        blocking(test).await.map(Some).map_err(|error| error.to_string())
+    }
+
+    pub(crate) async fn answer_probe(&self, channel: &mut Channel, probe: Probe) -> io::Result<()> {
+        let Ok(_turn) = tokio::time::timeout(BURST_TIME, self.0.answering_probe.lock()).await else {
+            return reply(channel, async { Ok(None::<u16>) }).await;
+        };
+        let listen = || {
+            let mut listener = Listener::bind(self.listen_address().ip())?;
+            self.twin_interfaces().into_iter().try_for_each(|interface| listener.add_interface(interface))?;
+            Ok(listener)
+        };
+        let listener = listen().map_err(|error: pyrosome_comm::Error| Error::Start(error.to_string()));
+        reply(channel, async { listener.as_ref().map(|listener| Some(listener.port())).map_err(Error::clone) }).await?;
+        if let Ok(listener) = listener {
+            let config = self.probe_config(probe, 0, self.listen_address());
+            // The caller sees any failure too.
+            let _ = blocking(move || echo(&mut Group::connect(listener, config)?)).await;
+        }
+        Ok(())
+    }
+}
+
+fn echo(group: &mut Group) -> Result<(), pyrosome_comm::Error> {
+    let start = Instant::now();
+    while start.elapsed() < 4 * DEADLINE {
+        match group.receive(1, TAG)?.len() {
+            0 => break,
+            length if length == PING.len() => group.send(1, TAG, &PING)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The time to send `chunks` and then a ping, until its echo is back.
+fn round_trip(group: &mut Group, chunk: &[u8], chunks: usize) -> Result<Duration, pyrosome_comm::Error> {
+    let start = Instant::now();
+    (0..chunks).try_for_each(|_| group.send(0, TAG, chunk))?;
+    group.send(0, TAG, &PING)?;
+    group.receive_into(0, TAG, &mut PING.clone())?;
+    Ok(start.elapsed())
+}
+
+fn measure(group: &mut Group, gentle: bool) -> Result<Rate, pyrosome_comm::Error> {
+    let (start, mut trips) = (Instant::now(), Vec::new());
+    while trips.len() < *PINGS.start() || (!gentle && trips.len() < *PINGS.end() && start.elapsed() < PING_TIME) {
+        trips.push(round_trip(group, &[], 0)?);
+    }
+    trips.sort();
+    // Other work only ever adds time, and the very fastest trip is luck.
+    let trip = trips[trips.len() / 4];
+
+    let (chunk, mut chunks, mut bytes_per_s) = (vec![0; CHUNK_BYTES], 1, None);
+    while !gentle && chunks <= MOST_CHUNKS {
+        let mut time = round_trip(group, &chunk, chunks)?;
+        if time >= BURST_TIME + 4 * trip || chunks == MOST_CHUNKS {
+            time = time.min(round_trip(group, &chunk, chunks)?);
+            let seconds = time.saturating_sub(trip).max(time / 2).as_secs_f64();
+            bytes_per_s = Some((chunks * CHUNK_BYTES) as f64 / seconds);
+            break;
+        }
+        chunks *= 2;
+    }
+    group.send(0, TAG, &[])?;
+    let kind = group.links().first().map_or(Transport::Tcp, |link| link.transport);
+    Ok(Rate { kind, latency_s: trip.as_secs_f64() / 2.0, bytes_per_s })
+}

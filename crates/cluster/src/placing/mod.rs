@@ -1,0 +1,142 @@
+//! Finding a placement: ask the nodes for the model's files, plan on the measured topology, and make room.
+
+mod choice;
+mod survey;
+
+use crate::calls::Call;
+use crate::files::Look;
+use crate::instance::Launch;
+use crate::ledger::{Placement, Spec, key_of};
+use crate::reconciler::{Order, Purpose};
+use crate::state::State;
+use crate::{Error, Node};
+use choice::Chooser;
+use pyrosome_checkpoint::Model;
+use pyrosome_planner::{Options, Ranking};
+use pyrosome_store::ModelName;
+use std::time::Duration;
+use survey::{Survey, Terms};
+
+/// How long planning waits for nodes that have just met to finish measuring.
+const MEASURING_DEADLINE: Duration = Duration::from_secs(20);
+const RELEASE_DEADLINE: Duration = Duration::from_secs(5);
+/// Idle instances give way rather than squeeze a default context below this.
+const USEFUL_CONTEXT: usize = 4096;
+
+impl State {
+    /// The unpinned instances other than `key` that hold memory, each with its steward. The longest idle come first.
+    fn evictable(&self, key: &str) -> Vec<(String, String)> {
+        let unpinned = self.ledger.live().filter(|(other, record)| *other != key && !record.spec.pinned);
+        let mut found: Vec<_> = unpinned
+            .filter_map(|(key, record)| {
+                let (steward, duty) = self.duty_of(record)?;
+                Some((duty.run.as_ref()?.sample.idle_since.unwrap_or(u64::MAX), key.clone(), steward.to_owned()))
+            })
+            .collect();
+        found.sort();
+        found.into_iter().map(|(_, key, steward)| (key, steward)).collect()
+    }
+
+    /// Whether no node holds a rank of this instance, or is about to.
+    pub(crate) fn is_released(&self, key: &str) -> bool {
+        self.members.up().all(|report| !report.hosted.contains_key(key) && !report.duties.contains_key(key))
+    }
+}
+
+impl Node {
+    async fn await_measurements(&self) {
+        self.refresh(None).await;
+        self.until(MEASURING_DEADLINE, |state| state.is_measured().then_some(())).await;
+    }
+
+    /// Ranks the placements of a model on the cluster as it is, apart from any instance of that model.
+    /// `description` stands in for the model if no node has it.
+    pub async fn plan(
+        &self,
+        model: &ModelName,
+        description: Option<Model>,
+        options: &Options,
+    ) -> Result<Ranking, Error> {
+        self.await_measurements().await;
+        let survey = match (self.survey(model, Look::Description).await, description) {
+            (Err(Error::UnknownModel(_)), Some(description)) if description.is_valid() => Survey::imagined(description),
+            (survey, _) => survey?,
+        };
+        let terms = Terms { apart: &[key_of(model)], download: true, avoid: &[] };
+        Ok(pyrosome_planner::rank(&survey.model, &self.peek(|state| state.topology(&survey, &terms)), options))
+    }
+
+    /// The placement of a new instance. It downloads the model if no node has it and the spec allows that.
+    pub(crate) async fn first_placement(&self, spec: &Spec, earlier: &Placement) -> Result<Placement, Error> {
+        self.await_measurements().await;
+        let survey = self.survey(&spec.model, Look::Weights).await?;
+        self.choose(spec, &survey, earlier, &[]).await
+    }
+
+    /// `None` if a review finds nothing that is worth a restart.
+    pub(crate) async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
+        let (spec, standing) = (&order.record.spec, &order.record.placement);
+        self.await_measurements().await;
+        let survey = self.survey(&spec.model, Look::Weights).await?;
+        let chooser = Chooser { model: &survey.model, options: &spec.options, standing };
+        let topology = |download, avoid| {
+            self.peek(|state| state.topology(&survey, &Terms { apart: &[key_of(&spec.model)], download, avoid }))
+        };
+        let placement = match order.purpose {
+            Purpose::Review => chooser.improve(&topology(false, &order.avoid)),
+            Purpose::Follow if chooser.can_follow(&topology(spec.download, &[])) => Some(standing.clone()),
+            Purpose::Follow | Purpose::Choose => Some(self.choose(spec, &survey, standing, &order.avoid).await?),
+        };
+        Ok(placement.map(|placement| {
+            let downloads =
+                placement.plan().iter().flat_map(|plan| &plan.ranks).any(|rank| !survey.has_files(&rank.id));
+            Launch { model: survey.model.clone(), placement, downloads }
+        }))
+    }
+
+    /// The best placement, after removing the idle instances that are in its way.
+    async fn choose(
+        &self,
+        spec: &Spec,
+        survey: &Survey,
+        standing: &Placement,
+        avoid: &[String],
+    ) -> Result<Placement, Error> {
+        let (key, chooser) = (key_of(&spec.model), Chooser { model: &survey.model, options: &spec.options, standing });
+        let evictable = self.peek(|state| state.evictable(&key));
+        let apart: Vec<String> = [key].into_iter().chain(evictable.iter().map(|(key, _)| key.clone())).collect();
+        let ample = survey.model.config.context.min(spec.options.context.unwrap_or(USEFUL_CONTEXT));
+        let merit = |placement: &Placement| placement.plan().map(|plan| plan.context.min(ample));
+
+        let attempt = |download: bool, avoid: &[String]| {
+            let mut best: Result<(Placement, usize), String> = Err(String::new());
+            for evictions in 0..=evictable.len() {
+                let terms = Terms { apart: &apart[..=evictions], download, avoid };
+                match (chooser.choose(&self.peek(|state| state.topology(survey, &terms))), &best) {
+                    (Ok(placement), Ok((earlier, _))) if merit(&placement) <= merit(earlier) => {}
+                    (Err(_), Ok(_)) => {}
+                    (found, _) => best = found.map(|placement| (placement, evictions)),
+                }
+                if best.as_ref().is_ok_and(|(placement, _)| merit(placement) == Some(ample)) {
+                    break;
+                }
+            }
+            best
+        };
+        // Requests are waiting for an instance that has served, so it first tries to do without a download.
+        let found = attempt(spec.download && !standing.served, avoid).or_else(|_| attempt(spec.download, &[]));
+        let (placement, evictions) =
+            found.map_err(|reason| Error::Placement { model: spec.model.to_string(), reason })?;
+
+        for (key, steward) in &evictable[..evictions] {
+            let holds = |node: &str| {
+                self.peek(|state| state.members.get(node).is_some_and(|node| node.hosted.contains_key(key)))
+            };
+            if placement.plan().iter().flat_map(|plan| &plan.ranks).any(|rank| holds(&rank.id)) {
+                self.ask::<()>(steward, Call::Evict(key.clone())).await?;
+                self.until(RELEASE_DEADLINE, |state| state.is_released(key).then_some(())).await;
+            }
+        }
+        Ok(placement)
+    }
+}

@@ -1,0 +1,286 @@
+//! Which instances this node must place, run or let go. A synchronous state machine that takes the time as an argument.
+//!
+//! Each instance has one steward: its owner while that is up, and otherwise the lowest id that is. A steward places the
+//! instance, and then either runs it or hands it to the node of rank 0. Nodes that see the same ledger and the same
+//! members name the same steward, so no vote is needed.
+
+use crate::Error;
+use crate::ledger::{Ledger, Placement, Record, Troubles, Version};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+/// The wait after each failure in a row. One more failure is a lasting one.
+const BACKOFF: [Duration; 4] =
+    [Duration::ZERO, Duration::from_millis(500), Duration::from_secs(1), Duration::from_secs(2)];
+/// A node that is blamed this often is left out if the rest can do without it.
+const FAILURES_TO_AVOID: usize = 3;
+/// A failure after this long in service starts a new count.
+const PROVEN: Duration = Duration::from_secs(60);
+/// How long a node that was away listens before it trusts its own copy of the ledger.
+const SETTLE: Duration = Duration::from_secs(3);
+/// A longer gap between ticks means that the process was suspended.
+const SUSPENSION: Duration = Duration::from_secs(4);
+const LOOK_FOR_ROOM: Duration = Duration::from_secs(30);
+
+/// The cluster as this node sees it at one moment.
+#[derive(Clone, Default)]
+pub(crate) struct View {
+    /// Since this node started.
+    pub now: Duration,
+    /// Microseconds since 1970.
+    pub clock: u64,
+    /// The ids of the nodes that are up and not leaving.
+    pub nodes: BTreeSet<String>,
+    /// Changes when a node joins, leaves or restarts.
+    pub members: u64,
+    /// Changes with anything that planning depends on.
+    pub capacity: u64,
+    /// The epochs of this node's runs that could be restarted without anyone noticing.
+    pub idle: BTreeSet<u64>,
+}
+
+pub(crate) fn steward<'a>(record: &Record, nodes: &'a BTreeSet<String>) -> Option<&'a String> {
+    nodes.get(&record.placement.owner).or(nodes.first())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    /// Keep to the plan in the record if it works: another node has just made it.
+    Follow,
+    Choose,
+    /// Look for a plan that is worth a restart.
+    Review,
+}
+
+/// A request to find a placement, answered through `Reconciler::placed`.
+#[derive(Clone, Debug)]
+pub(crate) struct Order {
+    pub ticket: u64,
+    pub record: Record,
+    pub purpose: Purpose,
+    /// The ids of nodes on which the instance keeps failing.
+    pub avoid: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Phase {
+    Due(Duration, Purpose),
+    Running { epoch: u64, placement: Box<Placement>, ready_since: Option<Duration> },
+    NoRoom { retry: Duration, error: Error },
+    GaveUp(Error),
+}
+
+/// An instance of which this node is the steward.
+#[derive(Debug)]
+pub(crate) struct Duty {
+    pub generation: u64,
+    pub phase: Phase,
+    pub troubles: Troubles,
+    /// The order that is out.
+    ticket: Option<u64>,
+    /// The capacity that the last order saw.
+    planned_for: Option<u64>,
+}
+
+impl Duty {
+    fn new(record: &Record, me: &str) -> Self {
+        let Placement { owner, served, .. } = &record.placement;
+        let mut troubles = record.troubles.clone();
+        if owner != me {
+            let name = record.placement.plan().and_then(|plan| plan.ranks.first()).map_or(owner, |rank| &rank.name);
+            let cause = format!("rank 0 on node {name}: the node was lost or stopped");
+            troubles.last = Some(Error::instance(&record.spec.model, *served, cause));
+        }
+        let phase = Phase::Due(Duration::ZERO, if owner == me { Purpose::Follow } else { Purpose::Choose });
+        Self { generation: record.version.generation, phase, troubles, ticket: None, planned_for: None }
+    }
+
+    pub fn epoch(&self) -> Option<u64> {
+        if let Phase::Running { epoch, .. } = self.phase { Some(epoch) } else { None }
+    }
+
+    fn fail(&mut self, blamed: Option<String>, error: Error, now: Duration) {
+        self.phase = match BACKOFF.get(self.troubles.blamed.len()) {
+            Some(&wait) => Phase::Due(now + wait, Purpose::Choose),
+            None => Phase::GaveUp(Error::GaveUp { tries: BACKOFF.len() + 1, last: Box::new(error.clone()) }),
+        };
+        self.troubles.blamed.push(blamed);
+        (self.troubles.last, self.ticket) = (Some(error), None);
+    }
+
+    /// Why a placement is needed now, if one is.
+    fn wants(&self, view: &View) -> Option<Purpose> {
+        let changed = self.planned_for != Some(view.capacity);
+        match self.phase {
+            _ if self.ticket.is_some() => None,
+            Phase::Due(time, purpose) => (time <= view.now).then_some(purpose),
+            Phase::NoRoom { retry, .. } => (changed || retry <= view.now).then_some(Purpose::Choose),
+            Phase::Running { epoch, .. } => (changed && view.idle.contains(&epoch)).then_some(Purpose::Review),
+            Phase::GaveUp(_) => None,
+        }
+    }
+
+    fn avoid(&self) -> Vec<String> {
+        let blamed = || self.troubles.blamed.iter().flatten();
+        let repeats = |node: &&String| blamed().filter(|other| other == node).count() >= FAILURES_TO_AVOID;
+        blamed().filter(repeats).cloned().collect()
+    }
+}
+
+pub(crate) struct Reconciler {
+    me: String,
+    pub duties: BTreeMap<String, Duty>,
+    /// What the ledger held when this node was last away. The others may have moved on from it.
+    doubted: BTreeMap<String, Version>,
+    settled_at: Duration,
+    last_tick: Option<Duration>,
+    tickets: u64,
+}
+
+impl Reconciler {
+    pub fn new(me: String, ledger: &Ledger) -> Self {
+        Self {
+            me,
+            duties: BTreeMap::new(),
+            doubted: ledger.versions(),
+            settled_at: SETTLE,
+            last_tick: None,
+            tickets: 0,
+        }
+    }
+
+    /// Whether this run is still wanted. Any other must be stopped.
+    pub fn runs(&self, epoch: u64) -> bool {
+        self.duties.values().any(|duty| duty.epoch() == Some(epoch))
+    }
+
+    /// Whether the answer to this order is still wanted.
+    pub fn awaits(&self, ticket: u64) -> bool {
+        self.duties.values().any(|duty| duty.ticket == Some(ticket))
+    }
+
+    /// Call it after every change, and several times a second.
+    pub fn tick(&mut self, ledger: &mut Ledger, view: &View) -> Vec<Order> {
+        if self.last_tick.replace(view.now).is_some_and(|last| view.now.saturating_sub(last) > SUSPENSION) {
+            (self.doubted, self.settled_at) = (ledger.versions(), view.now + SETTLE);
+        }
+        self.drop_stale_duties(ledger, view);
+        let mine = ledger.live().filter(|(_, record)| steward(record, &view.nodes) == Some(&self.me));
+        let (mut orders, mut claims) = (Vec::new(), Vec::new());
+        for (key, record) in mine {
+            if view.now < self.settled_at && self.doubted.get(key) == Some(&record.version) {
+                continue;
+            }
+            let duty = self.duties.entry(key.clone()).or_insert_with(|| Duty::new(record, &self.me));
+            if duty.troubles.members != view.members {
+                (duty.troubles.members, duty.troubles.blamed) = (view.members, Vec::new());
+                if matches!(duty.phase, Phase::GaveUp(_)) {
+                    duty.phase = Phase::Due(view.now, Purpose::Choose);
+                }
+            }
+            if let Phase::Running { placement, .. } = &duty.phase
+                && **placement != record.placement
+            {
+                claims.push((key.clone(), Placement::clone(placement), duty.troubles.clone()));
+            } else if let Some(purpose) = duty.wants(view) {
+                self.tickets += 1;
+                duty.ticket = Some(self.tickets);
+                // A plan that was only followed has not been weighed against today's cluster.
+                duty.planned_for = (purpose != Purpose::Follow).then_some(view.capacity);
+                orders.push(Order { ticket: self.tickets, record: record.clone(), purpose, avoid: duty.avoid() });
+            }
+        }
+        for (key, placement, troubles) in claims {
+            ledger.claim(&key, placement, troubles, view.clock);
+        }
+        orders
+    }
+
+    fn drop_stale_duties(&mut self, ledger: &Ledger, view: &View) {
+        self.duties.retain(|key, duty| {
+            ledger.get(key).is_some_and(|record| {
+                record.version.generation == duty.generation && steward(record, &view.nodes) == Some(&self.me)
+            })
+        });
+    }
+
+    /// Takes the answer to an order: a placement, or `None` from a review that found nothing better.
+    /// Says whether to start a run with this epoch.
+    pub fn placed(
+        &mut self,
+        ledger: &mut Ledger,
+        view: &View,
+        order: &Order,
+        answer: Result<Option<Placement>, Error>,
+        epoch: u64,
+    ) -> bool {
+        self.drop_stale_duties(ledger, view);
+        let key = order.record.key();
+        let Some(duty) = self.duties.get_mut(&key).filter(|duty| duty.ticket == Some(order.ticket)) else {
+            return false;
+        };
+        duty.ticket = None;
+        let placement = match (answer, duty.epoch()) {
+            (Ok(Some(_)), Some(running)) if !view.idle.contains(&running) => {
+                duty.planned_for = None;
+                return false;
+            }
+            (Ok(Some(placement)), _) => placement,
+            (Ok(None), _) | (Err(_), Some(_)) => return false,
+            (Err(refusal @ Error::Placement { .. }), None) => {
+                let error = match duty.troubles.last.clone() {
+                    Some(failure) => Error::Stranded { failure: Box::new(failure), refusal: Box::new(refusal) },
+                    None => refusal,
+                };
+                duty.phase = Phase::NoRoom { retry: view.now + LOOK_FOR_ROOM, error };
+                return false;
+            }
+            (Err(error), None) => {
+                duty.fail(None, error, view.now);
+                return false;
+            }
+        };
+        let stays = placement.owner == self.me;
+        if !stays && order.purpose == Purpose::Follow {
+            // Nodes that see different links could pass it back and forth for ever.
+            duty.troubles.blamed.push(None);
+            if duty.troubles.blamed.len() > BACKOFF.len() {
+                let reason = "its nodes disagree on a plan; `pyrosome status` shows the links between them".to_owned();
+                duty.phase = Phase::GaveUp(Error::Placement { model: order.record.spec.model.to_string(), reason });
+                return false;
+            }
+        }
+        if ledger.get(&key).is_some_and(|record| record.placement != placement) {
+            ledger.claim(&key, placement.clone(), duty.troubles.clone(), view.clock);
+        }
+        if stays {
+            duty.phase = Phase::Running { epoch, placement: Box::new(placement), ready_since: None };
+        } else {
+            self.duties.remove(&key);
+        }
+        stays
+    }
+
+    fn duty_of(&mut self, epoch: u64) -> Option<&mut Duty> {
+        self.duties.values_mut().find(|duty| duty.epoch() == Some(epoch))
+    }
+
+    pub fn ready(&mut self, epoch: u64, now: Duration) {
+        if let Some(Duty { phase: Phase::Running { placement, ready_since, .. }, .. }) = self.duty_of(epoch) {
+            (placement.served, *ready_since) = (true, Some(now));
+        }
+    }
+
+    pub fn failed(&mut self, epoch: u64, blamed: Option<String>, error: Error, now: Duration) {
+        let Some(duty) = self.duty_of(epoch) else { return };
+        if matches!(duty.phase, Phase::Running { ready_since: Some(since), .. } if since + PROVEN <= now) {
+            duty.troubles.blamed.clear();
+        }
+        duty.fail(blamed, error, now);
+    }
+}
+
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;

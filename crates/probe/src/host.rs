@@ -1,0 +1,37 @@
+//! The host's identity and its processor.
+
+use std::fs;
+use sysinfo::{CpuRefreshKind, System};
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Cores {
+    /// The physical cores that this process may use. A second thread on a core only slows ggml down.
+    pub count: usize,
+    /// Equal for processes that run on the same cores.
+    pub pool: String,
+    pub brand: String,
+}
+
+pub fn host_name() -> String {
+    System::host_name().unwrap_or_else(|| "localhost".to_owned())
+}
+
+/// Equal for processes under one running kernel.
+pub(crate) fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .map_or_else(|_| format!("{} {}", host_name(), System::boot_time()), |id| id.trim().to_owned())
+}
+
+pub fn cores() -> Cores {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let affinity = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap_or_default();
+    let mut system = System::new();
+    system.refresh_cpu_list(CpuRefreshKind::nothing());
+    Cores {
+        count: System::physical_core_count().unwrap_or(allowed).clamp(1, allowed),
+        pool: format!("{} {}", boot_id(), affinity.trim()),
+        brand: system.cpus().first().map(|cpu| cpu.brand().to_owned()).unwrap_or_default(),
+    }
+}

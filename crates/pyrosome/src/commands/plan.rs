@@ -1,0 +1,80 @@
+use crate::args::{PlanArgs, Target};
+use crate::client::{Client, Refusal};
+use crate::environment;
+use crate::private::with_client;
+use crate::table::{sections, table};
+use anyhow::{Context, Result};
+use pyrosome_api::{PlanRequest, Preview, PreviewPlan};
+use pyrosome_checkpoint::Model;
+use pyrosome_planner::{MAX_DESCRIPTION_BYTES, Topology, rank, size};
+use pyrosome_store::{ModelName, Store, StoreConfig};
+use reqwest::StatusCode;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+pub async fn main(args: PlanArgs) -> Result<()> {
+    let name = ModelName::from_command_line(&args.target.model)?;
+    let show = |preview: Preview| {
+        super::print(if args.json { serde_json::to_string_pretty(&preview)? } else { describe(&preview) })
+    };
+    match &args.cluster {
+        Some(file) => {
+            let topology = read_cluster(file).with_context(|| format!("{} cannot be used", file.display()))?;
+            show(rank(&description(&name, &args.target).await?, &topology, &args.target.placement.options()).into())
+        }
+        None => with_client(&args.target, async |client| show(ask(client, &name, &args.target).await?)).await,
+    }
+}
+
+fn read_cluster(file: &Path) -> Result<Topology> {
+    let mut bytes = Vec::new();
+    File::open(file)?.take(MAX_DESCRIPTION_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(Topology::from_description(&bytes)?)
+}
+
+async fn ask(client: &Client, name: &ModelName, target: &Target) -> Result<Preview> {
+    let mut request = PlanRequest::default();
+    (request.model, request.options) = (name.to_string(), target.placement.options());
+    match client.plan(&request).await {
+        Err(error) if error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.status == StatusCode::NOT_FOUND) => {
+            request.description = Some(description(name, target).await?);
+            client.plan(&request).await
+        }
+        result => result,
+    }
+}
+
+/// The model as this machine's files describe it, or else as its `config.json` on the hub does.
+async fn description(name: &ModelName, Target { private, .. }: &Target) -> Result<Model> {
+    let store = Store::new(StoreConfig::from_env(environment::home()?, private.models_dir.clone(), private.offline))?;
+    if let Some(files) = store.find(name)? {
+        return Ok(Model::describe(&files.path, files.quantize.as_deref())?);
+    }
+    let (config, folder) = (store.fetch_config(name).await?, tempfile::tempdir()?);
+    std::fs::write(folder.path().join("config.json"), config.to_string())?;
+    Model::describe(folder.path(), name.tag()).with_context(|| format!("the config.json of {name} cannot be used"))
+}
+
+fn describe(preview: &Preview) -> String {
+    let row = |plan: &PreviewPlan| {
+        let nodes: Vec<_> = plan.nodes.iter().map(|node| format!("{} {}", node.name, size(node.bytes))).collect();
+        let (decode, prefill) =
+            (format!("{:.1}", plan.decode_tokens_per_s), format!("{:.0}", plan.prefill_tokens_per_s));
+        vec![plan.shape.clone(), decode, prefill, plan.context.to_string(), nodes.join(", ")]
+    };
+    let header = ["Split", "Decode", "Prefill", "Context", "Memory"].map(str::to_owned).to_vec();
+    let plans = match &preview.plans[..] {
+        [] => "none".to_owned(),
+        plans => table([header].into_iter().chain(plans.iter().map(row))),
+    };
+    let rejected = preview.rejected.iter().map(|rejection| match &rejection.nodes[..] {
+        [] => rejection.reason.clone(),
+        [node] => format!("{node} alone: {}", rejection.reason),
+        nodes => format!("{} on {}: {}", rejection.split, nodes.join(", "), rejection.reason),
+    });
+    sections([
+        ("Plans, best first, in predicted tokens per second", plans),
+        ("Rejected", rejected.collect::<Vec<_>>().join("\n")),
+    ])
+}

@@ -1,0 +1,22 @@
+//! Plain text laid out for a terminal.
+
+/// Each title over its indented body, leaving out the empty ones.
+pub fn sections<const N: usize>(sections: [(&str, String); N]) -> String {
+    let shown = sections.into_iter().filter(|(_, body)| !body.is_empty());
+    shown.map(|(title, body)| format!("{title}\n{}", indent(&body))).collect::<Vec<_>>().join("\n\n")
+}
+
+pub fn indent(text: &str) -> String {
+    text.lines().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n")
+}
+
+pub fn table(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let rows: Vec<_> = rows.collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &Vec<String>| {
+        let shown = row.iter().enumerate().filter(|&(column, _)| width(column) > 0);
+        let cells = shown.map(|(column, cell)| format!("{cell:0$}  ", width(column)));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
