@@ -42,6 +42,7 @@ package_of() {
     dnf:shellcheck | zypper:shellcheck) echo ShellCheck ;;
     dnf:ip) echo iproute ;;
     *:ip) echo iproute2 ;;
+    *:nft) echo nftables ;;
     *) echo "$2" ;;
     esac
 }

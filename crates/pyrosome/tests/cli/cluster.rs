@@ -43,10 +43,14 @@ fn a_q4_k_file_gives_the_same_greedy_tokens_on_one_and_two_nodes() {
 fn status_shows_nodes_links_and_instances() {
     let home = Home::new();
     let nodes = home.cluster(2);
-    nodes[0].load("granite", &["--on=b,a", "--alias=small", "--context=1k"]);
+    nodes[0].load("granite", &["--on=b,a", "--split=tensor", "--alias=small", "--context=1k"]);
     let status: Value = serde_json::from_str(&stdout(nodes[0].cli(&["status", "--json"]))).unwrap();
     assert_eq!([&status["nodes"][0]["name"], &status["nodes"][1]["name"]], ["a", "b"]);
-    assert!(status["links"][0]["kind"] == "tcp" && status["links"][0]["latency_us"].as_f64().unwrap() > 0.0);
+    let links: Vec<_> = items(&status["links"]).iter().map(|link| json!([link["from"], link["kind"]])).collect();
+    assert_eq!(json!(links), json!([["a", "shm"], ["a", "tcp"], ["b", "shm"], ["b", "tcp"]]));
+    let is_measured = |one: &Value, fields: &[&str]| fields.iter().all(|field| one[field].as_f64() > Some(0.0));
+    assert!(items(&status["links"]).iter().all(|link| is_measured(link, &["latency_us", "bytes_per_s"])));
+    assert!(items(&status["nodes"]).iter().all(|node| is_measured(node, &["bytes_per_s", "flops", "segment_us"])));
     let instance = &status["instances"][0];
     assert_eq!([&instance["ranks"][0]["node"], &instance["ranks"][1]["node"]], ["b", "a"]);
     assert_eq!(
@@ -54,9 +58,12 @@ fn status_shows_nodes_links_and_instances() {
         [&json!(false), &Value::Null, &json!(1024)]
     );
     assert_eq!(nodes[1].status()["instances"], status["instances"]);
-    assert!(stdout(nodes[1].cli(&["status"])).contains("granite, also small: ready, tensor split, context 1024"));
+    assert!(
+        stdout(nodes[1].cli(&["status"])).contains("granite, also small: ready, pinned, tensor over 2, context 1024")
+    );
 
     assert_eq!(nodes[0].chat("Small", json!({})).json()["model"], "Small");
+    assert_has(&stdout(nodes[0].cli(&["status"])), &["tokens/s predicted, ", " measured"]);
     assert!(
         failure(nodes[0].cli(&["load", "granite", "--split=pipeline"])).contains("already loaded with other options")
     );

@@ -34,7 +34,8 @@ fn only_a_command_line_with_the_cluster_key_can_load_a_path() {
     for name in [path.clone(), format!("../..{path}"), "..".to_owned()] {
         assert!(node.chat(&name, json!({})).error(404).contains("no node has the model"));
         let load = node.http("POST /v1/cluster/load", &["X-Pyrosome-Owner: 00"], &json!({"model": name}).to_string());
-        assert!([400, 403].contains(&load.status), "{}", load.body);
+        let plan = node.http("POST /v1/cluster/plan", &[], &json!({"model": name}).to_string());
+        assert!(plan.status == load.status && [400, 403].contains(&load.status), "{}", load.body);
     }
     stdout(stranger.run(&["key"]));
     assert!(failure(stranger.run(&["load", &path, "--url", &node.api])).contains("this node's cluster key"));
@@ -45,7 +46,8 @@ fn only_a_command_line_with_the_cluster_key_can_load_a_path() {
 #[test]
 fn an_api_key_is_required_once_it_is_set() {
     let home = Home::new();
-    let node = home.serve("a", &["--api-key=secret"]);
+    let node = home.serve("a", &["--api-key=secret", "--models-dir", &tiny("")]);
+    node.http("POST /v1/cluster/load", &["X-Api-Key: secret"], r#"{"model": "granite"}"#).json();
     for headers in [&[][..], &["Authorization: Bearer secre"], &["Authorization: Basic secret"]] {
         assert!(node.http("GET /v1/cluster", headers, "").error(401).contains("API key"));
     }
@@ -53,6 +55,10 @@ fn an_api_key_is_required_once_it_is_set() {
         assert_eq!(node.http("GET /v1/cluster", &[header], "").status, 200);
     }
     assert_eq!(node.http("GET /health", &[], "").status, 200);
+    for route in ["GET /state", "DELETE /instance/1", "POST /v1/cluster/unload", "GET /v1/cluster/logs"] {
+        assert_eq!(node.http(route, &[], r#"{"model": "granite"}"#).status, 401);
+    }
+    assert_eq!(node.http("GET /v1/cluster", &["X-Api-Key: secret"], "").json()["instances"][0]["state"], "ready");
     assert!(failure(node.cli(&["status"])).contains("PYROSOME_API_KEY"));
     stdout(home.command(&["status", "--url", &node.api]).env("PYROSOME_API_KEY", "secret").output().unwrap());
     // The address is one that no machine has, so nothing would be exposed if the check were missing.
@@ -76,7 +82,7 @@ fn a_node_with_another_key_is_told_so_once_and_not_admitted() {
         assert_eq!(side.log().matches("different cluster key").count(), 1, "{}", side.log());
         assert_eq!(side.status()["nodes"].as_array().unwrap().len(), 1);
     }
-    assert!(stdout(stranger.cli(&["status"])).contains(&format!("b cannot join {}", node.listen)));
+    assert!(stdout(stranger.cli(&["status"])).contains(&format!("b cannot use {}", node.listen)));
 }
 
 #[test]

@@ -1,9 +1,17 @@
-//! The product as users meet it: real processes on loopback.
+//! The product as users meet it: real processes, on loopback or in network namespaces of their own.
 
 mod chat;
 mod cluster;
+mod failover;
 mod faults;
 mod guards;
+mod instances;
+mod membership;
+mod memory;
+mod namespaces;
+mod networks;
 mod peers;
+mod plan;
 mod run;
+mod state;
 mod support;

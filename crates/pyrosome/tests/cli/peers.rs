@@ -2,19 +2,10 @@
 
 use crate::support::*;
 use serde_json::{Value, json};
-use std::path::PathBuf;
 use std::process::Command;
 
 /// Where transformers' best two logits are closer than this, rounding may choose either.
 const MARGIN: f64 = 0.2;
-
-fn peers() -> Option<PathBuf> {
-    let folder = std::env::var_os("PYROSOME_PEERS");
-    if folder.is_none() {
-        eprintln!("skipped: PYROSOME_PEERS is not set; run scripts/test");
-    }
-    folder.map(PathBuf::from)
-}
 
 fn follows_transformers(name: &str) {
     let Some(peers) = peers() else { return };

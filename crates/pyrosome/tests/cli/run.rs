@@ -59,7 +59,10 @@ fn other_mistakes_are_one_clear_message_too() {
     for (arguments, expected) in [
         (&[&model, &"z".repeat(5000), "--local-nodes=2"][..], "but the context holds 4096"),
         (&[&model, "Hi", "--local-nodes=1", "--context=8k"], "outside the model's range of 2 to 4096"),
-        (&[&model, "Hi", "--local-nodes=1", "--kv-type=q8_0"], "use --kv-type f16"),
+        (
+            &[&model, "Hi", "--local-nodes=1", "--kv-type=q8_0"],
+            "a multiple of 32 channels, and this model's have 8; use f16",
+        ),
         (&[&format!("{model}:Q9"), "Hi", "--local-nodes=1"], "\"Q9\" is not one of the types"),
         (&[&model, "--local-nodes=1"], "there is no prompt"),
         (&["./absent.gguf", "Hi", "--local-nodes=1"], "absent.gguf"),

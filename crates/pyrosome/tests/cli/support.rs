@@ -1,3 +1,4 @@
+use crate::namespaces::Place;
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -16,6 +17,32 @@ pub fn fixture(name: &str) -> PathBuf {
 
 pub fn tiny(name: &str) -> String {
     fixture("models").join(name).to_str().unwrap().to_owned()
+}
+
+/// Where `scripts/setup-peers` put the real models and clients.
+pub fn peers() -> Option<PathBuf> {
+    let folder = std::env::var_os("PYROSOME_PEERS");
+    if folder.is_none() {
+        eprintln!("skipped: PYROSOME_PEERS is not set; run scripts/test");
+    }
+    folder.map(PathBuf::from)
+}
+
+pub fn real_models() -> Option<String> {
+    Some(peers()?.join("models").to_str().unwrap().to_owned())
+}
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().unwrap()
+}
+
+/// One field of each rank of an instance.
+pub fn of_ranks(instance: &Value, field: &str) -> Vec<Value> {
+    items(&instance["ranks"]).iter().map(|rank| rank[field].clone()).collect()
+}
+
+pub fn assert_has(text: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| text.contains(part)), "{parts:?} are not all in: {text}");
 }
 
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
@@ -80,8 +107,13 @@ impl Home {
     }
 
     pub fn serve(&self, name: &str, flags: &[&str]) -> Node<'_> {
-        let mut command = self.command(&["serve", "--no-discovery", "--listen=127.0.0.1:0", "--port=0", "--threads=1"]);
-        let mut child = command.args(["--name", name]).args(flags).stderr(Stdio::piped()).spawn().unwrap();
+        self.serve_in(Place::default(), name, &[&["--no-discovery", "--listen=127.0.0.1:0"], flags].concat())
+    }
+
+    pub fn serve_in(&self, place: Place, name: &str, flags: &[&str]) -> Node<'_> {
+        assert!(place.is_isolated() || flags.contains(&"--no-discovery"));
+        let mut command = self.command(&["serve", "--port=0", "--threads=1", "--name", name]);
+        let mut child = place.enter(|| command.args(flags).stderr(Stdio::piped()).spawn().unwrap());
         let (log, lines) = (Arc::new(Mutex::new(String::new())), BufReader::new(child.stderr.take().unwrap()).lines());
         let shared = log.clone();
         std::thread::spawn(move || {
@@ -93,7 +125,7 @@ impl Home {
             let (api, listen) = log.split_once("API on http://")?.1.lines().next()?.split_once(" and peers on ")?;
             Some((api.to_owned(), listen.to_owned()))
         });
-        Node { home: self, child, api, listen, log }
+        Node { home: self, place, child, api, listen, log }
     }
 
     /// Nodes a, b and so on with the models in `folder`. Each knows only the one before it at first.
@@ -124,6 +156,7 @@ impl Drop for Home {
 
 pub struct Node<'h> {
     home: &'h Home,
+    place: Place,
     pub child: Child,
     pub api: String,
     pub listen: String,
@@ -176,7 +209,7 @@ pub fn request(model: &str, changes: Value) -> Value {
 impl Node<'_> {
     /// HTTP/1.0, so that the body comes unchunked and ends with the connection.
     pub fn begin(&self, route: &str, headers: &[&str], body: &[u8]) -> TcpStream {
-        let mut stream = TcpStream::connect(&self.api).unwrap();
+        let mut stream = self.place.enter(|| TcpStream::connect(&self.api).unwrap());
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
         write!(stream, "{route} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len()).unwrap();
@@ -206,11 +239,36 @@ impl Node<'_> {
     }
 
     pub fn cli(&self, arguments: &[&str]) -> Output {
-        self.home.command(arguments).env("PYROSOME_URL", &self.api).output().unwrap()
+        let mut command = self.home.command(arguments);
+        self.place.enter(|| command.env("PYROSOME_URL", &self.api).output().unwrap())
     }
 
     pub fn load(&self, model: &str, flags: &[&str]) -> Value {
         serde_json::from_str(&stdout(self.cli(&[&["load", model, "--json"], flags].concat()))).unwrap()
+    }
+
+    pub fn plan(&self, model: &str, flags: &[&str]) -> Value {
+        serde_json::from_str(&stdout(self.cli(&[&["plan", model, "--json"], flags].concat()))).unwrap()
+    }
+
+    /// Waits until the only instance passes `check`.
+    pub fn await_instance(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
+        eventually(what, || Some(self.status()["instances"][0].clone()).filter(|one| one.is_object() && check(one)))
+    }
+
+    pub fn await_problem(&self, part: &str) -> Value {
+        let has_part = |problem: &&Value| problem["error"].as_str().unwrap().contains(part);
+        eventually(part, || items(&self.status()["problems"]).iter().find(has_part).cloned())
+    }
+
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        self.await_exit();
+    }
+
+    pub fn terminate(&mut self) {
+        signal("TERM", self.child.id());
+        assert!(self.await_exit().success());
     }
 
     pub fn log(&self) -> String {
