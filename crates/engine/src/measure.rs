@@ -1,7 +1,7 @@
 //! How fast this machine runs the engine's own kernels, timed on feed-forward blocks of Q8_0 weights.
 //!
 //! Each figure is the best of several rounds, since a neighbour can only slow a round down. Within a round it is
-//! the median of runs short enough that most fall between two interruptions.
+//! the mean of runs short enough that most fall between two interruptions, without those that did not.
 
 use pyrosome_checkpoint::DataType;
 use pyrosome_ggml::{Builder, Device, Error, Graph, Input, Kind, Segment, Tensor, Usage};
@@ -14,11 +14,13 @@ const WIDTHS: [(usize, usize); 4] = [(4096, 48), (2048, 8), (1024, 1), (256, 1)]
 const MOST_BYTES: u64 = 1 << 30;
 const PROMPT_TOKENS: usize = 32;
 const PIECE_ROWS: usize = 64;
+const SMALL_TRIALS: usize = 16;
+/// A run that takes this many times the median lost its core to a neighbour.
+const INTERRUPTED: u32 = 3;
 
 const FILL_TIME: Duration = Duration::from_millis(250);
 const STREAM_TIME: Duration = Duration::from_millis(30);
 const PROMPT_TIME: Duration = Duration::from_millis(10);
-const SEGMENT_TIME: Duration = Duration::from_millis(1);
 /// No round starts later than this.
 const LAST_START: Duration = Duration::from_millis(500);
 
@@ -30,7 +32,7 @@ pub struct Measurement {
     pub pool_bytes_per_s: f64,
     /// Operations per second in a prompt's matrix products.
     pub flops: f64,
-    /// What a graph segment costs when it has next to nothing to compute.
+    /// What a graph segment costs when it has next to nothing to compute, and nothing is in the caches.
     pub segment_s: f64,
 }
 
@@ -51,17 +53,17 @@ fn rounds(threads: usize, bytes: usize) -> Result<Measurement, Error> {
     let blocks = fill(&device, hidden, bytes)?;
 
     // Taking the blocks in turn evicts each from the caches before it is read again.
-    let stream = || Trials::new(blocks.iter().map(|block| Trial::new(Some(block), hidden, 1)).collect(), STREAM_TIME);
+    let stream = || Trials::new(blocks.iter().map(|block| Trial::new(Some(block), hidden, 1)).collect());
     let (mut own, mut pool) = (stream(), stream());
-    let mut prompt = Trials::new(vec![Trial::new(Some(&blocks[0]), hidden, PROMPT_TOKENS)], PROMPT_TIME);
-    let mut segment = Trials::new(vec![Trial::new(None, hidden, 1)], SEGMENT_TIME);
+    let mut prompt = Trials::new(vec![Trial::new(Some(&blocks[0]), hidden, PROMPT_TOKENS)]);
+    let mut segment = Trials::new((0..SMALL_TRIALS).map(|_| Trial::new(None, hidden, 1)).collect());
     loop {
-        for trials in [&mut own, &mut prompt, &mut segment] {
-            trials.round(&device)?;
-        }
+        // As in a real step, small operations follow weights that have just flushed the caches.
+        round(&device, &mut [&mut own, &mut segment], STREAM_TIME)?;
+        round(&device, &mut [&mut prompt], PROMPT_TIME)?;
         if let Some(device) = &all_cores {
             pool.next = own.next;
-            pool.round(device)?;
+            round(device, &mut [&mut pool], STREAM_TIME)?;
             own.next = pool.next;
         }
         if start.elapsed() > LAST_START {
@@ -144,26 +146,41 @@ impl Trial {
 struct Trials {
     trials: Vec<Trial>,
     next: usize,
-    round_time: Duration,
+    times: Vec<Duration>,
     best_s: f64,
 }
 
 impl Trials {
-    fn new(trials: Vec<Trial>, round_time: Duration) -> Self {
-        Self { trials, next: 0, round_time, best_s: f64::MAX }
+    fn new(trials: Vec<Trial>) -> Self {
+        Self { trials, next: 0, times: Vec::new(), best_s: f64::MAX }
     }
 
-    fn round(&mut self, device: &Device) -> Result<(), Error> {
-        let (start, mut times) = (Instant::now(), Vec::new());
-        while times.is_empty() || start.elapsed() < self.round_time {
-            let (Trial { graph, segment, input, states }, began) = (&self.trials[self.next], Instant::now());
-            graph.run(device, *segment, &[(*input, bytemuck::cast_slice(states))])?;
-            times.push(began.elapsed().max(Duration::from_nanos(1)));
-            self.next = (self.next + 1) % self.trials.len();
-        }
-        times.sort();
-        self.best_s = self.best_s.min(times[(times.len() - 1) / 2].as_secs_f64());
+    fn run_next(&mut self, device: &Device) -> Result<(), Error> {
+        let (Trial { graph, segment, input, states }, start) = (&self.trials[self.next], Instant::now());
+        graph.run(device, *segment, &[(*input, bytemuck::cast_slice(states))])?;
+        self.times.push(start.elapsed().max(Duration::from_nanos(1)));
+        self.next = (self.next + 1) % self.trials.len();
         Ok(())
+    }
+
+    fn end_round(&mut self) {
+        let mut times = std::mem::take(&mut self.times);
+        times.sort();
+        let longest = times[(times.len() - 1) / 2] * INTERRUPTED;
+        times.retain(|&time| time <= longest);
+        self.best_s = self.best_s.min(times.iter().sum::<Duration>().as_secs_f64() / times.len() as f64);
+    }
+}
+
+/// Alternates between `kinds` until `time` is up.
+fn round(device: &Device, kinds: &mut [&mut Trials], time: Duration) -> Result<(), Error> {
+    let start = Instant::now();
+    loop {
+        kinds.iter_mut().try_for_each(|trials| trials.run_next(device))?;
+        if start.elapsed() > time {
+            kinds.iter_mut().for_each(|trials| trials.end_round());
+            return Ok(());
+        }
     }
 }
 

@@ -136,6 +136,10 @@ impl Cost<'_> {
         // A segment ends at each all-reduce, and where a routing is read back.
         let attention_segments = f64::from(team.len() > 1);
         let ffn_segments = if config.experts.is_some() { 2.0 } else { attention_segments };
+        // On a CPU an operation starts as a segment does, with threads that meet and caches that are cold. So each
+        // matrix pays that once more, and so do the small operations of each half of a layer.
+        let attention_starts = attention_segments + 3.0;
+        let ffn_starts = |part: &LayerShard| ffn_segments + 1.0 + 2.0 * touched * part.experts.len() as f64;
         let seconds = |read: f64, multiplied: f64, speed: &Speed| {
             (read / speed.bytes_per_s).max(2.0 * multiplied * step.tokens / speed.flops)
         };
@@ -145,13 +149,13 @@ impl Cost<'_> {
             let pairs = part.heads.len() as f64 * step.position;
             seconds(bytes, values, speed)
                 + seconds(pairs * sizes.kv_head_bytes, pairs * 2.0 * config.head_size as f64, speed)
-                + attention_segments * speed.segment_s
+                + attention_starts * speed.segment_s
         };
         let ffn = |part: &LayerShard, speed: &Speed| {
             let layer = &sizes.layers[part.index];
             let Amount { bytes, values } = layer.ffn(part);
             seconds(bytes * touched + layer.common.bytes, values * chosen + layer.common.values, speed)
-                + ffn_segments * speed.segment_s
+                + ffn_starts(part) * speed.segment_s
         };
         let layer = |index: usize| {
             let halves = ranks

@@ -10,7 +10,7 @@ const MAX_GPUS: usize = 64;
 const MAX_LINKS: usize = 3 * MAX_NODES * MAX_NODES / 2;
 const MAX_NAME_BYTES: usize = 100;
 /// A file gives no cost per graph segment, so this is a CPU's.
-const SEGMENT_S: f64 = 10e-6;
+const SEGMENT_S: f64 = 5e-6;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{path} {problem}")]

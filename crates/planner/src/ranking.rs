@@ -11,8 +11,9 @@ use std::ops::RangeInclusive;
 const SHOWN_PLANS: usize = 8;
 const SHOWN_OF_A_SHAPE: usize = 3;
 const SHOWN_OF_A_CAUSE: usize = 8;
-/// Predictions within this ratio are a tie.
-const TIE: f64 = 1.1;
+/// A plan ties with the fastest if it is within these ratios of it, in decoding and in prefill.
+const DECODE_TIE: f64 = 1.1;
+const PREFILL_TIE: f64 = 1.6;
 const DISPLACING: f64 = 1.15;
 
 /// The same topology gives the same ranking, in whatever order it lists its machines and links.
@@ -169,6 +170,16 @@ impl Entry {
     }
 }
 
+/// The first of those that decode fastest.
+fn fastest(entries: &[Entry]) -> Option<&Plan> {
+    entries.iter().rev().max_by(|a, b| a.speed().total_cmp(&b.speed())).map(|entry| &entry.plan)
+}
+
+fn ties(plan: &Plan, fastest: &Plan) -> bool {
+    plan.decode_tokens_per_s * DECODE_TIE >= fastest.decode_tokens_per_s
+        && plan.prefill_tokens_per_s * PREFILL_TIE >= fastest.prefill_tokens_per_s
+}
+
 /// The best plans, each no faster than the one before, and why the first is not the fastest where it is not.
 fn order(entries: Vec<Entry>, useful_context: usize) -> (Vec<Plan>, Vec<Rejection>) {
     let (mut entries, mut cramped): (Vec<_>, Vec<_>) =
@@ -177,15 +188,12 @@ fn order(entries: Vec<Entry>, useful_context: usize) -> (Vec<Plan>, Vec<Rejectio
         std::mem::swap(&mut entries, &mut cramped);
     }
     entries.sort_by(|a, b| a.preference.cmp(&b.preference));
-    let fastest = |entries: &[Entry]| {
-        entries.iter().rev().max_by(|a, b| a.speed().total_cmp(&b.speed())).map(|entry| entry.plan.clone())
-    };
-    let (fastest_useful, fastest_cramped) = (fastest(&entries), fastest(&cramped));
+    let (fastest_useful, fastest_cramped) = (fastest(&entries).cloned(), fastest(&cramped).cloned());
 
     let mut plans: Vec<Plan> = Vec::new();
     while plans.len() < SHOWN_PLANS {
-        let top = entries.iter().map(Entry::speed).fold(0.0, f64::max);
-        let Some(index) = entries.iter().position(|entry| entry.speed() * TIE >= top) else { break };
+        let tie = |top: &Plan| entries.iter().position(|entry| ties(&entry.plan, top));
+        let Some(index) = fastest(&entries).and_then(tie) else { break };
         let plan = entries.remove(index).plan;
         let (shape, speed) = (plan.shape(), plan.decode_tokens_per_s);
         plans.push(plan);

@@ -43,6 +43,16 @@ fn nodes_on_one_host_share_its_memory_bandwidth() {
 }
 
 #[test]
+fn a_split_that_decodes_no_slower_wins_by_its_prefill() {
+    let ranks = |pool_bytes_per_s: f64| {
+        let mut pair = ["a", "b"].map(|name| Machine { cores: 2, core_pool: "host".into(), ..machine(name, 64 * GIB) });
+        pair.iter_mut().for_each(|node| node.speed.pool_bytes_per_s = pool_bytes_per_s);
+        best(&llama(), &mesh(pair, 1e-6), json!({})).ranks.len()
+    };
+    assert_eq!([20e9, 21e9].map(ranks), [1, 2]);
+}
+
+#[test]
 fn a_tiny_or_unreachable_node_does_not_stand_in_the_way() {
     let tiny = mesh([machine("a", MIB), machine("b", 8 * GIB)], 10e-6);
     let unreachable = Topology { machines: vec![machine("a", GIB), machine("b", 8 * GIB)], links: Vec::new() };
