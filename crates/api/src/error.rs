@@ -50,6 +50,7 @@ impl From<Error> for ApiError {
             Error::State { .. } => (StatusCode::INTERNAL_SERVER_ERROR, "state_not_saved"),
             Error::InUse(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Error::Stopping(_) | Error::Unreachable { .. } => (StatusCode::SERVICE_UNAVAILABLE, "node_unavailable"),
+            Error::Bench(_) => (StatusCode::UNPROCESSABLE_ENTITY, "cannot_bench"),
             Error::Conflict(_) => (StatusCode::CONFLICT, "already_loaded"),
             _ => (StatusCode::SERVICE_UNAVAILABLE, "instance_failed"),
         };

@@ -10,7 +10,7 @@ mod openai;
 mod preview;
 
 pub use guard::Access;
-pub use manage::{BenchRequest, BenchResult, LoadRequest, OWNER_HEADER, PlanRequest};
+pub use manage::{BenchRequest, BenchResult, CommBenchRequest, LoadRequest, OWNER_HEADER, PlanRequest};
 pub use preview::{Preview, PreviewNode, PreviewPlan};
 
 use axum::routing::{get, post};
@@ -39,6 +39,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access) {
         .route("/v1/cluster/load", post(manage::load))
         .route("/v1/cluster/unload", post(manage::unload))
         .route("/v1/cluster/bench", post(manage::bench))
+        .route("/v1/cluster/bench/comm", post(manage::bench_comm))
         .fallback(async || ApiError::no_route())
         .method_not_allowed_fallback(async || ApiError::wrong_method())
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))

@@ -8,7 +8,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use pyrosome_checkpoint::Model;
-use pyrosome_cluster::{InstanceStatus, Options, Session, Status};
+use pyrosome_cluster::{CommBench, InstanceStatus, Options, Session, Status};
 use pyrosome_engine::{Request, Sampling};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
@@ -59,6 +59,15 @@ pub struct BenchRequest {
     pub model: String,
     pub prompt_tokens: usize,
     pub decode_tokens: usize,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CommBenchRequest {
+    #[serde(default)]
+    pub tokens: Option<Vec<usize>>,
+    #[serde(flatten)]
+    pub options: Options,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,6 +135,13 @@ pub(crate) async fn unload(
 ) -> Result<Json<Value>, ApiError> {
     app.node.unload(&request.model).await?;
     Ok(Json(json!({"unloaded": request.model})))
+}
+
+pub(crate) async fn bench_comm(
+    State(app): State<App>,
+    Body(request): Body<CommBenchRequest>,
+) -> Result<Json<CommBench>, ApiError> {
+    Ok(Json(app.node.bench_comm(&request.options, request.tokens).await?))
 }
 
 /// Times a prefill, and then decoding from an empty context, as the tokens arrive at this node.

@@ -22,6 +22,10 @@ pub struct Stage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub stages: Vec<Stage>,
+    /// Set for the expert split: by layer, the rank of each expert. There is then one stage, and each of its ranks
+    /// holds all other weights.
+    #[serde(default)]
+    pub expert_ranks: Option<Vec<Vec<u8>>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +36,7 @@ pub struct LayerShard {
     pub kv_heads: Range<usize>,
     pub ffn: Range<usize>,
     /// All of them, unless they are too narrow to cut and so are placed whole. `0..1` in a dense model.
+    /// Under the expert split it only counts them, and `Layout::expert_ranks` says which they are.
     pub experts: Range<usize>,
 }
 
@@ -83,15 +88,27 @@ impl Dealer {
 }
 
 impl Layout {
+    pub fn new(stages: Vec<Stage>) -> Self {
+        Self { stages, expert_ranks: None }
+    }
+
+    /// Each rank holds its share of every layer's experts. There are at most 256 ranks.
+    pub fn expert(model: &Model, shares: &[u64]) -> Self {
+        let (mut dealer, count) = (Dealer::new(shares), model.config.experts.map_or(1, |experts| experts.count));
+        let layer =
+            |_| (0..=u8::MAX).zip(dealer.deal(count, 1)).flat_map(|(rank, run)| run.map(move |_| rank)).collect();
+        Self { expert_ranks: Some((0..model.config.layers).map(layer).collect()), ..Self::tensor(model, shares) }
+    }
+
     /// One stage whose ranks share every layer.
     pub fn tensor(model: &Model, shares: &[u64]) -> Self {
-        Self { stages: vec![Stage { layers: 0..model.config.layers, shares: shares.to_vec() }] }
+        Self::new(vec![Stage { layers: 0..model.config.layers, shares: shares.to_vec() }])
     }
 
     /// One rank per stage.
     pub fn pipeline(model: &Model, shares: &[u64]) -> Self {
         let stage = |layers| Stage { layers, shares: vec![1] };
-        Self { stages: Dealer::new(shares).deal(model.config.layers, 1).map(stage).collect() }
+        Self::new(Dealer::new(shares).deal(model.config.layers, 1).map(stage).collect())
     }
 
     pub fn ranks(&self) -> usize {
@@ -120,10 +137,26 @@ impl Layout {
                 .then_some(stage.layers.end)
         };
         self.stages.iter().try_fold(0, follows).filter(|&end| end == model.config.layers)?;
+        if let Some(expert_ranks) = &self.expert_ranks {
+            return self.expert_shards(model, expert_ranks);
+        }
         let stages = self.stages.iter().enumerate();
         Some(
             stages.flat_map(|(index, stage)| stage.shards(model, index == 0, index + 1 == self.stages.len())).collect(),
         )
+    }
+
+    fn expert_shards(&self, model: &Model, expert_ranks: &[Vec<u8>]) -> Option<Vec<Shard>> {
+        let ([stage], experts) = (&self.stages[..], model.config.experts?.count) else { return None };
+        let whole = Stage { shares: vec![1], ..stage.clone() }.shards(model, true, true).pop()?;
+        let mut shards = vec![whole; stage.shares.len()];
+        for index in stage.layers.clone() {
+            shards.iter_mut().for_each(|shard| shard.layers[index].experts = 0..0);
+            for &rank in expert_ranks.get(index).filter(|ranks| ranks.len() == experts)? {
+                shards.get_mut(usize::from(rank))?.layers[index].experts.end += 1;
+            }
+        }
+        Some(shards)
     }
 }
 

@@ -46,6 +46,8 @@ pub(crate) enum Call {
     Inspect(ModelName, Look),
     /// Gives the port of the callee's rank, or `None` if it is being measured already.
     Probe(Probe),
+    /// Gives the port of the callee's rank, takes the others' ports, and gives `CommBench`.
+    BenchComm,
     /// Turns the stream into a relay to a new runner, which lives as long as it does.
     Host(Lodging),
     /// To the steward of the run with this epoch.
@@ -195,6 +197,7 @@ impl Node {
                 Call::Log => reply(&mut channel, async { Ok(self.0.config.log.lines()) }).await,
                 Call::Inspect(model, look) => reply::<Holding>(&mut channel, self.inspect(&model, look)).await,
                 Call::Probe(probe) => self.answer_probe(&mut channel, probe).await,
+                Call::BenchComm => self.answer_bench(&mut channel).await,
                 Call::Host(lodging) => self.host(&mut channel, &lodging).await,
                 Call::Run(epoch, call) => self.answer_for_run(&mut channel, epoch, call).await,
                 Call::Evict(key) => reply(&mut channel, self.give_way(&key)).await,

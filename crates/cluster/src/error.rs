@@ -44,6 +44,8 @@ pub enum Error {
     Stopping(String),
     #[error("{0}; `pyrosome status` lists the nodes")]
     UnknownNode(String),
+    #[error("the links cannot be timed: {0}")]
+    Bench(String),
     #[error("the node's state in {} {cause}", path.display())]
     State { path: PathBuf, cause: String },
 }

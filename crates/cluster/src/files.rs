@@ -1,5 +1,7 @@
 //! A node's own model files.
 
+use crate::expert_load::ExpertLoad;
+use crate::ledger::key_of;
 use crate::{Error, Node};
 use pyrosome_checkpoint::{Checkpoint, Model};
 use pyrosome_store::{LocalModel, ModelName};
@@ -7,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Holding {
-    Has(Box<Model>),
+    Has(Box<Model>, ExpertLoad),
     Lacks { can_download: bool },
 }
 
@@ -72,6 +74,7 @@ impl Node {
             Look::Weights => Checkpoint::open(&path, quantize.as_deref()).map(|checkpoint| checkpoint.model().clone()),
             Look::Description => Model::describe(&path, quantize.as_deref()),
         };
-        Ok(Holding::Has(Box::new(blocking(describe).await.map_err(|error| self.files_error(error))?)))
+        let description = blocking(describe).await.map_err(|error| self.files_error(error))?;
+        Ok(Holding::Has(Box::new(description), self.peek(|state| state.expert_loads.get(&key_of(model)))))
     }
 }

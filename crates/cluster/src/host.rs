@@ -186,7 +186,7 @@ impl Node {
                 Ok(ToHost::Alive) => continue,
                 Ok(ToHost::Runner(command)) => command,
                 Ok(ToHost::Join(mut join, nodes)) => {
-                    match self.route(&mut join, &nodes) {
+                    match self.route(&nodes[..join.rank.min(nodes.len())], &mut join.addresses, &mut join.interfaces) {
                         Ok(paths) => losses.extend(paths.into_iter().map(loss)),
                         Err(cause) => return Ending::LinkLost(cause),
                     }
@@ -197,23 +197,6 @@ impl Node {
             // A runner that cannot be written to is dead or frozen, and the other direction says which.
             let _ = runner.send(&command).await;
         }
-    }
-
-    /// Points the runner at the best path to each lower rank, which are those that it dials. Gives those paths.
-    fn route(&self, join: &mut Join, nodes: &[String]) -> Result<Vec<Arc<Path>>, String> {
-        let mut paths = Vec::new();
-        for (address, node) in join.addresses.iter_mut().zip(nodes).take(join.rank) {
-            let (path, (interface, _)) = self.peek(|state| {
-                let best = state.paths_by_merit(node).first().and_then(|path| Some((Arc::clone(path), path.dialed?)));
-                best.ok_or_else(|| format!("it has no link to node {}", state.members.name(node)))
-            })?;
-            let port = address.port();
-            *address = path.address;
-            address.set_port(port);
-            join.interfaces.push(interface);
-            paths.push(path);
-        }
-        Ok(paths)
     }
 }
 

@@ -1,7 +1,9 @@
 //! Nodes, the instances placed on them, and the runners that hold their shards.
 
 mod calls;
+mod comm_bench;
 mod error;
+mod expert_load;
 mod files;
 mod host;
 mod instance;
@@ -15,6 +17,7 @@ mod mesh;
 mod node;
 mod placing;
 mod reconciler;
+mod rendezvous;
 mod report;
 mod session;
 mod state;
@@ -23,6 +26,7 @@ mod steward;
 mod stored;
 mod wire;
 
+pub use comm_bench::CommBench;
 pub use error::Error;
 pub use key::{load_key, owner_proof, store_key, stored_key};
 pub use log::Log;

@@ -257,6 +257,7 @@ fn initial_state(profile: &Profile, stored: &NodeState) -> State {
         downloads: BTreeMap::new(),
         faults: BTreeMap::new(),
         unreached_since: BTreeMap::new(),
+        expert_loads: Default::default(),
         started: Instant::now(),
     }
 }

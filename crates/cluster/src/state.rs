@@ -1,5 +1,6 @@
 //! All that a node's tasks share, behind one lock, and the report that the node derives from it.
 
+use crate::expert_load::ExpertLoads;
 use crate::host::Hosted;
 use crate::instance::Run;
 use crate::ledger::Ledger;
@@ -35,6 +36,7 @@ pub(crate) struct State {
     /// What is wrong with this node itself, by what it concerns.
     pub faults: BTreeMap<&'static str, String>,
     pub unreached_since: BTreeMap<String, Instant>,
+    pub expert_loads: ExpertLoads,
     pub started: Instant,
 }
 

@@ -52,6 +52,10 @@ impl<E: Engine> Scheduler<E> {
         Self { limits: engine.limits(), engine, sequences: Vec::new(), in_flight: VecDeque::new() }
     }
 
+    pub fn engine(&mut self) -> &mut E {
+        &mut self.engine
+    }
+
     pub fn is_idle(&self) -> bool {
         self.sequences.is_empty() && self.in_flight.is_empty()
     }
@@ -104,10 +108,11 @@ impl<E: Engine> Scheduler<E> {
 
     fn next_step(&mut self) -> Vec<Feed> {
         self.admit();
-        let Limits { step_tokens, depth, .. } = self.limits;
+        let Limits { step_tokens, depth, lanes, .. } = self.limits;
         let admitted = || self.sequences.iter().filter(|sequence| sequence.admitted);
         let decoding = admitted().filter(|sequence| sequence.fed + 1 >= sequence.request.tokens.len()).count();
         let prompts = admitted().filter(|sequence| sequence.unfed() > 1).map(|sequence| sequence.request.tokens.len());
+        let side_by_side = prompts.clone().count().clamp(1, lanes);
         let mut chunk = if decoding > 0 { SHARED_CHUNK } else { step_tokens };
         if depth > 1 {
             chunk = chunk.min(prompts.sum::<usize>().div_ceil(depth * CHUNKS_PER_STAGE).next_multiple_of(MIN_CHUNK));
@@ -118,8 +123,9 @@ impl<E: Engine> Scheduler<E> {
         let count = decoding.div_ceil(depth).min(step_tokens);
         let mut step: Vec<Feed> = ready.take(count).map(|sequence| sequence.feed(1)).collect();
         let mut room = chunk.min(step_tokens - step.len());
+        let most = room.div_ceil(side_by_side);
         for sequence in self.sequences.iter_mut().filter(|sequence| sequence.unfed() > 1) {
-            let count = sequence.unfed().min(room);
+            let count = sequence.unfed().min(room).min(most);
             if count > 0 {
                 step.push(sequence.feed(count));
                 room -= count;

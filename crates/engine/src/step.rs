@@ -42,6 +42,8 @@ pub(crate) struct Limits {
     pub step_tokens: usize,
     /// How many steps in flight keep every rank busy.
     pub depth: usize,
+    /// How many sequences of one step can attend at the same time, each on other ranks.
+    pub lanes: usize,
 }
 
 pub(crate) trait Engine {

@@ -46,7 +46,7 @@ pub(crate) fn balance(load: &Load, widths: &[usize], claims: &[Claim], fastest_f
         stages.push(Stage { layers: start..start + count, shares });
         start += count;
     }
-    (Layout { stages }, dealt)
+    (Layout::new(stages), dealt)
 }
 
 fn layer_counts(load: &Load, stages: &[Claim], fastest_first: bool) -> Vec<usize> {

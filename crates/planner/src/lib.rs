@@ -5,6 +5,7 @@ mod balance;
 mod cluster;
 mod cost;
 mod description;
+mod experts;
 mod memory;
 mod options;
 mod plan;

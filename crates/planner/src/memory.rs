@@ -92,6 +92,10 @@ impl Footprint {
         };
         // A later stage may have every step in flight waiting in its inbox.
         let in_transit = if place.ranks > 1 { (2 + place.stages) as f64 * hidden } else { 0.0 };
+        // Under the expert split a token's row is queued for each of its ranks, and its sums come back from each.
+        let copies =
+            config.experts.filter(|_| place.by_experts).map(|experts| 4 + 2 * experts.per_token.min(place.ranks));
+        let in_transit = copies.map_or(in_transit, |copies| copies as f64 * hidden);
         let step_values = in_graph.max(3.0 * hidden + 4.0 * channels) + on_host + 2.0 * hidden + in_transit;
 
         let logits = if place.leads { config.vocabulary } else { shard.head.len() };
@@ -130,6 +134,7 @@ pub(crate) struct Place {
     pub leads: bool,
     pub ranks: usize,
     pub stages: usize,
+    pub by_experts: bool,
     pub threads: usize,
 }
 

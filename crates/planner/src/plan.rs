@@ -32,11 +32,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// "single node", "tensor over 3", "pipeline over 2" or "2 stages of 2+2".
+    /// "single node", "tensor over 3", "expert over 3", "pipeline over 2" or "2 stages of 2+2".
     pub fn shape(&self) -> String {
         let widths: Vec<_> = self.layout.stages.iter().map(|stage| stage.shares.len().to_string()).collect();
         match (widths.len(), self.layout.ranks()) {
             (_, 1) => "single node".to_owned(),
+            (1, ranks) if self.split == Split::Expert => format!("expert over {ranks}"),
             (1, ranks) => format!("tensor over {ranks}"),
             (stages, ranks) if stages == ranks => format!("pipeline over {ranks}"),
             (stages, _) => format!("{stages} stages of {}", widths.join("+")),

@@ -58,12 +58,17 @@ impl<'a> Planner<'a> {
         }
     }
 
+    fn split_of(&self, arrangement: &Arrangement) -> Split {
+        if arrangement.by_experts { Split::Expert } else { self.split(&arrangement.widths) }
+    }
+
     /// `None` if the layout is not one of this model on so many machines.
     pub fn place(&self, members: &[usize], layout: Layout) -> Option<Placement> {
         let shards = layout.shards(self.model).filter(|shards| shards.len() == members.len())?;
         let footprint = |(rank, shard): (usize, &Shard)| {
             let threads = self.cluster.machines[members[rank]].threads;
-            let place = Place { leads: rank == 0, ranks: members.len(), stages: layout.stages.len(), threads };
+            let (ranks, stages, by_experts) = (members.len(), layout.stages.len(), layout.expert_ranks.is_some());
+            let place = Place { leads: rank == 0, ranks, stages, by_experts, threads };
             Footprint::new(&self.model.config, &self.sizes, shard, place)
         };
         let footprints = shards.iter().enumerate().map(footprint).collect();
@@ -113,19 +118,29 @@ impl<'a> Planner<'a> {
             .map_or_else(|| self.solve(arrangement, least, false), Ok)?;
         let limit = self.model.config.context;
         let capacity = memory::choose(limit, self.options.context, |capacity| self.fits(&placement, capacity));
-        Ok(self.assess(placement, self.split(&arrangement.widths), capacity))
+        Ok(self.assess(placement, self.split_of(arrangement), capacity))
     }
 
     fn solve(&self, arrangement: &Arrangement, capacity: Capacity, by_speed: bool) -> Result<Placement, Miss> {
-        let Arrangement { members, widths, fastest_first } = arrangement;
-        let load = self.load(widths.len(), capacity);
+        let Arrangement { members, widths, fastest_first, by_experts } = arrangement;
+        let load = match by_experts {
+            // What every rank holds besides comes off its room in the corrections.
+            true => Load {
+                layers: self.model.config.layers,
+                layer_bytes: self.sizes.mean_ffn_bytes,
+                table_bytes: vec![0.0],
+            },
+            false => self.load(widths.len(), capacity),
+        };
         let speed = |member: usize| self.cluster.machines[member].speed.bytes_per_s;
         let mut rooms: Vec<f64> = members.iter().map(|&member| self.free(member).max(1.0)).collect();
-        let mut miss = Miss { split: self.split(widths), members: members.clone(), needs: Vec::new(), ratio: f64::MAX };
+        let mut miss =
+            Miss { split: self.split_of(arrangement), members: members.clone(), needs: Vec::new(), ratio: f64::MAX };
         for round in 0..CORRECTIONS {
             let claim = |(&member, &room)| Claim { weight: if by_speed { speed(member) } else { room }, room };
             let claims: Vec<Claim> = members.iter().zip(&rooms).map(claim).collect();
             let (layout, dealt) = balance(&load, widths, &claims, by_speed && *fastest_first);
+            let layout = if *by_experts { Layout::expert(self.model, &layout.stages[0].shares) } else { layout };
             let placement = self.place(members, layout).expect("balancing deals out every layer");
             if self.fits(&placement, capacity) {
                 return Ok(placement);

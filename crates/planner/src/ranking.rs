@@ -64,7 +64,7 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
             continue;
         }
         let (mut near, known) = (Vec::new(), plans.len());
-        for arrangement in arrangements(cluster, &members, options.split) {
+        for arrangement in arrangements(cluster, &members, options.split, model.config.experts.is_some()) {
             match planner.plan(&arrangement) {
                 Ok(plan) => plans.push(Entry::new(plan, &planner)),
                 Err(miss) => near.push(miss),
@@ -93,8 +93,8 @@ fn check(model: &Model, options: &Options) -> Result<(), String> {
     let block = kv_type.data_type().block_values();
     if !model.is_valid() {
         Err("the model's description is not valid; run the same version of Pyrosome on every node".into())
-    } else if options.split == Split::Expert {
-        Err("this version has no expert split; use --split tensor, which also spreads experts".into())
+    } else if options.split == Split::Expert && model.config.experts.is_none() {
+        Err("--split expert needs a mixture of experts, and this model is dense; use --split tensor".into())
     } else if let Some(context) = options.context.filter(|context| !(2..=limit).contains(context)) {
         Err(format!("--context {context} is outside the model's range of 2 to {limit} tokens"))
     } else if !head_size.is_multiple_of(block) {
@@ -152,8 +152,9 @@ fn counts(options: &Options, usable: usize, unfit: &[(String, String)]) -> Resul
 
 struct Entry {
     plan: Plan,
-    /// What decides a tie: the fewest nodes, the fewest without the files, their names, and the fewest stages.
-    preference: (usize, usize, Vec<usize>, usize),
+    /// What decides a tie: the fewest nodes, the fewest without the files, their names, the fewest stages, and
+    /// not holding attention on every node.
+    preference: (usize, usize, Vec<usize>, usize, bool),
 }
 
 impl Entry {
@@ -162,7 +163,10 @@ impl Entry {
         let used = |&index: &usize| plan.ranks.iter().any(|rank| rank.id == machines[index].id);
         let members: Vec<usize> = (0..machines.len()).filter(used).collect();
         let without_files = members.iter().filter(|&&member| !machines[member].has_files).count();
-        Self { preference: (members.len(), without_files, members, plan.layout.stages.len()), plan }
+        Self {
+            preference: (members.len(), without_files, members, plan.layout.stages.len(), plan.split == Split::Expert),
+            plan,
+        }
     }
 
     fn speed(&self) -> f64 {

@@ -23,6 +23,8 @@ pub(crate) struct Arrangement {
     pub widths: Vec<usize>,
     /// Whether the fastest stages take all the layers that they can hold, and not a share by speed.
     pub fastest_first: bool,
+    /// Whether its one stage divides only the experts.
+    pub by_experts: bool,
 }
 
 /// Adds to `seed`, one at a time, the machine of `pool` that `key` puts first among those linked to all so far.
@@ -118,11 +120,17 @@ fn groups(cluster: &Cluster, members: &[usize], width: usize, reach: usize) -> V
 }
 
 /// The shapes that `split` allows on machines that are all linked.
-pub(crate) fn arrangements(cluster: &Cluster, members: &[usize], split: Split) -> BTreeSet<Arrangement> {
+pub(crate) fn arrangements(
+    cluster: &Cluster,
+    members: &[usize],
+    split: Split,
+    has_experts: bool,
+) -> BTreeSet<Arrangement> {
     let (tensor, pipeline) = (vec![members.to_vec()], members.iter().map(|&member| vec![member]).collect());
     let shapes: Vec<Vec<Vec<usize>>> = match split {
         Split::Tensor => vec![tensor],
-        Split::Pipeline | Split::Expert => vec![pipeline],
+        Split::Pipeline => vec![pipeline],
+        Split::Expert => Vec::new(),
         Split::Auto => {
             let pairs = members.iter().flat_map(|&a| members.iter().filter_map(move |&b| cluster.distance(a, b)));
             let reaches = pairs.collect::<BTreeSet<_>>().into_iter().take(GROUP_DISTANCES);
@@ -137,6 +145,9 @@ pub(crate) fn arrangements(cluster: &Cluster, members: &[usize], split: Split) -
         widths: stages.iter().map(Vec::len).collect(),
         members: stages.concat(),
         fastest_first: split == Split::Auto,
+        by_experts: false,
     };
-    shapes.into_iter().map(arrange).collect()
+    let offers_experts = split == Split::Expert || (split == Split::Auto && has_experts && members.len() > 1);
+    let by_experts = offers_experts.then(|| Arrangement { by_experts: true, ..arrange(vec![members.to_vec()]) });
+    shapes.into_iter().map(arrange).chain(by_experts).collect()
 }

@@ -62,6 +62,7 @@ impl Layer {
 pub(crate) struct Sizes {
     pub layers: Vec<Layer>,
     pub mean_layer_bytes: f64,
+    pub mean_ffn_bytes: f64,
     /// One token's row.
     pub embedding_row: Amount,
     pub head_row: Amount,
@@ -110,6 +111,8 @@ impl Sizes {
         Self {
             layers: (0..config.layers).map(layer).collect(),
             mean_layer_bytes: in_layers.map(|&weight| whole(weight).bytes).sum::<f64>() / config.layers as f64,
+            mean_ffn_bytes: (0..config.layers).map(|index| layer(index).per_column.bytes).sum::<f64>()
+                * (config.ffn as f64 * experts as f64 / config.layers as f64),
             embedding_row: row(Weight::Embedding),
             head_row: row(model.head()),
             tied: model.head() == Weight::Embedding,

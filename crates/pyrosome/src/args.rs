@@ -35,7 +35,7 @@ pub enum Command {
     Load(LoadArgs),
     /// Remove a model's instance
     Unload(UnloadArgs),
-    /// Measure a model's prefill and decode speed
+    /// Measure a model's prefill and decode speed, or with `comm` as the model, collectives and dispatch
     Bench(BenchArgs),
     #[command(name = RUNNER_COMMAND, hide = true)]
     Runner,
@@ -58,7 +58,7 @@ pub struct NodeUrl {
 
 #[derive(Args)]
 pub struct Placement {
-    /// How to divide the model: auto, pipeline or tensor
+    /// How to divide the model: auto, pipeline, tensor or expert
     #[arg(long, default_value_t)]
     split: Split,
     /// Use exactly this many nodes
@@ -149,6 +149,9 @@ pub struct BenchArgs {
     /// Timed runs, after one to warm up
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1..=1000))]
     pub repeats: usize,
+    /// For `comm`: each rank's tokens in a dispatch [default: 1,128,4096]
+    #[arg(long, value_name = "N,N", value_delimiter = ',', value_parser = units::tokens)]
+    pub tokens: Option<Vec<usize>>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -28,11 +28,15 @@ pub async fn with_instance(
     if request.options.on.is_empty() {
         request.options.nodes = request.options.nodes.or(target.private.local_nodes);
     }
-    with_client(target, async |client| work(client, client.load(&request).await?).await).await
+    with_client(target, 1, async |client| work(client, client.load(&request).await?).await).await
 }
 
-/// Private nodes are gone when this returns, even after Ctrl-C.
-pub async fn with_client(target: &Target, work: impl AsyncFnOnce(&Client) -> Result<()>) -> Result<()> {
+/// Private nodes, `default_nodes` of them unless the user says, are gone when this returns, even after Ctrl-C.
+pub async fn with_client(
+    target: &Target,
+    default_nodes: usize,
+    work: impl AsyncFnOnce(&Client) -> Result<()>,
+) -> Result<()> {
     let private = &target.private;
     let asked =
         private.local_nodes.is_some() || private.threads.is_some() || !private.models_dir.is_empty() || private.offline;
@@ -42,7 +46,7 @@ pub async fn with_client(target: &Target, work: impl AsyncFnOnce(&Client) -> Res
         let running = if asked { None } else { Some(target.node.client()?) };
         let client = match running {
             Some(client) if target.node.given()?.is_some() || client.is_alive().await => client,
-            _ => start(private, &mut nodes).await?,
+            _ => start(private, private.local_nodes.unwrap_or(default_nodes), &mut nodes).await?,
         };
         work(&client).await
     };
@@ -60,9 +64,8 @@ pub async fn with_client(target: &Target, work: impl AsyncFnOnce(&Client) -> Res
 }
 
 /// Starts nodes that share this machine, with keys that nobody else has. Gives a client of the first.
-async fn start(args: &PrivateArgs, nodes: &mut Vec<Child>) -> Result<Client> {
+async fn start(args: &PrivateArgs, count: usize, nodes: &mut Vec<Child>) -> Result<Client> {
     environment::warn_of_unused_simd();
-    let count = args.local_nodes.unwrap_or(1);
     let threads = args.threads.unwrap_or((pyrosome_probe::cores().count / count).max(1));
     let (key, api_key) = (ClusterKey::generate()?, ClusterKey::generate()?.to_hex());
     let mut addresses: Vec<(String, String)> = Vec::new();

@@ -5,13 +5,14 @@ use super::{Job, Launch, Progress, Run};
 use crate::calls::Call;
 use crate::files::blocking;
 use crate::host::{Lodging, ToHost};
+use crate::ledger::key_of;
+use crate::rendezvous::forced_transport;
 use crate::{Error, InstanceState, Node, RankStatus, TOKENIZER_COMMAND, lock};
 use futures_util::future::try_join_all;
 use pyrosome_checkpoint::Model;
-use pyrosome_comm::Transport;
 use pyrosome_engine::runner::{FromRunner, Join, Loaded, ToRunner};
 use pyrosome_engine::{Event, RankConfig, Token};
-use pyrosome_planner::{Plan, PlannedRank, TransportChoice};
+use pyrosome_planner::{Plan, PlannedRank};
 use pyrosome_store::ModelName;
 use pyrosome_vocab::Tokenizer;
 use std::collections::HashMap;
@@ -42,7 +43,7 @@ pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mps
         run.progress
             .send_modify(|progress| (progress.state, progress.tokenizer) = (InstanceState::Ready, Some(tokenizer)));
         node.update(|state| state.reconciler.ready(run.epoch, state.started.elapsed()));
-        serve(&run, ranks, &mut jobs).await
+        serve(&node, &run, ranks, &mut jobs).await
     };
     let fault = tokio::select! {
         biased;
@@ -102,7 +103,7 @@ async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, model: &Model) -> Res
             Some((rank, FromRunner::Failed { message, secondary })) => {
                 return Err(ranks.explain(rank, message, secondary).await);
             }
-            Some((_, FromRunner::Events(_) | FromRunner::Alive)) => {}
+            Some((_, FromRunner::Events(_) | FromRunner::ExpertLoad(_) | FromRunner::Alive)) => {}
         }
     }
 }
@@ -117,12 +118,7 @@ async fn introduce(run: &Run, ranks: &mut Ranks, model: &Model, ports: &[u16]) {
         interfaces: Vec::new(),
         names,
         epoch: run.epoch,
-        transport: match run.transport {
-            TransportChoice::Shm => Some(Transport::Shm),
-            TransportChoice::Tcp => Some(Transport::Tcp),
-            // No link is of the kind `rdma`, so only a single rank can have been planned with it.
-            TransportChoice::Auto | TransportChoice::Rdma => None,
-        },
+        transport: forced_transport(run.transport),
         config: RankConfig { model: model.clone(), layout, kv_type, context, pool_tokens, step_tokens },
     };
     for rank in 0..nodes.len() {
@@ -152,7 +148,7 @@ async fn open_tokenizer(node: Node, model: ModelName) -> Result<Tokenizer, Strin
 }
 
 /// Passes requests to rank 0 and their tokens back, until a rank fails.
-async fn serve(run: &Run, ranks: &mut Ranks, jobs: &mut mpsc::Receiver<Job>) -> Result<Infallible, Fault> {
+async fn serve(node: &Node, run: &Run, ranks: &mut Ranks, jobs: &mut mpsc::Receiver<Job>) -> Result<Infallible, Fault> {
     let mut clients: HashMap<u64, mpsc::Sender<Event>> = HashMap::new();
     let (mut next_id, mut last_token) = (0, None);
     loop {
@@ -182,6 +178,9 @@ async fn serve(run: &Run, ranks: &mut Ranks, jobs: &mut mpsc::Receiver<Job>) -> 
                 }
                 Some((rank, FromRunner::Failed { message, secondary })) => {
                     return Err(ranks.explain(rank, message, secondary).await);
+                }
+                Some((_, FromRunner::ExpertLoad(load))) if !load.is_empty() => {
+                    node.peek(|state| state.expert_loads.note(key_of(&run.spec.model), &load));
                 }
                 Some(_) => {}
             },

@@ -63,12 +63,7 @@ impl Node {
         let Ok(_turn) = tokio::time::timeout(BURST_TIME, self.0.answering_probe.lock()).await else {
             return reply(channel, async { Ok(None::<u16>) }).await;
         };
-        let listen = || {
-            let mut listener = Listener::bind(self.listen_address().ip())?;
-            self.twin_interfaces().into_iter().try_for_each(|interface| listener.add_interface(interface))?;
-            Ok(listener)
-        };
-        let listener = listen().map_err(|error: pyrosome_comm::Error| Error::Start(error.to_string()));
+        let listener = self.rank_listener().map_err(|error| Error::Start(error.to_string()));
         reply(channel, async { listener.as_ref().map(|listener| Some(listener.port())).map_err(Error::clone) }).await?;
         if let Ok(listener) = listener {
             let config = self.probe_config(probe, 0, self.listen_address());

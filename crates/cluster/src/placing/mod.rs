@@ -44,7 +44,7 @@ impl State {
 }
 
 impl Node {
-    async fn await_measurements(&self) {
+    pub(crate) async fn await_measurements(&self) {
         self.refresh(None).await;
         self.until(MEASURING_DEADLINE, |state| state.is_measured().then_some(())).await;
     }
@@ -87,7 +87,18 @@ impl Node {
             Purpose::Follow if chooser.can_follow(&topology(spec.download, &[])) => Some(standing.clone()),
             Purpose::Follow | Purpose::Choose => Some(self.choose(spec, &survey, standing, &order.avoid).await?),
         };
-        Ok(placement.map(|placement| {
+        Ok(placement.map(|mut placement| {
+            let plan = placement.fallback.as_mut().map(|(plan, _)| plan).or(placement.chosen.as_mut());
+            if placement.owner == self.id()
+                && let Some(gain) =
+                    plan.and_then(|plan| plan.even_out_experts(&topology(true, &[]), &survey.expert_load()))
+            {
+                tracing::info!(
+                    "placing the experts of {} by their load saves the slowest rank {:.0}%",
+                    spec.model,
+                    100.0 * gain
+                );
+            }
             let downloads =
                 placement.plan().iter().flat_map(|plan| &plan.ranks).any(|rank| !survey.has_files(&rank.id));
             Launch { model: survey.model.clone(), placement, downloads }

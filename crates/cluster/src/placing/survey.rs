@@ -1,6 +1,7 @@
 //! The planner's picture of the cluster: who has a model's files, and what was measured.
 
 use crate::calls::Call;
+use crate::expert_load::{self, ExpertLoad};
 use crate::files::{Holding, Look};
 use crate::measure::ASSUMED_SPEED;
 use crate::report::{Rate, Report};
@@ -32,13 +33,23 @@ impl Survey {
     }
 
     pub fn has_files(&self, node: &str) -> bool {
-        self.holdings.as_ref().is_none_or(|holdings| matches!(holdings.get(node), Some(Ok(Holding::Has(_)))))
+        self.holdings.as_ref().is_none_or(|holdings| matches!(holdings.get(node), Some(Ok(Holding::Has(..)))))
+    }
+
+    pub fn expert_load(&self) -> ExpertLoad {
+        let mut total = ExpertLoad::new();
+        for holding in self.holdings.iter().flat_map(BTreeMap::values) {
+            if let Ok(Holding::Has(_, load)) = holding {
+                expert_load::add(&mut total, load);
+            }
+        }
+        total
     }
 
     fn objection(&self, node: &str, download: bool) -> Option<String> {
         match self.holdings.as_ref()?.get(node) {
-            Some(Ok(Holding::Has(own))) if **own == self.model => None,
-            Some(Ok(Holding::Has(_))) => Some("has different files under that name".to_owned()),
+            Some(Ok(Holding::Has(own, _))) if **own == self.model => None,
+            Some(Ok(Holding::Has(..))) => Some("has different files under that name".to_owned()),
             Some(Ok(Holding::Lacks { can_download: true })) if download => None,
             Some(Ok(Holding::Lacks { .. })) | None => Some("does not have its files".to_owned()),
             Some(Err(error)) => Some(format!("cannot use it ({error})")),
@@ -56,7 +67,7 @@ impl Node {
             join_all(nodes.into_iter().map(inspect).collect::<Vec<_>>()).await.into_iter().collect();
         let copies = || {
             holdings.values().filter_map(|holding| match holding {
-                Ok(Holding::Has(model)) if model.is_valid() => Some(model),
+                Ok(Holding::Has(model, _)) if model.is_valid() => Some(model),
                 _ => None,
             })
         };

@@ -97,7 +97,7 @@ impl State {
     }
 
     /// The id of the node with this name or id. One that is up wins over one that is down.
-    fn node_named(&self, name: &str) -> Result<String, Error> {
+    pub(crate) fn node_named(&self, name: &str) -> Result<String, Error> {
         let is_named = |report: &&Report| report.profile.id == name || report.profile.name.eq_ignore_ascii_case(name);
         let up: Vec<_> = self.members.up().filter(is_named).collect();
         match up.first().copied().or_else(|| self.members.others().find(is_named)) {

@@ -31,6 +31,14 @@ impl Extents {
         self.extents.iter().position(|extent| extent.sequence == sequence)
     }
 
+    pub fn holds(&self, sequence: SequenceId) -> bool {
+        self.index(sequence).is_some()
+    }
+
+    pub fn sequences(&self) -> usize {
+        self.extents.len()
+    }
+
     pub fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
         let capacity = tokens.max(1).next_multiple_of(GRANULE);
         let index = self.index(sequence);

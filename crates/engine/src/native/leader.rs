@@ -13,20 +13,18 @@ use std::time::{Duration, Instant};
 
 struct InFlight {
     wants: Vec<Want>,
-    outputs: Option<Vec<Output>>,
-    /// The ranks of the last stage whose parts are still to come.
-    awaited: Range<usize>,
+    outputs: Vec<Output>,
+    /// The ranks whose parts are still to come, each with the feeds that its part answers.
+    awaited: VecDeque<(usize, Vec<usize>)>,
     since: Instant,
 }
 
 impl InFlight {
     /// Adds the next rank's part. Ranks hold the vocabulary in order, so logits are appended.
     fn merge(&mut self, parts: Vec<Output>) -> Option<()> {
-        self.awaited.next();
-        let outputs = self.outputs.get_or_insert_with(|| vec![Output::Nothing; self.wants.len()]);
-        (parts.len() == outputs.len()).then_some(())?;
-        for ((output, part), &want) in outputs.iter_mut().zip(parts).zip(&self.wants) {
-            match (want, output, part) {
+        let (_, feeds) = self.awaited.pop_front().filter(|(_, feeds)| feeds.len() == parts.len())?;
+        for (feed, part) in feeds.into_iter().zip(parts) {
+            match (self.wants[feed], &mut self.outputs[feed], part) {
                 (Want::Top(count), Output::Top(best), Output::Top(more)) => {
                     best.extend(more);
                     best.sort_unstable_by(best_first);
@@ -44,22 +42,39 @@ impl InFlight {
     }
 }
 
+/// A KV pool, and the ranks that work on its sequences. The expert split has one per rank, and the others have one.
+struct Lane {
+    extents: Extents,
+    ranks: Range<usize>,
+    /// Those of its ranks that give outputs.
+    answering: Range<usize>,
+}
+
 pub(crate) struct Leader {
     rank: Rank,
-    extents: Extents,
-    last_stage: Range<usize>,
+    lanes: Vec<Lane>,
     in_flight: VecDeque<InFlight>,
 }
 
 impl Leader {
     pub fn new(rank: Rank) -> Self {
-        let last_stage = rank.config.layout.teams().pop().unwrap_or_default();
-        Self { extents: Extents::new(rank.config.slots()), rank, last_stage, in_flight: VecDeque::new() }
+        let (layout, everyone) = (&rank.config.layout, 0..rank.group.size());
+        let lane = |ranks, answering| Lane { extents: Extents::new(rank.config.slots()), ranks, answering };
+        let lanes = match layout.expert_ranks {
+            Some(_) => everyone.map(|own| lane(own..own + 1, own..own + 1)).collect(),
+            None => vec![lane(everyone, layout.teams().pop().unwrap_or_default())],
+        };
+        Self { rank, lanes, in_flight: VecDeque::new() }
     }
 
-    fn tell_followers(&mut self, order: Option<&Order>) -> Result<(), Error> {
-        let followers = 1..self.rank.group.size();
-        order::send(&mut self.rank.group, followers, ORDERS, &order)
+    fn lane_of(&self, sequence: SequenceId) -> Option<usize> {
+        self.lanes.iter().position(|lane| lane.extents.holds(sequence))
+    }
+
+    /// By layer and expert, how many of rank 0's tokens have chosen it since the last call. Empty for a dense model.
+    pub fn take_expert_load(&mut self) -> Vec<Vec<u32>> {
+        let take = |layer: &mut Vec<u32>| layer.iter_mut().map(std::mem::take).collect();
+        self.rank.buffers.expert_load.iter_mut().map(take).collect()
     }
 
     /// Runs one token through every rank, so that broken weights fail the load and not the first request.
@@ -67,6 +82,7 @@ impl Leader {
         self.reserve(0, 1);
         self.submit(vec![Feed { sequence: 0, position: 0, tokens: vec![0], want: Want::Logits }])?;
         self.release(0);
+        self.take_expert_load();
         match self.poll(PATIENCE)?.as_deref() {
             Some([Output::Logits(logits)]) if logits.iter().all(|logit| logit.is_finite()) => Ok(()),
             _ => Err(Error::NotFinite),
@@ -77,32 +93,53 @@ impl Leader {
 impl Engine for Leader {
     fn limits(&self) -> Limits {
         let RankConfig { ref model, ref layout, context, step_tokens, .. } = self.rank.config;
-        Limits { vocabulary: model.config.vocabulary, context, step_tokens, depth: layout.stages.len() }
+        Limits {
+            vocabulary: model.config.vocabulary,
+            context,
+            step_tokens,
+            depth: layout.stages.len(),
+            lanes: self.lanes.len(),
+        }
     }
 
     fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
-        tokens <= self.rank.config.context && self.extents.reserve(sequence, tokens)
+        let mut lanes = self.lane_of(sequence).map_or_else(|| Vec::from_iter(0..self.lanes.len()), |lane| vec![lane]);
+        lanes.sort_by_key(|&lane| self.lanes[lane].extents.sequences());
+        tokens <= self.rank.config.context
+            && lanes.into_iter().any(|lane| self.lanes[lane].extents.reserve(sequence, tokens))
     }
 
     fn release(&mut self, sequence: SequenceId) {
-        self.extents.release(sequence);
+        self.lanes.iter_mut().for_each(|lane| lane.extents.release(sequence));
     }
 
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {
-        let wants = step.iter().map(|feed| feed.want).collect();
-        let place = |feed: Feed| {
-            Some(Placed { offset: self.extents.store(feed.sequence, feed.position, feed.tokens.len())?, feed })
-        };
-        let feeds =
-            step.into_iter().map(place).collect::<Option<_>>().ok_or(Error::Step("it lies outside its room"))?;
-        let order = Order { moves: self.extents.take_moves(), feeds };
-        if !self.rank.accepts(&order) {
+        let wants: Vec<Want> = step.iter().map(|feed| feed.want).collect();
+        let tokens: usize = step.iter().map(|feed| feed.tokens.len()).sum();
+        let start = |lane: &mut Lane| (Order { moves: lane.extents.take_moves(), feeds: Vec::new() }, Vec::new());
+        let mut orders: Vec<(Order, Vec<usize>)> = self.lanes.iter_mut().map(start).collect();
+        for (index, feed) in step.into_iter().enumerate() {
+            let lane = self.lane_of(feed.sequence);
+            let store = |lane: usize| {
+                Some((lane, self.lanes[lane].extents.store(feed.sequence, feed.position, feed.tokens.len())?))
+            };
+            let (lane, offset) = lane.and_then(store).ok_or(Error::Step("it lies outside its room"))?;
+            orders[lane].0.feeds.push(Placed { offset, feed });
+            orders[lane].1.push(index);
+        }
+        if !(1..=self.rank.config.step_tokens).contains(&tokens)
+            || !orders.iter().all(|(order, _)| self.rank.accepts(order))
+        {
             return Err(Error::Step("it is empty, too large or has an unknown token"));
         }
-        self.tell_followers(Some(&order))?;
-        let own = self.rank.execute(&order)?;
-        let mut step = InFlight { wants, outputs: None, awaited: self.last_stage.clone(), since: Instant::now() };
-        if let Some(own) = own {
+
+        let mut awaited = VecDeque::new();
+        for (lane, (order, feeds)) in self.lanes.iter().zip(&orders) {
+            order::send(&mut self.rank.group, lane.ranks.clone().filter(|&rank| rank > 0), ORDERS, &Some(order))?;
+            awaited.extend(lane.answering.clone().filter(|_| !feeds.is_empty()).map(|rank| (rank, feeds.clone())));
+        }
+        let mut step = InFlight { outputs: vec![Output::Nothing; wants.len()], wants, awaited, since: Instant::now() };
+        if let Some(own) = self.rank.execute(&orders[0].0)? {
             step.merge(own).ok_or(Error::Malformed(0))?;
         }
         self.in_flight.push_back(step);
@@ -111,20 +148,21 @@ impl Engine for Leader {
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Vec<Output>>, Error> {
         let Some(step) = self.in_flight.front_mut() else { return Ok(self.rank.group.check().map(|()| None)?) };
-        while let Some(rank) = step.awaited.clone().next() {
+        while let Some(&(rank, _)) = step.awaited.front() {
             match self.rank.group.receive_within(rank, OUTPUTS, wait)? {
                 Some(bytes) => step.merge(order::decode(rank, &bytes)?).ok_or(Error::Malformed(rank))?,
                 None if step.since.elapsed() < PATIENCE => return Ok(None),
                 None => return Err(Error::Late { rank, seconds: PATIENCE.as_secs() }),
             }
         }
-        Ok(self.in_flight.pop_front().and_then(|step| step.outputs))
+        Ok(self.in_flight.pop_front().map(|step| step.outputs))
     }
 }
 
 impl Drop for Leader {
     fn drop(&mut self) {
         // A follower that cannot be told finds its link closed.
-        let _ = self.tell_followers(None);
+        let followers = 1..self.rank.group.size();
+        let _ = order::send(&mut self.rank.group, followers, ORDERS, &None::<Order>);
     }
 }

@@ -1,10 +1,13 @@
 //! Brings a rank's slices from the checkpoint to the device, converting and fusing them on the way.
 
 use super::cache::Cache;
+use super::layers::ExpertExchange;
 use crate::Error;
-use pyrosome_checkpoint::{Checkpoint, Config, DataType, Slice, TensorInfo, Weight};
+use pyrosome_checkpoint::{Checkpoint, Config, DataType, Part, Slice, TensorInfo, Weight};
+use pyrosome_comm::ep::Placement;
 use pyrosome_ggml::{Device, Kind, Tensor, Usage};
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 pub(super) fn kind(data_type: DataType) -> Kind {
     Kind::from_id(data_type.id()).expect("checkpoints list only types that ggml has")
@@ -18,6 +21,10 @@ pub(super) struct Loader<'a> {
     pub cache: Cache,
     /// Whether ranks of this stage could choose different experts at a near tie.
     pub mixed_kernels: bool,
+    /// Under the expert split: this rank, and by layer which rank holds each expert.
+    pub placements: Option<(usize, Vec<Placement>)>,
+    /// Those of the layers loaded so far.
+    pub exchanges: Vec<Rc<ExpertExchange>>,
     pub loaded_bytes: u64,
 }
 
@@ -43,6 +50,12 @@ impl Loader<'_> {
 
         let mut upload = tensor.upload();
         let (mut values, mut converted) = (Vec::new(), Vec::new());
+        let matrices = match (weights[0], &self.placements) {
+            (Weight::Layer(index, Part::Gate | Part::Up | Part::Down), Some((rank, placements))) => {
+                placements[index].experts_of(*rank)
+            }
+            _ => matrices.collect(),
+        };
         for matrix in matrices {
             for &weight in weights {
                 let TensorInfo { stored, held } = tensors[&weight];

@@ -33,6 +33,7 @@ pub(super) struct Placed {
 pub(super) struct Order {
     /// Done in order, before the feeds.
     pub moves: Vec<Move>,
+    /// Under the expert split they are the receiver's own, and there may be none.
     pub feeds: Vec<Placed>,
 }
 
@@ -52,7 +53,7 @@ impl Order {
         };
         self.moves.iter().all(|step| inside(step.from.max(step.to), step.count))
             && self.feeds.iter().all(placed)
-            && (1..=config.step_tokens).contains(&self.tokens().count())
+            && (usize::from(config.layout.expert_ranks.is_none())..=config.step_tokens).contains(&self.tokens().count())
             && self.tokens().all(|token| (token as usize) < vocabulary)
     }
 }

@@ -4,10 +4,9 @@
 //! the others only their part of a branch, so that one all-reduce yields the next hidden states.
 
 use super::batch::Batch;
-use super::layers::{ExpertStack, Routing};
+use super::layers::Routing;
 use super::program::Op;
 use pyrosome_ggml::{Builder, Input, Node};
-use std::rc::Rc;
 
 /// A rank's place among those that share its stage.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,20 +63,12 @@ impl<'g> Pass<'g> {
     }
 
     /// Like `add`, for experts. The routing is read back, so that a rank runs only the pairs whose expert it holds.
-    pub fn add_routed(
-        &mut self,
-        states: Node<'g>,
-        input: Node<'g>,
-        routing: Routing<'g>,
-        stack: Option<Rc<ExpertStack>>,
-        shared_routing: bool,
-    ) -> Node<'g> {
+    pub fn add_routed(&mut self, states: Node<'g>, input: Node<'g>, routing: Routing<'g>, ops: &[Op]) -> Node<'g> {
         let shape = states.shape();
         let outputs = [states, input, routing.experts.node(), routing.weights].map(|node| self.graph.output(node));
         let keep_residual = self.role != Role::Other;
         self.ops.push(Op::Route { input: self.input, outputs, segment: self.graph.cut(), keep_residual });
-        self.ops.extend(shared_routing.then_some(Op::ShareRouting));
-        self.ops.extend(stack.map(Op::Experts));
+        self.ops.extend_from_slice(ops);
         self.ops.extend((self.role != Role::Alone).then_some(Op::AllReduce));
         self.resume(shape)
     }

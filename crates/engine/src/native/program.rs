@@ -1,13 +1,15 @@
 //! A recorded forward pass: graph segments, and what the host does between them.
 
 use super::batch::Batch;
-use super::layers::{ExpertStack, Routed};
+use super::layers::{ExpertExchange, ExpertStack, Routed, Transit};
 use crate::Error;
 use bytemuck::cast_slice;
+use pyrosome_checkpoint::Config;
 use pyrosome_comm::Group;
 use pyrosome_ggml::{Device, Graph, Input, Output, Segment};
 use std::rc::Rc;
 
+#[derive(Clone)]
 pub(super) enum Op {
     /// Replaces the hidden states with a segment's result.
     Compute {
@@ -27,10 +29,15 @@ pub(super) enum Op {
         outputs: [Output; 4],
         keep_residual: bool,
     },
+    CountRouting {
+        layer: usize,
+    },
     /// Makes every rank follow the first one's routing.
     ShareRouting,
     /// Adds the output of this rank's experts to the hidden states.
     Experts(Rc<ExpertStack>),
+    /// Adds the output of experts on any rank.
+    Exchange(Rc<ExpertExchange>),
     ReadLogits(Output),
 }
 
@@ -39,7 +46,17 @@ pub(super) enum Op {
 pub(super) struct Buffers {
     pub hidden: Vec<f32>,
     pub logits: Vec<f32>,
+    /// By layer and expert: how many of this rank's tokens chose it.
+    pub expert_load: Vec<Vec<u32>>,
     routed: Routed,
+    pub transit: Transit,
+}
+
+impl Buffers {
+    pub fn new(config: &Config) -> Self {
+        let expert_load = config.experts.map(|experts| vec![vec![0; experts.count]; config.layers]);
+        Self { expert_load: expert_load.unwrap_or_default(), ..Self::default() }
+    }
 }
 
 pub(super) struct Program {
@@ -56,7 +73,7 @@ thread_local! {
 
 impl Program {
     pub fn run(&self, device: &Device, group: &mut Group, team: &[usize], buffers: &mut Buffers) -> Result<(), Error> {
-        let Buffers { hidden, logits, routed } = buffers;
+        let Buffers { hidden, logits, expert_load, routed, transit } = buffers;
         let graph = &self.graph;
         for op in &self.ops {
             match *op {
@@ -81,6 +98,15 @@ impl Program {
                         hidden.fill(0.0);
                     }
                 }
+                Op::CountRouting { layer } => {
+                    for &expert in &routed.experts {
+                        expert_load[layer]
+                            .get_mut(expert as usize)
+                            .into_iter()
+                            .for_each(|count| *count = count.saturating_add(1));
+                    }
+                }
+                Op::Exchange(ref exchange) => exchange.add_routed(device, group, routed, hidden, transit)?,
                 Op::ShareRouting => share_routing(group, team, routed)?,
                 Op::Experts(ref stack) => stack.add_routed(device, routed, hidden)?,
                 Op::ReadLogits(output) => graph.read(device, output, logits),

@@ -2,6 +2,7 @@
 
 use super::batch::{Batch, Span};
 use super::cache::Cache;
+use super::layers::{ExpertExchange, Routed};
 use super::loader::{Loader, kind};
 use super::order::{self, ACTIVATIONS, ORDERS, OUTPUTS, Order};
 use super::pass::Role;
@@ -12,8 +13,10 @@ use crate::step::{Output, Want};
 use crate::{Error, sampling};
 use pyrosome_checkpoint::Checkpoint;
 use pyrosome_comm::Group;
+use pyrosome_comm::ep::Placement;
 use pyrosome_ggml::Device;
 use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
 const CACHED_PROGRAMS: usize = 8;
@@ -37,7 +40,8 @@ pub(crate) struct Rank {
     head: Option<Range<usize>>,
     /// The most recently used last.
     programs: Vec<Program>,
-    buffers: Buffers,
+    exchanges: Vec<Rc<ExpertExchange>>,
+    pub(super) buffers: Buffers,
     pub weight_bytes: u64,
 }
 
@@ -64,7 +68,13 @@ impl Rank {
             return Err(Error::KvType { kv_type: config.kv_type, block, head_size });
         }
 
-        let teams = config.layout.teams();
+        let placement =
+            |ranks: &Vec<u8>| Placement::new(&ranks.iter().map(|&rank| rank.into()).collect::<Vec<_>>(), group.size());
+        let placements =
+            config.layout.expert_ranks.as_ref().map(|layers| layers.iter().map(placement).collect()).transpose()?;
+        // Under the expert split a rank shares no layer but the experts.
+        let teams =
+            if placements.is_some() { Vec::from_iter(std::iter::once(rank..rank + 1)) } else { config.layout.teams() };
         let stage = teams.iter().position(|team| team.contains(&rank)).ok_or(Error::Plan)?;
         let team: Vec<usize> = teams[stage].clone().collect();
         let feeder =
@@ -80,10 +90,12 @@ impl Rank {
             slices: shard.slices(model),
             cache: Cache::new(kind(config.kv_type.data_type()), config.slots()),
             mixed_kernels: all_kernels.iter().any(|other| other != kernels.as_bytes()),
+            placements: placements.map(|placements| (rank, placements)),
+            exchanges: Vec::new(),
             loaded_bytes: 0,
         };
         let shard_model = ShardModel::load(&mut loader, &shard)?;
-        let Loader { cache, loaded_bytes, .. } = loader;
+        let Loader { cache, exchanges, loaded_bytes, .. } = loader;
         group.all().barrier()?;
         Ok(Self {
             group,
@@ -96,7 +108,8 @@ impl Rank {
             downstream: next.filter(|&other| feeder(stage + 1, other) == rank).collect(),
             head: shard.last.then_some(shard.head),
             programs: Vec::new(),
-            buffers: Buffers::default(),
+            exchanges,
+            buffers: Buffers::new(&model.config),
             weight_bytes: loaded_bytes,
         })
     }
@@ -122,6 +135,13 @@ impl Rank {
     /// Runs this rank's stage. In the last stage, gives this rank's part of each feed's output.
     pub(super) fn execute(&mut self, order: &Order) -> Result<Option<Vec<Output>>, Error> {
         order.moves.iter().for_each(|&step| self.cache.apply(step));
+        if order.feeds.is_empty() {
+            let Self { device, group, buffers, .. } = self;
+            for exchange in &self.exchanges {
+                exchange.add_routed(device, group, &Routed::default(), &mut Vec::new(), &mut buffers.transit)?;
+            }
+            return Ok(None);
+        }
         let program = self.program(order)?;
         self.cache.expose(program.batch.spans.iter().map(|span| span.offset + span.window).max().unwrap_or(0));
         program.batch.fill(order);

@@ -4,9 +4,9 @@ mod protocol;
 
 pub use protocol::{FromRunner, Join, Loaded, Setup, ToRunner, body_length, decode, encode};
 
-use crate::Error;
 use crate::native::{Leader, Rank};
 use crate::scheduler::Scheduler;
+use crate::{Error, Token};
 use pyrosome_checkpoint::Checkpoint;
 use pyrosome_comm::{Group, GroupConfig, Listener};
 use std::fs::File;
@@ -15,7 +15,7 @@ use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How long a rank waits for a live one, which may be loading a large shard from a slow disk.
 pub const PATIENCE: Duration = Duration::from_secs(3600);
@@ -96,6 +96,7 @@ fn watch_node(node: ToNode) -> Receiver<ToRunner> {
 }
 
 fn lead(mut scheduler: Scheduler<Leader>, commands: &Receiver<ToRunner>, node: &ToNode) -> Result<(), Error> {
+    let mut next_load_report = Instant::now();
     loop {
         let first = if scheduler.is_idle() { commands.recv_timeout(IDLE_WAIT).ok() } else { None };
         for command in first.into_iter().chain(commands.try_iter()) {
@@ -110,6 +111,12 @@ fn lead(mut scheduler: Scheduler<Leader>, commands: &Receiver<ToRunner>, node: &
             }
         }
         let events = scheduler.advance(BUSY_WAIT)?;
+        if events.iter().any(|(_, event)| matches!(event, Ok(Token { finish: Some(_), .. })))
+            && Instant::now() >= next_load_report
+        {
+            next_load_report = Instant::now() + HEARTBEAT;
+            node.send(&FromRunner::ExpertLoad(scheduler.engine().take_expert_load()))?;
+        }
         if !events.is_empty() {
             node.send(&FromRunner::Events(events))?;
         }

@@ -58,6 +58,8 @@ pub enum FromRunner {
     },
     Ready(Loaded),
     Events(Vec<(u64, Event)>),
+    /// By layer and expert: how many tokens have chosen it since the last such message.
+    ExpertLoad(Vec<Vec<u32>>),
     /// Sent every second by a thread of its own, so that a busy runner is not taken for a frozen one.
     Alive,
     /// The runner's last words. `secondary` means that it only saw another rank fail.

@@ -16,7 +16,7 @@ struct Summing {
 
 fn scheduler(slots: usize, depth: usize) -> Scheduler<Summing> {
     Scheduler::new(Summing {
-        limits: Limits { vocabulary: 101, context: slots, step_tokens: 512, depth },
+        limits: Limits { vocabulary: 101, context: slots, step_tokens: 512, depth, lanes: 1 },
         slots,
         reserved: BTreeMap::new(),
         cache: BTreeMap::new(),

@@ -1,10 +1,14 @@
 use crate::args::BenchArgs;
 use crate::private::with_instance;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use pyrosome_api::{BenchRequest, BenchResult};
 use serde_json::json;
 
 pub async fn main(args: BenchArgs) -> Result<()> {
+    if args.target.model.trim().eq_ignore_ascii_case("comm") {
+        return super::bench_comm::main(args).await;
+    }
+    ensure!(args.tokens.is_none(), "--tokens is for `bench comm`; a model takes --prompt-tokens and --max-tokens");
     with_instance(&args.target, async |client, instance| {
         let mut request = BenchRequest::default();
         (request.model, request.prompt_tokens, request.decode_tokens) =

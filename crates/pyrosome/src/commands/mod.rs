@@ -1,6 +1,7 @@
 //! One file per command. Results go to standard output, and progress and logs to standard error.
 
 pub mod bench;
+mod bench_comm;
 pub mod instances;
 pub mod key;
 pub mod logs;

@@ -23,7 +23,7 @@ pub async fn main(args: PlanArgs) -> Result<()> {
             let topology = read_cluster(file).with_context(|| format!("{} cannot be used", file.display()))?;
             show(rank(&description(&name, &args.target).await?, &topology, &args.target.placement.options()).into())
         }
-        None => with_client(&args.target, async |client| show(ask(client, &name, &args.target).await?)).await,
+        None => with_client(&args.target, 1, async |client| show(ask(client, &name, &args.target).await?)).await,
     }
 }
 

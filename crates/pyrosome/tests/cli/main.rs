@@ -2,6 +2,7 @@
 
 mod chat;
 mod cluster;
+mod experts;
 mod failover;
 mod faults;
 mod guards;

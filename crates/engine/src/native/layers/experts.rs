@@ -1,8 +1,9 @@
-use super::ExpertStack;
 use super::linear::Linear;
+use super::{ExpertExchange, ExpertStack};
 use crate::Error;
 use crate::native::loader::Loader;
 use crate::native::pass::Pass;
+use crate::native::program::Op;
 use pyrosome_checkpoint::{LayerShard, Part};
 use pyrosome_ggml::{Indices, Node, Usage};
 use std::rc::Rc;
@@ -19,20 +20,26 @@ pub(in crate::native) struct Experts {
     router: Linear<1>,
     count: usize,
     per_token: usize,
-    stack: Option<Rc<ExpertStack>>,
-    shared_routing: bool,
+    /// What the host does with a routing.
+    ops: Vec<Op>,
 }
 
 impl Experts {
     pub fn load(loader: &mut Loader, shard: &LayerShard) -> Result<Self, Error> {
         let experts = loader.config.experts.ok_or(Error::Plan)?;
-        Ok(Self {
-            router: Linear::load(loader, shard.index, [Part::Router], Usage::Plain)?.ok_or(Error::Plan)?,
-            count: experts.count,
-            per_token: experts.per_token,
-            stack: ExpertStack::load(loader, shard)?.map(Rc::new),
-            shared_routing: loader.mixed_kernels,
-        })
+        let router = Linear::load(loader, shard.index, [Part::Router], Usage::Plain)?.ok_or(Error::Plan)?;
+        let (stack, per_token) = (ExpertStack::load(loader, shard)?.map(Rc::new), experts.per_token);
+        let mut ops = vec![Op::CountRouting { layer: shard.index }];
+        if let Some((_, placements)) = &loader.placements {
+            let (placement, hidden) = (placements[shard.index].clone(), loader.config.hidden);
+            let exchange = Rc::new(ExpertExchange { placement, stack, hidden, per_token });
+            loader.exchanges.push(exchange.clone());
+            ops.push(Op::Exchange(exchange));
+        } else {
+            ops.extend(loader.mixed_kernels.then_some(Op::ShareRouting));
+            ops.extend(stack.map(Op::Experts));
+        }
+        Ok(Self { router, count: experts.count, per_token, ops })
     }
 
     /// A softmax over each token's best experts, times `scale`.
@@ -46,6 +53,6 @@ impl Experts {
 
     /// `states` plus the weighted sum of the chosen experts, over all ranks.
     pub fn add<'g>(&self, pass: &mut Pass<'g>, states: Node<'g>, input: Node<'g>, routing: Routing<'g>) -> Node<'g> {
-        pass.add_routed(states, input, routing, self.stack.clone(), self.shared_routing)
+        pass.add_routed(states, input, routing, &self.ops)
     }
 }

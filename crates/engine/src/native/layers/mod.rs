@@ -2,6 +2,7 @@
 
 mod attention;
 mod embedding;
+mod expert_exchange;
 mod expert_stack;
 mod experts;
 mod feed_forward;
@@ -10,6 +11,7 @@ mod norm;
 
 pub(super) use attention::Attention;
 pub(super) use embedding::Embedding;
+pub(super) use expert_exchange::{ExpertExchange, Transit};
 pub(super) use expert_stack::{ExpertStack, Routed};
 pub(super) use experts::{Experts, Routing};
 pub(super) use feed_forward::FeedForward;

@@ -45,7 +45,7 @@ fn sequences_that_share_steps_and_move_in_the_pool_keep_their_logits() {
     }
 }
 
-fn generate(engine: Leader, requests: &[Request], together: bool) -> Vec<Vec<u32>> {
+pub(super) fn generate(engine: Leader, requests: &[Request], together: bool) -> Vec<Vec<u32>> {
     let (mut scheduler, mut answers) = (Scheduler::new(engine), vec![Vec::new(); requests.len()]);
     for (id, request) in requests.iter().enumerate() {
         scheduler.add(id as u64, request.clone()).unwrap();

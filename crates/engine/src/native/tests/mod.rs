@@ -1,6 +1,7 @@
 //! The engine against transformers, with each rank on a thread of its own and real links between them.
 
 mod batching;
+mod expert;
 mod quantized;
 mod reference;
 

@@ -54,7 +54,7 @@ fn more_ranks_than_kv_heads_and_very_unequal_shares_match() {
 fn a_pipeline_of_tensor_groups_matches() {
     let divide: Divide = |model, _| {
         let stages = [(0..1, vec![1, 1]), (1..2, vec![1, 2, 1]), (2..model.config.layers, vec![3, 1])];
-        Layout { stages: stages.map(|(layers, shares)| Stage { layers, shares }).into() }
+        Layout::new(stages.map(|(layers, shares)| Stage { layers, shares }).into())
     };
     for (model, name) in MODELS {
         let error = Trial::new(tiny(model), None, divide, &[]).error(&reference(name));

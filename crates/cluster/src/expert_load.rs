@@ -1,0 +1,41 @@
+//! How often each expert of a model has been chosen on this node. It outlasts the instance, for the next plan.
+
+use std::collections::VecDeque;
+
+const MAX_MODELS: usize = 16;
+/// Past this many choices of one expert all counts are halved, so that old traffic fades.
+const MAX_COUNT: u64 = 1 << 20;
+
+/// By layer and expert.
+pub(crate) type ExpertLoad = Vec<Vec<u64>>;
+
+/// Adds `more` to `total`, or replaces it if it has another shape.
+pub(crate) fn add<T: Copy + Into<u64>>(total: &mut ExpertLoad, more: &[Vec<T>]) {
+    if !more.is_empty() && !total.iter().map(Vec::len).eq(more.iter().map(Vec::len)) {
+        *total = more.iter().map(|layer| vec![0; layer.len()]).collect();
+    }
+    for (count, &more) in total.iter_mut().flatten().zip(more.iter().flatten()) {
+        *count = count.saturating_add(more.into());
+    }
+}
+
+/// By record key, the most recent first.
+#[derive(Default)]
+pub(crate) struct ExpertLoads(VecDeque<(String, ExpertLoad)>);
+
+impl ExpertLoads {
+    pub fn get(&self, key: &str) -> ExpertLoad {
+        self.0.iter().find(|(known, _)| known == key).map(|(_, load)| load.clone()).unwrap_or_default()
+    }
+
+    pub fn note(&mut self, key: String, more: &[Vec<u32>]) {
+        let mut load = self.get(&key);
+        add(&mut load, more);
+        if load.iter().flatten().any(|&count| count > MAX_COUNT) {
+            load.iter_mut().flatten().for_each(|count| *count /= 2);
+        }
+        self.0.retain(|(known, _)| *known != key);
+        self.0.push_front((key, load));
+        self.0.truncate(MAX_MODELS);
+    }
+}

@@ -1,0 +1,49 @@
+//! How ranks on this node listen for others, and reach them.
+
+use crate::mesh::Path;
+use crate::{Node, TransportChoice};
+use pyrosome_comm::{Listener, Transport};
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+pub(crate) fn forced_transport(choice: TransportChoice) -> Option<Transport> {
+    match choice {
+        TransportChoice::Shm => Some(Transport::Shm),
+        TransportChoice::Tcp => Some(Transport::Tcp),
+        // No link is of the kind `rdma`, so only a single rank can have been planned with it.
+        TransportChoice::Auto | TransportChoice::Rdma => None,
+    }
+}
+
+impl Node {
+    /// For a rank that runs inside the node.
+    pub(crate) fn rank_listener(&self) -> Result<Listener, pyrosome_comm::Error> {
+        let mut listener = Listener::bind(self.listen_address().ip())?;
+        self.twin_interfaces().into_iter().try_for_each(|interface| listener.add_interface(interface))?;
+        Ok(listener)
+    }
+
+    /// Points a rank at the best path to each of the `lower` nodes, which are those that it dials. `addresses` come
+    /// with their ports. Gives those paths.
+    pub(crate) fn route(
+        &self,
+        lower: &[String],
+        addresses: &mut [SocketAddr],
+        interfaces: &mut Vec<Option<NonZeroU32>>,
+    ) -> Result<Vec<Arc<Path>>, String> {
+        let mut paths = Vec::new();
+        for (address, node) in addresses.iter_mut().zip(lower) {
+            let (path, (interface, _)) = self.peek(|state| {
+                let best = state.paths_by_merit(node).first().and_then(|path| Some((Arc::clone(path), path.dialed?)));
+                best.ok_or_else(|| format!("it has no link to node {}", state.members.name(node)))
+            })?;
+            let port = address.port();
+            *address = path.address;
+            address.set_port(port);
+            interfaces.push(interface);
+            paths.push(path);
+        }
+        Ok(paths)
+    }
+}

@@ -1,0 +1,38 @@
+use crate::args::BenchArgs;
+use crate::private::with_client;
+use crate::table::table;
+use anyhow::Result;
+use pyrosome_api::CommBenchRequest;
+use pyrosome_cluster::{CommBench, size};
+use pyrosome_comm::bench::Row;
+
+pub async fn main(args: BenchArgs) -> Result<()> {
+    let mut request = CommBenchRequest::default();
+    (request.tokens, request.options) = (args.tokens, args.target.placement.options());
+    with_client(&args.target, request.options.nodes.unwrap_or(2), async |client| {
+        let bench: CommBench = client.post("v1/cluster/bench/comm", &request).await?;
+        super::print(if args.json { serde_json::to_string_pretty(&bench)? } else { describe(&bench) })
+    })
+    .await
+}
+
+fn describe(bench: &CommBench) -> String {
+    let row = |row: &Row| {
+        let share = 100.0 * row.gigabytes_per_second / row.memcpy_gigabytes_per_second;
+        let with_bytes = |text: String| if row.bytes > 0 { text } else { String::new() };
+        vec![
+            row.operation.clone(),
+            row.tokens.map(|tokens| tokens.to_string()).unwrap_or_default(),
+            with_bytes(size(row.bytes as u64)),
+            format!("{:.1}", row.microseconds),
+            with_bytes(format!("{:.2}", row.gigabytes_per_second)),
+            with_bytes(format!("{share:.0}%")),
+        ]
+    };
+    let header = ["Operation", "Tokens", "Size", "µs", "GB/s", "Of memcpy"].map(str::to_owned).to_vec();
+    let mut transports: Vec<_> = bench.transports.iter().map(ToString::to_string).collect();
+    transports.sort();
+    transports.dedup();
+    let rows = table([header].into_iter().chain(bench.rows.iter().map(row)));
+    format!("{} over {}\n{rows}", bench.nodes.join(", "), transports.join(" and "))
+}
