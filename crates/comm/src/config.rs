@@ -1,5 +1,6 @@
 //! What a rank must know to join a group.
 
+use std::env;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -32,6 +33,11 @@ pub struct GroupConfig {
     pub epoch: u64,
     /// `None` gives each pair the best transport that passes a test exchange. `Some` is obeyed or refused.
     pub transport: Option<Transport>,
+    /// The pairs of ranks that carry tensors; `None` is all. Only they try RDMA or are held to `transport`, and teams
+    /// that form a chain or a ring of them use no other pair. Use the same value on every rank.
+    pub neighbours: Option<Vec<[usize; 2]>>,
+    /// The RDMA devices that this rank may use; `None` is all. The default is the list in `PYROSOME_RDMA_DEVICES`.
+    pub rdma_devices: Option<Vec<String>>,
     /// The node of each rank, for error messages. May be empty.
     pub names: Vec<String>,
     /// A number for each rank's host, to keep ranks that could share memory from doing so. May be empty.
@@ -56,6 +62,8 @@ impl GroupConfig {
             key,
             epoch,
             transport: None,
+            neighbours: None,
+            rdma_devices: env::var("PYROSOME_RDMA_DEVICES").ok().and_then(|list| device_names(&list)),
             names: Vec::new(),
             hosts: Vec::new(),
             masking: false,
@@ -81,9 +89,22 @@ impl GroupConfig {
         if self.rank >= size {
             return Err(Error::NoSuchRank { rank: self.rank, size });
         }
+        for &[first, second] in self.neighbours.iter().flatten() {
+            if first.max(second) >= size {
+                return Err(Error::NoSuchRank { rank: first.max(second), size });
+            }
+            if first == second {
+                return Err(Error::OwnRank { rank: first });
+            }
+        }
         [("connect_timeout", self.connect_timeout), ("timeout", self.timeout), ("silence", self.silence)]
             .into_iter()
             .find(|(_, duration)| duration.is_zero())
             .map_or(Ok(()), |(setting, _)| Err(Error::ZeroDeadline { setting }))
     }
+}
+
+fn device_names(list: &str) -> Option<Vec<String>> {
+    let names: Vec<_> = list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
+    (!names.is_empty()).then_some(names)
 }

@@ -61,7 +61,7 @@ pub enum Error {
     #[error("{first} and {second} cannot use {transport}: {reason}; let the transport be chosen automatically")]
     TransportRefused { first: RankName, second: RankName, transport: Transport, reason: String },
 
-    #[error("{value:?} in {source_name} is not a transport; use auto, shm or tcp")]
+    #[error("{value:?} in {source_name} is not a transport; use auto, shm, tcp or rdma")]
     UnknownTransport { source_name: &'static str, value: String },
     #[error("{variable}={value} matches no interface that is up; this host has {available}")]
     NoSuchInterface { variable: &'static str, value: String, available: String },

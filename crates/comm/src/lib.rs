@@ -1,7 +1,7 @@
 //! Links, collectives and expert parallelism between ranks.
 //!
 //! Every rank binds a [`Listener`], learns the others' addresses by some other means, and calls [`Group::connect`].
-//! Each pair of ranks then shares memory or a TLS connection, whichever is the best that works. [`Bootstrap`]
+//! Each pair of ranks then uses shared memory, RDMA or TLS, whichever is the best that works. [`Bootstrap`]
 //! does all of that from an all-gather. [`ep`] dispatches tokens to experts, and [`engram`] reads sharded tables.
 //!
 //! ```
@@ -52,6 +52,7 @@ mod stream;
 mod sum;
 mod team;
 mod tls;
+mod verbs;
 
 pub use bootstrap::Bootstrap;
 pub use config::{GroupConfig, MAX_MESSAGE_BYTES, MAX_RANKS};
@@ -65,3 +66,4 @@ pub use membership::Invitation;
 pub use setup::Listener;
 pub use team::Team;
 pub use tls::{is_wrong_key, tls_server_name};
+pub use verbs::{RdmaDevice, RdmaGid, RdmaLinkLayer, RdmaPort, RdmaSurvey, rdma_survey};

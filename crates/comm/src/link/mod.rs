@@ -23,6 +23,8 @@ pub enum Transport {
     Shm,
     /// TLS over TCP.
     Tcp,
+    /// Verbs on InfiniBand, RoCE or Thunderbolt.
+    Rdma,
 }
 
 impl Transport {
@@ -41,7 +43,7 @@ impl FromStr for Transport {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        [Self::Shm, Self::Tcp]
+        [Self::Shm, Self::Tcp, Self::Rdma]
             .into_iter()
             .find(|transport| transport.to_string().eq_ignore_ascii_case(text.trim()))
             .ok_or_else(|| Error::UnknownTransport { source_name: "the settings", value: text.into() })
@@ -53,6 +55,7 @@ impl fmt::Display for Transport {
         f.pad(match self {
             Self::Shm => "shm",
             Self::Tcp => "tcp",
+            Self::Rdma => "rdma",
         })
     }
 }

@@ -68,8 +68,11 @@ fn step<'a, S, T>(
 /// Gives every rank the same verdict. It is also a barrier, so that nobody expects heartbeats from a rank still busy
 /// with set-up.
 fn agree(talks: &mut [Talk<'_>], outcomes: &[Step<ShmLink>], config: &GroupConfig) -> Result<(), Error> {
-    let own =
-        talks.iter().zip(outcomes).filter(|_| config.transport == Some(Transport::Shm)).find_map(|(talk, outcome)| {
+    let own = talks
+        .iter()
+        .zip(outcomes)
+        .filter(|_| matches!(config.transport, Some(Transport::Shm | Transport::Rdma)))
+        .find_map(|(talk, outcome)| {
             let peer = talk.pair.peer;
             Some(Refusal {
                 ranks: [peer.min(config.rank), peer.max(config.rank)],
@@ -148,7 +151,9 @@ impl Talk<'_> {
     fn willing(&self) -> Step<()> {
         let host = |rank| self.config.hosts.get(rank);
         match self.config.transport {
-            Some(Transport::Tcp) => Err(format!("rank {} is set to use tcp", self.config.rank)),
+            Some(other @ (Transport::Tcp | Transport::Rdma)) => {
+                Err(format!("rank {} is set to use {other}", self.config.rank))
+            }
             _ if host(self.config.rank) != host(self.pair.peer) => Err("the ranks are on different hosts".into()),
             None if !self.pair.control.is_local() => Err("the ranks are on different hosts".into()),
             Some(Transport::Shm) | None => Ok(()),

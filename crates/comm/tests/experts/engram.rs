@@ -149,12 +149,12 @@ fn an_owner_that_is_gone_gives_an_error_or_zeros_and_never_a_crash() {
                 let without_rank = table.fetch(&engram, &mut group, &[3]);
                 match transport {
                     Transport::Shm => assert_eq!(without_table.unwrap(), table.expected(0, &[3])),
-                    Transport::Tcp => assert!(matches!(without_table, Err(Error::Refused { .. }))),
+                    _ => assert!(matches!(without_table, Err(Error::Refused { .. }))),
                 }
                 match (transport, masking) {
                     (_, true) => assert_eq!(without_rank.unwrap(), [0; 8]),
                     (Transport::Shm, _) => assert_eq!(without_rank.unwrap(), table.expected(0, &[3])),
-                    (Transport::Tcp, _) => assert!(matches!(without_rank, Err(Error::Left { .. }))),
+                    _ => assert!(matches!(without_rank, Err(Error::Left { .. }))),
                 }
             },
         );
