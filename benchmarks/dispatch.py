@@ -21,28 +21,30 @@ from pyrosome.ep import Buffer
 RANKS, HIDDEN, EXPERTS, TOPK = 2, 7168, 256, 8
 TARGETS = {"shm": 5, "tcp": 2}
 # Tokens per rank, and the calls timed in one round.
-CALLS = {1: 200, 128: 20, 4096: 2}
+CALLS = {1: 200, 128: 40, 4096: 2}
 COPY_BYTES = 128 << 20
 
 
-def through_gloo(x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
-    """The least that an expert layer needs. As with Pyrosome, a token goes to a rank once."""
+def through_gloo(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, kept: Tensor | None = None) -> Tensor:
+    """The same work: a token goes to a rank once, with its routing. `kept` is memory to reuse for the rows."""
     wanted = torch.zeros(RANKS, len(x), dtype=torch.bool).scatter_(0, topk_idx.t() // (EXPERTS // RANKS), True)
     tokens = wanted.nonzero()[:, 1]
     counts = wanted.sum(1)
     their_counts = torch.empty_like(counts)
     dist.all_to_all_single(their_counts, counts)
     sent, received = counts.tolist(), their_counts.tolist()
+    rows, recv_x, combined = (
+        x.new_empty(count, HIDDEN) if kept is None else kept[index, :count]
+        for index, count in enumerate([sum(sent), sum(received), len(x)])
+    )
 
+    # Overlapping this with the rows makes gloo slower at 1 token, and gains nothing at 128.
     routing = torch.cat([topk_idx.float(), topk_weights], 1).index_select(0, tokens)
-    routed = dist.all_to_all_single(routing.new_empty(sum(received), 2 * TOPK), routing, received, sent, async_op=True)
-    rows = x.index_select(0, tokens)
-    recv_x = x.new_empty(sum(received), HIDDEN)
-    dist.all_to_all_single(recv_x, rows, received, sent)
-    routed.wait()
+    dist.all_to_all_single(routing.new_empty(sum(received), 2 * TOPK), routing, received, sent)
+    dist.all_to_all_single(recv_x, torch.index_select(x, 0, tokens, out=rows), received, sent)
 
     dist.all_to_all_single(rows, recv_x, sent, received)
-    return torch.zeros_like(x).index_add_(0, tokens, rows)
+    return combined.zero_().index_add_(0, tokens, rows)
 
 
 def through_pyrosome(buffer: Buffer, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
@@ -93,11 +95,15 @@ def measure(rank: int, store: Path, rounds: int) -> None:
     for tokens, calls in CALLS.items():
         x = torch.randn(tokens, HIDDEN).bfloat16()
         topk_weights, topk_idx = torch.rand(tokens, EXPERTS).topk(TOPK)
-        work: dict[str, Callable[[], object]] = {"gloo": partial(through_gloo, x, topk_idx, topk_weights)}
-        expected = work["gloo"]()
-        for transport, buffer in buffers.items():
-            work[transport] = partial(through_pyrosome, buffer, x, topk_idx, topk_weights)
-            torch.testing.assert_close(work[transport](), expected, rtol=0, atol=0)
+        batch = x, topk_idx, topk_weights
+        work: dict[str, Callable[[], object]] = {
+            "gloo": partial(through_gloo, *batch),
+            "gloo, memory reused": partial(through_gloo, *batch, x.new_zeros(3, RANKS * tokens, HIDDEN)),
+            **{transport: partial(through_pyrosome, buffer, *batch) for transport, buffer in buffers.items()},
+        }
+        expected = through_gloo(*batch)
+        for call in work.values():
+            torch.testing.assert_close(call(), expected, rtol=0, atol=0)
         rows = int(buffers["shm"].get_dispatch_layout(topk_idx, EXPERTS)[0].sum())
         moved = 2 * rows * HIDDEN * x.element_size()
         times = seconds_per_call(work, calls, rounds)
