@@ -22,7 +22,6 @@ RANKS, HIDDEN, EXPERTS, TOPK = 2, 7168, 256, 8
 TARGETS = {"shm": 5, "tcp": 2}
 # Tokens per rank, and the calls timed in one round.
 CALLS = {1: 200, 128: 40, 4096: 2}
-COPY_BYTES = 128 << 20
 
 
 def through_gloo(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, kept: Tensor | None = None) -> Tensor:
@@ -70,13 +69,6 @@ def seconds_per_call(work: dict[str, Callable[[], object]], calls: int, rounds: 
     return {name: statistics.median(row) for name, row in zip(work, means.tolist(), strict=True)}
 
 
-def copy_bandwidth(rounds: int) -> float:
-    """Bytes per second of one rank's memcpy while the other copies too."""
-    source, target = torch.ones(2, COPY_BYTES, dtype=torch.uint8)
-    copy = partial(ctypes.memmove, target.data_ptr(), source.data_ptr(), COPY_BYTES)
-    return COPY_BYTES / seconds_per_call({"memcpy": copy}, 3, rounds)["memcpy"]
-
-
 def measure(rank: int, store: Path, rounds: int) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
@@ -85,9 +77,7 @@ def measure(rank: int, store: Path, rounds: int) -> None:
     for transport in TARGETS:
         os.environ["PYROSOME_TRANSPORT"] = transport
         buffers[transport] = Buffer(dist.group.WORLD)
-    bandwidth = copy_bandwidth(rounds)
     lines = [
-        f"memcpy: {bandwidth / 1e9:.1f} GB/s per rank\n",
         "| Tokens | Through | Time, ms | Speed ÷ gloo's | Target | Share of memcpy |",
         "|---|---|---|---|---|---|",
     ]
@@ -105,14 +95,18 @@ def measure(rank: int, store: Path, rounds: int) -> None:
         for call in work.values():
             torch.testing.assert_close(call(), expected, rtol=0, atol=0)
         rows = int(buffers["shm"].get_dispatch_layout(topk_idx, EXPERTS)[0].sum())
-        moved = 2 * rows * HIDDEN * x.element_size()
+        # The bytes that one rank's dispatch and combine deliver.
+        source, target = x.new_ones(2, 2 * rows, HIDDEN)
+        work["memcpy"] = partial(ctypes.memmove, target.data_ptr(), source.data_ptr(), source.nbytes)
         times = seconds_per_call(work, calls, rounds)
+        copying = times.pop("memcpy")
+        lines.append(f"| {tokens} | memcpy, {source.nbytes / copying / 1e9:.1f} GB/s | {copying * 1e3:.3f} | | | |")
         for name, seconds in times.items():
             ratio = times["gloo"] / seconds
             missed |= ratio < TARGETS.get(name, 0)
             lines.append(
                 f"| {tokens} | {name} | {seconds * 1e3:.3f} | {ratio:.1f} | {TARGETS.get(name, '')} "
-                f"| {moved / seconds / bandwidth:.1%} |"
+                f"| {copying / seconds:.1%} |"
             )
     dist.destroy_process_group()
     if rank == 0:
