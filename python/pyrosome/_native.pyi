@@ -51,7 +51,9 @@ class Group:
 @final
 class Placement:
     def __new__(cls, experts: int, ranks: int) -> Placement: ...
-    def count(self, experts: Tensor, per_rank: Tensor, per_expert: Tensor, in_rank: Tensor) -> None: ...
+    def count(
+        self, experts: Tensor, hosts: Sequence[int], out: tuple[Tensor, Tensor | None, Tensor, Tensor]
+    ) -> None: ...
 
 @final
 class Handle:

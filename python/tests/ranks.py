@@ -48,6 +48,8 @@ def _main(work, arguments, rank, size, variables, store, report):
         report.send((True, result))
     except BaseException:
         report.send((False, traceback.format_exc()))
+    # Gloo may take an exit for a failure of the last collective, so all ranks end together.
+    report.poll(DEADLINE_SECONDS)
 
 
 def run(work, size, transport, *arguments, killed=(), spares=0):
@@ -58,13 +60,13 @@ def run(work, size, transport, *arguments, killed=(), spares=0):
         try:
             reports = {}
             for rank in range(size + spares):
-                report, sender = processes.Pipe(duplex=False)
+                report, sender = processes.Pipe()
                 settings = (work, arguments, rank, size, environment(transport), store, sender)
                 started.append(processes.Process(target=_main, args=settings))
                 started[-1].start()
                 sender.close()
                 reports[report] = rank
-            deadline = time.monotonic() + DEADLINE_SECONDS
+            deadline, pipes = time.monotonic() + DEADLINE_SECONDS, list(reports)
             while reports:
                 ready = wait(reports, deadline - time.monotonic())
                 assert ready, f"ranks {sorted(reports.values())} hang"
@@ -75,6 +77,8 @@ def run(work, size, transport, *arguments, killed=(), spares=0):
                     except EOFError:
                         passed, results[rank] = rank in killed, "died"
                     assert passed, f"rank {rank}: {results[rank]}"
+            for pipe in pipes:
+                pipe.close()
             for rank, process in enumerate(started):
                 process.join(DEADLINE_SECONDS)
                 assert process.exitcode == (-9 if rank in killed else 0), f"rank {rank}"
@@ -104,5 +108,12 @@ def only_rank_fails(culprit, kind, words):
 def resources():
     """This process's descriptors, threads and mappings of shared memory."""
     shared = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.split()[1].endswith("s")]
-    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
-    return len(os.listdir("/proc/self/fd")), len(names), len(shared)
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), len(shared)
+
+
+def expect_resources(expected):
+    """A thread is listed for a moment after it has been joined."""
+    deadline = time.monotonic() + 30
+    while resources() != expected and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert resources() == expected

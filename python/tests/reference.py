@@ -5,7 +5,7 @@ Every rank builds all ranks' inputs from one seed. Values are small integers, so
 
 import random
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -28,7 +28,7 @@ def gain(expert):
     return expert % 3 + 1
 
 
-@dataclass
+@dataclass(eq=False)
 class Case:
     tokens: list
     hidden: int = 32
@@ -89,9 +89,11 @@ class Case:
         parts = [[token() for _ in range(count)] for count in self.tokens]
         return [torch.tensor(part, dtype=torch.int64).view(-1, self.top_k) for part in parts]
 
+    @cache  # noqa: B019
     def own(self, rank):
         return torch.arange(self.experts).tensor_split(len(self.tokens))[rank].tolist()
 
+    @cache  # noqa: B019
     def arrivals(self, rank):
         """(source, token, local ids) of each token that reaches `rank`."""
         own = self.own(rank)
@@ -102,6 +104,7 @@ class Case:
             if set(row) & set(own)
         ]
 
+    @cache  # noqa: B019
     def local_ids(self, rank):
         return torch.tensor([ids for *_, ids in self.arrivals(rank)], dtype=torch.int64).view(-1, self.top_k)
 

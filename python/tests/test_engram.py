@@ -1,11 +1,9 @@
 """Engram fetches match indexing the whole table."""
 
-import threading
-
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_linux, only_rank_fails, over_every_path, over_native_links, resources, run, world
+from ranks import expect_resources, on_linux, only_rank_fails, over_every_path, over_native_links, resources, run, world
 from reference import same
 
 from pyrosome.ep import ElasticBuffer, EngramBuffer, Error, InputError, OutOfRangeError, per_token_cast_to_fp8
@@ -147,9 +145,7 @@ def fetch_from_an_absent_owner(rank):
             same(buffer.fetch(indices)[0](), looked_up(whole, indices[0]))
         dist.barrier()
     buffer.destroy()
-    for thread in set(threading.enumerate()) - {threading.current_thread()}:
-        thread.join()
-    assert resources() == before
+    expect_resources(before)
 
 
 @on_linux

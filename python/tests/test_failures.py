@@ -21,7 +21,6 @@ CASE = Case([5, 6, 7, 8], top_k=4)
 
 def be_late(rank):
     patient, hasty = EPBuffer(world(), num_gpu_timeout_secs=10), EPBuffer(world(), num_gpu_timeout_secs=1)
-    hasty.barrier()
     if rank == 2:
         time.sleep(3)
     else:
@@ -53,7 +52,7 @@ def die_and_rejoin(rank, mailbox):
         buffer = Buffer(world(), low_latency_mode=True, enable_shrink=True)
         ids = CASE.ids[rank]
         recv_x, counts, handle, _, _ = buffer.low_latency_dispatch(CASE.x[rank], ids, 8, 8, use_fp8=False)
-        dist.barrier()
+        buffer.barrier()
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         y, _, _ = buffer.low_latency_combine(run_slots(CASE, rank, recv_x, counts), ids, CASE.weights[rank], handle)
@@ -96,10 +95,10 @@ def test_masks_set_by_hand_come_off_again(transport):
 
 def die_unmasked(rank):
     buffer = Buffer(world())
-    dist.barrier()
-    if rank == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(PeerLostError, match="rank 1") as raised:
+        buffer.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
         check_high_throughput(buffer, CASE)
     assert raised.value.rank == 1
     buffer.destroy()
@@ -152,6 +151,7 @@ def interrupt_a_wait(rank):
             with pytest.raises(KeyboardInterrupt) if stop == "ctrl-c" else pytest.raises(Error, match="destroyed"):
                 threading.Timer(0.2, *action).start()
                 buffer.barrier()
+            buffer.destroy()
         dist.barrier()
         if rank == 1:
             with pytest.raises(Error, match="rank 0"):

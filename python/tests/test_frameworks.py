@@ -1,6 +1,6 @@
 """The calls of SGLang 1.0.1 and vLLM 0.35.0, with their keywords and in their order, through the `deep_ep` shim."""
 
-import importlib.util
+import importlib.metadata
 import subprocess
 import sys
 
@@ -26,9 +26,12 @@ def with_shim(rank, folder, sequences):
         sequence(rank, deep_ep)
 
 
-def test_the_shim_is_opt_in():
-    spec = importlib.util.find_spec("deep_ep")
-    assert spec is None or "pyrosome" not in spec.origin.split("site-packages")[-1]
+def test_installing_the_package_does_not_claim_deep_eps_name():
+    assert not [
+        file
+        for file in importlib.metadata.files("pyrosome")
+        if file.parts[0] != "pyrosome" and "dist-info" not in file.parts[0]
+    ]
 
 
 def layout_keywords(layout):
@@ -48,6 +51,7 @@ def sglang_auto_mode(rank, deep_ep):
     buffer = Buffer(
         world(), nvl_bytes, rdma_bytes, low_latency_mode=True, num_qps_per_rank=Buffer.num_sms, allow_mnnvl=False
     )
+    assert buffer.get_comm_stream() is torch.cpu.current_stream()
     assert buffer.group_size == 2 and buffer.low_latency_mode
     overlapped = {"async_finish": True, "allocate_on_comm_stream": True}
     for case, hooked in zip(BATCHES, (True, False), strict=True):

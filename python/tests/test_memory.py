@@ -4,8 +4,7 @@ import random
 import time
 
 import torch
-import torch.distributed as dist
-from ranks import on_linux, over_native_links, resources, run, world
+from ranks import expect_resources, on_linux, over_native_links, resources, run, world
 from reference import dispatch, same
 
 from pyrosome.ep import Buffer, per_token_cast_back, per_token_cast_to_fp8
@@ -21,8 +20,7 @@ def without_leaks(rank, rounds, use):
         buffer = Buffer(world(), explicitly_destroy=True)
         use(rank, buffer, turn)
         buffer.destroy()
-    dist.barrier()
-    assert resources() == before
+    expect_resources(before)
 
 
 def use_briefly(rank, buffer, turn):

@@ -3,6 +3,7 @@
 import sys
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +60,17 @@ def test_ten_experts_on_three_ranks_with_masked_and_repeated_slots(transport):
     run(check, 3, transport, cases)
 
 
+def count_by_host(rank):
+    with mock.patch("socket.gethostname", lambda: "aba"[rank]):
+        buffer = Buffer(world())
+    assert buffer.get_physical_domain_size() == (2, [2, 1, 2][rank])
+    assert buffer.get_dispatch_layout(torch.tensor([[0, 2], [1, 2], [-1, -1], [0, 0]]), 3)[1].tolist() == [3, 1]
+
+
+def test_a_token_counts_once_per_host():
+    run(count_by_host, 3, "torch")
+
+
 def name_one_expert_twice(rank):
     buffer, x, ids = Buffer(world()), torch.full((4, 8), rank + 1.0).bfloat16(), torch.tensor([[3, 3]] * 4)
     recv_x, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, 4, 4, use_fp8=False)
@@ -104,12 +116,12 @@ def round_once(rank):
         recv_x, _, _, handle, _ = buffer.dispatch(x, ids, num_experts=4, do_expand=True)
         gains = torch.tensor([[256, 256, 1, 1], [-256, -256]][rank])
         results.append(buffer.combine(recv_x * gains[:, None], handle)[0][0, 0].item())
-    return results[1]
+    return results
 
 
 @over_every_path
 def test_a_single_reduction_rounds_only_at_the_source(transport):
-    assert run(round_once, 2, transport) == [1, 1]
+    assert run(round_once, 2, transport)[1] == [0, 1]
 
 
 def cast_in_dispatch(rank):

@@ -26,11 +26,14 @@ impl Placement {
         &self,
         py: Python<'_>,
         experts: Tensor<i64>,
-        per_rank: Tensor<u32>,
-        per_expert: Tensor<u32>,
-        mut in_rank: Tensor,
+        hosts: Vec<usize>,
+        out: (Tensor<u32>, Option<Tensor<u32>>, Tensor<u32>, Tensor),
     ) -> PyResult<()> {
+        let (per_rank, per_host, per_expert, mut in_rank) = out;
         let counts = self.0.count(experts.get(), experts.columns).or_raise(py)?;
+        if let Some(per_host) = per_host {
+            fill(py, per_host, &counts.tokens_per_host(&hosts), u32::from, 0)?;
+        }
         for (row, ranks) in in_rank.get_mut().chunks_exact_mut(self.0.ranks()).zip(counts.ranks_of_token) {
             row.iter_mut().enumerate().for_each(|(rank, wanted)| *wanted = (ranks >> rank & 1) as u8);
         }

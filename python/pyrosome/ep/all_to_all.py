@@ -68,7 +68,7 @@ def refuse_capture() -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise UnsupportedError(
             "CUDA graph capture is not supported, because the all-to-all needs its sizes on the host; "
-            "run without graphs (vLLM: --enforce-eager, SGLang: --disable-cuda-graph)"
+            "turn the framework's CUDA graphs off"
         )
 
 

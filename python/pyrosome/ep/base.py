@@ -126,13 +126,6 @@ class BufferBase:
         if self._destroyed:
             raise Error("this buffer has been destroyed; create a new one")
 
-    def _per_host(self, in_rank: Tensor) -> Tensor | None:
-        if not any(self._hosts):
-            return None
-        hosts = torch.tensor(self._hosts, device=in_rank.device)
-        hits = in_rank.new_zeros((len(in_rank), max(self._hosts) + 1), dtype=torch.int32)
-        return hits.index_add_(1, hosts, in_rank.int()).count_nonzero(0).int()
-
     def destroy(self) -> None:
         """Frees the links and kept memory. Ranks may call it in any order, and more than once."""
         self._destroyed = True
@@ -145,7 +138,7 @@ class BufferBase:
         self._exchange_for(None).barrier()
 
     def links(self) -> Sequence[Link]:
-        """The transport of CPU tensors to each other rank: "shm", "tcp", or "torch" for the group's all-to-all."""
+        """The transport to each other rank: "shm", "tcp", or "torch" while there is only the group's all-to-all."""
         self._check_alive()
         if self._native:
             return [Link(*link) for link in self._native.group.links()]

@@ -108,8 +108,7 @@ class Buffer(LowLatency):
         exchange = self._exchange_for(topk_idx)
         wait_for(previous_event)
         ids = checks.topk_idx(topk_idx, None, exchange.device)
-        per_rank, per_expert, in_rank = exchange.count(ids, checks.experts(num_experts))
-        return per_rank, self._per_host(in_rank), per_expert, in_rank, finished(async_finish)
+        return *exchange.count(ids, checks.experts(num_experts), self._hosts), finished(async_finish)
 
     def dispatch(
         self,

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from . import fp8
 from .all_to_all import AllToAll, check_range
 from .collective_tables import CollectiveTables
-from .exchange import Checked, Exchange, Routing, Rows, Slots, align, as_bits, experts_of
+from .exchange import Checked, Counts, Exchange, Routing, Rows, Slots, align, as_bits, experts_of
 
 
 @dataclass
@@ -67,9 +67,13 @@ class CollectiveExchange(Exchange[CollectiveRoute]):
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, sparse: bool = False) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def count(self, topk_idx: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-        in_rank = self._in_rank(self._owners(topk_idx, experts))
-        return in_rank.sum(0, dtype=torch.int32), _histogram(topk_idx, experts).int(), in_rank.contiguous()
+    def count(self, topk_idx: Tensor, experts: int, hosts: list[int]) -> Counts:
+        in_rank = self._in_rank(self._owners(topk_idx, experts)).contiguous()
+        per_host = None
+        if any(hosts):
+            hits = in_rank.new_zeros((len(in_rank), max(hosts) + 1), dtype=torch.int32)
+            per_host = hits.index_add_(1, topk_idx.new_tensor(hosts), in_rank.int()).count_nonzero(0).int()
+        return in_rank.sum(0, dtype=torch.int32), per_host, _histogram(topk_idx, experts).int(), in_rank
 
     def _owners(self, topk_idx: Tensor, experts: int) -> Tensor:
         check_range(topk_idx, experts, "expert")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from . import checks, fp8
+from .all_to_all import refuse_capture
 from .base import SIZE_UNIT, BufferBase, current_gpu
 from .delivery import as_tokens
 from .exchange import Checked, Exchange, Rows, align, as_bits
@@ -69,6 +70,8 @@ class Storage:
         with Checked(self._tables):
             shape = (len(self.shards), None, None) if layered else (None, None)
             indices = checks.target("indices", indices, shape, checks.INDEX, None)
+            if indices.is_cuda:
+                refuse_capture()
             if self._packs and not self._scales:
                 raise InputError("the tables have no scales yet; pass them to write as sfs")
         tokens, entries = indices.shape[-2:]

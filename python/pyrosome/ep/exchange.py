@@ -47,6 +47,10 @@ class Slots(NamedTuple):
     layout_range: Tensor
 
 
+# Tokens per rank, per host (None if there is one) and per expert, and whether each token goes to each rank.
+Counts = tuple[Tensor, Tensor | None, Tensor, Tensor]
+
+
 class Route(Protocol):
     """What one dispatch sent and delivered."""
 
@@ -92,8 +96,8 @@ class Exchange(ABC, Generic[R]):
         """An output. Little of a `sparse` one will be written."""
 
     @abstractmethod
-    def count(self, topk_idx: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Tokens per rank, tokens per expert, and whether each token goes to each rank. Local."""
+    def count(self, topk_idx: Tensor, experts: int, hosts: list[int]) -> Counts:
+        """`hosts` numbers each rank's host from 0. Local."""
 
     @abstractmethod
     def dispatch(self, rows: Rows, routing: Routing, min_rows: int = 0, zero_padding: bool = False) -> tuple[Rows, R]:

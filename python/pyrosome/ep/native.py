@@ -17,7 +17,7 @@ from .. import _native
 from .._native import Combine, Dispatch, Handle
 from ..errors import Error
 from . import fp8
-from .exchange import Checked, Exchange, Routing, Rows, Slots, as_bits
+from .exchange import Checked, Counts, Exchange, Routing, Rows, Slots, as_bits
 from .pool import CPU, Pool
 
 _placement = lru_cache(maxsize=16)(_native.Placement)
@@ -40,13 +40,14 @@ class NativeExchange(Exchange[Handle]):
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, sparse: bool = False) -> Tensor:
         return self._pool.empty(shape, dtype, sparse)
 
-    def count(self, topk_idx: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    def count(self, topk_idx: Tensor, experts: int, hosts: list[int]) -> Counts:
         placement = _placement(experts, self.size)
         per_rank = torch.empty(self.size, dtype=torch.int32, device=CPU)
         per_expert = torch.empty(experts, dtype=torch.int32, device=CPU)
         in_rank = torch.empty(topk_idx.shape[0], self.size, dtype=torch.bool, device=CPU)
-        placement.count(topk_idx, per_rank, per_expert, in_rank)
-        return per_rank, per_expert, in_rank
+        per_host = torch.empty(max(hosts) + 1, dtype=torch.int32, device=CPU) if any(hosts) else None
+        placement.count(topk_idx, hosts, (per_rank, per_host, per_expert, in_rank))
+        return per_rank, per_host, per_expert, in_rank
 
     def dispatch(
         self, rows: Rows, routing: Routing, min_rows: int = 0, zero_padding: bool = False
