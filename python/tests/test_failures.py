@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import DEADLINE_SECONDS, environment, over_native_links, processes, run, world
-from reference import Case, check_ep_buffer, check_high_throughput, check_low_latency, run_slots, same
+from reference import Case, check_ep_buffer, check_high_throughput, check_low_latency, dispatch, run_slots, same
 
 from pyrosome.ep import Buffer, EPBuffer, Error, InputError, PeerLostError, PeerTimeoutError
 
@@ -65,6 +65,9 @@ def die_and_rejoin(rank, mailbox):
             buffer.admit(1)
         invitation = buffer.invite(1)
         check_low_latency(buffer, CASE, without=[1])
+        recv_x, recv_ids, _, _, handle, _ = dispatch(buffer, CASE.x[rank], ids, None, 8)
+        y, _, _ = buffer.combine(CASE.run_experts(rank, recv_x, recv_ids), handle)
+        same(y, CASE.combined(rank, without=CASE.own(1)))
         if rank == 0:
             mailbox.put(invitation)
         buffer.admit(1)

@@ -3,11 +3,12 @@
 import random
 import time
 
+import pytest
 import torch
 from ranks import expect_resources, on_linux, over_native_links, resources, run, world
 from reference import dispatch, same
 
-from pyrosome.ep import Buffer, per_token_cast_back, per_token_cast_to_fp8
+from pyrosome.ep import Buffer, InputError, per_token_cast_back, per_token_cast_to_fp8
 from pyrosome.ep.pool import Pool
 
 
@@ -38,7 +39,7 @@ def test_200_buffers_destroyed_in_any_order(transport):
 
 
 def use_at_full_size(rank, buffer, turn):
-    tokens, hidden, experts, fp8 = 4096, 7168, 16, turn % 2 == 1
+    tokens, hidden, experts, fp8 = 4096, 7168, 256, turn % 2 == 1
     torch.manual_seed(turn * 2 + rank)
     # Each token is one of 64 rows, which keeps the casts of this test itself short.
     rows, picks = torch.randn(64, hidden).bfloat16(), torch.randint(64, (tokens,))
@@ -48,7 +49,7 @@ def use_at_full_size(rank, buffer, turn):
     sent = (data.view(torch.uint8)[picks].view(data.dtype), scales[picks]) if fp8 else x
     recv_x, _, _, _, handle, _ = dispatch(buffer, sent, ids, None, experts)
     y = per_token_cast_back(recv_x[0][:, :128], recv_x[1][:, :1]) if fp8 else recv_x
-    copies = (ids < 8).any(1, keepdim=True).int() + (ids >= 8).any(1, keepdim=True)
+    copies = (ids < 128).any(1, keepdim=True).int() + (ids >= 128).any(1, keepdim=True)
     expected = per_token_cast_back(data, scales)[picks, :128] if fp8 else x
     same(buffer.combine(y, handle)[0], expected * copies)
 
@@ -84,3 +85,17 @@ def test_freed_outputs_are_reused():
     assert pool.empty((990, 1000), torch.uint8).eq(7).all()
     pool.release()
     assert pool.empty((990, 1000), torch.uint8).eq(0).all()
+
+
+def ask_for_too_much(rank):
+    buffer, x, ids = Buffer(world()), torch.ones(1, 1 << 18), torch.tensor([[0, 1]])
+    with pytest.raises(InputError, match="does not fit in memory"):
+        dispatch(buffer, x, ids, None, 2, num_worst_tokens=2**31 - 1)
+    buffer.low_latency_dispatch(x, ids, 1, 2, return_recv_hook=True)
+    recv_x, _, _, _, handle, _ = dispatch(buffer, x, ids, None, 2)
+    same(buffer.combine(recv_x, handle)[0], 2 * x)
+
+
+@over_native_links
+def test_an_output_that_cannot_fit_and_a_forgotten_hook_do_no_harm(transport):
+    run(ask_for_too_much, 2, transport)

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -9,9 +10,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from ..errors import InputError
+
 CPU = torch.device("cpu")
 _SMALLEST_BYTES = 128 << 10
 _KEPT_BLOCKS = 12
+# Low-latency slots may span more than the machine's memory. Python names this flag only from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 class Pool:
@@ -47,7 +52,10 @@ class Pool:
 
 def _map(size: int, sparse: bool) -> mmap.mmap:
     # The next batch may be a little larger, and untouched pages cost nothing.
-    block = mmap.mmap(-1, size + size // 4, mmap.MAP_PRIVATE)
+    try:
+        block = mmap.mmap(-1, size + size // 4, mmap.MAP_PRIVATE | (_NO_RESERVE if sparse else 0))
+    except (OSError, OverflowError) as error:
+        raise InputError(f"an output of {size} bytes does not fit in memory ({error}); lower the token count") from None
     if not sparse and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             block.madvise(mmap.MADV_HUGEPAGE)
