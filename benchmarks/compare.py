@@ -32,6 +32,8 @@ class Result:
     prefill: float
     decode: float
     peak_bytes: int = 0
+    predicted_decode: float = 0
+    shape: str = ""
 
 
 def output_of(command: Sequence[object]) -> str:
@@ -70,21 +72,25 @@ def peak_memory(pid: int) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
-def pyrosome(binary: Path, nodes: int, threads: int, flags: Sequence[str], model: Path) -> Result:
+def pyrosome(binary: Path, nodes: int, threads: int, flags: Sequence[str], model: Path, pin: bool = True) -> Result:
     url = "--url=http://127.0.0.1:7000"
+    # The nodes then measure themselves anew, as the machine is now.
+    Path(os.environ["PYROSOME_HOME"], "devices.json").unlink(missing_ok=True)
     with ExitStack() as stack:
         for node in range(nodes):
             command: list[object] = [binary, "serve", "--no-discovery", "--offline", f"--name={node}"]
             command += [f"--port={7000 + node}", f"--listen=127.0.0.1:{7100 + node}", f"--threads={threads}"]
             command += ["--peer=127.0.0.1:7100"] * node
-            stack.enter_context(server(command, CORES[node : node + threads], 7000 + node))
+            stack.enter_context(server(command, CORES[node : node + threads] if pin else CORES, 7000 + node))
         wait_until(
             lambda: len(json.loads(output_of([binary, "status", "--json", url]))["nodes"]) == nodes, "no cluster"
         )
         sizes = [f"--prompt-tokens={PROMPT_TOKENS}", f"--max-tokens={DECODE_TOKENS}", f"--repeats={REPEATS}"]
-        report = json.loads(output_of([binary, "bench", model, url, "--json", f"--nodes={nodes}", *sizes, *flags]))
-        peak = max(peak_memory(rank["pid"]) for rank in report["instance"]["ranks"])
-        return Result(report["prefill_tokens_per_s"], report["decode_tokens_per_s"], peak)
+        report = json.loads(output_of([binary, "bench", model, url, "--json", *sizes, *flags]))
+        instance = report["instance"]
+        peak = max(peak_memory(rank["pid"]) for rank in instance["ranks"])
+        speeds = report["prefill_tokens_per_s"], report["decode_tokens_per_s"]
+        return Result(*speeds, peak, instance["predicted_decode_tokens_per_s"], instance["shape"])
 
 
 def llama(binaries: Path, threads: int, flags: Sequence[str], model: Path, prefix: Sequence[str] = ()) -> Result:
@@ -111,6 +117,8 @@ def setups(binary: Path, binaries: Path) -> dict[str, Callable[[Path], Result]]:
         "llama.cpp, 1 thread": partial(llama, binaries, 1, ["-fa", "off"]),
         "llama.cpp, 1 thread, flash attention": partial(llama, binaries, 1, ["-fa", "on"]),
         "One node, 1 thread": partial(pyrosome, binary, 1, 1, []),
+        "Two nodes, auto": partial(pyrosome, binary, 2, 1, [], pin=False),
+        "Two nodes, expert, shared memory": partial(pyrosome, binary, 2, 1, ["--split=expert"], pin=False),
         "llama.cpp, 2 threads": partial(llama, binaries, 2, ["-fa", "off"]),
         "llama.cpp, 2 threads, flash attention": partial(llama, binaries, 2, ["-fa", "on"]),
         "One node, 2 threads": partial(pyrosome, binary, 1, 2, []),
@@ -126,6 +134,8 @@ def setups(binary: Path, binaries: Path) -> dict[str, Callable[[Path], Result]]:
 RATIOS = [
     ("One node, 1 thread", "llama.cpp, 1 thread"),
     ("One node, 2 threads", "llama.cpp, 2 threads"),
+    ("Two nodes, auto", "One node, 1 thread"),
+    ("Two nodes, expert, shared memory", "One node, 1 thread"),
     ("Two nodes, tensor, TCP", "One node, 2 threads"),
     ("Two nodes, tensor, TCP", "One node, 1 thread"),
     ("Two nodes, tensor, TCP", "llama.cpp RPC"),
@@ -138,10 +148,14 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 
 def report(model: str, results: dict[str, list[Result]]) -> None:
-    print(f"\n### {model}\n\n| Set-up | Prefill, tokens/s | Decode, tokens/s | Peak per rank, MiB |\n|---|---|---|---|")
+    print(f"\n### {model}\n")
+    print("| Set-up | Prefill, tokens/s | Decode, tokens/s | Peak per rank, MiB | Predicted ÷ decode | Plans |")
+    print("|---|---|---|---|---|---|")
     for name, runs in results.items():
         prefill, decode = spread([run.prefill for run in runs], 0), spread([run.decode for run in runs], 1)
-        print(f"| {name} | {prefill} | {decode} | {max(run.peak_bytes for run in runs) >> 20 or ''} |")
+        peak, shapes = max(run.peak_bytes for run in runs) >> 20, ", ".join(sorted({run.shape for run in runs}))
+        predicted = spread([run.predicted_decode / run.decode for run in runs], 2) if shapes else ""
+        print(f"| {name} | {prefill} | {decode} | {peak or ''} | {predicted} | {shapes} |")
 
     def ratio(ours: str, theirs: str, phase: str) -> str:
         rivals = [[getattr(run, phase) for run in runs] for name, runs in results.items() if name.startswith(theirs)]
@@ -167,9 +181,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(PYROSOME_HOME=home, PYROSOME_CLUSTER_KEY=secrets.token_hex(32))
         for model in arguments.model or MODELS:
-            results: dict[str, list[Result]] = {name: [] for name in chosen}
+            suited = {name: setup for name, setup in chosen.items() if "expert" not in name or "granite" in model}
+            results: dict[str, list[Result]] = {name: [] for name in suited}
             for _ in range(arguments.rounds):
-                for name, setup in chosen.items():
+                for name, setup in suited.items():
                     results[name].append(setup(arguments.peers / "models" / f"{model}.gguf"))
                     print(f"{model}: {name}: {results[name][-1]}", file=sys.stderr)
             report(model, results)

@@ -117,13 +117,25 @@ impl Cost<'_> {
         exchanges * team.clone().map(exchange).fold(0.0, f64::max)
     }
 
+    /// Where ranks hold whole experts, chance gives one more than its share of a step's choices, and the others wait.
+    /// This is the expected factor for a normal spread.
+    fn bad_luck(&self, part: &LayerShard, ranks: usize, step: Step) -> f64 {
+        let Some(experts) = self.config.experts.filter(|_| !part.experts.is_empty()) else { return 1.0 };
+        let (share, chosen) = (part.experts.len() as f64 / experts.count as f64, experts.per_token as f64);
+        let without_repeats = 1.0 - chosen / experts.count as f64;
+        let deviation = ((1.0 - share) * without_repeats / (share * chosen * step.tokens)).sqrt();
+        (1.0 + deviation * (ranks as f64).ln().sqrt()).min(share.recip())
+    }
+
     /// From the previous stage's result to this one's. Ranks meet after each half of a layer, so the slowest counts.
     fn stage_seconds(&self, teams: &[Range<usize>], stage: usize, busy: Range<usize>, step: Step) -> f64 {
         let (config, sizes, team) = (self.config, self.sizes, teams[stage].clone());
         let ranks: Vec<_> = team.clone().map(|rank| (&self.shards[rank], self.speed(rank, busy.clone()))).collect();
         let state_bytes = 4.0 * config.hidden as f64 * step.tokens;
+        // A dispatch and a combine cost about as much as two of these.
         let all_reduce = self.all_reduce_seconds(team.clone(), state_bytes);
         let arrival = match stage.checked_sub(1).map(|previous| &teams[previous]) {
+            None if self.layout.expert_ranks.is_some() => 0.0,
             None => all_reduce,
             Some(feeders) => {
                 let feed = |rank: usize| self.link(feeders.start + (rank - team.start) % feeders.len(), rank);
@@ -153,7 +165,7 @@ impl Cost<'_> {
         };
         let ffn = |part: &LayerShard, speed: &Speed| {
             let layer = &sizes.layers[part.index];
-            let Amount { bytes, values } = layer.ffn(part);
+            let Amount { bytes, values } = layer.ffn(part) * self.bad_luck(part, team.len(), step);
             seconds(bytes * touched + layer.common.bytes, values * chosen + layer.common.values, speed)
                 + ffn_starts(part) * speed.segment_s
         };
