@@ -6,7 +6,7 @@ use crate::node::random;
 use crate::rendezvous::forced_transport;
 use crate::state::State;
 use crate::wire::Channel;
-use crate::{Error, Node, Options, TransportChoice, size};
+use crate::{Error, Node, Options, size};
 use futures_util::future::try_join_all;
 use pyrosome_comm::bench::{Row, Settings};
 use pyrosome_comm::{Group, GroupConfig, MAX_RANKS, Transport};
@@ -82,9 +82,6 @@ impl Node {
         settings.tokens = tokens.unwrap_or(settings.tokens);
         if settings.tokens.len() > MAX_SIZES {
             return Err(failed(format!("give up to {MAX_SIZES} counts of tokens")));
-        }
-        if options.transport == TransportChoice::Rdma {
-            return Err(failed("this version has no RDMA transport; use --transport auto"));
         }
         self.await_measurements().await;
         let nodes = self.peek(|state| state.bench_nodes(options, &settings))?;

@@ -190,6 +190,7 @@ impl Node {
                         Ok(paths) => losses.extend(paths.into_iter().map(loss)),
                         Err(cause) => return Ending::LinkLost(cause),
                     }
+                    join.no_rdma = self.no_rdma(&nodes).filter(|_| join.transport.is_none());
                     ToRunner::Join(join)
                 }
                 Err(_) => return Ending::OwnerLeft,

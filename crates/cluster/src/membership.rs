@@ -142,6 +142,7 @@ pub(crate) mod tests {
             host: id.to_owned(),
             listen: "0.0.0.0:1".parse().unwrap(),
             network: id.to_owned(),
+            has_rdma: false,
             core_pool: id.to_owned(),
             cores: 1,
             threads: 1,

@@ -85,6 +85,7 @@ impl NodeConfig {
             host: pyrosome_probe::host_name(),
             listen,
             network: pyrosome_probe::network_id(),
+            has_rdma: !pyrosome_comm::rdma_survey().devices.is_empty(),
             core_pool: cores.pool,
             cores: cores.count,
             threads: self.threads,

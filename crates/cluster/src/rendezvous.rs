@@ -11,8 +11,8 @@ pub(crate) fn forced_transport(choice: TransportChoice) -> Option<Transport> {
     match choice {
         TransportChoice::Shm => Some(Transport::Shm),
         TransportChoice::Tcp => Some(Transport::Tcp),
-        // No link is of the kind `rdma`, so only a single rank can have been planned with it.
-        TransportChoice::Auto | TransportChoice::Rdma => None,
+        TransportChoice::Rdma => Some(Transport::Rdma),
+        TransportChoice::Auto => None,
     }
 }
 
@@ -22,6 +22,16 @@ impl Node {
         let mut listener = Listener::bind(self.listen_address().ip())?;
         self.twin_interfaces().into_iter().try_for_each(|interface| listener.add_interface(interface))?;
         Ok(listener)
+    }
+
+    /// Why a rank need not try RDMA with any of these nodes: it has been tested with each, and failed. A link that
+    /// loses packets may well pass the short test that ranks make.
+    pub(crate) fn no_rdma(&self, nodes: &[String]) -> Option<String> {
+        self.peek(|state| {
+            let reason = |node: &String| state.links.no_rdma(state.paths_by_merit(node).first()?).cloned();
+            let others = nodes.iter().filter(|node| *node != self.id());
+            others.map(reason).collect::<Option<Vec<_>>>()?.into_iter().next()
+        })
     }
 
     /// Points a rank at the best path to each of the `lower` nodes, which are those that it dials. `addresses` come

@@ -23,6 +23,7 @@ pub(crate) struct Profile {
     pub listen: SocketAddr,
     /// Equal for nodes that share a loopback interface.
     pub network: String,
+    pub has_rdma: bool,
     pub core_pool: String,
     pub cores: usize,
     pub threads: usize,
@@ -92,6 +93,8 @@ pub(crate) struct LinkReport {
     pub handshake_s: f64,
     /// One for each transport that works. Empty until the path is measured.
     pub rates: Vec<Rate>,
+    /// Why RDMA is not among them.
+    pub no_rdma: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

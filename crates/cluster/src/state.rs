@@ -113,6 +113,7 @@ impl State {
                     interface: path.interface.as_ref().map(|interface| interface.name.clone()),
                     handshake_s: path.dialed?.1.as_secs_f64(),
                     rates: self.links.rates(path).to_vec(),
+                    no_rdma: self.links.no_rdma(path).cloned(),
                 })
             }));
             if let Some(cause) = self.cannot_reach(member) {

@@ -125,6 +125,7 @@ impl Node {
 
     pub(crate) fn run_failed(&self, epoch: u64, blamed: Option<String>, error: Error) {
         self.update(|state| {
+            state.links.doubt();
             state.reconciler.failed(epoch, blamed, error, state.started.elapsed());
             state.log_lasting_failures();
         });

@@ -11,6 +11,8 @@ pub(crate) struct Cluster {
     /// Those with the model's files first, then by name. Ties go to the earlier.
     pub machines: Vec<Machine>,
     links: Vec<Option<Link>>,
+    /// The least latency of any link, whatever the transport.
+    latencies: Vec<Option<f64>>,
     /// Each link's class: 0 for the fastest.
     distances: Vec<Option<usize>>,
     transport: TransportChoice,
@@ -41,6 +43,10 @@ fn sane_rate(rate: f64) -> f64 {
 
 fn sane_seconds(seconds: f64) -> f64 {
     if seconds.is_nan() { 1e3 } else { seconds.clamp(1e-9, 1e3) }
+}
+
+fn pairs(members: &[usize]) -> impl Iterator<Item = [usize; 2]> {
+    members.iter().enumerate().flat_map(|(index, &a)| members[index + 1..].iter().map(move |&b| [a, b]))
 }
 
 impl TransportChoice {
@@ -78,17 +84,21 @@ impl Cluster {
         order.iter().enumerate().for_each(|(place, &index)| places[index] = Some(place));
         let mut links: Vec<Option<Link>> = vec![None; count * count];
         let cost = |link: &Link| (link.seconds(message_bytes), link.latency_s, link.kind);
-        for link in topology.links.iter().filter(|link| transport.kind().is_none_or(|kind| kind == link.kind)) {
+        let mut latencies: Vec<Option<f64>> = vec![None; count * count];
+        for link in &topology.links {
             let [Some(a), Some(b)] = link.between.map(|index| *places.get(index)?) else { continue };
             let link =
                 Link { latency_s: sane_seconds(link.latency_s), bytes_per_s: sane_rate(link.bytes_per_s), ..*link };
-            if a != b && links[a * count + b].is_none_or(|known| cost(&link) < cost(&known)) {
+            let least = Some(latencies[a * count + b].map_or(link.latency_s, |known| known.min(link.latency_s)));
+            (latencies[a * count + b], latencies[b * count + a]) = (least, least);
+            let is_allowed = transport.kind().map_or(link.kind != LinkKind::Lan, |kind| kind == link.kind);
+            if a != b && is_allowed && links[a * count + b].is_none_or(|known| cost(&link) < cost(&known)) {
                 (links[a * count + b], links[b * count + a]) = (Some(link), Some(link));
             }
         }
         let classes = classes(links.iter().flatten().map(|link| cost(link).0), SAME_DISTANCE);
         let distances = links.iter().map(|link| link.map(|link| class_of(&classes, cost(&link).0))).collect();
-        Self { machines, links, distances, transport }
+        Self { machines, links, latencies, distances, transport }
     }
 
     pub fn link(&self, a: usize, b: usize) -> Option<&Link> {
@@ -99,12 +109,18 @@ impl Cluster {
         self.distances[a * self.machines.len() + b]
     }
 
-    /// A pair that keeps these machines from forming the full mesh that an instance needs.
+    pub fn latency(&self, a: usize, b: usize) -> Option<f64> {
+        self.latencies[a * self.machines.len() + b].filter(|_| a != b)
+    }
+
+    /// A pair of these machines with no link that may carry tensors.
     pub fn unlinked(&self, members: &[usize]) -> Option<[usize; 2]> {
-        let lacks = |(index, &a): (usize, &usize)| {
-            members[index + 1..].iter().find(|&&b| self.link(a, b).is_none()).map(|&b| [a, b])
-        };
-        members.iter().enumerate().find_map(lacks)
+        pairs(members).find(|&[a, b]| self.link(a, b).is_none())
+    }
+
+    /// A pair with no link at all. Every two ranks of an instance need one for their heartbeats.
+    pub fn unreachable(&self, members: &[usize]) -> Option<[usize; 2]> {
+        pairs(members).find(|&[a, b]| self.latency(a, b).is_none())
     }
 
     pub fn no_link_reason(&self, pair: [usize; 2]) -> String {

@@ -23,11 +23,11 @@ const WAKE_S: f64 = 100e-6;
 fn message_seconds(link: &Link) -> f64 {
     link.latency_s.min(match link.kind {
         LinkKind::Shm | LinkKind::Rdma => 1e-6,
-        LinkKind::Tcp => 10e-6,
+        LinkKind::Tcp | LinkKind::Lan => 10e-6,
     })
 }
 
-/// A layout on machines that are all linked.
+/// A layout on machines that have the links it needs.
 pub(crate) struct Cost<'a> {
     pub config: &'a Config,
     pub sizes: &'a Sizes,
@@ -36,6 +36,7 @@ pub(crate) struct Cost<'a> {
     pub members: &'a [usize],
     pub shards: &'a [Shard],
     pub layout: &'a Layout,
+    pub neighbours: Option<&'a [[usize; 2]]>,
 }
 
 /// The tokens of one sequence in one step.
@@ -97,13 +98,23 @@ impl Cost<'_> {
     /// The order's way to the first stage, and the way of the candidates back from the last.
     fn ends_seconds(&self, teams: &[Range<usize>]) -> f64 {
         let farthest = |team: &Range<usize>| {
-            team.clone().filter_map(|rank| self.link(0, rank)).map(|link| link.latency_s).fold(0.0, f64::max)
+            team.clone()
+                .filter_map(|rank| self.cluster.latency(self.members[0], self.members[rank]))
+                .fold(0.0, f64::max)
         };
         let sends: f64 = (2..self.members.len()).filter_map(|rank| self.link(0, rank)).map(message_seconds).sum();
         farthest(&teams[0]) + farthest(&teams[teams.len() - 1]) + sends
     }
 
     fn all_reduce_seconds(&self, team: Range<usize>, bytes: f64) -> f64 {
+        if let Some(ring) = self.neighbours.filter(|_| team.len() > 1) {
+            let hop = |bytes: f64| {
+                ring.iter().filter_map(|&[a, b]| self.link(a, b)).map(|link| link.seconds(bytes)).fold(0.0, f64::max)
+            };
+            // Whole vectors go half way round in both directions, or parts go round twice.
+            let ranks = team.len() as f64;
+            return ((ranks / 2.0).floor() * hop(2.0 * bytes)).min(2.0 * (ranks - 1.0) * hop(bytes / ranks));
+        }
         let direct = team.len() <= 2 || bytes <= DIRECT_BYTES;
         let (exchanges, part) = if direct { (1.0, bytes) } else { (2.0, bytes / team.len() as f64) };
         let exchange = |rank: usize| {

@@ -3,9 +3,12 @@
 use crate::units::{parse_bandwidth, parse_flops, parse_seconds, parse_size};
 use crate::{Link, LinkKind, Machine, Speed, Topology};
 use serde_json::{Map, Value};
+use std::collections::BTreeSet;
 
 pub const MAX_DESCRIPTION_BYTES: usize = 8 << 20;
 const MAX_NODES: usize = 256;
+/// What nodes with no link of their own are taken to share.
+const LAN: Link = Link { between: [0; 2], kind: LinkKind::Lan, latency_s: 200e-6, bytes_per_s: 125e6 };
 const MAX_GPUS: usize = 64;
 const MAX_LINKS: usize = 3 * MAX_NODES * MAX_NODES / 2;
 const MAX_NAME_BYTES: usize = 100;
@@ -172,7 +175,12 @@ impl Topology {
             let name = name.to_lowercase();
             names.iter().position(|known| *known == name)
         };
-        let links = links.items(MAX_LINKS)?.iter().map(|field| link(field, find)).collect::<Result<_, _>>()?;
+        let mut links: Vec<Link> =
+            links.items(MAX_LINKS)?.iter().map(|field| link(field, find)).collect::<Result<_, _>>()?;
+        let linked: BTreeSet<_> = links.iter().map(|&Link { between: [a, b], .. }| [a.min(b), a.max(b)]).collect();
+        let others =
+            (0..machines.len()).flat_map(|b| (0..b).map(move |a| [a, b])).filter(|pair| !linked.contains(pair));
+        links.extend(others.map(|between| Link { between, ..LAN }));
         machines.extend(gpu_machines);
         Ok(Self { machines, links })
     }

@@ -15,6 +15,7 @@ mod search;
 mod sizes;
 mod topology;
 mod units;
+mod wiring;
 
 pub use description::{DescriptionError, MAX_DESCRIPTION_BYTES};
 pub use options::{Options, Split, TransportChoice};

@@ -22,6 +22,9 @@ pub struct Plan {
     pub split: Split,
     pub ranks: Vec<PlannedRank>,
     pub layout: Layout,
+    /// The pairs of ranks that carry tensors, where they form a ring or a chain. Otherwise all do.
+    #[serde(default)]
+    pub neighbours: Option<Vec<[usize; 2]>>,
     pub kv_type: KvType,
     pub context: usize,
     pub pool_tokens: usize,
@@ -38,6 +41,7 @@ impl Plan {
         match (widths.len(), self.layout.ranks()) {
             (_, 1) => "single node".to_owned(),
             (1, ranks) if self.split == Split::Expert => format!("expert over {ranks}"),
+            (1, ranks) if self.neighbours.is_some() => format!("tensor over a ring of {ranks}"),
             (1, ranks) => format!("tensor over {ranks}"),
             (stages, ranks) if stages == ranks => format!("pipeline over {ranks}"),
             (stages, _) => format!("{stages} stages of {}", widths.join("+")),

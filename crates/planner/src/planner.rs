@@ -25,6 +25,7 @@ pub(crate) struct Planner<'a> {
 pub(crate) struct Placement {
     members: Vec<usize>,
     layout: Layout,
+    neighbours: Option<Vec<[usize; 2]>>,
     shards: Vec<Shard>,
     footprints: Vec<Footprint>,
 }
@@ -63,7 +64,7 @@ impl<'a> Planner<'a> {
     }
 
     /// `None` if the layout is not one of this model on so many machines.
-    pub fn place(&self, members: &[usize], layout: Layout) -> Option<Placement> {
+    pub fn place(&self, members: &[usize], layout: Layout, neighbours: Option<Vec<[usize; 2]>>) -> Option<Placement> {
         let shards = layout.shards(self.model).filter(|shards| shards.len() == members.len())?;
         let footprint = |(rank, shard): (usize, &Shard)| {
             let threads = self.cluster.machines[members[rank]].threads;
@@ -72,7 +73,7 @@ impl<'a> Planner<'a> {
             Footprint::new(&self.model.config, &self.sizes, shard, place)
         };
         let footprints = shards.iter().enumerate().map(footprint).collect();
-        Some(Placement { members: members.to_vec(), layout, shards, footprints })
+        Some(Placement { members: members.to_vec(), layout, neighbours, shards, footprints })
     }
 
     fn free(&self, member: usize) -> f64 {
@@ -122,7 +123,7 @@ impl<'a> Planner<'a> {
     }
 
     fn solve(&self, arrangement: &Arrangement, capacity: Capacity, by_speed: bool) -> Result<Placement, Miss> {
-        let Arrangement { members, widths, fastest_first, by_experts } = arrangement;
+        let Arrangement { members, widths, fastest_first, by_experts, neighbours } = arrangement;
         let load = match by_experts {
             // What every rank holds besides comes off its room in the corrections.
             true => Load {
@@ -141,7 +142,7 @@ impl<'a> Planner<'a> {
             let claims: Vec<Claim> = members.iter().zip(&rooms).map(claim).collect();
             let (layout, dealt) = balance(&load, widths, &claims, by_speed && *fastest_first);
             let layout = if *by_experts { Layout::expert(self.model, &layout.stages[0].shares) } else { layout };
-            let placement = self.place(members, layout).expect("balancing deals out every layer");
+            let placement = self.place(members, layout, neighbours.clone()).expect("balancing deals out every layer");
             if self.fits(&placement, capacity) {
                 return Ok(placement);
             }
@@ -165,9 +166,17 @@ impl<'a> Planner<'a> {
     }
 
     pub fn assess(&self, placement: Placement, split: Split, capacity: Capacity) -> Plan {
-        let Placement { members, layout, shards, footprints } = placement;
+        let Placement { members, layout, neighbours, shards, footprints } = placement;
         let (config, sizes, cluster) = (&self.model.config, &self.sizes, &self.cluster);
-        let cost = Cost { config, sizes, cluster, members: &members, shards: &shards, layout: &layout };
+        let cost = Cost {
+            config,
+            sizes,
+            cluster,
+            members: &members,
+            shards: &shards,
+            layout: &layout,
+            neighbours: neighbours.as_deref(),
+        };
         let rank = |(&member, footprint): (&usize, &Footprint)| PlannedRank {
             id: cluster.machines[member].id.clone(),
             name: cluster.machines[member].name.clone(),
@@ -185,6 +194,7 @@ impl<'a> Planner<'a> {
             decode_tokens_per_s: cost.decode_tokens_per_s(),
             prefill_tokens_per_s: cost.prefill_tokens_per_s(step_tokens),
             layout,
+            neighbours,
         }
     }
 

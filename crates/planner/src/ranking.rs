@@ -3,7 +3,7 @@
 use crate::memory::{Capacity, GRANULE, USEFUL_CONTEXT};
 use crate::planner::Planner;
 use crate::search::{arrangements, subsets};
-use crate::{Cause, MAX_RANKS, Machine, Options, Plan, Ranking, Rejection, Split, Topology};
+use crate::{Cause, MAX_RANKS, Machine, Options, Plan, Ranking, Rejection, Split, Topology, wiring};
 use pyrosome_checkpoint::Model;
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -31,9 +31,16 @@ pub fn reassess(plan: &Plan, model: &Model, topology: &Topology, options: &Optio
     let planner = model.is_valid().then(|| Planner::new(model, topology, options, plan.kv_type))?;
     let find = |id: &String| planner.cluster.machines.iter().position(|machine| machine.id == *id);
     let members: Vec<usize> = plan.ranks.iter().map(|rank| find(&rank.id)).collect::<Option<_>>()?;
-    let placement = planner.place(&members, plan.layout.clone())?;
+    let placement = planner.place(&members, plan.layout.clone(), plan.neighbours.clone())?;
     let capacity = Capacity { context: plan.context, pool_tokens: plan.pool_tokens, step_tokens: plan.step_tokens };
-    let possible = planner.cluster.unlinked(&members).is_none() && plan.context <= model.config.context;
+    let cluster = &planner.cluster;
+    let is_cabled =
+        |&[a, b]: &[usize; 2]| members.get(a).zip(members.get(b)).is_some_and(|(&a, &b)| cluster.link(a, b).is_some());
+    let is_linked = match &plan.neighbours {
+        Some(pairs) => pairs.iter().all(is_cabled) && cluster.unreachable(&members).is_none(),
+        None => cluster.unlinked(&members).is_none(),
+    };
+    let possible = is_linked && plan.context <= model.config.context;
     (possible && planner.fits(&placement, capacity)).then(|| planner.assess(placement, plan.split, capacity))
 }
 
@@ -57,14 +64,18 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
     let mut sets: Vec<_> = subsets(cluster, &pool, counts, might_hold).into_iter().collect();
     sets.sort_by_key(Vec::len);
     for members in sets {
-        if let Some(pair) = cluster.unlinked(&members) {
-            let (split, nodes) = (planner.split(&[members.len()]), cluster.names(&members));
-            let reason = cluster.no_link_reason(pair);
-            unlinked.extend(named_pairs.insert(pair).then_some(Rejection { split, nodes, reason, cause: Cause::Link }));
-            continue;
+        let mut shapes = wiring::arrangements(cluster, &members, options.split);
+        match cluster.unreachable(&members).or(cluster.unlinked(&members)) {
+            None => shapes.extend(arrangements(cluster, &members, options.split, model.config.experts.is_some())),
+            Some(pair) => {
+                let (split, nodes) = (planner.split(&[members.len()]), cluster.names(&members));
+                let is_served = shapes.iter().any(|shape| planner.split(&shape.widths) == split);
+                let rejection = Rejection { split, nodes, reason: cluster.no_link_reason(pair), cause: Cause::Link };
+                unlinked.extend((!is_served && named_pairs.insert(pair)).then_some(rejection));
+            }
         }
         let (mut near, known) = (Vec::new(), plans.len());
-        for arrangement in arrangements(cluster, &members, options.split, model.config.experts.is_some()) {
+        for arrangement in shapes {
             match planner.plan(&arrangement) {
                 Ok(plan) => plans.push(Entry::new(plan, &planner)),
                 Err(miss) => near.push(miss),

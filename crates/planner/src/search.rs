@@ -25,6 +25,8 @@ pub(crate) struct Arrangement {
     pub fastest_first: bool,
     /// Whether its one stage divides only the experts.
     pub by_experts: bool,
+    /// The pairs of ranks that carry tensors, unless all do.
+    pub neighbours: Option<Vec<[usize; 2]>>,
 }
 
 /// Adds to `seed`, one at a time, the machine of `pool` that `key` puts first among those linked to all so far.
@@ -146,6 +148,7 @@ pub(crate) fn arrangements(
         members: stages.concat(),
         fastest_first: split == Split::Auto,
         by_experts: false,
+        neighbours: None,
     };
     let offers_experts = split == Split::Expert || (split == Split::Auto && has_experts && members.len() > 1);
     let by_experts = offers_experts.then(|| Arrangement { by_experts: true, ..arrange(vec![members.to_vec()]) });

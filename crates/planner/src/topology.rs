@@ -36,6 +36,8 @@ pub enum LinkKind {
     Shm,
     Tcp,
     Rdma,
+    /// The network that imagined machines are taken to share. It carries heartbeats and orders, and no tensors.
+    Lan,
 }
 
 impl fmt::Display for LinkKind {
@@ -44,6 +46,7 @@ impl fmt::Display for LinkKind {
             Self::Shm => "shm",
             Self::Tcp => "tcp",
             Self::Rdma => "rdma",
+            Self::Lan => "lan",
         })
     }
 }

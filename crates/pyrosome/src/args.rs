@@ -67,7 +67,7 @@ pub struct Placement {
     /// Use these nodes
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     on: Vec<String>,
-    /// How ranks talk: auto, shm or tcp
+    /// How ranks talk: auto, shm, tcp or rdma
     #[arg(long, default_value_t)]
     transport: TransportChoice,
     /// The type of the KV cache: f16, f32 or q8_0 [default: f16]

@@ -110,12 +110,14 @@ async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, model: &Model) -> Res
 
 /// Tells every rank the ports of the others. Its own node fills in their addresses.
 async fn introduce(run: &Run, ranks: &mut Ranks, model: &Model, ports: &[u16]) {
-    let Plan { layout, kv_type, context, pool_tokens, step_tokens, ranks: planned, .. } = run.plan.clone();
+    let Plan { layout, neighbours, kv_type, context, pool_tokens, step_tokens, ranks: planned, .. } = run.plan.clone();
     let (nodes, names): (Vec<_>, _) = planned.into_iter().map(|rank| (rank.id, rank.name)).unzip();
     let join = Join {
         rank: 0,
         addresses: ports.iter().map(|&port| (Ipv4Addr::UNSPECIFIED, port).into()).collect(),
         interfaces: Vec::new(),
+        neighbours,
+        no_rdma: None,
         names,
         epoch: run.epoch,
         transport: forced_transport(run.transport),

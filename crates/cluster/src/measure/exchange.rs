@@ -15,6 +15,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 const DEADLINE: Duration = Duration::from_secs(4);
+/// The previous test of the same caller may still be ending.
+const TURN_DEADLINE: Duration = Duration::from_millis(300);
 const TAG: u16 = 0;
 /// A message's length says what it is: a ping is echoed, an empty one ends the test, and any other is only counted.
 const PING: [u8; 256] = [0; 256];
@@ -25,48 +27,50 @@ const PING_TIME: Duration = Duration::from_millis(30);
 const BURST_TIME: Duration = Duration::from_millis(25);
 const MOST_CHUNKS: usize = 128;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Probe {
     epoch: u64,
-    transport: Option<Transport>,
+    transport: Transport,
+    caller: String,
 }
 
 impl Node {
-    fn probe_config(&self, probe: Probe, rank: usize, address: SocketAddr) -> GroupConfig {
+    fn probe_config(&self, probe: Probe, rank: usize, callee: &str, address: SocketAddr) -> GroupConfig {
         let mut config = GroupConfig::new(rank, vec![address; 2], self.0.config.key.clone(), probe.epoch);
-        (config.transport, config.connect_timeout, config.timeout) = (probe.transport, DEADLINE, DEADLINE);
+        (config.transport, config.names) = (Some(probe.transport), vec![callee.to_owned(), probe.caller]);
+        // Finding the right pair of RDMA devices takes several tries.
+        config.connect_timeout = if probe.transport == Transport::Rdma { 3 * DEADLINE } else { DEADLINE };
+        config.timeout = DEADLINE;
         config
     }
 
     /// `None` if the other node is being measured already. A `gentle` test sends only a few small messages.
-    pub(super) async fn probe(
-        &self,
-        path: &Path,
-        transport: Option<Transport>,
-        gentle: bool,
-    ) -> Result<Option<Rate>, String> {
-        let probe = Probe { epoch: random().map_err(|error| error.to_string())?, transport };
+    pub(super) async fn probe(&self, path: &Path, transport: Transport, gentle: bool) -> Result<Option<Rate>, String> {
+        let probe = Probe {
+            epoch: random().map_err(|error| error.to_string())?,
+            transport,
+            caller: self.0.profile.name.clone(),
+        };
         let ask = async {
-            let mut channel = self.call_over(path, &path.peer.id, &Call::Probe(probe)).await?;
+            let mut channel = self.call_over(path, &path.peer.id, &Call::Probe(probe.clone())).await?;
             await_reply::<Option<u16>>(&mut channel).await?.map_err(io::Error::other)
         };
         let Some(port) = ask.await.map_err(|error| error.to_string())? else { return Ok(None) };
-        let mut config = self.probe_config(probe, 1, SocketAddr::new(path.address.ip(), port));
+        let mut config = self.probe_config(probe, 1, &path.peer.name, SocketAddr::new(path.address.ip(), port));
         config.interfaces = vec![path.dialed.and_then(|(interface, _)| interface)];
-        config.names = vec![path.peer.name.clone()];
         let ip = self.listen_address().ip();
-        let test = move || measure(&mut Group::connect(Listener::bind(ip)?, config)?, gentle);
+        let test = move || measure(&mut Group::connect(Listener::bind(ip)?, config)?, transport, gentle);
         blocking(test).await.map(Some).map_err(|error| error.to_string())
     }
 
     pub(crate) async fn answer_probe(&self, channel: &mut Channel, probe: Probe) -> io::Result<()> {
-        let Ok(_turn) = tokio::time::timeout(BURST_TIME, self.0.answering_probe.lock()).await else {
+        let Ok(_turn) = tokio::time::timeout(TURN_DEADLINE, self.0.answering_probe.lock()).await else {
             return reply(channel, async { Ok(None::<u16>) }).await;
         };
         let listener = self.rank_listener().map_err(|error| Error::Start(error.to_string()));
         reply(channel, async { listener.as_ref().map(|listener| Some(listener.port())).map_err(Error::clone) }).await?;
         if let Ok(listener) = listener {
-            let config = self.probe_config(probe, 0, self.listen_address());
+            let config = self.probe_config(probe, 0, &self.0.profile.name, self.listen_address());
             // The caller sees any failure too.
             let _ = blocking(move || echo(&mut Group::connect(listener, config)?)).await;
         }
@@ -95,7 +99,7 @@ fn round_trip(group: &mut Group, chunk: &[u8], chunks: usize) -> Result<Duration
     Ok(start.elapsed())
 }
 
-fn measure(group: &mut Group, gentle: bool) -> Result<Rate, pyrosome_comm::Error> {
+fn measure(group: &mut Group, kind: Transport, gentle: bool) -> Result<Rate, pyrosome_comm::Error> {
     let (start, mut trips) = (Instant::now(), Vec::new());
     while trips.len() < *PINGS.start() || (!gentle && trips.len() < *PINGS.end() && start.elapsed() < PING_TIME) {
         trips.push(round_trip(group, &[], 0)?);
@@ -116,6 +120,5 @@ fn measure(group: &mut Group, gentle: bool) -> Result<Rate, pyrosome_comm::Error
         chunks *= 2;
     }
     group.send(0, TAG, &[])?;
-    let kind = group.links().first().map_or(Transport::Tcp, |link| link.transport);
     Ok(Rate { kind, latency_s: trip.as_secs_f64() / 2.0, bytes_per_s })
 }

@@ -25,6 +25,7 @@ struct Watch {
     due: Option<Instant>,
     doubts: u8,
     error: Option<String>,
+    no_rdma: Option<String>,
 }
 
 pub(crate) struct Links {
@@ -51,9 +52,9 @@ impl Links {
         Self { rates, watches: BTreeMap::new(), network: own.network.clone() }
     }
 
-    /// All paths within one host are alike, so one measurement serves for them.
+    /// Without RDMA all paths within one host are alike, so one measurement serves for them.
     fn key(&self, path: &Path) -> String {
-        if path.peer.network == self.network {
+        if path.peer.network == self.network && !path.peer.has_rdma {
             return "this host".to_owned();
         }
         format!("{} {} {}", path.peer.id, path.address.ip(), path.interface.as_ref().map_or("", |one| &one.name))
@@ -68,7 +69,17 @@ impl Links {
         self.watches.get(&self.key(path))?.error.as_ref()
     }
 
-    fn note(&mut self, key: &str, result: Result<Vec<Rate>, String>, now: Instant) {
+    pub fn no_rdma(&self, path: &Path) -> Option<&String> {
+        let lacks = self.rates(path).iter().all(|rate| rate.kind != Transport::Rdma);
+        self.watches.get(&self.key(path))?.no_rdma.as_ref().filter(|_| lacks)
+    }
+
+    /// Has every path measured again soon, since an instance has failed.
+    pub fn doubt(&mut self) {
+        self.watches.values_mut().for_each(|watch| watch.due = watch.due.min(Some(Instant::now())));
+    }
+
+    fn note(&mut self, key: &str, result: Result<Vec<Rate>, String>, no_rdma: Option<String>, now: Instant) {
         let watch = self.watches.entry(key.to_owned()).or_default();
         let standing = self.rates.get(key).map_or(&[][..], Vec::as_slice);
         let new = result.as_deref().unwrap_or_default();
@@ -76,7 +87,9 @@ impl Links {
         watch.doubts = if is_worse { watch.doubts + 1 } else { 0 };
         // A guess from a gentle test is no match for a full one.
         let is_guess = standing.iter().any(|rate| rate.bytes_per_s.is_none()) && result.is_ok();
-        if is_worse && watch.doubts < CONFIRMATIONS && !is_guess {
+        // Noise does not break RDMA, and a plan that counted on it would be slow or refused.
+        let lost_rdma = no_rdma.is_some() && standing.iter().any(|rate| rate.kind == Transport::Rdma);
+        if is_worse && watch.doubts < CONFIRMATIONS && !is_guess && !lost_rdma {
             watch.due = Some(now + RETRY);
             return;
         }
@@ -88,7 +101,7 @@ impl Links {
         } else {
             MEASURE_AGAIN
         };
-        *watch = Watch { due: Some(now + wait), doubts: 0, error: result.as_ref().err().cloned() };
+        *watch = Watch { due: Some(now + wait), doubts: 0, error: result.as_ref().err().cloned(), no_rdma };
         if is_worse || is_much_better(new, standing) {
             self.rates.insert(key.to_owned(), new.to_vec());
         }
@@ -133,7 +146,11 @@ impl Node {
             };
             drop(turn);
             match result {
-                Some(result) => self.update(|state| state.links.note(&state.links.key(&path), result, Instant::now())),
+                Some(result) => {
+                    let no_rdma = result.as_ref().ok().and_then(|(_, no_rdma)| no_rdma.clone());
+                    let rates = result.map(|(rates, _)| rates);
+                    self.update(|state| state.links.note(&state.links.key(&path), rates, no_rdma, Instant::now()));
+                }
                 None => {
                     self.peek(|state| {
                         let watch = state.links.watches.entry(state.links.key(&path)).or_default();
@@ -145,13 +162,20 @@ impl Node {
         }
     }
 
-    /// Measures the best transport, and TCP too if that is another.
-    async fn measure_path(&self, path: &Path, gentle: bool) -> Result<Option<Vec<Rate>>, String> {
-        let Some(best) = self.probe(path, None, gentle).await? else { return Ok(None) };
-        if best.kind == Transport::Tcp {
-            return Ok(Some(vec![best]));
+    /// The transports that work, best first, and why RDMA is not among them. Only a failure of TCP is an error.
+    async fn measure_path(&self, path: &Path, gentle: bool) -> Result<Option<(Vec<Rate>, Option<String>)>, String> {
+        let Some(tcp) = self.probe(path, Transport::Tcp, gentle).await? else { return Ok(None) };
+        let (mut rates, mut no_rdma) = (Vec::new(), None);
+        let shares_memory = path.peer.network == self.0.profile.network;
+        for transport in shares_memory.then_some(Transport::Shm).into_iter().chain([Transport::Rdma]) {
+            match self.probe(path, transport, gentle).await {
+                Ok(Some(rate)) => rates.push(rate),
+                Ok(None) => return Ok(None),
+                Err(cause) => no_rdma = (transport == Transport::Rdma).then_some(cause),
+            }
         }
-        Ok(self.probe(path, Some(Transport::Tcp), gentle).await?.map(|tcp| vec![best, tcp]))
+        rates.push(tcp);
+        Ok(Some((rates, no_rdma)))
     }
 }
 
@@ -165,7 +189,7 @@ mod tests {
         let mut links = Links::new(&report("a", 1, &[]).profile, BTreeMap::new());
         let mut after = |latency_s: Option<f64>| {
             let rate = |latency_s| vec![Rate { kind: Transport::Tcp, latency_s, bytes_per_s: Some(1e9) }];
-            links.note("path", latency_s.map(rate).ok_or_else(String::new), Instant::now());
+            links.note("path", latency_s.map(rate).ok_or_else(String::new), None, Instant::now());
             links.rates["path"].first().map(|rate| rate.latency_s)
         };
         let seen =

@@ -37,6 +37,16 @@ impl State {
         found.into_iter().map(|(_, key, steward)| (key, steward)).collect()
     }
 
+    /// The planner knows only that a pair has no RDMA link. This adds what its test found.
+    fn add_rdma_causes(&self, refusal: &mut String) {
+        for report in self.members.up() {
+            for (link, cause) in report.links.iter().filter_map(|link| Some((link, link.no_rdma.as_ref()?))) {
+                let pair = format!("no RDMA link between {} and {}", report.profile.name, self.members.name(&link.to));
+                *refusal = refusal.replace(&format!("{pair};"), &format!("{pair} ({cause});"));
+            }
+        }
+    }
+
     /// Whether no node holds a rank of this instance, or is about to.
     pub(crate) fn is_released(&self, key: &str) -> bool {
         self.members.up().all(|report| !report.hosted.contains_key(key) && !report.duties.contains_key(key))
@@ -63,7 +73,12 @@ impl Node {
             (survey, _) => survey?,
         };
         let terms = Terms { apart: &[key_of(model)], download: true, avoid: &[] };
-        Ok(pyrosome_planner::rank(&survey.model, &self.peek(|state| state.topology(&survey, &terms)), options))
+        let mut ranking =
+            pyrosome_planner::rank(&survey.model, &self.peek(|state| state.topology(&survey, &terms)), options);
+        self.peek(|state| {
+            ranking.rejected.iter_mut().for_each(|rejection| state.add_rdma_causes(&mut rejection.reason))
+        });
+        Ok(ranking)
     }
 
     /// The placement of a new instance. It downloads the model if no node has it and the spec allows that.
@@ -136,8 +151,10 @@ impl Node {
         };
         // Requests are waiting for an instance that has served, so it first tries to do without a download.
         let found = attempt(spec.download && !standing.served, avoid).or_else(|_| attempt(spec.download, &[]));
-        let (placement, evictions) =
-            found.map_err(|reason| Error::Placement { model: spec.model.to_string(), reason })?;
+        let (placement, evictions) = found.map_err(|mut reason| {
+            self.peek(|state| state.add_rdma_causes(&mut reason));
+            Error::Placement { model: spec.model.to_string(), reason }
+        })?;
 
         for (key, steward) in &evictable[..evictions] {
             let holds = |node: &str| {

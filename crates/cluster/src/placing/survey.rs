@@ -89,7 +89,11 @@ fn links(between: [usize; 2], one: &Report, other: &Report) -> Vec<Link> {
         let back = other.rates_to(&one.profile.id).iter().find(|back| back.kind == there.kind)?;
         Some(Link {
             between,
-            kind: if there.kind == Transport::Shm { LinkKind::Shm } else { LinkKind::Tcp },
+            kind: match there.kind {
+                Transport::Shm => LinkKind::Shm,
+                Transport::Tcp => LinkKind::Tcp,
+                Transport::Rdma => LinkKind::Rdma,
+            },
             // Each figure is half of a round trip over the same cable, so the lower one had less noise.
             latency_s: there.latency_s.min(back.latency_s),
             bytes_per_s: there.bandwidth().min(back.bandwidth()),

@@ -75,6 +75,7 @@ impl State {
                 interface: link.interface.clone(),
                 latency_us: microseconds(rate.latency_s),
                 bytes_per_s: rate.bytes_per_s.map(f64::round),
+                no_rdma: link.no_rdma.clone(),
                 preferred: is_best && index == 0,
                 one_way: self.members.get(&link.to).is_some_and(|to| to.unreached.contains(&from.profile.id)),
             }));

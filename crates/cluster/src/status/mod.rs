@@ -58,6 +58,8 @@ pub struct LinkStatus {
     pub preferred: bool,
     /// There is no link back, so no instance spans the two nodes.
     pub one_way: bool,
+    /// Why the two nodes have no RDMA link.
+    pub no_rdma: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

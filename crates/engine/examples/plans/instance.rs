@@ -73,6 +73,8 @@ impl Instance {
             addresses,
             interfaces: Vec::new(),
             names,
+            neighbours: None,
+            no_rdma: None,
             epoch: 1,
             transport: Some(setup.transport),
             config,

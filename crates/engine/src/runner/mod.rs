@@ -55,11 +55,19 @@ fn run(node: &ToNode) -> Result<(), Error> {
     node.send(&FromRunner::Listening { port: listener.port(), pid: std::process::id() })?;
 
     let Ok(ToRunner::Join(join)) = commands.recv() else { return Err(Error::Plan) };
-    let Join { rank, addresses, interfaces, names, epoch, transport, config } = *join;
+    let Join { rank, addresses, interfaces, names, epoch, transport, neighbours, no_rdma, config } = *join;
     let mut group = GroupConfig::new(rank, addresses, setup.key, epoch);
     (group.interfaces, group.names, group.transport, group.timeout) = (interfaces, names, transport, PATIENCE);
+    group.neighbours = neighbours;
+    if no_rdma.is_some() {
+        group.rdma_devices = Some(Vec::new());
+    }
     let group = Group::connect(listener, group)?;
-    let links = group.links().into_iter().map(|link| (link.transport, link.fallback_reason)).collect();
+    let links = group
+        .links()
+        .into_iter()
+        .map(|link| (link.transport, link.fallback_reason.map(|own| no_rdma.clone().unwrap_or(own))))
+        .collect();
 
     let mut shard = Rank::load(&checkpoint, config, group, setup.threads, &crate::kernels())?;
     let ready =

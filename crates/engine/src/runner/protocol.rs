@@ -32,6 +32,10 @@ pub struct Join {
     pub names: Vec<String>,
     pub epoch: u64,
     pub transport: Option<Transport>,
+    /// The pairs of ranks that carry tensors, unless all do.
+    pub neighbours: Option<Vec<[usize; 2]>>,
+    /// Why RDMA is not to be tried.
+    pub no_rdma: Option<String>,
     pub config: RankConfig,
 }
 

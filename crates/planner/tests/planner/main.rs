@@ -2,6 +2,7 @@ mod description;
 mod placement;
 mod properties;
 mod refusals;
+mod wiring;
 
 use pyrosome_checkpoint::Model;
 use pyrosome_planner::*;

@@ -80,7 +80,13 @@ fn every_plan_can_run_and_every_rejection_has_a_reason() {
                 .iter()
                 .filter(allowed)
                 .filter(|link| link.between.iter().all(|end| members.contains(end)));
-            assert_eq!(inside.count(), members.len() * (members.len() - 1) / 2);
+            let all_pairs = || (0..members.len()).flat_map(|b| (0..b).map(move |a| [a, b])).collect();
+            for [a, b] in plan.neighbours.clone().unwrap_or_else(all_pairs) {
+                assert!(inside.clone().any(|link| {
+                    [[a, b], [b, a]]
+                        .contains(&link.between.map(|end| members.iter().position(|&one| one == end).unwrap()))
+                }));
+            }
             assert_eq!(reassess(plan, model, &topology, &options).as_ref(), Some(plan));
             shapes.push(plan.shape());
         }

@@ -24,7 +24,7 @@ fn refusals_give_a_reason_to_act_on() {
         (json!({"on": ["a", "A"]}), "twice"),
         (json!({"on": ["b"]}), "several nodes are named"),
         (json!({"context": usize::MAX}), "outside the model's range"),
-        (json!({"split": "expert"}), "no expert split"),
+        (json!({"split": "expert"}), "--split expert needs a mixture of experts"),
         (json!({"split": "tensor", "transport": "rdma"}), "no RDMA link between a and b; use --transport auto"),
     ] {
         let reason = refusal(&model, &topology, choices);

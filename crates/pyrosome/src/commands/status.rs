@@ -2,6 +2,7 @@ use crate::args::StatusArgs;
 use crate::table::{indent, sections, table};
 use anyhow::Result;
 use pyrosome_cluster::{InstanceState, InstanceStatus, LinkStatus, Status, size};
+use pyrosome_comm::Transport;
 use serde_json::Value;
 
 pub async fn main(args: StatusArgs) -> Result<()> {
@@ -27,6 +28,7 @@ pub async fn main(args: StatusArgs) -> Result<()> {
     super::print(sections([
         ("Nodes", table(nodes)),
         ("Links", table(status.links.iter().map(link_row))),
+        ("Without RDMA", table(no_rdma_rows(&status.links).into_iter())),
         ("Instances", if instances.is_empty() { "none".to_owned() } else { instances }),
         ("Downloads", table(downloads)),
         ("Problems", table(problems)),
@@ -35,6 +37,12 @@ pub async fn main(args: StatusArgs) -> Result<()> {
 
 fn rate(bytes_per_s: f64) -> String {
     if bytes_per_s < 1e9 { format!("{:.1} MB/s", bytes_per_s / 1e6) } else { format!("{:.1} GB/s", bytes_per_s / 1e9) }
+}
+
+/// The pairs that have fallen back to TCP, each once.
+fn no_rdma_rows(links: &[LinkStatus]) -> Vec<Vec<String>> {
+    let preferred = links.iter().filter(|link| link.preferred && link.from <= link.to && link.kind == Transport::Tcp);
+    preferred.filter_map(|link| Some(vec![format!("{} and {}", link.from, link.to), link.no_rdma.clone()?])).collect()
 }
 
 fn link_row(link: &LinkStatus) -> Vec<String> {

@@ -13,6 +13,7 @@ mod namespaces;
 mod networks;
 mod peers;
 mod plan;
+mod rdma;
 mod run;
 mod state;
 mod support;

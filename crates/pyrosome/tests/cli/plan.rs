@@ -34,7 +34,7 @@ fn imagined_machines_are_planned_for_from_a_config_alone() {
     assert!(items(&best["nodes"]).iter().all(|node| (65 << 30..96 << 30).contains(&node["bytes"].as_u64().unwrap())));
     assert!(items(&preview["rejected"]).iter().all(|one| one["split"].is_string() && one["nodes"].is_array()));
     assert_has(&stdout(plan(&[])), &["tensor over 2", "Rejected", "on a, which has 96.0 GiB free"]);
-    assert_has(&stdout(plan(&["--nodes=3", "--transport=rdma"])), &["none", "no RDMA link between a and c"]);
+    assert_has(&stdout(plan(&["--split=tensor", "--transport=rdma"])), &["none", "no RDMA link between a and c"]);
 
     fs::write(&file, cluster.to_string().replace("96GiB", "lots")).unwrap();
     assert_has(&failure(plan(&[])), &["cluster.json", "nodes[0].memory"]);

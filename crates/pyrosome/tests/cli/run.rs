@@ -141,9 +141,8 @@ fn run_downloads_with_progress_once_and_then_works_offline() {
     let arguments = [&["run", "org/tiny", "Hello", "--local-nodes=2"][..], &GREEDY].concat();
     let mut command = home.command(&arguments);
     let mut child = command.env("HF_ENDPOINT", endpoint).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    let mut progress = BufReader::new(child.stderr.take().unwrap());
-    let mut line = String::new();
-    progress.read_line(&mut line).unwrap();
+    let mut progress = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let line = progress.find(|line| !is_build_warning(line)).unwrap();
     assert!(line.starts_with("Downloading org/tiny: ") && line.contains(" KiB"), "{line}");
     seen.send(()).unwrap();
     let answer = stdout(child.wait_with_output().unwrap());

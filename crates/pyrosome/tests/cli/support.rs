@@ -65,9 +65,15 @@ pub fn stdout(output: Output) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// A build for the RDMA tests' emulator leaves some of the CPU unused, and says so.
+pub fn is_build_warning(line: &str) -> bool {
+    line.starts_with("warning: this CPU has ")
+}
+
 /// The one line that a failed command printed.
 pub fn failure(output: Output) -> String {
     let message = String::from_utf8(output.stderr).unwrap();
+    let message: String = message.split_inclusive('\n').filter(|line| !is_build_warning(line)).collect();
     assert_eq!((output.status.code(), message.lines().count(), output.stdout.len()), (Some(1), 1, 0), "{message}");
     assert!(message.starts_with("error: "), "{message}");
     message
@@ -82,8 +88,14 @@ impl Home {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_pyrosome"));
-        command.args(arguments).env_clear().stdin(Stdio::null());
+        self.command_under(&[], arguments)
+    }
+
+    /// `wrapper` is a command that ends by executing its further arguments.
+    fn command_under(&self, wrapper: &[&str], arguments: &[&str]) -> Command {
+        let words = [wrapper, &[env!("CARGO_BIN_EXE_pyrosome")], arguments].concat();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).env_clear().stdin(Stdio::null());
         command
             .env("PYROSOME_HOME", self.0.path())
             .env("HF_HOME", self.0.path())
@@ -111,8 +123,12 @@ impl Home {
     }
 
     pub fn serve_in(&self, place: Place, name: &str, flags: &[&str]) -> Node<'_> {
+        self.serve_under(&[], place, name, flags)
+    }
+
+    pub fn serve_under(&self, wrapper: &[&str], place: Place, name: &str, flags: &[&str]) -> Node<'_> {
         assert!(place.is_isolated() || flags.contains(&"--no-discovery"));
-        let mut command = self.command(&["serve", "--port=0", "--threads=1", "--name", name]);
+        let mut command = self.command_under(wrapper, &["serve", "--port=0", "--threads=1", "--name", name]);
         let mut child = place.enter(|| command.args(flags).stderr(Stdio::piped()).spawn().unwrap());
         let (log, lines) = (Arc::new(Mutex::new(String::new())), BufReader::new(child.stderr.take().unwrap()).lines());
         let shared = log.clone();
