@@ -105,11 +105,7 @@ impl Bench<'_> {
         let mut first = ep::dispatch(self.group, &routing, Rows::plain(&input, row_bytes))?;
         let mut received = vec![0; first.handle(self.group)?.rows() * row_bytes];
         let handle = first.receive(self.group, RowsMut::plain(&mut received))?;
-        let filled = match layout {
-            Layout::Tokens => handle.rows(),
-            _ => handle.expert_counts().iter().sum::<u32>() as usize,
-        };
-        self.record(operation, Some(tokens), 2 * filled * row_bytes, |group| {
+        self.record(operation, Some(tokens), 2 * handle.filled_rows() * row_bytes, |group| {
             let dispatch = ep::dispatch(group, &routing, Rows::plain(&input, row_bytes))?;
             let handle = dispatch.receive(group, RowsMut::plain(&mut received))?;
             ep::combine(group, &handle, sum, &received)?.receive(group, &[], &mut output)

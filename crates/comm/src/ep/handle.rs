@@ -127,6 +127,14 @@ impl Handle {
         self.0.rows
     }
 
+    /// The rows that hold a token.
+    pub fn filled_rows(&self) -> usize {
+        match self.layout() {
+            Layout::Tokens => self.rows(),
+            _ => self.expert_counts().iter().sum::<u32>() as usize,
+        }
+    }
+
     pub fn tokens_per_source(&self) -> &[u32] {
         &self.0.tokens_per_source
     }

@@ -1,12 +1,10 @@
 //! The rows that this rank's experts have produced, found by received token.
 
+use super::kernels::Addend;
 use super::rows::nth;
 use super::{Handle, Layout};
 use crate::Error;
 use crate::endpoint::Endpoint;
-
-/// A row and the factor that it enters a sum with.
-pub(super) type Addend<'a> = (&'a [u8], f32);
 
 pub(super) struct Outputs<'a> {
     pub handle: Handle,

@@ -1,11 +1,23 @@
 //! The caller's memory that rows are read from and written to.
 
+use super::kernels::copy_past_cache;
 use super::{Handle, Layout};
 use crate::error::{exact_length, in_range, least_length, whole_units};
 use crate::{Error, MAX_MESSAGE_BYTES};
 
 /// Scales come in packs of this size: one F32, or four exponents.
 const PACK_BYTES: usize = 4;
+
+/// An output of this size has left the cache by the time that it is read.
+const BEYOND_CACHE_BYTES: usize = 12 << 20;
+
+/// Writing past the cache has a fixed cost for each row, which shorter ones do not earn back.
+const LONG_ROW_BYTES: usize = 2048;
+
+/// Whether to write an output with [`copy_past_cache`].
+pub(super) fn is_beyond_cache(rows: usize, row_bytes: usize) -> bool {
+    row_bytes >= LONG_ROW_BYTES && rows * row_bytes >= BEYOND_CACHE_BYTES
+}
 
 /// A type that rows are summed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +96,7 @@ pub(super) struct Placer<'a> {
     handle: &'a Handle,
     row_bytes: usize,
     scale_bytes: usize,
+    beyond_cache: bool,
 }
 
 impl<'a> Placer<'a> {
@@ -94,7 +107,8 @@ impl<'a> Placer<'a> {
         least_length("the output in bytes", out.data.len(), handle.rows() * row_bytes)?;
         let scale_rows = handle.rows().next_multiple_of(block);
         least_length("the output of scales in bytes", out.scales.len(), scale_rows * scale_bytes)?;
-        let mut placer = Self { out, handle, row_bytes, scale_bytes };
+        let beyond_cache = is_beyond_cache(handle.filled_rows(), row_bytes);
+        let mut placer = Self { out, handle, row_bytes, scale_bytes, beyond_cache };
         if let (true, Layout::Expanded { alignment }) = (placer.out.zero_padding, handle.layout()) {
             for (&start, &count) in handle.expert_starts().iter().zip(handle.expert_counts()) {
                 let end = (start + count) as usize;
@@ -118,6 +132,7 @@ impl<'a> Placer<'a> {
     fn write(&mut self, row: usize, content: Option<(&[u8], &[u8])>) {
         let out = &mut self.out.data[row * self.row_bytes..][..self.row_bytes];
         match content {
+            Some((data, _)) if self.beyond_cache => copy_past_cache(data, out),
             Some((data, _)) => out.copy_from_slice(data),
             None => out.fill(0),
         }

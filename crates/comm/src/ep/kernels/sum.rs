@@ -1,107 +1,129 @@
 //! Weighted sums of rows, accumulated in F32.
 
-use super::{round_to_bf16, vectorized};
+use super::{Kernel, LANES, Lanes, run};
 use crate::ep::Element;
-use crate::ep::outputs::Addend;
+
+/// A row and the factor that it enters a sum with.
+pub(in crate::ep) type Addend<'a> = (&'a [u8], f32);
 
 /// The sums of a block stay in registers while every addend passes.
-const WORDS: usize = 32;
-const BLOCK_BYTES: usize = 4 * WORDS;
+const VECTORS: usize = 4;
+const BLOCK_BYTES: usize = 4 * LANES * VECTORS;
 
 type Block = [u8; BLOCK_BYTES];
 
 /// Adds rows as long as `out` in their order, after removing those whose weight is 0.
 pub(in crate::ep) fn weighted_sum(element: Element, addends: &mut Vec<Addend<'_>>, out: &mut [u8]) {
     addends.retain(|(_, weight)| *weight != 0.0);
-    match (&addends[..], element) {
-        ([(row, 1.0)], _) => out.copy_from_slice(row),
-        (_, Element::F32) => sum_f32(addends, out),
-        (_, Element::Bf16) => sum_bf16(addends, out),
+    match addends[..] {
+        [(row, 1.0)] => out.copy_from_slice(row),
+        _ => run(Sum { element, addends, out }),
     }
 }
 
-vectorized! {
-    fn sum_f32(addends: &[Addend<'_>], out: &mut [u8]) {
-        sum::<F32Sums>(addends, out);
+pub(super) struct Sum<'a> {
+    pub element: Element,
+    pub addends: &'a [Addend<'a>],
+    pub out: &'a mut [u8],
+}
+
+impl Kernel for Sum<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        match self.element {
+            Element::F32 => sum::<V, F32Sums<V>>(self.addends, self.out),
+            Element::Bf16 => sum::<V, Bf16Sums<V>>(self.addends, self.out),
+        }
     }
 }
 
-vectorized! {
-    fn sum_bf16(addends: &[Addend<'_>], out: &mut [u8]) {
-        sum::<Bf16Sums>(addends, out);
-    }
-}
-
-trait Sums: Default {
-    fn add(&mut self, block: &Block, weight: f32);
-    fn store(&self, block: &mut Block);
+/// The running sums of one vector's worth of bytes.
+trait Sums<V>: Copy {
+    fn zero() -> Self;
+    fn add(self, words: V, weight: V) -> Self;
+    fn words(self) -> V;
 }
 
 #[inline(always)]
-fn sum<S: Sums>(addends: &[Addend<'_>], out: &mut [u8]) {
+fn sum<V: Lanes, S: Sums<V>>(addends: &[Addend<'_>], out: &mut [u8]) {
     let (blocks, tail) = out.as_chunks_mut::<BLOCK_BYTES>();
     for (index, block) in blocks.iter_mut().enumerate() {
-        let mut sums = S::default();
+        let mut sums = [S::zero(); VECTORS];
         for &(row, weight) in addends {
-            sums.add(&row.as_chunks().0[index], weight);
+            add_block(&mut sums, &row.as_chunks().0[index], weight);
         }
-        sums.store(block);
+        store_block(sums, block);
     }
     if !tail.is_empty() {
-        let (mut sums, mut padded) = (S::default(), [0; BLOCK_BYTES]);
+        let (mut sums, mut padded) = ([S::zero(); VECTORS], [0; BLOCK_BYTES]);
         for &(row, weight) in addends {
             padded[..tail.len()].copy_from_slice(row.as_chunks::<BLOCK_BYTES>().1);
-            sums.add(&padded, weight);
+            add_block(&mut sums, &padded, weight);
         }
-        sums.store(&mut padded);
+        store_block(sums, &mut padded);
         tail.copy_from_slice(&padded[..tail.len()]);
     }
 }
 
-#[derive(Default)]
-struct F32Sums([f32; WORDS]);
-
-impl Sums for F32Sums {
-    #[inline(always)]
-    fn add(&mut self, block: &Block, weight: f32) {
-        for (sum, word) in self.0.iter_mut().zip(block.as_chunks().0) {
-            *sum += weight * f32::from_ne_bytes(*word);
-        }
-    }
-
-    #[inline(always)]
-    fn store(&self, block: &mut Block) {
-        for (sum, word) in self.0.iter().zip(block.as_chunks_mut().0) {
-            *word = sum.to_ne_bytes();
-        }
+#[inline(always)]
+fn add_block<V: Lanes, S: Sums<V>>(sums: &mut [S; VECTORS], block: &Block, weight: f32) {
+    for (sum, bytes) in sums.iter_mut().zip(block.as_chunks().0) {
+        *sum = sum.add(V::load(bytes), V::splat(weight.to_bits()));
     }
 }
 
-/// Each 32-bit word holds two values. Summing its halves apart takes shifts and masks, but no shuffles.
-#[derive(Default)]
-struct Bf16Sums {
-    low: [f32; WORDS],
-    high: [f32; WORDS],
+#[inline(always)]
+fn store_block<V: Lanes, S: Sums<V>>(sums: [S; VECTORS], block: &mut Block) {
+    for (sum, bytes) in sums.iter().zip(block.as_chunks_mut().0) {
+        *bytes = sum.words().to_bytes();
+    }
+}
+
+#[derive(Clone, Copy)]
+struct F32Sums<V>(V);
+
+impl<V: Lanes> Sums<V> for F32Sums<V> {
+    #[inline(always)]
+    fn zero() -> Self {
+        Self(V::splat(0))
+    }
+
+    #[inline(always)]
+    fn add(self, words: V, weight: V) -> Self {
+        Self(self.0.add_f32(words.multiply_f32(weight)))
+    }
+
+    #[inline(always)]
+    fn words(self) -> V {
+        self.0
+    }
+}
+
+/// Each word holds two values. Summing its halves apart takes shifts and masks, but no shuffles.
+#[derive(Clone, Copy)]
+struct Bf16Sums<V> {
+    low: F32Sums<V>,
+    high: F32Sums<V>,
 }
 
 const HIGH_HALF: u32 = 0xffff_0000;
 
-impl Sums for Bf16Sums {
+impl<V: Lanes> Sums<V> for Bf16Sums<V> {
     #[inline(always)]
-    fn add(&mut self, block: &Block, weight: f32) {
-        let words = block.as_chunks().0;
-        for (sum, word) in self.low.iter_mut().zip(words) {
-            *sum += weight * f32::from_bits(u32::from_ne_bytes(*word) << 16);
-        }
-        for (sum, word) in self.high.iter_mut().zip(words) {
-            *sum += weight * f32::from_bits(u32::from_ne_bytes(*word) & HIGH_HALF);
-        }
+    fn zero() -> Self {
+        Self { low: F32Sums::zero(), high: F32Sums::zero() }
     }
 
     #[inline(always)]
-    fn store(&self, block: &mut Block) {
-        for ((low, high), word) in self.low.iter().zip(&self.high).zip(block.as_chunks_mut().0) {
-            *word = (round_to_bf16(*low) >> 16 | round_to_bf16(*high) & HIGH_HALF).to_ne_bytes();
-        }
+    fn add(self, words: V, weight: V) -> Self {
+        let (low, high) = (words.shift_left::<16>(), words.and(V::splat(HIGH_HALF)));
+        Self { low: self.low.add(low, weight), high: self.high.add(high, weight) }
+    }
+
+    #[inline(always)]
+    fn words(self) -> V {
+        self.low.0.round_to_bf16().shift_right::<16>().or(self.high.0.round_to_bf16().and(V::splat(HIGH_HALF)))
     }
 }
