@@ -65,6 +65,8 @@ pub enum Error {
     UnknownTransport { source_name: &'static str, value: String },
     #[error("{variable}={value} matches no interface that is up; this host has {available}")]
     NoSuchInterface { variable: &'static str, value: String, available: String },
+    #[error("some ranks are on another host, but no network interface but loopback is up; connect this host")]
+    NoNetwork,
     #[error("the ranks could not find each other: {detail}")]
     Bootstrap { detail: String },
     #[error("these bytes are no invitation of this build; pass on exactly what a surviving rank was given")]
@@ -211,6 +213,7 @@ impl Error {
             | Self::WrongGroup { .. }
             | Self::SetupInterrupted { .. }
             | Self::TransportRefused { .. }
+            | Self::NoNetwork
             | Self::Bootstrap { .. } => ErrorKind::Setup,
             Self::NoRandomness | Self::System { .. } => ErrorKind::System,
         }

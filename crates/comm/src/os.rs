@@ -123,14 +123,15 @@ pub(crate) fn shared_capacity(file: &File) -> Option<usize> {
 
 /// Text that is the same for processes that share a loopback interface, and differs otherwise.
 pub(crate) fn network_identity() -> String {
+    // Names say less: cloned machines share one, and containers on their host's network do not.
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    if let (Ok(boot), Ok(namespace)) = (boot, std::fs::read_link("/proc/self/ns/net")) {
+        return format!("{boot} {}", namespace.display());
+    }
     let mut name = [0_u8; 256];
     // SAFETY: the pointer and the length describe `name`.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };
-    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
-    // Cloned machines share a name, and so do containers.
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
-    format!("{name:?} {boot} {namespace:?}")
+    CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into()
 }
 
 /// A page-aligned, writable mapping.

@@ -10,7 +10,9 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 use std::{env, io, thread};
 
+use common::moe::Layer;
 use common::{LOOPBACK, PATIENCE, TRANSPORTS};
+use pyrosome_comm::ep::{self, Layout};
 use pyrosome_comm::{ClusterKey, Error, Group, GroupConfig, Listener, Transport};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -21,17 +23,14 @@ const SHORT_SILENCE: Duration = Duration::from_secs(3);
 #[ignore = "started by the other tests"]
 fn rank_process() {
     let Ok(settings) = env::var("RANK_SETTINGS") else { return };
-    let [rank, key, transport, silence] = settings.split(' ').collect::<Vec<_>>()[..] else { panic!("{settings}") };
-    let listener = Listener::bind(LOOPBACK).unwrap();
-    eprintln!("{}", listener.port());
-    let mut orders = io::stdin().lines().map(Result::unwrap);
-    let ports = orders.next().unwrap();
-    let addresses = ports.split(' ').map(|port| SocketAddr::new(LOOPBACK, port.parse().unwrap())).collect();
-    let mut config = GroupConfig::new(rank.parse().unwrap(), addresses, key.parse().unwrap(), 1);
-    config.transport = TRANSPORTS.into_iter().find(|known| known.to_string() == transport);
-    (config.connect_timeout, config.silence) = (PATIENCE, Duration::from_secs(silence.parse().unwrap()));
-    let mut group = Group::connect(listener, config).unwrap();
-    for order in orders {
+    let mut group = match settings.split(' ').collect::<Vec<_>>()[..] {
+        [rank, key, transport, silence, masking] => connect(rank, key, transport, silence, masking),
+        [invitation] => {
+            Group::rejoin(&Vec::from_iter(invitation.split(',').map(|byte| byte.parse().unwrap()))).unwrap()
+        }
+        _ => panic!("{settings}"),
+    };
+    for order in io::stdin().lines().map(Result::unwrap) {
         eprintln!("started");
         match obey(&mut group, &order) {
             Ok(()) => eprintln!("done"),
@@ -44,6 +43,56 @@ fn rank_process() {
     }
 }
 
+fn connect(rank: &str, key: &str, transport: &str, silence: &str, masking: &str) -> Group {
+    let listener = Listener::bind(LOOPBACK).unwrap();
+    eprintln!("{}", listener.port());
+    let ports = io::stdin().lines().next().unwrap().unwrap();
+    let addresses = ports.split(' ').map(|port| SocketAddr::new(LOOPBACK, port.parse().unwrap())).collect();
+    let mut config = GroupConfig::new(rank.parse().unwrap(), addresses, key.parse().unwrap(), 1);
+    config.transport = TRANSPORTS.into_iter().find(|known| known.to_string() == transport);
+    (config.connect_timeout, config.silence) = (PATIENCE, Duration::from_secs(silence.parse().unwrap()));
+    config.masking = masking.parse().unwrap();
+    Group::connect(listener, config).unwrap()
+}
+
+fn layers() -> [Layer; 3] {
+    Layer::in_every_layout(&[60; 4]).map(|layer| Layer { hidden: 4000, ..layer })
+}
+
+/// Dispatches in every layout, and then combines without `victim`, which waits to be killed.
+fn lose_between_dispatch_and_combine(group: &mut Group, victim: usize) -> Result<(), Error> {
+    let batch = layers()[0].batch(group.rank());
+    let received = layers().map(|layer| layer.dispatch(group, &batch).unwrap());
+    eprintln!("dispatched");
+    if group.rank() == victim {
+        thread::sleep(PATIENCE);
+    }
+    for (layer, received) in layers().iter().zip(received) {
+        layer.check(&batch, &layer.combine(group, &batch, received)?, &[victim], &[]);
+    }
+    eprintln!("{:?}: {}", group.masked(), group.mask_reason(victim).unwrap());
+    Ok(())
+}
+
+/// Runs layers until `victim` is lost at any point of one, and then one more without it.
+fn outlive(group: &mut Group, victim: usize) -> Result<(), Error> {
+    let layer = Layer { hidden: 30_000, ..Layer::new(&[40; 4], Layout::Slots { max_tokens: 40 }) };
+    let batch = layer.batch(group.rank());
+    let mut all_have_noticed = false;
+    while !all_have_noticed {
+        let (handle, rows) = layer.dispatch(group, &batch)?;
+        ep::combine(group, &handle, layer.sum(&batch), &rows)?.receive(group, &[], &mut batch.rows.clone())?;
+        let others: Vec<_> = (0..4).filter(|&rank| rank != victim).collect();
+        let mut noticed = [f32::from(group.masked()[victim])];
+        if group.rank() != victim {
+            group.among(&others)?.all_reduce(&mut noticed)?;
+        }
+        all_have_noticed = noticed == [3.0];
+    }
+    layer.verify(group, &[victim]);
+    Ok(())
+}
+
 fn obey(group: &mut Group, order: &str) -> Result<(), Error> {
     match order.split_once(' ') {
         Some(("receive", from)) => group.receive(from.parse().unwrap(), 0).map(drop),
@@ -53,6 +102,17 @@ fn obey(group: &mut Group, order: &str) -> Result<(), Error> {
             assert_eq!(values, [group.size() as f32; 1024]);
             Ok(())
         }),
+        Some(("lose", victim)) => lose_between_dispatch_and_combine(group, victim.parse().unwrap()),
+        Some(("outlive", victim)) => outlive(group, victim.parse().unwrap()),
+        Some(("readmit", rank)) => {
+            let invitation = group.invite(rank.parse().unwrap())?;
+            eprintln!("{}", Vec::from_iter(invitation.bytes().iter().map(u8::to_string)).join(","));
+            group.admit(invitation)
+        }
+        Some(("verify", _)) => {
+            layers().iter().for_each(|layer| drop(layer.verify(group, &[])));
+            group.all().barrier()
+        }
         _ => loop {
             group.check()?;
             thread::sleep(Duration::from_millis(10));
@@ -113,8 +173,13 @@ impl Drop for Rank {
 }
 
 fn connected<const SIZE: usize>(transport: Transport, silence: Duration) -> [Rank; SIZE] {
+    connected_with(transport, silence, false)
+}
+
+fn connected_with<const SIZE: usize>(transport: Transport, silence: Duration, masking: bool) -> [Rank; SIZE] {
     let key = ClusterKey::generate().unwrap().to_hex();
-    let ranks = std::array::from_fn(|rank| Rank::spawn(format!("{rank} {key} {transport} {}", silence.as_secs())));
+    let ranks =
+        std::array::from_fn(|rank| Rank::spawn(format!("{rank} {key} {transport} {} {masking}", silence.as_secs())));
     let ports = ranks.each_ref().map(Rank::report).join(" ");
     ranks.iter().for_each(|rank| rank.tell(&ports));
     ranks.iter().for_each(|rank| rank.start("reduce 1"));
@@ -220,5 +285,50 @@ fn connected_ranks_have_no_named_segment_that_a_kill_could_leave_behind() {
         let segments: Vec<_> =
             maps.lines().filter(|line| line.contains("/pyrosome-") && line.contains("rw-s")).collect();
         assert!(segments.len() == 2 && segments.iter().all(|line| line.ends_with("(deleted)")), "{segments:?}");
+    }
+}
+
+#[test]
+fn a_rank_killed_between_dispatch_and_combine_is_masked_and_a_new_process_takes_its_place() {
+    on_both_transports_at_once(|transport| {
+        let mut ranks: [_; 4] = connected_with(transport, PATIENCE, true);
+        ranks.iter().for_each(|rank| rank.start("lose 1"));
+        ranks.iter().for_each(|rank| rank.expect("dispatched"));
+        ranks[1].signal(Signal::KILL);
+        for survivor in [0, 2, 3] {
+            ranks[survivor].expect("[false, true, false, false]: rank 1 died");
+            ranks[survivor].expect("done");
+            ranks[survivor].start("readmit 1");
+        }
+        let invitations = [0, 2, 3].map(|survivor| ranks[survivor].report());
+        assert!(invitations.iter().all(|invitation| *invitation == invitations[0]));
+        ranks[1] = Rank::spawn(invitations[0].clone());
+        [0, 2, 3].into_iter().for_each(|survivor| ranks[survivor].expect("done"));
+        ranks.iter().for_each(|rank| rank.start("verify all"));
+        ranks.iter().for_each(|rank| rank.expect("done"));
+    });
+}
+
+#[test]
+fn without_masking_that_death_fails_every_combine() {
+    on_both_transports_at_once(|transport| {
+        let ranks: [_; 4] = connected(transport, PATIENCE);
+        ranks.iter().for_each(|rank| rank.start("lose 3"));
+        ranks.iter().for_each(|rank| rank.expect("dispatched"));
+        ranks[3].signal(Signal::KILL);
+        ranks[..3].iter().for_each(|rank| rank.expect("rank 3 died"));
+    });
+}
+
+#[test]
+fn a_rank_killed_or_frozen_in_the_middle_of_a_transfer_is_masked() {
+    for (signal, silence) in [(Signal::KILL, PATIENCE), (Signal::STOP, SHORT_SILENCE)] {
+        on_both_transports_at_once(|transport| {
+            let ranks: [_; 4] = connected_with(transport, silence, true);
+            ranks.iter().for_each(|rank| rank.start("outlive 0"));
+            thread::sleep(Duration::from_millis(500));
+            ranks[0].signal(signal);
+            ranks[1..].iter().for_each(|rank| rank.expect("done"));
+        });
     }
 }

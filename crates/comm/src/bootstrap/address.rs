@@ -83,7 +83,10 @@ impl Candidates {
     }
 
     /// Loopback if all ranks share it and nothing else was named; otherwise the best on a subnet that all are on.
-    pub fn choose(&self, everyone: &[&Self], is_local: bool) -> IpAddr {
+    pub fn choose(&self, everyone: &[&Self], is_local: bool) -> Option<IpAddr> {
+        if is_local && !self.named {
+            return Some(Ipv4Addr::LOCALHOST.into());
+        }
         let is_shared = |own: &&Interface| {
             let [is_loopback, is_bridge, ..] = own.drawbacks();
             !is_loopback
@@ -91,7 +94,7 @@ impl Candidates {
                 && everyone.iter().all(|other| other.interfaces.iter().any(|theirs| own.reaches(theirs)))
         };
         let best = self.interfaces.iter().find(is_shared).or(self.interfaces.first());
-        best.filter(|_| self.named || !is_local).map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip)
+        best.map(|interface| interface.ip).filter(|ip| self.named || !ip.is_loopback())
     }
 }
 
@@ -136,7 +139,7 @@ mod tests {
             (GLOO, "eth7,ib0", "203.0.113.1"),
         ] {
             let own = host(&INTERFACES, Some((variable, value))).unwrap();
-            assert_eq!(own.choose(&[&own], true).to_string(), expected, "{variable}={value}");
+            assert_eq!(own.choose(&[&own], true).unwrap().to_string(), expected, "{variable}={value}");
         }
         let error = host(&INTERFACES, Some((GLOO, "eth"))).err().unwrap().to_string();
         assert!(error.contains("GLOO_SOCKET_IFNAME=eth") && error.contains("docker0, eth1, eth10, ib0, lo"), "{error}");
@@ -147,8 +150,8 @@ mod tests {
         let own = host(&INTERFACES, None).unwrap();
         let near = host(&[("lo", "127.0.0.1"), ("docker0", "172.17.0.1"), ("en0", "203.0.113.9")], None).unwrap();
         let routed = host(&[("lo", "127.0.0.1"), ("docker0", "172.17.0.1"), ("en0", "10.0.0.9")], None).unwrap();
-        assert_eq!(own.choose(&[&own, &own], true).to_string(), "127.0.0.1");
-        assert_eq!(own.choose(&[&own, &near], false).to_string(), "203.0.113.1");
-        assert_eq!(own.choose(&[&own, &routed], false).to_string(), "192.0.2.1");
+        assert_eq!(own.choose(&[&own, &own], true).unwrap().to_string(), "127.0.0.1");
+        assert_eq!(own.choose(&[&own, &near], false).unwrap().to_string(), "203.0.113.1");
+        assert_eq!(own.choose(&[&own, &routed], false).unwrap().to_string(), "192.0.2.1");
     }
 }

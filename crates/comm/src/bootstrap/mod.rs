@@ -66,7 +66,7 @@ impl Bootstrap {
         let own = &introductions[self.rank];
         let is_local = introductions.iter().all(|other| other.network == own.network);
         let everyone: Vec<_> = introductions.iter().map(|other| &other.candidates).collect();
-        let ip = own.candidates.choose(&everyone, is_local);
+        let ip = own.candidates.choose(&everyone, is_local).ok_or(Error::NoNetwork)?;
         let listener = Listener::bind(ip)?;
         let address = SocketAddr::new(ip, listener.port());
 
