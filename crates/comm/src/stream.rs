@@ -31,6 +31,15 @@ impl TlsStream {
         ends.is_some_and(|(near, far)| near.ip() == far.ip() || far.ip().to_canonical().is_loopback())
     }
 
+    /// Within a host nothing is congested, and a pacing algorithm such as BBR only delays bursts.
+    pub fn stop_pacing_if_local(&self) {
+        #[cfg(target_os = "linux")]
+        if self.is_local() {
+            // Every kernel has Reno. One that forbids it is merely slower.
+            let _ = socket2::SockRef::from(&self.socket).set_tcp_congestion(b"reno");
+        }
+    }
+
     pub fn local_ip(&self) -> io::Result<IpAddr> {
         Ok(self.socket.local_addr()?.ip())
     }

@@ -175,7 +175,7 @@ fn the_named_interface_carries_the_traffic() {
         for attempt in $(seq 600); do
             if [ $( (ip -n a link; ip -n b link) | grep -c 'state UP') = 4 ]; then break; else sleep 0.1; fi
         done";
-    if !is_allowed("mount -t tmpfs tmpfs /run; ip netns add a; ip link add a type veth peer name b") {
+    if !is_allowed("mount -t tmpfs tmpfs /run; ip netns add a; ip link add one type veth peer name two") {
         return;
     }
     let unplugged = "run env RANKS=0/2 unshare -n &\nrun env RANKS=1/2 unshare -n &";

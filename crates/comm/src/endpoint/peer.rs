@@ -115,7 +115,11 @@ impl Peer {
             staging.resize(length, 0);
         }
         fill(&mut staging[..length]);
-        let mut rest = &staging[..length];
+        self.put_bytes(envelope, &staging[..length], pool);
+    }
+
+    /// Posts what the link takes of a whole message, and queues the rest.
+    pub fn put_bytes(&mut self, envelope: Envelope, mut rest: &[u8], pool: &mut Pool) {
         while let Some(count) = self.post(envelope, rest) {
             if count == rest.len() {
                 return;

@@ -175,7 +175,7 @@ impl Endpoint {
         }
         let word = [&[culprit as u8], &reason.as_bytes()[..reason.floor_char_boundary(MAX_REASON_BYTES)]].concat();
         for rank in ranks::each(session.members()) {
-            self.put(session, rank, Lane::Abort, word.len(), |out| out.copy_from_slice(&word));
+            self.put_bytes(session, rank, Lane::Abort, &word);
             self.announce_to(rank);
         }
     }
@@ -207,6 +207,13 @@ impl Endpoint {
             self.emit(to, Envelope { tag: SESSION_TAG, length: length as u32, label: session.label(to, lane) }, fill);
         }
         reachable
+    }
+
+    /// The same for a message that lies ready, which saves a copy on links that cannot be written in place.
+    pub fn put_bytes(&mut self, session: &Session, to: usize, lane: Lane, bytes: &[u8]) {
+        if self.reaches(session, to) {
+            self.emit_bytes(to, SESSION_TAG, session.label(to, lane), bytes);
+        }
     }
 
     pub fn take(&mut self, session: &Session, from: usize, lane: Lane) -> Result<Next, Error> {
@@ -291,6 +298,12 @@ impl Endpoint {
         if self.staging.len() > STAGING_BYTES {
             self.staging = Vec::new();
         }
+    }
+
+    pub(super) fn emit_bytes(&mut self, to: usize, tag: u32, label: u64, bytes: &[u8]) {
+        let index = self.index_of(to);
+        self.begin_message(index, bytes.len());
+        self.peers[index].put_bytes(Envelope { tag, length: bytes.len() as u32, label }, bytes, &mut self.pool);
     }
 
     pub(super) fn announce_to(&mut self, rank: usize) {

@@ -74,10 +74,7 @@ impl Endpoint {
         }
         for request in requests {
             let bytes = postcard::to_stdvec(&request).expect("numbers can be serialized");
-            let label = session.label(owner, Lane::Rows(owner));
-            self.emit(owner, Envelope { tag: REQUEST_TAG, length: bytes.len() as u32, label }, |out| {
-                out.copy_from_slice(&bytes);
-            });
+            self.emit_bytes(owner, REQUEST_TAG, session.label(owner, Lane::Rows(owner)), &bytes);
         }
         self.announce_to(owner);
     }

@@ -239,7 +239,11 @@ impl Sender<'_> {
         for leg in legs.iter_mut().filter(|leg| !leg.tokens.is_empty()) {
             if endpoint.has_room(session, leg.to, pace) {
                 let batch = self.next_batch(&mut leg.tokens, false);
-                endpoint.put(session, leg.to, Lane::Rows(leg.origin), batch.bytes, |out| self.pack(&batch, out));
+                if let Some(run) = self.outputs.run(&batch.tokens) {
+                    endpoint.put_bytes(session, leg.to, Lane::Rows(leg.origin), run);
+                } else {
+                    endpoint.put(session, leg.to, Lane::Rows(leg.origin), batch.bytes, |out| self.pack(&batch, out));
+                }
                 leg.bytes_sent += batch.bytes;
                 step.progressed = true;
             } else {

@@ -169,6 +169,17 @@ impl Leg {
         Self { to, behind, next_token: 0, total, left: total }
     }
 
+    /// The next `count` rows, if they lie in the input as they go on the wire.
+    fn take_run<'a>(&mut self, sent: &Departures, rows: &Rows<'a>, count: usize) -> Option<&'a [u8]> {
+        let tokens = self.next_token..self.next_token + count;
+        let is_run =
+            rows.scale_bytes == 0 && sent.ranks_of_token[tokens.clone()].iter().all(|set| set & self.behind != 0);
+        is_run.then(|| {
+            self.next_token = tokens.end;
+            &rows.data[tokens.start * rows.row_bytes..tokens.end * rows.row_bytes]
+        })
+    }
+
     /// Fills `out` with the next rows.
     fn pack(&mut self, sent: &Departures, rows: &Rows<'_>, out: &mut [u8]) {
         let tokens = (self.next_token..sent.tokens()).filter(|&token| sent.ranks_of_token[token] & self.behind != 0);
@@ -196,9 +207,13 @@ impl Sender<'_> {
         for leg in self.legs.iter_mut().filter(|leg| leg.left > 0) {
             if endpoint.has_room(session, leg.to, pace) {
                 let count = leg.left.min(rows_per_message(wire_bytes, false));
-                endpoint.put(session, leg.to, Lane::Rows(self.sent.rank), count * wire_bytes, |out| {
-                    leg.pack(&self.sent, &self.rows, out);
-                });
+                let lane = Lane::Rows(self.sent.rank);
+                if let Some(run) = leg.take_run(&self.sent, &self.rows, count) {
+                    endpoint.put_bytes(session, leg.to, lane, run);
+                } else {
+                    endpoint
+                        .put(session, leg.to, lane, count * wire_bytes, |out| leg.pack(&self.sent, &self.rows, out));
+                }
                 leg.left -= count;
                 step.progressed = true;
             } else {

@@ -1,5 +1,7 @@
 //! The rows that this rank's experts have produced, found by received token.
 
+use std::ops::Range;
+
 use super::kernels::Addend;
 use super::rows::nth;
 use super::{Handle, Layout};
@@ -40,6 +42,16 @@ impl<'a> Outputs<'a> {
     pub fn of_token(&self, token: usize) -> impl Iterator<Item = Addend<'_>> {
         self.entries(token)
             .map(|entry| (self.row(entry), if self.weighted { self.handle.weights()[entry] } else { 1.0 }))
+    }
+
+    /// The rows of consecutive tokens, if they are one each and lie side by side.
+    pub fn run(&self, tokens: &Range<usize>) -> Option<&[u8]> {
+        match self.rows {
+            Storage::Borrowed(rows) if !self.by_pair => {
+                Some(&rows[tokens.start * self.row_bytes..tokens.end * self.row_bytes])
+            }
+            _ => None,
+        }
     }
 
     pub fn count(&self, token: usize) -> usize {

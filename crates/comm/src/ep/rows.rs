@@ -14,11 +14,6 @@ const BEYOND_CACHE_BYTES: usize = 12 << 20;
 /// Writing past the cache has a fixed cost for each row, which shorter ones do not earn back.
 const LONG_ROW_BYTES: usize = 2048;
 
-/// Whether to write an output with [`copy_past_cache`].
-pub(super) fn is_beyond_cache(rows: usize, row_bytes: usize) -> bool {
-    row_bytes >= LONG_ROW_BYTES && rows * row_bytes >= BEYOND_CACHE_BYTES
-}
-
 /// A type that rows are summed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
@@ -107,7 +102,7 @@ impl<'a> Placer<'a> {
         least_length("the output in bytes", out.data.len(), handle.rows() * row_bytes)?;
         let scale_rows = handle.rows().next_multiple_of(block);
         least_length("the output of scales in bytes", out.scales.len(), scale_rows * scale_bytes)?;
-        let beyond_cache = is_beyond_cache(handle.filled_rows(), row_bytes);
+        let beyond_cache = row_bytes >= LONG_ROW_BYTES && handle.filled_rows() * row_bytes >= BEYOND_CACHE_BYTES;
         let mut placer = Self { out, handle, row_bytes, scale_bytes, beyond_cache };
         if let (true, Layout::Expanded { alignment }) = (placer.out.zero_padding, handle.layout()) {
             for (&start, &count) in handle.expert_starts().iter().zip(handle.expert_counts()) {

@@ -18,6 +18,7 @@ pub(crate) struct TcpLink {
 
 impl TcpLink {
     pub fn new(stream: TlsStream) -> Self {
+        stream.stop_pacing_if_local();
         Self { stream, mid_message: false, scratch: vec![0; BATCH_BYTES], parser: Parser::default() }
     }
 }

@@ -76,6 +76,7 @@ impl Lanes for Avx2 {
         fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
             Self(_mm256_blendv_epi8(otherwise.0, then.0, _mm256_cmpgt_epi32(limit.0, self.0)))
         }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn add_f32(self, other: Self) -> Self { Self(cast(_mm256_add_ps(cast(self.0), cast(other.0)))) }
         fn multiply_f32(self, other: Self) -> Self { Self(cast(_mm256_mul_ps(cast(self.0), cast(other.0)))) }
     }

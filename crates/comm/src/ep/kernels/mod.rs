@@ -45,6 +45,10 @@ trait Lanes: Copy {
     fn add_f32(self, other: Self) -> Self;
     fn multiply_f32(self, other: Self) -> Self;
 
+    /// Asks for the cache line at `address`, which need not be valid.
+    #[inline(always)]
+    fn prefetch(_address: *const u8) {}
+
     /// Rounds to the nearest BF16, ties to even, and leaves it in the upper half. The lower half is arbitrary.
     #[inline(always)]
     fn round_to_bf16(self) -> Self {

@@ -10,6 +10,9 @@ pub(in crate::ep) type Addend<'a> = (&'a [u8], f32);
 const VECTORS: usize = 4;
 const BLOCK_BYTES: usize = 4 * LANES * VECTORS;
 
+/// How far ahead rows are asked for. The processor's own prefetching stops at the end of each page.
+const PREFETCH_BYTES: usize = 2048;
+
 type Block = [u8; BLOCK_BYTES];
 
 /// Adds rows as long as `out` in their order, after removing those whose weight is 0.
@@ -52,7 +55,10 @@ fn sum<V: Lanes, S: Sums<V>>(addends: &[Addend<'_>], out: &mut [u8]) {
     for (index, block) in blocks.iter_mut().enumerate() {
         let mut sums = [S::zero(); VECTORS];
         for &(row, weight) in addends {
-            add_block(&mut sums, &row.as_chunks().0[index], weight);
+            let block = &row.as_chunks().0[index];
+            V::prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES));
+            V::prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES + BLOCK_BYTES / 2));
+            add_block(&mut sums, block, weight);
         }
         store_block(sums, block);
     }
