@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Kernel, Lanes};
+use super::{Kernel, Lanes, with_instructions};
 
 #[target_feature(enable = "avx2")]
 pub(super) fn run<K: Kernel>(kernel: K) -> K::Output {
@@ -32,17 +32,6 @@ pub(super) fn copy_past_cache(source: &[u8], out: &mut [u8]) {
 #[derive(Clone, Copy)]
 struct Avx2(__m256i);
 
-/// Defines methods whose bodies need AVX2 and nothing else.
-macro_rules! with_avx2 {
-    ($(fn $name:ident $(<const $bits:ident: i32>)? ($($arguments:tt)*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name $(<const $bits: i32>)? ($($arguments)*) -> $result {
-            // SAFETY: the type is private and reached only through `run`, so the processor has AVX2.
-            unsafe { $body }
-        }
-    )*};
-}
-
 impl Lanes for Avx2 {
     #[inline(always)]
     fn load(bytes: &[u8; 32]) -> Self {
@@ -54,7 +43,7 @@ impl Lanes for Avx2 {
         cast(self.0)
     }
 
-    with_avx2! {
+    with_instructions! {
         fn splat(word: u32) -> Self { Self(_mm256_set1_epi32(word as i32)) }
         fn load_u16(bytes: &[u8; 16]) -> Self { Self(_mm256_cvtepu16_epi32(cast(*bytes))) }
         fn load_u8(bytes: &[u8; 8]) -> Self { Self(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(cast(*bytes)))) }

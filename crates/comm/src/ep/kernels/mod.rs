@@ -57,6 +57,20 @@ trait Lanes: Copy {
     }
 }
 
+/// Defines methods of [`Lanes`] whose bodies need the instructions of their type and nothing else.
+#[allow(unused_macros, reason = "some processors have only the plain arrays")]
+macro_rules! with_instructions {
+    ($(fn $name:ident $(<const $bits:ident: i32>)? ($($arguments:tt)*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name $(<const $bits: i32>)? ($($arguments)*) -> $result {
+            // SAFETY: the type is private and reached only through `run`, so the processor has its instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+#[allow(unused_imports, reason = "as above")]
+use with_instructions;
+
 /// Work that any kind of vector can do. All of it must be inlined, to be compiled for that kind's instructions.
 trait Kernel {
     type Output;

@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 
 use bytemuck::cast;
 
-use super::{Kernel, Lanes};
+use super::{Kernel, Lanes, with_instructions};
 
 #[target_feature(enable = "neon")]
 pub(super) fn run<K: Kernel>(kernel: K) -> K::Output {
@@ -21,17 +21,6 @@ macro_rules! halves {
     };
 }
 
-/// Defines methods whose bodies need NEON and nothing else.
-macro_rules! with_neon {
-    ($(fn $name:ident $(<const $bits:ident: i32>)? ($($arguments:tt)*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name $(<const $bits: i32>)? ($($arguments)*) -> $result {
-            // SAFETY: the type is private and reached only through `run`, so the processor has NEON.
-            unsafe { $body }
-        }
-    )*};
-}
-
 impl Lanes for Neon {
     #[inline(always)]
     fn load(bytes: &[u8; 32]) -> Self {
@@ -43,7 +32,7 @@ impl Lanes for Neon {
         cast(self.0)
     }
 
-    with_neon! {
+    with_instructions! {
         fn splat(word: u32) -> Self { Self([vdupq_n_u32(word); 2]) }
         fn load_u16(bytes: &[u8; 16]) -> Self {
             let values: uint16x8_t = cast(*bytes);
