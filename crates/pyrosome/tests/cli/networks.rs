@@ -66,6 +66,18 @@ fn they_find_each_other_over_link_local_addresses_on_separate_cables() {
 }
 
 #[test]
+fn a_cable_that_is_plugged_in_later_joins_running_nodes() {
+    let Some([a, b]) = hosts() else { return };
+    let home = Home::new();
+    let nodes = home.serve_on(&[&a, &b], &tiny(""));
+    // Their first announcements are over by then.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    a.cable(&b, "ab", ["169.254.1.1/16", "169.254.77.2/16"]);
+    await_cluster(&nodes, Instant::now());
+    assert_splits(&nodes);
+}
+
+#[test]
 fn the_best_cable_is_used_and_a_pulled_one_gives_way_to_the_next() {
     let Some([a, b]) = hosts() else { return };
     a.cable(&b, "slow", ["169.254.1.1/16", "169.254.1.2/16"]);
