@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import math
 import os
 import statistics
 import sys
@@ -9,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -20,8 +22,8 @@ from pyrosome.ep import Buffer
 
 RANKS, HIDDEN, EXPERTS, TOPK = 2, 7168, 256, 8
 TARGETS = {"shm": 5, "tcp": 2}
-# Tokens per rank, and the calls timed in one round.
-CALLS = {1: 200, 128: 40, 4096: 2}
+TOKENS = [1, 128, 4096]
+ROUND_SECONDS = 0.25
 
 
 def through_gloo(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, kept: Tensor | None = None) -> Tensor:
@@ -54,19 +56,29 @@ def through_pyrosome(buffer: Buffer, x: Tensor, topk_idx: Tensor, topk_weights: 
     return buffer.combine(recv_x, handle)[0]
 
 
-def seconds_per_call(work: dict[str, Callable[[], object]], calls: int, rounds: int) -> dict[str, float]:
-    """The median over rounds of the slower rank's mean. Contenders take turns, so that noise meets them alike."""
-    means = torch.zeros(len(work), rounds, dtype=torch.float64)
-    for turn in range(rounds):
-        for index, call in enumerate(work.values()):
-            dist.barrier()
-            call()
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            means[index, turn] = (time.perf_counter() - start) / calls
-    dist.all_reduce(means, dist.ReduceOp.MAX)
-    return {name: statistics.median(row) for name, row in zip(work, means.tolist(), strict=True)}
+def slowest_mean(call: Callable[[], object], calls: int) -> float:
+    """Seconds per call on the slower rank."""
+    dist.barrier()
+    call()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    seconds = torch.tensor((time.perf_counter() - start) / calls)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def seconds_per_call(work: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Medians with the calling thread free, then bound to a core. All take turns, so that noise meets them alike."""
+    cores = sorted(os.sched_getaffinity(0))
+    placements = [cores, [cores[dist.get_rank() % len(cores)]]]
+    calls = {name: math.ceil(ROUND_SECONDS / slowest_mean(call, 2)) for name, call in work.items()}
+    samples: dict[str, list[list[float]]] = {name: [[], []] for name in work}
+    for _, (placement, allowed), name in product(range(rounds), enumerate(placements), work):
+        os.sched_setaffinity(0, allowed)
+        samples[name][placement].append(slowest_mean(work[name], calls[name]))
+    os.sched_setaffinity(0, cores)
+    return {name: [statistics.median(times) for times in both] for name, both in samples.items()}
 
 
 def measure(rank: int, store: Path, rounds: int) -> None:
@@ -78,11 +90,11 @@ def measure(rank: int, store: Path, rounds: int) -> None:
         os.environ["PYROSOME_TRANSPORT"] = transport
         buffers[transport] = Buffer(dist.group.WORLD)
     lines = [
-        "| Tokens | Through | Time, ms | Speed ÷ gloo's | Target | Share of memcpy |",
-        "|---|---|---|---|---|---|",
+        "| Tokens | Through | Free, ms | Bound, ms | Speed ÷ gloo's | Target | Share of memcpy |",
+        "|---|---|---|---|---|---|---|",
     ]
     missed = False
-    for tokens, calls in CALLS.items():
+    for tokens in TOKENS:
         x = torch.randn(tokens, HIDDEN).bfloat16()
         topk_weights, topk_idx = torch.rand(tokens, EXPERTS).topk(TOPK)
         batch = x, topk_idx, topk_weights
@@ -98,15 +110,15 @@ def measure(rank: int, store: Path, rounds: int) -> None:
         # The bytes that one rank's dispatch and combine deliver.
         source, target = x.new_ones(2, 2 * rows, HIDDEN)
         work["memcpy"] = partial(ctypes.memmove, target.data_ptr(), source.data_ptr(), source.nbytes)
-        times = seconds_per_call(work, calls, rounds)
-        copying = times.pop("memcpy")
-        lines.append(f"| {tokens} | memcpy, {source.nbytes / copying / 1e9:.1f} GB/s | {copying * 1e3:.3f} | | | |")
-        for name, seconds in times.items():
-            ratio = times["gloo"] / seconds
+        times = seconds_per_call(work, rounds)
+        copying = min(times.pop("memcpy"))
+        lines.append(f"| {tokens} | memcpy, {source.nbytes / copying / 1e9:.1f} GB/s | | | | | |")
+        for name, (free, bound) in times.items():
+            ratio = min(times["gloo"]) / min(free, bound)
             missed |= ratio < TARGETS.get(name, 0)
             lines.append(
-                f"| {tokens} | {name} | {seconds * 1e3:.3f} | {ratio:.1f} | {TARGETS.get(name, '')} "
-                f"| {copying / seconds:.1%} |"
+                f"| {tokens} | {name} | {free * 1e3:.3f} | {bound * 1e3:.3f} | {ratio:.1f} | {TARGETS.get(name, '')} "
+                f"| {copying / min(free, bound):.1%} |"
             )
     dist.destroy_process_group()
     if rank == 0:
@@ -117,9 +129,9 @@ def measure(rank: int, store: Path, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, choices=range(1, 100), metavar="N")
+    parser.add_argument("--rounds", type=int, default=7, choices=range(1, 100), metavar="N")
     rounds = parser.parse_args().rounds
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
         spawn(measure, (Path(folder, "store"), rounds), RANKS)
         if Path(folder, "missed").exists():
