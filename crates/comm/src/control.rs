@@ -28,6 +28,8 @@ pub(crate) enum Notice {
     Released,
     /// This rank is lost, which fails the group unless it masks its losses.
     Lost { rank: usize, cause: Cause },
+    /// How much the sender has put on a link that may lose it.
+    Sent { count: u64 },
 }
 
 /// Why a rank counts as lost.
@@ -62,6 +64,10 @@ impl Control {
 
     pub fn local_ip(&self) -> io::Result<IpAddr> {
         self.stream.local_ip()
+    }
+
+    pub fn peer_ip(&self) -> io::Result<IpAddr> {
+        self.stream.peer_ip()
     }
 
     pub fn has_unsent(&self) -> bool {

@@ -7,6 +7,7 @@ use crate::endpoint::Endpoint;
 use crate::hosts::Hosts;
 use crate::membership::Origin;
 use crate::service::Service;
+use crate::wiring::Wiring;
 use crate::{Error, GroupConfig, LinkInfo, Listener, MAX_RANKS, RankName, Team, Traffic, setup};
 
 static ALL_RANKS: [usize; MAX_RANKS] = {
@@ -27,6 +28,7 @@ pub struct Group {
     pub(crate) rank: usize,
     pub(crate) links: Vec<LinkInfo>,
     pub(crate) hosts: Hosts,
+    pub(crate) wiring: Wiring,
     /// Kept by a group that masks its losses, to let ranks back in.
     pub(crate) origin: Option<Origin>,
     pub(crate) service: Service,
@@ -48,6 +50,7 @@ impl Group {
             rank: config.rank,
             links,
             hosts,
+            wiring: Wiring::new(&config),
             service,
             origin: config.masking.then_some(Origin { config, listen_ip }),
         })
@@ -55,7 +58,14 @@ impl Group {
 
     /// A group of one rank, with no sockets and no thread.
     pub fn solo() -> Self {
-        Self { rank: 0, links: Vec::new(), hosts: Hosts::apart(1), origin: None, service: Service::solo() }
+        Self {
+            rank: 0,
+            links: Vec::new(),
+            hosts: Hosts::apart(1),
+            wiring: Wiring::default(),
+            origin: None,
+            service: Service::solo(),
+        }
     }
 
     pub fn rank(&self) -> usize {
@@ -134,7 +144,7 @@ impl Group {
 
     /// The team of all ranks.
     pub fn all(&mut self) -> Team<'_> {
-        Team::new(&self.service, &ALL_RANKS[..self.size()], self.rank)
+        Team::new(&self.service, &self.wiring, &ALL_RANKS[..self.size()], self.rank)
     }
 
     /// The team of `ranks`, which must include this one. Every member must list them in the same order.
@@ -149,7 +159,7 @@ impl Group {
             }
         }
         let position = ranks.iter().position(|&rank| rank == self.rank).ok_or(Error::NotInTeam { rank: self.rank })?;
-        Ok(Team::new(&self.service, ranks, position))
+        Ok(Team::new(&self.service, &self.wiring, ranks, position))
     }
 
     pub(crate) fn name(&self, rank: usize) -> RankName {

@@ -45,6 +45,7 @@ mod link;
 mod membership;
 mod os;
 mod ranks;
+mod relay;
 mod service;
 mod setup;
 mod shared;
@@ -53,6 +54,7 @@ mod sum;
 mod team;
 mod tls;
 mod verbs;
+mod wiring;
 
 pub use bootstrap::Bootstrap;
 pub use config::{GroupConfig, MAX_MESSAGE_BYTES, MAX_RANKS};

@@ -10,6 +10,7 @@ use crate::endpoint::Endpoint;
 use crate::hosts::Hosts;
 use crate::ranks::{self, bit, has};
 use crate::service::Service;
+use crate::wiring::Wiring;
 use crate::{ClusterKey, Error, Group, GroupConfig, Listener, Transport, setup};
 
 /// How a group was connected.
@@ -56,6 +57,7 @@ struct Ticket {
     last_session: u64,
     addresses: Vec<SocketAddr>,
     neighbours: Vec<u64>,
+    pairs: Option<Vec<[usize; 2]>>,
     key: ClusterKey,
     epoch: u64,
     transport: Option<Transport>,
@@ -128,7 +130,7 @@ impl Group {
             last_session = last_session.max(offer.last_session);
         }
         let survivors = ranks::set(survivors);
-        let GroupConfig { addresses, key, epoch, transport, names, hosts, .. } = config;
+        let GroupConfig { addresses, key, epoch, transport, names, hosts, neighbours: pairs, .. } = config;
         let (neighbours, deadlines) =
             (self.hosts.neighbours(), [config.connect_timeout, config.timeout, config.silence]);
         let ticket = Ticket {
@@ -137,6 +139,7 @@ impl Group {
             last_session,
             addresses,
             neighbours,
+            pairs,
             key,
             epoch,
             transport,
@@ -175,7 +178,7 @@ impl Group {
         let mut config = GroupConfig::new(ticket.rank, ticket.addresses, ticket.key, ticket.epoch);
         (config.transport, config.names, config.hosts) = (ticket.transport, ticket.names, ticket.hosts);
         [config.connect_timeout, config.timeout, config.silence] = ticket.deadlines;
-        config.masking = true;
+        (config.masking, config.neighbours) = (true, ticket.pairs);
         config.validate().map_err(|_| Error::BadInvitation)?;
         let others = ranks::set(0..config.size()) & !bit(config.rank);
         if ticket.neighbours.len() != config.size() || ticket.survivors == 0 || ticket.survivors & !others != 0 {
@@ -189,7 +192,14 @@ impl Group {
         let mut endpoint = Endpoint::new(&config, connections);
         endpoint.number_after(ticket.last_session);
         let (hosts, service) = (Hosts::from_neighbours(&ticket.neighbours), Service::start(endpoint)?);
-        Ok(Self { rank: config.rank, links, hosts, service, origin: Some(Origin { config, listen_ip }) })
+        Ok(Self {
+            rank: config.rank,
+            links,
+            hosts,
+            wiring: Wiring::new(&config),
+            service,
+            origin: Some(Origin { config, listen_ip }),
+        })
     }
 
     fn origin_for(&self, rank: usize) -> Result<&Origin, Error> {

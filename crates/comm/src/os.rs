@@ -9,13 +9,18 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-/// Descriptors to sleep on.
+/// Descriptors to sleep on, and how soon to look at what has none.
 #[derive(Default)]
-pub(crate) struct PollSet(Vec<libc::pollfd>);
+pub(crate) struct PollSet(Vec<libc::pollfd>, Option<Duration>);
 
 impl PollSet {
     pub fn clear(&mut self) {
         self.0.clear();
+        self.1 = None;
+    }
+
+    pub fn wake_within(&mut self, nap: Duration) {
+        self.1 = Some(self.1.map_or(nap, |other| other.min(nap)));
     }
 
     pub fn add(&mut self, fd: RawFd, read: bool, write: bool) {
@@ -25,6 +30,11 @@ impl PollSet {
 
     /// Sleeps until a descriptor is ready, `limit` passes or a signal arrives. Callers look again in every case.
     pub fn wait(&mut self, limit: Duration) {
+        let mut limit = self.1.map_or(limit, |nap| nap.min(limit));
+        // `poll` counts in milliseconds.
+        if self.1.is_some() && limit < Duration::from_millis(1) {
+            std::thread::sleep(std::mem::take(&mut limit));
+        }
         let milliseconds = limit.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(libc::c_int::MAX);
         // SAFETY: the pointer and the count describe the vector, which outlives the call.
         unsafe { libc::poll(self.0.as_mut_ptr(), self.0.len() as libc::nfds_t, milliseconds) };

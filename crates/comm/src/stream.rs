@@ -44,6 +44,10 @@ impl TlsStream {
         Ok(self.socket.local_addr()?.ip())
     }
 
+    pub fn peer_ip(&self) -> io::Result<IpAddr> {
+        Ok(self.socket.peer_addr()?.ip())
+    }
+
     pub fn has_unsent(&self) -> bool {
         self.tls.wants_write()
     }

@@ -1,11 +1,13 @@
-//! Collectives, written once for every transport, on a full mesh.
+//! Collectives, written once for every transport, on a full mesh. Chains and rings go through [`Relay`].
 
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::endpoint::{Call, Endpoint};
+use crate::relay::Relay;
 use crate::service::Service;
+use crate::wiring::{Shape, Wiring};
 use crate::{Error, MAX_RANKS, sum};
 
 /// Up to this many values, the latency of a second exchange costs more than sending everything to everyone.
@@ -22,29 +24,35 @@ pub struct Team<'a> {
     service: &'a Service,
     members: &'a [usize],
     position: usize,
+    shape: Shape,
 }
 
 impl<'a> Team<'a> {
-    pub(crate) fn new(service: &'a Service, members: &'a [usize], position: usize) -> Self {
-        Self { service, members, position }
+    pub(crate) fn new(service: &'a Service, wiring: &Wiring, members: &'a [usize], position: usize) -> Self {
+        Self { service, members, position, shape: wiring.shape(members) }
     }
 
     /// Returns once every member has called it.
     pub fn barrier(&mut self) -> Result<(), Error> {
         let mut endpoint = self.service.turn();
-        let parts = endpoint.exchange(self.call("barrier", &[]), |_| &[])?;
+        let call = self.call("barrier", &[]);
+        if let Some(relay) = self.relay(&mut endpoint, call) {
+            return relay.barrier();
+        }
+        let parts = endpoint.exchange(call, |_| &[])?;
         endpoint.recycle(parts);
         Ok(())
     }
 
     /// Replaces every member's `bytes` by those of `root`, which is a rank of the group.
     pub fn broadcast(&mut self, root: usize, bytes: &mut Vec<u8>) -> Result<(), Error> {
-        if !self.members.contains(&root) {
-            return Err(Error::NotInTeam { rank: root });
-        }
+        let origin = self.members.iter().position(|&member| member == root).ok_or(Error::NotInTeam { rank: root })?;
         let call = self.call("broadcast", &[root]);
         let mut endpoint = self.service.turn();
-        if root == self.members[self.position] {
+        if let Some(relay) = self.relay(&mut endpoint, call) {
+            return relay.broadcast(origin, bytes);
+        }
+        if origin == self.position {
             return endpoint.scatter(call, |_| bytes);
         }
         *bytes = endpoint.collect(call, root)?;
@@ -53,12 +61,18 @@ impl<'a> Team<'a> {
 
     /// Every member's bytes. Their lengths may differ.
     pub fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        let mut parts = self.service.turn().exchange(self.call("all-gather", &[]), |_| bytes)?;
+        let (call, mut endpoint) = (self.call("all-gather", &[]), self.service.turn());
+        if let Some(relay) = self.relay(&mut endpoint, call) {
+            return relay.all_gather(bytes);
+        }
+        let mut parts = endpoint.exchange(call, |_| bytes)?;
         parts[self.position] = bytes.to_vec();
         Ok(parts)
     }
 
     /// Gives each member its entry of `parts`, and returns what each gave this one. Lengths may differ.
+    ///
+    /// Every pair uses its own link, neighbours or not.
     pub fn all_to_all(&mut self, parts: &[&[u8]]) -> Result<Vec<Vec<u8>>, Error> {
         self.expect_one_each(parts.len())?;
         let mut received = self.service.turn().exchange(self.call("all-to-all", &[]), |member| parts[member])?;
@@ -71,7 +85,9 @@ impl<'a> Team<'a> {
         let call = self.call("all-reduce", &[values.len()]);
         let mut endpoint = self.service.turn();
         let size = self.members.len();
-        if values.len() <= ONE_EXCHANGE_VALUES {
+        if let Some(relay) = self.relay(&mut endpoint, call) {
+            relay.all_reduce(values)
+        } else if values.len() <= ONE_EXCHANGE_VALUES {
             self.reduce_everywhere(&mut endpoint, call, values)
         } else if size <= 2 {
             // Between two ranks, one exchange moves no more bytes than two would.
@@ -94,11 +110,21 @@ impl<'a> Team<'a> {
             return Err(Error::CountsSum { values: values.len() });
         }
         let share = |member: usize| &values[bounds[member]..bounds[member + 1]];
+        let (call, mut endpoint) = (self.call("reduce-scatter", counts), self.service.turn());
+        if let Some(relay) = self.relay(&mut endpoint, call) {
+            // Whole sums return on the idle direction of each cable, so leaving some out would save little.
+            let mut sums = values.to_vec();
+            relay.all_reduce(&mut sums)?;
+            return Ok(sums[bounds[self.position]..bounds[self.position + 1]].to_vec());
+        }
         let mut own = share(self.position).to_vec();
-        let mut endpoint = self.service.turn();
-        let parts = endpoint.exchange(self.call("reduce-scatter", counts), |member| cast_slice(share(member)))?;
+        let parts = endpoint.exchange(call, |member| cast_slice(share(member)))?;
         self.add_parts(&mut endpoint, &mut own, parts)?;
         Ok(own)
+    }
+
+    fn relay<'r>(&self, endpoint: &'r mut Endpoint, call: Call<'r>) -> Option<Relay<'r>> {
+        (self.shape != Shape::Mesh).then(|| Relay::new(endpoint, call, self.position, self.shape == Shape::Ring))
     }
 
     fn reduce_everywhere(&self, endpoint: &mut Endpoint, call: Call<'_>, values: &mut [f32]) -> Result<(), Error> {

@@ -252,6 +252,7 @@ impl Peer {
                     (self.presence, self.expected, self.outbox) = (Presence::Leaving, messages, Outbox::default());
                     self.release_if_complete();
                 }
+                Ok(Some(Notice::Sent { count })) => self.link.expect(count),
                 Ok(Some(Notice::Released)) => self.presence = Presence::Gone,
                 Ok(Some(Notice::Lost { rank, cause })) => return Some(Alarm::Reported { rank, cause }),
                 Err(_) if self.presence == Presence::Leaving => {
@@ -281,6 +282,9 @@ impl Peer {
             return None;
         }
         self.silent_for = if std::mem::take(&mut self.heard) { Duration::ZERO } else { self.silent_for + elapsed };
+        if let Some(count) = self.use_link(|peer| peer.link.audit(elapsed, silence / 2)) {
+            self.notify(&Notice::Sent { count });
+        }
         if let Some(fault) = &self.link_fault {
             // The control connection gets one whole heartbeat to give a better explanation.
             if std::mem::replace(&mut self.link_fault_is_old, true) {

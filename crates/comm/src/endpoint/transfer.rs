@@ -161,6 +161,11 @@ impl Endpoint {
         Ok(message.bytes)
     }
 
+    /// The label and the bytes of what `from` scattered next, in whichever call.
+    pub fn collect_any(&mut self, from: usize) -> Result<(u64, Vec<u8>), Error> {
+        self.await_message(from, COLLECTIVE_TAG).map(|message| (message.envelope.label, message.bytes))
+    }
+
     /// Says goodbye and waits until every peer has all that was sent to it. Closing a socket sooner could discard data.
     pub fn leave(&mut self) {
         (self.leaving, self.interrupt) = (true, None);

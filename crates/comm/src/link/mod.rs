@@ -5,6 +5,7 @@ mod shm;
 mod tcp;
 
 use std::str::FromStr;
+use std::time::Duration;
 use std::{env, fmt, io};
 
 use serde::{Deserialize, Serialize};
@@ -83,11 +84,11 @@ pub(crate) struct Envelope {
 impl Envelope {
     const BYTES: usize = 16;
 
-    fn encode(self) -> [u8; Self::BYTES] {
+    pub fn encode(self) -> [u8; Self::BYTES] {
         (u128::from(self.tag) | u128::from(self.length) << 32 | u128::from(self.label) << 64).to_le_bytes()
     }
 
-    fn decode(bytes: [u8; Self::BYTES]) -> Self {
+    pub fn decode(bytes: [u8; Self::BYTES]) -> Self {
         let bits = u128::from_le_bytes(bytes);
         Self { tag: bits as u32, length: (bits >> 32) as u32, label: (bits >> 64) as u64 }
     }
@@ -131,6 +132,14 @@ pub(crate) trait Link: Send {
     fn flush(&mut self) -> io::Result<bool> {
         Ok(false)
     }
+
+    /// Called at each heartbeat, for a link that can lose what it sends. Fails once something that the peer has sent
+    /// is overdue by `patience`. Returns a count for the peer's [`expect`](Self::expect) if more has been sent.
+    fn audit(&mut self, _elapsed: Duration, _patience: Duration) -> io::Result<Option<u64>> {
+        Ok(None)
+    }
+
+    fn expect(&mut self, _count: u64) {}
 
     /// Whether the peer sleeps on something that has now happened, and must be woken over the control connection.
     fn take_doorbell(&mut self) -> bool {

@@ -16,9 +16,10 @@ use serde::{Deserialize, Serialize};
 use crate::control::Control;
 use crate::os::PollSet;
 use crate::stream::TlsStream;
+use crate::wiring::Wiring;
 use crate::{Error, GroupConfig, MAX_RANKS, interface, is_wrong_key, tls_server_name};
 
-const PROTOCOL_VERSION: u32 = 2;
+const PROTOCOL_VERSION: u32 = 3;
 
 /// Unfinished handshakes kept at once. Beyond this the oldest is dropped; if it was a rank's, that rank dials again.
 const MAX_HANDSHAKES: usize = 2 * MAX_RANKS;
@@ -45,6 +46,7 @@ struct Hello {
     epoch: u64,
     size: usize,
     masking: bool,
+    wiring: u64,
     from: usize,
     to: usize,
     purpose: Purpose,
@@ -53,7 +55,8 @@ struct Hello {
 impl Hello {
     fn new(config: &GroupConfig, to: usize, purpose: Purpose) -> Self {
         let GroupConfig { epoch, masking, rank: from, .. } = *config;
-        Self { version: PROTOCOL_VERSION, epoch, size: config.size(), masking, from, to, purpose }
+        let wiring = Wiring::new(config).digest();
+        Self { version: PROTOCOL_VERSION, epoch, size: config.size(), masking, wiring, from, to, purpose }
     }
 
     /// How the sender's idea of the group differs from ours, given the ranks that it may be.
@@ -66,6 +69,8 @@ impl Hello {
             format!("it counts {} ranks, not {}", self.size, config.size())
         } else if self.masking != config.masking {
             format!("it has masking {}", if self.masking { "on" } else { "off" })
+        } else if self.wiring != Wiring::new(config).digest() {
+            "it takes other pairs of ranks for neighbours".into()
         } else if self.to != config.rank || !senders.contains(&self.from) {
             format!("it calls itself rank {} and this one rank {}", self.from, self.to)
         } else {

@@ -2,6 +2,7 @@
 
 mod meet;
 mod negotiate;
+mod rdma;
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::num::NonZeroU32;

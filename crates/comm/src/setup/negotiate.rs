@@ -2,29 +2,44 @@
 //!
 //! The rank that was dialled offers a segment. Each side then writes a random token through it and tells the other, over TLS,
 //! what it should find. Either side may decline at its turn, with a reason that both keep. Every step is taken for all
-//! peers before the next, so no rank waits for one that is waiting for it.
+//! peers before the next, so no rank waits for one that is waiting for it. Neighbours that cannot share memory then try
+//! RDMA.
 
 use std::io;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::Connection;
 use super::meet::Pair;
+use super::{Connection, rdma};
 use crate::error::violation;
 use crate::key::random_bytes;
 use crate::link::{Envelope, Link, Segment, SegmentOffer, ShmLink, TcpLink};
+use crate::verbs::Outcome;
+use crate::wiring::Wiring;
 use crate::{Error, GroupConfig, LinkInfo, Transport, ranks, shared};
+
+const APART: &str = "the ranks are on different hosts";
 
 type Token = [u8; 16];
 
 /// A step's result, or the reason for giving up on shared memory.
 type Step<T> = Result<T, String>;
 
-/// Two ranks that were told to share memory and cannot.
+/// The best that works for a pair.
+struct Choice {
+    /// `None` stands for TCP.
+    link: Option<Box<dyn Link>>,
+    transport: Transport,
+    /// Why it is not a better one, or not the one that was asked for.
+    reason: Option<String>,
+}
+
+/// Two ranks that were told to use a transport and cannot.
 #[derive(Serialize, Deserialize)]
 struct Refusal {
     ranks: [usize; 2],
+    transport: Transport,
     reason: String,
 }
 
@@ -35,7 +50,9 @@ pub(super) fn links(
     config: &GroupConfig,
     deadline: Instant,
 ) -> Result<Vec<Connection>, Error> {
-    let mut talks: Vec<_> = pairs.into_iter().map(|pair| Talk { pair, config, deadline }).collect();
+    let wiring = Wiring::new(config);
+    let talk = |pair: Pair| Talk { are_neighbours: wiring.joins(config.rank, pair.peer), pair, config, deadline };
+    let mut talks: Vec<_> = pairs.into_iter().map(talk).collect();
     let (below, above) = talks.split_at_mut(dialled);
 
     let offered = step(above, std::iter::repeat(()), |talk, ()| talk.offer())?;
@@ -49,9 +66,19 @@ pub(super) fn links(
     step(&mut talks, std::iter::repeat(()), |talk, ()| talk.pair.control.send(&own_neighbours))?;
     let neighbours = step(&mut talks, std::iter::repeat(()), |talk, ()| talk.pair.control.receive(talk.deadline))?;
 
-    agree(&mut talks, &outcomes, config)?;
-    let finish = |((talk, outcome), neighbours): ((Talk<'_>, _), _)| talk.finish(outcome, neighbours);
-    talks.into_iter().zip(outcomes).zip(neighbours).map(finish).collect()
+    let tries_rdma = |talk: &Talk<'_>, outcome: &Step<ShmLink>| talk.are_neighbours && outcome.is_err();
+    let remaining = talks.iter_mut().zip(&outcomes).enumerate().filter(|(_, (talk, shm))| tries_rdma(talk, shm));
+    let remaining = remaining.map(|(index, (talk, _))| (&mut talk.pair, index >= dialled)).collect();
+    let mut attempts = rdma::links(remaining, config, deadline)?.into_iter();
+    let choose = |(talk, shm): (&Talk<'_>, Step<ShmLink>)| {
+        let rdma = if tries_rdma(talk, &shm) { attempts.next() } else { None };
+        talk.choose(shm, rdma)
+    };
+    let choices: Vec<_> = talks.iter().zip(outcomes).map(choose).collect();
+
+    agree(&mut talks, &choices, config)?;
+    let finish = |((talk, choice), neighbours): ((Talk<'_>, _), _)| talk.finish(choice, neighbours);
+    talks.into_iter().zip(choices).zip(neighbours).map(finish).collect()
 }
 
 fn step<'a, S, T>(
@@ -67,25 +94,19 @@ fn step<'a, S, T>(
 
 /// Gives every rank the same verdict. It is also a barrier, so that nobody expects heartbeats from a rank still busy
 /// with set-up.
-fn agree(talks: &mut [Talk<'_>], outcomes: &[Step<ShmLink>], config: &GroupConfig) -> Result<(), Error> {
-    let own = talks
-        .iter()
-        .zip(outcomes)
-        .filter(|_| matches!(config.transport, Some(Transport::Shm | Transport::Rdma)))
-        .find_map(|(talk, outcome)| {
-            let peer = talk.pair.peer;
-            Some(Refusal {
-                ranks: [peer.min(config.rank), peer.max(config.rank)],
-                reason: outcome.as_ref().err()?.clone(),
-            })
-        });
+fn agree(talks: &mut [Talk<'_>], choices: &[Choice], config: &GroupConfig) -> Result<(), Error> {
+    let own = talks.iter().zip(choices).find_map(|(talk, choice)| {
+        let transport = config.transport.filter(|&wanted| talk.are_neighbours && wanted != choice.transport)?;
+        let ranks = [talk.pair.peer.min(config.rank), talk.pair.peer.max(config.rank)];
+        Some(Refusal { ranks, transport, reason: choice.reason.clone().unwrap_or_default() })
+    });
     step(talks, std::iter::repeat(()), |talk, ()| talk.pair.control.send(&own))?;
     let theirs = step(talks, std::iter::repeat(()), |talk, ()| talk.pair.control.receive(talk.deadline))?;
     match theirs.into_iter().chain([own]).flatten().min_by_key(|refusal| refusal.ranks) {
         None => Ok(()),
-        Some(Refusal { ranks, reason }) => {
+        Some(Refusal { ranks, transport, reason }) => {
             let [first, second] = ranks.map(|rank| config.name(rank));
-            Err(Error::TransportRefused { first, second, transport: Transport::Shm, reason })
+            Err(Error::TransportRefused { first, second, transport, reason })
         }
     }
 }
@@ -93,6 +114,7 @@ fn agree(talks: &mut [Talk<'_>], outcomes: &[Step<ShmLink>], config: &GroupConfi
 /// The negotiation with one peer.
 struct Talk<'a> {
     pair: Pair,
+    are_neighbours: bool,
     config: &'a GroupConfig,
     deadline: Instant,
 }
@@ -151,12 +173,11 @@ impl Talk<'_> {
     fn willing(&self) -> Step<()> {
         let host = |rank| self.config.hosts.get(rank);
         match self.config.transport {
-            Some(other @ (Transport::Tcp | Transport::Rdma)) => {
-                Err(format!("rank {} is set to use {other}", self.config.rank))
-            }
-            _ if host(self.config.rank) != host(self.pair.peer) => Err("the ranks are on different hosts".into()),
-            None if !self.pair.control.is_local() => Err("the ranks are on different hosts".into()),
-            Some(Transport::Shm) | None => Ok(()),
+            Some(other) if other != Transport::Shm => Err(format!("rank {} is set to use {other}", self.config.rank)),
+            _ if host(self.config.rank) != host(self.pair.peer) => Err(APART.into()),
+            Some(_) if self.are_neighbours => Ok(()),
+            _ if !self.pair.control.is_local() => Err(APART.into()),
+            _ => Ok(()),
         }
     }
 
@@ -187,18 +208,33 @@ impl Talk<'_> {
         }
     }
 
-    fn finish(self, outcome: Step<ShmLink>, neighbours: u64) -> Result<Connection, Error> {
-        let Pair { peer, control, data } = self.pair;
-        let (link, transport, fallback_reason): (Box<dyn Link>, _, _) = match outcome {
-            Ok(link) => (Box::new(link), Transport::Shm, None),
-            Err(reason) => {
-                // The hellos on this connection were its test exchange.
-                let stream = data
-                    .into_stream()
-                    .map_err(|cause| Error::SetupInterrupted { peer: self.config.name(peer), cause })?;
-                (Box::new(TcpLink::new(stream)), Transport::Tcp, self.config.transport.is_none().then_some(reason))
+    fn choose(&self, shm: Step<ShmLink>, rdma: Option<Outcome>) -> Choice {
+        let (link, transport, reason): (Option<Box<dyn Link>>, _, _) = match (shm, rdma) {
+            (Ok(link), _) => (Some(Box::new(link)), Transport::Shm, None),
+            (Err(shm), Some(Ok(link))) => (Some(Box::new(link)), Transport::Rdma, (shm != APART).then_some(shm)),
+            (Err(_), None) => (None, Transport::Tcp, None),
+            (Err(shm), Some(Err(rdma))) => {
+                let reason = match self.config.transport {
+                    Some(Transport::Shm) => shm,
+                    None if shm != APART && shm != rdma => format!("{shm}; {rdma}"),
+                    _ => rdma,
+                };
+                (None, Transport::Tcp, Some(reason))
             }
         };
+        Choice { link, transport, reason }
+    }
+
+    fn finish(self, Choice { link, transport, reason }: Choice, neighbours: u64) -> Result<Connection, Error> {
+        let Pair { peer, control, data } = self.pair;
+        let link = match link {
+            Some(link) => link,
+            // The hellos on this connection were its test exchange.
+            None => Box::new(TcpLink::new(
+                data.into_stream().map_err(|cause| Error::SetupInterrupted { peer: self.config.name(peer), cause })?,
+            )),
+        };
+        let fallback_reason = reason.filter(|_| self.config.transport.is_none());
         Ok(Connection { control, link, info: LinkInfo { peer, transport, fallback_reason }, neighbours })
     }
 }

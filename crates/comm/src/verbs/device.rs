@@ -47,7 +47,7 @@ unsafe impl Sync for Device {}
 
 impl Device {
     /// The devices that are there now and `wanted`, by name.
-    pub fn list(library: &'static Library, wanted: impl Fn(&str) -> bool) -> io::Result<Vec<Listed>> {
+    pub fn list(library: &'static Library, mut wanted: impl FnMut(&str) -> bool) -> io::Result<Vec<Listed>> {
         static AT_EXIT: Once = Once::new();
         let (mut open, mut count) = (lock(&OPEN), 0);
         // SAFETY: `count` outlives the call.
@@ -78,6 +78,16 @@ impl Device {
         unsafe { (library.verbs.ibv_free_device_list)(list) };
         found.sort_by(|a, b| a.0.cmp(&b.0));
         Ok(found)
+    }
+
+    /// Whether the library lists any device. Opens none.
+    pub fn any(library: &'static Library) -> bool {
+        let mut found = false;
+        let _ = Self::list(library, |_| {
+            found = true;
+            false
+        });
+        found
     }
 
     pub fn is_inherited(&self) -> bool {

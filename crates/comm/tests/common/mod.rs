@@ -47,15 +47,30 @@ pub fn launch<T: Send>(ranks: Vec<(Listener, GroupConfig)>, work: impl Fn(Result
     })
 }
 
+/// Whether `scripts/test-rdma` runs this. RDMA then takes the place of TCP in [`run_with`].
+pub fn has_soft_roce() -> bool {
+    std::env::var_os("PYROSOME_TEST_RDMA").is_some()
+}
+
 pub fn run_with<T: Send>(size: usize, adjust: impl Fn(&mut GroupConfig), work: impl Fn(Group) -> T + Sync) -> Vec<T> {
     let mut ranks = plan(size);
     ranks.iter_mut().for_each(|(_, config)| adjust(config));
-    launch(ranks, |group| work(group.unwrap()))
+    if !has_soft_roce() {
+        return launch(ranks, |group| work(group.unwrap()));
+    }
+    for (_, config) in ranks.iter_mut().filter(|(_, config)| config.transport == Some(Transport::Tcp)) {
+        config.transport = Some(Transport::Rdma);
+    }
+    launch(ranks, |group| {
+        let group = group.unwrap();
+        assert!(group.links().iter().all(|link| link.transport != Transport::Tcp), "{group:?}");
+        work(group)
+    })
 }
 
 /// Runs `work` on every rank, once over each transport.
 pub fn on_both_transports(size: usize, work: impl Fn(Group) + Sync) {
-    for transport in TRANSPORTS {
+    for transport in TRANSPORTS.into_iter().skip(has_soft_roce().into()) {
         run_with(size, |config| config.transport = Some(transport), &work);
     }
 }

@@ -9,11 +9,11 @@ fn mixed(config: &mut GroupConfig) {
     config.transport = (config.rank % 2 == 1).then_some(Transport::Tcp);
 }
 
-fn bits(values: &[f32]) -> Vec<u32> {
+pub fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
-fn plain_sum(members: &[usize], length: usize) -> Vec<f32> {
+pub fn plain_sum(members: &[usize], length: usize) -> Vec<f32> {
     let add = |sum: Vec<f32>, part: Vec<f32>| sum.iter().zip(part).map(|(a, b)| a + b).collect();
     members.iter().map(|&member| floats(member, length)).reduce(add).unwrap()
 }
@@ -24,7 +24,7 @@ fn uneven(seed: usize, longest: usize) -> usize {
     if draw.is_multiple_of(4) { 0 } else { draw / 4 % (longest + 1) }
 }
 
-fn check_every_collective(group: &mut Group, members: &[usize], lengths: &[usize]) {
+pub fn check_every_collective(group: &mut Group, members: &[usize], lengths: &[usize]) {
     let rank = group.rank();
     let position = members.iter().position(|&member| member == rank).unwrap();
     let mut team = group.among(members).unwrap();

@@ -7,4 +7,6 @@ mod collectives;
 mod failures;
 mod keys;
 mod messages;
+mod rdma;
+mod rings;
 mod setup;
