@@ -23,6 +23,7 @@ is_present() {
             compgen -G '/usr/lib/llvm*/lib/libclang.so' >/dev/null || compgen -G '/usr/lib*/libclang.so' >/dev/null
         ;;
     venv) python3 -c 'import ensurepip, venv' 2>/dev/null ;;
+    verbs.h) [[ -e /usr/include/infiniband/verbs.h ]] ;;
     *) has "$1" ;;
     esac
 }
@@ -42,6 +43,7 @@ package_of() {
     dnf:shellcheck | zypper:shellcheck) echo ShellCheck ;;
     dnf:ip) echo iproute ;;
     *:ip) echo iproute2 ;;
+    apt-get:verbs.h) echo libibverbs-dev ;;
     *:nft) echo nftables ;;
     *) echo "$2" ;;
     esac

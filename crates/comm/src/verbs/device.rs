@@ -12,8 +12,8 @@ use crate::os::Mapping;
 
 const MAX_PORTS: u8 = 8;
 
-/// The most entries of a GID table that are read in one call, and that are asked for one by one.
-const MAX_GIDS: usize = 2048;
+/// The most entries of a GID table that are read in one call, which takes less than 64 KiB, and one by one.
+const MAX_GIDS: usize = 1024;
 const MAX_SCANNED_GIDS: c_int = 32;
 
 static OPEN: Mutex<Vec<Arc<Device>>> = Mutex::new(Vec::new());
