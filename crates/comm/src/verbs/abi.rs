@@ -155,8 +155,10 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "needs infiniband/verbs.h; scripts/test-rdma runs it"]
     fn layouts_and_constants_match_the_header() {
+        if !std::path::Path::new("/usr/include/infiniband/verbs.h").exists() {
+            return eprintln!("skipped: infiniband/verbs.h is not installed");
+        }
         let mut claims = layout_claims();
         claims.push(format!("sizeof(struct ibv_port_attr) <= {}", size_of::<PortAttr>()));
         claims.extend(constant_claims!(

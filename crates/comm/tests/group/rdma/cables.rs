@@ -3,7 +3,7 @@ use std::{fs, thread};
 
 use pyrosome_comm::{Group, RdmaLinkLayer, Transport, rdma_survey};
 
-use super::{expect_no_rdma, hosts, is_uc, run, sum_is_right};
+use super::{hosts, is_uc, run, sum_is_right};
 use crate::collectives::check_every_collective;
 use crate::common::{bytes, launch};
 use crate::rings::{edges, ranks_reached};
@@ -56,12 +56,12 @@ fn messages_of_every_size_wait_for_a_receiver_that_is_late() {
     launch(hosts(&[&[0], &[1]], None), |group| {
         let mut group = group.unwrap();
         let other = 1 - group.rank();
-        lengths.iter().for_each(|&length| group.send(other, 0, &bytes(length, length)).unwrap());
         if other == 0 {
             let pairs = run("rdma resource show qp");
             assert_eq!(pairs.matches(if is_uc() { "type UC state RTS" } else { "type RC state RTS" }).count(), 2);
             thread::sleep(Duration::from_millis(200));
         }
+        lengths.iter().for_each(|&length| group.send(other, 0, &bytes(length, length)).unwrap());
         lengths.iter().for_each(|&length| assert!(group.receive(other, 0).unwrap() == bytes(length, length)));
     });
 }
@@ -103,11 +103,4 @@ fn a_ring_of_four_needs_four_cables_and_a_chain_three() {
 #[ignore = "needs Soft-RoCE"]
 fn two_ranks_of_one_host_can_share_a_port() {
     launch(hosts(&[&[0], &[0]], Some(Transport::Rdma)), |group| sum_is_right(&mut group.unwrap()));
-}
-
-#[test]
-#[ignore = "needs Soft-RoCE"]
-fn ranks_with_no_cable_between_them_or_no_such_device_say_so() {
-    expect_no_rdma(&[&[0], &[3]], "no test message passed between rxe0 (10.77.0.1) and rxe3 (10.77.1.2)");
-    expect_no_rdma(&[&[0], &[99]], "on b, no RDMA device is among [rxe99]");
 }

@@ -1,11 +1,11 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use pyrosome_comm::{Error, Transport, rdma_survey};
+use pyrosome_comm::{Error, Transport};
 
 use super::cables::busy_devices;
-use super::{Ranks, child, expect_no_rdma, hosts, is_child, is_uc, run, sum_is_right};
-use crate::collectives::{bits, plain_sum};
+use super::{Ranks, expect_no_rdma, hosts, is_child, is_uc, run, sum_is_right, with_memlock};
+use crate::collectives::{bits, check_every_collective, plain_sum};
 use crate::common::{floats, launch};
 
 /// Drops a share of what a device sends, while it lives.
@@ -84,36 +84,6 @@ fn one_percent_loss_never_gives_a_wrong_sum() {
     });
 }
 
-fn passes_behind(wrapper: &[&str]) {
-    let output = child(wrapper).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
-}
-
-#[test]
-#[ignore = "needs Soft-RoCE"]
-fn hidden_device_nodes_are_named() {
-    if !is_child() {
-        return passes_behind(&["unshare", "--mount", "--propagation", "unchanged", "sh", "-c", HIDE, "sh"]);
-    }
-    const HIDE: &str = r#"mount -t tmpfs - /dev/infiniband && exec "$@""#;
-    assert!(rdma_survey().devices.is_empty());
-    expect_no_rdma(&[&[0], &[1]], "on a, /dev/infiniband is missing; pass it into the container");
-}
-
-fn with_memlock(limit: &str) {
-    passes_behind(&["prlimit", limit, "setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]);
-}
-
-#[test]
-#[ignore = "needs Soft-RoCE"]
-fn a_tiny_memlock_limit_is_named() {
-    if !is_child() {
-        return with_memlock("--memlock=65536");
-    }
-    assert_eq!(rdma_survey().devices[0].register_errno, Some(libc::ENOMEM));
-    expect_no_rdma(&[&[0], &[1]], "raise the memlock limit (ulimit -l)");
-}
-
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn a_modest_memlock_limit_gives_ends_of_different_sizes() {
@@ -121,6 +91,6 @@ fn a_modest_memlock_limit_gives_ends_of_different_sizes() {
         return with_memlock("--memlock=1572864");
     }
     launch(hosts(&[&[0], &[1]], Some(Transport::Rdma)), |group| {
-        crate::collectives::check_every_collective(&mut group.unwrap(), &[0, 1], &[200_000]);
+        check_every_collective(&mut group.unwrap(), &[0, 1], &[200_000]);
     });
 }

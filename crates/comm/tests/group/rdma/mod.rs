@@ -3,6 +3,7 @@
 //! Cable `i` joins the devices `rxe(2i)` and `rxe(2i + 1)`, and there are six.
 
 mod cables;
+mod causes;
 mod faults;
 mod resources;
 
@@ -47,6 +48,15 @@ fn child(wrapper: &[&str]) -> Command {
 
 fn is_child() -> bool {
     env::var_os("PYROSOME_TEST_CHILD").is_some()
+}
+
+fn passes_behind(wrapper: &[&str]) {
+    let output = child(wrapper).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+}
+
+fn with_memlock(limit: &str) {
+    passes_behind(&["prlimit", limit, "setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]);
 }
 
 fn sum_is_right(group: &mut Group) {

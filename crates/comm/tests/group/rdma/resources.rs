@@ -18,8 +18,8 @@ fn links_leave_nothing_in_the_driver_and_reuse_one_protection_domain() {
     let (before, groups) = (held(), link(&[&[10], &[11]]));
     assert_ne!(held(), before);
     drop(groups);
-    // More than the budget.
-    (0..11).for_each(|_| drop(link(&[&[10], &[11]])));
+    // On UC, more than the budget.
+    (0..if is_uc() { 11 } else { 2 }).for_each(|_| drop(link(&[&[10], &[11]])));
     assert_eq!(held(), before);
 }
 
