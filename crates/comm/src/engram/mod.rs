@@ -168,10 +168,8 @@ fn allocate(group: &Group, rows: &[usize], row_bytes: usize) -> Result<(Arc<Stor
 
 fn map(group: &Group, owner: usize, memory: Result<SharedId, String>, shape: Shape) -> Result<Arc<Storage>, String> {
     if let Some(link) = group.links.iter().find(|link| link.peer == owner && link.transport != Transport::Shm) {
-        return Err(link
-            .fallback_reason
-            .clone()
-            .unwrap_or_else(|| format!("the transport is set to {}", link.transport)));
+        let reason = link.fallback_reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
+        return Err(format!("the link to the owner is {}{reason}", link.transport));
     }
     Storage::open(memory?, shape).map(Arc::new).map_err(|error| shared::explain(&error, group.rank()))
 }

@@ -251,7 +251,7 @@ impl Queue {
                 Ok(Event::Sent)
             }
             abi::WC_RETRY_EXC_ERR => Err(io::Error::new(io::ErrorKind::TimedOut, "RDMA messages go unanswered")),
-            status => Err(io::Error::other(format!("an RDMA transfer ended with status {status}"))),
+            status => Err(io::Error::other(format!("an RDMA message ended with status {status}"))),
         }
     }
 

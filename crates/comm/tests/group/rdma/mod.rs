@@ -8,7 +8,7 @@ mod faults;
 mod resources;
 
 use std::process::Command;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use pyrosome_comm::{Error, Group, GroupConfig, Listener, Transport, rdma_survey};
 
@@ -85,7 +85,8 @@ fn expect_no_rdma(devices: &[&[usize]], words: &str) {
 fn ranks_without_a_device_fall_back_or_are_refused() {
     let survey = rdma_survey();
     assert!(survey.devices.is_empty() || (survey.library_error.is_none() && survey.list_errno.is_none()));
-    let words = if std::path::Path::new("/sys/class/infiniband").exists() { "" } else { "neither host has RDMA" };
+    let has_rdma = !survey.devices.is_empty() || fs::read_dir("/sys/class/infiniband").is_ok_and(|all| all.count() > 0);
+    let words = if has_rdma { "on a, " } else { "neither host has RDMA" };
     expect_no_rdma(&[&[1000], &[1001]], words);
     assert_eq!(" RDMA\n".parse::<Transport>().unwrap().to_string(), "rdma");
 }
