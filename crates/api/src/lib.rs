@@ -34,6 +34,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access) {
         .route("/v1/models", get(openai::models))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/cluster", get(manage::status))
+        .route("/v1/cluster/inventory", get(manage::inventory))
         .route("/v1/cluster/logs", get(manage::logs))
         .route("/v1/cluster/plan", post(manage::plan))
         .route("/v1/cluster/load", post(manage::load))

@@ -8,7 +8,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use pyrosome_checkpoint::Model;
-use pyrosome_cluster::{CommBench, InstanceStatus, Options, Session, Status};
+use pyrosome_cluster::{CommBench, InstanceStatus, Inventories, Options, Session, Status};
 use pyrosome_engine::{Request, Sampling};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
@@ -79,6 +79,10 @@ pub struct BenchResult {
 
 pub(crate) async fn status(State(app): State<App>) -> Json<Status> {
     Json(app.node.status().await)
+}
+
+pub(crate) async fn inventory(State(app): State<App>) -> Json<Inventories> {
+    Json(app.node.inventories().await)
 }
 
 pub(crate) async fn logs(

@@ -54,6 +54,8 @@ pub(crate) enum Call {
     Run(u64, RunCall),
     /// To the steward of the instance with this key. Gives `()` once it is removed.
     Evict(String),
+    /// Gives `Inventory`.
+    Inventory,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -201,6 +203,7 @@ impl Node {
                 Call::Host(lodging) => self.host(&mut channel, &lodging).await,
                 Call::Run(epoch, call) => self.answer_for_run(&mut channel, epoch, call).await,
                 Call::Evict(key) => reply(&mut channel, self.give_way(&key)).await,
+                Call::Inventory => reply(&mut channel, async { Ok(self.own_inventory().await) }).await,
             };
             channel.writer.close().await;
         })

@@ -7,6 +7,7 @@ mod expert_load;
 mod files;
 mod host;
 mod instance;
+mod inventory;
 mod key;
 mod launch;
 mod ledger;
@@ -28,6 +29,7 @@ mod wire;
 
 pub use comm_bench::CommBench;
 pub use error::Error;
+pub use inventory::{Inventories, take_inventory};
 pub use key::{load_key, owner_proof, store_key, stored_key};
 pub use log::Log;
 pub use measure::measure_device;

@@ -23,6 +23,11 @@ pub(crate) fn boot_id() -> String {
         .map_or_else(|_| format!("{} {}", host_name(), System::boot_time()), |id| id.trim().to_owned())
 }
 
+/// Equal for processes on one machine. The name tells apart virtual machines that woke from one snapshot.
+pub fn machine_id() -> String {
+    format!("{} {}", host_name(), boot_id())
+}
+
 pub fn cores() -> Cores {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();

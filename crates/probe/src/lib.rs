@@ -1,11 +1,19 @@
-//! What this host has: cores, memory and network interfaces.
+//! What this host has: cores, memory, network interfaces and RDMA, and what is wrong with them.
 //!
 //! Several nodes may run on one host, so each resource comes with an id that is equal for those that share it.
+//!
+//! An [`Inventory`] is the text that a host's tools printed. [`diagnose`] is a pure function of inventories, so any
+//! system can judge any other.
 
+mod doctor;
+mod facts;
 mod host;
+mod inventory;
 mod memory;
 mod network;
 
-pub use host::{Cores, cores, host_name};
+pub use doctor::{Cable, CableEnd, Code, Diagnosis, Finding, HostSummary, Severity, diagnose};
+pub use host::{Cores, cores, host_name, machine_id};
+pub use inventory::{Build, ClusterView, Examination, Inventory, SavedError};
 pub use memory::{Memory, memory};
 pub use network::{Interface, interfaces, network_id};

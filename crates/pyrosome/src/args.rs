@@ -29,6 +29,8 @@ pub enum Command {
     Status(StatusArgs),
     /// Rank the ways to place a model, and explain those that cannot work
     Plan(PlanArgs),
+    /// Check this host, and the cluster if a node answers, and say how to fix what is wrong
+    Doctor(DoctorArgs),
     /// Print a node's log, with its runners' error output
     Logs(LogsArgs),
     /// Load and pin a model, and return once it is ready or has failed
@@ -232,6 +234,24 @@ pub struct PlanArgs {
     /// Plan for the machines that this JSON file describes
     #[arg(long, value_name = "FILE", conflicts_with_all = ["url", "local_nodes", "threads"])]
     pub cluster: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct DoctorArgs {
+    /// Write what was read to this folder. It holds no keys or tokens
+    #[arg(long, value_name = "DIR")]
+    pub save: Option<PathBuf>,
+    /// Judge saved hosts, one folder for each, and not this one
+    #[arg(long, value_name = "DIR", num_args = 1.., value_parser = units::folder, conflicts_with = "url")]
+    pub from: Vec<PathBuf>,
+    /// Print a script of the fixes, with its undo, to read and then run
+    #[arg(long, conflicts_with = "json")]
+    pub fix_script: bool,
+    #[command(flatten)]
+    pub node: NodeUrl,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -5,7 +5,7 @@ use crate::{environment, units};
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use pyrosome_api::{LoadRequest, OWNER_HEADER, PlanRequest, Preview};
-use pyrosome_cluster::{InstanceStatus, Status, owner_proof, size, stored_key};
+use pyrosome_cluster::{InstanceStatus, Inventories, Status, owner_proof, size, stored_key};
 use pyrosome_comm::ClusterKey;
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Serialize;
@@ -90,6 +90,10 @@ impl Client {
 
     pub async fn status<T: DeserializeOwned>(&self) -> Result<T> {
         self.parse(self.request(Method::GET, "v1/cluster").timeout(DEADLINE)).await
+    }
+
+    pub async fn inventories(&self) -> Result<Inventories> {
+        self.parse(self.request(Method::GET, "v1/cluster/inventory").timeout(DEADLINE)).await
     }
 
     /// Waits for `work`, which may take any time, for as long as the node still answers.

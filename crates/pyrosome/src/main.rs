@@ -10,7 +10,7 @@ mod units;
 
 use args::{Cli, Command};
 use clap::Parser;
-use commands::{bench, instances, key, logs, plan, run, serve, status};
+use commands::{bench, doctor, instances, key, logs, plan, run, serve, status};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
@@ -26,6 +26,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => block_on(bench::main(args)),
         Command::Status(args) => block_on(status::main(args)),
         Command::Plan(args) => block_on(plan::main(args)),
+        Command::Doctor(args) => block_on(doctor::main(args)),
         Command::Logs(args) => block_on(logs::main(args)),
         Command::Load(args) => block_on(instances::load(args)),
         Command::Unload(args) => block_on(instances::unload(args)),

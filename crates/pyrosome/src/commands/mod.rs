@@ -2,6 +2,7 @@
 
 pub mod bench;
 mod bench_comm;
+pub mod doctor;
 pub mod instances;
 pub mod key;
 pub mod logs;

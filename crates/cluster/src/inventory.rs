@@ -1,0 +1,69 @@
+//! What each node's host has, for `doctor`. A node looks for itself, so the limits shown are its own.
+
+use crate::Node;
+use crate::calls::Call;
+use crate::files::blocking;
+use futures_util::future::join_all;
+use pyrosome_probe::{Build, Inventory};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+/// Longer than an inventory takes when a tool hangs, and shorter than a client waits.
+const DEADLINE: Duration = Duration::from_secs(25);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Inventories {
+    /// Of the nodes that are up, starting with the one that was asked.
+    pub inventories: Vec<Inventory>,
+    /// Why a node gave none, by its name.
+    pub silent: BTreeMap<String, String>,
+}
+
+/// This process's view of its host, under `name`. It blocks while the system's tools run.
+pub fn take_inventory(name: String) -> Inventory {
+    let build = Build {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        kernels: pyrosome_engine::kernels(),
+        unused_cpu_features: pyrosome_engine::unused_cpu_features().into_iter().map(str::to_owned).collect(),
+    };
+    Inventory::take(name, build, pyrosome_comm::rdma_survey)
+}
+
+impl Node {
+    /// Calls that come while the tools run share their result, so that no number of calls starts more of them.
+    pub(crate) async fn own_inventory(&self) -> Inventory {
+        static LATEST: Mutex<Option<(Instant, Inventory)>> = Mutex::new(None);
+        static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let (asked, name) = (Instant::now(), self.0.profile.name.clone());
+        let turn = TURN.lock().await;
+        let take = move || {
+            let _turn = turn;
+            let mut latest = crate::lock(&LATEST);
+            latest.take_if(|(ended, inventory)| *ended < asked || inventory.name != name);
+            let take = || {
+                let inventory = take_inventory(name);
+                (Instant::now(), inventory)
+            };
+            latest.get_or_insert_with(take).1.clone()
+        };
+        blocking(take).await
+    }
+
+    pub async fn inventories(&self) -> Inventories {
+        let mut nodes: Vec<_> = self.peek(|state| state.members.up().map(|report| report.profile.clone()).collect());
+        nodes.sort_by_key(|node| (node.id != self.id(), node.name.clone()));
+        let asks = nodes.iter().map(|node| tokio::time::timeout(DEADLINE, self.ask(&node.id, Call::Inventory)));
+        let mut all = Inventories::default();
+        for (node, answer) in nodes.iter().zip(join_all(asks.collect::<Vec<_>>()).await) {
+            match answer {
+                Ok(Ok(inventory)) => all.inventories.push(inventory),
+                Ok(Err(error)) => _ = all.silent.insert(node.name.clone(), error.to_string()),
+                Err(_) => _ = all.silent.insert(node.name.clone(), format!("no answer for {} s", DEADLINE.as_secs())),
+            }
+        }
+        all
+    }
+}
