@@ -55,7 +55,7 @@ pub(super) fn check(cluster: Option<&ClusterView>, views: &[&Host], wiring: &Wir
 
 fn problem(ProblemView { node, address, error }: &ProblemView) -> Finding {
     // A node's own faults have a subject where others have an address.
-    let is_own = ["its disk", "discovery"].contains(&address.as_str());
+    let is_own = address.starts_with("its ") || address == "discovery";
     let finding = match PROBLEMS.iter().find(|(words, ..)| !is_own && error.contains(words)) {
         Some(&(_, code, what, fix)) => Finding::new(code, Error, node, format!("{address} {what}")).fix(fix),
         None => Finding::new(
@@ -83,7 +83,7 @@ fn pair(cluster: &ClusterView, views: &[&Host], wiring: &Wiring, a: &String, b: 
     if let Some(node) = [a, b].into_iter().find(|node| reasons.iter().any(|reason| asks_to_restart(reason, node))) {
         let message = format!("it has run out of RDMA resources, so {a} and {b} do without RDMA");
         let finding = Finding::new(Code::RdmaExhausted, Error, node, message);
-        return Some(finding.seen(evidence).fix(format!("restart {node}")));
+        return Some(finding.seen(evidence).fix(format!("restart {node}, if unloading a model does not help")));
     }
     let ready = |node| views.iter().find(|view| view.inventory.name == node && usable_devices(view).next().is_some());
     let (near, far) = (ready(a.as_str())?, ready(b.as_str())?);

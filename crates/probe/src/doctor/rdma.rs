@@ -8,9 +8,9 @@ use crate::facts::{Device, DevicePort, Host, State};
 use crate::inventory::VerbsDevice;
 use std::io;
 
-/// The least that one link registers, and enough for any group.
+/// The least that one link registers, and enough for 128 links of full size.
 const LEAST_MEMLOCK_BYTES: u64 = 512 << 10;
-const AMPLE_MEMLOCK_BYTES: u64 = 1 << 30;
+const AMPLE_MEMLOCK_BYTES: u64 = 256 << 20;
 const NO_LOCKED_MEMORY: &str = "the limit on locked memory is too low to register a link's buffers";
 /// These are the same on Linux and macOS.
 const EPERM: i32 = 1;

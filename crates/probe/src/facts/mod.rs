@@ -14,6 +14,9 @@ pub(crate) use thunderbolt::Plugged;
 
 use crate::inventory::{Inventory, Linux, Verbs, file};
 
+/// Far more than any host prints, and few enough to be judged at once.
+const MAX_LINES: usize = 20_000;
+
 pub(crate) struct Host<'i> {
     pub inventory: &'i Inventory,
     pub name: String,
@@ -35,6 +38,10 @@ pub(crate) struct Reader<'i> {
 impl Reader<'_> {
     fn parse<T>(&mut self, file: &'static str, parser: impl FnOnce(&str) -> Option<T>) -> Option<T> {
         let text = self.inventory.files.get(file)?;
+        if text.lines().count() > MAX_LINES {
+            self.unreadable.push((file, format!("it has more than {MAX_LINES} lines")));
+            return None;
+        }
         let parsed = parser(text);
         if parsed.is_none() {
             let start: String = text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(80).collect();

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 /// A Mac with RDMA enabled offers this service to the Mac at the other end.
 const RDMA_PROTOCOL: u64 = 64087;
+const MAX_BUSES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -75,5 +76,6 @@ fn receptacle(bus: &Value) -> Receptacle {
 
 pub(super) fn parse(text: &str) -> Option<Vec<Receptacle>> {
     let profile: Value = serde_json::from_str(text).ok()?;
-    Some(profile["SPThunderboltDataType"].as_array()?.iter().filter(|bus| bus.is_object()).map(receptacle).collect())
+    let buses = profile["SPThunderboltDataType"].as_array().filter(|buses| buses.len() <= MAX_BUSES)?;
+    Some(buses.iter().filter(|bus| bus.is_object()).map(receptacle).collect())
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod cluster;
+mod doctor;
 mod experts;
 mod failover;
 mod faults;
