@@ -5,7 +5,7 @@ case $# in
 1) cat "$lines" ;;
 *)
     case $2:${4:-} in
-    addm:) echo "member: $3 flags=3" >>"$lines" ;;
+    addm:) echo "member: $3 flags=3<LEARNING,DISCOVER>" >>"$lines" ;;
     deletem:) grep -q "member: $3 " "$lines" && sed "/member: $3 /d" "$lines" >"$lines.new" ;;
     inet:delete) grep -q "inet $3 " "$lines" && sed "/inet $3 /d" "$lines" >"$lines.new" ;;
     inet:netmask)
