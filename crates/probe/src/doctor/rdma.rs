@@ -14,6 +14,7 @@ const AMPLE_MEMLOCK_BYTES: u64 = 256 << 20;
 const NO_LOCKED_MEMORY: &str = "the limit on locked memory is too low to register a link's buffers";
 /// These are the same on Linux and macOS.
 const EPERM: i32 = 1;
+const ENOENT: i32 = 2;
 const ENOMEM: i32 = 12;
 const EACCES: i32 = 13;
 
@@ -156,7 +157,8 @@ fn trial_fault(host: &Host, tried: &VerbsDevice) -> Option<Finding> {
         error(Code::RdmaDeviceFailed, "the driver refuses", call, errno).fix(fix)
     };
     Some(match (tried.open_errno, tried.domain_errno, tried.register_errno) {
-        (Some(errno @ (EPERM | EACCES)), ..) => {
+        // Refused the node, libibverbs tries /dev/char, and reports that it is not there.
+        (Some(errno @ (EPERM | EACCES | ENOENT)), ..) if host.mac.is_none() => {
             error(Code::RdmaDeviceDenied, "this user may not open the device", "ibv_open_device", errno).fix(
                 "install rdma-core, whose udev rules open /dev/infiniband to all; give a container \
                  `--device /dev/infiniband`, since a mounted folder is not enough",

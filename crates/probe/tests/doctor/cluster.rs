@@ -84,5 +84,6 @@ fn a_device_that_the_library_does_not_list_or_open_is_named() {
         faults(&judge_files([(name, files)]))
     };
     assert_eq!(with(json!([])), ["error rdma-provider-missing a"]);
+    assert_eq!(with(json!([{"name": "rxe0", "open_errno": 2}])), ["error rdma-device-denied a"]);
     assert_eq!(with(json!([{"name": "rxe0", "open_errno": 5}])), ["error rdma-device-failed a"]);
 }
