@@ -60,7 +60,10 @@ impl Node {
         config.interfaces = vec![path.dialed.and_then(|(interface, _)| interface)];
         let ip = self.listen_address().ip();
         let test = move || measure(&mut Group::connect(Listener::bind(ip)?, config)?, transport, gentle);
-        blocking(test).await.map(Some).map_err(|error| error.to_string())
+        blocking(test).await.map(Some).map_err(|error| match error {
+            pyrosome_comm::Error::TransportRefused { reason, .. } => reason,
+            error => error.to_string(),
+        })
     }
 
     pub(crate) async fn answer_probe(&self, channel: &mut Channel, probe: Probe) -> io::Result<()> {
