@@ -144,7 +144,7 @@ impl Node {
         owner.reader.expect_heartbeats();
         let ending = tokio::select! {
             ending = relay_up(output, &mut owner.writer) => ending,
-            ending = self.relay_down(&mut owner.reader, input) => ending,
+            ending = self.relay_down(&mut owner.reader, input, runner.id()) => ending,
             () = self.leaving() => Ending::Dismissed("the node was stopped"),
             () = reservation.replaced.notified() => Ending::Dismissed("another instance of the model took its place"),
         };
@@ -172,7 +172,7 @@ impl Node {
         last_words
     }
 
-    async fn relay_down(&self, owner: &mut Reader, mut runner: Writer) -> Ending {
+    async fn relay_down(&self, owner: &mut Reader, mut runner: Writer, pid: Option<u32>) -> Ending {
         // A cable that the node knows to be dead need not wait for the ranks to find out.
         let mut losses = FuturesUnordered::new();
         let loss =
@@ -191,6 +191,9 @@ impl Node {
                         Err(cause) => return Ending::LinkLost(cause),
                     }
                     join.no_rdma = self.no_rdma(&nodes).filter(|_| join.transport.is_none());
+                    if let Some((pid, (part, whole))) = pid.zip(self.share_of_cores(&nodes, join.rank)) {
+                        pyrosome_probe::confine(pid, part, whole);
+                    }
                     ToRunner::Join(join)
                 }
                 Err(_) => return Ending::OwnerLeft,

@@ -1,10 +1,11 @@
-//! How ranks on this node listen for others, and reach them.
+//! How ranks on this node listen for others, reach them, and share a host with them.
 
 use crate::mesh::Path;
 use crate::{Node, TransportChoice};
 use pyrosome_comm::{Listener, Transport};
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) fn forced_transport(choice: TransportChoice) -> Option<Transport> {
@@ -22,6 +23,19 @@ impl Node {
         let mut listener = Listener::bind(self.listen_address().ip())?;
         self.twin_interfaces().into_iter().try_for_each(|interface| listener.add_interface(interface))?;
         Ok(listener)
+    }
+
+    /// Where several ranks share this node's cores and there are enough: this rank's threads among all of theirs.
+    pub(crate) fn share_of_cores(&self, nodes: &[String], rank: usize) -> Option<(Range<usize>, usize)> {
+        let own = &self.0.profile;
+        let threads = |nodes: &[String]| -> usize {
+            self.peek(|state| {
+                let profiles = nodes.iter().filter_map(|node| state.members.get(node)).map(|report| &report.profile);
+                profiles.filter(|other| other.core_pool == own.core_pool).map(|other| other.threads).sum()
+            })
+        };
+        let (before, whole) = (threads(nodes.get(..rank)?), threads(nodes));
+        (own.threads < whole && whole <= own.cores).then_some((before..before + own.threads, whole))
     }
 
     /// Why a rank need not try RDMA with any of these nodes: it has been tested with each, and failed. A link that

@@ -5,6 +5,7 @@
 //! An [`Inventory`] is the text that a host's tools printed. [`diagnose`] is a pure function of inventories, so any
 //! system can judge any other.
 
+mod affinity;
 mod doctor;
 mod facts;
 mod host;
@@ -12,6 +13,7 @@ mod inventory;
 mod memory;
 mod network;
 
+pub use affinity::confine;
 pub use doctor::{Cable, CableEnd, Code, Diagnosis, Finding, HostSummary, Severity, diagnose};
 pub use host::{Cores, cores, host_name, machine_id};
 pub use inventory::{Build, ClusterView, Examination, Inventory, SavedError};

@@ -40,6 +40,19 @@ fn a_q4_k_file_gives_the_same_greedy_tokens_on_one_and_two_nodes() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn ranks_on_one_host_get_cores_of_their_own() {
+    let home = Home::new();
+    let nodes = home.cluster(2);
+    let cpus = |pid: &Value| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        status.lines().find(|line| line.starts_with("Cpus_allowed_list")).unwrap().to_owned()
+    };
+    let pids = of_ranks(&nodes[0].load("granite", &["--split=tensor"]), "pid");
+    assert_eq!(cpus(&pids[0]) != cpus(&pids[1]), pyrosome_probe::cores().count >= 2);
+}
+
+#[test]
 fn status_shows_nodes_links_and_instances() {
     let home = Home::new();
     let nodes = home.cluster(2);
