@@ -16,9 +16,6 @@ const MIN_CHUNK: usize = 32;
 const DIRECT_BYTES: f64 = 32_768.0;
 /// Threads that outnumber their cores spin at ggml's barriers until the system's scheduler turns to another.
 const TIME_SLICE_S: f64 = 2e-3;
-/// The short test of all cores reads low when its threads start on one, so they are taken to stream at least this much
-/// more than one node does.
-const LEAST_POOL_GAIN: f64 = 1.25;
 /// A stage sleeps in the kernel while the others work.
 const WAKE_S: f64 = 100e-6;
 
@@ -85,7 +82,7 @@ impl Cost<'_> {
         for other in neighbours {
             threads += other.threads.max(1) as f64;
             demand += other.speed.bytes_per_s;
-            supply = supply.max(other.speed.pool_bytes_per_s).max(LEAST_POOL_GAIN * other.speed.bytes_per_s);
+            supply = supply.max(other.speed.pool_bytes_per_s).max(other.speed.bytes_per_s);
         }
         // Its own threads were there when it was measured.
         let of_cores = (machine.cores.max(machine.threads).max(1) as f64 / threads).min(1.0);

@@ -16,6 +16,8 @@ const DEADLINE: Duration = Duration::from_secs(30);
 const SHELF_LIFE: Duration = Duration::from_secs(24 * 3600);
 const LOOK_AGAIN: Duration = Duration::from_secs(120);
 const FASTER: f64 = 1.2;
+/// The short test of all cores reads low, so they are taken to stream at least this much more than some of them do.
+const LEAST_POOL_GAIN: f64 = 1.25;
 /// More memory than this makes no difference to the measurement.
 const AMPLE_MEMORY: u64 = 1 << 30;
 /// A slow machine, for a device that cannot be measured. The node then reports a problem.
@@ -49,6 +51,8 @@ struct Devices {
 pub fn measure_device(threads: usize, memory_bytes: u64) -> Result<String, String> {
     let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s } =
         pyrosome_engine::measure(threads, memory_bytes)?;
+    let has_spare_cores = pyrosome_probe::cores().count > threads;
+    let pool_bytes_per_s = pool_bytes_per_s.max(if has_spare_cores { LEAST_POOL_GAIN * bytes_per_s } else { 0.0 });
     let speed = Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s };
     serde_json::to_string(&Entry { speed, time: clock() }).map_err(|error| error.to_string())
 }
