@@ -4,9 +4,9 @@ use minijinja::{Environment, ErrorKind};
 use pyrosome_vocab::{Span, Vocabulary};
 use serde_json::{Map, Value};
 
-use crate::Error;
 use crate::jinja::{self, Refusal};
 use crate::literal::{self, MARK, Marker};
+use crate::{Conversation, Error, Parser};
 
 const NAME: &str = "chat template";
 const MAX_PROMPT_BYTES: usize = 8 << 20;
@@ -16,6 +16,15 @@ const MAX_REASON_CHARACTERS: usize = 500;
 pub struct Template {
     environment: Environment<'static>,
     marker: Marker,
+    reasons: bool,
+}
+
+/// All that is needed to generate and read one answer.
+pub struct Prepared {
+    pub spans: Vec<Span>,
+    /// In llguidance's Lark syntax.
+    pub grammar: Option<String>,
+    pub parser: Parser,
 }
 
 impl Template {
@@ -33,7 +42,24 @@ impl Template {
         environment.add_global("tools", ());
         environment.add_global("documents", ());
         let marker = Marker::new(vocabulary).map_err(|error| Error::InvalidTemplate { reason: one_line(&error) })?;
-        Ok(Self { environment, marker })
+        Ok(Self { environment, marker, reasons: source.is_some_and(|source| source.contains("think")) })
+    }
+
+    /// Whether the template has a form of its own for tools. Any other gets them in its system prompt.
+    pub fn supports_tools(&self) -> bool {
+        self.environment.get_template(NAME).is_ok_and(|template| template.source().contains("tools"))
+    }
+
+    pub fn supports_reasoning(&self) -> bool {
+        self.reasons
+    }
+
+    pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared, Error> {
+        let mut arguments = conversation.template_arguments.clone();
+        if !conversation.tools.is_empty() {
+            arguments.insert("tools".into(), conversation.tools.clone().into());
+        }
+        Ok(Prepared { spans: self.render(&conversation.messages, &arguments)?, grammar: None, parser: Parser::plain() })
     }
 
     /// The prompt for the assistant's next turn. `arguments` are further variables of the template, such as `tools`.

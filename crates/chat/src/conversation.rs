@@ -1,0 +1,61 @@
+use serde_json::{Map, Value};
+
+/// What a request in any dialect asks the model to answer.
+#[derive(Clone, Debug)]
+pub struct Conversation {
+    /// In the shape of OpenAI's chat, with text or null as content. The roles are `system`, `developer`, `user`,
+    /// `assistant` (with `reasoning_content` and `tool_calls`, whose arguments are JSON text or an object) and `tool`
+    /// (with `tool_call_id` or `name`).
+    pub messages: Vec<Value>,
+    /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`.
+    pub tools: Vec<Value>,
+    pub tool_choice: ToolChoice,
+    pub parallel_tool_calls: bool,
+    pub response_format: ResponseFormat,
+    pub reasoning: Reasoning,
+    /// Whether the answer goes on from the last message, which is the assistant's.
+    pub continue_final_message: bool,
+    /// Further variables of the template. They override those that `reasoning` sets.
+    pub template_arguments: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ResponseFormat {
+    #[default]
+    Text,
+    JsonObject,
+    /// The schema itself.
+    JsonSchema(Value),
+}
+
+/// What is not set is left to the template.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reasoning {
+    pub enabled: Option<bool>,
+    /// `none`, `minimal`, `low`, `medium`, `high` or a word that the template knows.
+    pub effort: Option<String>,
+}
+
+impl Default for Conversation {
+    fn default() -> Self {
+        Self {
+            messages: Vec::new(),
+            tools: Vec::new(),
+            tool_choice: ToolChoice::Auto,
+            parallel_tool_calls: true,
+            response_format: ResponseFormat::Text,
+            reasoning: Reasoning::default(),
+            continue_final_message: false,
+            template_arguments: Map::new(),
+        }
+    }
+}
