@@ -57,6 +57,12 @@ impl LlamaVocabulary {
         unsafe { sys::llama_vocab_bos(self.vocab) }.try_into().ok()
     }
 
+    /// Whether a plain text starts with the BOS token.
+    pub fn adds_bos(&self) -> bool {
+        // SAFETY: `vocab` lives as long as `self`.
+        unsafe { sys::llama_vocab_get_add_bos(self.vocab) }
+    }
+
     pub fn eos(&self) -> Option<u32> {
         // SAFETY: `vocab` lives as long as `self`.
         unsafe { sys::llama_vocab_eos(self.vocab) }.try_into().ok()
@@ -86,6 +92,15 @@ impl LlamaVocabulary {
 
     /// Adds no BOS or EOS.
     pub fn tokenize(&self, text: &str, parse_special: bool) -> Result<Vec<u32>, VocabularyError> {
+        self.tokenize_with(text, false, parse_special)
+    }
+
+    /// Adds what the model wants around a plain text.
+    pub fn tokenize_framed(&self, text: &str) -> Result<Vec<u32>, VocabularyError> {
+        self.tokenize_with(text, true, false)
+    }
+
+    fn tokenize_with(&self, text: &str, add_special: bool, parse_special: bool) -> Result<Vec<u32>, VocabularyError> {
         let too_long = || VocabularyError("the text is too long to tokenize");
         let length = i32::try_from(text.len()).map_err(|_| too_long())?;
         fill(length.saturating_add(1), |buffer: *mut u32, capacity| {
@@ -97,7 +112,7 @@ impl LlamaVocabulary {
                     length,
                     buffer.cast(),
                     capacity,
-                    false,
+                    add_special,
                     parse_special,
                 )
             }

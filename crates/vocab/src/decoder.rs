@@ -66,7 +66,7 @@ fn fallback_byte(token: &str) -> Option<u8> {
 }
 
 /// Printable Latin-1 bytes stand for themselves, and the others take the characters from U+0100 on, in order.
-fn byte_alphabet() -> HashMap<char, u8> {
+pub(crate) fn byte_alphabet() -> HashMap<char, u8> {
     let (printable, others): (Vec<u8>, Vec<u8>) =
         (0..=u8::MAX).partition(|byte| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..));
     printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()

@@ -12,7 +12,8 @@ use tokenizers::{
 use crate::decoder::Decoder;
 use crate::prompt::{Prompt, without_special_tokens};
 use crate::settings::{self, Settings};
-use crate::{Error, Vocabulary};
+use crate::vocabulary::frame;
+use crate::{Error, Vocabulary, tiktoken};
 
 const MAX_TOKENS: u32 = 1 << 22;
 
@@ -22,14 +23,17 @@ pub(crate) struct FolderEncoder {
 
 impl FolderEncoder {
     pub(crate) fn open(folder: &Path) -> Result<(Self, Vocabulary), Error> {
-        let path = folder.join("tokenizer.json");
+        let (json, ranks) = (folder.join("tokenizer.json"), folder.join("tiktoken.model"));
+        let is_tiktoken = !json.exists() && ranks.exists();
+        let path = if is_tiktoken { ranks } else { json };
         let text = settings::read_text(&path)?;
         let settings = Settings::read(folder)?;
         let load = || {
-            let mut tokenizer: tokenizers::Tokenizer = text.parse()?;
+            let mut tokenizer = if is_tiktoken { tiktoken::tokenizer(&text, &settings)? } else { text.parse()? };
             tokenizer.with_padding(None).with_truncation(None)?;
             let is_new = |token: &&tokenizers::AddedToken| tokenizer.token_to_id(&token.content).is_none();
-            let missing: Vec<_> = settings.added_tokens.iter().filter(is_new).cloned().collect();
+            let missing: Vec<_> =
+                settings.added_tokens.iter().map(|(_, token)| token).filter(is_new).cloned().collect();
             tokenizer.add_tokens(missing)?;
             let vocabulary = vocabulary(&tokenizer, settings)?;
             Ok((Self { tokenizer }, vocabulary))
@@ -107,7 +111,16 @@ fn vocabulary(tokenizer: &tokenizers::Tokenizer, settings: Settings) -> tokenize
     }
     let eos = settings.eos_token.as_ref().and_then(|text| tokenizer.token_to_id(text));
     let end_tokens: BTreeSet<u32> = settings.end_tokens.into_iter().chain(eos).collect();
+    let bos = settings.bos_token.as_ref().and_then(|text| tokenizer.token_to_id(text));
+    let encode = |framed| tokenizer.encode_fast("a", framed).map(|text| text.get_ids().to_vec()).unwrap_or_default();
+    let (mut text_start, text_end) = frame(&encode(false), &encode(true));
+    if settings.adds_bos && text_start.is_empty() {
+        text_start.extend(bos);
+    }
     Ok(Vocabulary {
+        adds_bos: bos.is_some() && text_start.first() == bos.as_ref(),
+        text_start,
+        text_end,
         chat_template: settings.chat_template,
         bos_token: settings.bos_token,
         eos_token: settings.eos_token,

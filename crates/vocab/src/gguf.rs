@@ -1,30 +1,35 @@
 //! The tokenizer of a GGUF file. libllama can abort on a file or a text, so it runs in a worker process.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::process::Process;
 use crate::prompt::{Prompt, SpecialFinder, without_special_tokens};
-use crate::protocol::{self, Piece};
-use crate::{Error, Vocabulary};
+use crate::protocol::Piece;
+use crate::{Child, ChildError, Error, Vocabulary};
 
-const LOAD_DEADLINE: Duration = Duration::from_secs(60);
-const ENCODE_DEADLINE: Duration = Duration::from_secs(60);
-
-type WorkerCommand = Box<dyn Fn() -> Command + Send + Sync>;
+const DEADLINE: Duration = Duration::from_secs(60);
 
 pub(crate) struct GgufEncoder {
-    model: PathBuf,
-    worker: WorkerCommand,
-    process: Mutex<Process>,
+    child: Child<Vocabulary>,
 }
 
 impl GgufEncoder {
-    pub(crate) fn open(model: &Path, worker: WorkerCommand) -> Result<(Self, Vocabulary), Error> {
-        let (process, vocabulary) = start(model, worker())?;
-        Ok((Self { model: model.to_owned(), worker, process: Mutex::new(process) }, vocabulary))
+    pub(crate) fn open(
+        model: &Path,
+        worker: impl Fn() -> Command + Send + Sync + 'static,
+    ) -> Result<(Self, Vocabulary), Error> {
+        let path = model.to_owned();
+        let command = move || {
+            let mut command = worker();
+            command.arg(&path);
+            command
+        };
+        match Child::start(command, DEADLINE) {
+            Ok((child, vocabulary)) => Ok((Self { child }, vocabulary)),
+            Err(ChildError::Spawn(cause)) => Err(Error::Spawn(cause)),
+            Err(ChildError::Ended(reason)) => Err(Error::invalid(model, reason)),
+        }
     }
 
     pub(crate) fn encode(
@@ -34,34 +39,21 @@ impl GgufEncoder {
         vocabulary: &Vocabulary,
     ) -> Result<Vec<u32>, Error> {
         let pieces = pieces(prompt, finder);
-        let request = protocol::encode(&pieces).map_err(|error| Error::Encode { reason: error.to_string() })?;
+        let tokens: Vec<Vec<u32>> = self.child.ask(&pieces).map_err(|error| match error {
+            ChildError::Spawn(cause) => Error::Spawn(cause),
+            ChildError::Ended(reason) => Error::Encode { reason },
+        })?;
         let finish = |(piece, tokens): (&Piece, Vec<u32>)| match piece.parse_special {
             true => tokens,
-            false => without_special_tokens(tokens, piece.text, vocabulary),
+            false => without_special_tokens(tokens, &piece.text, vocabulary),
         };
-        Ok(pieces.iter().zip(self.ask(request)?).flat_map(finish).collect())
+        Ok(pieces.iter().zip(tokens).flat_map(finish).collect())
     }
-
-    fn ask(&self, request: Vec<u8>) -> Result<Vec<Vec<u32>>, Error> {
-        let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
-        if !process.is_running() {
-            *process = start(&self.model, (self.worker)())?.0;
-        }
-        process.send(request);
-        process.receive(ENCODE_DEADLINE).map_err(|reason| Error::Encode { reason })
-    }
-}
-
-fn start(model: &Path, mut command: Command) -> Result<(Process, Vocabulary), Error> {
-    command.arg(model);
-    let mut process = Process::spawn(command).map_err(Error::Spawn)?;
-    let vocabulary = process.receive(LOAD_DEADLINE).map_err(|reason| Error::invalid(model, reason))?;
-    Ok((process, vocabulary))
 }
 
 /// Sets apart each stretch between true special tokens that holds literal special-token text.
 /// libllama cuts at special tokens itself, so these cuts change no merge.
-fn pieces<'a>(prompt: &'a Prompt, finder: &SpecialFinder) -> Vec<Piece<'a>> {
+fn pieces(prompt: &Prompt, finder: &SpecialFinder) -> Vec<Piece> {
     let text = prompt.text.as_str();
     let mut pieces = Vec::new();
     let mut done = 0;
@@ -72,13 +64,13 @@ fn pieces<'a>(prompt: &'a Prompt, finder: &SpecialFinder) -> Vec<Piece<'a>> {
         for special in specials.chain(std::iter::once(text.len()..text.len())) {
             let stretch = start..special.start;
             if text[stretch.clone()] != masked[stretch.clone()] {
-                pieces.push(Piece { text: &text[done..start], parse_special: true });
-                pieces.push(Piece { text: &text[stretch], parse_special: false });
+                pieces.push(Piece { text: text[done..start].into(), parse_special: true });
+                pieces.push(Piece { text: text[stretch].into(), parse_special: false });
                 done = special.start;
             }
             start = special.end;
         }
     }
-    pieces.push(Piece { text: &text[done..], parse_special: true });
+    pieces.push(Piece { text: text[done..].into(), parse_special: true });
     pieces
 }

@@ -1,5 +1,6 @@
 //! Text to tokens and back, for checkpoint folders and GGUF files.
 
+mod child;
 mod decoder;
 mod error;
 mod folder;
@@ -8,10 +9,12 @@ mod process;
 mod prompt;
 mod protocol;
 mod settings;
+mod tiktoken;
 mod tokenizer;
 mod vocabulary;
 mod worker;
 
+pub use child::{Child, ChildError, serve_parent};
 pub use error::Error;
 pub use prompt::Span;
 pub use tokenizer::Tokenizer;

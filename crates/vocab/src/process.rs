@@ -44,8 +44,8 @@ impl Process {
         let (requests, pending) = mpsc::sync_channel(1);
         let (answered, replies) = mpsc::sync_channel(1);
         let (closed, errors) = mpsc::sync_channel(1);
-        thread::Builder::new().name("tokenizer".into()).spawn(move || relay(stdin, stdout, &pending, &answered))?;
-        thread::Builder::new().name("tokenizer log".into()).spawn(move || closed.send(tail(stderr)))?;
+        thread::Builder::new().name("worker".into()).spawn(move || relay(stdin, stdout, &pending, &answered))?;
+        thread::Builder::new().name("worker log".into()).spawn(move || closed.send(tail(stderr)))?;
         Ok(Self { child, requests, replies, errors })
     }
 

@@ -1,19 +1,20 @@
-//! What passes between a tokenizer and its worker process.
+//! What passes between a worker process and its parent.
 //!
-//! The worker writes [`GREETING`] and a frame with its `Vocabulary`. It then answers each frame of [`Piece`]s with a
-//! frame of their tokens. A frame is a 32-bit length and that many bytes of postcard.
+//! The worker writes [`GREETING`] and a first frame, and then answers each frame with another. A frame is a 32-bit
+//! length and that many bytes of postcard.
 
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) const GREETING: &[u8] = b"pyrosome tokenizer 1\n";
+pub(crate) const GREETING: &[u8] = b"pyrosome worker 1\n";
 const MAX_NOISE_BYTES: u64 = 64 << 10;
 const MAX_FRAME_BYTES: u32 = 256 << 20;
 
+/// A text for libllama's tokenizer.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Piece<'a> {
-    pub text: &'a str,
+pub(crate) struct Piece {
+    pub text: String,
     pub parse_special: bool,
 }
 

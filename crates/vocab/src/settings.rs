@@ -16,8 +16,11 @@ pub(crate) struct Settings {
     pub bos_token: Option<String>,
     pub eos_token: Option<String>,
     pub end_tokens: Vec<u32>,
+    pub adds_bos: bool,
+    /// transformers' name for the tokenizer's code.
+    pub class: Option<String>,
     /// In the order of their ids. `tokenizer.json` may lack some.
-    pub added_tokens: Vec<AddedToken>,
+    pub added_tokens: Vec<(u32, AddedToken)>,
 }
 
 impl Settings {
@@ -34,6 +37,8 @@ impl Settings {
             bos_token: token("bos_token"),
             eos_token: token("eos_token"),
             end_tokens: end_tokens.into_iter().find(|ids| !ids.is_empty()).unwrap_or_default(),
+            adds_bos: tokenizer["add_bos_token"] == true,
+            class: tokenizer["tokenizer_class"].as_str().map(str::to_owned),
             added_tokens: added_tokens(&tokenizer["added_tokens_decoder"]),
         })
     }
@@ -79,9 +84,9 @@ fn default_template(value: &Value) -> Option<String> {
     value.as_str().or_else(named).map(str::to_owned)
 }
 
-fn added_tokens(by_id: &Value) -> Vec<AddedToken> {
+fn added_tokens(by_id: &Value) -> Vec<(u32, AddedToken)> {
     let parse = |(id, token): (&String, &Value)| Some((id.parse().ok()?, serde_json::from_value(token.clone()).ok()?));
     let mut tokens: Vec<(u32, AddedToken)> = by_id.as_object().into_iter().flatten().filter_map(parse).collect();
     tokens.sort_by_key(|(id, _)| *id);
-    tokens.into_iter().map(|(_, token)| token).collect()
+    tokens
 }

@@ -25,12 +25,12 @@ impl Tokenizer {
     /// argument, which is added here, to [`serve_worker`](crate::serve_worker).
     pub fn open(model: &Path, worker: impl Fn() -> Command + Send + Sync + 'static) -> Result<Self, Error> {
         let metadata = model.metadata().map_err(|cause| Error::Unreadable { path: model.to_owned(), cause })?;
-        let (encoder, vocabulary) = if metadata.is_dir() {
+        let (encoder, mut vocabulary) = if metadata.is_dir() {
             FolderEncoder::open(model).map(|(encoder, vocabulary)| (Encoder::Folder(encoder.into()), vocabulary))?
         } else {
-            GgufEncoder::open(model, Box::new(worker))
-                .map(|(encoder, vocabulary)| (Encoder::Gguf(encoder), vocabulary))?
+            GgufEncoder::open(model, worker).map(|(encoder, vocabulary)| (Encoder::Gguf(encoder), vocabulary))?
         };
+        vocabulary.complete();
         let finder = SpecialFinder::new(&vocabulary).map_err(|error| Error::invalid(model, error))?;
         Ok(Self { vocabulary, finder, encoder })
     }

@@ -29,6 +29,7 @@ fn sentencepiece_spaces_and_bytes_decode() {
     assert_eq!(special_tokens(&tokenizer, &tokens), ["<s>", "</s>"]);
     let vocabulary = tokenizer.vocabulary();
     assert_eq!((vocabulary.size(), vocabulary.bos_token.as_deref()), (32_000, Some("<s>")));
+    assert!(vocabulary.adds_bos && vocabulary.text_start == [1] && vocabulary.text_end.is_empty());
     assert!(tokenizer.encode(&[]).unwrap().is_empty());
 }
 

@@ -1,3 +1,4 @@
+mod families;
 mod folder;
 mod gguf;
 mod support;
