@@ -1,5 +1,6 @@
 //! All that a node says about itself. Only the node writes its report, and the others pass it on.
 
+use crate::instance::Traffic;
 use crate::{DownloadStatus, Error, InstanceState, PeerProblem, RankStatus};
 use pyrosome_comm::Transport;
 use pyrosome_planner::Speed;
@@ -136,9 +137,10 @@ pub(crate) struct RunReport {
 }
 
 /// Figures that change with every token. They are brought up to date only when a node asks, to keep gossip quiet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Sample {
     /// In microseconds since 1970. `None` while it loads or has open requests.
     pub idle_since: Option<u64>,
     pub decode_tokens_per_s: Option<f64>,
+    pub traffic: Traffic,
 }

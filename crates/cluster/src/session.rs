@@ -46,6 +46,7 @@ pub struct Generation {
     pursuit: Pursuit,
     request: Request,
     channel: Option<Channel>,
+    cached_tokens: Option<usize>,
 }
 
 impl Node {
@@ -149,20 +150,33 @@ impl Session {
         self.pursuit.clone().ask(|| RunCall::Encode(spans.clone())).await
     }
 
-    /// The request is sent when its first token is asked for.
+    /// The request is sent by `start`, or when its first token is asked for.
     pub fn generate(&self, request: Request) -> Result<Generation, Error> {
         request.check(self.status().context)?;
-        Ok(Generation { pursuit: self.pursuit.clone(), request, channel: None })
+        Ok(Generation { pursuit: self.pursuit.clone(), request, channel: None, cached_tokens: None })
     }
 }
 
 impl Generation {
+    /// Returns once the request is running or queued, without waiting for a token. A full queue and an unusable grammar
+    /// are errors here.
+    pub async fn start(&mut self) -> Result<(), Error> {
+        let mut closing = self.pursuit.closing.clone();
+        let stopping = self.pursuit.node.clone();
+        tokio::select! {
+            biased;
+            _ = closing.wait_for(|&closing| closing) => Err(stopping.stopping()),
+            channel = self.connect() => channel.map(|channel| self.channel = Some(channel)),
+        }
+    }
+
     /// The next token. The last one carries `finish`.
     pub async fn next(&mut self) -> Result<Token, Error> {
         let (mut closing, stopping) = (self.pursuit.closing.clone(), self.pursuit.node.clone());
         let pursue = async {
             loop {
-                match self.receive().await {
+                let channel = self.connect().await?;
+                match self.receive(channel).await {
                     Ok(token) => return Ok(token),
                     Err(error) => self.pursuit.recover(error).await?,
                 }
@@ -175,18 +189,40 @@ impl Generation {
         }
     }
 
+    /// How many tokens of the prompt came from the prefix cache. It is 0 until the first token.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached_tokens.unwrap_or(0)
+    }
+
+    /// The stream on which a run has accepted the request.
+    async fn connect(&mut self) -> Result<Channel, Error> {
+        if let Some(channel) = self.channel.take() {
+            return Ok(channel);
+        }
+        loop {
+            let Pursuit { node, serving: Serving { steward, epoch, .. }, .. } = &self.pursuit;
+            let call = Call::Run(*epoch, RunCall::Generate(self.request.clone()));
+            let offer = async {
+                let mut channel = node.call(steward, &call).await?;
+                await_reply::<()>(&mut channel).await.map_err(|error| node.unreachable(steward, error))??;
+                Ok(channel)
+            };
+            match offer.await {
+                Ok(channel) => return Ok(channel),
+                Err(error) => self.pursuit.recover(error).await?,
+            }
+        }
+    }
+
     /// A stream that fails is dropped, so no token of an earlier run can follow those of a later one.
-    async fn receive(&mut self) -> Result<Token, Error> {
-        let Pursuit { node, serving: Serving { steward, epoch, .. }, .. } = &self.pursuit;
-        let mut channel = match self.channel.take() {
-            Some(channel) => channel,
-            None => node.call(steward, &Call::Run(*epoch, RunCall::Generate(self.request.clone()))).await?,
-        };
+    async fn receive(&mut self, mut channel: Channel) -> Result<Token, Error> {
+        let Pursuit { node, serving: Serving { steward, .. }, .. } = &self.pursuit;
         let token: Token = await_reply(&mut channel).await.map_err(|error| node.unreachable(steward, error))??;
         if token.position != self.request.tokens.len() {
             return Err(node.unreachable(steward, "its tokens came out of order"));
         }
         self.request.tokens.push(token.id);
+        self.cached_tokens.get_or_insert(token.cached);
         self.pursuit.setbacks.clear();
         self.channel = Some(channel);
         Ok(token)

@@ -1,6 +1,8 @@
 //! What a runner process runs: layers, model families, the KV pool, the scheduler and sampling.
 
 mod error;
+mod figures;
+mod grammar;
 mod measure;
 mod native;
 mod request;
@@ -9,10 +11,12 @@ mod sampling;
 mod scheduler;
 mod step;
 
+pub use figures::{Figures, PoolUse, Work};
+pub use grammar::Lexicon;
 pub use measure::{Measurement, measure};
 pub use native::RankConfig;
 pub use pyrosome_checkpoint::KvType;
 pub use pyrosome_ggml::{kernels, unused_cpu_features};
-pub use request::{Event, Failure, Finish, Logprobs, Request, Sampling, Token};
+pub use request::{Event, Failure, Finish, Logprobs, MAX_REQUESTS, Request, Sampling, Token};
 
 use error::Error;

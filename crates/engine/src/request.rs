@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+/// How many requests an instance holds, running and queued together.
+pub const MAX_REQUESTS: usize = 256;
+const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -16,6 +20,8 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Over the prompt too. 1 is off.
     pub repetition_penalty: f32,
+    /// Added to the logits of these tokens, after the penalties.
+    pub logit_bias: Vec<(u32, f32)>,
     pub seed: u64,
     /// Report each token's log-probability, with this many of the likeliest tokens.
     pub logprobs: Option<usize>,
@@ -31,6 +37,7 @@ impl Default for Sampling {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             repetition_penalty: 1.0,
+            logit_bias: Vec::new(),
             seed: 0,
             logprobs: None,
         }
@@ -48,11 +55,31 @@ pub struct Request {
     pub max_tokens: usize,
     pub end_tokens: Vec<u32>,
     pub sampling: Sampling,
+    /// What the answer must match, in llguidance's Lark syntax. An end token follows once it is complete.
+    pub grammar: Option<String>,
+    /// Asks for one `Token` with an embedding, and no text.
+    pub embed: bool,
 }
 
 impl Request {
     pub fn new(prompt: Vec<u32>, max_tokens: usize, end_tokens: Vec<u32>, sampling: Sampling) -> Self {
-        Self { prompt_length: prompt.len(), tokens: prompt, max_tokens, end_tokens, sampling }
+        Self {
+            prompt_length: prompt.len(),
+            tokens: prompt,
+            max_tokens,
+            end_tokens,
+            sampling,
+            grammar: None,
+            embed: false,
+        }
+    }
+
+    pub fn embedding(tokens: Vec<u32>) -> Self {
+        Self { embed: true, ..Self::new(tokens, 1, Vec::new(), Sampling::default()) }
+    }
+
+    pub(crate) fn answer(&self) -> &[u32] {
+        &self.tokens[self.prompt_length..]
     }
 
     /// Refuses a request that leaves nothing to generate within `context`.
@@ -61,7 +88,21 @@ impl Request {
         if length == 0 || length.checked_sub(self.prompt_length).is_none_or(|generated| generated >= self.max_tokens) {
             return Err(Failure::Empty);
         }
-        if length >= context { Err(Failure::PastContext { prompt: length, context }) } else { Ok(()) }
+        if let Some(bytes) = self.grammar.as_ref().map(String::len).filter(|&bytes| bytes > MAX_GRAMMAR_BYTES) {
+            return Err(Failure::Grammar(format!("it has {bytes} bytes, and the limit is {MAX_GRAMMAR_BYTES}")));
+        }
+        let needed = length + usize::from(!self.embed);
+        if needed > context { Err(Failure::PastContext { prompt: length, context }) } else { Ok(()) }
+    }
+
+    /// Refuses a request that names tokens which a model with this many lacks.
+    pub fn check_tokens(&self, vocabulary: usize) -> Result<(), Failure> {
+        if let Some(&token) = self.tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            return Err(Failure::UnknownToken { token, vocabulary });
+        }
+        let mut biases = self.sampling.logit_bias.iter();
+        let wrong = biases.find(|(token, bias)| *token as usize >= vocabulary || !bias.is_finite());
+        wrong.map_or(Ok(()), |&(token, _)| Err(Failure::Bias { token, vocabulary }))
     }
 }
 
@@ -87,6 +128,10 @@ pub struct Token {
     pub logprobs: Option<Logprobs>,
     /// Set on the last token of a request.
     pub finish: Option<Finish>,
+    /// How many tokens of the prompt came from the prefix cache.
+    pub cached: usize,
+    /// The answer to `Request::embedding`, not normalized.
+    pub embedding: Option<Vec<f32>>,
 }
 
 /// Why one request failed, while its instance goes on.
@@ -106,6 +151,12 @@ pub enum Failure {
     Overloaded(usize),
     #[error("the model computes values that are not numbers, so its weights are corrupt; download or copy it again")]
     NotFinite,
+    #[error("the schema, tools or grammar cannot be enforced: {0}; simplify or correct them")]
+    Grammar(String),
+    #[error("logit_bias for token {token} cannot be used; give a token below {vocabulary}, and a finite number")]
+    Bias { token: u32, vocabulary: usize },
+    #[error("this model makes embeddings and cannot generate text; send it to /v1/embeddings, or choose a chat model")]
+    EmbeddingsOnly,
 }
 
 pub type Event = Result<Token, Failure>;

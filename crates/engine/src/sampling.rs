@@ -1,9 +1,10 @@
 //! Choosing a token, as a pure function of the logits, the request and its tokens so far.
 //!
-//! The order is penalties, temperature, top-k, top-p, min-p. The draw adds Gumbel noise that is hashed from
+//! The order is penalties, bias, grammar, temperature, top-k, top-p, min-p. The draw adds Gumbel noise that is hashed from
 //! seed, position and token. So it does not depend on the order of the candidates, and the rounding that
 //! differs between splits changes it only at near ties.
 
+use crate::grammar::Mask;
 use crate::step::{Output, Want};
 use crate::{Failure, Logprobs, Request, Sampling};
 use std::cmp::Ordering;
@@ -51,14 +52,21 @@ impl Sampling {
 
     pub(crate) fn want(&self) -> Want {
         match self.shortlist() {
-            Some(count @ ..=MAX_TOP) if !self.penalizes() && self.logprobs.is_none() => Want::Top(count),
+            Some(count @ ..=MAX_TOP) if !self.penalizes() && self.logit_bias.is_empty() && self.logprobs.is_none() => {
+                Want::Top(count)
+            }
             _ => Want::Logits,
         }
     }
 }
 
 /// Picks the token that follows `request.tokens`, from an output of the kind that `want` asked for.
-pub(crate) fn sample(request: &Request, output: Output) -> Result<(u32, Option<Logprobs>), Failure> {
+/// A mask needs whole logits.
+pub(crate) fn sample(
+    request: &Request,
+    output: Output,
+    mask: Option<&Mask>,
+) -> Result<(u32, Option<Logprobs>), Failure> {
     let sampling = &request.sampling;
     match output {
         Output::Top(candidates) if candidates.iter().all(|(_, logit)| logit.is_finite()) => {
@@ -68,6 +76,14 @@ pub(crate) fn sample(request: &Request, output: Output) -> Result<(u32, Option<L
             let original = sampling.logprobs.map(|count| (logits.clone(), count));
             if sampling.penalizes() {
                 penalize(&mut logits, request);
+            }
+            for &(token, bias) in &sampling.logit_bias {
+                let Some(logit) = logits.get_mut(token as usize) else { continue };
+                *logit = (*logit + bias).clamp(f32::MIN, f32::MAX);
+            }
+            if let Some(mask) = mask {
+                let forbidden = logits.iter_mut().zip(0..).filter(|&(_, token)| !mask.is_allowed(token));
+                forbidden.for_each(|(logit, _)| *logit = f32::NEG_INFINITY);
             }
             let candidates = match sampling.shortlist() {
                 Some(count) => top(&logits, 0, count.min(logits.len())),

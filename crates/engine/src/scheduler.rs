@@ -1,55 +1,57 @@
 //! Continuous batching: which tokens of which sequences make up each step. It handles ids and counts only.
 
-use crate::sampling::sample;
-use crate::step::{Engine, Feed, Limits, Output, SequenceId, Want};
-use crate::{Error, Event, Failure, Finish, Request, Token};
+mod pace;
+mod sequence;
+
+use crate::grammar::{Grammars, Lexicon};
+use crate::step::{Engine, Feed, Limits, Output, SequenceId, shared_prefix};
+use crate::{Error, Event, Failure, MAX_REQUESTS, Request, Token};
+use pace::{Pace, STEP_TIME};
+use sequence::Sequence;
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 const MAX_RUNNING: usize = 32;
-const MAX_REQUESTS: usize = 256;
 /// While others are decoding, prompts go in pieces of this size, so that they do not stall them for long.
 const SHARED_CHUNK: usize = 128;
 /// Smaller pieces would overlap pipeline stages better, but run the kernels less efficiently.
 const MIN_CHUNK: usize = 32;
 const CHUNKS_PER_STAGE: usize = 4;
+/// A request waits for an earlier prompt that is about to put this many more of its tokens in the cache.
+const WORTH_WAITING: usize = 64;
+/// How long all sequences wait for late masks, so that a step keeps its shape. After that they go on without.
+const MASK_WAIT: Duration = Duration::from_millis(2);
 
-struct Sequence {
-    id: SequenceId,
-    request: Request,
-    /// Whether it holds room in the cache.
-    admitted: bool,
-    /// How many of its tokens have been submitted.
-    fed: usize,
-    /// Whether its next token is in flight.
-    sampling: bool,
-}
-
-impl Sequence {
-    fn unfed(&self) -> usize {
-        if self.admitted && !self.sampling { self.request.tokens.len() - self.fed } else { 0 }
-    }
-
-    fn feed(&mut self, count: usize) -> Feed {
-        let position = self.fed;
-        self.fed += count;
-        self.sampling = self.fed == self.request.tokens.len();
-        let want = if self.sampling { self.request.sampling.want() } else { Want::Nothing };
-        Feed { sequence: self.id, position, tokens: self.request.tokens[position..self.fed].to_vec(), want }
-    }
+struct InFlight {
+    sequences: Vec<SequenceId>,
+    prompt_tokens: usize,
+    since: Instant,
 }
 
 pub(crate) struct Scheduler<E> {
     engine: E,
     limits: Limits,
-    /// Oldest first. The admitted ones come before the rest.
+    pace: Pace,
+    grammars: Option<Arc<Grammars>>,
+    /// Oldest first.
     sequences: Vec<Sequence>,
-    in_flight: VecDeque<Vec<SequenceId>>,
+    in_flight: VecDeque<InFlight>,
+    compiled: Vec<SequenceId>,
 }
 
 impl<E: Engine> Scheduler<E> {
     pub fn new(engine: E) -> Self {
-        Self { limits: engine.limits(), engine, sequences: Vec::new(), in_flight: VecDeque::new() }
+        let limits = engine.limits();
+        Self {
+            pace: Pace::new(STEP_TIME, engine.efficient_chunk(), limits.step_tokens),
+            limits,
+            engine,
+            grammars: None,
+            sequences: Vec::new(),
+            in_flight: VecDeque::new(),
+            compiled: Vec::new(),
+        }
     }
 
     pub fn engine(&mut self) -> &mut E {
@@ -60,17 +62,33 @@ impl<E: Engine> Scheduler<E> {
         self.sequences.is_empty() && self.in_flight.is_empty()
     }
 
+    pub fn running(&self) -> usize {
+        self.sequences.iter().filter(|sequence| sequence.admitted).count()
+    }
+
+    /// Must come before the first request with a grammar.
+    pub fn set_lexicon(&mut self, lexicon: Lexicon) {
+        self.grammars = Some(Grammars::new(lexicon, self.limits.vocabulary));
+    }
+
+    /// The requests whose grammars have proved usable since the last call.
+    pub fn take_compiled(&mut self) -> Vec<SequenceId> {
+        std::mem::take(&mut self.compiled)
+    }
+
     /// `id` must not have been used before.
-    pub fn add(&mut self, id: SequenceId, request: Request) -> Result<(), Failure> {
-        let Limits { vocabulary, context, .. } = self.limits;
-        request.check(context)?;
-        if let Some(&token) = request.tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(Failure::UnknownToken { token, vocabulary });
-        }
+    pub fn add(&mut self, id: SequenceId, mut request: Request) -> Result<(), Failure> {
+        request.check(self.limits.context)?;
+        request.check_tokens(self.limits.vocabulary)?;
         if self.sequences.len() >= MAX_REQUESTS {
             return Err(Failure::Overloaded(MAX_REQUESTS));
         }
-        self.sequences.push(Sequence { id, request, admitted: false, fed: 0, sampling: false });
+        let constraint = match (&request.grammar, &self.grammars) {
+            (None, _) => None,
+            (Some(_), Some(grammars)) => Some(grammars.constrain(&mut request)?),
+            (Some(_), None) => return Err(Failure::Grammar("the runner lacks the model's vocabulary".to_owned())),
+        };
+        self.sequences.push(Sequence::new(id, request, constraint));
         Ok(())
     }
 
@@ -84,72 +102,121 @@ impl<E: Engine> Scheduler<E> {
         let step = if self.in_flight.len() < self.limits.depth { self.next_step() } else { Vec::new() };
         let wait = if step.is_empty() { wait } else { Duration::ZERO };
         if !step.is_empty() {
-            self.in_flight.push_back(step.iter().map(|feed| feed.sequence).collect());
+            self.in_flight.push_back(InFlight {
+                sequences: step.iter().map(|feed| feed.sequence).collect(),
+                prompt_tokens: step.iter().map(|feed| feed.tokens.len()).filter(|&count| count > 1).sum(),
+                since: Instant::now(),
+            });
             self.engine.submit(step)?;
         }
-        let Some(outputs) = self.engine.poll(wait)? else { return Ok(Vec::new()) };
-        let ids = self.in_flight.pop_front().unwrap_or_default();
-        let wanted = ids.into_iter().zip(outputs).filter(|(_, output)| *output != Output::Nothing);
-        Ok(wanted.filter_map(|(id, output)| Some((id, self.complete(id, output)?))).collect())
+        let only_grammars_work = self.in_flight.is_empty();
+        if let Some(outputs) = self.engine.poll(wait)?
+            && let Some(step) = self.in_flight.pop_front()
+        {
+            self.pace.note(step.prompt_tokens, step.since.elapsed());
+            for (id, output) in step.sequences.into_iter().zip(outputs).filter(|(_, output)| *output != Output::Nothing)
+            {
+                // It is gone if it was cancelled while its step was in flight.
+                if let Some(sequence) = self.sequences.iter_mut().find(|sequence| sequence.id == id) {
+                    sequence.output = Some(output);
+                }
+            }
+        }
+        Ok(self.sample(only_grammars_work))
     }
 
-    /// Gives cache room to sequences in order of age. When it runs out, the youngest wait and are recomputed later.
-    fn admit(&mut self) {
-        for index in 0..self.sequences.len().min(MAX_RUNNING) {
-            let (id, length) = (self.sequences[index].id, self.sequences[index].request.tokens.len());
-            while !self.engine.reserve(id, length) {
-                let Some(youngest) = self.sequences[index..].iter_mut().rfind(|other| other.admitted) else { return };
-                self.engine.release(youngest.id);
-                (youngest.admitted, youngest.fed) = (false, 0);
-            }
-            self.sequences[index].admitted = true;
+    /// Gives a token to each sequence that can have one, and ends those that are done.
+    fn sample(&mut self, only_grammars_work: bool) -> Vec<(SequenceId, Event)> {
+        let (deadline, mut events) = (Instant::now() + MASK_WAIT, Vec::new());
+        for sequence in self.sequences.iter_mut().filter(|sequence| sequence.compiling || sequence.output.is_some()) {
+            let (was_compiling, waits) = (sequence.compiling, only_grammars_work || !sequence.compiling);
+            let wait = if waits { deadline.saturating_duration_since(Instant::now()) } else { Duration::ZERO };
+            events.extend(sequence.next_token(self.limits.context, wait).transpose().map(|event| (sequence.id, event)));
+            self.compiled.extend((was_compiling && !sequence.compiling).then_some(sequence.id));
         }
+        for (id, _) in events.iter().filter(|(_, event)| !matches!(event, Ok(Token { finish: None, .. }))) {
+            self.cancel(*id);
+        }
+        events
+    }
+
+    /// Gives running sequences room for their next token, in order of age. When it runs out, the youngest wait, and
+    /// later recompute what the cache has not kept.
+    fn grow(&mut self) {
+        for index in 0..self.sequences.len() {
+            let (id, length) = (self.sequences[index].id, self.sequences[index].request.tokens.len());
+            while self.sequences[index].admitted && !self.engine.reserve(id, length) {
+                let Some(youngest) = self.sequences.iter_mut().rfind(|other| other.admitted) else { return };
+                self.engine.release(youngest.id);
+                youngest.admitted = false;
+            }
+        }
+    }
+
+    /// Starts waiting sequences in order of age. None overtakes one that lacks room.
+    fn admit(&mut self) {
+        let mut running = self.running();
+        for index in 0..self.sequences.len() {
+            if running >= MAX_RUNNING {
+                return;
+            }
+            let Sequence { id, ref request, .. } = self.sequences[index];
+            if !self.sequences[index].can_start() || self.is_being_computed(request) {
+                continue;
+            }
+            // Pooling may need the hidden state of every token.
+            let cached = match request.embed {
+                true => self.engine.reserve(id, request.tokens.len()).then_some(0),
+                false => self.engine.admit(id, &request.tokens),
+            };
+            let Some(cached) = cached else { return };
+            self.sequences[index].admit(cached);
+            running += 1;
+        }
+    }
+
+    /// Whether a running prompt is about to leave much more of this request's tokens in the cache.
+    fn is_being_computed(&self, request: &Request) -> bool {
+        let is_ahead = |other: &Sequence| {
+            other.unfed() >= WORTH_WAITING
+                && shared_prefix(&other.request.tokens, &request.tokens) >= other.fed + WORTH_WAITING
+        };
+        self.engine.shares_prefixes() && !request.embed && self.sequences.iter().any(is_ahead)
     }
 
     fn next_step(&mut self) -> Vec<Feed> {
+        self.grow();
         self.admit();
-        let Limits { step_tokens, depth, lanes, .. } = self.limits;
-        let admitted = || self.sequences.iter().filter(|sequence| sequence.admitted);
-        let decoding = admitted().filter(|sequence| sequence.fed + 1 >= sequence.request.tokens.len()).count();
-        let prompts = admitted().filter(|sequence| sequence.unfed() > 1).map(|sequence| sequence.request.tokens.len());
-        let side_by_side = prompts.clone().count().clamp(1, lanes);
-        let mut chunk = if decoding > 0 { SHARED_CHUNK } else { step_tokens };
-        if depth > 1 {
-            chunk = chunk.min(prompts.sum::<usize>().div_ceil(depth * CHUNKS_PER_STAGE).next_multiple_of(MIN_CHUNK));
-        }
-
+        let Limits { step_tokens, depth, .. } = self.limits;
+        let decoding = self.sequences.iter().filter(|sequence| sequence.is_decoding()).count();
         // Decoding sequences are spread over the steps in flight, so that every stage has work.
         let ready = self.sequences.iter_mut().filter(|sequence| sequence.unfed() == 1);
         let count = decoding.div_ceil(depth).min(step_tokens);
         let mut step: Vec<Feed> = ready.take(count).map(|sequence| sequence.feed(1)).collect();
-        let mut room = chunk.min(step_tokens - step.len());
-        let most = room.div_ceil(side_by_side);
-        for sequence in self.sequences.iter_mut().filter(|sequence| sequence.unfed() > 1) {
-            let count = sequence.unfed().min(room).min(most);
-            if count > 0 {
-                step.push(sequence.feed(count));
-                room -= count;
-            }
-        }
+        let chunk = self.pace.chunk().min(if decoding > 0 { SHARED_CHUNK } else { step_tokens });
+        step.extend(self.feed_prompts(chunk.min(step_tokens - step.len())));
         step
     }
 
-    /// `None` if the sequence was cancelled while its step was in flight.
-    fn complete(&mut self, id: SequenceId, output: Output) -> Option<Event> {
-        let sequence = self.sequences.iter_mut().find(|sequence| sequence.id == id)?;
-        sequence.sampling = false;
-        let request = &mut sequence.request;
-        let event = sample(request, output).map(|(token, logprobs)| {
-            request.tokens.push(token);
-            let length = request.tokens.len();
-            let spent = length - request.prompt_length >= request.max_tokens || length >= self.limits.context;
-            let finish = request.end_tokens.contains(&token).then_some(Finish::End).or(spent.then_some(Finish::Length));
-            Token { id: token, position: length - 1, logprobs, finish }
-        });
-        if !matches!(event, Ok(Token { finish: None, .. })) {
-            self.cancel(id);
+    /// Divides `room` among prompts in order of age, but gives the shortest up to half, so that it need not wait for
+    /// a long one.
+    fn feed_prompts(&mut self, mut room: usize) -> Vec<Feed> {
+        let Limits { depth, lanes, .. } = self.limits;
+        let mut prompts: Vec<_> = self.sequences.iter_mut().filter(|sequence| sequence.unfed() > 1).collect();
+        let Some(shortest) = (0..prompts.len()).min_by_key(|&index| prompts[index].unfed()) else { return Vec::new() };
+        if depth > 1 {
+            let tokens: usize = prompts.iter().map(|sequence| sequence.request.tokens.len()).sum();
+            room = room.min(tokens.div_ceil(depth * CHUNKS_PER_STAGE).next_multiple_of(MIN_CHUNK));
         }
-        Some(event)
+        let (most, mut counts) = (room.div_ceil(prompts.len().min(lanes)), vec![0; prompts.len()]);
+        let turns =
+            std::iter::once((shortest, most.min(room / 2))).chain((0..prompts.len()).map(|index| (index, most)));
+        for (index, limit) in turns {
+            let more = (prompts[index].unfed().min(limit) - counts[index]).min(room);
+            (counts[index], room) = (counts[index] + more, room - more);
+        }
+        let fed = prompts.iter_mut().zip(counts).filter(|(_, count)| *count > 0);
+        fed.map(|(sequence, count)| sequence.feed(count)).collect()
     }
 }
 

@@ -1,10 +1,13 @@
 //! The seam between the scheduler and an engine.
 
-use crate::Error;
+use crate::{Error, PoolUse};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 pub(crate) type SequenceId = u64;
+
+/// With this many tokens, a CPU spends its time on arithmetic and not on reading dense weights.
+pub(crate) const EFFICIENT_CHUNK: usize = 64;
 
 /// What a step returns for a sequence's last token.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,7 +55,19 @@ pub(crate) trait Engine {
     /// Makes room in the cache for `sequence` to be `tokens` long, unless the cache is too full.
     fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool;
 
-    /// Frees a sequence's room. Steps in flight are not disturbed.
+    /// Makes room for a new sequence of these tokens, unless the cache is too full. Gives how many of the first it
+    /// already has there, which is never all: feeding starts at that position.
+    fn admit(&mut self, sequence: SequenceId, tokens: &[u32]) -> Option<usize> {
+        self.reserve(sequence, tokens.len()).then_some(0)
+    }
+
+    /// Whether `admit` can take a prefix from a sequence that still runs, so that waiting for one pays.
+    fn shares_prefixes(&self) -> bool {
+        false
+    }
+
+    /// Frees a sequence's room, though its tokens may stay for `admit` to find. Steps in flight are not disturbed.
+    /// An unknown sequence is ignored.
     fn release(&mut self, sequence: SequenceId);
 
     /// Starts a step. A sequence appears in it at most once.
@@ -60,4 +75,23 @@ pub(crate) trait Engine {
 
     /// One output per feed of the oldest step in flight, if that step ends within `wait`.
     fn poll(&mut self, wait: Duration) -> Result<Option<Vec<Output>>, Error>;
+
+    /// Prompts are not cut finer than this just to keep steps short, since that would cost too much speed.
+    fn efficient_chunk(&self) -> usize {
+        EFFICIENT_CHUNK
+    }
+
+    fn pool_use(&self) -> PoolUse {
+        PoolUse::default()
+    }
+
+    /// By layer and expert, how many of rank 0's tokens have chosen it since the last call. Empty for a dense model.
+    fn take_expert_load(&mut self) -> Vec<Vec<u32>> {
+        Vec::new()
+    }
+}
+
+/// How many tokens two sequences start with alike.
+pub(crate) fn shared_prefix(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -1,8 +1,12 @@
 //! A run: one launch of an instance, led by the node of rank 0, which also holds the tokenizer.
 
 mod ranks;
+mod serving;
 mod supervisor;
+mod traffic;
 mod usage;
+
+pub(crate) use traffic::Traffic;
 
 use crate::calls::{RunCall, reply};
 use crate::files::blocking;
@@ -11,16 +15,15 @@ use crate::report::RunReport;
 use crate::wire::Channel;
 use crate::{Error, InstanceState, Node, RankStatus, lock};
 use pyrosome_checkpoint::Model;
-use pyrosome_engine::{Failure, Request, Token};
+use pyrosome_engine::{MAX_REQUESTS, Request, Token};
 use pyrosome_planner::{Plan, TransportChoice};
 use pyrosome_vocab::Tokenizer;
+use serving::{Job, Place};
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, Semaphore, mpsc, watch};
 use usage::Usage;
-
-const QUEUED_REQUESTS: usize = 256;
 
 /// All that it takes to start a run.
 pub(crate) struct Launch {
@@ -39,8 +42,6 @@ struct Progress {
     ending: Option<Error>,
 }
 
-type Job = (Request, mpsc::Sender<Result<Token, Failure>>);
-
 pub(crate) struct Run {
     epoch: u64,
     spec: Spec,
@@ -48,7 +49,12 @@ pub(crate) struct Run {
     transport: TransportChoice,
     progress: watch::Sender<Progress>,
     usage: Mutex<Usage>,
+    vocabulary: usize,
     jobs: mpsc::Sender<Job>,
+    /// One for each request that it may hold.
+    places: Semaphore,
+    /// Rung when a request ends, so that rank 0 hears at once of one whose client left.
+    departures: Notify,
 }
 
 impl Run {
@@ -57,15 +63,18 @@ impl Run {
         let plan = launch.placement.plan()?.clone();
         let state = if launch.downloads { InstanceState::Downloading } else { InstanceState::Loading };
         let ranks = plan.ranks.iter().map(RankStatus::planned).collect();
-        let (jobs, queue) = mpsc::channel(QUEUED_REQUESTS);
+        let (jobs, queue) = mpsc::channel(MAX_REQUESTS);
         let run = Arc::new(Self {
             epoch,
             transport: launch.placement.transport(&spec.options),
             spec,
-            plan,
             progress: watch::Sender::new(Progress { state, ranks, tokenizer: None, ending: None }),
-            usage: Mutex::new(Usage::new()),
+            usage: Mutex::new(Usage::new(plan.ranks.len())),
+            plan,
+            vocabulary: launch.model.config.vocabulary,
             jobs,
+            places: Semaphore::new(MAX_REQUESTS),
+            departures: Notify::new(),
         });
         tokio::spawn(supervisor::run(node.clone(), run.clone(), launch, queue));
         Some(run)
@@ -108,7 +117,11 @@ impl Run {
     }
 
     pub fn take_sample(&self) {
-        lock(&self.usage).take_sample();
+        let teams = match self.plan.layout.expert_ranks {
+            Some(_) => Vec::from_iter(std::iter::once(0..self.plan.ranks.len())),
+            None => self.plan.layout.teams(),
+        };
+        lock(&self.usage).take_sample(&teams, MAX_REQUESTS - self.places.available_permits());
     }
 
     pub fn report(&self) -> RunReport {
@@ -118,7 +131,7 @@ impl Run {
             nodes: self.plan.ranks.iter().map(|rank| rank.id.clone()).collect(),
             ranks: self.progress.borrow().ranks.clone(),
             busy: usage.is_busy(),
-            sample: usage.sample,
+            sample: usage.sample.clone(),
         }
     }
 
@@ -128,24 +141,15 @@ impl Run {
         progress.tokenizer.clone().ok_or_else(gone)
     }
 
+    /// Replies once the request is running or queued, and then with each token.
     async fn generate(&self, channel: &mut Channel, request: Request) -> io::Result<()> {
-        // With room for the whole answer, a slow client never holds up the others.
-        let (sender, mut events) = mpsc::channel(request.max_tokens.min(self.plan.context) + 1);
-        if let Err(mpsc::error::TrySendError::Full(_)) = self.jobs.try_send((request, sender)) {
-            return reply::<Token>(channel, async { Err(Failure::Overloaded(QUEUED_REQUESTS).into()) }).await;
-        }
-        let mut more = true;
-        while more {
-            let next = async {
-                let event = tokio::select! {
-                    biased;
-                    Some(event) = events.recv() => event.map_err(Error::from),
-                    ending = self.ending() => Err(ending),
-                };
-                more = matches!(event, Ok(Token { finish: None, .. }));
-                event
-            };
+        let mut place = None;
+        reply(channel, async { Place::take(self, request).await.map(|taken| place = Some(taken)) }).await?;
+        while let Some(held) = &mut place {
+            let mut more = false;
+            let next = async { held.next().await.inspect(|token: &Token| more = token.finish.is_none()) };
             reply(channel, next).await?;
+            place.take_if(|_| !more);
         }
         Ok(())
     }

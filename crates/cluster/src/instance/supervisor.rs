@@ -1,26 +1,23 @@
 //! The life of one run: gather its ranks, serve requests through rank 0, and end them all together.
 
 use super::ranks::{Fault, Ranks};
-use super::{Job, Launch, Progress, Run};
+use super::serving::{Job, serve};
+use super::{Launch, Progress, Run};
 use crate::calls::Call;
 use crate::files::blocking;
 use crate::host::{Lodging, ToHost};
-use crate::ledger::key_of;
 use crate::rendezvous::forced_transport;
 use crate::{Error, InstanceState, Node, RankStatus, TOKENIZER_COMMAND, lock};
 use futures_util::future::try_join_all;
 use pyrosome_checkpoint::Model;
-use pyrosome_engine::runner::{FromRunner, Join, Loaded, ToRunner};
-use pyrosome_engine::{Event, RankConfig, Token};
+use pyrosome_engine::RankConfig;
+use pyrosome_engine::runner::{FromRunner, Join, Loaded};
 use pyrosome_planner::{Plan, PlannedRank};
 use pyrosome_store::ModelName;
 use pyrosome_vocab::Tokenizer;
-use std::collections::HashMap;
-use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Instant;
 use tokio::sync::mpsc;
 
 pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mpsc::Receiver<Job>) {
@@ -103,7 +100,11 @@ async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, model: &Model) -> Res
             Some((rank, FromRunner::Failed { message, secondary })) => {
                 return Err(ranks.explain(rank, message, secondary).await);
             }
-            Some((_, FromRunner::Events(_) | FromRunner::ExpertLoad(_) | FromRunner::Alive)) => {}
+            Some((rank, FromRunner::Figures(figures))) => lock(&run.usage).figures[rank] = figures,
+            Some((
+                _,
+                FromRunner::Compiled(_) | FromRunner::Events(_) | FromRunner::ExpertLoad(_) | FromRunner::Alive,
+            )) => {}
         }
     }
 }
@@ -147,48 +148,4 @@ async fn open_tokenizer(node: Node, model: ModelName) -> Result<Tokenizer, Strin
         command
     };
     blocking(move || Tokenizer::open(&files.path, worker)).await.map_err(|error| node.files_error(error).to_string())
-}
-
-/// Passes requests to rank 0 and their tokens back, until a rank fails.
-async fn serve(node: &Node, run: &Run, ranks: &mut Ranks, jobs: &mut mpsc::Receiver<Job>) -> Result<Infallible, Fault> {
-    let mut clients: HashMap<u64, mpsc::Sender<Event>> = HashMap::new();
-    let (mut next_id, mut last_token) = (0, None);
-    loop {
-        tokio::select! {
-            Some((request, client)) = jobs.recv() => {
-                next_id += 1;
-                clients.insert(next_id, client);
-                ranks.send(0, &ToHost::Runner(ToRunner::Generate(next_id, request))).await;
-            }
-            message = ranks.receive() => match message {
-                None => ranks.beat().await,
-                Some((_, FromRunner::Events(events))) => {
-                    for (id, event) in events {
-                        let more = matches!(event, Ok(Token { finish: None, .. }));
-                        let alone = (clients.len() == 1).then(|| (id, Instant::now()));
-                        if let Some(((before, then), (_, now))) = std::mem::replace(&mut last_token, alone).zip(alone)
-                            && before == id
-                        {
-                            lock(&run.usage).note_token(now - then);
-                        }
-                        // The queue holds a whole answer, so this fails only if the client left.
-                        let _ = clients.get(&id).map(|client| client.try_send(event));
-                        if !more {
-                            clients.remove(&id);
-                        }
-                    }
-                }
-                Some((rank, FromRunner::Failed { message, secondary })) => {
-                    return Err(ranks.explain(rank, message, secondary).await);
-                }
-                Some((_, FromRunner::ExpertLoad(load))) if !load.is_empty() => {
-                    node.peek(|state| state.expert_loads.note(key_of(&run.spec.model), &load));
-                }
-                Some(_) => {}
-            },
-        }
-        for id in clients.extract_if(|_, client| client.is_closed()).map(|(id, _)| id).collect::<Vec<_>>() {
-            ranks.send(0, &ToHost::Runner(ToRunner::Cancel(id))).await;
-        }
-    }
 }

@@ -3,6 +3,8 @@
 use crate::lock;
 use crate::report::Sample;
 use crate::state::clock;
+use pyrosome_engine::Figures;
+use std::ops::Range;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -20,12 +22,22 @@ pub(super) struct Usage {
     expects_more: bool,
     tokens: f64,
     seconds: f64,
+    /// The latest of each rank.
+    pub figures: Vec<Figures>,
     pub sample: Sample,
 }
 
 impl Usage {
-    pub fn new() -> Self {
-        Self { open_calls: 0, last_use: None, expects_more: true, tokens: 0.0, seconds: 0.0, sample: Sample::default() }
+    pub fn new(ranks: usize) -> Self {
+        Self {
+            open_calls: 0,
+            last_use: None,
+            expects_more: true,
+            tokens: 0.0,
+            seconds: 0.0,
+            figures: vec![Figures::default(); ranks],
+            sample: Sample::default(),
+        }
     }
 
     pub fn touch(&mut self) {
@@ -52,10 +64,11 @@ impl Usage {
         (self.tokens, self.seconds) = (self.tokens + 1.0, self.seconds + gap.as_secs_f64());
     }
 
-    pub fn take_sample(&mut self) {
+    pub fn take_sample(&mut self, teams: &[Range<usize>], open_requests: usize) {
         let speed = Some(self.tokens / self.seconds).filter(|speed| speed.is_finite() && self.tokens >= LEAST_TOKENS);
         let idle_since = self.last_use.filter(|_| self.open_calls == 0).map(|(_, time)| time);
-        self.sample = Sample { idle_since, decode_tokens_per_s: speed };
+        (self.sample.idle_since, self.sample.decode_tokens_per_s) = (idle_since, speed);
+        self.sample.traffic.update(&self.figures, teams, open_requests);
     }
 }
 

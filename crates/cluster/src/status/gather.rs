@@ -23,6 +23,7 @@ impl State {
         let (state, degraded) = (duty.map_or(waiting, |duty| duty.state), placement.fallback.is_some());
         let error = duty.and_then(|duty| duty.error.as_ref()).filter(|_| degraded || state != InstanceState::Ready);
         let planned = || plan.iter().flat_map(|plan| &plan.ranks).map(RankStatus::planned).collect();
+        let traffic = run.map(|run| run.sample.traffic.clone()).unwrap_or_default();
         InstanceStatus {
             id: record.id(),
             model: spec.model.to_string(),
@@ -37,7 +38,15 @@ impl State {
             kv_type: plan.map_or(spec.options.kv_type.unwrap_or_default(), |plan| plan.kv_type),
             predicted_decode_tokens_per_s: plan.map(|plan| plan.decode_tokens_per_s),
             measured_decode_tokens_per_s: run.and_then(|run| run.sample.decode_tokens_per_s),
-            ranks: run.map_or_else(planned, |run| run.ranks.clone()),
+            running_requests: traffic.running,
+            queued_requests: traffic.queued,
+            kv_used_tokens: traffic.pool.used,
+            kv_cached_tokens: traffic.pool.cached,
+            kv_pool_tokens: Some(traffic.pool.size)
+                .filter(|&size| size > 0)
+                .or(plan.map(|plan| plan.pool_tokens))
+                .unwrap_or(0),
+            ranks: run.map_or_else(planned, |run| traffic.fill(run.ranks.clone())),
         }
     }
 

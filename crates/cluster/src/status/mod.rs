@@ -92,6 +92,12 @@ pub struct InstanceStatus {
     pub predicted_decode_tokens_per_s: Option<f64>,
     /// Over the last few hundred tokens of requests that ran alone.
     pub measured_decode_tokens_per_s: Option<f64>,
+    pub running_requests: usize,
+    pub queued_requests: usize,
+    /// The KV pool: the room of running requests, what the prefix cache keeps, and its size.
+    pub kv_used_tokens: usize,
+    pub kv_cached_tokens: usize,
+    pub kv_pool_tokens: usize,
     pub ranks: Vec<RankStatus>,
 }
 
@@ -109,6 +115,12 @@ pub struct RankStatus {
     pub transports: Vec<Transport>,
     /// Why some link is not on a better transport.
     pub fallbacks: Vec<String>,
+    /// Seconds since it loaded: computing, in collectives and transfers, and waiting for other ranks in a step.
+    pub compute_s: f64,
+    pub network_s: f64,
+    pub wait_s: f64,
+    /// The prompt and answer tokens that it has processed.
+    pub tokens: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,6 +150,10 @@ impl RankStatus {
             read_bytes: 0,
             transports: Vec::new(),
             fallbacks: Vec::new(),
+            compute_s: 0.0,
+            network_s: 0.0,
+            wait_s: 0.0,
+            tokens: 0,
         }
     }
 }

@@ -71,12 +71,6 @@ impl Leader {
         self.lanes.iter().position(|lane| lane.extents.holds(sequence))
     }
 
-    /// By layer and expert, how many of rank 0's tokens have chosen it since the last call. Empty for a dense model.
-    pub fn take_expert_load(&mut self) -> Vec<Vec<u32>> {
-        let take = |layer: &mut Vec<u32>| layer.iter_mut().map(std::mem::take).collect();
-        self.rank.buffers.expert_load.iter_mut().map(take).collect()
-    }
-
     /// Runs one token through every rank, so that broken weights fail the load and not the first request.
     pub fn warm_up(&mut self) -> Result<(), Error> {
         self.reserve(0, 1);
@@ -156,6 +150,11 @@ impl Engine for Leader {
             }
         }
         Ok(self.in_flight.pop_front().map(|step| step.outputs))
+    }
+
+    fn take_expert_load(&mut self) -> Vec<Vec<u32>> {
+        let take = |layer: &mut Vec<u32>| layer.iter_mut().map(std::mem::take).collect();
+        self.rank.buffers.expert_load.iter_mut().map(take).collect()
     }
 }
 

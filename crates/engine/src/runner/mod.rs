@@ -4,9 +4,11 @@ mod protocol;
 
 pub use protocol::{FromRunner, Join, Loaded, Setup, ToRunner, body_length, decode, encode};
 
+use crate::figures::Meter;
 use crate::native::{Leader, Rank};
 use crate::scheduler::Scheduler;
-use crate::{Error, Token};
+use crate::step::Engine;
+use crate::{Error, Figures, Token};
 use pyrosome_checkpoint::Checkpoint;
 use pyrosome_comm::{Group, GroupConfig, Listener};
 use std::fs::File;
@@ -24,6 +26,7 @@ pub const HEARTBEAT: Duration = Duration::from_secs(1);
 const BUSY_WAIT: Duration = Duration::from_millis(5);
 /// How soon an idle rank 0 notices a lost rank.
 const IDLE_WAIT: Duration = Duration::from_millis(250);
+const FIGURES_PERIOD: Duration = Duration::from_millis(100);
 const QUEUED_COMMANDS: usize = 1024;
 
 /// Standard output without its line buffering, which would split frames.
@@ -48,7 +51,8 @@ pub fn main() -> ExitCode {
 
 fn run(node: &ToNode) -> Result<(), Error> {
     let setup: Setup = protocol::read(&mut io::stdin())?;
-    let commands = watch_node(node.clone());
+    let meter = Meter::default();
+    let commands = watch_node(node.clone(), meter.clone());
     let checkpoint = Checkpoint::open(&setup.path, setup.quantize.as_deref())?;
     let mut listener = Listener::bind(setup.listen)?;
     setup.interfaces.into_iter().try_for_each(|interface| listener.add_interface(interface))?;
@@ -79,11 +83,11 @@ fn run(node: &ToNode) -> Result<(), Error> {
     let mut leader = Leader::new(shard);
     leader.warm_up()?;
     node.send(&ready)?;
-    lead(Scheduler::new(leader), &commands, node)
+    lead(Scheduler::new(leader), &commands, node, &meter)
 }
 
-/// Starts the threads that read commands and send heartbeats. Either ends the process when the node is gone.
-fn watch_node(node: ToNode) -> Receiver<ToRunner> {
+/// Starts the threads that read commands and send heartbeats and figures. Either ends the process when the node is gone.
+fn watch_node(node: ToNode, meter: Meter) -> Receiver<ToRunner> {
     let (sender, commands) = mpsc::sync_channel(QUEUED_COMMANDS);
     std::thread::spawn(move || {
         while let Ok(command) = protocol::read(&mut io::stdin()) {
@@ -95,15 +99,33 @@ fn watch_node(node: ToNode) -> Receiver<ToRunner> {
         std::process::exit(0);
     });
     std::thread::spawn(move || {
-        while node.send(&FromRunner::Alive).is_ok() {
-            std::thread::sleep(HEARTBEAT);
-        }
+        let Err(_) = report(&node, &meter);
         std::process::exit(0);
     });
     commands
 }
 
-fn lead(mut scheduler: Scheduler<Leader>, commands: &Receiver<ToRunner>, node: &ToNode) -> Result<(), Error> {
+fn report(node: &ToNode, meter: &Meter) -> io::Result<std::convert::Infallible> {
+    let (mut reported, mut next_beat) = (Figures::default(), Instant::now());
+    loop {
+        let figures = meter.update(|figures| *figures);
+        if std::mem::replace(&mut reported, figures) != figures {
+            node.send(&FromRunner::Figures(figures))?;
+        }
+        if Instant::now() >= next_beat {
+            next_beat = Instant::now() + HEARTBEAT;
+            node.send(&FromRunner::Alive)?;
+        }
+        std::thread::sleep(FIGURES_PERIOD);
+    }
+}
+
+fn lead<E: Engine>(
+    mut scheduler: Scheduler<E>,
+    commands: &Receiver<ToRunner>,
+    node: &ToNode,
+    meter: &Meter,
+) -> Result<(), Error> {
     let mut next_load_report = Instant::now();
     loop {
         let first = if scheduler.is_idle() { commands.recv_timeout(IDLE_WAIT).ok() } else { None };
@@ -114,11 +136,23 @@ fn lead(mut scheduler: Scheduler<Leader>, commands: &Receiver<ToRunner>, node: &
                         node.send(&FromRunner::Events(vec![(id, Err(failure))]))?;
                     }
                 }
+                ToRunner::Lexicon(lexicon) => scheduler.set_lexicon(lexicon),
                 ToRunner::Cancel(id) => scheduler.cancel(id),
                 ToRunner::Join(_) => return Err(Error::Plan),
             }
         }
+        let publish = |scheduler: &mut Scheduler<E>| {
+            let load = (scheduler.running(), scheduler.engine().pool_use());
+            meter.update(|figures| (figures.running, figures.pool) = load);
+        };
+        // Before a step too, so that a cancellation shows without waiting for it.
+        publish(&mut scheduler);
         let events = scheduler.advance(BUSY_WAIT)?;
+        publish(&mut scheduler);
+        let compiled = scheduler.take_compiled();
+        if !compiled.is_empty() {
+            node.send(&FromRunner::Compiled(compiled))?;
+        }
         if events.iter().any(|(_, event)| matches!(event, Ok(Token { finish: Some(_), .. })))
             && Instant::now() >= next_load_report
         {

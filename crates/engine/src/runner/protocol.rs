@@ -1,6 +1,6 @@
 //! What a runner and its node say to each other: frames of a little-endian `u32` length and a postcard message.
 
-use crate::{Event, RankConfig, Request};
+use crate::{Event, Figures, Lexicon, RankConfig, Request};
 use pyrosome_comm::{ClusterKey, Transport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -42,6 +42,8 @@ pub struct Join {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToRunner {
     Join(Box<Join>),
+    /// Sent once, before the first request with a grammar.
+    Lexicon(Lexicon),
     Generate(u64, Request),
     Cancel(u64),
 }
@@ -61,7 +63,11 @@ pub enum FromRunner {
         pid: u32,
     },
     Ready(Loaded),
+    /// The grammars of these requests are usable.
+    Compiled(Vec<u64>),
     Events(Vec<(u64, Event)>),
+    /// Sent a few times a second while they change.
+    Figures(Figures),
     /// By layer and expert: how many tokens have chosen it since the last such message.
     ExpertLoad(Vec<Vec<u32>>),
     /// Sent every second by a thread of its own, so that a busy runner is not taken for a frozen one.

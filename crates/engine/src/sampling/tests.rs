@@ -12,7 +12,7 @@ fn pick(tokens: &[u32], prompt_length: usize, sampling: &Sampling, logits: &[f32
         Want::Top(count) => Output::Top(top(logits, 0, count)),
         _ => Output::Logits(logits.to_vec()),
     };
-    sample(&request, output).unwrap().0
+    sample(&request, output, None).unwrap().0
 }
 
 /// Draws over many seeds and positions, and compares with weights that need not sum to one.
@@ -83,7 +83,9 @@ fn shortlists_equal_a_full_sort_and_draw_the_same_token_as_whole_logits() {
 fn logprobs_are_those_of_the_model() {
     let sampling = Sampling { temperature: 0.0, presence_penalty: 2.0, logprobs: Some(2), ..Sampling::default() };
     let request = Request { prompt_length: 1, ..Request::new(vec![0, 1], 9, Vec::new(), sampling) };
-    let (token, Some(Logprobs { chosen, top })) = sample(&request, Output::Logits(logits())).unwrap() else { panic!() };
+    let (token, Some(Logprobs { chosen, top })) = sample(&request, Output::Logits(logits()), None).unwrap() else {
+        panic!()
+    };
     assert_eq!((token, top[0].0, top[1].0, top.len()), (3, 1, 3, 2));
     assert!((chosen - 0.3f32.ln()).abs() < 1e-5 && (top[0].1 - 0.4f32.ln()).abs() < 1e-5);
 }
@@ -93,6 +95,6 @@ fn logits_that_are_not_numbers_are_a_failure() {
     let request = Request::new(vec![0], 1, Vec::new(), Sampling::default());
     for output in [Output::Logits(vec![1.0, f32::NAN]), Output::Top(top(&[f32::NAN; 9], 0, 1)), Output::Top(Vec::new())]
     {
-        assert_eq!(sample(&request, output), Err(Failure::NotFinite));
+        assert_eq!(sample(&request, output, None), Err(Failure::NotFinite));
     }
 }

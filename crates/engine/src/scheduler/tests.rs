@@ -1,5 +1,6 @@
 use super::*;
-use crate::Sampling;
+use crate::step::Want;
+use crate::{Finish, Sampling};
 use std::collections::BTreeMap;
 
 /// Predicts the sum of a sequence's cached tokens, and ends a step only when it has to.
@@ -15,7 +16,7 @@ struct Summing {
 }
 
 fn scheduler(slots: usize, depth: usize) -> Scheduler<Summing> {
-    Scheduler::new(Summing {
+    let mut scheduler = Scheduler::new(Summing {
         limits: Limits { vocabulary: 101, context: slots, step_tokens: 512, depth, lanes: 1 },
         slots,
         reserved: BTreeMap::new(),
@@ -23,7 +24,9 @@ fn scheduler(slots: usize, depth: usize) -> Scheduler<Summing> {
         in_flight: VecDeque::new(),
         most_in_flight: 0,
         steps: Vec::new(),
-    })
+    });
+    scheduler.pace = Pace::new(STEP_TIME, 512, 512);
+    scheduler
 }
 
 fn next(tokens: &[u32]) -> u32 {
