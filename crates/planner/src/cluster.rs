@@ -1,15 +1,24 @@
 //! A topology made ready for the search: the fit machines in one order, with levelled speeds and one link per pair.
+//!
+//! A seat is a device that can take a rank. Each machine's index is the seat of its CPU, and the GPUs' seats follow.
 
-use crate::{Link, LinkKind, Machine, Topology, TransportChoice};
+use crate::{Gpu, Link, LinkKind, Machine, Speed, Topology, TransportChoice};
 
 /// Speeds within this ratio of each other differ by no more than two measurements of one machine do.
 const SAME_SPEED: f64 = 1.2;
 /// Links vary more.
 const SAME_DISTANCE: f64 = 2.0;
+/// What two ranks on one node are taken to have between them.
+const WITHIN_NODE: [Link; 2] = [
+    Link { between: [0; 2], kind: LinkKind::Shm, latency_s: 2e-6, bytes_per_s: 5e9 },
+    Link { between: [0; 2], kind: LinkKind::Tcp, latency_s: 20e-6, bytes_per_s: 1e9 },
+];
 
 pub(crate) struct Cluster {
     /// Those with the model's files first, then by name. Ties go to the earlier.
     pub machines: Vec<Machine>,
+    /// By seat past the machines: a machine, and which of its GPUs.
+    gpu_seats: Vec<(usize, usize)>,
     links: Vec<Option<Link>>,
     /// The least latency of any link, whatever the transport.
     latencies: Vec<Option<f64>>,
@@ -31,9 +40,18 @@ fn class_of(classes: &[f64], cost: f64) -> usize {
 }
 
 /// Noise only ever slows a measurement, so each class takes its best member's figure.
-fn level(machines: &mut [Machine], cost: fn(&Machine) -> f64, set: fn(&mut Machine, f64)) {
-    let classes = classes(machines.iter().map(cost), SAME_SPEED);
-    machines.iter_mut().for_each(|machine| set(machine, classes[class_of(&classes, cost(machine))]));
+fn level(mut speeds: Vec<&mut Speed>) {
+    let mut level = |cost: fn(&Speed) -> f64, set: fn(&mut Speed, f64)| {
+        let classes = classes(speeds.iter().map(|speed| cost(speed)), SAME_SPEED);
+        speeds.iter_mut().for_each(|speed| {
+            let least = classes[class_of(&classes, cost(speed))];
+            set(speed, least);
+        });
+    };
+    level(|one| sane_rate(one.bytes_per_s).recip(), |one, cost| one.bytes_per_s = cost.recip());
+    level(|one| sane_rate(one.pool_bytes_per_s).recip(), |one, cost| one.pool_bytes_per_s = cost.recip());
+    level(|one| sane_rate(one.flops).recip(), |one, cost| one.flops = cost.recip());
+    level(|one| sane_seconds(one.segment_s), |one, cost| one.segment_s = cost);
 }
 
 /// These two keep every prediction finite, whatever a peer reports. What is not a number counts as the worst.
@@ -67,50 +85,95 @@ impl Cluster {
         let mut order: Vec<usize> = (0..all.len()).filter(|&index| all[index].unfit.is_none()).collect();
         order.sort_by_key(|&index| (!all[index].has_files, &all[index].name, &all[index].id));
         let mut machines: Vec<Machine> = order.iter().map(|&index| all[index].clone()).collect();
-        level(
-            &mut machines,
-            |one| sane_rate(one.speed.bytes_per_s).recip(),
-            |one, cost| one.speed.bytes_per_s = cost.recip(),
-        );
-        level(
-            &mut machines,
-            |one| sane_rate(one.speed.pool_bytes_per_s).recip(),
-            |one, cost| one.speed.pool_bytes_per_s = cost.recip(),
-        );
-        level(&mut machines, |one| sane_rate(one.speed.flops).recip(), |one, cost| one.speed.flops = cost.recip());
-        level(&mut machines, |one| sane_seconds(one.speed.segment_s), |one, cost| one.speed.segment_s = cost);
+        level(machines.iter_mut().map(|machine| &mut machine.speed).collect());
+        level(machines.iter_mut().flat_map(|machine| &mut machine.gpus).map(|gpu| &mut gpu.speed).collect());
+        let seats = |(node, machine): (usize, &Machine)| (0..machine.gpus.len()).map(move |gpu| (node, gpu));
+        let gpu_seats = machines.iter().enumerate().flat_map(seats).collect();
 
         let (count, mut places) = (machines.len(), vec![None; all.len()]);
         order.iter().enumerate().for_each(|(place, &index)| places[index] = Some(place));
         let mut links: Vec<Option<Link>> = vec![None; count * count];
         let cost = |link: &Link| (link.seconds(message_bytes), link.latency_s, link.kind);
         let mut latencies: Vec<Option<f64>> = vec![None; count * count];
-        for link in &topology.links {
+        let with_gpus = (0..all.len()).filter(|&index| !all[index].gpus.is_empty());
+        let within = with_gpus.flat_map(|index| WITHIN_NODE.map(|link| Link { between: [index; 2], ..link }));
+        for link in topology.links.iter().copied().filter(|link| link.between[0] != link.between[1]).chain(within) {
             let [Some(a), Some(b)] = link.between.map(|index| *places.get(index)?) else { continue };
             let link =
-                Link { latency_s: sane_seconds(link.latency_s), bytes_per_s: sane_rate(link.bytes_per_s), ..*link };
+                Link { latency_s: sane_seconds(link.latency_s), bytes_per_s: sane_rate(link.bytes_per_s), ..link };
             let least = Some(latencies[a * count + b].map_or(link.latency_s, |known| known.min(link.latency_s)));
             (latencies[a * count + b], latencies[b * count + a]) = (least, least);
             let is_allowed = transport.kind().map_or(link.kind != LinkKind::Lan, |kind| kind == link.kind);
-            if a != b && is_allowed && links[a * count + b].is_none_or(|known| cost(&link) < cost(&known)) {
+            if is_allowed && links[a * count + b].is_none_or(|known| cost(&link) < cost(&known)) {
                 (links[a * count + b], links[b * count + a]) = (Some(link), Some(link));
             }
         }
         let classes = classes(links.iter().flatten().map(|link| cost(link).0), SAME_DISTANCE);
         let distances = links.iter().map(|link| link.map(|link| class_of(&classes, cost(&link).0))).collect();
-        Self { machines, links, latencies, distances, transport }
+        Self { machines, gpu_seats, links, latencies, distances, transport }
+    }
+
+    pub fn node(&self, seat: usize) -> usize {
+        seat.checked_sub(self.machines.len()).map_or(seat, |index| self.gpu_seats[index].0)
+    }
+
+    pub fn machine(&self, seat: usize) -> &Machine {
+        &self.machines[self.node(seat)]
+    }
+
+    pub fn gpu(&self, seat: usize) -> Option<&Gpu> {
+        let (node, gpu) = self.gpu_seats[seat.checked_sub(self.machines.len())?];
+        Some(&self.machines[node].gpus[gpu])
+    }
+
+    /// Each with its seat.
+    pub fn gpus_of(&self, node: usize) -> impl Iterator<Item = (usize, &Gpu)> {
+        let first = self.machines.len() + self.gpu_seats.partition_point(|&(other, _)| other < node);
+        (first..).zip(&self.machines[node].gpus)
+    }
+
+    pub fn speed(&self, seat: usize) -> Speed {
+        self.gpu(seat).map_or(self.machine(seat).speed, |gpu| gpu.speed)
+    }
+
+    /// How fast a node's fastest device reads weights.
+    pub fn best_rate(&self, node: usize) -> f64 {
+        let machine = &self.machines[node];
+        machine.gpus.iter().map(|gpu| gpu.speed.bytes_per_s).fold(machine.speed.bytes_per_s, f64::max)
+    }
+
+    /// A node's free RAM, and the free memory that its GPUs add.
+    pub fn all_memory(&self, node: usize) -> u64 {
+        let machine = &self.machines[node];
+        let discrete = machine.gpus.iter().filter(|gpu| !gpu.unified);
+        discrete.map(|gpu| gpu.free_bytes).fold(machine.free_bytes, u64::saturating_add)
+    }
+
+    /// The nodes of these seats, each once.
+    pub fn nodes(&self, members: &[usize]) -> Vec<usize> {
+        let mut nodes = Vec::with_capacity(members.len());
+        for node in members.iter().map(|&seat| self.node(seat)) {
+            if self.machines[node].gpus.is_empty() || !nodes.contains(&node) {
+                nodes.push(node);
+            }
+        }
+        nodes
+    }
+
+    fn pair(&self, a: usize, b: usize) -> Option<usize> {
+        (a != b).then(|| self.node(a) * self.machines.len() + self.node(b))
     }
 
     pub fn link(&self, a: usize, b: usize) -> Option<&Link> {
-        self.links[a * self.machines.len() + b].as_ref()
+        self.links[self.pair(a, b)?].as_ref()
     }
 
     pub fn distance(&self, a: usize, b: usize) -> Option<usize> {
-        self.distances[a * self.machines.len() + b]
+        self.distances[self.pair(a, b)?]
     }
 
     pub fn latency(&self, a: usize, b: usize) -> Option<f64> {
-        self.latencies[a * self.machines.len() + b].filter(|_| a != b)
+        self.latencies[self.pair(a, b)?]
     }
 
     /// A pair of these machines with no link that may carry tensors.
@@ -124,7 +187,7 @@ impl Cluster {
     }
 
     pub fn no_link_reason(&self, pair: [usize; 2]) -> String {
-        let [a, b] = pair.map(|index| &self.machines[index].name);
+        let [a, b] = pair.map(|seat| self.seat_name(seat));
         let (kind, fix) = match self.transport {
             TransportChoice::Auto => ("", "connect them, or leave one out with --on"),
             TransportChoice::Shm => ("shared-memory ", "use --transport auto"),
@@ -135,6 +198,11 @@ impl Cluster {
     }
 
     pub fn names(&self, members: &[usize]) -> Vec<String> {
-        members.iter().map(|&member| self.machines[member].name.clone()).collect()
+        self.nodes(members).into_iter().map(|node| self.machines[node].name.clone()).collect()
+    }
+
+    pub fn seat_name(&self, seat: usize) -> String {
+        let node = &self.machine(seat).name;
+        self.gpu(seat).map_or_else(|| node.clone(), |gpu| format!("{} of {node}", gpu.name))
     }
 }

@@ -1,6 +1,7 @@
 //! How long a step takes: weights and cache read, arithmetic, graph segments and messages.
 
 use crate::cluster::Cluster;
+use crate::pools::RamExperts;
 use crate::sizes::{Amount, Sizes};
 use crate::{Link, LinkKind, Speed};
 use pyrosome_checkpoint::{Config, LayerShard, Layout, Shard};
@@ -18,6 +19,8 @@ const DIRECT_BYTES: f64 = 32_768.0;
 const TIME_SLICE_S: f64 = 2e-3;
 /// A stage sleeps in the kernel while the others work.
 const WAKE_S: f64 = 100e-6;
+/// An estimate of what a GPU takes to launch a matrix product and the small kernels around it.
+const GPU_START_S: f64 = 10e-6;
 
 /// The processor time of one more message to send and one to receive, which cannot overlap with the others.
 fn message_seconds(link: &Link) -> f64 {
@@ -32,9 +35,10 @@ pub(crate) struct Cost<'a> {
     pub config: &'a Config,
     pub sizes: &'a Sizes,
     pub cluster: &'a Cluster,
-    /// Each rank's machine and shard.
+    /// Each rank's seat and shard.
     pub members: &'a [usize],
     pub shards: &'a [Shard],
+    pub ram_experts: &'a [RamExperts],
     pub layout: &'a Layout,
     pub neighbours: Option<&'a [[usize; 2]]>,
 }
@@ -45,6 +49,22 @@ struct Step {
     tokens: f64,
     /// How many cached tokens each attends to.
     position: f64,
+}
+
+/// One rank's speeds while others work too.
+struct Pace<'a> {
+    /// Of its device, and of its part of the CPU.
+    own: Speed,
+    cpu: Speed,
+    is_gpu: bool,
+    ram_expert_layers: &'a Range<usize>,
+}
+
+impl Pace<'_> {
+    /// On a CPU an operation starts as a segment does, with threads that meet and caches that are cold.
+    fn start_s(&self) -> f64 {
+        if self.is_gpu { GPU_START_S } else { self.own.segment_s }
+    }
 }
 
 impl Cost<'_> {
@@ -73,23 +93,46 @@ impl Cost<'_> {
         self.cluster.link(self.members[a], self.members[b])
     }
 
-    /// A rank's speed while the `busy` ranks work too.
-    fn speed(&self, rank: usize, busy: Range<usize>) -> Speed {
-        let machine = &self.cluster.machines[self.members[rank]];
-        let others = self.members[busy].iter().map(|&member| &self.cluster.machines[member]);
-        let neighbours = others.filter(|other| other.core_pool == machine.core_pool);
-        let (mut threads, mut demand, mut supply) = (0.0, 0.0, 0f64);
-        for other in neighbours {
-            threads += other.threads.max(1) as f64;
-            demand += other.speed.bytes_per_s;
-            supply = supply.max(other.speed.pool_bytes_per_s).max(other.speed.bytes_per_s);
+    fn uses_cpu(&self, rank: usize) -> bool {
+        self.cluster.gpu(self.members[rank]).is_none() || !self.ram_experts[rank].layers.is_empty()
+    }
+
+    /// The part of its node's threads that a rank gets.
+    fn share_of_threads(&self, rank: usize) -> f64 {
+        let node = |rank: usize| self.cluster.node(self.members[rank]);
+        if self.cluster.machines[node(rank)].gpus.is_empty() {
+            return 1.0;
         }
+        let sharers = (0..self.members.len()).filter(|&other| node(other) == node(rank) && self.uses_cpu(other));
+        (sharers.count().max(1) as f64).recip()
+    }
+
+    fn pace(&self, rank: usize, busy: Range<usize>) -> Pace<'_> {
+        let (cpu, gpu) = (self.cpu_speed(rank, busy), self.cluster.gpu(self.members[rank]));
+        let ram_expert_layers = &self.ram_experts[rank].layers;
+        Pace { own: gpu.map_or(cpu, |gpu| gpu.speed), cpu, is_gpu: gpu.is_some(), ram_expert_layers }
+    }
+
+    /// A rank's speed on the CPU while the `busy` ranks work too.
+    fn cpu_speed(&self, rank: usize, busy: Range<usize>) -> Speed {
+        let machine = self.cluster.machine(self.members[rank]);
+        let (mut threads, mut demand, mut supply) = (0.0, 0.0, 0f64);
+        for neighbour in busy.filter(|&other| other == rank || self.uses_cpu(other)) {
+            let other = self.cluster.machine(self.members[neighbour]);
+            if other.core_pool == machine.core_pool {
+                let share = self.share_of_threads(neighbour);
+                threads += other.threads.max(1) as f64 * share;
+                demand += other.speed.bytes_per_s * share;
+                supply = supply.max(other.speed.pool_bytes_per_s).max(other.speed.bytes_per_s);
+            }
+        }
+        let share = self.share_of_threads(rank);
         // Its own threads were there when it was measured.
         let of_cores = (machine.cores.max(machine.threads).max(1) as f64 / threads).min(1.0);
         let stall = if of_cores < 1.0 && machine.threads > 1 { TIME_SLICE_S } else { 0.0 };
         Speed {
-            bytes_per_s: machine.speed.bytes_per_s * of_cores.min(supply / demand),
-            flops: machine.speed.flops * of_cores,
+            bytes_per_s: machine.speed.bytes_per_s * share * of_cores.min(supply / demand),
+            flops: machine.speed.flops * share * of_cores,
             segment_s: machine.speed.segment_s + stall,
             ..machine.speed
         }
@@ -141,7 +184,7 @@ impl Cost<'_> {
     /// From the previous stage's result to this one's. Ranks meet after each half of a layer, so the slowest counts.
     fn stage_seconds(&self, teams: &[Range<usize>], stage: usize, busy: Range<usize>, step: Step) -> f64 {
         let (config, sizes, team) = (self.config, self.sizes, teams[stage].clone());
-        let ranks: Vec<_> = team.clone().map(|rank| (&self.shards[rank], self.speed(rank, busy.clone()))).collect();
+        let ranks: Vec<_> = team.clone().map(|rank| (&self.shards[rank], self.pace(rank, busy.clone()))).collect();
         let state_bytes = 4.0 * config.hidden as f64 * step.tokens;
         // A dispatch and a combine cost about as much as two of these.
         let all_reduce = self.all_reduce_seconds(team.clone(), state_bytes);
@@ -156,38 +199,54 @@ impl Cost<'_> {
 
         let chosen = config.experts.map_or(1.0, |experts| experts.per_token as f64 / experts.count as f64);
         let touched = 1.0 - (1.0 - chosen).powf(step.tokens);
-        // A segment ends at each all-reduce, and where a routing is read back.
+        // A segment ends at each all-reduce, and where a routing is read back. A GPU follows a routing by itself,
+        // unless experts are elsewhere or the ranks must agree on it.
         let attention_segments = f64::from(team.len() > 1);
-        let ffn_segments = if config.experts.is_some() { 2.0 } else { attention_segments };
-        // On a CPU an operation starts as a segment does, with threads that meet and caches that are cold. So each
-        // matrix pays that once more, and so do the small operations of each half of a layer.
-        let attention_starts = attention_segments + 3.0;
-        let ffn_starts = |part: &LayerShard| ffn_segments + 1.0 + 2.0 * touched * part.experts.len() as f64;
+        let is_alike = |(_, pace): &(_, Pace)| {
+            pace.is_gpu
+                && pace.own == ranks[0].1.own
+                && pace.ram_expert_layers.is_empty() == ranks[0].1.ram_expert_layers.is_empty()
+        };
+        let routes_on_gpu = self.layout.expert_ranks.is_none() && ranks.iter().all(is_alike);
         let seconds = |read: f64, multiplied: f64, speed: &Speed| {
             (read / speed.bytes_per_s).max(2.0 * multiplied * step.tokens / speed.flops)
         };
-        let attention = |part: &LayerShard, speed: &Speed| {
+        // Each matrix pays a start, and so do the small operations of each half of a layer.
+        let attention = |part: &LayerShard, pace: &Pace| {
+            let speed = &pace.own;
             let Amount { bytes, values } = sizes.layers[part.index].attention(part);
             // ggml goes through the cache once for each query head.
             let pairs = part.heads.len() as f64 * step.position;
             seconds(bytes, values, speed)
                 + seconds(pairs * sizes.kv_head_bytes, pairs * 2.0 * config.head_size as f64, speed)
-                + attention_starts * speed.segment_s
+                + attention_segments * speed.segment_s
+                + 3.0 * pace.start_s()
         };
-        let ffn = |part: &LayerShard, speed: &Speed| {
+        let ffn = |part: &LayerShard, pace: &Pace| {
             let layer = &sizes.layers[part.index];
             let Amount { bytes, values } = layer.ffn(part) * self.bad_luck(part, team.len(), step);
-            seconds(bytes * touched + layer.common.bytes, values * chosen + layer.common.values, speed)
-                + ffn_starts(part) * speed.segment_s
+            let (read, multiplied, matrices) =
+                (bytes * touched, values * chosen, 2.0 * touched * part.experts.len() as f64);
+            let Amount { bytes: common_bytes, values: common_values } = layer.common;
+            if pace.ram_expert_layers.contains(&part.index) {
+                let on_gpu = seconds(common_bytes, common_values, &pace.own) + pace.own.segment_s + pace.start_s();
+                return on_gpu + seconds(read, multiplied, &pace.cpu) + (1.0 + matrices) * pace.cpu.segment_s;
+            }
+            let segments = if config.experts.is_some() && !routes_on_gpu { 2.0 } else { attention_segments };
+            // A GPU takes all experts in one launch.
+            let starts = 1.0 + if pace.is_gpu { 2.0 } else { matrices };
+            seconds(read + common_bytes, multiplied + common_values, &pace.own)
+                + segments * pace.own.segment_s
+                + starts * pace.start_s()
         };
         let layer = |index: usize| {
             let halves = ranks
                 .iter()
-                .map(|(shard, speed)| (attention(&shard.layers[index], speed), ffn(&shard.layers[index], speed)));
+                .map(|(shard, pace)| (attention(&shard.layers[index], pace), ffn(&shard.layers[index], pace)));
             let (first, second) = halves.fold((0f64, 0f64), |most, half| (most.0.max(half.0), most.1.max(half.1)));
             first + second + 2.0 * all_reduce
         };
-        let head = |(shard, speed): &(&Shard, Speed)| {
+        let head = |(shard, Pace { own: speed, .. }): &(&Shard, Pace)| {
             let Amount { bytes, values } = sizes.head_row * shard.head.len() as f64;
             // Only a prompt's last token needs logits.
             let wanted = if step.tokens > 1.0 { step.tokens / PROMPT_TOKENS as f64 } else { 1.0 };

@@ -1,7 +1,7 @@
 //! The JSON file that describes machines which one does not own yet.
 
 use crate::units::{parse_bandwidth, parse_flops, parse_seconds, parse_size};
-use crate::{Link, LinkKind, Machine, Speed, Topology};
+use crate::{Gpu, Link, LinkKind, Machine, Speed, Topology};
 use serde_json::{Map, Value};
 use std::collections::BTreeSet;
 
@@ -12,8 +12,9 @@ const LAN: Link = Link { between: [0; 2], kind: LinkKind::Lan, latency_s: 200e-6
 const MAX_GPUS: usize = 64;
 const MAX_LINKS: usize = 3 * MAX_NODES * MAX_NODES / 2;
 const MAX_NAME_BYTES: usize = 100;
-/// A file gives no cost per graph segment, so this is a CPU's.
+/// A file gives no cost per graph segment, so these are a CPU's and an estimate of a GPU's, with its copies.
 const SEGMENT_S: f64 = 5e-6;
+const GPU_SEGMENT_S: f64 = 50e-6;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{path} {problem}")]
@@ -97,16 +98,30 @@ fn text(bytes: &[u8]) -> Option<String> {
     }
 }
 
-fn machine(name: String, [memory, bandwidth, compute]: [Field; 3]) -> Result<Machine, DescriptionError> {
-    let (free_bytes, bytes_per_s) = (memory.read(parse_size)?, bandwidth.read(parse_bandwidth)?);
-    Ok(Machine {
-        free_bytes,
-        speed: Speed {
-            bytes_per_s,
-            pool_bytes_per_s: bytes_per_s,
-            flops: compute.read(parse_flops)?,
-            segment_s: SEGMENT_S,
+fn speed(bandwidth: &Field, compute: &Field, segment_s: f64) -> Result<Speed, DescriptionError> {
+    let bytes_per_s = bandwidth.read(parse_bandwidth)?;
+    Ok(Speed { bytes_per_s, pool_bytes_per_s: bytes_per_s, flops: compute.read(parse_flops)?, segment_s })
+}
+
+fn gpu((index, field): (usize, &Field)) -> Result<Gpu, DescriptionError> {
+    let [_, memory, bandwidth, compute, unified] =
+        field.fields(["name", "memory", "bandwidth", "compute", "unified"])?;
+    Ok(Gpu {
+        name: format!("GPU{index}"),
+        free_bytes: memory.read(parse_size)?,
+        speed: speed(&bandwidth, &compute, GPU_SEGMENT_S)?,
+        unified: match unified.value {
+            Value::Null => false,
+            value => value.as_bool().ok_or_else(|| unified.wrong("give true or false"))?,
         },
+    })
+}
+
+fn machine(name: String, [memory, bandwidth, compute, gpus]: [Field; 4]) -> Result<Machine, DescriptionError> {
+    let gpus: Vec<Gpu> = gpus.items(MAX_GPUS)?.iter().enumerate().map(gpu).collect::<Result<_, _>>()?;
+    Ok(Machine {
+        free_bytes: memory.read(parse_size)?,
+        speed: speed(&bandwidth, &compute, SEGMENT_S)?,
         id: name.clone(),
         core_pool: name.clone(),
         name,
@@ -114,6 +129,8 @@ fn machine(name: String, [memory, bandwidth, compute]: [Field; 3]) -> Result<Mac
         cores: 1,
         has_files: true,
         unfit: None,
+        gpus_only: !gpus.is_empty() && gpus.iter().all(|gpu| gpu.unified),
+        gpus,
     })
 }
 
@@ -135,7 +152,7 @@ fn link(field: &Field, find: impl Fn(&str) -> Option<usize>) -> Result<Link, Des
 }
 
 impl Topology {
-    /// Reads the file of `plan --cluster`. Each GPU is listed after the nodes, as a machine that is unfit.
+    /// Reads the file of `plan --cluster`.
     pub fn from_description(bytes: &[u8]) -> Result<Self, DescriptionError> {
         if bytes.len() > MAX_DESCRIPTION_BYTES {
             return Err(error("", format!("is larger than {} MiB; describe fewer nodes", MAX_DESCRIPTION_BYTES >> 20)));
@@ -144,7 +161,7 @@ impl Topology {
         let value = serde_json::from_str(&text).map_err(|cause| error("", format!("is not JSON: {cause}")))?;
         let [nodes, links] = Field { path: String::new(), value: &value }.fields(["nodes", "links"])?;
 
-        let (mut machines, mut gpu_machines, mut names) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut machines, mut names) = (Vec::new(), Vec::new());
         for node in nodes.items(MAX_NODES)? {
             let [name, memory, bandwidth, compute, gpus] =
                 node.fields(["name", "memory", "bandwidth", "compute", "gpus"])?;
@@ -157,16 +174,8 @@ impl Topology {
                 _ if names.contains(&name.to_lowercase()) => Err("give each node a name of its own"),
                 _ => Ok(name.to_owned()),
             })?;
-            for (index, gpu) in gpus.items(MAX_GPUS)?.iter().enumerate() {
-                let [_, memory, bandwidth, compute] = gpu.fields(["name", "memory", "bandwidth", "compute"])?;
-                let unfit = Some("is left out, since this version computes on CPUs only".to_owned());
-                gpu_machines.push(Machine {
-                    unfit,
-                    ..machine(format!("GPU {index} of {name}"), [memory, bandwidth, compute])?
-                });
-            }
             names.push(name.to_lowercase());
-            machines.push(machine(name, [memory, bandwidth, compute])?);
+            machines.push(machine(name, [memory, bandwidth, compute, gpus])?);
         }
         if machines.is_empty() {
             return Err(nodes.wrong("list at least one node"));
@@ -181,7 +190,6 @@ impl Topology {
         let others =
             (0..machines.len()).flat_map(|b| (0..b).map(move |a| [a, b])).filter(|pair| !linked.contains(pair));
         links.extend(others.map(|between| Link { between, ..LAN }));
-        machines.extend(gpu_machines);
         Ok(Self { machines, links })
     }
 }

@@ -1,6 +1,6 @@
 //! Evening out an expert split by the load that its model has seen.
 
-use crate::{Plan, Topology};
+use crate::{Plan, PlannedRank, Topology};
 use std::cmp::Reverse;
 
 /// The time of a layer's slowest rank.
@@ -38,9 +38,12 @@ impl Plan {
     /// `load` says, by layer and expert, how often it was chosen. Gives how much of its time the slowest rank saves, or
     /// `None` if this is no expert split or the load says nothing about it.
     pub fn even_out_experts(&mut self, topology: &Topology, load: &[Vec<u64>]) -> Option<f64> {
-        let speed =
-            |id: &String| topology.machines.iter().find(|one| one.id == *id).map(|one| one.speed.bytes_per_s.max(1.0));
-        let speeds: Vec<f64> = self.ranks.iter().map(|rank| speed(&rank.id)).collect::<Option<_>>()?;
+        let speed = |rank: &PlannedRank| {
+            let machine = topology.machines.iter().find(|one| one.id == rank.id)?;
+            let gpu = machine.gpus.iter().find(|gpu| gpu.name == rank.device() && rank.ram_expert_layers().is_empty());
+            Some(gpu.map_or(machine.speed, |gpu| gpu.speed).bytes_per_s.max(1.0))
+        };
+        let speeds: Vec<f64> = self.ranks.iter().map(speed).collect::<Option<_>>()?;
         let (mut before, mut after) = (0.0, 0.0);
         for (ranks, load) in self.layout.expert_ranks.as_mut()?.iter_mut().zip(load) {
             if load.len() == ranks.len() && ranks.iter().all(|&rank| usize::from(rank) < speeds.len()) {

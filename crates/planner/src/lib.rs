@@ -10,8 +10,10 @@ mod memory;
 mod options;
 mod plan;
 mod planner;
+mod pools;
 mod ranking;
 mod search;
+mod seats;
 mod sizes;
 mod topology;
 mod units;
@@ -19,9 +21,9 @@ mod wiring;
 
 pub use description::{DescriptionError, MAX_DESCRIPTION_BYTES};
 pub use options::{Options, Split, TransportChoice};
-pub use plan::{Cause, Plan, PlannedRank, Ranking, Rejection};
+pub use plan::{Cause, GpuShare, Plan, PlannedRank, Ranking, Rejection};
 pub use ranking::{displaces, rank, reassess};
-pub use topology::{Link, LinkKind, Machine, Speed, Topology};
+pub use topology::{Gpu, Link, LinkKind, Machine, Speed, Topology};
 pub use units::{parse_size, size};
 
 /// The most ranks that `comm` links.

@@ -117,14 +117,27 @@ impl Footprint {
         }
     }
 
-    pub fn bytes(&self, capacity: Capacity) -> f64 {
+    /// The cache, and the buffers of a step.
+    fn running_bytes(&self, capacity: Capacity) -> (f64, f64) {
         let slots = capacity.slots();
         let sequences = (slots / GRANULE as f64).min(MAX_SEQUENCES as f64);
         let step = slots.min(capacity.step_tokens as f64);
         let masks = 2.0 * whole_granules(capacity.context) * (step + sequences);
         let graphs = self.per_graph * (sequences + 1.0).min(CACHED_GRAPHS as f64);
-        let running = self.per_slot * slots + self.per_step_token * step + self.per_sequence * sequences;
-        (self.weights + self.fixed + self.staging.max(running + masks + graphs)).ceil()
+        (self.per_slot * slots, self.per_step_token * step + self.per_sequence * sequences + masks + graphs)
+    }
+
+    pub fn bytes(&self, capacity: Capacity) -> f64 {
+        let (cache, buffers) = self.running_bytes(capacity);
+        (self.weights + self.fixed + self.staging.max(cache + buffers)).ceil()
+    }
+
+    /// What lies on a rank's GPU and on its host, if `in_ram` bytes of the weights stay there. A step's buffers count
+    /// in both, and only weights that the CPU multiplies by are repacked.
+    pub fn bytes_with_gpu(&self, capacity: Capacity, in_ram: f64, repacks: bool) -> (f64, f64) {
+        let ((cache, buffers), on_gpu) = (self.running_bytes(capacity), self.weights - in_ram);
+        let staging = if repacks { self.staging } else { 0.0 };
+        (on_gpu + cache + buffers, in_ram + self.fixed - on_gpu * SLAB_WASTE + staging.max(buffers))
     }
 }
 

@@ -3,6 +3,7 @@
 use crate::Split;
 use pyrosome_checkpoint::{KvType, Layout};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 /// How many other nodes and missing links a refusal names besides its main reason.
 const SIDE_REASONS: usize = 8;
@@ -14,6 +15,38 @@ pub struct PlannedRank {
     /// All the memory to set aside: the runner's peak with a full KV pool and a full step.
     pub bytes: u64,
     pub weight_bytes: u64,
+    /// `None` for a rank on the CPU.
+    #[serde(default)]
+    pub gpu: Option<GpuShare>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuShare {
+    pub name: String,
+    /// The part of the rank's memory that lies on the GPU.
+    pub bytes: u64,
+    /// Whether that is RAM as well.
+    pub unified: bool,
+    /// The layers whose routed experts stay in RAM.
+    pub ram_expert_layers: Range<usize>,
+}
+
+impl PlannedRank {
+    pub fn device(&self) -> &str {
+        self.gpu.as_ref().map_or("CPU", |gpu| &gpu.name)
+    }
+
+    pub fn gpu_bytes(&self) -> u64 {
+        self.gpu.as_ref().map_or(0, |gpu| gpu.bytes)
+    }
+
+    pub fn ram_bytes(&self) -> u64 {
+        self.bytes.saturating_sub(self.gpu.as_ref().filter(|gpu| !gpu.unified).map_or(0, |gpu| gpu.bytes))
+    }
+
+    pub fn ram_expert_layers(&self) -> Range<usize> {
+        self.gpu.as_ref().map_or(0..0, |gpu| gpu.ram_expert_layers.clone())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,8 +81,21 @@ impl Plan {
         }
     }
 
+    /// The first rank on each node.
+    pub fn nodes(&self) -> impl Iterator<Item = &PlannedRank> {
+        let is_first =
+            |&(index, rank): &(usize, &PlannedRank)| self.ranks[..index].iter().all(|other| other.id != rank.id);
+        self.ranks.iter().enumerate().filter(is_first).map(|(_, rank)| rank)
+    }
+
+    /// Among how many of its ranks a node divides its threads: those with weights for the CPU to multiply by.
+    pub fn cpu_sharers(&self, node: &str) -> usize {
+        let uses_cpu = |rank: &&PlannedRank| rank.gpu.is_none() || !rank.ram_expert_layers().is_empty();
+        self.ranks.iter().filter(|rank| rank.id == node).filter(uses_cpu).count().max(1)
+    }
+
     pub(crate) fn names(&self) -> Vec<String> {
-        self.ranks.iter().map(|rank| rank.name.clone()).collect()
+        self.nodes().map(|rank| rank.name.clone()).collect()
     }
 }
 

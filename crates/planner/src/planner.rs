@@ -4,9 +4,10 @@ use crate::balance::{Claim, Load, balance};
 use crate::cluster::Cluster;
 use crate::cost::Cost;
 use crate::memory::{self, AMPLE_CONTEXT, Capacity, Footprint, GRANULE, Place, USEFUL_CONTEXT};
+use crate::pools::{Demand, Need, RamExperts};
 use crate::search::Arrangement;
 use crate::sizes::Sizes;
-use crate::{Cause, Options, Plan, PlannedRank, Rejection, Split, Topology, size};
+use crate::{Cause, GpuShare, Options, Plan, PlannedRank, Rejection, Split, Topology, size};
 use pyrosome_checkpoint::{KvType, Layout, Model, Shard};
 
 /// How often shares are corrected for what rounding and buffers add.
@@ -14,28 +15,29 @@ const CORRECTIONS: i32 = 8;
 const NAMED_NODES: usize = 8;
 
 pub(crate) struct Planner<'a> {
-    model: &'a Model,
+    pub model: &'a Model,
     options: &'a Options,
     kv_type: KvType,
-    sizes: Sizes,
+    pub sizes: Sizes,
     pub cluster: Cluster,
 }
 
-/// A layout on machines.
+/// A layout on seats.
 pub(crate) struct Placement {
-    members: Vec<usize>,
+    pub members: Vec<usize>,
     layout: Layout,
     neighbours: Option<Vec<[usize; 2]>>,
-    shards: Vec<Shard>,
-    footprints: Vec<Footprint>,
+    pub shards: Vec<Shard>,
+    pub footprints: Vec<Footprint>,
+    pub ram_experts: Vec<RamExperts>,
 }
 
 /// An arrangement that does not fit even the least capacity.
 pub(crate) struct Miss {
     pub split: Split,
     pub members: Vec<usize>,
-    needs: Vec<f64>,
-    /// The largest ratio of a rank's need to its free memory.
+    demands: Vec<Demand>,
+    /// The largest ratio of a pool's need to its free memory.
     pub ratio: f64,
 }
 
@@ -67,22 +69,14 @@ impl<'a> Planner<'a> {
     pub fn place(&self, members: &[usize], layout: Layout, neighbours: Option<Vec<[usize; 2]>>) -> Option<Placement> {
         let shards = layout.shards(self.model).filter(|shards| shards.len() == members.len())?;
         let footprint = |(rank, shard): (usize, &Shard)| {
-            let threads = self.cluster.machines[members[rank]].threads;
+            let threads = self.cluster.machine(members[rank]).threads;
             let (ranks, stages, by_experts) = (members.len(), layout.stages.len(), layout.expert_ranks.is_some());
             let place = Place { leads: rank == 0, ranks, stages, by_experts, threads };
             Footprint::new(&self.model.config, &self.sizes, shard, place)
         };
         let footprints = shards.iter().enumerate().map(footprint).collect();
-        Some(Placement { members: members.to_vec(), layout, neighbours, shards, footprints })
-    }
-
-    fn free(&self, member: usize) -> f64 {
-        self.cluster.machines[member].free_bytes as f64
-    }
-
-    pub fn fits(&self, placement: &Placement, capacity: Capacity) -> bool {
-        let mut ranks = placement.members.iter().zip(&placement.footprints);
-        ranks.all(|(&member, footprint)| footprint.bytes(capacity) <= self.free(member))
+        let ram_experts = vec![RamExperts::default(); members.len()];
+        Some(Placement { members: members.to_vec(), layout, neighbours, shards, footprints, ram_experts })
     }
 
     fn load(&self, stages: usize, capacity: Capacity) -> Load {
@@ -100,29 +94,40 @@ impl<'a> Planner<'a> {
     /// Whether these machines together have the memory for the weights and the cache, let alone the buffers.
     pub fn might_hold(&self, members: &[usize], context: usize) -> bool {
         let load = self.load(1, Capacity::frugal(context));
-        let free: f64 = members.iter().map(|&member| self.free(member)).sum();
+        let free: f64 = self.cluster.nodes(members).into_iter().map(|node| self.cluster.all_memory(node) as f64).sum();
         load.layers as f64 * load.layer_bytes + load.table_bytes[0] <= free
     }
 
     /// Shares follow speed while an ample context fits. Failing that they follow memory, which leaves the most room.
+    /// Experts go to RAM only if the GPUs cannot hold them beside an ample context.
     pub fn plan(&self, arrangement: &Arrangement) -> Result<Plan, Miss> {
         let members = &arrangement.members;
+        let (roomy, may_spill) =
+            (Capacity::roomy(self.context(AMPLE_CONTEXT)), members.iter().any(|&seat| self.may_spill(seat)));
         let attempts = [
-            (Capacity::roomy(self.context(AMPLE_CONTEXT)), true),
-            (Capacity::frugal(self.context(USEFUL_CONTEXT)), false),
+            Some((roomy, true, false)),
+            may_spill.then_some((roomy, true, true)),
+            Some((Capacity::frugal(self.context(USEFUL_CONTEXT)), false, may_spill)),
         ];
         let least = Capacity::frugal(self.context(GRANULE));
         let placement = attempts
             .into_iter()
-            .filter(|&(capacity, _)| capacity != least && self.might_hold(members, capacity.context))
-            .find_map(|(capacity, by_speed)| self.solve(arrangement, capacity, by_speed).ok())
-            .map_or_else(|| self.solve(arrangement, least, false), Ok)?;
+            .flatten()
+            .filter(|&(capacity, ..)| capacity != least && self.might_hold(members, capacity.context))
+            .find_map(|(capacity, by_speed, spills)| self.solve(arrangement, capacity, by_speed, spills).ok())
+            .map_or_else(|| self.solve(arrangement, least, false, may_spill), Ok)?;
         let limit = self.model.config.context;
         let capacity = memory::choose(limit, self.options.context, |capacity| self.fits(&placement, capacity));
         Ok(self.assess(placement, self.split_of(arrangement), capacity))
     }
 
-    fn solve(&self, arrangement: &Arrangement, capacity: Capacity, by_speed: bool) -> Result<Placement, Miss> {
+    fn solve(
+        &self,
+        arrangement: &Arrangement,
+        capacity: Capacity,
+        by_speed: bool,
+        spills: bool,
+    ) -> Result<Placement, Miss> {
         let Arrangement { members, widths, fastest_first, by_experts, neighbours } = arrangement;
         let load = match by_experts {
             // What every rank holds besides comes off its room in the corrections.
@@ -133,30 +138,34 @@ impl<'a> Planner<'a> {
             },
             false => self.load(widths.len(), capacity),
         };
-        let speed = |member: usize| self.cluster.machines[member].speed.bytes_per_s;
-        let mut rooms: Vec<f64> = members.iter().map(|&member| self.free(member).max(1.0)).collect();
+        let bytes = load.layers as f64 * load.layer_bytes + load.table_bytes.iter().sum::<f64>();
+        let mut claims = self.claims(members, bytes, spills);
         let mut miss =
-            Miss { split: self.split_of(arrangement), members: members.clone(), needs: Vec::new(), ratio: f64::MAX };
+            Miss { split: self.split_of(arrangement), members: members.clone(), demands: Vec::new(), ratio: f64::MAX };
         for round in 0..CORRECTIONS {
-            let claim = |(&member, &room)| Claim { weight: if by_speed { speed(member) } else { room }, room };
-            let claims: Vec<Claim> = members.iter().zip(&rooms).map(claim).collect();
-            let (layout, dealt) = balance(&load, widths, &claims, by_speed && *fastest_first);
+            if !by_speed {
+                claims.iter_mut().for_each(|claim| claim.weight = claim.room);
+            }
+            let (layout, dealt) = balance(&load, widths, &claims, by_speed && *fastest_first && !spills);
             let layout = if *by_experts { Layout::expert(self.model, &layout.stages[0].shares) } else { layout };
-            let placement = self.place(members, layout, neighbours.clone()).expect("balancing deals out every layer");
-            if self.fits(&placement, capacity) {
+            let mut placement =
+                self.place(members, layout, neighbours.clone()).expect("balancing deals out every layer");
+            if spills {
+                self.spill(&mut placement, capacity);
+            }
+            let demands = self.demands(&placement, capacity);
+            if demands.iter().all(|demand| demand.need <= demand.free) {
                 return Ok(placement);
             }
-            let needs: Vec<f64> = placement.footprints.iter().map(|footprint| footprint.bytes(capacity)).collect();
-            let spare: Vec<f64> = members.iter().zip(&needs).map(|(&member, need)| self.free(member) - need).collect();
-            let ratio =
-                members.iter().zip(&needs).map(|(&member, need)| need / self.free(member).max(1.0)).fold(0.0, f64::max);
+            let spare: Vec<f64> = members.iter().map(|&seat| self.spare(members, seat, &demands, spills)).collect();
+            let ratio = demands.iter().map(|demand| demand.need / demand.free.max(1.0)).fold(0.0, f64::max);
             if ratio < miss.ratio {
-                (miss.needs, miss.ratio) = (needs, ratio);
+                (miss.demands, miss.ratio) = (demands, ratio);
             }
             if members.len() == 1 || (round > 0 && spare.iter().sum::<f64>() < 0.0) {
                 break;
             }
-            for ((room, dealt), spare) in rooms.iter_mut().zip(dealt).zip(spare) {
+            for ((Claim { room, .. }, dealt), spare) in claims.iter_mut().zip(dealt).zip(spare) {
                 // Cuts are coarse, so a rank that stays too full gives up more each round.
                 let change = if spare < 0.0 { spare * 1.5f64.powi(round) } else { spare };
                 *room = room.min(dealt + change).max(1.0);
@@ -165,8 +174,26 @@ impl<'a> Planner<'a> {
         Err(miss)
     }
 
+    fn planned(&self, placement: &Placement, rank: usize, capacity: Capacity) -> PlannedRank {
+        let (seat, Need { ram, gpu: on_gpu }) = (placement.members[rank], self.need(placement, rank, capacity));
+        let (machine, gpu) = (self.cluster.machine(seat), self.cluster.gpu(seat));
+        PlannedRank {
+            id: machine.id.clone(),
+            name: machine.name.clone(),
+            bytes: (if gpu.is_some_and(|gpu| gpu.unified) { ram } else { ram + on_gpu }) as u64,
+            weight_bytes: placement.footprints[rank].weights as u64,
+            gpu: gpu.map(|gpu| GpuShare {
+                name: gpu.name.clone(),
+                bytes: on_gpu as u64,
+                unified: gpu.unified,
+                ram_expert_layers: placement.ram_experts[rank].layers.clone(),
+            }),
+        }
+    }
+
     pub fn assess(&self, placement: Placement, split: Split, capacity: Capacity) -> Plan {
-        let Placement { members, layout, neighbours, shards, footprints } = placement;
+        let ranks = (0..placement.members.len()).map(|rank| self.planned(&placement, rank, capacity)).collect();
+        let Placement { members, layout, neighbours, shards, ram_experts, .. } = placement;
         let (config, sizes, cluster) = (&self.model.config, &self.sizes, &self.cluster);
         let cost = Cost {
             config,
@@ -174,19 +201,14 @@ impl<'a> Planner<'a> {
             cluster,
             members: &members,
             shards: &shards,
+            ram_experts: &ram_experts,
             layout: &layout,
             neighbours: neighbours.as_deref(),
-        };
-        let rank = |(&member, footprint): (&usize, &Footprint)| PlannedRank {
-            id: cluster.machines[member].id.clone(),
-            name: cluster.machines[member].name.clone(),
-            bytes: footprint.bytes(capacity) as u64,
-            weight_bytes: footprint.weights as u64,
         };
         let Capacity { context, pool_tokens, step_tokens } = capacity;
         Plan {
             split,
-            ranks: members.iter().zip(&footprints).map(rank).collect(),
+            ranks,
             kv_type: self.kv_type,
             context,
             pool_tokens,
@@ -199,19 +221,15 @@ impl<'a> Planner<'a> {
     }
 
     pub fn explain(&self, miss: &Miss) -> Rejection {
-        let machines = miss.members.iter().map(|&member| &self.cluster.machines[member]);
-        let mut ranks: Vec<_> = machines.zip(miss.needs.iter().map(|&need| need as u64)).collect();
-        let short =
-            ranks.iter().fold(0u64, |sum, (machine, need)| sum.saturating_add(need.saturating_sub(machine.free_bytes)));
-        ranks.sort_by_key(|(machine, need)| *need <= machine.free_bytes);
-        let named = ranks.iter().take(NAMED_NODES);
-        let mut needs: Vec<String> = named
-            .map(|(machine, need)| {
-                format!("{} on {}, which has {} free", size(*need), machine.name, size(machine.free_bytes))
-            })
-            .collect();
+        let mut pools = miss.demands.clone();
+        let short = pools.iter().map(|pool| (pool.need - pool.free).max(0.0)).sum::<f64>() as u64;
+        pools.sort_by_key(|pool| pool.need <= pool.free);
+        let describe = |&Demand { pool, need, free }: &Demand| {
+            format!("{} on {}, which has {} free", size(need as u64), self.cluster.seat_name(pool), size(free as u64))
+        };
+        let mut needs: Vec<String> = pools.iter().take(NAMED_NODES).map(describe).collect();
         needs
-            .extend((ranks.len() > NAMED_NODES).then(|| format!("shares of {} more nodes", ranks.len() - NAMED_NODES)));
+            .extend((pools.len() > NAMED_NODES).then(|| format!("shares of {} more nodes", pools.len() - NAMED_NODES)));
         let context = self.context(GRANULE);
         let lower = if context > GRANULE { "lower --context, " } else { "" };
         let reason = format!(

@@ -3,7 +3,8 @@
 use crate::memory::{Capacity, GRANULE, USEFUL_CONTEXT};
 use crate::planner::Planner;
 use crate::search::{arrangements, subsets};
-use crate::{Cause, MAX_RANKS, Machine, Options, Plan, Ranking, Rejection, Split, Topology, wiring};
+use crate::seats::seatings;
+use crate::{Cause, MAX_RANKS, Machine, Options, Plan, PlannedRank, Ranking, Rejection, Split, Topology, wiring};
 use pyrosome_checkpoint::Model;
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -29,9 +30,18 @@ pub fn rank(model: &Model, topology: &Topology, options: &Options) -> Ranking {
 /// Of the options only the transport counts. If the plan is running, add its own memory back to `free_bytes`.
 pub fn reassess(plan: &Plan, model: &Model, topology: &Topology, options: &Options) -> Option<Plan> {
     let planner = model.is_valid().then(|| Planner::new(model, topology, options, plan.kv_type))?;
-    let find = |id: &String| planner.cluster.machines.iter().position(|machine| machine.id == *id);
-    let members: Vec<usize> = plan.ranks.iter().map(|rank| find(&rank.id)).collect::<Option<_>>()?;
-    let placement = planner.place(&members, plan.layout.clone(), plan.neighbours.clone())?;
+    let seat = |rank: &PlannedRank| {
+        let node = planner.cluster.machines.iter().position(|machine| machine.id == rank.id)?;
+        match &rank.gpu {
+            Some(share) => planner.cluster.gpus_of(node).find(|(_, gpu)| gpu.name == share.name).map(|(seat, _)| seat),
+            None => (!planner.cluster.machines[node].gpus_only).then_some(node),
+        }
+    };
+    let members: Vec<usize> = plan.ranks.iter().map(seat).collect::<Option<_>>()?;
+    let mut placement = planner.place(&members, plan.layout.clone(), plan.neighbours.clone())?;
+    for (rank, planned) in plan.ranks.iter().enumerate() {
+        planner.keep_in_ram(&mut placement, rank, planned.ram_expert_layers());
+    }
     let capacity = Capacity { context: plan.context, pool_tokens: plan.pool_tokens, step_tokens: plan.step_tokens };
     let cluster = &planner.cluster;
     let is_cabled =
@@ -63,15 +73,19 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
     let might_hold = |members: &[usize]| planner.might_hold(members, planner.context(GRANULE));
     let mut sets: Vec<_> = subsets(cluster, &pool, counts, might_hold).into_iter().collect();
     sets.sort_by_key(Vec::len);
-    for members in sets {
-        let mut shapes = wiring::arrangements(cluster, &members, options.split);
-        match cluster.unreachable(&members).or(cluster.unlinked(&members)) {
-            None => shapes.extend(arrangements(cluster, &members, options.split, model.config.experts.is_some())),
-            Some(pair) => {
-                let (split, nodes) = (planner.split(&[members.len()]), cluster.names(&members));
-                let is_served = shapes.iter().any(|shape| planner.split(&shape.widths) == split);
-                let rejection = Rejection { split, nodes, reason: cluster.no_link_reason(pair), cause: Cause::Link };
-                unlinked.extend((!is_served && named_pairs.insert(pair)).then_some(rejection));
+    for nodes in sets {
+        let mut shapes = Vec::new();
+        for members in seatings(cluster, &nodes, options.split) {
+            shapes.extend(wiring::arrangements(cluster, &members, options.split));
+            match cluster.unreachable(&members).or(cluster.unlinked(&members)) {
+                None => shapes.extend(arrangements(cluster, &members, options.split, model.config.experts.is_some())),
+                Some(pair) => {
+                    let (split, nodes) = (planner.split(&[members.len()]), cluster.names(&members));
+                    let is_served = shapes.iter().any(|shape| planner.split(&shape.widths) == split);
+                    let is_new = !is_served && named_pairs.insert(pair.map(|seat| cluster.node(seat)));
+                    let reason = || cluster.no_link_reason(pair);
+                    unlinked.extend(is_new.then(|| Rejection { split, nodes, reason: reason(), cause: Cause::Link }));
+                }
             }
         }
         let (mut near, known) = (Vec::new(), plans.len());
@@ -163,9 +177,9 @@ fn counts(options: &Options, usable: usize, unfit: &[(String, String)]) -> Resul
 
 struct Entry {
     plan: Plan,
-    /// What decides a tie: the fewest nodes, the fewest without the files, their names, the fewest stages, and
-    /// not holding attention on every node.
-    preference: (usize, usize, Vec<usize>, usize, bool),
+    /// What decides a tie: the fewest nodes, the fewest without the files, their names, the fewest ranks and
+    /// stages, and not holding attention on every node.
+    preference: (usize, usize, Vec<usize>, [usize; 2], bool),
 }
 
 impl Entry {
@@ -175,7 +189,13 @@ impl Entry {
         let members: Vec<usize> = (0..machines.len()).filter(used).collect();
         let without_files = members.iter().filter(|&&member| !machines[member].has_files).count();
         Self {
-            preference: (members.len(), without_files, members, plan.layout.stages.len(), plan.split == Split::Expert),
+            preference: (
+                members.len(),
+                without_files,
+                members,
+                [plan.ranks.len(), plan.layout.stages.len()],
+                plan.split == Split::Expert,
+            ),
             plan,
         }
     }

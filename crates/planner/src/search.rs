@@ -16,7 +16,7 @@ const GROUP_WIDTHS: [usize; 6] = [2, 3, 4, 8, 16, 32];
 /// How many classes of link, fastest first, are tried as the bound of a tensor group.
 const GROUP_DISTANCES: usize = 3;
 
-/// Machines in rank order, cut into stages.
+/// Seats in rank order, cut into stages.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Arrangement {
     pub members: Vec<usize>,
@@ -68,8 +68,8 @@ pub(crate) fn subsets(
             .collect();
     }
     // Positive floats sort as their bits do.
-    let speed = |machine: usize| Reverse(cluster.machines[machine].speed.bytes_per_s.to_bits());
-    let memory = |machine: usize| Reverse(cluster.machines[machine].free_bytes);
+    let speed = |machine: usize| Reverse(cluster.best_rate(machine).to_bits());
+    let memory = |machine: usize| Reverse(cluster.all_memory(machine));
     let (least, most) = (*counts.start(), *counts.end());
     let mut fastest = pool.to_vec();
     fastest.sort_by_key(|&machine| speed(machine));

@@ -16,6 +16,16 @@ pub struct Speed {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub name: String,
+    pub free_bytes: u64,
+    pub speed: Speed,
+    /// Whether its memory is the host's, of which `free_bytes` then bounds what it may use.
+    pub unified: bool,
+}
+
+/// A node. Its memory and speed are those of its RAM and its CPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     pub id: String,
     pub name: String,
@@ -28,6 +38,9 @@ pub struct Machine {
     pub has_files: bool,
     /// Why it cannot take a shard, worded to follow its name: "runs with --no-worker".
     pub unfit: Option<String>,
+    pub gpus: Vec<Gpu>,
+    /// Whether its CPU takes no rank of its own. It then has a GPU, or is unfit.
+    pub gpus_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -125,6 +125,8 @@ impl State {
             core_pool: profile.core_pool.clone(),
             cores: profile.cores,
             has_files: survey.has_files(&profile.id),
+            gpus: Vec::new(),
+            gpus_only: false,
             unfit: match speed {
                 _ if !profile.worker => Some("runs with --no-worker".to_owned()),
                 _ if terms.avoid.contains(&profile.id) => Some("keeps failing".to_owned()),

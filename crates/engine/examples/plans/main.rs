@@ -57,6 +57,8 @@ impl Setup {
             cores: cores.get(),
             has_files: true,
             unfit: None,
+            gpus: Vec::new(),
+            gpus_only: false,
         };
         let links = if self.nodes > 1 { vec![link::measure(self.transport)?] } else { Vec::new() };
         Ok(Topology { machines: (0..self.nodes).map(machine).collect(), links })

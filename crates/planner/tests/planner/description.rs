@@ -16,8 +16,9 @@ fn a_description_gives_machines_and_links() {
     assert_eq!((a.free_bytes, a.speed.bytes_per_s, a.speed.flops), (512 * GIB, 800e9, 26e12));
     assert_eq!(topology.links, [Link { between: [0, 1], kind: LinkKind::Rdma, latency_s: 5e-6, bytes_per_s: 8e9 }]);
     let ranking = rank(&llama(), &topology, &Options::default());
-    assert_eq!(ranking.plans[0].ranks[0].name, "a");
-    assert!(ranking.rejected[0].reason.starts_with("GPU 0 of b is left out"));
+    let gpu = &topology.machines[1].gpus[0];
+    assert_eq!((gpu.free_bytes, gpu.speed.bytes_per_s, gpu.speed.flops, gpu.unified), (24 * GIB, 1e12, 80e12, false));
+    assert!(ranking.plans[0].ranks.iter().any(|rank| (rank.name.as_str(), rank.device()) == ("b", "GPU0")));
 }
 
 #[test]

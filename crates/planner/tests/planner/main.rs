@@ -1,4 +1,5 @@
 mod description;
+mod gpus;
 mod placement;
 mod properties;
 mod refusals;
@@ -58,6 +59,8 @@ fn machine(name: &str, free_bytes: u64) -> Machine {
         cores: 1,
         has_files: true,
         unfit: None,
+        gpus: Vec::new(),
+        gpus_only: false,
     }
 }
 

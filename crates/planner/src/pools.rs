@@ -1,0 +1,152 @@
+//! Two pools of memory: each node's RAM, which its ranks share, and each GPU's own.
+
+use crate::balance::Claim;
+use crate::memory::Capacity;
+use crate::planner::{Placement, Planner};
+use pyrosome_checkpoint::{LayerShard, Part, Weight};
+use std::ops::Range;
+
+const MIB: f64 = (1 << 20) as f64;
+/// A driver's context, its kernels and its workspaces, on the GPU and on the host. These are estimates.
+const DRIVER_GPU_BYTES: f64 = 384.0 * MIB;
+const DRIVER_RAM_BYTES: f64 = 256.0 * MIB;
+/// Drivers round each allocation up to as much as 2 MiB, and a layer has about eight.
+const LAYER_ROUNDING_BYTES: f64 = 8.0 * MIB;
+/// Where experts may go to RAM, at least this much of the load is dealt out by the speed of RAM.
+const LEAST_OVERFLOW: f64 = 0.05;
+
+/// What one rank takes. Memory that a GPU shares with its host counts in both.
+#[derive(Clone, Copy)]
+pub(crate) struct Need {
+    pub ram: f64,
+    pub gpu: f64,
+}
+
+/// What all ranks together ask of one pool.
+#[derive(Clone, Copy)]
+pub(crate) struct Demand {
+    /// A GPU's seat, or for RAM its node's.
+    pub pool: usize,
+    pub need: f64,
+    pub free: f64,
+}
+
+/// The routed experts that a rank on a GPU leaves in RAM.
+#[derive(Clone, Default)]
+pub(crate) struct RamExperts {
+    pub layers: Range<usize>,
+    bytes: f64,
+}
+
+impl Planner<'_> {
+    pub fn need(&self, placement: &Placement, rank: usize, capacity: Capacity) -> Need {
+        let (footprint, shard) = (&placement.footprints[rank], &placement.shards[rank]);
+        let Some(gpu) = self.cluster.gpu(placement.members[rank]) else {
+            return Need { ram: footprint.bytes(capacity), gpu: 0.0 };
+        };
+        let embedding = if self.sizes.tied { 0.0 } else { self.sizes.table_bytes(shard.embedding.len(), 0) };
+        let experts = placement.ram_experts[rank].bytes;
+        let (on_gpu, on_host) = footprint.bytes_with_gpu(capacity, embedding + experts, experts > 0.0);
+        let on_gpu = (on_gpu + DRIVER_GPU_BYTES + LAYER_ROUNDING_BYTES * shard.layers.len() as f64).ceil();
+        Need { ram: (on_host + DRIVER_RAM_BYTES).ceil() + if gpu.unified { on_gpu } else { 0.0 }, gpu: on_gpu }
+    }
+
+    pub fn demands(&self, placement: &Placement, capacity: Capacity) -> Vec<Demand> {
+        let mut demands: Vec<Demand> = Vec::with_capacity(placement.members.len());
+        for (rank, &seat) in placement.members.iter().enumerate() {
+            let (Need { ram, gpu: need }, node) = (self.need(placement, rank, capacity), self.cluster.node(seat));
+            demands.extend(self.cluster.gpu(seat).map(|gpu| Demand { pool: seat, need, free: gpu.free_bytes as f64 }));
+            let machine = &self.cluster.machines[node];
+            let is_shared = !machine.gpus.is_empty();
+            match is_shared.then(|| demands.iter_mut().find(|demand| demand.pool == node)).flatten() {
+                Some(demand) => demand.need += ram,
+                None => demands.push(Demand { pool: node, need: ram, free: machine.free_bytes as f64 }),
+            }
+        }
+        demands
+    }
+
+    pub fn fits(&self, placement: &Placement, capacity: Capacity) -> bool {
+        self.demands(placement, capacity).iter().all(|demand| demand.need <= demand.free)
+    }
+
+    /// Whether a rank in this seat could leave experts in RAM.
+    pub fn may_spill(&self, seat: usize) -> bool {
+        self.model.config.experts.is_some() && self.cluster.gpu(seat).is_some_and(|gpu| !gpu.unified)
+    }
+
+    fn routed_bytes(&self, part: &LayerShard) -> f64 {
+        let has_experts = self.model.tensors.contains_key(&Weight::Layer(part.index, Part::Router));
+        if has_experts { self.sizes.layers[part.index].ffn(part).bytes } else { 0.0 }
+    }
+
+    pub fn keep_in_ram(&self, placement: &mut Placement, rank: usize, layers: Range<usize>) {
+        let parts = placement.shards[rank].layers.iter().filter(|part| layers.contains(&part.index));
+        let bytes = parts.map(|part| self.routed_bytes(part)).sum();
+        placement.ram_experts[rank] = RamExperts { layers, bytes };
+    }
+
+    /// Moves the experts of each GPU's first layers to RAM, as few as let the rest fit.
+    pub fn spill(&self, placement: &mut Placement, capacity: Capacity) {
+        for rank in 0..placement.members.len() {
+            let seat = placement.members[rank];
+            let Some(gpu) = self.cluster.gpu(seat).filter(|_| self.may_spill(seat)) else { continue };
+            let mut excess = self.need(placement, rank, capacity).gpu - gpu.free_bytes as f64;
+            let mut layers = 0..0;
+            for part in &placement.shards[rank].layers {
+                let bytes = self.routed_bytes(part);
+                if excess > 0.0 && bytes > 0.0 {
+                    layers = if layers.is_empty() { part.index } else { layers.start }..part.index + 1;
+                    excess -= bytes;
+                }
+            }
+            self.keep_in_ram(placement, rank, layers);
+        }
+    }
+
+    /// The part of its node's RAM in which a rank may put weights.
+    fn share_of_ram(&self, members: &[usize], seat: usize, spills: bool) -> f64 {
+        let uses_ram =
+            |seat: usize| self.cluster.gpu(seat).is_none_or(|gpu| gpu.unified) || (spills && self.may_spill(seat));
+        let sharers =
+            members.iter().filter(|&&other| self.cluster.node(other) == self.cluster.node(seat) && uses_ram(other));
+        if uses_ram(seat) { (sharers.count() as f64).recip() } else { 0.0 }
+    }
+
+    /// Each rank's room for `load` bytes, and its weight in a deal by speed.
+    pub fn claims(&self, members: &[usize], load: f64, spills: bool) -> Vec<Claim> {
+        let cluster = &self.cluster;
+        let own = |seat: usize| cluster.gpu(seat).filter(|gpu| !gpu.unified).map_or(0.0, |gpu| gpu.free_bytes as f64);
+        let ram_speed = |seat: usize| {
+            let speed =
+                cluster.gpu(seat).filter(|gpu| gpu.unified).map_or(cluster.machine(seat).speed, |gpu| gpu.speed);
+            speed.bytes_per_s * self.share_of_ram(members, seat, spills)
+        };
+        // With experts in RAM the GPUs are filled, and what is left over sets the pace.
+        let overflow = spills.then(|| {
+            let bytes = (load - members.iter().map(|&seat| own(seat)).sum::<f64>()).max(LEAST_OVERFLOW * load);
+            bytes / members.iter().map(|&seat| ram_speed(seat)).sum::<f64>()
+        });
+        let claim = |&seat: &usize| {
+            let ram = cluster.machine(seat).free_bytes as f64 * self.share_of_ram(members, seat, spills);
+            let bound = cluster.gpu(seat).filter(|gpu| gpu.unified).map_or(f64::MAX, |gpu| gpu.free_bytes as f64);
+            let weight =
+                overflow.map_or(cluster.speed(seat).bytes_per_s, |seconds| own(seat) + seconds * ram_speed(seat));
+            Claim { weight: weight.max(1.0), room: (own(seat) + ram).min(bound).max(1.0) }
+        };
+        members.iter().map(claim).collect()
+    }
+
+    /// About how many more bytes of the load a rank could take. Negative if it must give some up.
+    pub fn spare(&self, members: &[usize], seat: usize, demands: &[Demand], spills: bool) -> f64 {
+        let left = |pool: usize| demands.iter().find(|one| one.pool == pool).map_or(0.0, |one| one.free - one.need);
+        let ram = left(self.cluster.node(seat)) * self.share_of_ram(members, seat, spills);
+        match self.cluster.gpu(seat) {
+            None => ram,
+            Some(gpu) if gpu.unified => left(seat).min(ram),
+            Some(_) if left(seat) < 0.0 => left(seat),
+            Some(_) if ram < 0.0 => ram,
+            Some(_) => left(seat) + ram,
+        }
+    }
+}
