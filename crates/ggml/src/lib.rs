@@ -1,4 +1,4 @@
-//! A safe wrapper of ggml and of libllama's vocabulary.
+//! A safe wrapper of ggml and of libllama.
 //!
 //! ggml aborts the process when shapes do not fit an operation, so callers run in a child process.
 #![allow(unsafe_code)]
@@ -7,6 +7,7 @@ mod context;
 mod device;
 mod graph;
 mod kind;
+mod llama;
 mod log;
 mod ops;
 mod simd;
@@ -16,6 +17,7 @@ mod vocabulary;
 pub use device::{Device, Usage};
 pub use graph::{Builder, Graph, Input, Output, Segment};
 pub use kind::Kind;
+pub use llama::{Links, LlamaContext, LlamaError, LlamaModel, LlamaRoom, LlamaRun, RemoteLayers, Rpc};
 pub use ops::{Indices, Node, Rope};
 pub use simd::{kernels, unused_cpu_features};
 pub use tensor::{Tensor, Upload};

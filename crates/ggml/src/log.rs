@@ -3,7 +3,10 @@
 use llama_cpp_sys_2 as sys;
 use std::ffi::{CStr, c_char, c_void};
 use std::io::Write;
-use std::sync::Once;
+use std::sync::{Mutex, Once, PoisonError};
+
+/// The first error since it was last taken. Later ones only repeat that something failed.
+static FIRST_ERROR: Mutex<Option<String>> = Mutex::new(None);
 
 pub(crate) fn install() {
     static INSTALLED: Once = Once::new();
@@ -11,10 +14,19 @@ pub(crate) fn install() {
     INSTALLED.call_once(|| unsafe { sys::llama_log_set(Some(print_errors), std::ptr::null_mut()) });
 }
 
+/// Why the last call failed, for those that give only a null or a number.
+pub(crate) fn take_error() -> String {
+    let error = FIRST_ERROR.lock().unwrap_or_else(PoisonError::into_inner).take();
+    error.unwrap_or_else(|| "it gives no reason".to_owned())
+}
+
 unsafe extern "C" fn print_errors(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
     if level == sys::GGML_LOG_LEVEL_ERROR && !text.is_null() {
         // SAFETY: ggml passes a NUL-terminated string that lives until this call returns.
         let text = unsafe { CStr::from_ptr(text) };
         let _ = std::io::stderr().write_all(text.to_bytes());
+        let line = text.to_string_lossy().split_whitespace().collect::<Vec<_>>().join(" ");
+        let without_function = line.split_once(": ").map_or(&*line, |(_, rest)| rest);
+        FIRST_ERROR.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(without_function.to_owned());
     }
 }

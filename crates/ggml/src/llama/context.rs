@@ -1,0 +1,177 @@
+//! A model's cache, and running tokens through it.
+
+use super::{LlamaError, LlamaModel};
+use crate::{Kind, log};
+use llama_cpp_sys_2 as sys;
+use std::ptr::{NonNull, null_mut};
+
+/// ggml's own limit.
+const MAX_THREADS: usize = 512;
+
+/// What a context has room for. All of it is taken at once.
+pub struct LlamaRoom {
+    pub cache: Kind,
+    /// The tokens of all sequences together.
+    pub slots: usize,
+    pub sequences: usize,
+    /// The most tokens in one call.
+    pub step_tokens: usize,
+    pub threads: usize,
+    /// GGUF's number for a way to pool hidden states. If it is set, every call gives pooled states and no logits.
+    pub pooling: Option<u8>,
+}
+
+/// Tokens of one sequence.
+pub struct LlamaRun<'t> {
+    pub sequence: usize,
+    pub position: usize,
+    pub tokens: &'t [u32],
+    /// Whether its last token has an output.
+    pub answers: bool,
+}
+
+pub struct LlamaContext {
+    raw: NonNull<sys::llama_context>,
+    pool: sys::ggml_threadpool_t,
+    pooled: bool,
+    sequences: usize,
+    step_tokens: usize,
+    model: LlamaModel,
+}
+
+fn narrow(count: usize) -> i32 {
+    count.try_into().unwrap_or(i32::MAX)
+}
+
+impl LlamaContext {
+    pub fn new(model: LlamaModel, room: &LlamaRoom) -> Result<Self, LlamaError> {
+        let threads = narrow(room.threads.clamp(1, MAX_THREADS));
+        let [slots, sequences, step_tokens] =
+            [room.slots, room.sequences, room.step_tokens].map(|count| narrow(count) as u32);
+        log::take_error();
+        // SAFETY: the model is live and moves into the result. `Drop` frees the context before the pool and the model.
+        unsafe {
+            let mut parameters = sys::llama_context_default_params();
+            (parameters.n_ctx, parameters.n_seq_max) = (slots, sequences);
+            (parameters.n_batch, parameters.n_ubatch) = (step_tokens, step_tokens);
+            parameters.n_outputs_max = if room.pooling.is_some() { step_tokens } else { sequences };
+            (parameters.n_threads, parameters.n_threads_batch) = (threads, threads);
+            (parameters.type_k, parameters.type_v) = (room.cache.0, room.cache.0);
+            // Flash attention would round an F32 cache to F16.
+            if room.cache == Kind::F32 {
+                parameters.flash_attn_type = sys::LLAMA_FLASH_ATTN_TYPE_DISABLED;
+            }
+            parameters.embeddings = room.pooling.is_some();
+            parameters.pooling_type = room.pooling.map_or(sys::LLAMA_POOLING_TYPE_NONE, Into::into);
+            // Sliding-window layers keep every token, so that any prefix of a sequence can be used again.
+            (parameters.kv_unified, parameters.swa_full, parameters.no_perf) = (true, true, true);
+            // That would copy this rank's weights to another device for each prompt.
+            parameters.op_offload = false;
+            let raw = NonNull::new(sys::llama_init_from_model(model.0.as_ptr(), parameters))
+                .ok_or_else(|| LlamaError::Context(log::take_error()))?;
+            let mut pool_parameters = sys::ggml_threadpool_params_default(threads);
+            // Spinning would take cores from other ranks on this host, which work while this one waits.
+            pool_parameters.poll = 0;
+            let pool = sys::ggml_threadpool_new(&mut pool_parameters);
+            sys::llama_attach_threadpool(raw.as_ptr(), pool, pool);
+            let step_tokens = sys::llama_n_batch(raw.as_ptr()) as usize;
+            Ok(Self { raw, pool, pooled: room.pooling.is_some(), sequences: room.sequences, step_tokens, model })
+        }
+    }
+
+    pub fn model(&self) -> &LlamaModel {
+        &self.model
+    }
+
+    /// Gives `take` the index and the logits of each run that answers.
+    pub fn logits(&mut self, runs: &[LlamaRun], take: impl FnMut(usize, &[f32])) -> Result<(), LlamaError> {
+        self.run(runs, false, take)
+    }
+
+    /// The same with hidden states. libllama then keeps logits for every token, so runs should be short unless pooled.
+    pub fn hidden(&mut self, runs: &[LlamaRun], take: impl FnMut(usize, &[f32])) -> Result<(), LlamaError> {
+        self.run(runs, true, take)
+    }
+
+    fn run(&mut self, runs: &[LlamaRun], hidden: bool, mut take: impl FnMut(usize, &[f32])) -> Result<(), LlamaError> {
+        let (mut tokens, mut positions, mut sequences, mut outputs) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for run in runs {
+            assert!(run.sequence < self.sequences && !run.tokens.is_empty());
+            for (index, &token) in run.tokens.iter().enumerate() {
+                tokens.push(narrow(token as usize));
+                positions.push(narrow(run.position + index));
+                sequences.push(narrow(run.sequence));
+                outputs.push(i8::from(hidden || (run.answers && index + 1 == run.tokens.len())));
+            }
+        }
+        assert!(tokens.len() <= self.step_tokens);
+        if tokens.is_empty() {
+            return Ok(());
+        }
+        let mut ones = vec![1; tokens.len()];
+        let mut lists: Vec<*mut i32> = sequences.iter_mut().map(std::ptr::from_mut).collect();
+        let batch = sys::llama_batch {
+            n_tokens: narrow(tokens.len()),
+            token: tokens.as_mut_ptr(),
+            embd: null_mut(),
+            pos: positions.as_mut_ptr(),
+            n_seq_id: ones.as_mut_ptr(),
+            seq_id: lists.as_mut_ptr(),
+            logits: outputs.as_mut_ptr(),
+        };
+        let raw = self.raw.as_ptr();
+        // SAFETY: each array has one entry per token and outlives the call. libllama checks their values.
+        let status = unsafe {
+            sys::llama_set_embeddings(raw, hidden);
+            sys::llama_decode(raw, batch)
+        };
+        let failure = || LlamaError::Step { status, cause: log::take_error() };
+        if status != 0 {
+            return Err(failure());
+        }
+        let (mut end, length) = (0, if hidden { self.model.hidden() } else { self.model.vocabulary() });
+        for (index, run) in runs.iter().enumerate() {
+            end += narrow(run.tokens.len());
+            if run.answers {
+                // SAFETY: each getter gives null, or a row of that length which stays until the next step.
+                let row = unsafe {
+                    let row = match (hidden, self.pooled) {
+                        (true, true) => sys::llama_get_embeddings_seq(raw, narrow(run.sequence)),
+                        (true, false) => sys::llama_get_embeddings_ith(raw, end - 1),
+                        (false, _) => sys::llama_get_logits_ith(raw, end - 1),
+                    };
+                    std::slice::from_raw_parts(NonNull::new(row).ok_or_else(failure)?.as_ptr(), length)
+                };
+                take(index, row);
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops a sequence's tokens from `position` on. Some caches can only drop them all, and otherwise say false.
+    pub fn truncate(&mut self, sequence: usize, position: usize) -> bool {
+        assert!(sequence < self.sequences);
+        // SAFETY: the context is live, the sequence is one of its own, and a null memory is allowed.
+        unsafe {
+            let memory = sys::llama_get_memory(self.raw.as_ptr());
+            sys::llama_memory_seq_rm(memory, narrow(sequence), narrow(position), -1)
+        }
+    }
+
+    /// Lets the empty sequence `to` share the tokens of `from`.
+    pub fn fork(&mut self, from: usize, to: usize) {
+        assert!(from.max(to) < self.sequences);
+        // SAFETY: as for `truncate`.
+        unsafe { sys::llama_memory_seq_cp(sys::llama_get_memory(self.raw.as_ptr()), narrow(from), narrow(to), -1, -1) }
+    }
+}
+
+impl Drop for LlamaContext {
+    fn drop(&mut self) {
+        // SAFETY: both are live, and nothing is computing once the context is gone.
+        unsafe {
+            sys::llama_free(self.raw.as_ptr());
+            sys::ggml_threadpool_free(self.pool);
+        }
+    }
+}
