@@ -9,7 +9,7 @@ use std::{fs, thread};
 
 use common::moe::{Layer, decode, encode};
 use common::table::Table;
-use common::{TRANSPORTS, random, run_with};
+use common::{random, run_with, transports};
 use pyrosome_comm::Group;
 use pyrosome_comm::ep::fp8::{self, Scale};
 use pyrosome_comm::ep::{self, Element, Layout, Placement, Routing, Rows, RowsMut, Sum, Weights};
@@ -32,7 +32,7 @@ fn nothing_is_left_behind() {
     assert_eq!(descriptors_and_segments(), before);
 
     let ranks = [0, 1].map(|rank| Mutex::new(FullSize::new(rank)));
-    for (transport, is_fp8) in TRANSPORTS.into_iter().flat_map(|transport| [(transport, false), (transport, true)]) {
+    for (transport, is_fp8) in transports().into_iter().flat_map(|transport| [(transport, false), (transport, true)]) {
         run_with(
             2,
             |config| config.transport = Some(transport),
@@ -51,7 +51,7 @@ fn groups_come_and_go_in_any_order() {
     for round in 0..200 {
         run_with(
             3,
-            |config| config.transport = Some(TRANSPORTS[round % 2]),
+            |config| config.transport = Some(transports()[round % 2]),
             |mut group| {
                 let mut delays = random(round * 3 + group.rank()).map(|draw| Duration::from_micros(draw % 2000));
                 let mut values = [1.0; 100];

@@ -11,7 +11,7 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use common::moe::Layer;
-use common::{LOOPBACK, PATIENCE, TRANSPORTS};
+use common::{LOOPBACK, PATIENCE, sized, transports};
 use pyrosome_comm::ep::{self, Layout};
 use pyrosome_comm::{ClusterKey, Error, Group, GroupConfig, Listener, Transport};
 use rustix::process::{Pid, Signal, kill_process};
@@ -49,14 +49,14 @@ fn connect(rank: &str, key: &str, transport: &str, silence: &str, masking: &str)
     let ports = io::stdin().lines().next().unwrap().unwrap();
     let addresses = ports.split(' ').map(|port| SocketAddr::new(LOOPBACK, port.parse().unwrap())).collect();
     let mut config = GroupConfig::new(rank.parse().unwrap(), addresses, key.parse().unwrap(), 1);
-    config.transport = TRANSPORTS.into_iter().find(|known| known.to_string() == transport);
+    config.transport = transports().into_iter().find(|known| known.to_string() == transport);
     (config.connect_timeout, config.silence) = (PATIENCE, Duration::from_secs(silence.parse().unwrap()));
     config.masking = masking.parse().unwrap();
     Group::connect(listener, config).unwrap()
 }
 
 fn layers() -> [Layer; 3] {
-    Layer::in_every_layout(&[60; 4]).map(|layer| Layer { hidden: 4000, ..layer })
+    Layer::in_every_layout(&[60; 4]).map(|layer| Layer { hidden: sized(4000, 1000), ..layer })
 }
 
 /// Dispatches in every layout, and then combines without `victim`, which waits to be killed.
@@ -187,10 +187,10 @@ fn connected_with<const SIZE: usize>(transport: Transport, silence: Duration, ma
     ranks
 }
 
-fn on_both_transports_at_once(scenario: impl Fn(Transport) + Sync) {
+fn on_each_transport_at_once(scenario: impl Fn(Transport) + Sync) {
     let scenario = &scenario;
     thread::scope(|scope| {
-        for transport in TRANSPORTS {
+        for transport in transports() {
             scope.spawn(move || scenario(transport));
         }
     });
@@ -198,7 +198,7 @@ fn on_both_transports_at_once(scenario: impl Fn(Transport) + Sync) {
 
 #[test]
 fn a_killed_rank_wakes_every_survivor_whatever_it_waits_for() {
-    on_both_transports_at_once(|transport| {
+    on_each_transport_at_once(|transport| {
         // Neither silence nor a timeout can end these waits within the test's patience.
         let ranks: [_; 5] = connected(transport, 10 * PATIENCE);
         for (rank, order) in ranks.iter().zip(["receive 1", "receive 0", "reduce 1", "check"]) {
@@ -211,7 +211,7 @@ fn a_killed_rank_wakes_every_survivor_whatever_it_waits_for() {
 
 #[test]
 fn survivors_that_exit_are_not_blamed_by_one_that_looks_late() {
-    on_both_transports_at_once(|transport| {
+    on_each_transport_at_once(|transport| {
         let mut ranks: [_; 3] = connected(transport, 10 * PATIENCE);
         ranks.iter().for_each(|rank| rank.start("reduce 1000000000"));
         ranks[0].signal(Signal::STOP);
@@ -225,7 +225,7 @@ fn survivors_that_exit_are_not_blamed_by_one_that_looks_late() {
 
 #[test]
 fn a_short_suspension_recovers() {
-    on_both_transports_at_once(|transport| {
+    on_each_transport_at_once(|transport| {
         let ranks: [_; 3] = connected(transport, Duration::from_secs(10));
         ranks[1].start("reduce 20");
         ranks[1].signal(Signal::STOP);
@@ -239,7 +239,7 @@ fn a_short_suspension_recovers() {
 
 #[test]
 fn a_long_suspension_is_named_and_the_sleeper_blames_nobody() {
-    on_both_transports_at_once(|transport| {
+    on_each_transport_at_once(|transport| {
         let ranks: [_; 3] = connected(transport, SHORT_SILENCE);
         ranks.iter().for_each(|rank| rank.start("reduce 1000000000"));
         ranks[1].signal(Signal::STOP);
@@ -252,7 +252,7 @@ fn a_long_suspension_is_named_and_the_sleeper_blames_nobody() {
 
 #[test]
 fn a_group_that_is_suspended_as_a_whole_carries_on() {
-    on_both_transports_at_once(|transport| {
+    on_each_transport_at_once(|transport| {
         let ranks: [_; 2] = connected(transport, SHORT_SILENCE);
         ranks[0].start("reduce 1");
         ranks.iter().for_each(|rank| rank.signal(Signal::STOP));
@@ -267,7 +267,7 @@ fn a_group_that_is_suspended_as_a_whole_carries_on() {
 
 #[test]
 fn sigterm_ends_a_rank_that_waits_for_a_frozen_one() {
-    on_both_transports_at_once(|transport| {
+    on_each_transport_at_once(|transport| {
         let [mut waiting, frozen] = connected(transport, 10 * PATIENCE);
         frozen.signal(Signal::STOP);
         waiting.start("reduce 1");
@@ -290,7 +290,7 @@ fn connected_ranks_have_no_named_segment_that_a_kill_could_leave_behind() {
 
 #[test]
 fn a_rank_killed_between_dispatch_and_combine_is_masked_and_a_new_process_takes_its_place() {
-    on_both_transports_at_once(|transport| {
+    on_each_transport_at_once(|transport| {
         let mut ranks: [_; 4] = connected_with(transport, PATIENCE, true);
         ranks.iter().for_each(|rank| rank.start("lose 1"));
         ranks.iter().for_each(|rank| rank.expect("dispatched"));
@@ -311,7 +311,7 @@ fn a_rank_killed_between_dispatch_and_combine_is_masked_and_a_new_process_takes_
 
 #[test]
 fn without_masking_that_death_fails_every_combine() {
-    on_both_transports_at_once(|transport| {
+    on_each_transport_at_once(|transport| {
         let ranks: [_; 4] = connected(transport, PATIENCE);
         ranks.iter().for_each(|rank| rank.start("lose 3"));
         ranks.iter().for_each(|rank| rank.expect("dispatched"));
@@ -323,7 +323,7 @@ fn without_masking_that_death_fails_every_combine() {
 #[test]
 fn a_rank_killed_or_frozen_in_the_middle_of_a_transfer_is_masked() {
     for (signal, silence) in [(Signal::KILL, PATIENCE), (Signal::STOP, SHORT_SILENCE)] {
-        on_both_transports_at_once(|transport| {
+        on_each_transport_at_once(|transport| {
             let ranks: [_; 4] = connected_with(transport, silence, true);
             ranks.iter().for_each(|rank| rank.start("outlive 0"));
             thread::sleep(Duration::from_millis(500));

@@ -12,7 +12,6 @@ use pyrosome_comm::{ClusterKey, Error, Group, GroupConfig, Listener, Transport};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-pub const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
 
 /// Far longer than anything takes on a loaded machine. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -47,30 +46,44 @@ pub fn launch<T: Send>(ranks: Vec<(Listener, GroupConfig)>, work: impl Fn(Result
     })
 }
 
-/// Whether `scripts/test-rdma` runs this. RDMA then takes the place of TCP in [`run_with`].
+/// Whether `scripts/test-rdma` runs this.
 pub fn has_soft_roce() -> bool {
     std::env::var_os("PYROSOME_TEST_RDMA").is_some()
+}
+
+/// The transport between hosts.
+pub fn network() -> Transport {
+    if has_soft_roce() { Transport::Rdma } else { Transport::Tcp }
+}
+
+pub fn transports() -> Vec<Transport> {
+    if has_soft_roce() { vec![Transport::Rdma] } else { vec![Transport::Shm, Transport::Tcp] }
+}
+
+/// Soft-RoCE's emulated guest computes and copies about a hundred times more slowly, so it gets less data.
+pub fn sized<T>(usual: T, emulated: T) -> T {
+    if has_soft_roce() { emulated } else { usual }
 }
 
 pub fn run_with<T: Send>(size: usize, adjust: impl Fn(&mut GroupConfig), work: impl Fn(Group) -> T + Sync) -> Vec<T> {
     let mut ranks = plan(size);
     ranks.iter_mut().for_each(|(_, config)| adjust(config));
-    if !has_soft_roce() {
-        return launch(ranks, |group| work(group.unwrap()));
-    }
-    for (_, config) in ranks.iter_mut().filter(|(_, config)| config.transport == Some(Transport::Tcp)) {
-        config.transport = Some(Transport::Rdma);
-    }
+    let neighbours = ranks[0].1.neighbours.clone();
+    let are_neighbours =
+        |a, b| neighbours.as_ref().is_none_or(|pairs| pairs.contains(&[a, b]) || pairs.contains(&[b, a]));
     launch(ranks, |group| {
         let group = group.unwrap();
-        assert!(group.links().iter().all(|link| link.transport != Transport::Tcp), "{group:?}");
+        // A fallback would pass any test without RDMA.
+        for link in group.links().iter().filter(|link| are_neighbours(group.rank(), link.peer)) {
+            assert!([Transport::Shm, network()].contains(&link.transport), "{group:?}");
+        }
         work(group)
     })
 }
 
 /// Runs `work` on every rank, once over each transport.
-pub fn on_both_transports(size: usize, work: impl Fn(Group) + Sync) {
-    for transport in TRANSPORTS.into_iter().skip(has_soft_roce().into()) {
+pub fn on_each_transport(size: usize, work: impl Fn(Group) + Sync) {
+    for transport in transports() {
         run_with(size, |config| config.transport = Some(transport), &work);
     }
 }

@@ -6,7 +6,7 @@ use pyrosome_comm::ep::Layout;
 use pyrosome_comm::{Bootstrap, Error, Group, Transport};
 
 use crate::common::moe::Layer;
-use crate::common::{PATIENCE, TRANSPORTS, run_with};
+use crate::common::{PATIENCE, run_with, transports};
 
 fn connect(outer: &mut Group, adjust: impl Fn(&mut Bootstrap)) -> Result<Group, Error> {
     let mut bootstrap = Bootstrap::new(outer.rank(), outer.size());
@@ -17,7 +17,9 @@ fn connect(outer: &mut Group, adjust: impl Fn(&mut Bootstrap)) -> Result<Group, 
 
 #[test]
 fn an_all_gather_is_enough_and_the_transport_is_reported() {
-    for (size, transport) in [1, 3].into_iter().flat_map(|size| TRANSPORTS.map(|transport| (size, transport))) {
+    for (size, transport) in
+        [1, 3].into_iter().flat_map(|size| transports().into_iter().map(move |transport| (size, transport)))
+    {
         run_with(
             size,
             |_| {},

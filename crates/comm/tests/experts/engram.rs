@@ -8,12 +8,12 @@ use pyrosome_comm::{Error, ErrorKind, Group, Transport};
 
 use crate::common::moe::{Layer, UNTOUCHED};
 use crate::common::table::Table;
-use crate::common::{TRANSPORTS, on_both_transports, run_with};
+use crate::common::{on_each_transport, run_with, sized, transports};
 
 #[test]
 fn rows_come_from_every_kind_of_owner_in_any_order_of_layers() {
     for (hosts, row_bytes) in
-        [(&[0][..], 1), (&[0, 0], 512), (&[0, 1, 2], 77), (&[0, 0, 1, 1, 2], 9000), (&[0, 1], 300_000)]
+        [(&[0][..], 1), (&[0, 0], 512), (&[0, 1, 2], 77), (&[0, 0, 1, 1, 2], 9000), (&[0, 1], sized(300_000, 130_000))]
     {
         let table = Table {
             rows: [[40, 3, 0, 17, 8], [0, 0, 5, 1, 2]].map(|rows| rows[..hosts.len()].to_vec()).into(),
@@ -44,8 +44,8 @@ fn rows_come_from_every_kind_of_owner_in_any_order_of_layers() {
 
 #[test]
 fn the_owner_makes_no_call_and_a_repeated_row_travels_once() {
-    let (table, fetched) = (Table { rows: vec![vec![0, 5000]], row_bytes: 4096 }, Barrier::new(2));
-    on_both_transports(2, |mut group| {
+    let (table, fetched) = (Table { rows: vec![vec![0, 5000]], row_bytes: sized(4096, 512) }, Barrier::new(2));
+    on_each_transport(2, |mut group| {
         let engram = table.create(&mut group);
         let before = group.traffic().bytes;
         fetched.wait();
@@ -55,7 +55,7 @@ fn the_owner_makes_no_call_and_a_repeated_row_travels_once() {
         match out {
             Some(out) => assert!(out.unwrap() == table.expected(0, &wanted)),
             None if group.links()[0].transport == Transport::Shm => assert_eq!(group.traffic().bytes, before),
-            None => assert_eq!(group.traffic().bytes - before, 5000 * 4096),
+            None => assert_eq!(group.traffic().bytes - before, 5000 * table.row_bytes as u64),
         }
     });
 }
@@ -63,12 +63,12 @@ fn the_owner_makes_no_call_and_a_repeated_row_travels_once() {
 #[test]
 fn an_owner_answers_between_its_own_long_messages() {
     let table = Table { rows: vec![vec![300, 300]], row_bytes: 2000 };
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let engram = table.create(&mut group);
-        for round in 0..10 {
+        for round in 0..sized(10, 2) {
             let wanted = table.draw(0, round, 500);
             let fetch = engram.fetch(&mut group, 0, &wanted).unwrap();
-            let long = vec![round as u8; 9_000_000];
+            let long = vec![round as u8; sized(9_000_000, 3_000_000)];
             assert!(group.all().all_gather(&long).unwrap().iter().all(|part| *part == long));
             let mut out = vec![UNTOUCHED; 500 * 2000];
             fetch.wait(&mut group, &mut out).unwrap();
@@ -81,7 +81,7 @@ fn an_owner_answers_between_its_own_long_messages() {
 #[test]
 fn rows_out_of_range_are_errors_and_the_table_still_works() {
     let table = Table { rows: vec![vec![256, 256]], row_bytes: 512 };
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let engram = table.create(&mut group);
         assert_eq!(engram.total_rows(0).unwrap(), 512);
         for row in [512, -2, i64::MAX, i64::MIN] {
@@ -104,7 +104,7 @@ fn rows_out_of_range_are_errors_and_the_table_still_works() {
 
 #[test]
 fn a_table_that_one_rank_cannot_make_is_an_error_on_all() {
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         for (rows, row_bytes) in [(&[1][..], 0), (&[usize::MAX], 8), (&[1 << 50], 8), (&[1], 9), (&[1, 1], 8)] {
             let (rows, row_bytes) = if group.rank() == 0 { (rows, row_bytes) } else { (&[1][..], 8) };
             assert!(Engram::create(&mut group, rows, row_bytes).is_err());
@@ -116,7 +116,7 @@ fn a_table_that_one_rank_cannot_make_is_an_error_on_all() {
 #[test]
 #[allow(unsafe_code)]
 fn a_shard_is_written_in_place_and_outlives_its_group() {
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let (rank, engram) = (group.rank(), Engram::create(&mut group, &[3, 2], 5).unwrap());
         let shard = engram.shard(1).unwrap();
         // SAFETY: these are the shard's bytes, and no rank fetches before the barrier.
@@ -135,7 +135,7 @@ fn a_shard_is_written_in_place_and_outlives_its_group() {
 #[test]
 fn an_owner_that_is_gone_gives_an_error_or_zeros_and_never_a_crash() {
     let table = Table { rows: vec![vec![2, 2]], row_bytes: 8 };
-    for (transport, masking) in TRANSPORTS.into_iter().flat_map(|transport| [(transport, false), (transport, true)]) {
+    for (transport, masking) in transports().into_iter().flat_map(|transport| [(transport, false), (transport, true)]) {
         run_with(
             2,
             |config| (config.transport, config.masking) = (Some(transport), masking),

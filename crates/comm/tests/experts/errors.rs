@@ -9,14 +9,14 @@ use pyrosome_comm::ep::{self, Element, Layout, Placement, Routing, Rows, RowsMut
 use pyrosome_comm::{Error, ErrorKind, Group};
 
 use crate::common::moe::{Batch, Layer};
-use crate::common::{TRANSPORTS, on_both_transports, run_with};
+use crate::common::{on_each_transport, run_with, sized, transports};
 
 /// A way to spoil a call, and what the error must then say.
 type Fault<T> = (fn(&mut T), &'static str);
 
 /// Long enough streams that some are cut off midway.
 fn layers() -> [Layer; 3] {
-    Layer::in_every_layout(&[128, 128, 100]).map(|layer| Layer { hidden: 6000, ..layer })
+    Layer::in_every_layout(&[128, 128, 100]).map(|layer| Layer { hidden: sized(6000, 600), ..layer })
 }
 
 fn still_works(group: &mut Group) {
@@ -50,13 +50,13 @@ fn one_ranks_bad_dispatch_is_an_error_on_all_and_the_next_call_works() {
             still_works(&mut group);
         }
     };
-    on_both_transports(3, scenario);
+    on_each_transport(3, scenario);
     run_with(3, |config| config.hosts = vec![0, 1, 1], scenario);
 }
 
 #[test]
 fn a_batch_over_the_cap_is_an_error_on_all_and_the_next_call_works() {
-    on_both_transports(3, |mut group| {
+    on_each_transport(3, |mut group| {
         let layout = Layout::Slots { max_tokens: 128 };
         let layer = Layer::new(&[128, 129, 0], layout);
         let batch = layer.batch(group.rank());
@@ -68,7 +68,7 @@ fn a_batch_over_the_cap_is_an_error_on_all_and_the_next_call_works() {
 
 #[test]
 fn a_bad_combine_or_a_refusal_is_an_error_on_all_and_the_handle_still_works() {
-    on_both_transports(3, |mut group| {
+    on_each_transport(3, |mut group| {
         for layer in layers() {
             let batch = layer.batch(group.rank());
             let (handle, rows) = layer.dispatch(&mut group, &batch).unwrap();
@@ -99,7 +99,7 @@ fn ranks_that_disagree_all_learn_in_what() {
         (|layer| layer.owners.push(0), "the number of experts ("),
         (|layer| layer.layout = Layout::Expanded { alignment: 1 }, "the layout"),
     ];
-    on_both_transports(3, |mut group| {
+    on_each_transport(3, |mut group| {
         for (change, text) in changes {
             let mut layer = Layer::new(&[4; 3], Layout::Tokens);
             if group.rank() == 2 {
@@ -128,7 +128,7 @@ fn ranks_that_disagree_all_learn_in_what() {
 fn a_call_that_is_dropped_or_has_too_small_an_output_strands_nobody() {
     // Rank 1 has far more to send than its link takes, so rank 0 cannot finish.
     let layer = Layer { hidden: 20_000, owners: vec![0, 1], ..Layer::new(&[400, 400], Layout::Tokens) };
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let batch = layer.batch(group.rank());
         for text in ["dropped the call", "the output in bytes"] {
             if group.rank() == 0 {
@@ -236,7 +236,7 @@ fn a_rank_later_than_the_timeout_is_named_by_all_and_all_can_leave() {
 
 #[test]
 fn a_rank_that_leaves_while_the_others_wait_is_named() {
-    on_both_transports(3, |mut group| {
+    on_each_transport(3, |mut group| {
         if group.rank() != 1 {
             let layer = Layer::new(&[4; 3], Layout::Tokens);
             let batch = layer.batch(group.rank());
@@ -248,7 +248,7 @@ fn a_rank_that_leaves_while_the_others_wait_is_named() {
 
 #[test]
 fn an_interrupt_ends_a_wait_and_the_others_hear_of_it() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         run_with(
             2,
             |config| config.transport = Some(transport),

@@ -1,23 +1,22 @@
 //! Several ranks on each of several hosts.
 
-use pyrosome_comm::Transport;
 use pyrosome_comm::ep::Layout;
 
 use crate::common::moe::Layer;
-use crate::common::run_with;
+use crate::common::{network, run_with, sized};
 
 const HOSTS: [usize; 6] = [0, 0, 0, 1, 1, 1];
 
 #[test]
 fn a_token_crosses_the_network_once_per_host_in_each_direction() {
-    let layer = Layer { hidden: 4096, top_k: 8, ..Layer::new(&[100; 6], Layout::Tokens) };
+    let layer = Layer { hidden: 4096, top_k: 8, ..Layer::new(&[sized(100, 8); 6], Layout::Tokens) };
     let crossed = run_with(
         6,
         |config| config.hosts = HOSTS.to_vec(),
         |mut group| {
             assert_eq!(group.hosts(), HOSTS);
             layer.verify(&mut group, &[]);
-            let remote = group.links().into_iter().filter(|link| link.transport == Transport::Tcp);
+            let remote = group.links().into_iter().filter(|link| link.transport == network());
             remote.map(|link| group.bytes_sent()[link.peer]).sum::<u64>()
         },
     );
@@ -39,7 +38,8 @@ fn gateways_keep_up_with_streams_far_longer_than_the_links_hold() {
         6,
         |config| config.hosts = HOSTS.to_vec(),
         |mut group| {
-            Layer { hidden: 7168, ..Layer::new(&[700, 0, 300, 500, 1, 200], Layout::Tokens) }.verify(&mut group, &[]);
+            let tokens = sized([700, 0, 300, 500, 1, 200], [100, 0, 3, 5, 1, 2]);
+            Layer { hidden: 7168, ..Layer::new(&tokens, Layout::Tokens) }.verify(&mut group, &[]);
         },
     );
 }

@@ -4,7 +4,7 @@ use pyrosome_comm::ep::{self, Counts, Element, Handle, Layout, Placement, Routin
 use pyrosome_comm::{Group, GroupConfig};
 
 use crate::common::moe::{Layer, UNTOUCHED, decode, encode};
-use crate::common::{bytes, on_both_transports, run_with};
+use crate::common::{bytes, on_each_transport, run_with};
 
 const X: u8 = UNTOUCHED;
 
@@ -37,7 +37,7 @@ fn on_rank_1(
     zero_padding: bool,
     block: Option<usize>,
 ) {
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let (handle, data, scales) = small_dispatch(&mut group, layout, zero_padding, block);
         if group.rank() == 1 {
             check(handle, data, scales);

@@ -7,10 +7,10 @@ use pyrosome_comm::ep::Layout;
 use pyrosome_comm::{Error, Group, GroupConfig};
 
 use crate::common::moe::Layer;
-use crate::common::{PATIENCE, TRANSPORTS, run_with};
+use crate::common::{PATIENCE, run_with, transports};
 
 fn with_masking(size: usize, work: impl Fn(Group) + Sync) {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         run_with(size, |config| (config.masking, config.transport) = (true, Some(transport)), &work);
     }
 }

@@ -5,14 +5,14 @@ use std::sync::Barrier;
 use pyrosome_comm::ep::{self, Layout};
 
 use crate::common::moe::{Layer, UNTOUCHED};
-use crate::common::on_both_transports;
+use crate::common::{on_each_transport, sized};
 
 #[test]
 fn detached_rows_travel_while_their_sender_makes_no_call() {
     // Far more than a ring or a socket holds.
-    let layer = Layer { hidden: 20_000, owners: vec![1], ..Layer::new(&[400, 0], Layout::Tokens) };
+    let layer = Layer { hidden: sized(20_000, 3000), owners: vec![1], ..Layer::new(&[400, 0], Layout::Tokens) };
     let received = Barrier::new(2);
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let batch = layer.batch(group.rank());
         let dispatch = layer.start(&mut group, &batch).unwrap().detach(&mut group).unwrap();
         if group.rank() == 0 {
@@ -29,9 +29,9 @@ fn detached_rows_travel_while_their_sender_makes_no_call() {
 #[test]
 fn detached_rows_arrive_while_their_receiver_makes_no_call() {
     let layout = Layout::Slots { max_tokens: 400 };
-    let layer = Layer { hidden: 20_000, owners: vec![1], blanks: 0, ..Layer::new(&[400, 0], layout) };
+    let layer = Layer { hidden: sized(20_000, 3000), owners: vec![1], blanks: 0, ..Layer::new(&[400, 0], layout) };
     let sender_has_left = Barrier::new(2);
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let batch = layer.batch(group.rank());
         let dispatch = layer.start(&mut group, &batch).unwrap().detach(&mut group).unwrap();
         if group.rank() == 0 {
@@ -47,8 +47,8 @@ fn detached_rows_arrive_while_their_receiver_makes_no_call() {
 
 #[test]
 fn micro_batches_are_received_in_any_order_with_other_calls_between() {
-    on_both_transports(3, |mut group| {
-        let slots = Layer { hidden: 3000, ..Layer::new(&[40, 25, 3], Layout::Slots { max_tokens: 40 }) };
+    on_each_transport(3, |mut group| {
+        let slots = Layer { hidden: sized(3000, 300), ..Layer::new(&[40, 25, 3], Layout::Slots { max_tokens: 40 }) };
         let layers = [1, 2, 3].map(|seed| Layer { seed, ..slots.clone() });
         let batches = layers.each_ref().map(|layer| layer.batch(group.rank()));
         let order = [0, 1, 2].map(|index| (index + group.rank()) % 3);
@@ -75,9 +75,9 @@ fn micro_batches_are_received_in_any_order_with_other_calls_between() {
 #[test]
 fn both_ranks_may_detach_more_than_the_queues_hold() {
     let layer = Layer { hidden: 1 << 17, blanks: 0, ..Layer::new(&[1, 1], Layout::Tokens) };
-    on_both_transports(2, |mut group| {
-        let mut batch = layer.batch(0);
-        (batch.rows, batch.weights) = (batch.rows.repeat(420), batch.weights.repeat(420));
+    on_each_transport(2, |mut group| {
+        let (mut batch, tokens) = (layer.batch(0), sized(420, 140));
+        (batch.rows, batch.weights) = (batch.rows.repeat(tokens), batch.weights.repeat(tokens));
         batch.experts = vec![4 * (1 - group.rank() as i64); batch.weights.len()];
         let dispatch = layer.start(&mut group, &batch).unwrap().detach(&mut group).unwrap();
         assert!(layer.finish(&mut group, dispatch).unwrap().1 == batch.rows);

@@ -4,7 +4,7 @@ use pyrosome_comm::ep::{self, Element, Layout, Placement, Sum, Weights};
 use pyrosome_comm::{Group, GroupConfig, Transport, bench};
 
 use crate::common::moe::{Layer, UNTOUCHED, decode};
-use crate::common::{TRANSPORTS, on_both_transports, random, run_with};
+use crate::common::{network, on_each_transport, random, run_with, sized};
 
 fn random_layer(seed: usize, size: usize) -> Layer {
     let mut draws = random(seed).map(|bits| (bits >> 8) as usize);
@@ -19,7 +19,7 @@ fn random_layer(seed: usize, size: usize) -> Layer {
     Layer {
         seed,
         owners: (0..pick(&[1, 3, 10, 21])).map(|_| pick(&ranks)).collect(),
-        hidden: pick(&[1, 7, 64, 129, 1000, 4099]),
+        hidden: pick(&[1, 7, 64, 129, 1000, sized(4099, 300)]),
         top_k: pick(&[1, 2, 5, 8]),
         element: [Element::F32, Element::Bf16][pick(&[0, 1])],
         layout: layouts[pick(&[0, 1, 2])],
@@ -59,28 +59,29 @@ fn run_in_some_way(group: &mut Group, layer: &Layer) -> Vec<u8> {
 
 fn random_layers(size: usize, adjust: impl Fn(&mut GroupConfig)) -> Vec<Vec<Vec<u8>>> {
     run_with(size, adjust, |mut group| {
-        (0..40).map(|round| run_in_some_way(&mut group, &random_layer(100 * size + round, size))).collect()
+        (0..sized(40, 6)).map(|round| run_in_some_way(&mut group, &random_layer(100 * size + round, size))).collect()
     })
 }
 
 #[test]
-fn random_layers_match_the_reference_and_both_transports_give_the_same_bits() {
-    for size in 1..=8 {
-        let [shm, tcp] = TRANSPORTS.map(|transport| random_layers(size, |config| config.transport = Some(transport)));
-        assert!(shm == tcp, "{size} ranks");
+fn random_layers_match_the_reference_and_all_transports_give_the_same_bits() {
+    for size in 1..=sized(8, 4) {
+        let [shared, sent] = [Transport::Shm, network()]
+            .map(|transport| random_layers(size, |config| config.transport = Some(transport)));
+        assert!(shared == sent, "{size} ranks");
     }
 }
 
 #[test]
 fn random_layers_match_the_reference_across_hosts() {
-    for hosts in [&[0, 1, 1][..], &[0, 0, 1, 1], &[0, 1, 2, 1, 0, 1], &[0, 0, 0, 0, 1, 1, 1, 1]] {
+    for hosts in &[&[0, 1, 1][..], &[0, 0, 1, 1], &[0, 1, 2, 1, 0, 1], &[0, 0, 0, 0, 1, 1, 1, 1]][..sized(4, 3)] {
         random_layers(hosts.len(), |config| config.hosts = hosts.to_vec());
     }
 }
 
 #[test]
 fn ranks_without_tokens_take_part() {
-    on_both_transports(4, |mut group| {
+    on_each_transport(4, |mut group| {
         for layer in [[0, 5, 0, 1], [0; 4]].iter().flat_map(|tokens| Layer::in_every_layout(tokens)) {
             assert_eq!(layer.verify(&mut group, &[]).len(), layer.tokens[group.rank()] * layer.row_bytes());
         }
@@ -89,7 +90,7 @@ fn ranks_without_tokens_take_part() {
 
 #[test]
 fn any_hidden_size_and_top_k_will_do() {
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         for (hidden, top_k) in [96, 2880, 3584].into_iter().flat_map(|hidden| [1, 12, 16].map(|top_k| (hidden, top_k)))
         {
             for layer in Layer::in_every_layout(&[9, 4]) {
@@ -101,12 +102,12 @@ fn any_hidden_size_and_top_k_will_do() {
 
 #[test]
 fn rows_larger_than_a_ring_pass() {
-    for hosts in [[0, 0, 0], [0, 1, 1]] {
+    for hosts in &[[0, 1, 1], [0, 0, 0]][..sized(2, 1)] {
         run_with(
             3,
             |config| config.hosts = hosts.to_vec(),
             |mut group| {
-                for layer in Layer::in_every_layout(&[2, 1, 0]) {
+                for layer in Layer::in_every_layout(&sized([2, 1, 0], [1, 0, 0])) {
                     Layer { hidden: 600_001, ..layer }.verify(&mut group, &[]);
                 }
             },
@@ -118,7 +119,7 @@ fn rows_larger_than_a_ring_pass() {
 fn ten_experts_go_on_three_ranks() {
     let placement = Placement::even(10, 3).unwrap();
     assert_eq!([0, 1, 2].map(|rank| placement.experts_of(rank)), [vec![0, 1, 2, 3], vec![4, 5, 6], vec![7, 8, 9]]);
-    on_both_transports(3, |mut group| {
+    on_each_transport(3, |mut group| {
         for layer in Layer::in_every_layout(&[20, 3, 11]) {
             Layer { owners: vec![0, 0, 0, 0, 1, 1, 1, 2, 2, 2], ..layer }.verify(&mut group, &[]);
         }
@@ -127,7 +128,7 @@ fn ten_experts_go_on_three_ranks() {
 
 #[test]
 fn blank_slots_add_nothing_and_a_repeated_expert_counts_twice() {
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         for layer in Layer::in_every_layout(&[3, 3]) {
             let layer = Layer { top_k: 2, hidden: 1, element: Element::F32, ..layer };
             let mut batch = layer.batch(0);
@@ -144,7 +145,7 @@ fn blank_slots_add_nothing_and_a_repeated_expert_counts_twice() {
 
 #[test]
 fn layers_share_the_group_with_messages_and_collectives() {
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let (peer, layer) = (1 - group.rank(), Layer { hidden: 5000, ..Layer::new(&[150, 90], Layout::Tokens) });
         let batch = layer.batch(group.rank());
         group.send(peer, 3, &batch.rows).unwrap();
@@ -159,7 +160,7 @@ fn layers_share_the_group_with_messages_and_collectives() {
 
 #[test]
 fn a_small_call_is_one_message_to_each_rank() {
-    on_both_transports(3, |mut group| {
+    on_each_transport(3, |mut group| {
         for layer in Layer::in_every_layout(&[1, 1, 1]) {
             let before = group.traffic().messages;
             Layer { hidden: 7168, top_k: 8, ..layer }.verify(&mut group, &[]);

@@ -1,12 +1,12 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use pyrosome_comm::{Error, Group, GroupConfig, Transport};
+use pyrosome_comm::{Error, Group, GroupConfig};
 
-use crate::common::{TRANSPORTS, bytes, floats, on_both_transports, random, run_with};
+use crate::common::{bytes, floats, network, on_each_transport, random, run_with, sized, transports};
 
-/// Pairs of even ranks share memory, and all other pairs use TCP.
+/// Pairs of even ranks share memory, and all other pairs use the network.
 fn mixed(config: &mut GroupConfig) {
-    config.transport = (config.rank % 2 == 1).then_some(Transport::Tcp);
+    config.transport = (config.rank % 2 == 1).then_some(network());
 }
 
 pub fn bits(values: &[f32]) -> Vec<u32> {
@@ -61,27 +61,28 @@ pub fn check_every_collective(group: &mut Group, members: &[usize], lengths: &[u
 
 fn check_every_layout(size: usize, lengths: &[usize]) {
     let members: Vec<_> = (0..size).collect();
-    on_both_transports(size, |mut group| check_every_collective(&mut group, &members, lengths));
+    on_each_transport(size, |mut group| check_every_collective(&mut group, &members, lengths));
     run_with(size, mixed, |mut group| check_every_collective(&mut group, &members, lengths));
 }
 
 #[test]
 fn collectives_match_a_plain_computation() {
-    for size in [1, 2, 3, 5, 8] {
-        check_every_layout(size, &[0, 1, 7, 1024, 8192, 8193, 100_003]);
+    for &size in sized(&[1, 2, 3, 5, 8][..], &[1, 2, 3, 5]) {
+        check_every_layout(size, &[0, 1, 7, 1024, 8192, 8193, sized(100_003, 20_003)]);
     }
 }
 
 #[test]
 fn collectives_match_when_they_take_several_rounds() {
-    for size in [2, 3] {
-        check_every_layout(size, &[size * (256 << 10) + 1, 3_000_017]);
+    for size in 2..=sized(3, 2) {
+        check_every_layout(size, &[size * (256 << 10) + 1, 3_000_017][..sized(2, 1)]);
     }
 }
 
 #[test]
-fn collectives_match_on_64_ranks() {
-    check_every_layout(64, &[0, 37, 9001]);
+fn collectives_match_on_many_ranks() {
+    // Apple's rules allow the guest's twelve devices 120 queue pairs.
+    check_every_layout(sized(64, 8), &[0, 37, 9001]);
 }
 
 #[test]
@@ -109,13 +110,13 @@ fn even_nans_and_zeros_end_with_identical_bits() {
 
 #[test]
 fn a_barrier_holds_until_all_have_come() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let arrivals = AtomicUsize::new(0);
         run_with(
             5,
             |config| config.transport = Some(transport),
             |mut group| {
-                for round in 1..=50 {
+                for round in 1..=sized(50, 10) {
                     arrivals.fetch_add(1, Ordering::SeqCst);
                     group.all().barrier().unwrap();
                     assert!(arrivals.load(Ordering::SeqCst) >= 5 * round);
@@ -128,21 +129,22 @@ fn a_barrier_holds_until_all_have_come() {
 #[test]
 fn a_small_all_reduce_is_one_exchange_and_a_large_one_moves_the_fewest_bytes() {
     for size in [2, 4] {
-        on_both_transports(size, |mut group| {
+        on_each_transport(size, |mut group| {
             let peers = size as u64 - 1;
             group.all().all_reduce(&mut [1.0; 2048]).unwrap();
             let small = group.traffic();
             assert_eq!((small.messages, small.bytes), (peers, peers * 8192));
 
-            group.all().all_reduce(&mut vec![1.0; 2 << 20]).unwrap();
-            assert_eq!(group.traffic().bytes - small.bytes, 2 * peers * (8 << 20) / size as u64);
+            let length = sized(2 << 20, 1 << 18);
+            group.all().all_reduce(&mut vec![1.0; length]).unwrap();
+            assert_eq!(group.traffic().bytes - small.bytes, 2 * peers * (4 * length / size) as u64);
         });
     }
 }
 
 #[test]
 fn disagreement_is_an_error_on_every_rank_and_the_group_carries_on() {
-    on_both_transports(3, |mut group| {
+    on_each_transport(3, |mut group| {
         let odd_one = group.rank() == 2;
         let expect_mismatch = |outcome: Result<(), Error>| match outcome {
             Err(Error::CollectiveMismatch { peer, .. }) => assert_eq!(peer.rank, if odd_one { 0 } else { 2 }),
@@ -171,7 +173,7 @@ fn bad_arguments_are_refused_before_anything_is_sent() {
     assert!(matches!(group.send(0, 0, b""), Err(Error::OwnRank { rank: 0 })));
     assert!(matches!(group.receive(1, 0), Err(Error::NoSuchRank { rank: 1, size: 1 })));
 
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let too_large = vec![0; pyrosome_comm::MAX_MESSAGE_BYTES + 1];
         assert!(matches!(group.send(1 - group.rank(), 0, &too_large), Err(Error::TooLarge { .. })));
         let mut team = group.all();

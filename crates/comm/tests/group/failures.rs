@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use pyrosome_comm::{Error, GroupConfig};
 
-use crate::common::{PATIENCE, TRANSPORTS, bytes, on_both_transports, run_with};
+use crate::common::{PATIENCE, bytes, network, on_each_transport, run_with, transports};
 
 #[test]
 fn a_passed_deadline_names_the_late_rank_to_everyone() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let configure = |config: &mut GroupConfig| {
             config.transport = Some(transport);
             config.names = ["a", "b", "c"].map(String::from).into();
@@ -41,7 +41,7 @@ fn a_passed_deadline_names_the_late_rank_to_everyone() {
 #[test]
 fn a_send_that_nobody_takes_has_a_deadline_too() {
     let message = vec![0; 8 << 20];
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let configure = |config: &mut GroupConfig| {
             (config.transport, config.timeout) = (Some(transport), Duration::from_millis(300));
         };
@@ -61,7 +61,7 @@ fn a_busy_rank_is_not_taken_for_dead() {
     let silence = Duration::from_secs(2);
     let configure = |config: &mut GroupConfig| {
         config.silence = silence;
-        config.transport = (config.rank == 0).then_some(pyrosome_comm::Transport::Tcp);
+        config.transport = (config.rank == 0).then_some(network());
     };
     let sums = run_with(3, configure, |mut group| {
         if group.rank() == 2 {
@@ -77,7 +77,7 @@ fn a_busy_rank_is_not_taken_for_dead() {
 #[test]
 fn leaving_delivers_what_was_sent_and_fails_only_those_who_wait_for_more() {
     let message = bytes(6, 20 << 20);
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let has_left = Barrier::new(3);
         run_with(
             3,
@@ -114,7 +114,7 @@ fn leaving_delivers_what_was_sent_and_fails_only_those_who_wait_for_more() {
 #[test]
 fn ranks_may_leave_together_with_unread_messages() {
     let message = vec![0; 20 << 20];
-    on_both_transports(3, |mut group| {
+    on_each_transport(3, |mut group| {
         let outcome = group.send((group.rank() + 1) % 3, 0, &message);
         assert!(matches!(outcome, Ok(()) | Err(Error::Left { .. })), "{outcome:?}");
         group.check().unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyrosome_comm::Error;
 
-use crate::common::{PATIENCE, TRANSPORTS, bytes, on_both_transports, random, run_with};
+use crate::common::{PATIENCE, bytes, on_each_transport, random, run_with, sized, transports};
 
 #[test]
 fn each_tag_keeps_its_order_and_none_blocks_another() {
@@ -14,7 +14,7 @@ fn each_tag_keeps_its_order_and_none_blocks_another() {
         .enumerate()
         .map(|(index, draw)| ([0, 1, u16::MAX][index % 3], bytes(index, (draw % (1 << ((draw >> 32) % 22))) as usize)))
         .collect();
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let other = 1 - group.rank();
         messages.iter().for_each(|(tag, message)| group.send(other, *tag, message).unwrap());
         for wanted in [u16::MAX, 1, 0] {
@@ -27,10 +27,10 @@ fn each_tag_keeps_its_order_and_none_blocks_another() {
 
 #[test]
 fn ranks_that_all_send_huge_messages_first_do_not_deadlock() {
-    let data = bytes(2, 256 << 20);
+    let data = bytes(2, sized(256 << 20, 100 << 20));
     // Beyond the send queue and the read-ahead together, so that every sender has to wait.
-    for (size, length, count) in [(2, 256 << 20, 1), (3, 70 << 20, 2)] {
-        on_both_transports(size, |mut group| {
+    for &(size, length, count) in &[(2, data.len(), 1), (3, 70 << 20, 2)][..sized(2, 1)] {
+        on_each_transport(size, |mut group| {
             let rank = group.rank();
             (0..count).for_each(|_| group.send((rank + 1) % size, 0, &data[..length]).unwrap());
             (0..count).for_each(|_| assert!(group.receive((rank + size - 1) % size, 0).unwrap() == data[..length]));
@@ -40,10 +40,10 @@ fn ranks_that_all_send_huge_messages_first_do_not_deadlock() {
 
 #[test]
 fn queued_data_flows_while_the_sender_is_elsewhere() {
-    let message = bytes(3, 30 << 20);
+    let message = bytes(3, sized(30 << 20, 8 << 20));
     let (done, wait_for_done) = mpsc::channel();
     let wait_for_done = Mutex::new(wait_for_done);
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         if group.rank() == 0 {
             group.send(1, 0, &message).unwrap();
             wait_for_done.lock().unwrap().recv_timeout(PATIENCE).unwrap();
@@ -56,8 +56,8 @@ fn queued_data_flows_while_the_sender_is_elsewhere() {
 
 #[test]
 fn a_sender_runs_ahead_of_a_busy_receiver_but_not_without_limit() {
-    let message = bytes(4, 2 << 20);
-    for transport in TRANSPORTS {
+    let (message, count) = (bytes(4, 2 << 20), sized(100, 52));
+    for transport in transports() {
         let (ahead, finished) = (Barrier::new(2), AtomicBool::new(false));
         run_with(
             2,
@@ -68,13 +68,13 @@ fn a_sender_runs_ahead_of_a_busy_receiver_but_not_without_limit() {
                     let outcome = (0..32).try_for_each(|_| group.send(1, 0, &message));
                     ahead.wait();
                     outcome.unwrap();
-                    (32..100).for_each(|_| group.send(1, 0, &message).unwrap());
+                    (32..count).for_each(|_| group.send(1, 0, &message).unwrap());
                     finished.store(true, Ordering::SeqCst);
                 } else {
                     ahead.wait();
                     thread::sleep(Duration::from_millis(500));
                     assert!(!finished.load(Ordering::SeqCst));
-                    (0..100).for_each(|_| assert!(group.receive(0, 0).unwrap() == message));
+                    (0..count).for_each(|_| assert!(group.receive(0, 0).unwrap() == message));
                 }
             },
         );
@@ -83,7 +83,7 @@ fn a_sender_runs_ahead_of_a_busy_receiver_but_not_without_limit() {
 
 #[test]
 fn no_wake_up_is_lost_around_the_moment_of_falling_asleep() {
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let other = 1 - group.rank();
         for (round, draw) in (0..200_u8).zip(random(5)) {
             if usize::from(round) % 2 == other {
@@ -98,7 +98,7 @@ fn no_wake_up_is_lost_around_the_moment_of_falling_asleep() {
 
 #[test]
 fn waiting_in_vain_and_a_wrong_length_do_no_harm() {
-    on_both_transports(2, |mut group| {
+    on_each_transport(2, |mut group| {
         let other = 1 - group.rank();
         assert_eq!(group.receive_within(other, 0, Duration::ZERO).unwrap(), None);
         assert_eq!(group.receive_within(other, 0, Duration::from_millis(20)).unwrap(), None);

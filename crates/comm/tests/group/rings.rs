@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use pyrosome_comm::{Error, Group, GroupConfig, Transport};
 
 use crate::collectives::check_every_collective;
-use crate::common::{launch, plan, run_with};
+use crate::common::{launch, plan, run_with, sized, transports};
 
 /// Each member and the next, and if `closed` the last and the first.
 pub fn edges(members: &[usize], closed: bool) -> Vec<[usize; 2]> {
@@ -33,13 +33,14 @@ fn chains_and_rings_give_the_bits_of_a_mesh() {
     for (members, closed) in
         [(&[0, 1, 2][..], false), (&[2, 0, 3, 1], false), (&[0, 1, 2, 3], true), (&[4, 1, 0, 2, 3], true)]
     {
-        for transport in [Transport::Shm, Transport::Tcp] {
+        for transport in transports() {
             let configure = |config: &mut GroupConfig| {
                 (config.transport, config.neighbours) = (Some(transport), Some(edges(members, closed)));
             };
             // Around the end of a piece, and longer than the links hold.
             let lengths = [0, 1, 2, 3, 4, 8193, 61_439, 61_440, 61_441, 122_880, 600_001];
-            run_with(members.len(), configure, |mut group| check_every_collective(&mut group, members, &lengths));
+            let lengths = sized(&lengths[..], &[0, 3, 61_441]);
+            run_with(members.len(), configure, |mut group| check_every_collective(&mut group, members, lengths));
         }
     }
 }
@@ -61,7 +62,7 @@ fn only_neighbours_are_sent_anything() {
         on_line(5, closed, |mut group| {
             let rank = group.rank();
             let is_next = |other: &usize| other.abs_diff(rank) == 1 || (closed && other.abs_diff(rank) == 4);
-            for length in [1, 100_000] {
+            for length in [1, sized(100_000, 10_000)] {
                 assert_eq!(ranks_reached(&mut group, length), Vec::from_iter((0..5).filter(is_next)));
             }
         });
@@ -84,7 +85,7 @@ fn a_relayed_barrier_holds_until_all_have_come() {
     for closed in [false, true] {
         let arrivals = AtomicUsize::new(0);
         on_line(6, closed, |mut group| {
-            for round in 1..=50 {
+            for round in 1..=sized(50, 10) {
                 arrivals.fetch_add(1, Ordering::SeqCst);
                 group.all().barrier().unwrap();
                 assert!(arrivals.load(Ordering::SeqCst) >= 6 * round);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyrosome_comm::{ClusterKey, Error, Group, GroupConfig, Listener, Transport};
 
-use crate::common::{LOOPBACK, launch, plan, run_with};
+use crate::common::{LOOPBACK, launch, network, plan, run_with};
 
 fn connect(config: GroupConfig) -> Result<Group, Error> {
     Group::connect(Listener::bind(LOOPBACK).unwrap(), config)
@@ -13,13 +13,13 @@ fn connect(config: GroupConfig) -> Result<Group, Error> {
 
 #[test]
 fn each_pair_gets_its_best_transport_and_keeps_the_reason_for_less() {
-    let configure = |config: &mut GroupConfig| config.transport = (config.rank == 1).then_some(Transport::Tcp);
+    let configure = |config: &mut GroupConfig| config.transport = (config.rank == 1).then_some(network());
     let links = run_with(3, configure, |group| {
         group.links().into_iter().map(|link| (link.peer, link.transport, link.fallback_reason)).collect::<Vec<_>>()
     });
-    let fallback = (1, Transport::Tcp, Some("rank 1 is set to use tcp".to_owned()));
+    let fallback = (1, network(), Some(format!("rank 1 is set to use {}", network())));
     assert_eq!(links[0], [fallback.clone(), (2, Transport::Shm, None)]);
-    assert_eq!(links[1], [(0, Transport::Tcp, None), (2, Transport::Tcp, None)]);
+    assert_eq!(links[1], [(0, network(), None), (2, network(), None)]);
     assert_eq!(links[2], [(0, Transport::Shm, None), fallback]);
 }
 
