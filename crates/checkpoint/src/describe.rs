@@ -2,7 +2,7 @@
 
 use crate::quantize::Recipe;
 use crate::safetensors::{self, Outline};
-use crate::{Checkpoint, Error, Model, Part, Problem, TensorInfo, Weight};
+use crate::{Checkpoint, Error, Model, Problem, TensorInfo, Weight};
 use std::path::Path;
 
 impl Model {
@@ -21,11 +21,9 @@ impl Model {
 
     fn foretell(config_path: &Path, quantize: Option<&str>) -> Result<Self, Problem> {
         let recipe = quantize.map(Recipe::parse).transpose()?;
-        let Outline { config, stored, tied, attention_bias, ffn_bias } = safetensors::outline(config_path)?;
+        let Outline { config, stored, tied } = safetensors::outline(config_path)?;
         let present = |weight: &Weight| match weight {
             Weight::Head => !tied,
-            Weight::Bias(_, Part::Gate | Part::Up | Part::Down) => ffn_bias,
-            Weight::Bias(..) => attention_bias,
             _ => !weight.is_optional(),
         };
         let info =

@@ -22,8 +22,8 @@ pub struct Stage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub stages: Vec<Stage>,
-    /// Set for the expert split: by layer, the rank of each expert. There is then one stage, and each of its ranks
-    /// holds all other weights.
+    /// Set for the expert split: by layer, the rank of each expert, of which a dense layer has none. There is then one
+    /// stage, and each of its ranks holds all other weights.
     #[serde(default)]
     pub expert_ranks: Option<Vec<Vec<u8>>>,
 }
@@ -35,7 +35,9 @@ pub struct LayerShard {
     /// Neighbouring ranks both hold a KV head whose query heads they divide.
     pub kv_heads: Range<usize>,
     pub ffn: Range<usize>,
-    /// All of them, unless they are too narrow to cut and so are placed whole. `0..1` in a dense model.
+    /// The inner columns of the shared experts.
+    pub shared_ffn: Range<usize>,
+    /// All of them, unless they are too narrow to cut and so are placed whole. `0..1` in a dense layer.
     /// Under the expert split it only counts them, and `Layout::expert_ranks` says which they are.
     pub experts: Range<usize>,
 }
@@ -94,9 +96,11 @@ impl Layout {
 
     /// Each rank holds its share of every layer's experts. There are at most 256 ranks.
     pub fn expert(model: &Model, shares: &[u64]) -> Self {
-        let (mut dealer, count) = (Dealer::new(shares), model.config.experts.map_or(1, |experts| experts.count));
-        let layer =
-            |_| (0..=u8::MAX).zip(dealer.deal(count, 1)).flat_map(|(rank, run)| run.map(move |_| rank)).collect();
+        let mut dealer = Dealer::new(shares);
+        let layer = |index| {
+            let count = model.config.experts_at(index).map_or(0, |experts| experts.count);
+            (0..=u8::MAX).zip(dealer.deal(count, 1)).flat_map(|(rank, run)| run.map(move |_| rank)).collect()
+        };
         Self { expert_ranks: Some((0..model.config.layers).map(layer).collect()), ..Self::tensor(model, shares) }
     }
 
@@ -147,11 +151,12 @@ impl Layout {
     }
 
     fn expert_shards(&self, model: &Model, expert_ranks: &[Vec<u8>]) -> Option<Vec<Shard>> {
-        let ([stage], experts) = (&self.stages[..], model.config.experts?.count) else { return None };
+        let ([stage], Some(_)) = (&self.stages[..], model.config.experts) else { return None };
         let whole = Stage { shares: vec![1], ..stage.clone() }.shards(model, true, true).pop()?;
         let mut shards = vec![whole; stage.shares.len()];
         for index in stage.layers.clone() {
-            shards.iter_mut().for_each(|shard| shard.layers[index].experts = 0..0);
+            let experts = model.config.experts_at(index).map_or(0, |experts| experts.count);
+            shards.iter_mut().filter(|_| experts > 0).for_each(|shard| shard.layers[index].experts = 0..0);
             for &rank in expert_ranks.get(index).filter(|ranks| ranks.len() == experts)? {
                 shards.get_mut(usize::from(rank))?.layers[index].experts.end += 1;
             }
@@ -170,25 +175,30 @@ impl Stage {
             last,
         };
         let mut shards: Vec<Shard> = Dealer::new(&self.shares).deal(config.vocabulary, GRAIN).map(shard).collect();
-        let (mut heads_dealer, mut ffn_dealer) = (Dealer::new(&self.shares), Dealer::new(&self.shares));
-        let (group, experts) = (config.group_size(), config.experts.map_or(1, |experts| experts.count));
+        let [mut heads_dealer, mut ffn_dealer, mut shared_dealer] = [(); 3].map(|()| Dealer::new(&self.shares));
+        let group = config.group_size();
         for index in self.layers.clone() {
-            // These two matrices are cut across their rows, so both their types must allow the cut.
+            // The matrices that end a block are cut across their rows, so both their types must allow the cut.
             let block = |part| {
                 let info = model.tensors[&Weight::Layer(index, part)];
                 info.stored.block_values().max(info.held.block_values())
             };
             let out_block = block(Part::AttentionOut);
-            let unit = (1..out_block).find(|heads| (heads * config.head_size).is_multiple_of(out_block));
+            let unit = (1..out_block).find(|heads| (heads * config.value_size()).is_multiple_of(out_block));
             let all_heads = heads_dealer.deal(config.heads, unit.unwrap_or(out_block));
 
+            let shared = config.experts_at(index).map_or(0, |experts| experts.shared_ffn);
+            let all_shared =
+                shared_dealer.deal(shared, if shared > 0 { block(Part::SharedDown).max(GRAIN) } else { 1 });
+
+            let [width, _, experts] = Weight::Layer(index, Part::Down).shape(config);
             let unit = block(Part::Down).max(GRAIN);
-            let whole_experts = experts > 1 && config.ffn / unit < shards.len();
-            let cuts = if whole_experts { ffn_dealer.deal(experts, 1) } else { ffn_dealer.deal(config.ffn, unit) };
-            for ((shard, heads), cut) in shards.iter_mut().zip(all_heads).zip(cuts) {
+            let whole_experts = experts > 1 && width / unit < shards.len();
+            let cuts = if whole_experts { ffn_dealer.deal(experts, 1) } else { ffn_dealer.deal(width, unit) };
+            for (((shard, heads), cut), shared_ffn) in shards.iter_mut().zip(all_heads).zip(cuts).zip(all_shared) {
                 let kv_heads = if heads.is_empty() { 0..0 } else { heads.start / group..heads.end.div_ceil(group) };
-                let (ffn, experts) = if whole_experts { (0..config.ffn, cut) } else { (cut, 0..experts) };
-                shard.layers.push(LayerShard { index, heads, kv_heads, ffn, experts });
+                let (ffn, experts) = if whole_experts { (0..width, cut) } else { (cut, 0..experts) };
+                shard.layers.push(LayerShard { index, heads, kv_heads, ffn, shared_ffn, experts });
             }
         }
         shards
@@ -198,12 +208,25 @@ impl Stage {
 impl LayerShard {
     fn slice(&self, model: &Model, part: Part) -> Slice {
         let Slice([mut columns, mut rows, mut matrices]) = model.whole(Weight::Layer(self.index, part));
-        let channels = |heads: &Range<usize>| heads.start * model.config.head_size..heads.end * model.config.head_size;
+        let channels = |heads: &Range<usize>, size: usize| heads.start * size..heads.end * size;
         match part {
-            Part::AttentionNorm | Part::FfnNorm | Part::Router => {}
-            Part::Query => rows = channels(&self.heads),
-            Part::Key | Part::Value => rows = channels(&self.kv_heads),
-            Part::AttentionOut => columns = channels(&self.heads),
+            Part::AttentionNorm | Part::FfnNorm | Part::Router | Part::SelectionBias => {}
+            // Every head needs the whole of these.
+            Part::QueryNorm
+            | Part::KeyNorm
+            | Part::QueryDown
+            | Part::QueryDownNorm
+            | Part::KvDown
+            | Part::KvDownNorm => {
+                matrices = 0..self.heads.len().min(1);
+            }
+            Part::Query => rows = channels(&self.heads, model.config.head_size),
+            Part::Key | Part::Value => rows = channels(&self.kv_heads, model.config.head_size),
+            Part::Sinks => columns = self.heads.clone(),
+            Part::KeyUp | Part::ValueUp => matrices = self.heads.clone(),
+            Part::AttentionOut => columns = channels(&self.heads, model.config.value_size()),
+            Part::SharedGate | Part::SharedUp => rows = self.shared_ffn.clone(),
+            Part::SharedDown => columns = self.shared_ffn.clone(),
             Part::Gate | Part::Up => (rows, matrices) = (self.ffn.clone(), self.experts.clone()),
             Part::Down => (columns, matrices) = (self.ffn.clone(), self.experts.clone()),
         }
@@ -212,8 +235,8 @@ impl LayerShard {
 
     /// The bias of a matrix whose outputs are summed over ranks goes to one rank, so that it is added once.
     fn bias(&self, model: &Model, part: Part) -> Slice {
-        let Slice([columns, rows, _]) = self.slice(model, part);
-        Slice([if columns.contains(&0) { rows } else { 0..0 }, 0..1, 0..1])
+        let Slice([columns, rows, matrices]) = self.slice(model, part);
+        Slice([if columns.contains(&0) { rows } else { 0..0 }, 0..1, matrices])
     }
 }
 
@@ -243,6 +266,6 @@ impl Shard {
     /// The size of the keys and values of one token.
     pub fn kv_bytes(&self, model: &Model, kv_type: DataType) -> u64 {
         let heads: usize = self.layers.iter().map(|layer| layer.kv_heads.len()).sum();
-        2 * kv_type.bytes(heads * model.config.head_size) as u64
+        kv_type.bytes(heads * model.config.cached_values()) as u64
     }
 }

@@ -29,21 +29,25 @@ impl Mul<f64> for Amount {
 pub(crate) struct Layer {
     /// The norms and the router, which every rank of the stage holds.
     pub common: Amount,
+    /// What a rank holds whole if it has a head at all.
+    for_any_head: Amount,
     per_head: Amount,
     per_kv_head: Amount,
     /// One inner column of one expert.
     per_column: Amount,
     /// The down projection's part of those bytes.
     down_fraction: f64,
-    /// The biases that only the rank with the first head, or the first column, holds.
+    per_shared_column: Amount,
+    /// The biases that only the rank with the first head, or an expert's first column, holds.
     out_bias: Amount,
     down_bias: Amount,
 }
 
 impl Layer {
     pub fn attention(&self, shard: &LayerShard) -> Amount {
-        let bias = self.out_bias * f64::from(shard.heads.contains(&0));
-        self.per_head * shard.heads.len() as f64 + self.per_kv_head * shard.kv_heads.len() as f64 + bias
+        let whole = self.out_bias * f64::from(shard.heads.contains(&0))
+            + self.for_any_head * f64::from(!shard.heads.is_empty());
+        self.per_head * shard.heads.len() as f64 + self.per_kv_head * shard.kv_heads.len() as f64 + whole
     }
 
     /// The most by which a matrix that is held twice while it loads exceeds the matrices that are still to come.
@@ -53,15 +57,21 @@ impl Layer {
         down.max(ffn - 2.0 * down).max(self.attention(shard).bytes - ffn)
     }
 
+    /// The dense block, or the routed experts.
     pub fn ffn(&self, shard: &LayerShard) -> Amount {
-        let columns = shard.ffn.len() as f64 * shard.experts.len() as f64;
-        self.per_column * columns + self.down_bias * f64::from(shard.ffn.contains(&0))
+        let one = self.per_column * shard.ffn.len() as f64 + self.down_bias * f64::from(shard.ffn.contains(&0));
+        one * shard.experts.len() as f64
+    }
+
+    pub fn shared_experts(&self, shard: &LayerShard) -> Amount {
+        self.per_shared_column * shard.shared_ffn.len() as f64
     }
 }
 
 pub(crate) struct Sizes {
     pub layers: Vec<Layer>,
     pub mean_layer_bytes: f64,
+    /// The routed experts' part of that.
     pub mean_ffn_bytes: f64,
     /// One token's row.
     pub embedding_row: Amount,
@@ -89,34 +99,38 @@ impl Sizes {
                 Amount { bytes: values * bytes_per_value(info.held), values }
             })
         };
-        let experts = config.experts.map_or(1, |experts| experts.count);
         let layer = |index: usize| {
+            use Part::*;
             let matrix = |part| whole(Weight::Layer(index, part));
             let bias = |part| whole(Weight::Bias(index, part));
-            let biased = |part| matrix(part) + bias(part);
+            let biased =
+                |parts: &[Part]| parts.iter().fold(Amount::default(), |sum, &part| sum + matrix(part) + bias(part));
+            let per = |amount: Amount, count: usize| amount * (count.max(1) as f64).recip();
+            let [columns, _, experts] = model.whole(Weight::Layer(index, Down)).shape();
+            let shared_columns = config.experts_at(index).map_or(0, |experts| experts.shared_ffn);
             Layer {
-                common: matrix(Part::AttentionNorm) + matrix(Part::FfnNorm) + matrix(Part::Router),
-                per_head: (biased(Part::Query) + matrix(Part::AttentionOut)) * (config.heads as f64).recip(),
-                per_kv_head: (biased(Part::Key) + biased(Part::Value)) * (config.kv_heads as f64).recip(),
-                per_column: (biased(Part::Gate) + biased(Part::Up) + matrix(Part::Down))
-                    * (config.ffn as f64 * experts as f64).recip(),
-                down_fraction: matrix(Part::Down).bytes
-                    / (matrix(Part::Gate) + matrix(Part::Up) + matrix(Part::Down)).bytes.max(1.0),
-                out_bias: bias(Part::AttentionOut),
-                down_bias: bias(Part::Down),
+                common: biased(&[AttentionNorm, FfnNorm, Router, SelectionBias]),
+                for_any_head: biased(&[QueryNorm, KeyNorm, QueryDown, QueryDownNorm, KvDown, KvDownNorm]),
+                per_head: per(biased(&[Query, Sinks, KeyUp, ValueUp]) + matrix(AttentionOut), config.heads),
+                per_kv_head: per(biased(&[Key, Value]), config.kv_heads),
+                per_column: per(biased(&[Gate, Up]) + matrix(Down), columns * experts),
+                per_shared_column: per(biased(&[SharedGate, SharedUp, SharedDown]), shared_columns),
+                down_fraction: matrix(Down).bytes / (matrix(Gate) + matrix(Up) + matrix(Down)).bytes.max(1.0),
+                out_bias: bias(AttentionOut),
+                down_bias: per(bias(Down), experts),
             }
         };
+        let in_experts = model.tensors.keys().filter(|weight| weight.expert_layer(config).is_some());
         let in_layers = model.tensors.keys().filter(|weight| matches!(weight, Weight::Layer(..) | Weight::Bias(..)));
         let row = |weight| whole(weight) * (config.vocabulary as f64).recip();
         Self {
             layers: (0..config.layers).map(layer).collect(),
             mean_layer_bytes: in_layers.map(|&weight| whole(weight).bytes).sum::<f64>() / config.layers as f64,
-            mean_ffn_bytes: (0..config.layers).map(|index| layer(index).per_column.bytes).sum::<f64>()
-                * (config.ffn as f64 * experts as f64 / config.layers as f64),
+            mean_ffn_bytes: in_experts.map(|&weight| whole(weight).bytes).sum::<f64>() / config.layers as f64,
             embedding_row: row(Weight::Embedding),
             head_row: row(model.head()),
             tied: model.head() == Weight::Embedding,
-            kv_head_bytes: 2.0 * config.head_size as f64 * bytes_per_value(kv_type.data_type()),
+            kv_head_bytes: config.cached_values() as f64 * bytes_per_value(kv_type.data_type()),
             quantized: model.tensors.values().any(|info| info.held.block_values() > 1),
             final_norm: whole(Weight::FinalNorm),
             rope_factors: whole(Weight::RopeFactors),
@@ -132,7 +146,7 @@ impl Sizes {
     pub fn weight_bytes(&self, shard: &Shard) -> f64 {
         let layer = |part: &LayerShard| {
             let layer = &self.layers[part.index];
-            (layer.common + layer.attention(part) + layer.ffn(part)).bytes
+            (layer.common + layer.attention(part) + layer.ffn(part) + layer.shared_experts(part)).bytes
         };
         let small = self.rope_factors + self.final_norm * f64::from(shard.last);
         let tables = self.table_bytes(shard.embedding.len(), shard.head.len());

@@ -2,8 +2,10 @@
 
 mod config;
 mod header;
+mod keys;
 
 pub(crate) use config::Outline;
+pub(crate) use keys::JsonKeys;
 
 use crate::error::quoted;
 use crate::source::{self, Entries, Name, Source};
@@ -104,6 +106,7 @@ fn name(config: &Config, weight: Weight) -> Name {
         (Part::Gate, true) => ("block_sparse_moe.input_linear", (0, 2)),
         (Part::Up, true) => ("block_sparse_moe.input_linear", (1, 2)),
         (Part::Down, true) => ("block_sparse_moe.output_linear", whole),
+        _ => return format!("for {part:?} of layer {layer}").into(),
     };
     Name { tensor: format!("model.layers.{layer}.{stem}.{suffix}"), run }
 }

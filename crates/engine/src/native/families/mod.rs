@@ -21,5 +21,6 @@ pub(super) fn load_block(
     Ok(match loader.config.family {
         Family::Llama => Box::new(llama::Llama::load(loader, shard, rope)?),
         Family::GraniteMoe => Box::new(granite_moe::GraniteMoe::load(loader, shard, rope)?),
+        _ => return Err(Error::Plan),
     })
 }

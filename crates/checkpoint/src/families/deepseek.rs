@@ -1,0 +1,117 @@
+//! DeepSeek V2 and V3, and Kimi K2: latent attention, leading dense layers, and routed and shared experts.
+
+use super::{Definition, Family};
+use crate::error::quoted;
+use crate::gguf::GgufKeys;
+use crate::safetensors::JsonKeys;
+use crate::{Config, Experts, Latent, Part, Problem, Rope, Scoring};
+
+pub(super) const V2: Definition = Definition {
+    family: Family::DeepSeek,
+    model_types: &["deepseek_v2"],
+    defaults: r#"{"q_lora_rank": 1536, "n_shared_experts": 2, "topk_method": "greedy"}"#,
+    from_json: v2_from_json,
+    gguf: None,
+};
+
+pub(super) const V3: Definition = Definition {
+    family: Family::DeepSeek,
+    model_types: &["deepseek_v3", "kimi_k2"],
+    defaults: r#"{
+        "q_lora_rank": 1536, "max_position_embeddings": 4096, "n_shared_experts": 1, "first_k_dense_replace": 3,
+        "n_group": 8, "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5,
+        "num_nextn_predict_layers": 1
+    }"#,
+    from_json: |keys, config| latent_from_json(keys, config).and_then(|()| sigmoid_experts_from_json(keys, config)),
+    gguf: Some(("deepseek2", from_gguf)),
+};
+
+fn set_latent(config: &mut Config, latent: Latent, head_size: usize, rope: Rope) {
+    (config.latent, config.kv_heads, config.head_size, config.rope) = (Some(latent), 1, head_size, rope);
+    config.attention_scale = (head_size as f32).sqrt().recip();
+}
+
+fn latent_from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    keys.only("num_key_value_heads", config.heads)?;
+    let (rank, value_size) = (keys.required("kv_lora_rank")?, keys.required("v_head_dim")?);
+    let rope = Rope::plain(keys.required("qk_rope_head_dim")?, keys.get("rope_interleave")?.unwrap_or(true));
+    let head_size = rope.size.saturating_add(keys.required("qk_nope_head_dim")?);
+    set_latent(config, Latent { query_rank: keys.get("q_lora_rank")?, rank, value_size }, head_size, rope);
+    config.biased = keys.biased("attention_bias", &[Part::QueryDown, Part::KvDown, Part::AttentionOut])?;
+    Ok(())
+}
+
+fn experts_from_json(keys: &JsonKeys) -> Result<Experts, Problem> {
+    keys.only("moe_layer_freq", 1)?;
+    let experts = keys.experts("moe_intermediate_size")?;
+    Ok(Experts {
+        shared_ffn: experts.ffn.saturating_mul(keys.get("n_shared_experts")?.unwrap_or(0)),
+        dense_layers: keys.get("first_k_dense_replace")?.unwrap_or(0),
+        groups: keys.get("n_group")?.unwrap_or(1),
+        chosen_groups: keys.get("topk_group")?.unwrap_or(1),
+        normalized: keys.flag("norm_topk_prob")?,
+        scale: keys.get("routed_scaling_factor")?.unwrap_or(1.0),
+        ..experts
+    })
+}
+
+fn v2_from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    // With the first, DeepSeek's own code and transformers disagree.
+    keys.only("norm_topk_prob", false)?;
+    keys.only("mlp_bias", false)?;
+    keys.only("scoring_func", "softmax")?;
+    let experts = experts_from_json(keys)?;
+    config.experts = Some(match keys.word("topk_method")?.as_deref() {
+        None | Some("greedy") => Experts { groups: 1, chosen_groups: 1, ..experts },
+        Some("group_limited_greedy") => experts,
+        Some(other) => return Err(Problem::Unsupported(format!("its topk_method is {}", quoted(other)))),
+    });
+    latent_from_json(keys, config)
+}
+
+pub(super) fn sigmoid_experts_from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    keys.only("scoring_func", "sigmoid")?;
+    keys.only("topk_method", "noaux_tc")?;
+    config.experts = Some(Experts { scoring: Scoring::Sigmoid, selection_bias: true, ..experts_from_json(keys)? });
+    config.skipped_layers = keys.get("num_nextn_predict_layers")?.unwrap_or(0);
+    Ok(())
+}
+
+pub(super) fn experts_from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
+    let (experts, selection_bias) = (keys.experts(config)?, keys.has_tensor("exp_probs_b.bias"));
+    let scoring = match keys.count("expert_gating_func")? {
+        // A config that leaves the function to its model type gives a file without this key.
+        None if selection_bias => Scoring::Sigmoid,
+        None | Some(1) => Scoring::Softmax,
+        Some(2) => Scoring::Sigmoid,
+        Some(other) => return Err(Problem::Unsupported(format!("its expert_gating_func is {other}"))),
+    };
+    config.experts = Some(Experts {
+        shared_ffn: experts.ffn.saturating_mul(keys.count("expert_shared_count")?.unwrap_or(0)),
+        dense_layers: keys.count("leading_dense_block_count")?.unwrap_or(0),
+        scoring,
+        selection_bias,
+        groups: keys.count("expert_group_count")?.unwrap_or(1),
+        chosen_groups: keys.count("expert_group_used_count")?.unwrap_or(1),
+        normalized: keys.count("expert_weights_norm")?.is_some(),
+        scale: keys.number("expert_weights_scale", 1.0)?,
+        ..experts
+    });
+    Ok(())
+}
+
+fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
+    let Some(head_size) = keys.count("attention.key_length_mla")? else {
+        return Err(Problem::Unsupported("its latent attention is in llama.cpp's layout of before April 2025".into()));
+    };
+    if keys.count("expert_count")?.is_none() {
+        return Err(Problem::Unsupported("it has latent attention but no experts".into()));
+    }
+    let latent = Latent {
+        query_rank: keys.count("attention.q_lora_rank")?,
+        rank: keys.required("attention.kv_lora_rank")?,
+        value_size: keys.required("attention.value_length_mla")?,
+    };
+    set_latent(config, latent, head_size, Rope::plain(keys.required("rope.dimension_count")?, true));
+    experts_from_gguf(keys, config)
+}

@@ -1,0 +1,31 @@
+//! GLM-4.5 to 4.7: DeepSeek V3's experts, after attention whose heads rotate in part and may be normalized.
+
+use super::{Definition, Family, QUERY_KEY_VALUE, deepseek};
+use crate::gguf::GgufKeys;
+use crate::safetensors::JsonKeys;
+use crate::{Config, Problem};
+
+pub(super) const GLM4_MOE: Definition = Definition {
+    family: Family::Glm4Moe,
+    model_types: &["glm4_moe"],
+    defaults: r#"{
+        "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
+        "partial_rotary_factor": 0.5, "n_shared_experts": 1, "first_k_dense_replace": 1, "norm_topk_prob": true,
+        "num_nextn_predict_layers": 1
+    }"#,
+    from_json,
+    gguf: Some(("glm4moe", from_gguf)),
+};
+
+fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    config.rope.size = (config.head_size as f64 * keys.rotating_fraction()?) as usize;
+    config.head_norms = keys.flag("use_qk_norm")?;
+    config.biased = keys.biased("attention_bias", &QUERY_KEY_VALUE)?;
+    deepseek::sigmoid_experts_from_json(keys, config)
+}
+
+fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
+    config.rope.size = keys.count("rope.dimension_count")?.unwrap_or(config.head_size);
+    config.head_norms = keys.has_tensor("attn_q_norm.weight");
+    deepseek::experts_from_gguf(keys, config)
+}

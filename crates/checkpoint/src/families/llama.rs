@@ -1,0 +1,32 @@
+//! Llama 1 to 3: grouped-query attention and a SwiGLU block, which every other family varies.
+
+use super::{ATTENTION, Definition, FEED_FORWARD, Family};
+use crate::gguf::GgufKeys;
+use crate::safetensors::JsonKeys;
+use crate::{Config, Problem};
+
+pub(super) const LLAMA: Definition = Definition {
+    family: Family::Llama,
+    model_types: &["llama"],
+    defaults: "{}",
+    from_json,
+    gguf: Some(("llama", from_gguf)),
+};
+
+fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    config.biased = [keys.biased("attention_bias", &ATTENTION)?, keys.biased("mlp_bias", &FEED_FORWARD)?].concat();
+    Ok(())
+}
+
+/// Mistral and Mixtral are stored under this architecture too.
+pub(super) fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
+    // llama.cpp's converter reorders the rows of the queries and keys.
+    config.rope.interleaved = true;
+    config.slide(keys.count("attention.sliding_window")?, |_| true);
+    config.experts = keys.count("expert_count")?.map(|_| keys.experts(config)).transpose()?;
+    config.attention_scale = keys.number("attention.scale", config.attention_scale)?;
+    config.embedding_scale = keys.number("embedding_scale", 1.0)?;
+    config.residual_scale = keys.number("residual_scale", 1.0)?;
+    config.logit_divisor = keys.number("logit_scale", 1.0)?;
+    Ok(())
+}

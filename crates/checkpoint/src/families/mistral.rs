@@ -1,0 +1,17 @@
+//! Mistral: Llama with a sliding window.
+
+use super::{Definition, Family};
+use crate::safetensors::JsonKeys;
+use crate::{Config, Problem};
+
+pub(super) const MISTRAL: Definition = Definition {
+    family: Family::Mistral,
+    model_types: &["mistral", "ministral"],
+    defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}"#,
+    from_json,
+    gguf: None,
+};
+
+fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    keys.slide(config, |_| true)
+}

@@ -1,0 +1,21 @@
+//! Mixtral: Mistral with experts.
+
+use super::{Definition, Family};
+use crate::safetensors::JsonKeys;
+use crate::{Config, Problem};
+
+pub(super) const MIXTRAL: Definition = Definition {
+    family: Family::Mixtral,
+    model_types: &["mixtral"],
+    defaults: r#"{
+        "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+        "num_local_experts": 8, "num_experts_per_tok": 2
+    }"#,
+    from_json,
+    gguf: None,
+};
+
+fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    config.experts = Some(keys.experts("intermediate_size")?);
+    keys.slide(config, |_| true)
+}

@@ -1,0 +1,82 @@
+//! One file per model family. Each says which of the shared layers' options it uses, and by which keys.
+
+mod deepseek;
+mod glm4_moe;
+mod gpt_oss;
+mod granite_moe;
+mod llama;
+mod mistral;
+mod mixtral;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
+
+use crate::error::quoted;
+use crate::gguf::GgufKeys;
+use crate::safetensors::JsonKeys;
+use crate::{Config, Part, Problem};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Family {
+    /// In GGUF, Mistral and Mixtral too.
+    Llama,
+    GraniteMoe,
+    Mistral,
+    Mixtral,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+    GptOss,
+    /// DeepSeek V2 and V3, and Kimi K2.
+    DeepSeek,
+    Glm4Moe,
+}
+
+/// Turns a config that was read as a plain Llama's into the family's own.
+type FromJson = fn(&JsonKeys, &mut Config) -> Result<(), Problem>;
+type FromGguf = fn(&GgufKeys, &mut Config) -> Result<(), Problem>;
+
+pub(crate) struct Definition {
+    pub family: Family,
+    /// `model_type` in `config.json`.
+    pub model_types: &'static [&'static str],
+    /// What transformers assumes for absent keys, as JSON, where that differs from Llama's.
+    pub defaults: &'static str,
+    pub from_json: FromJson,
+    /// `general.architecture` in GGUF, if the family has one of its own.
+    pub gguf: Option<(&'static str, FromGguf)>,
+}
+
+const DEFINITIONS: [Definition; 11] = [
+    llama::LLAMA,
+    mistral::MISTRAL,
+    mixtral::MIXTRAL,
+    qwen2::QWEN2,
+    qwen3::QWEN3,
+    qwen3_moe::QWEN3_MOE,
+    granite_moe::GRANITE_MOE,
+    gpt_oss::GPT_OSS,
+    deepseek::V2,
+    deepseek::V3,
+    glm4_moe::GLM4_MOE,
+];
+
+const QUERY_KEY_VALUE: [Part; 3] = [Part::Query, Part::Key, Part::Value];
+const ATTENTION: [Part; 4] = [Part::Query, Part::Key, Part::Value, Part::AttentionOut];
+const FEED_FORWARD: [Part; 3] = [Part::Gate, Part::Up, Part::Down];
+
+fn unknown(name: &str, known: Vec<&str>) -> Problem {
+    Problem::Unsupported(format!("its architecture is {}, and the native ones are {}", quoted(name), known.join(", ")))
+}
+
+pub(crate) fn by_model_type(name: &str) -> Result<Definition, Problem> {
+    let found = DEFINITIONS.into_iter().find(|definition| definition.model_types.contains(&name));
+    found.ok_or_else(|| unknown(name, DEFINITIONS.iter().flat_map(|one| one.model_types).copied().collect()))
+}
+
+pub(crate) fn by_architecture(name: &str) -> Result<(Family, FromGguf), Problem> {
+    let all = || DEFINITIONS.into_iter().filter_map(|definition| Some((definition.family, definition.gguf?)));
+    let found = all().find(|(_, (architecture, _))| *architecture == name).map(|(family, (_, read))| (family, read));
+    found.ok_or_else(|| unknown(name, all().map(|(_, (architecture, _))| architecture).collect()))
+}

@@ -1,0 +1,36 @@
+//! Qwen3 MoE: Qwen3 with experts.
+
+use super::{ATTENTION, Definition, Family, qwen2};
+use crate::gguf::GgufKeys;
+use crate::safetensors::JsonKeys;
+use crate::{Config, Experts, Problem};
+
+pub(super) const QWEN3_MOE: Definition = Definition {
+    family: Family::Qwen3Moe,
+    model_types: &["qwen3_moe"],
+    defaults: r#"{
+        "num_key_value_heads": 4, "max_position_embeddings": 32768, "sliding_window": 4096,
+        "num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768
+    }"#,
+    from_json,
+    gguf: Some(("qwen3moe", from_gguf)),
+};
+
+fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    keys.only("decoder_sparse_step", 1)?;
+    let dense: Vec<usize> = keys.get("mlp_only_layers")?.unwrap_or_default();
+    if !dense.iter().copied().eq(0..dense.len()) {
+        return Err(Problem::Unsupported("its mlp_only_layers are not its first layers".into()));
+    }
+    let normalized = keys.flag("norm_topk_prob")?;
+    config.experts = Some(Experts { dense_layers: dense.len(), normalized, ..keys.experts("moe_intermediate_size")? });
+    config.head_norms = true;
+    config.biased = keys.biased("attention_bias", &ATTENTION)?;
+    qwen2::slide(keys, config, 0)
+}
+
+fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
+    config.head_norms = true;
+    config.experts = Some(keys.experts(config)?);
+    Ok(())
+}

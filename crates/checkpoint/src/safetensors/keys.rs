@@ -1,0 +1,198 @@
+//! The keys of transformers' `config.json`. An option that changes the maths is implemented or refused, never ignored.
+
+use crate::error::quoted;
+use crate::rope::Yarn;
+use crate::{Config, Experts, Part, Problem, families};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// Options of related models, which no family here implements.
+const FOREIGN: [&str; 7] = [
+    "use_bidirectional_attention",
+    "dual_chunk_attention_config",
+    "attention_chunk_size",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "no_rope_layers",
+    "per_layer_config",
+];
+const ROPE_KEYS: [&str; 7] = [
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "factor",
+    "original_max_position_embeddings",
+    "finetuned",
+];
+const YARN_KEYS: [&str; 6] = ["beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"];
+
+pub(super) fn keyword(text: &str) -> String {
+    text.trim().to_ascii_lowercase()
+}
+
+/// An object of a config. An absent key has its default, and one that is `null` has no value.
+pub(crate) struct JsonKeys<'j> {
+    json: &'j Value,
+    defaults: &'j Value,
+}
+
+impl JsonKeys<'_> {
+    fn value(&self, key: &str) -> &Value {
+        self.json.get(key).unwrap_or(&self.defaults[key])
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Problem> {
+        serde_json::from_value(self.value(key).clone()).map_err(|error| Problem::Corrupt(format!("{key}: {error}")))
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, Problem> {
+        self.get(key)?.ok_or_else(|| Problem::Corrupt(format!("it has no {key}")))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<bool, Problem> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    pub fn word(&self, key: &str) -> Result<Option<String>, Problem> {
+        Ok(self.get::<String>(key)?.as_deref().map(keyword))
+    }
+
+    /// Refuses any value but `implemented`.
+    pub fn only(&self, key: &str, implemented: impl Into<Value>) -> Result<(), Problem> {
+        let (value, implemented) = (self.value(key), implemented.into());
+        let value = value.as_str().map_or_else(|| value.clone(), |text| keyword(text).into());
+        if value.is_null() || value == implemented || value.as_f64().is_some_and(|number| implemented == number) {
+            return Ok(());
+        }
+        let shown: String = value.to_string().chars().take(100).collect();
+        Err(Problem::Unsupported(format!("its {key} is {shown}, and only {implemented} is implemented")))
+    }
+
+    /// `parts`, if the flag `key` gives them biases.
+    pub fn biased(&self, key: &str, parts: &[Part]) -> Result<Vec<Part>, Problem> {
+        Ok(if self.flag(key)? { parts.into() } else { Vec::new() })
+    }
+
+    /// Plain experts, whose inner width is under the key `width`.
+    pub fn experts(&self, width: &str) -> Result<Experts, Problem> {
+        let aliases = ["n_routed_experts", "num_experts"];
+        let count = aliases.into_iter().find(|key| !self.json[key].is_null()).unwrap_or("num_local_experts");
+        Ok(Experts::plain(self.required(count)?, self.required("num_experts_per_tok")?, self.required(width)?))
+    }
+
+    /// Sets the window of the layers that `layer_types` names, or else of those for which `usually` holds.
+    pub fn slide(&self, config: &mut Config, usually: impl Fn(usize) -> bool) -> Result<(), Problem> {
+        let listed = self.sliding_layers(config)?;
+        let slides = |layer: usize| listed.as_ref().map_or_else(|| usually(layer), |listed| listed[layer]);
+        config.slide(self.get("sliding_window")?, slides);
+        Ok(())
+    }
+
+    fn sliding_layers(&self, config: &Config) -> Result<Option<Vec<bool>>, Problem> {
+        let Some(types) = self.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+        if types.len() < config.layers {
+            return Err(Problem::Corrupt(format!("its layer_types cover {} of {} layers", types.len(), config.layers)));
+        }
+        let slides = |name: &String| match keyword(name).as_str() {
+            "sliding_attention" => Ok(true),
+            "full_attention" => Ok(false),
+            other => Err(Problem::Unsupported(format!("it has a layer of type {}", quoted(other)))),
+        };
+        types[..config.layers].iter().map(slides).collect::<Result<_, _>>().map(Some)
+    }
+
+    fn rope(&self) -> JsonKeys<'_> {
+        let legacy = Some(self.value("rope_scaling")).filter(|value| !value.is_null());
+        JsonKeys { json: legacy.unwrap_or(self.value("rope_parameters")), defaults: &Value::Null }
+    }
+
+    /// How much of each head rotates.
+    pub fn rotating_fraction(&self) -> Result<f64, Problem> {
+        Ok(self.rope().get("partial_rotary_factor")?.or(self.get("partial_rotary_factor")?).unwrap_or(1.0))
+    }
+}
+
+pub(super) fn config(json: &Value) -> Result<Config, Problem> {
+    let model_type = json["model_type"].as_str().ok_or_else(|| Problem::Corrupt("it has no model_type".into()))?;
+    let definition = families::by_model_type(&keyword(model_type))?;
+    let defaults = serde_json::from_str(definition.defaults).expect("a family's defaults are JSON");
+    let keys = JsonKeys { json, defaults: &defaults };
+    if let Some(activation) = keys.word("hidden_act")?.filter(|name| name != "silu" && name != "swish") {
+        return Err(Problem::Unsupported(format!("its activation is {}", quoted(&activation))));
+    }
+    keys.only("is_causal", true)?;
+    if let Some(key) = FOREIGN.into_iter().find(|key| !matches!(json[key], Value::Null | Value::Bool(false))) {
+        return Err(Problem::Unsupported(format!("it sets {key}")));
+    }
+    let (hidden, heads): (usize, usize) = (keys.required("hidden_size")?, keys.required("num_attention_heads")?);
+    let head_size = keys.get("head_dim")?.unwrap_or(hidden / heads.max(1));
+    let mut config = Config {
+        layers: keys.required("num_hidden_layers")?,
+        kv_heads: keys.get("num_key_value_heads")?.unwrap_or(heads),
+        ffn: keys.required("intermediate_size")?,
+        vocabulary: keys.required("vocab_size")?,
+        context: keys.get("max_position_embeddings")?.unwrap_or(2048),
+        norm_epsilon: keys.get("rms_norm_eps")?.unwrap_or(1e-6),
+        ..Config::plain(definition.family, hidden, heads, head_size)
+    };
+    (definition.from_json)(&keys, &mut config)?;
+    if config.window.is_none() && keys.sliding_layers(&config)?.is_some_and(|layers| layers.contains(&true)) {
+        return Err(Problem::Unsupported("its layer_types ask for a sliding window, and it uses none".into()));
+    }
+    read_rope(&keys, &mut config)?;
+    Ok(config)
+}
+
+fn read_rope(outer: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    let (keys, fraction) = (outer.rope(), outer.rotating_fraction()?);
+    if !keys.json.is_object() && !keys.json.is_null() {
+        return Err(Problem::Corrupt("its RoPE parameters are not an object".into()));
+    }
+    if fraction != 1.0 && (config.latent.is_some() || config.rope.size == config.head_size) {
+        return Err(Problem::Unsupported(format!("its partial_rotary_factor is {fraction}")));
+    }
+    // A `rope_scaling` that was added by hand leaves the base where it was.
+    let newer = JsonKeys { json: outer.value("rope_parameters"), ..keys };
+    let base = keys.get("rope_theta")?.or(newer.get("rope_theta")?).or(outer.get("rope_theta")?);
+    config.rope.base = base.unwrap_or(config.rope.base);
+    let number = |key| keys.get(key)?.ok_or_else(|| Problem::Corrupt(format!("its RoPE scaling has no {key}")));
+    let own_keys: &[&str] = match keys.word("rope_type")?.or(keys.word("type")?).as_deref() {
+        None | Some("default") => &[],
+        Some("linear") => {
+            config.rope.position_scale = f64::recip(number("factor")?) as f32;
+            &[]
+        }
+        Some("llama3") => {
+            let (factor, trained) = (number("factor")?, number("original_max_position_embeddings")?);
+            config.rope.stretch_as_llama3(factor, trained, number("low_freq_factor")?, number("high_freq_factor")?);
+            &["low_freq_factor", "high_freq_factor"]
+        }
+        Some("yarn") => read_yarn(&keys, number("factor")?, config).map(|()| &YARN_KEYS)?,
+        Some(other) => return Err(Problem::Unsupported(format!("its RoPE scaling is {}", quoted(other)))),
+    };
+    let mut given = keys.json.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    match given.find(|(key, _)| !ROPE_KEYS.contains(&key.as_str()) && !own_keys.contains(&key.as_str())) {
+        Some((key, _)) => Err(Problem::Unsupported(format!("its RoPE parameters set {}", quoted(key)))),
+        None => Ok(()),
+    }
+}
+
+fn read_yarn(keys: &JsonKeys, factor: f64, config: &mut Config) -> Result<(), Problem> {
+    let nonzero = |key| keys.get::<f64>(key).map(|value| value.filter(|&value| value != 0.0));
+    let yarn = Yarn {
+        factor,
+        trained: nonzero("original_max_position_embeddings")?.unwrap_or(config.context as f64),
+        fast: nonzero("beta_fast")?.unwrap_or(32.0),
+        slow: nonzero("beta_slow")?.unwrap_or(1.0),
+        truncated: keys.get("truncate")?.unwrap_or(true),
+    };
+    let of_all_channels = nonzero("mscale_all_dim")?.map(|weight| yarn.sharpening(weight));
+    let magnitude = match nonzero("mscale")?.zip(of_all_channels) {
+        Some((weight, of_all_channels)) => yarn.sharpening(weight) / of_all_channels,
+        None => yarn.sharpening(1.0),
+    };
+    let magnitude = keys.get("attention_factor")?.unwrap_or(magnitude);
+    config.stretch(&yarn, magnitude, of_all_channels.filter(|_| config.latent.is_some()).unwrap_or(1.0));
+    Ok(())
+}
