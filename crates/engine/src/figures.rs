@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// One rank's totals since it loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,4 +43,23 @@ impl Meter {
     pub fn update<T>(&self, change: impl FnOnce(&mut Figures) -> T) -> T {
         change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
+
+    /// Adds a step that began at `start`. It computed for as long as `step` accounts for nothing else.
+    pub fn add_step(&self, start: Instant, step: Work) {
+        self.update(|Figures { work, .. }| {
+            work.computing += start.elapsed().saturating_sub(step.collectives + step.sending + step.waiting);
+            work.collectives += step.collectives;
+            work.sending += step.sending;
+            work.waiting += step.waiting;
+            work.tokens += step.tokens;
+        });
+    }
+}
+
+/// Adds the time that `action` takes to `total`.
+pub(crate) fn timed<T>(total: &mut Duration, action: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = action();
+    *total += start.elapsed();
+    result
 }

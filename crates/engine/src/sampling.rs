@@ -125,11 +125,20 @@ fn draw(mut candidates: Vec<Candidate>, sampling: &Sampling, position: usize) ->
     }
     let floor = sampling.min_p.ln();
     let stream = mix(mix(sampling.seed) ^ position as u64);
-    let noisy = candidates.iter().filter(|(_, score)| *score >= floor).map(|&(token, score)| {
-        let uniform = ((mix(stream ^ u64::from(token)) >> 40) as f64 + 0.5) / f64::from(1 << 24);
-        (token, score - (-uniform.ln() as f32).ln())
-    });
-    Ok(noisy.min_by(best_first).map_or(best_token, |(token, _)| token))
+    let mut winner = (best_token, f32::NEG_INFINITY);
+    for &(token, score) in candidates.iter().filter(|(_, score)| *score >= floor) {
+        let hash = mix(stream ^ u64::from(token));
+        // The noise is below ln 2 for each leading one and one more, which spares nearly all the logarithms.
+        if score + 0.7 * (hash.leading_ones() + 1) as f32 >= winner.1 {
+            winner = std::cmp::min_by(winner, (token, score + noise(hash)), best_first);
+        }
+    }
+    Ok(winner.0)
+}
+
+fn noise(hash: u64) -> f32 {
+    let uniform = ((hash >> 40) as f64 + 0.5) / f64::from(1 << 24);
+    -(-uniform.ln() as f32).ln()
 }
 
 /// Keeps the fewest best candidates that hold `mass` of the probability.

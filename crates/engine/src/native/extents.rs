@@ -1,18 +1,51 @@
-//! Who owns which slots of the KV pool. It handles counts only, and tells the ranks what to move.
+//! Who owns which slots of the KV pool, and which tokens they hold. It tells the ranks what to move.
 //!
-//! ggml's attention has no block table, so each sequence owns one contiguous extent, which grows by moving.
+//! ggml's attention has no block table, so each sequence owns one contiguous extent, which grows by moving. The extent
+//! of a finished sequence stays, idle, as the prefix cache. A new sequence adopts one, or copies the start of any.
 
 use super::GRANULE;
 use super::order::Move;
-use crate::step::SequenceId;
+use crate::PoolUse;
+use crate::step::{SequenceId, shared_prefix};
+use std::ops::RangeInclusive;
 
-#[derive(Clone, Copy)]
+/// A template may write the last few tokens of a prompt differently once an answer follows them.
+const REWRITTEN_TOKENS: usize = 4;
+/// To make contiguous room, up to twice a sequence's own tokens and this many more are moved without a second thought.
+const CHEAP_MOVE: usize = 4096;
+/// Past that, old tokens are evicted instead, until this part of the pool is free.
+const SLACK_DIVISOR: usize = 8;
+
 struct Extent {
-    sequence: SequenceId,
+    /// `None` if it is idle.
+    sequence: Option<SequenceId>,
+    /// When it was made or last used. No two extents have the same.
+    stamp: u64,
     offset: usize,
     capacity: usize,
-    /// The tokens stored so far.
-    length: usize,
+    /// Those stored so far.
+    tokens: Vec<u32>,
+    /// How many of them its client sent.
+    prompt_length: usize,
+}
+
+impl Extent {
+    fn end(&self) -> usize {
+        self.offset + self.capacity
+    }
+
+    /// Whether a prompt with this many of its tokens is its next turn or a repeat, so that nobody will miss the rest.
+    fn is_continued_by(&self, shared: usize) -> bool {
+        let length = self.tokens.len();
+        self.sequence.is_none() && shared + REWRITTEN_TOKENS >= self.prompt_length.min(length) && 2 * shared >= length
+    }
+}
+
+/// The start of an extent, which a new sequence is about to copy.
+#[derive(Clone, Copy)]
+struct Prefix {
+    stamp: u64,
+    tokens: usize,
 }
 
 pub(super) struct Extents {
@@ -20,15 +53,33 @@ pub(super) struct Extents {
     /// In order of offset.
     extents: Vec<Extent>,
     moves: Vec<Move>,
+    clock: u64,
+}
+
+fn granules(tokens: usize) -> usize {
+    tokens.next_multiple_of(GRANULE)
 }
 
 impl Extents {
     pub fn new(slots: usize) -> Self {
-        Self { slots, extents: Vec::new(), moves: Vec::new() }
+        Self { slots, extents: Vec::new(), moves: Vec::new(), clock: 0 }
     }
 
     fn index(&self, sequence: SequenceId) -> Option<usize> {
-        self.extents.iter().position(|extent| extent.sequence == sequence)
+        self.extents.iter().position(|extent| extent.sequence == Some(sequence))
+    }
+
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    fn capacity_of(&self, counts: impl Fn(&Extent) -> bool) -> usize {
+        self.extents.iter().filter(|extent| counts(extent)).map(|extent| extent.capacity).sum()
+    }
+
+    fn free(&self) -> usize {
+        self.slots - self.capacity_of(|_| true)
     }
 
     pub fn holds(&self, sequence: SequenceId) -> bool {
@@ -36,78 +87,205 @@ impl Extents {
     }
 
     pub fn sequences(&self) -> usize {
-        self.extents.len()
+        self.extents.iter().filter(|extent| extent.sequence.is_some()).count()
+    }
+
+    pub fn usage(&self) -> PoolUse {
+        let idle = self.extents.iter().filter(|extent| extent.sequence.is_none());
+        let cached = idle.map(|extent| extent.tokens.len()).sum();
+        PoolUse { used: self.capacity_of(|extent| extent.sequence.is_some()), cached, size: self.slots }
+    }
+
+    /// Whether running sequences leave this much room.
+    pub fn has_room(&self, tokens: usize) -> bool {
+        self.usage().used + granules(tokens) <= self.slots
+    }
+
+    /// The extent that holds the most of a prompt, and how much. The last token is left, since its output is needed.
+    fn best_source(&self, prompt: &[u32]) -> Option<(usize, usize)> {
+        let start = &prompt[..prompt.len().saturating_sub(1)];
+        let sources = self.extents.iter().map(|extent| shared_prefix(&extent.tokens, start)).enumerate();
+        let merit = |&(index, shared): &(usize, usize)| (shared, self.extents[index].is_continued_by(shared));
+        sources.filter(|&(_, shared)| shared > 0).max_by_key(merit)
+    }
+
+    pub fn cached(&self, prompt: &[u32]) -> usize {
+        self.best_source(prompt).map_or(0, |(_, shared)| shared)
+    }
+
+    /// Makes room for a new sequence, and gives how many of its tokens are in it already.
+    pub fn admit(&mut self, sequence: SequenceId, prompt: &[u32]) -> Option<usize> {
+        if !self.has_room(prompt.len().max(1)) {
+            return None;
+        }
+        let capacity = granules(prompt.len().max(1));
+        let source = self.best_source(prompt);
+        let shared = source.map_or(0, |(_, shared)| shared);
+        let copied = match source {
+            Some((index, _)) if self.should_adopt(index, shared, capacity) => {
+                let extent = &mut self.extents[index];
+                extent.tokens.truncate(shared);
+                (extent.sequence, extent.capacity) = (Some(sequence), extent.capacity.min(capacity));
+                None
+            }
+            _ => source.map(|(index, tokens)| Prefix { stamp: self.extents[index].stamp, tokens }),
+        };
+        let index = self.grow(sequence, capacity, copied);
+        if let Some(source) = copied.and_then(|prefix| self.extents.iter().find(|extent| extent.stamp == prefix.stamp))
+        {
+            self.moves.push(Move { from: source.offset, to: self.extents[index].offset, count: shared });
+            self.extents[index].tokens = prompt[..shared].to_vec();
+        }
+        self.extents[index].prompt_length = prompt.len();
+        Some(shared)
+    }
+
+    /// An extent is also adopted if the room for a copy would evict all the rest of it anyway.
+    fn should_adopt(&self, index: usize, shared: usize, capacity: usize) -> bool {
+        let source = &self.extents[index];
+        let first_evicted = self.capacity_of(|extent| extent.sequence.is_none() && extent.stamp <= source.stamp);
+        source.is_continued_by(shared)
+            || (source.sequence.is_none() && self.free() + first_evicted < capacity + granules(shared))
     }
 
     pub fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
-        let capacity = tokens.max(1).next_multiple_of(GRANULE);
-        let index = self.index(sequence);
-        let held = index.map_or(0, |index| self.extents[index].capacity);
-        if capacity <= held {
-            return true;
+        let capacity = granules(tokens.max(1));
+        let held = self.index(sequence).map_or(0, |index| self.extents[index].capacity);
+        let is_granted = capacity <= held || self.has_room(capacity - held);
+        if is_granted && capacity > held {
+            self.grow(sequence, capacity, None);
         }
-        if self.extents.iter().map(|extent| extent.capacity).sum::<usize>() - held + capacity > self.slots {
-            return false;
-        }
-        let index = index.unwrap_or_else(|| {
-            self.extents.push(Extent { sequence, offset: self.slots, capacity: 0, length: 0 });
-            self.extents.len() - 1
-        });
-        let limit = self.extents.get(index + 1).map_or(self.slots, |next| next.offset);
-        if self.extents[index].offset + capacity > limit {
-            match self.first_gap(sequence, capacity) {
-                Some(offset) => self.relocate(index, offset),
-                None => self.gather_room_after(index),
+        is_granted
+    }
+
+    /// Gives a sequence, which may be new, `capacity` slots that running ones do not need. Returns its index.
+    fn grow(&mut self, sequence: SequenceId, capacity: usize, spared: Option<Prefix>) -> usize {
+        let more = capacity - self.index(sequence).map_or(0, |index| self.extents[index].capacity);
+        while self.free() < more && self.evict(more - self.free(), spared) {}
+        let index = loop {
+            let index = self.index(sequence).unwrap_or_else(|| self.insert(sequence));
+            if !self.extents[index].tokens.is_empty() && self.gap_before(index + 1) >= more {
+                break index;
             }
-        }
+            if let Some(gap) = self.first_gap(index, capacity) {
+                self.relocate(index, gap);
+                break index;
+            }
+            let (neighbours, moved) = self.cheapest_neighbours(index, more);
+            let is_cheap = moved <= 2 * capacity + CHEAP_MOVE;
+            if is_cheap || self.free() >= more + self.slots / SLACK_DIVISOR || !self.evict(capacity, spared) {
+                self.gather_room_after(index, neighbours);
+                break index;
+            }
+        };
         self.extents[index].capacity = capacity;
+        let offset = self.extents[index].offset;
         self.extents.sort_by_key(|extent| extent.offset);
+        self.extents.partition_point(|extent| extent.offset < offset)
+    }
+
+    /// Adds an empty extent in the widest gap.
+    fn insert(&mut self, sequence: SequenceId) -> usize {
+        let index = (0..=self.extents.len()).max_by_key(|&index| self.gap_before(index)).unwrap_or(0);
+        let (sequence, stamp, offset) = (Some(sequence), self.tick(), self.end_before(index));
+        self.extents
+            .insert(index, Extent { sequence, stamp, offset, capacity: 0, tokens: Vec::new(), prompt_length: 0 });
+        index
+    }
+
+    /// Cuts up to `slots` off the end of the least recently used idle extent, whose start is the likelier to be reused.
+    fn evict(&mut self, slots: usize, spared: Option<Prefix>) -> bool {
+        let kept = |extent: &Extent| {
+            spared.filter(|prefix| prefix.stamp == extent.stamp).map_or(0, |prefix| granules(prefix.tokens))
+        };
+        let idle = self.extents.iter_mut().filter(|extent| extent.sequence.is_none() && extent.capacity > kept(extent));
+        let Some(oldest) = idle.min_by_key(|extent| extent.stamp) else { return false };
+        oldest.capacity = oldest.capacity.saturating_sub(slots).max(kept(oldest));
+        oldest.tokens.truncate(oldest.capacity);
+        oldest.tokens.shrink_to_fit();
+        self.extents.retain(|extent| extent.sequence.is_some() || extent.capacity > 0);
         true
     }
 
-    /// The lowest offset with `capacity` free slots, counting those of `sequence` as free.
-    fn first_gap(&self, sequence: SequenceId, capacity: usize) -> Option<usize> {
+    fn end_before(&self, index: usize) -> usize {
+        index.checked_sub(1).map_or(0, |previous| self.extents[previous].end())
+    }
+
+    fn start_of(&self, index: usize) -> usize {
+        self.extents.get(index).map_or(self.slots, |extent| extent.offset)
+    }
+
+    fn gap_before(&self, index: usize) -> usize {
+        self.start_of(index) - self.end_before(index)
+    }
+
+    /// The lowest offset with `capacity` free slots, counting those of the extent at `index` as free.
+    fn first_gap(&self, index: usize, capacity: usize) -> Option<usize> {
         let mut start = 0;
-        for other in self.extents.iter().filter(|extent| extent.sequence != sequence) {
+        for other in self.extents[..index].iter().chain(&self.extents[index + 1..]) {
             if other.offset - start >= capacity {
                 break;
             }
-            start = other.offset + other.capacity;
+            start = other.end();
         }
         (start + capacity <= self.slots).then_some(start)
     }
 
-    /// Packs extents up to `index` against the start of the pool and the rest against its end.
-    fn gather_room_after(&mut self, index: usize) {
-        let (mut low, mut high) = (0, self.slots);
-        for earlier in 0..=index {
-            self.relocate(earlier, low);
-            low += self.extents[earlier].capacity;
+    /// The run of extents around `index` with the fewest tokens whose gaps add up to `more`, and those tokens.
+    fn cheapest_neighbours(&self, index: usize, more: usize) -> (RangeInclusive<usize>, usize) {
+        let from = |first: usize| {
+            let (mut room, mut moved) = (self.gap_before(first), 0);
+            let last = (first..self.extents.len()).find(|&last| {
+                (room, moved) = (room + self.gap_before(last + 1), moved + self.extents[last].tokens.len());
+                last >= index && room >= more
+            })?;
+            Some((first..=last, moved))
+        };
+        (0..=index).filter_map(from).min_by_key(|(_, moved)| *moved).expect("the caller has freed that much")
+    }
+
+    /// Packs the neighbours up to `index` downwards, and the rest upwards.
+    fn gather_room_after(&mut self, index: usize, neighbours: RangeInclusive<usize>) {
+        for earlier in *neighbours.start()..=index {
+            self.relocate(earlier, self.end_before(earlier));
         }
-        for later in (index + 1..self.extents.len()).rev() {
-            high -= self.extents[later].capacity;
-            self.relocate(later, high);
+        for later in (index + 1..=*neighbours.end()).rev() {
+            self.relocate(later, self.start_of(later + 1) - self.extents[later].capacity);
         }
     }
 
     fn relocate(&mut self, index: usize, offset: usize) {
         let extent = &mut self.extents[index];
-        if extent.length > 0 && extent.offset != offset {
-            self.moves.push(Move { from: extent.offset, to: offset, count: extent.length });
+        if !extent.tokens.is_empty() && extent.offset != offset {
+            self.moves.push(Move { from: extent.offset, to: offset, count: extent.tokens.len() });
         }
         extent.offset = offset;
     }
 
+    /// Leaves a sequence's tokens in the cache. No idle extent is kept whose tokens all start another idle one.
     pub fn release(&mut self, sequence: SequenceId) {
-        self.extents.retain(|extent| extent.sequence != sequence);
+        let Some(index) = self.index(sequence) else { return };
+        let (mut released, stamp) = (self.extents.remove(index), self.tick());
+        let mut idle = self.extents.iter_mut().filter(|extent| extent.sequence.is_none());
+        if released.tokens.is_empty() {
+            return;
+        }
+        if let Some(longer) = idle.find(|extent| extent.tokens.starts_with(&released.tokens)) {
+            longer.stamp = stamp;
+        } else {
+            self.extents.retain(|extent| extent.sequence.is_some() || !released.tokens.starts_with(&extent.tokens));
+            (released.sequence, released.stamp, released.capacity) = (None, stamp, granules(released.tokens.len()));
+            self.extents.insert(self.extents.partition_point(|extent| extent.offset < released.offset), released);
+        }
     }
 
-    /// Records that `count` tokens are stored from `position` on, and gives the extent's first slot.
+    /// Records that `tokens` are stored from `position` on, and gives the extent's first slot.
     /// `None` if that would leave a hole or pass the reserved room.
-    pub fn store(&mut self, sequence: SequenceId, position: usize, count: usize) -> Option<usize> {
-        let extent = self.extents.iter_mut().find(|extent| extent.sequence == sequence)?;
-        (position <= extent.length && position + count <= extent.capacity).then(|| {
-            extent.length = position + count;
+    pub fn store(&mut self, sequence: SequenceId, position: usize, tokens: &[u32]) -> Option<usize> {
+        let extent = self.extents.iter_mut().find(|extent| extent.sequence == Some(sequence))?;
+        (position <= extent.tokens.len() && position + tokens.len() <= extent.capacity).then(|| {
+            extent.tokens.truncate(position);
+            extent.tokens.extend_from_slice(tokens);
             extent.offset
         })
     }
@@ -118,46 +296,4 @@ impl Extents {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::sampling::mix;
-    use std::collections::BTreeMap;
-
-    #[test]
-    fn every_sequence_keeps_its_tokens_and_room_is_refused_only_when_the_pool_is_full() {
-        let slots = 16 * GRANULE;
-        let (mut extents, mut pool) = (Extents::new(slots), vec![0; slots]);
-        let mut expected: BTreeMap<u64, Vec<u64>> = BTreeMap::new();
-        let (mut moved, mut refused) = (0, 0);
-        for round in 0..5000 {
-            let random = |salt: u64| mix(round * 8 + salt);
-            let sequence = random(0) % 8;
-            if random(1) % 6 == 0 {
-                extents.release(sequence);
-                expected.remove(&sequence);
-                continue;
-            }
-            let (position, count) = (expected.get(&sequence).map_or(0, Vec::len), 1 + random(2) as usize % 300);
-            let others = expected.iter().filter(|(id, _)| **id != sequence);
-            let taken: usize = others.map(|(_, tokens)| tokens.len().next_multiple_of(GRANULE)).sum();
-            let granted = extents.reserve(sequence, position + count);
-            assert_eq!(granted, taken + position + count <= slots);
-            for step in extents.take_moves() {
-                pool.copy_within(step.from..step.from + step.count, step.to);
-                moved += 1;
-            }
-            if granted {
-                let offset = extents.store(sequence, position, count).unwrap();
-                pool[offset + position..][..count].fill(round);
-                expected.entry(sequence).or_default().resize(position + count, round);
-            } else {
-                refused += 1;
-            }
-            for (&id, tokens) in &expected {
-                let offset = extents.store(id, tokens.len(), 0).unwrap();
-                assert_eq!(&pool[offset..][..tokens.len()], tokens, "sequence {id} in round {round}");
-            }
-        }
-        assert!(moved > 100 && refused > 100, "{moved} moves and {refused} refusals prove too little");
-    }
-}
+mod tests;

@@ -3,13 +3,18 @@
 use super::extents::Extents;
 use super::order::{self, ORDERS, OUTPUTS, Order, Placed};
 use super::{Rank, RankConfig};
-use crate::Error;
 use crate::runner::PATIENCE;
 use crate::sampling::best_first;
-use crate::step::{Engine, Feed, Limits, Output, SequenceId, Want};
+use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Limits, Output, SequenceId, Want};
+use crate::{Error, PoolUse};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
+
+/// In choosing a lane, each sequence that runs there weighs as much as computing this many prompt tokens.
+const SEQUENCE_WEIGHT: usize = 256;
+/// With fewer tokens for each expert, a step spends its time on reading weights.
+const TOKENS_PER_EXPERT: usize = 16;
 
 struct InFlight {
     wants: Vec<Want>,
@@ -75,7 +80,7 @@ impl Leader {
     pub fn warm_up(&mut self) -> Result<(), Error> {
         self.reserve(0, 1);
         self.submit(vec![Feed { sequence: 0, position: 0, tokens: vec![0], want: Want::Logits }])?;
-        self.release(0);
+        self.lanes[0].extents = Extents::new(self.rank.config.slots());
         self.take_expert_load();
         match self.poll(PATIENCE)?.as_deref() {
             Some([Output::Logits(logits)]) if logits.iter().all(|logit| logit.is_finite()) => Ok(()),
@@ -103,6 +108,20 @@ impl Engine for Leader {
             && lanes.into_iter().any(|lane| self.lanes[lane].extents.reserve(sequence, tokens))
     }
 
+    fn admit(&mut self, sequence: SequenceId, tokens: &[u32]) -> Option<usize> {
+        let fitting = self.lanes.iter_mut().map(|lane| &mut lane.extents).filter(|pool| pool.has_room(tokens.len()));
+        // Rounding keeps a template's first few tokens from drawing every request to one lane.
+        let cost = |pool: &Extents| {
+            let saved = pool.cached(tokens) / EFFICIENT_CHUNK * EFFICIENT_CHUNK;
+            (tokens.len() - saved + SEQUENCE_WEIGHT * pool.sequences(), pool.usage().cached / SEQUENCE_WEIGHT)
+        };
+        fitting.min_by_key(|pool| cost(pool))?.admit(sequence, tokens)
+    }
+
+    fn shares_prefixes(&self) -> bool {
+        true
+    }
+
     fn release(&mut self, sequence: SequenceId) {
         self.lanes.iter_mut().for_each(|lane| lane.extents.release(sequence));
     }
@@ -114,9 +133,8 @@ impl Engine for Leader {
         let mut orders: Vec<(Order, Vec<usize>)> = self.lanes.iter_mut().map(start).collect();
         for (index, feed) in step.into_iter().enumerate() {
             let lane = self.lane_of(feed.sequence);
-            let store = |lane: usize| {
-                Some((lane, self.lanes[lane].extents.store(feed.sequence, feed.position, feed.tokens.len())?))
-            };
+            let store =
+                |lane: usize| Some((lane, self.lanes[lane].extents.store(feed.sequence, feed.position, &feed.tokens)?));
             let (lane, offset) = lane.and_then(store).ok_or(Error::Step("it lies outside its room"))?;
             orders[lane].0.feeds.push(Placed { offset, feed });
             orders[lane].1.push(index);
@@ -143,13 +161,29 @@ impl Engine for Leader {
     fn poll(&mut self, wait: Duration) -> Result<Option<Vec<Output>>, Error> {
         let Some(step) = self.in_flight.front_mut() else { return Ok(self.rank.group.check().map(|()| None)?) };
         while let Some(&(rank, _)) = step.awaited.front() {
-            match self.rank.group.receive_within(rank, OUTPUTS, wait)? {
+            let start = Instant::now();
+            let part = self.rank.group.receive_within(rank, OUTPUTS, wait)?;
+            self.rank.meter.update(|figures| figures.work.waiting += start.elapsed());
+            match part {
                 Some(bytes) => step.merge(order::decode(rank, &bytes)?).ok_or(Error::Malformed(rank))?,
                 None if step.since.elapsed() < PATIENCE => return Ok(None),
                 None => return Err(Error::Late { rank, seconds: PATIENCE.as_secs() }),
             }
         }
         Ok(self.in_flight.pop_front().map(|step| step.outputs))
+    }
+
+    fn efficient_chunk(&self) -> usize {
+        let experts = self.rank.config.model.config.experts.as_ref();
+        experts.map_or(0, |experts| TOKENS_PER_EXPERT * experts.count / experts.per_token).max(EFFICIENT_CHUNK)
+    }
+
+    fn pool_use(&self) -> PoolUse {
+        self.lanes.iter().map(|lane| lane.extents.usage()).fold(PoolUse::default(), |sum, lane| PoolUse {
+            used: sum.used + lane.used,
+            cached: sum.cached + lane.cached,
+            size: sum.size + lane.size,
+        })
     }
 
     fn take_expert_load(&mut self) -> Vec<Vec<u32>> {

@@ -2,7 +2,8 @@
 
 use super::batch::Batch;
 use super::layers::{ExpertExchange, ExpertStack, Routed, Transit};
-use crate::Error;
+use crate::figures::timed;
+use crate::{Error, Work};
 use bytemuck::cast_slice;
 use pyrosome_checkpoint::Config;
 use pyrosome_comm::Group;
@@ -50,6 +51,8 @@ pub(super) struct Buffers {
     pub expert_load: Vec<Vec<u32>>,
     routed: Routed,
     pub transit: Transit,
+    /// Of the step that is running.
+    pub work: Work,
 }
 
 impl Buffers {
@@ -73,7 +76,7 @@ thread_local! {
 
 impl Program {
     pub fn run(&self, device: &Device, group: &mut Group, team: &[usize], buffers: &mut Buffers) -> Result<(), Error> {
-        let Buffers { hidden, logits, expert_load, routed, transit } = buffers;
+        let Buffers { hidden, logits, expert_load, routed, transit, work: Work { collectives, .. } } = buffers;
         let graph = &self.graph;
         for op in &self.ops {
             match *op {
@@ -87,7 +90,7 @@ impl Program {
                 }
                 #[cfg(test)]
                 Op::AllReduce if SKIP_ALL_REDUCE.get() => {}
-                Op::AllReduce => group.among(team)?.all_reduce(hidden)?,
+                Op::AllReduce => timed(collectives, || group.among(team)?.all_reduce(hidden))?,
                 Op::Route { segment, input, outputs: [states, normed, experts, weights], keep_residual } => {
                     graph.run(device, segment, &[(input, cast_slice(hidden))])?;
                     graph.read(device, states, hidden);
@@ -106,8 +109,10 @@ impl Program {
                             .for_each(|count| *count = count.saturating_add(1));
                     }
                 }
-                Op::Exchange(ref exchange) => exchange.add_routed(device, group, routed, hidden, transit)?,
-                Op::ShareRouting => share_routing(group, team, routed)?,
+                Op::Exchange(ref exchange) => {
+                    exchange.add_routed(device, group, routed, hidden, transit, collectives)?
+                }
+                Op::ShareRouting => timed(collectives, || share_routing(group, team, routed))?,
                 Op::Experts(ref stack) => stack.add_routed(device, routed, hidden)?,
                 Op::ReadLogits(output) => graph.read(device, output, logits),
             }

@@ -9,6 +9,7 @@ use super::pass::Role;
 use super::program::{Buffers, Program};
 use super::shard_model::ShardModel;
 use super::{GRANULE, RankConfig};
+use crate::figures::{Meter, timed};
 use crate::step::{Output, Want};
 use crate::{Error, sampling};
 use pyrosome_checkpoint::Checkpoint;
@@ -17,7 +18,7 @@ use pyrosome_comm::ep::Placement;
 use pyrosome_ggml::Device;
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const CACHED_PROGRAMS: usize = 8;
 /// Masks and graphs grow with a program's tokens. Besides the newest, the cache holds enough for every sequence to
@@ -43,6 +44,7 @@ pub(crate) struct Rank {
     exchanges: Vec<Rc<ExpertExchange>>,
     pub(super) buffers: Buffers,
     pub weight_bytes: u64,
+    pub meter: Meter,
 }
 
 impl Rank {
@@ -111,6 +113,7 @@ impl Rank {
             exchanges,
             buffers: Buffers::new(&model.config),
             weight_bytes: loaded_bytes,
+            meter: Meter::default(),
         })
     }
 
@@ -134,11 +137,27 @@ impl Rank {
 
     /// Runs this rank's stage. In the last stage, gives this rank's part of each feed's output.
     pub(super) fn execute(&mut self, order: &Order) -> Result<Option<Vec<Output>>, Error> {
+        let start = Instant::now();
+        self.buffers.work.tokens = order.tokens().count() as u64;
+        let outputs = self.run_stage(order);
+        self.meter.add_step(start, std::mem::take(&mut self.buffers.work));
+        outputs
+    }
+
+    fn run_stage(&mut self, order: &Order) -> Result<Option<Vec<Output>>, Error> {
         order.moves.iter().for_each(|&step| self.cache.apply(step));
         if order.feeds.is_empty() {
             let Self { device, group, buffers, .. } = self;
             for exchange in &self.exchanges {
-                exchange.add_routed(device, group, &Routed::default(), &mut Vec::new(), &mut buffers.transit)?;
+                let Buffers { transit, work, .. } = buffers;
+                exchange.add_routed(
+                    device,
+                    group,
+                    &Routed::default(),
+                    &mut Vec::new(),
+                    transit,
+                    &mut work.collectives,
+                )?;
             }
             return Ok(None);
         }
@@ -146,18 +165,23 @@ impl Rank {
         self.cache.expose(program.batch.spans.iter().map(|span| span.offset + span.window).max().unwrap_or(0));
         program.batch.fill(order);
 
-        let hidden = &mut self.buffers.hidden;
+        let Buffers { hidden, work, .. } = &mut self.buffers;
         if let Some(upstream) = self.upstream {
             hidden.resize(program.batch.tokens() * self.config.model.config.hidden, 0.0);
-            self.group.receive_into(upstream, ACTIVATIONS, bytemuck::cast_slice_mut(hidden))?;
+            timed(&mut work.waiting, || {
+                self.group.receive_into(upstream, ACTIVATIONS, bytemuck::cast_slice_mut(hidden))
+            })?;
         } else {
             self.model.embedding.look_up(order.tokens(), hidden);
-            self.group.among(&self.team)?.all_reduce(hidden)?;
+            if self.team.len() > 1 {
+                timed(&mut work.collectives, || self.group.among(&self.team)?.all_reduce(hidden))?;
+            }
         }
         program.run(&self.device, &mut self.group, &self.team, &mut self.buffers)?;
         self.programs.push(program);
         for &rank in &self.downstream {
-            self.group.send(rank, ACTIVATIONS, bytemuck::cast_slice(&self.buffers.hidden))?;
+            let Buffers { hidden, work, .. } = &mut self.buffers;
+            timed(&mut work.sending, || self.group.send(rank, ACTIVATIONS, bytemuck::cast_slice(hidden)))?;
         }
         Ok(self.head.as_ref().map(|tokens| self.outputs(order, tokens)))
     }

@@ -74,6 +74,7 @@ fn run(node: &ToNode) -> Result<(), Error> {
         .collect();
 
     let mut shard = Rank::load(&checkpoint, config, group, setup.threads, &crate::kernels())?;
+    shard.meter = meter.clone();
     let ready =
         FromRunner::Ready(Loaded { weight_bytes: shard.weight_bytes, read_bytes: checkpoint.bytes_read(), links });
     if rank > 0 {

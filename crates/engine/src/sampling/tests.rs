@@ -80,6 +80,29 @@ fn shortlists_equal_a_full_sort_and_draw_the_same_token_as_whole_logits() {
 }
 
 #[test]
+fn a_bias_shifts_its_token_and_a_mask_overrules_it() {
+    let biased = |logit_bias| Sampling { logit_bias, ..Sampling::default() };
+    assert_distribution(biased(vec![(1, -100.0), (2, 4f32.ln())]), [0.1, 0.0, 0.2, 0.3, 0.15]);
+    assert_distribution(Sampling { temperature: 0.0, ..biased(vec![(2, f32::MAX); 2]) }, [0.0, 0.0, 1.0, 0.0, 0.0]);
+    let mask = Mask::from_slice(&[false, false, true, false, false]);
+    for (temperature, top_k) in [(0.0, 0), (1.0, 0), (2.0, 3)] {
+        let sampling = Sampling { temperature, top_k, top_p: 0.9, ..biased(vec![(1, 100.0), (2, -100.0)]) };
+        let request = Request::new(vec![0], 1, Vec::new(), sampling);
+        assert_eq!(sample(&request, Output::Logits(logits()), Some(&mask)), Ok((2, None)));
+    }
+}
+
+#[test]
+fn skipping_hopeless_tokens_changes_no_draw() {
+    for seed in 0..200 {
+        let scores: Vec<Candidate> = (0..500).map(|token| (token, -((token % 97) as f32) / 16.0)).collect();
+        let noisy = |&(token, score): &Candidate| (token, score + noise(mix(mix(mix(seed) ^ 3) ^ u64::from(token))));
+        let expected = scores.iter().map(noisy).min_by(best_first).unwrap().0;
+        assert_eq!(draw(scores, &Sampling { seed, ..Sampling::default() }, 3), Ok(expected));
+    }
+}
+
+#[test]
 fn logprobs_are_those_of_the_model() {
     let sampling = Sampling { temperature: 0.0, presence_penalty: 2.0, logprobs: Some(2), ..Sampling::default() };
     let request = Request { prompt_length: 1, ..Request::new(vec![0, 1], 9, Vec::new(), sampling) };

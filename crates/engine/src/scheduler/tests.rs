@@ -121,6 +121,15 @@ fn a_long_prompt_is_chunked_and_does_not_stall_decoding() {
 }
 
 #[test]
+fn a_short_prompt_does_not_wait_for_a_long_one_and_neither_starves() {
+    let mut scheduler = scheduler(9000, 1);
+    scheduler.add(1, request(5000, 1)).unwrap();
+    scheduler.add(2, request(300, 1)).unwrap();
+    drain(&mut scheduler);
+    assert_eq!(scheduler.engine.steps[..2], [[(1, 256), (2, 256)], [(1, 468), (2, 44)]]);
+}
+
+#[test]
 fn one_prompt_keeps_every_stage_of_a_pipeline_busy() {
     let mut scheduler = scheduler(9000, 3);
     scheduler.add(1, request(128, 1)).unwrap();
@@ -155,6 +164,13 @@ fn bad_requests_are_refused_one_by_one() {
     assert_eq!(scheduler.add(0, request(1, 0)), Err(Failure::Empty));
     let unknown = Request { tokens: vec![101], ..request(1, 1) };
     assert_eq!(scheduler.add(0, unknown), Err(Failure::UnknownToken { token: 101, vocabulary: 101 }));
+    for (token, bias) in [(101, 1.0), (5, f32::NAN)] {
+        let sampling = Sampling { logit_bias: vec![(token, bias)], ..Sampling::default() };
+        assert_eq!(
+            scheduler.add(0, Request { sampling, ..request(1, 1) }),
+            Err(Failure::Bias { token, vocabulary: 101 })
+        );
+    }
     (0..MAX_REQUESTS as u64).for_each(|id| scheduler.add(id, request(1, 1)).unwrap());
     assert_eq!(scheduler.add(999, request(1, 1)), Err(Failure::Overloaded(MAX_REQUESTS)));
     assert_eq!(drain(&mut scheduler).len(), MAX_REQUESTS);

@@ -7,6 +7,7 @@ use pyrosome_comm::Group;
 use pyrosome_comm::ep::{self, Element, Layout, Placement, Routing, Rows, RowsMut, Sum};
 use pyrosome_ggml::Device;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 /// Host memory that is reused from layer to layer.
 #[derive(Default)]
@@ -33,12 +34,15 @@ impl ExpertExchange {
         routed: &Routed,
         states: &mut Vec<f32>,
         Transit { arrived, sums, result }: &mut Transit,
+        in_collectives: &mut Duration,
     ) -> Result<(), Error> {
+        let start = Instant::now();
         let (experts, weights, top_k) = (&routed.experts[..], Some(&routed.weights[..]), self.per_token);
         let routing = Routing { placement: &self.placement, experts, weights, top_k, layout: Layout::Tokens };
         let mut dispatch = ep::dispatch(group, &routing, Rows::plain(cast_slice(&routed.input), 4 * self.hidden))?;
         arrived.input.resize(dispatch.handle(group)?.rows() * self.hidden, 0.0);
         let handle = dispatch.receive(group, RowsMut::plain(cast_slice_mut(&mut arrived.input)))?;
+        *in_collectives += start.elapsed();
 
         sums.clear();
         sums.resize(arrived.input.len(), 0.0);
@@ -48,9 +52,11 @@ impl ExpertExchange {
             stack.add_routed(device, arrived, sums)?;
         }
 
+        let start = Instant::now();
         result.resize(states.len(), 0.0);
         let combine = ep::combine(group, &handle, Sum::new(Element::F32, self.hidden), cast_slice(sums))?;
         combine.receive(group, &[cast_slice(states)], cast_slice_mut(result))?;
+        *in_collectives += start.elapsed();
         std::mem::swap(states, result);
         Ok(())
     }

@@ -1,9 +1,11 @@
 //! The engine against transformers, with each rank on a thread of its own and real links between them.
 
 mod batching;
+mod constrained;
 mod expert;
 mod quantized;
 mod reference;
+mod serving;
 
 use super::program::SKIP_ALL_REDUCE;
 use super::*;
