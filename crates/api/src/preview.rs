@@ -1,7 +1,7 @@
 //! The planner's ranking as `plan --json` and its route show it.
 
 use pyrosome_checkpoint::KvType;
-use pyrosome_planner::{Plan, PlannedRank, Ranking, Rejection, Split};
+use pyrosome_planner::{EngineKind, Plan, PlannedRank, Ranking, Rejection, Split};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -15,6 +15,7 @@ pub struct Preview {
 #[derive(Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PreviewPlan {
+    pub engine: EngineKind,
     pub split: Split,
     pub shape: String,
     pub decode_tokens_per_s: f64,
@@ -37,6 +38,7 @@ impl From<Ranking> for Preview {
     fn from(ranking: Ranking) -> Self {
         let node = |PlannedRank { name, bytes, weight_bytes, .. }| PreviewNode { name, bytes, weight_bytes };
         let plan = |plan: Plan| PreviewPlan {
+            engine: plan.engine,
             split: plan.split,
             shape: plan.shape(),
             decode_tokens_per_s: plan.decode_tokens_per_s,

@@ -3,6 +3,7 @@
 use crate::Split;
 use pyrosome_checkpoint::{KvType, Layout};
 use serde::{Deserialize, Serialize};
+use std::fmt;
 use std::ops::Range;
 
 /// How many other nodes and missing links a refusal names besides its main reason.
@@ -49,8 +50,26 @@ impl PlannedRank {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EngineKind {
+    #[default]
+    Native,
+    Libllama,
+}
+
+impl fmt::Display for EngineKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(if *self == Self::Native { "native" } else { "libllama" })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
+    #[serde(default)]
+    pub engine: EngineKind,
+    #[serde(default)]
+    pub only_embeds: bool,
     /// Never `Auto`. A single node and a pipeline of tensor groups count as `Pipeline`.
     pub split: Split,
     pub ranks: Vec<PlannedRank>,

@@ -7,7 +7,7 @@ use crate::memory::{self, AMPLE_CONTEXT, Capacity, Footprint, GRANULE, Place, US
 use crate::pools::{Demand, Need, RamExperts};
 use crate::search::Arrangement;
 use crate::sizes::Sizes;
-use crate::{Cause, GpuShare, Options, Plan, PlannedRank, Rejection, Split, Topology, size};
+use crate::{Cause, EngineKind, GpuShare, Options, Plan, PlannedRank, Rejection, Split, Topology, size};
 use pyrosome_checkpoint::{KvType, Layout, Model, Shard};
 
 /// How often shares are corrected for what rounding and buffers add.
@@ -207,6 +207,8 @@ impl<'a> Planner<'a> {
         };
         let Capacity { context, pool_tokens, step_tokens } = capacity;
         Plan {
+            engine: EngineKind::Native,
+            only_embeds: false,
             split,
             ranks,
             kv_type: self.kv_type,

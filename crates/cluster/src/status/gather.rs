@@ -28,6 +28,8 @@ impl State {
             id: record.id(),
             model: spec.model.to_string(),
             aliases: spec.aliases.clone(),
+            engine: plan.map(|plan| plan.engine),
+            only_embeds: plan.is_some_and(|plan| plan.only_embeds),
             split: plan.map_or(spec.options.split, |plan| plan.split),
             shape: plan.map_or_else(|| "no plan".to_owned(), |plan| plan.shape()),
             pinned: spec.pinned,

@@ -4,7 +4,7 @@ mod gather;
 
 use pyrosome_checkpoint::KvType;
 use pyrosome_comm::Transport;
-use pyrosome_planner::{PlannedRank, Split};
+use pyrosome_planner::{EngineKind, PlannedRank, Split};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -79,6 +79,9 @@ pub struct InstanceStatus {
     pub id: String,
     pub model: String,
     pub aliases: Vec<String>,
+    /// `None` while there is no plan.
+    pub engine: Option<EngineKind>,
+    pub only_embeds: bool,
     pub split: Split,
     /// The split in words.
     pub shape: String,

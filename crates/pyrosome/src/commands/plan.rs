@@ -61,9 +61,9 @@ fn describe(preview: &Preview) -> String {
         let nodes: Vec<_> = plan.nodes.iter().map(|node| format!("{} {}", node.name, size(node.bytes))).collect();
         let (decode, prefill) =
             (format!("{:.1}", plan.decode_tokens_per_s), format!("{:.0}", plan.prefill_tokens_per_s));
-        vec![plan.shape.clone(), decode, prefill, plan.context.to_string(), nodes.join(", ")]
+        vec![plan.shape.clone(), decode, prefill, plan.context.to_string(), plan.engine.to_string(), nodes.join(", ")]
     };
-    let header = ["Split", "Decode", "Prefill", "Context", "Memory"].map(str::to_owned).to_vec();
+    let header = ["Split", "Decode", "Prefill", "Context", "Engine", "Memory"].map(str::to_owned).to_vec();
     let plans = match &preview.plans[..] {
         [] => "none".to_owned(),
         plans => table([header].into_iter().chain(plans.iter().map(row))),

@@ -84,10 +84,11 @@ pub fn describe(instance: &InstanceStatus) -> String {
         let measured = instance.measured_decode_tokens_per_s.map(|speed| format!(", {speed:.1} measured"));
         format!("decode: {predicted:.1} tokens/s predicted{}", measured.unwrap_or_default())
     });
+    let engine = instance.engine.map(|engine| format!(", {engine} engine")).unwrap_or_default();
     let (plan, details) = match instance.state {
         InstanceState::Failed => (String::new(), Vec::new()),
         _ => (
-            format!(", {shape}, context {context}, {kv_type} cache"),
+            format!(", {shape}, context {context}, {kv_type} cache{engine}"),
             speed.into_iter().chain([table(ranks)]).collect(),
         ),
     };
