@@ -10,30 +10,35 @@ pub struct TextStream {
     incomplete: Vec<u8>,
     /// Text that may be the start of a stop string.
     held: String,
-    stopped: bool,
+    /// Which stop string was met.
+    met: Option<usize>,
 }
 
 impl TextStream {
     /// Empty stop strings are ignored.
     pub fn new(mut stop: Vec<String>) -> Self {
         stop.retain(|text| !text.is_empty());
-        Self { stop, incomplete: Vec::new(), held: String::new(), stopped: false }
+        Self { stop, incomplete: Vec::new(), held: String::new(), met: None }
     }
 
     /// Returns no part of a character and no possible start of a stop string. Invalid bytes become U+FFFD.
     pub fn push(&mut self, bytes: &[u8]) -> String {
-        if self.stopped {
+        if self.stopped() {
             return String::new();
         }
         self.decode(bytes);
         self.cut_at_stop();
-        let rest = self.held.split_off(if self.stopped { self.held.len() } else { self.possible_stop() });
+        let rest = self.held.split_off(if self.stopped() { self.held.len() } else { self.possible_stop() });
         mem::replace(&mut self.held, rest)
     }
 
     /// Whether a stop string was met. It is not part of the text.
     pub fn stopped(&self) -> bool {
-        self.stopped
+        self.met.is_some()
+    }
+
+    pub(crate) fn stop_string(&self) -> Option<&str> {
+        self.met.map(|index| self.stop[index].as_str())
     }
 
     /// Returns what was held back, once no more bytes follow.
@@ -62,11 +67,12 @@ impl TextStream {
     }
 
     fn cut_at_stop(&mut self) {
-        let found = self.stop.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
-        if let Some((_, start)) = found.min() {
+        let find =
+            |(index, stop): (usize, &String)| self.held.find(stop).map(|start| (start + stop.len(), start, index));
+        if let Some((_, start, index)) = self.stop.iter().enumerate().filter_map(find).min() {
             self.held.truncate(start);
             self.incomplete.clear();
-            self.stopped = true;
+            self.met = Some(index);
         }
     }
 

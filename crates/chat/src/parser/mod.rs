@@ -54,6 +54,11 @@ impl Parser {
         self.text.stopped()
     }
 
+    /// The stop string that was met.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.text.stop_string()
+    }
+
     /// Whether the model is reasoning, for counting its tokens.
     pub fn is_reasoning(&self) -> bool {
         false
