@@ -1,111 +1,111 @@
 //! An opened model: its description, and reads of any slice of any weight.
 
-use crate::error::quoted;
+use crate::files::{Disk, is_json};
 use crate::quantize::Recipe;
-use crate::source::{Entry, Source};
-use crate::{Error, Model, Problem, Slice, TensorInfo, Weight, gguf, safetensors};
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use crate::read::Storage;
+use crate::shard_file::{self, Held};
+use crate::source::Source;
+use crate::{Error, Files, Model, Problem, Slice, Weight, gguf, safetensors};
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
-
-const PIECE_BYTES: usize = 1 << 20;
-
-struct Place {
-    entry: Entry,
-    /// The weight's first row within each matrix of the entry.
-    first_row: usize,
-}
+use std::sync::Arc;
 
 pub struct Checkpoint {
+    path: PathBuf,
     model: Model,
-    files: Vec<(PathBuf, File)>,
-    places: BTreeMap<Weight, Place>,
-    bytes_read: AtomicU64,
+    storage: Storage,
+    held: BTreeMap<Weight, Vec<Held>>,
 }
 
 impl Checkpoint {
-    /// Reads the headers of a GGUF file or a safetensors folder. `quantize` names a type for the latter.
+    /// Reads the headers of a safetensors folder, a GGUF file or any part of one, or a shard file.
+    ///
+    /// `quantize` names a type for safetensors. A shard file keeps the description that it was made with.
     pub fn open(path: &Path, quantize: Option<&str>) -> Result<Self, Error> {
-        let recipe = quantize.map(Recipe::parse).transpose().map_err(|problem| problem.at(path))?;
+        let recipe = Recipe::of(quantize).map_err(|problem| problem.at(path))?;
         let source = if path.is_dir() {
-            safetensors::open(path)?
-        } else if recipe.is_some() {
-            return Err(Problem::Unsupported("only safetensors can be quantized while loading".into()).at(path));
+            safetensors::open(&Disk, path)?
+        } else if let Some((model, held)) = shard_file::open(path).map_err(|problem| problem.at(path))? {
+            return Ok(Self::new(path, model, Storage::new(vec![path.to_owned()], None), held));
         } else {
-            gguf::open(path).map_err(|problem| problem.at(path))?
+            gguf::open(&Disk, path, recipe.as_ref())?
         };
-        Self::bind(source, recipe.as_ref()).map_err(|problem| problem.at(path))
+        Ok(Self::whole(path, source, recipe.as_ref(), None))
     }
 
-    /// Finds every weight that the config implies, and refuses tensors that it does not explain.
-    fn bind(source: Source, recipe: Option<&Recipe>) -> Result<Self, Problem> {
-        let Source { config, files, entries, name } = source;
-        config.validate()?;
-        let (mut tensors, mut places, mut explained) = (BTreeMap::new(), BTreeMap::new(), BTreeSet::new());
-        for weight in Weight::all(&config) {
-            let name = name(&config, weight);
-            let Some(entry) = entries.get(&name.tensor) else {
-                if weight.is_optional() {
-                    continue;
-                }
-                return Err(Problem::Corrupt(format!("it has no tensor {}", name.tensor)));
-            };
-            let [columns, rows, matrices] = weight.shape(&config);
-            let expected = [columns, rows * name.run.1, matrices];
-            if entry.shape != expected {
-                let (tensor, shape) = (name.tensor, entry.shape);
-                return Err(Problem::Corrupt(format!(
-                    "tensor {tensor} is {shape:?}, but its config implies {expected:?}"
-                )));
-            }
-            tensors.insert(weight, TensorInfo::new(weight, columns, entry.data_type, recipe));
-            places.insert(weight, Place { entry: entry.clone(), first_row: rows * name.run.0 });
-            explained.insert(name.tensor);
-        }
-        if let Some(extra) = entries.keys().find(|name| !explained.contains(*name)) {
-            return Err(Problem::Unsupported(format!(
-                "it has a tensor {} that its family does not use",
-                quoted(extra)
-            )));
-        }
-        Ok(Self { model: Model { config, tensors }, files, places, bytes_read: AtomicU64::new(0) })
+    /// The same through `files`, for headers and weights alike. `path` is a `config.json`, or GGUF.
+    ///
+    /// A slice that is narrower than its weight may take a read for each row.
+    pub fn open_files(files: Arc<dyn Files + Send + Sync>, path: &Path, quantize: Option<&str>) -> Result<Self, Error> {
+        let recipe = Recipe::of(quantize).map_err(|problem| problem.at(path))?;
+        let source = match path.parent().filter(|_| is_json(path)) {
+            Some(folder) => safetensors::open(&*files, folder)?,
+            None => gguf::open(&*files, path, recipe.as_ref())?,
+        };
+        Ok(Self::whole(path, source, recipe.as_ref(), Some(files)))
+    }
+
+    fn whole(
+        path: &Path,
+        source: Source,
+        recipe: Option<&Recipe>,
+        files: Option<Arc<dyn Files + Send + Sync>>,
+    ) -> Self {
+        let (model, Source { paths, places, .. }) = (source.model(recipe), source);
+        let held =
+            places.into_iter().map(|(weight, place)| Held { weight, slice: model.whole(weight), place }).collect();
+        Self::new(path, model, Storage::new(paths, files), held)
+    }
+
+    fn new(path: &Path, model: Model, storage: Storage, slices: Vec<Held>) -> Self {
+        let mut held = BTreeMap::<_, Vec<_>>::new();
+        slices.into_iter().for_each(|slice| held.entry(slice.weight).or_default().push(slice));
+        Self { path: path.to_owned(), model, storage, held }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn model(&self) -> &Model {
         &self.model
     }
 
-    /// How many bytes of weights have been read from the files.
+    /// How many bytes of weights have been taken from the files.
     pub fn bytes_read(&self) -> u64 {
-        self.bytes_read.load(Ordering::Relaxed)
+        self.storage.bytes_read()
     }
 
-    /// Hands `sink` the stored bytes of `slice`, in order and in whole rows. Nothing else is read.
+    /// Whether this is `model`, and `read` serves all of `slices`. It reads nothing.
+    pub fn covers(&self, model: &Model, slices: &[(Weight, Slice)]) -> bool {
+        self.model == *model && slices.iter().all(|(weight, slice)| self.find(*weight, slice).is_some())
+    }
+
+    /// Hands `sink` `slice` in the weight's stored type, in order and in whole rows, about a MiB at a time.
     ///
-    /// The weight must exist, and the slice lie within it and on block boundaries, as those of a `Shard` do.
+    /// The slice must lie within the weight and on block boundaries, as those of a `Shard` do.
     pub fn read(&self, weight: Weight, slice: &Slice, mut sink: impl FnMut(&[u8])) -> Result<(), Error> {
-        let Place { entry, first_row } = &self.places[&weight];
-        let (path, file) = &self.files[entry.file];
-        let [columns, rows, matrices] = &slice.0;
-        let (stride, width) = (entry.data_type.bytes(entry.shape[0]), entry.data_type.bytes(columns.len()));
-        let rows_per_piece = (PIECE_BYTES / width.max(1)).max(1);
-        let mut piece = Vec::new();
-        for matrix in matrices.clone() {
-            for row in rows.clone().step_by(rows_per_piece) {
-                piece.resize(rows_per_piece.min(rows.end - row) * width, 0);
-                let start = (matrix * entry.shape[1] + first_row + row) * stride + entry.data_type.bytes(columns.start);
-                // Whole rows lie together, and partial ones take a read each.
-                let run = if width == stride { piece.len() } else { width };
-                for (index, bytes) in piece.chunks_mut(run.max(1)).enumerate() {
-                    file.read_exact_at(bytes, entry.offset + (start + index * stride) as u64)
-                        .map_err(|error| Problem::from(error).at(path))?;
-                }
-                self.bytes_read.fetch_add(piece.len() as u64, Ordering::Relaxed);
-                sink(&piece);
-            }
+        let absent = || Problem::Absent(format!("{slice} of {weight:?}")).at(&self.path);
+        let found = self.find(weight, slice).ok_or_else(absent)?;
+        found.iter().try_for_each(|(held, within)| held.place.read(&self.storage, within, &mut sink))
+    }
+
+    /// The held slices that make up `slice`, with the part of each. They may divide it only between matrices.
+    fn find(&self, weight: Weight, slice: &Slice) -> Option<Vec<(&Held, Slice)>> {
+        self.model.stored(weight, slice)?;
+        let (Slice([columns, rows, matrices]), mut found) = (slice, Vec::new());
+        let mut next = if slice.is_empty() { matrices.end } else { matrices.start };
+        while next < matrices.end {
+            let first = Slice([columns.clone(), rows.clone(), next..next + 1]);
+            let held = self.held.get(&weight)?.iter().find(|held| held.slice.contains(&first))?;
+            let end = matrices.end.min(held.slice.0[2].end);
+            let within = |axis: usize, range: &Range<usize>| {
+                range.start - held.slice.0[axis].start..range.end - held.slice.0[axis].start
+            };
+            found.push((held, Slice([within(0, columns), within(1, rows), within(2, &(next..end))])));
+            next = end;
         }
-        Ok(())
+        Some(found)
     }
 }

@@ -44,6 +44,9 @@ impl DataType {
     pub const F16: Self = Self(1);
     pub const BF16: Self = Self(2);
     pub const Q8_0: Self = Self(3);
+    pub const Q4_1: Self = Self(5);
+    pub const Q5_1: Self = Self(7);
+    pub const MXFP4: Self = Self(24);
 
     pub fn from_id(id: u32) -> Option<Self> {
         TYPES.iter().position(|entry| entry.0 == id).map(Self)

@@ -17,6 +17,10 @@ pub enum Problem {
     Truncated(String),
     #[error("is corrupt: {0}; download or copy it again")]
     Corrupt(String),
+    #[error("is incomplete: {0}; put all its parts in one folder, under their own names")]
+    Incomplete(String),
+    #[error("does not hold {0}")]
+    Absent(String),
     #[error("is not a model: {0}; give a .gguf file, or a folder with config.json and .safetensors files")]
     NotAModel(String),
     #[error("is not supported: {0}; docs/models.md lists what runs")]
@@ -24,6 +28,18 @@ pub enum Problem {
 }
 
 impl Problem {
+    /// Names the first few of a model's `missing` parts.
+    pub(crate) fn missing(missing: &[&PathBuf], parts: usize) -> Self {
+        let name = |path: &&PathBuf| path.file_name().unwrap_or_default().display().to_string();
+        let names = missing.iter().take(3).map(name).collect::<Vec<_>>().join(", ");
+        let others = if missing.len() > 3 { format!(" and {} more", missing.len() - 3) } else { String::new() };
+        Self::Incomplete(format!("of its {parts} parts it lacks {names}{others}"))
+    }
+
+    pub(crate) fn malformed(error: serde_json::Error) -> Self {
+        Self::Corrupt(format!("its header is malformed ({})", error.to_string().escape_debug()))
+    }
+
     pub(crate) fn at(self, path: &Path) -> Error {
         Error { path: path.to_owned(), problem: self }
     }

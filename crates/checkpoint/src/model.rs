@@ -4,10 +4,12 @@ use crate::quantize::Recipe;
 use crate::{Config, DataType, Weight};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TensorInfo {
+    /// The type that `Checkpoint::read` hands out: the file's own, or what a type that ggml lacks is converted to.
     pub stored: DataType,
     /// The type in memory. A rank converts while it loads.
     pub held: DataType,
@@ -25,12 +27,20 @@ impl TensorInfo {
 }
 
 /// A box within a weight: ranges of its columns, rows and matrices.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice(pub [Range<usize>; 3]);
 
 impl Slice {
     pub fn shape(&self) -> [usize; 3] {
         self.0.clone().map(|range| range.len())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().any(Range::is_empty)
+    }
+
+    pub fn contains(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).all(|(own, other)| own.start <= other.start && other.end <= own.end)
     }
 
     pub fn bytes(&self, data_type: DataType) -> usize {
@@ -39,10 +49,21 @@ impl Slice {
     }
 }
 
+impl fmt::Display for Slice {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [columns, rows, matrices] = &self.0;
+        write!(formatter, "columns {columns:?}, rows {rows:?} and matrices {matrices:?}")
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     pub config: Config,
+    #[serde(with = "pairs")]
     pub tensors: BTreeMap<Weight, TensorInfo>,
+    /// What converting its weights costs in accuracy or memory, for the user to read.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 impl Model {
@@ -55,9 +76,30 @@ impl Model {
         if self.tensors.contains_key(&Weight::Head) { Weight::Head } else { Weight::Embedding }
     }
 
+    /// The type in which a slice is read, if it lies within a weight and on its blocks.
+    pub(crate) fn stored(&self, weight: Weight, slice: &Slice) -> Option<DataType> {
+        let (stored, columns) = (self.tensors.get(&weight)?.stored, &slice.0[0]);
+        let on_blocks = [columns.start, columns.end].iter().all(|edge| edge.is_multiple_of(stored.block_values()));
+        (on_blocks && self.whole(weight).contains(slice)).then_some(stored)
+    }
+
     /// Checks a description that came from another node.
     pub fn is_valid(&self) -> bool {
         let present = |weight: &Weight| weight.is_optional() || self.tensors.contains_key(weight);
         self.config.validate().is_ok() && Weight::all(&self.config).iter().all(present)
+    }
+}
+
+/// A map as a list of pairs, since JSON's keys can only be text.
+mod pairs {
+    use super::{BTreeMap, TensorInfo, Weight};
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(map: &BTreeMap<Weight, TensorInfo>, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(map)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Weight, TensorInfo>, D::Error> {
+        Vec::deserialize(deserializer).map(Vec::into_iter).map(Iterator::collect)
     }
 }

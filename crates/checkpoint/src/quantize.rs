@@ -13,7 +13,11 @@ pub(crate) struct Recipe {
 }
 
 impl Recipe {
-    pub fn parse(tag: &str) -> Result<Self, Problem> {
+    pub fn of(tag: Option<&str>) -> Result<Option<Self>, Problem> {
+        tag.map(Self::parse).transpose()
+    }
+
+    fn parse(tag: &str) -> Result<Self, Problem> {
         let tag = tag.trim().to_ascii_uppercase();
         let (base, mixed) = match tag.rsplit_once('_') {
             Some((base, mix @ ("S" | "M" | "L"))) if base.ends_with("_K") => (base, mix != "S"),

@@ -1,12 +1,13 @@
 //! What every format's header boils down to, and the checks that all of them share.
 
 use crate::error::quoted;
-use crate::{Config, DataType, Problem, Weight};
+use crate::quantize::Recipe;
+use crate::read::Place;
+use crate::{Config, DataType, Model, Problem, Weight, bind};
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-/// A tensor as a file's header lists it.
+/// A tensor as a GGUF header lists it.
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub file: usize,
@@ -25,33 +26,18 @@ impl Entry {
 
 pub(crate) type Entries = BTreeMap<String, Entry>;
 
-/// Where a format keeps a weight.
-pub(crate) struct Name {
-    pub tensor: String,
-    /// Which of how many equal runs of rows, in each of the tensor's matrices.
-    pub run: (usize, usize),
-}
-
-impl From<String> for Name {
-    fn from(tensor: String) -> Self {
-        Self { tensor, run: (0, 1) }
-    }
-}
-
+/// A model's files, and where in them each weight is.
 pub(crate) struct Source {
     pub config: Config,
-    pub files: Vec<(PathBuf, File)>,
-    pub entries: Entries,
-    pub name: fn(&Config, Weight) -> Name,
+    pub paths: Vec<PathBuf>,
+    pub places: BTreeMap<Weight, Place>,
 }
 
-/// Opens a regular file. Opening a pipe could wait for ever.
-pub(crate) fn open_file(path: &Path) -> Result<(File, u64), Problem> {
-    let metadata = std::fs::metadata(path)?;
-    if !metadata.is_file() {
-        return Err(Problem::NotAModel("it is not a regular file".into()));
+impl Source {
+    pub fn model(&self, recipe: Option<&Recipe>) -> Model {
+        let encodings = self.places.iter().map(|(&weight, place)| (weight, place.tensors[0].encoding));
+        bind::describe(self.config.clone(), encodings, recipe)
     }
-    Ok((File::open(path)?, metadata.len()))
 }
 
 /// A shape given innermost dimension first, padded to three dimensions.
@@ -68,18 +54,15 @@ pub(crate) fn shape(name: &str, dimensions: impl Iterator<Item = u64>) -> Result
 }
 
 /// Refuses tensors that overlap or pass the end of their file, so that no claim outgrows the file itself.
-pub(crate) fn check_extents(entries: &Entries, file_bytes: u64) -> Result<(), Problem> {
-    let mut ordered: Vec<_> = entries.iter().collect();
-    ordered.sort_by_key(|(_, entry)| (entry.offset, entry.bytes()));
+/// Each is given by its offset, size and name.
+pub(crate) fn check_extents(mut extents: Vec<(u64, u64, &String)>, file_bytes: u64) -> Result<(), Problem> {
+    extents.sort_unstable();
     let mut end = 0;
-    for (name, entry) in ordered {
-        if !entry.shape[0].is_multiple_of(entry.data_type.block_values()) {
-            return Err(Problem::Corrupt(format!("the rows of tensor {} are not whole blocks", quoted(name))));
-        }
-        if entry.offset < end {
+    for (offset, bytes, name) in extents {
+        if offset < end {
             return Err(Problem::Corrupt(format!("tensor {} overlaps the one before it", quoted(name))));
         }
-        end = entry.offset.saturating_add(entry.bytes());
+        end = offset.saturating_add(bytes);
     }
     if end > file_bytes {
         return Err(Problem::Truncated(format!("its header describes {end} bytes, but it has {file_bytes}")));

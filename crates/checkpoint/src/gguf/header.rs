@@ -1,14 +1,15 @@
 //! The GGUF container. Every count and length is checked against the file before anything is allocated for it.
 
 use crate::error::quoted;
+use crate::files::Window;
 use crate::source::{self, Entries, Entry};
-use crate::{DataType, Problem};
+use crate::{DataType, Files, Problem};
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{BufReader, Read};
+use std::ops::Range;
+use std::path::Path;
 
 const MAX_KEYS: u64 = 1 << 16;
-const MAX_TENSORS: u64 = 1 << 17;
+pub(super) const MAX_TENSORS: u64 = 1 << 17;
 const MAX_NAME_BYTES: u64 = 1 << 10;
 const MAX_HEADER_BYTES: u64 = 256 << 20;
 const STRING: u32 = 8;
@@ -23,38 +24,40 @@ pub(super) enum Value {
     Skipped,
 }
 
+#[derive(Default)]
 pub(super) struct Header {
     pub values: BTreeMap<String, Value>,
     pub entries: Entries,
+    /// Where each key lies with its value, but for those that number the parts.
+    spans: Vec<Range<u64>>,
 }
 
 struct Reader<'f> {
-    file: BufReader<&'f File>,
+    window: Window<'f>,
     position: u64,
-    file_bytes: u64,
 }
 
 impl Reader<'_> {
-    fn advance(&mut self, bytes: u64) -> Result<(), Problem> {
+    fn skip(&mut self, bytes: u64) -> Result<(), Problem> {
         self.position = self.position.saturating_add(bytes);
         if self.position > MAX_HEADER_BYTES {
             return Err(Problem::Corrupt(format!("its header claims more than {} MiB", MAX_HEADER_BYTES >> 20)));
         }
-        if self.position > self.file_bytes {
-            return Err(Problem::Truncated(format!("it ends inside its header, after {} bytes", self.file_bytes)));
+        let file_bytes = self.window.file_bytes;
+        if self.position > file_bytes {
+            return Err(Problem::Truncated(format!("it ends inside its header, after {file_bytes} bytes")));
         }
         Ok(())
     }
 
-    fn skip(&mut self, bytes: u64) -> Result<(), Problem> {
-        self.advance(bytes)?;
-        Ok(self.file.seek_relative(bytes as i64)?)
+    fn take(&mut self, bytes: u64) -> Result<&[u8], Problem> {
+        self.skip(bytes)?;
+        Ok(self.window.get(self.position - bytes, bytes as usize)?)
     }
 
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Problem> {
-        self.advance(N as u64)?;
         let mut bytes = [0; N];
-        self.file.read_exact(&mut bytes)?;
+        bytes.copy_from_slice(self.take(N as u64)?);
         Ok(bytes)
     }
 
@@ -74,10 +77,7 @@ impl Reader<'_> {
     }
 
     fn text(&mut self, length: u64) -> Result<String, Problem> {
-        self.advance(length)?;
-        let mut bytes = vec![0; length as usize];
-        self.file.read_exact(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(String::from_utf8_lossy(self.take(length)?).into_owned())
     }
 
     fn name(&mut self) -> Result<String, Problem> {
@@ -131,8 +131,8 @@ impl Reader<'_> {
     }
 }
 
-pub(super) fn read(file: &File, file_bytes: u64) -> Result<Header, Problem> {
-    let mut reader = Reader { file: BufReader::with_capacity(1 << 16, file), position: 0, file_bytes };
+pub(super) fn read(files: &dyn Files, path: &Path) -> Result<Header, Problem> {
+    let mut reader = Reader { window: Window::new(files, path)?, position: 0 };
     if &reader.bytes()? != b"GGUF" {
         return Err(Problem::NotAModel("it does not start with the letters GGUF".into()));
     }
@@ -142,9 +142,11 @@ pub(super) fn read(file: &File, file_bytes: u64) -> Result<Header, Problem> {
     }
     let tensor_count = reader.count("tensors", MAX_TENSORS)?;
     let key_count = reader.count("keys", MAX_KEYS)?;
-    let mut values = BTreeMap::new();
+    let (mut values, mut spans) = (BTreeMap::new(), Vec::new());
     for _ in 0..key_count {
-        values.insert(reader.name()?, reader.value()?);
+        let (start, key, value) = (reader.position, reader.name()?, reader.value()?);
+        spans.extend((!key.starts_with("split.")).then_some(start..reader.position));
+        values.insert(key, value);
     }
     let mut entries = Entries::new();
     for _ in 0..tensor_count {
@@ -159,9 +161,24 @@ pub(super) fn read(file: &File, file_bytes: u64) -> Result<Header, Problem> {
         Some(_) => return Err(Problem::Corrupt("its alignment is not a power of two".into())),
     };
     let data_start = reader.position.next_multiple_of(alignment);
-    for entry in entries.values_mut() {
+    for (name, entry) in &mut entries {
+        if !entry.shape[0].is_multiple_of(entry.data_type.block_values()) {
+            return Err(Problem::Corrupt(format!("the rows of tensor {} are not whole blocks", quoted(name))));
+        }
         entry.offset = entry.offset.saturating_add(data_start);
     }
-    source::check_extents(&entries, file_bytes)?;
-    Ok(Header { values, entries })
+    let extents = entries.iter().map(|(name, entry)| (entry.offset, entry.bytes(), name)).collect();
+    source::check_extents(extents, reader.window.file_bytes)?;
+    Ok(Header { values, entries, spans })
+}
+
+/// A GGUF file with the keys of the one at `path`, and no tensors.
+pub(super) fn without_tensors(files: &dyn Files, path: &Path) -> Result<Vec<u8>, Problem> {
+    let (spans, mut window) = (read(files, path)?.spans, Window::new(files, path)?);
+    let mut bytes = [window.get(0, 8)?, &0u64.to_le_bytes(), &(spans.len() as u64).to_le_bytes()].concat();
+    for span in spans {
+        bytes.extend(window.get(span.start, (span.end - span.start) as usize)?);
+    }
+    bytes.resize(bytes.len().next_multiple_of(32), 0);
+    Ok(bytes)
 }

@@ -1,26 +1,31 @@
-//! A GGUF file.
+//! A GGUF model, in one file or several.
 
 mod header;
 mod keys;
 mod names;
+mod parts;
 
 pub(crate) use keys::GgufKeys;
+pub use parts::first_gguf_part;
 
-use crate::source::{self, Name, Source};
-use crate::{Config, Problem, Weight};
-use header::Value;
+use crate::bind::bind;
+use crate::quantize::Recipe;
+use crate::source::Source;
+use crate::{Error, Files, Problem};
 use std::path::Path;
 
-pub(crate) fn open(path: &Path) -> Result<Source, Problem> {
-    let (file, file_bytes) = source::open_file(path)?;
-    let mut header = header::read(&file, file_bytes)?;
-    if matches!(header.values.get("split.count"), Some(Value::Integer(2..))) {
-        return Err(Problem::Unsupported("it is one of several parts, which llama-gguf-split --merge can join".into()));
+pub(crate) fn open(files: &dyn Files, path: &Path, recipe: Option<&Recipe>) -> Result<Source, Error> {
+    if recipe.is_some() {
+        return Err(Problem::Unsupported("only safetensors can be quantized while loading".into()).at(path));
     }
-    let config = keys::config(&header.values, &mut header.entries)?;
-    Ok(Source { config, files: vec![(path.to_owned(), file)], entries: header.entries, name })
+    let (mut header, paths) = parts::read(files, path)?;
+    let config = keys::config(&header.values, &mut header.entries).map_err(|problem| problem.at(path))?;
+    let places = bind(&config, &header.entries, |weight| vec![names::tensor(&config, weight).into()]);
+    Ok(Source { places: places.map_err(|problem| problem.at(path))?, config, paths })
 }
 
-fn name(config: &Config, weight: Weight) -> Name {
-    names::tensor(config, weight).into()
+/// A GGUF file with a model's keys and none of its tensors, which is enough for its tokenizer and chat template.
+pub fn gguf_without_tensors(files: &dyn Files, path: &Path) -> Result<Vec<u8>, Error> {
+    let first = first_gguf_part(path);
+    header::without_tensors(files, &first).map_err(|problem| problem.at(&first))
 }

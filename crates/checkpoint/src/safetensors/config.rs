@@ -1,35 +1,43 @@
 //! What transformers' `config.json` says of a checkpoint.
 
 use super::keys::{self, keyword};
+use super::names;
+use super::quantization::Quantization;
+use crate::encoding::Encoding;
 use crate::error::quoted;
-use crate::{Config, DataType, Problem};
+use crate::quantize::Recipe;
+use crate::{Config, DataType, Model, Problem, Weight, bind};
 use serde_json::Value;
 
-/// The config, and whether the embedding doubles as the output head.
-pub(super) fn parse(json: Value) -> Result<(Config, bool), Problem> {
-    let config = keys::config(&json)?;
-    if let Some(key) = ["quantization_config", "quantization"].into_iter().find(|key| !json[key].is_null()) {
-        return Err(Problem::Unsupported(format!("its weights are quantized in a format of their own ({key})")));
-    }
-    Ok((config, json["tie_word_embeddings"] == true))
-}
-
-/// A config with the keys that foretell which tensors its checkpoint has, and in which type.
-pub(crate) struct Outline {
+pub(super) struct Outline {
     pub config: Config,
-    pub stored: DataType,
+    pub quantization: Quantization,
+    /// Whether the embedding doubles as the output head.
     pub tied: bool,
 }
 
-pub(super) fn outline(json: Value) -> Result<Outline, Problem> {
-    let stored = match json["dtype"].as_str().or(json["torch_dtype"].as_str()).map(keyword).as_deref() {
-        // transformers' default, and the largest.
-        None | Some("float32") => Ok(DataType::F32),
-        Some("float16") => Ok(DataType::F16),
-        Some("bfloat16") => Ok(DataType::BF16),
-        Some(other) => Err(Problem::Unsupported(format!("its dtype is {}", quoted(other)))),
-    };
-    let (config, tied) = parse(json)?;
+pub(super) fn parse(json: &Value) -> Result<Outline, Problem> {
+    let config = keys::config(json)?;
+    Ok(Outline { config, quantization: Quantization::parse(json)?, tied: json["tie_word_embeddings"] == true })
+}
+
+/// The model whose checkpoint has this config.
+pub(super) fn foretell(json: &Value, recipe: Option<&Recipe>) -> Result<Model, Problem> {
+    let Outline { config, quantization, tied } = parse(json)?;
     config.validate()?;
-    Ok(Outline { config, stored: stored?, tied })
+    let floats = match json["dtype"].as_str().or(json["torch_dtype"].as_str()).map(keyword).as_deref() {
+        // gpt-oss does not say.
+        None if !matches!(quantization, Quantization::None) => DataType::BF16,
+        // transformers' default, and the largest.
+        None | Some("float32") => DataType::F32,
+        Some("float16") => DataType::F16,
+        Some("bfloat16") => DataType::BF16,
+        Some(other) => return Err(Problem::Unsupported(format!("its dtype is {}", quoted(other)))),
+    };
+    let present = |weight: &Weight| if *weight == Weight::Head { !tied } else { !weight.is_optional() };
+    let encoding = |weight: Weight| {
+        let quantized = quantization.foretell(&names::of(&config, weight), weight.shape(&config)[0]);
+        (weight, quantized.unwrap_or(Encoding::Ggml(floats)))
+    };
+    Ok(bind::describe(config.clone(), Weight::all(&config).into_iter().filter(present).map(encoding), recipe))
 }

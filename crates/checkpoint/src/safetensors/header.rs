@@ -1,27 +1,82 @@
 //! The safetensors container: a length, a JSON table of tensors, and their bytes.
 
 use crate::error::quoted;
-use crate::source::{self, Entries, Entry};
-use crate::{DataType, Problem};
+use crate::files::Window;
+use crate::read::Position;
+use crate::{DataType, Files, Problem, source};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::fmt;
+use std::path::Path;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Element {
+    Float(DataType),
+    U32,
+    U8,
+    E4M3,
+    E8M0,
+}
+
+/// Name, element and size.
+const ELEMENTS: [(&str, Element, usize); 7] = [
+    ("F32", Element::Float(DataType::F32), 4),
+    ("F16", Element::Float(DataType::F16), 2),
+    ("BF16", Element::Float(DataType::BF16), 2),
+    ("U32", Element::U32, 4),
+    ("U8", Element::U8, 1),
+    ("F8_E4M3", Element::E4M3, 1),
+    ("F8_E8M0", Element::E8M0, 1),
+];
+
+impl Element {
+    fn row(self) -> (&'static str, Self, usize) {
+        ELEMENTS.into_iter().find(|row| row.1 == self).expect("elements come from the table")
+    }
+
+    pub fn bytes(self) -> usize {
+        self.row().2
+    }
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.row().0)
+    }
+}
+
+pub(super) struct Listed {
+    pub position: Position,
+    pub element: Element,
+    /// Innermost first.
+    pub dimensions: Vec<u64>,
+}
+
+impl Listed {
+    pub fn columns(&self) -> usize {
+        self.dimensions.first().map_or(1, |&size| usize::try_from(size).unwrap_or(usize::MAX))
+    }
+
+    fn bytes(&self) -> u64 {
+        self.dimensions.iter().fold(self.element.bytes() as u64, |bytes, &size| bytes.saturating_mul(size))
+    }
+}
+
 #[derive(Deserialize)]
-struct Listed {
+struct Json {
     dtype: String,
     shape: Vec<u64>,
     data_offsets: [u64; 2],
 }
 
-pub(super) fn read(file: &File, file_bytes: u64, file_index: usize) -> Result<Entries, Problem> {
-    let mut length = [0; 8];
-    file.read_exact_at(&mut length, 0)?;
+/// The tensors of the model's `file`th file.
+pub(super) fn read(files: &dyn Files, path: &Path, file: usize) -> Result<Vec<(String, Listed)>, Problem> {
+    let mut window = Window::new(files, path)?;
+    let (file_bytes, length) = (window.file_bytes, window.get(0, 8)?.as_chunks().0[0]);
     if &length == b"version " {
         return Err(Problem::Truncated("it is a Git LFS pointer, not the weights".into()));
     }
@@ -33,26 +88,25 @@ pub(super) fn read(file: &File, file_bytes: u64, file_index: usize) -> Result<En
     if data_start > file_bytes {
         return Err(Problem::Truncated(format!("it ends inside its header, after {file_bytes} bytes")));
     }
-    let mut json = vec![0; length as usize];
-    file.read_exact_at(&mut json, 8)?;
-    let malformed = |error: serde_json::Error| Problem::Corrupt(format!("its header is malformed ({error})"));
-    let table: BTreeMap<String, &RawValue> = serde_json::from_slice(&json).map_err(malformed)?;
+    let table: BTreeMap<String, &RawValue> =
+        serde_json::from_slice(window.get(8, length as usize)?).map_err(Problem::malformed)?;
 
-    let mut entries = Entries::new();
-    for (name, listed) in table.into_iter().filter(|(name, _)| name != "__metadata__") {
-        let Listed { dtype, shape, data_offsets: [start, end] } =
-            serde_json::from_str(listed.get()).map_err(malformed)?;
-        let data_type =
-            DataType::from_name(&dtype).filter(|data_type| data_type.block_values() == 1).ok_or_else(|| {
-                Problem::Unsupported(format!("tensor {} is {}, not BF16, F16 or F32", quoted(&name), quoted(&dtype)))
-            })?;
-        let shape = source::shape(&name, shape.into_iter().rev())?;
-        let entry = Entry { file: file_index, offset: data_start.saturating_add(start), data_type, shape };
-        if end.checked_sub(start) != Some(entry.bytes()) {
+    let mut tensors = Vec::new();
+    for (name, json) in table.into_iter().filter(|(name, _)| name != "__metadata__") {
+        let Json { dtype, shape: mut dimensions, data_offsets: [start, end] } =
+            serde_json::from_str(json.get()).map_err(Problem::malformed)?;
+        let Some((_, element, _)) = ELEMENTS.into_iter().find(|row| row.0.eq_ignore_ascii_case(&dtype)) else {
+            return Err(Problem::Unsupported(format!("tensor {} has the type {}", quoted(&name), quoted(&dtype))));
+        };
+        dimensions.reverse();
+        let listed =
+            Listed { position: Position { file, offset: data_start.saturating_add(start) }, element, dimensions };
+        if end.checked_sub(start) != Some(listed.bytes()) {
             return Err(Problem::Corrupt(format!("the shape of tensor {} does not match its size", quoted(&name))));
         }
-        entries.insert(name, entry);
+        tensors.push((name, listed));
     }
-    source::check_extents(&entries, file_bytes)?;
-    Ok(entries)
+    let extents = tensors.iter().map(|(name, listed)| (listed.position.offset, listed.bytes(), name)).collect();
+    source::check_extents(extents, file_bytes)?;
+    Ok(tensors)
 }

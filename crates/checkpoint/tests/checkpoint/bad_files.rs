@@ -1,4 +1,4 @@
-use crate::{Random, tiny};
+use crate::{Random, copy_of, tiny};
 use pyrosome_checkpoint::{Checkpoint, Layout, Problem};
 use serde_json::{Value, json};
 use std::fs;
@@ -6,11 +6,7 @@ use std::path::Path;
 use tempfile::TempDir;
 
 fn copy(name: &str) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    for entry in fs::read_dir(tiny(name)).unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
-    }
-    folder
+    copy_of(&tiny(name))
 }
 
 fn refusal(path: &Path) -> String {

@@ -1,11 +1,44 @@
 mod bad_files;
 mod describe;
+mod formats;
+mod parts;
+mod shard_files;
 mod shards;
 
+use pyrosome_checkpoint::{Checkpoint, Slice, Weight};
+use std::fs;
 use std::path::{Path, PathBuf};
+use tempfile::TempDir;
 
 fn tiny(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/models").join(name)
+}
+
+fn format(name: &str) -> PathBuf {
+    tiny("../formats").join(name)
+}
+
+fn copy_of(source: &Path) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in fs::read_dir(source).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    folder
+}
+
+fn bytes_of(checkpoint: &Checkpoint, weight: Weight, slice: &Slice) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    checkpoint.read(weight, slice, |piece| bytes.extend(piece)).unwrap();
+    assert_eq!(bytes.len(), slice.bytes(checkpoint.model().tensors[&weight].stored));
+    bytes
+}
+
+fn assert_same_weights(one: &Checkpoint, other: &Checkpoint) {
+    assert_eq!(one.model(), other.model());
+    for &weight in one.model().tensors.keys() {
+        let whole = one.model().whole(weight);
+        assert!(bytes_of(one, weight, &whole) == bytes_of(other, weight, &whole), "{weight:?}");
+    }
 }
 
 /// Xorshift, so that every run tries the same inputs.
