@@ -3,6 +3,9 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export PYROSOME_PEERS=${PYROSOME_PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/pyrosome-peers}
+# Cargo's profile for tests and lints.
+# shellcheck disable=SC2034
+profile=${PYROSOME_PROFILE:-release}
 # rustup's folder is missing from PATH until the next login.
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 
@@ -107,5 +110,5 @@ install_python_package() {
     rm -rf "$PYTHONPATH"
     local install=("$python" -m pip install -q --root-user-action ignore --target "$PYTHONPATH")
     "${install[@]}" pytest==9.2.0
-    "${install[@]}" --no-deps "$root"
+    MATURIN_PEP517_ARGS="--profile $profile" "${install[@]}" --no-deps "$root"
 }
