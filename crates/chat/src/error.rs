@@ -1,4 +1,6 @@
-#[derive(Debug, thiserror::Error)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 pub enum Error {
     #[error("the model has no chat template; choose its instruct or chat variant")]
     NoTemplate,
@@ -10,6 +12,10 @@ pub enum Error {
     Failed { reason: String },
     #[error("the model's chat template does not finish; send fewer messages or correct the template")]
     Endless,
+    #[error("the model's chat template was stopped: {reason}; send fewer messages or correct the template")]
+    Stopped { reason: String },
+    #[error("{reason}")]
+    Invalid { reason: String },
     #[error("the prompt is longer than {limit} bytes; shorten the messages")]
     TooLong { limit: usize },
 }

@@ -2,9 +2,10 @@
 
 use std::fmt::Write;
 
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::value::ValueKind;
+use minijinja::{Environment, Error, ErrorKind, Value, filters};
 
-use crate::json;
+use crate::{json, python};
 
 /// Enough for a template that compares each of a thousand messages with every other.
 const MAX_INSTRUCTIONS: u64 = 50_000_000;
@@ -25,6 +26,20 @@ pub(crate) fn environment() -> Environment<'static> {
     environment.add_function("strftime_now", strftime_now);
     // minijinja iterates over `none`; Python does not.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::String | ValueKind::Map)
+    });
+    environment.set_formatter(|output, _, value| match value.as_str() {
+        Some(text) => Ok(output.write_str(text)?),
+        None => Ok(output.write_str(&python::str(value))?),
+    });
+    environment.add_filter("string", python::str);
+    // To Jinja, what is undefined is empty.
+    environment.add_filter("length", |value: &Value| if value.is_undefined() { Ok(0) } else { filters::length(value) });
+    environment.add_filter("items", |value: &Value| match value.is_undefined() {
+        true => Ok(Value::from(Vec::<Value>::new())),
+        false => filters::items(value),
+    });
     environment
 }
 
@@ -36,9 +51,22 @@ pub(crate) fn prepare(source: &str) -> String {
     let rewrite = |tag: &str| match tag.split_once("%}").map(|(inside, _)| inside.trim_matches(['-', '+', ' '])) {
         Some("generation") => tag.replacen("generation", "if true", 1),
         Some("endgeneration") => tag.replacen("endgeneration", "endif", 1),
-        _ => tag.to_owned(),
+        Some(inside) => without_mutation(inside).map_or_else(|| tag.to_owned(), |new| tag.replacen(inside, &new, 1)),
+        None => tag.to_owned(),
     };
     source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
+}
+
+/// minijinja's lists never change, so a list in a namespace is replaced instead. Kimi's templates keep a queue so.
+fn without_mutation(statement: &str) -> Option<String> {
+    let (target, call) = statement.strip_prefix("set ")?.split_once(" = ")?;
+    let (path, argument) = call.strip_suffix(')')?.split_once('(')?;
+    let is_member = |list: &str| list.split('.').count() == 2 && !list.contains([' ', '[', '\'', '"']);
+    match (path.rsplit_once('.').filter(|(list, _)| is_member(list))?, argument) {
+        ((list, "append"), item) => Some(format!("set {list} = {list} + [{item}]")),
+        ((list, "pop"), "0") => Some(format!("set {target} = {list}[0] %}}{{% set {list} = {list}[1:]")),
+        _ => None,
+    }
 }
 
 fn raise_exception(message: &Value) -> Result<Value, Error> {

@@ -5,6 +5,7 @@ use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
 use crate::literal::MARK;
+use crate::python;
 
 const MAX_INDENT: usize = 64;
 
@@ -33,6 +34,14 @@ pub(crate) fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(text)
 }
 
+/// With the default options.
+pub(crate) fn dumps(json: &Json) -> String {
+    let style = Style { indent: None, item_separator: ", ".into(), key_separator: ": ".into(), ensure_ascii: false };
+    let mut text = String::new();
+    style.write(json, 0, &mut text);
+    text
+}
+
 fn invalid(reason: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, reason.to_string())
 }
@@ -46,7 +55,7 @@ impl Style {
             }
             Json::String(string) => self.write_string(string, text),
             Json::Number(number) => match number.as_f64().filter(|_| number.is_f64()) {
-                Some(float) => text.push_str(&python_float(float)),
+                Some(float) => text.push_str(&python::float(float)),
                 None => text.push_str(&number.to_string()),
             },
             Json::Null | Json::Bool(_) => text.push_str(&json.to_string()),
@@ -89,14 +98,5 @@ impl Style {
                 text.push(character);
             }
         }
-    }
-}
-
-/// Rust and Python switch to an exponent at the same sizes, but Python gives it a sign and two digits.
-fn python_float(float: f64) -> String {
-    let text = format!("{float:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
     }
 }

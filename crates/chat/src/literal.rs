@@ -34,7 +34,7 @@ impl Marker {
         }
     }
 
-    fn mark_text(&self, text: &str) -> String {
+    pub(crate) fn mark_text(&self, text: &str) -> String {
         let mut is_special = vec![false; text.len()];
         for found in self.finder.find_overlapping_iter(text) {
             is_special[found.range()].fill(true);

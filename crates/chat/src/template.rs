@@ -1,109 +1,209 @@
-use std::io::{self, Write};
+use std::process::Command;
 
-use minijinja::{Environment, ErrorKind};
 use pyrosome_vocab::{Span, Vocabulary};
 use serde_json::{Map, Value};
 
-use crate::jinja::{self, Refusal};
-use crate::literal::{self, MARK, Marker};
-use crate::{Conversation, Error, Parser};
+use crate::grammar::{Thinking, grammar};
+use crate::habits::Habits;
+use crate::literal::{self, Marker};
+use crate::renderer::{Renderer, own_worker};
+use crate::syntax::{Form, Markup, Opening};
+use crate::{Conversation, Error, Parser, Reasoning, ResponseFormat, ToolChoice, messages, tools};
 
-const NAME: &str = "chat template";
-const MAX_PROMPT_BYTES: usize = 8 << 20;
-const MAX_REASON_CHARACTERS: usize = 500;
+/// Shows where a message that is to be continued ends in the prompt. It is a noncharacter, as the mark is.
+const CUT: &str = "\u{fdd1}";
 
-/// A model's chat template.
+/// A model's chat template. It owns a process, so keep it for as long as the model is in use.
 pub struct Template {
-    environment: Environment<'static>,
+    renderer: Renderer,
+    /// The variables that every prompt has.
+    globals: Map<String, Value>,
     marker: Marker,
+    habits: Habits,
+    markup: Markup,
     reasons: bool,
 }
 
 /// All that is needed to generate and read one answer.
 pub struct Prepared {
     pub spans: Vec<Span>,
-    /// In llguidance's Lark syntax.
+    /// In llguidance's Lark syntax. Any end token may follow what it accepts.
     pub grammar: Option<String>,
     pub parser: Parser,
 }
 
 impl Template {
+    /// Starts this program again with [`WORKER_COMMAND`](crate::WORKER_COMMAND). Like rendering, this blocks.
     pub fn new(vocabulary: &Vocabulary) -> Result<Self, Error> {
+        Self::with_worker(vocabulary, own_worker)
+    }
+
+    /// `worker` makes a command that runs [`serve_worker`](crate::serve_worker).
+    pub fn with_worker(
+        vocabulary: &Vocabulary,
+        worker: impl Fn() -> Command + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
         let source = vocabulary.chat_template.as_deref().filter(|source| !source.trim().is_empty());
-        let mut environment = jinja::environment();
-        environment
-            .add_template_owned(NAME, jinja::prepare(source.ok_or(Error::NoTemplate)?))
-            .map_err(|error| Error::InvalidTemplate { reason: one_line(&error) })?;
+        let source = source.ok_or(Error::NoTemplate)?;
+        let renderer = Renderer::start(source, worker)?;
+        let mut globals = Map::from_iter(["tools", "documents"].map(|name| (name.to_owned(), Value::Null)));
         for (name, token) in [("bos_token", &vocabulary.bos_token), ("eos_token", &vocabulary.eos_token)] {
-            if let Some(token) = token {
-                environment.add_global(name, token.clone());
-            }
+            globals.extend(token.as_deref().map(|token| (name.to_owned(), token.into())));
         }
-        environment.add_global("tools", ());
-        environment.add_global("documents", ());
-        let marker = Marker::new(vocabulary).map_err(|error| Error::InvalidTemplate { reason: one_line(&error) })?;
-        Ok(Self { environment, marker, reasons: source.is_some_and(|source| source.contains("think")) })
+        let habits = Habits::probe(source, |messages, tools| {
+            let mut variables = globals.clone();
+            variables.extend(tools.map(|tools| ("tools".to_owned(), tools)));
+            renderer.render(with_messages(variables, messages.to_vec(), true))
+        })?;
+        let markup = Markup::new(habits.syntax, source, vocabulary);
+        let reasons = habits.syntax.form == Form::Harmony || markup.think.iter().any(|tag| source.contains(tag));
+        let marker = Marker::new(vocabulary).map_err(|error| Error::InvalidTemplate { reason: error.to_string() })?;
+        Ok(Self { renderer, globals, marker, habits, markup, reasons })
     }
 
     /// Whether the template has a form of its own for tools. Any other gets them in its system prompt.
     pub fn supports_tools(&self) -> bool {
-        self.environment.get_template(NAME).is_ok_and(|template| template.source().contains("tools"))
+        self.habits.lists_tools || self.habits.calls.is_some()
+    }
+
+    /// The name of the form in which the model is expected to call tools.
+    pub fn tool_format(&self) -> &'static str {
+        self.habits.syntax.name
     }
 
     pub fn supports_reasoning(&self) -> bool {
         self.reasons
     }
 
+    /// Special-token text anywhere in the conversation comes out in literal spans.
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared, Error> {
-        let mut arguments = conversation.template_arguments.clone();
-        if !conversation.tools.is_empty() {
-            arguments.insert("tools".into(), conversation.tools.clone().into());
+        let can_describe =
+            self.habits.lists_tools && self.habits.syntax.is_writable() && !conversation.tools.is_empty();
+        match self.prepare_with(conversation, self.habits.lists_tools) {
+            // Hermes's own template fails on a list of types, for one.
+            Err(error @ Error::Failed { .. }) if can_describe => {
+                self.prepare_with(conversation, false).map_err(|_| error)
+            }
+            result => result,
         }
-        Ok(Prepared { spans: self.render(&conversation.messages, &arguments)?, grammar: None, parser: Parser::plain() })
     }
 
-    /// The prompt for the assistant's next turn. `arguments` are further variables of the template, such as `tools`.
-    /// Special-token text in the messages or arguments comes out in literal spans.
+    fn prepare_with(&self, conversation: &Conversation, template_lists_tools: bool) -> Result<Prepared, Error> {
+        let mut tools = tools::read(conversation)?;
+        let mut variables = self.globals.clone();
+        variables.extend(self.reasoning_variables(&conversation.reasoning));
+        variables.extend(self.marked(&conversation.template_arguments));
+        let may_reason = self.reasons && !["enable_thinking", "thinking"].iter().any(|name| is_off(&variables, name));
+
+        let mut definitions: Vec<Value> = conversation.tools.iter().map(|tool| self.marker.mark(tool)).collect();
+        let mut instructions = None;
+        if !definitions.is_empty() && template_lists_tools {
+            definitions.iter_mut().filter(|_| self.habits.needs_whole_tools).for_each(tools::make_whole);
+            variables.insert("tools".into(), definitions.into());
+        } else if !definitions.is_empty() {
+            instructions = Some(tools::instructions(&definitions, self.habits.syntax));
+        }
+        let messages = messages::adapt(&conversation.messages, instructions, &self.habits, &self.marker)?;
+
+        let (prompt, opening, grammar) = if conversation.continue_final_message {
+            let (prompt, opening) = self.continued(conversation, variables, messages)?;
+            (prompt, opening, None)
+        } else {
+            let mut prompt = self.renderer.render(with_messages(variables, messages, true))?;
+            let thinking = self.thinking(&mut prompt, may_reason);
+            let opening = if thinking == Thinking::Begun { Opening::Reasoning } else { Opening::Start };
+            (prompt, opening, grammar(conversation, &tools, &self.markup, thinking))
+        };
+        if conversation.tool_choice == ToolChoice::None {
+            tools.clear();
+        }
+        let parser = Parser::new(self.markup.clone(), opening, tools, conversation.parallel_tool_calls);
+        Ok(Prepared { spans: literal::spans(&prompt), grammar, parser })
+    }
+
+    /// The prompt for messages that are already as the template wants them, with `arguments` as further variables.
     pub fn render(&self, messages: &[Value], arguments: &Map<String, Value>) -> Result<Vec<Span>, Error> {
-        let mut variables: Map<String, Value> =
-            arguments.iter().map(|(name, value)| (name.clone(), self.marker.mark(value))).collect();
-        variables.insert("messages".into(), messages.iter().map(|message| self.marker.mark(message)).collect());
-        variables.insert("add_generation_prompt".into(), true.into());
-        let mut output = BoundedOutput(Vec::new());
-        let template = self.environment.get_template(NAME).map_err(|error| explain(&error))?;
-        template.render_captured_to(&variables, &mut output).map_err(|error| explain(&error))?;
-        Ok(literal::spans(&String::from_utf8_lossy(&output.0)))
+        let mut variables = self.globals.clone();
+        variables.extend(self.marked(arguments));
+        let messages = messages.iter().map(|message| self.marker.mark(message)).collect();
+        Ok(literal::spans(&self.renderer.render(with_messages(variables, messages, true))?))
     }
-}
 
-struct BoundedOutput(Vec<u8>);
+    fn marked(&self, arguments: &Map<String, Value>) -> impl Iterator<Item = (String, Value)> {
+        arguments.iter().map(|(name, value)| (name.clone(), self.marker.mark(value)))
+    }
 
-impl Write for BoundedOutput {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
-            return Err(io::ErrorKind::FileTooLarge.into());
+    /// Families name the same controls differently, and a template ignores the names of others.
+    fn reasoning_variables(&self, reasoning: &Reasoning) -> Map<String, Value> {
+        let effort = reasoning.effort.as_deref().map(|effort| effort.trim().to_lowercase());
+        let enabled = reasoning.enabled.or(effort.as_ref().map(|effort| effort != "none"));
+        let mut variables = Map::new();
+        if let Some(enabled) = enabled {
+            variables.insert("enable_thinking".into(), enabled.into());
+            variables.insert("thinking".into(), enabled.into());
+            variables.insert("thinking_mode".into(), if enabled { "enabled" } else { "disabled" }.into());
+            variables.extend((!enabled).then(|| ("thinking_budget".to_owned(), 0.into())));
         }
-        self.0.write(bytes)
+        // gpt-oss always reasons, and knows three levels.
+        let effort = match (self.habits.syntax.form == Form::Harmony, effort.as_deref()) {
+            (true, _) if enabled == Some(false) => Some("low"),
+            (true, Some("none" | "minimal")) => Some("low"),
+            (true, Some("xhigh" | "max")) => Some("high"),
+            (_, effort) => effort,
+        };
+        variables.extend(effort.map(|effort| ("reasoning_effort".to_owned(), self.marker.mark_text(effort).into())));
+        variables
     }
 
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+    /// Closes a think block that the template opens against the client's wish.
+    fn thinking(&self, prompt: &mut String, may_reason: bool) -> Thinking {
+        let [open, close] = self.markup.think;
+        match (prompt.trim_end().ends_with(open), may_reason) {
+            (true, true) => Thinking::Begun,
+            (true, false) => {
+                prompt.push_str(&if prompt.ends_with('\n') { format!("\n{close}\n\n") } else { close.to_owned() });
+                Thinking::None
+            }
+            (false, true) if !prompt.trim_end().ends_with(close) => Thinking::Optional,
+            (false, _) => Thinking::None,
+        }
+    }
+
+    /// The prompt up to the end of the last message's text.
+    fn continued(
+        &self,
+        conversation: &Conversation,
+        variables: Map<String, Value>,
+        mut messages: Vec<Value>,
+    ) -> Result<(String, Opening), Error> {
+        let invalid = |reason: &str| Error::Invalid { reason: reason.into() };
+        if conversation.response_format != ResponseFormat::Text
+            || matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+        {
+            return Err(invalid("an answer that is already begun cannot be held to a format or a tool; drop one"));
+        }
+        let last = messages.last_mut().filter(|last| last["role"] == "assistant" && last.get("tool_calls").is_none());
+        let content = last.map(|last| &mut last["content"]);
+        let text = content.and_then(|content| content.pointer_mut(if content.is_array() { "/1/text" } else { "" }));
+        let Some(Value::String(text)) = text else {
+            return Err(invalid("only a message of the assistant that makes no call can be continued"));
+        };
+        let [open, close] = self.markup.think;
+        let is_open = text.trim_start().starts_with(open) && !text.contains(close);
+        text.push_str(CUT);
+        let mut prompt = self.renderer.render(with_messages(variables, messages, false))?;
+        let end = prompt.rfind(CUT).ok_or_else(|| Error::Failed { reason: "it leaves out the last one".into() })?;
+        prompt.truncate(end);
+        Ok((prompt, if is_open { Opening::Reasoning } else { Opening::Text }))
     }
 }
 
-fn explain(error: &minijinja::Error) -> Error {
-    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-    if let Some(refusal) = causes.find_map(|cause| cause.downcast_ref::<Refusal>()) {
-        return Error::Refused { reason: one_line(refusal) };
-    }
-    match error.kind() {
-        ErrorKind::OutOfFuel => Error::Endless,
-        ErrorKind::WriteFailure => Error::TooLong { limit: MAX_PROMPT_BYTES },
-        _ => Error::Failed { reason: one_line(error) },
-    }
+fn is_off(variables: &Map<String, Value>, name: &str) -> bool {
+    variables.get(name) == Some(&Value::Bool(false))
 }
 
-fn one_line(error: &impl ToString) -> String {
-    let words = error.to_string().replace(MARK, "").split_whitespace().collect::<Vec<_>>().join(" ");
-    words.chars().take(MAX_REASON_CHARACTERS).collect()
+fn with_messages(mut variables: Map<String, Value>, messages: Vec<Value>, new_turn: bool) -> Map<String, Value> {
+    variables.insert("messages".into(), messages.into());
+    variables.insert("add_generation_prompt".into(), new_turn.into());
+    variables
 }

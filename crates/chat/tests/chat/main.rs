@@ -1,3 +1,7 @@
+mod grammars;
+mod model;
+mod parser;
+mod prompts;
 mod reference;
 mod stream;
 #[path = "../../../vocab/tests/vocab/support.rs"]

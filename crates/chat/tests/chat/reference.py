@@ -2,12 +2,29 @@
 
 import json
 import sys
+from typing import Any
 
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 
+def render(tokenizer: Any, template: str, case: dict[str, Any]) -> str | None:
+    try:
+        prompt: str = tokenizer.apply_chat_template(
+            case["messages"],
+            chat_template=template,
+            add_generation_prompt=True,
+            tokenize=False,
+            **case["arguments"],
+        )
+    except (TemplateError, RecursionError, TypeError, ValueError):
+        return None
+    return prompt
+
+
 def main(folders: list[str]) -> None:
-    cases = json.load(sys.stdin.buffer)
+    request = json.load(sys.stdin.buffer)
+    cases = request["cases"]
     results = []
     for folder in folders:
         tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -22,7 +39,11 @@ def main(folders: list[str]) -> None:
             tokens = tokenizer.encode(prompt, add_special_tokens=False)
             expected.append({"prompt": prompt, "tokens": tokens})
         results.append(expected)
-    json.dump(results, sys.stdout)
+    tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
+    templates = [
+        [render(tokenizer, template, case) for case in request["template_cases"]] for template in request["templates"]
+    ]
+    json.dump({"models": results, "templates": templates}, sys.stdout)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pyrosome_chat::Template;
+use pyrosome_chat::{Conversation, Template};
 use pyrosome_vocab::Tokenizer;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::model::{self, Model, exchange, tools};
 use crate::{support, text};
 
 const MODELS: [&str; 2] = ["SmolLM2-135M-Instruct", "granite-3.1-1b-a400m-instruct"];
@@ -41,9 +42,41 @@ fn cases() -> Vec<Value> {
     ]
 }
 
-fn transformers(peers: &Path, folders: &[PathBuf]) -> Vec<Vec<Expected>> {
+#[derive(Deserialize)]
+struct Reference {
+    models: Vec<Vec<Expected>>,
+    /// For each template and case, unless transformers fails.
+    templates: Vec<Vec<Option<String>>>,
+}
+
+/// In the shape that transformers wants.
+fn template_cases() -> Vec<Value> {
+    let turn = |role: &str, content: &str| json!({"role": role, "content": content});
+    let talk = [turn("system", "Be brief."), turn("user", "你好 🦑"), turn("assistant", "Hi!"), turn("user", "a\n\tb")];
+    let mut thoughtful = exchange(1);
+    thoughtful[2]["reasoning_content"] = "Let me look.".into();
+    thoughtful.extend([turn("assistant", "It is 7."), turn("user", "Thanks.")]);
+    let off = json!({"enable_thinking": false, "thinking": false});
+    let on = json!({"tools": tools(), "enable_thinking": true, "thinking": true, "reasoning_effort": "high"});
+    // Several templates fail on a list of types.
+    let mut with_tools = json!({"tools": tools()});
+    with_tools["tools"][0]["function"]["parameters"]["properties"]["note"]["type"] = "string".into();
+    let cases = [
+        (talk[1..2].to_vec(), json!({})),
+        (talk.to_vec(), off),
+        (talk[..2].to_vec(), with_tools.clone()),
+        (exchange(1), with_tools.clone()),
+        (exchange(2), with_tools),
+        (thoughtful, on),
+    ];
+    cases.into_iter().map(|(messages, arguments)| json!({"messages": messages, "arguments": arguments})).collect()
+}
+
+fn transformers(peers: &Path, folders: &[PathBuf], templates: &[(String, String)]) -> Reference {
     let mut input = tempfile::tempfile().unwrap();
-    write!(input, "{}", json!(cases())).and_then(|()| input.rewind()).unwrap();
+    let sources: Vec<_> = templates.iter().map(|(_, source)| source).collect();
+    let request = json!({"cases": cases(), "templates": sources, "template_cases": template_cases()});
+    input.write_all(request.to_string().as_bytes()).and_then(|()| input.rewind()).unwrap();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/chat/reference.py");
     let output = Command::new(peers.join("env/bin/python")).arg(script).args(folders).stdin(input).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -57,8 +90,19 @@ fn prompts_and_tokens_equal_those_of_transformers() {
     // Granite's default prompt holds the date, so a comparison counts only if no midnight fell inside it.
     let differences = loop {
         let day = chrono::Local::now().date_naive();
-        let expected = transformers(&peers, &folders);
+        let templates = model::templates(&peers);
+        let Reference { models: expected, templates: prompts } = transformers(&peers, &folders, &templates);
+        let rendered = prompts.iter().filter(|prompts| prompts.iter().any(Option::is_some)).count();
+        eprintln!(
+            "transformers renders {rendered} of {} templates, in {} cases",
+            templates.len(),
+            prompts.concat().iter().flatten().count()
+        );
+        assert!(rendered >= 70);
         let mut differences = Vec::new();
+        for ((name, source), prompts) in templates.iter().zip(&prompts) {
+            differences.extend(compare_template(name, source, prompts));
+        }
         for (index, model) in MODELS.iter().enumerate() {
             differences.extend(compare(&folders[index], &expected[index]));
             differences.extend(compare(&peers.join(format!("models/{model}-F16.gguf")), &expected[index]));
@@ -72,7 +116,7 @@ fn prompts_and_tokens_equal_those_of_transformers() {
 
 fn compare(model: &Path, expected: &[Expected]) -> Vec<String> {
     let tokenizer = Tokenizer::open(model, support::worker).unwrap();
-    let template = Template::new(tokenizer.vocabulary()).unwrap();
+    let template = Template::with_worker(tokenizer.vocabulary(), model::worker).unwrap();
     let mut differences = Vec::new();
     for (index, case) in cases().iter().enumerate() {
         let Expected { prompt, tokens } = &expected[index];
@@ -82,6 +126,46 @@ fn compare(model: &Path, expected: &[Expected]) -> Vec<String> {
         let decoded: Vec<u8> = tokens.iter().flat_map(|&token| tokenizer.vocabulary().bytes(token)).copied().collect();
         if ours != *prompt || our_tokens != *tokens || decoded != prompt.as_bytes() {
             differences.push(format!("{}:\n{ours:?}\n{prompt:?}\n{our_tokens:?}\n{tokens:?}", model.display()));
+        }
+    }
+    differences
+}
+
+/// A family's prompt must also come out so from `prepare`, but for DeepSeek, whose templates leave the tools out.
+fn compare_template(name: &str, source: &str, expected: &[Option<String>]) -> Vec<String> {
+    let model = Model::new(source, &[]);
+    let mut differences = Vec::new();
+    for (index, (case, expected)) in template_cases().iter().zip(expected).enumerate() {
+        let Some(expected) = expected else { continue };
+        let template = match &model {
+            Ok(model) => &model.template,
+            Err(error) => return vec![format!("{name}: {error}")],
+        };
+        let (messages, mut arguments) =
+            (case["messages"].as_array().unwrap(), case["arguments"].as_object().unwrap().clone());
+        let mut prompts = vec![("render", template.render(messages, &arguments))];
+        // These get more from `prepare`: every call and earlier reasoning, or an id that the model knows.
+        let is_mended = |part: &str, from: usize| name.contains(part) && index >= from;
+        let mended = [("eepseek", 2), ("granite-3", 3), ("gpt-oss", 4), ("Ministral", 5), ("moonshotai", 3)];
+        if model::FAMILIES.iter().any(|(family, _)| *family == name)
+            && !mended.iter().any(|(part, from)| is_mended(part, *from))
+        {
+            let tools = arguments.remove("tools").and_then(|tools| tools.as_array().cloned()).unwrap_or_default();
+            let conversation = Conversation {
+                messages: messages.clone(),
+                tools,
+                template_arguments: arguments,
+                ..Conversation::default()
+            };
+            prompts.push(("prepare", template.prepare(&conversation).map(|prepared| prepared.spans)));
+        }
+        for (way, prompt) in prompts {
+            let ours = prompt.map_or_else(|error| error.to_string(), |spans| text(&spans));
+            if ours != *expected {
+                let same = ours.chars().zip(expected.chars()).take_while(|(ours, theirs)| ours == theirs).count();
+                let near = |text: &str| text.chars().skip(same.saturating_sub(30)).take(200).collect::<String>();
+                differences.push(format!("{name}, case {index}, {way}:\n{:?}\n{:?}", near(&ours), near(expected)));
+            }
         }
     }
     differences

@@ -1,25 +1,15 @@
-use std::fs;
-
-use pyrosome_chat::{Error, Template};
-use pyrosome_vocab::{Span, Tokenizer};
+use pyrosome_chat::Error;
+use pyrosome_vocab::Span;
 use serde_json::{Value, json};
 
-use crate::{support, text};
-
-fn template(source: Option<&str>) -> Result<Template, Error> {
-    let folder = tempfile::tempdir().unwrap();
-    let end = json!({"id": 0, "content": "<end>", "special": true,
-                     "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
-    let tokenizer = json!({"added_tokens": [end], "model": {"type": "BPE", "vocab": {"<end>": 0}, "merges": []}});
-    let config = json!({"eos_token": "<end>", "chat_template": source});
-    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
-    fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
-    Template::new(Tokenizer::open(folder.path(), support::worker).unwrap().vocabulary())
-}
+use crate::model::Model;
+use crate::text;
 
 fn render(source: &str, content: Value) -> Result<Vec<Span>, Error> {
     let arguments = json!({"extra": content});
-    template(Some(source))?.render(&[json!({"role": "user", "content": content})], arguments.as_object().unwrap())
+    Model::new(source, &["<end>"])?
+        .template
+        .render(&[json!({"role": "user", "content": content})], arguments.as_object().unwrap())
 }
 
 /// The prompt with its literal spans in brackets.
@@ -32,7 +22,7 @@ fn bracketed(source: &str, content: Value) -> String {
 fn renders_in_the_dialect_of_transformers() {
     let cases = [
         ("  {% if add_generation_prompt %}\r\na\n  {% endif %}\nb\n", "a\nb"),
-        ("{{ ' a,b '.strip().split(',')[-1].upper() }}{{ bos_token }}{{ eos_token }}", "B<end>"),
+        ("{{ ' a,b '.strip().split(',')[-1].upper() }}{{ bos_token }}{{ eos_token }}", "B<s></s>"),
         ("{{ tools is none }} {{ tools is iterable }} {{ messages[0].get('name') }}", "True False None"),
         ("a {%- generation -%} b {%- endgeneration %}", "ab"),
         ("{{ strftime_now('%Y %%') | length }}", "6"),
@@ -41,6 +31,8 @@ fn renders_in_the_dialect_of_transformers() {
             "{{ extra | tojson(sort_keys=true, ensure_ascii=true, separators=(',', ':')) }}",
             r#"{"a":"\u00e9&'\n","e":{},"z":[1,2.0,1e-07,null]}"#,
         ),
+        ("{{ extra }}", r#"{'z': [1, 2.0, 1e-07, None], 'a': "é&'\n", 'e': {}}"#),
+        ("{% set n = namespace(q=[1]) %}{% set _ = n.q.append(2) %}{% set a = n.q.pop(0) %}{{ a }}{{ n.q }}", "1[2]"),
         ("{{ {'a': [true], 'b': []} | tojson(indent=2) }}", "{\n  \"a\": [\n    true\n  ],\n  \"b\": []\n}"),
     ];
     for (source, expected) in cases {
@@ -62,8 +54,8 @@ fn special_token_text_from_the_user_is_literal() {
 
 #[test]
 fn failures_are_told_apart() {
-    assert!(matches!(template(None), Err(Error::NoTemplate)));
-    assert!(matches!(template(Some("{% if %}")), Err(Error::InvalidTemplate { .. })));
+    assert!(matches!(Model::new(" ", &[]), Err(Error::NoTemplate)));
+    assert!(matches!(Model::new("{% if %}", &[]), Err(Error::InvalidTemplate { .. })));
     let failure = |source| render(source, json!("x".repeat(1 << 20))).unwrap_err();
     assert!(
         matches!(failure("{{ raise_exception('no\nsystem') }}"), Error::Refused { reason } if reason == "no system")
@@ -74,4 +66,24 @@ fn failures_are_told_apart() {
     assert!(matches!(failure("{% for _ in range(9) %}{{ extra }}{% endfor %}"), Error::TooLong { .. }));
     let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% set c = b %}{% endfor %}{% endfor %}";
     assert!(matches!(failure(endless), Error::Endless));
+}
+
+#[test]
+fn a_template_that_fills_memory_is_stopped_and_then_works_again() {
+    let source =
+        "{% set n = namespace(s='x') %}{% for _ in range(doublings or 0) %}{% set n.s = n.s ~ n.s %}{% endfor %}ok";
+    let template = Model::new(source, &[]).unwrap().template;
+    let render = |doublings: u32| template.render(&[], json!({"doublings": doublings}).as_object().unwrap());
+    // The count is finite, so that a broken limit fails this test and not the machine.
+    let error = render(30).unwrap_err().to_string();
+    assert!(error.contains("more than 512 MiB"), "{error}");
+    assert_eq!(text(&render(3).unwrap()), "ok");
+}
+
+#[test]
+#[ignore = "takes the ten seconds of the limit"]
+fn a_template_with_few_but_slow_steps_is_stopped() {
+    let source = "{% for _ in range(99999) %}{% set c = extra | upper | list | length %}{% endfor %}";
+    let error = render(source, json!("x".repeat(1 << 20))).unwrap_err().to_string();
+    assert!(error.contains("more than 10 s"), "{error}");
 }

@@ -1,0 +1,140 @@
+//! Runs templates in a child process. A template comes with a model, and Jinja lets a few lines of it double a string
+//! until memory is full, which nothing inside a process can stop.
+
+use std::io::{self, Write};
+use std::process::{self, Command};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{env, thread};
+
+use minijinja::{Environment, ErrorKind};
+use pyrosome_vocab::{Child, ChildError, serve_parent};
+use serde_json::{Map, Value};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::Error;
+use crate::jinja::{self, Refusal};
+use crate::literal::MARK;
+
+/// The argument with which a program that makes templates must run [`serve_worker`].
+pub const WORKER_COMMAND: &str = "internal-template";
+
+const NAME: &str = "chat template";
+const MAX_PROMPT_BYTES: usize = 8 << 20;
+const MAX_REASON_CHARACTERS: usize = 500;
+const MAX_MEMORY_MIB: u64 = 512;
+/// Of processor time, so that a busy machine refuses nothing.
+const MAX_SECONDS: u64 = 10;
+const DEADLINE: Duration = Duration::from_secs(120);
+const WATCH_INTERVAL: Duration = Duration::from_millis(10);
+
+pub(crate) struct Renderer {
+    source: String,
+    child: Child<()>,
+}
+
+impl Renderer {
+    pub(crate) fn start(source: &str, worker: impl Fn() -> Command + Send + Sync + 'static) -> Result<Self, Error> {
+        let (child, ()) = Child::start(worker, DEADLINE).map_err(stopped)?;
+        Ok(Self { source: source.to_owned(), child })
+    }
+
+    pub(crate) fn render(&self, variables: Map<String, Value>) -> Result<String, Error> {
+        self.child.ask(&(&self.source, Value::Object(variables).to_string())).map_err(stopped)?
+    }
+}
+
+pub(crate) fn own_worker() -> Command {
+    // Linux still has a program whose file was replaced.
+    let program = env::current_exe().ok().filter(|program| program.exists());
+    let mut command = Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()));
+    command.arg(WORKER_COMMAND);
+    command
+}
+
+fn stopped(error: ChildError) -> Error {
+    Error::Stopped { reason: error.to_string() }
+}
+
+/// Answers a [`Template`](crate::Template) on standard input and output, until the input closes.
+pub fn serve_worker() -> io::Result<()> {
+    let mut environment = jinja::environment();
+    let mut compiled = None;
+    serve_parent(&(), |(source, variables): (String, String)| {
+        watched(|| {
+            if compiled.as_ref() != Some(&source) {
+                environment
+                    .add_template_owned(NAME, jinja::prepare(&source))
+                    .map_err(|error| Error::InvalidTemplate { reason: one_line(&error) })?;
+                compiled = Some(source);
+            }
+            render(&environment, &variables)
+        })
+    })
+}
+
+/// Ends this process if the work passes a limit. macOS has no limit on memory that a process could set instead.
+fn watched<T>(work: impl FnOnce() -> T) -> io::Result<T> {
+    let (working, done) = mpsc::sync_channel::<()>(0);
+    thread::Builder::new().spawn(move || {
+        let (own, mut system, mut start_ms) = (Pid::from_u32(process::id()), System::new(), None);
+        while done.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            let figures = ProcessRefreshKind::nothing().with_memory().with_cpu();
+            system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, figures);
+            let Some(own) = system.process(own) else { continue };
+            let used_ms = own.accumulated_cpu_time();
+            if own.memory() > MAX_MEMORY_MIB << 20 {
+                eprintln!("it takes more than {MAX_MEMORY_MIB} MiB of memory");
+            } else if used_ms > *start_ms.get_or_insert(used_ms) + MAX_SECONDS * 1000 {
+                eprintln!("it takes more than {MAX_SECONDS} s");
+            } else {
+                continue;
+            }
+            process::exit(1);
+        }
+    })?;
+    let result = work();
+    drop(working);
+    Ok(result)
+}
+
+fn render(environment: &Environment, variables: &str) -> Result<String, Error> {
+    let variables: Value =
+        serde_json::from_str(variables).map_err(|error| Error::Failed { reason: one_line(&error) })?;
+    let mut output = BoundedOutput(Vec::new());
+    let template = environment.get_template(NAME).map_err(|error| explain(&error))?;
+    template.render_captured_to(&variables, &mut output).map_err(|error| explain(&error))?;
+    Ok(String::from_utf8_lossy(&output.0).into_owned())
+}
+
+struct BoundedOutput(Vec<u8>);
+
+impl Write for BoundedOutput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn explain(error: &minijinja::Error) -> Error {
+    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    if let Some(refusal) = causes.find_map(|cause| cause.downcast_ref::<Refusal>()) {
+        return Error::Refused { reason: one_line(refusal) };
+    }
+    match error.kind() {
+        ErrorKind::OutOfFuel => Error::Endless,
+        ErrorKind::WriteFailure => Error::TooLong { limit: MAX_PROMPT_BYTES },
+        _ => Error::Failed { reason: one_line(error) },
+    }
+}
+
+fn one_line(error: &impl ToString) -> String {
+    let words = error.to_string().replace(MARK, "").split_whitespace().collect::<Vec<_>>().join(" ");
+    words.chars().take(MAX_REASON_CHARACTERS).collect()
+}
