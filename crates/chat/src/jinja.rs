@@ -34,6 +34,7 @@ pub(crate) fn environment() -> Environment<'static> {
         None => Ok(output.write_str(&python::str(value))?),
     });
     environment.add_filter("string", python::str);
+    environment.add_filter("upper", |value: &Value| python::str(value).to_uppercase());
     // To Jinja, what is undefined is empty.
     environment.add_filter("length", |value: &Value| if value.is_undefined() { Ok(0) } else { filters::length(value) });
     environment.add_filter("items", |value: &Value| match value.is_undefined() {

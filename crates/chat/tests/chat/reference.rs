@@ -14,6 +14,21 @@ use crate::{support, text};
 
 const MODELS: [&str; 2] = ["SmolLM2-135M-Instruct", "granite-3.1-1b-a400m-instruct"];
 
+/// Templates, and the cases in which `prepare` gives them what transformers would lose.
+const MENDED: [(&str, &[usize]); 6] = [
+    // The list of tools.
+    ("deepseek", &[2, 3, 4, 5]),
+    // Earlier calls, or the second of them.
+    ("granite-3", &[3, 4, 5]),
+    ("gpt-oss", &[4]),
+    // Ids that match those of the calls.
+    ("moonshotai", &[3, 4, 5]),
+    // Earlier reasoning.
+    ("Ministral", &[5]),
+    // The end of a think block that is not wanted.
+    ("Nemotron-Nano", &[1]),
+];
+
 #[derive(Deserialize)]
 struct Expected {
     prompt: String,
@@ -131,12 +146,16 @@ fn compare(model: &Path, expected: &[Expected]) -> Vec<String> {
     differences
 }
 
-/// A family's prompt must also come out so from `prepare`, but for DeepSeek, whose templates leave the tools out.
+/// A family's prompt must also come out so from `prepare`.
 fn compare_template(name: &str, source: &str, expected: &[Option<String>]) -> Vec<String> {
     let model = Model::new(source, &[]);
     let mut differences = Vec::new();
     for (index, (case, expected)) in template_cases().iter().zip(expected).enumerate() {
         let Some(expected) = expected else { continue };
+        // This template adds text to a `safe` string, so Jinja escapes its list of tools for HTML.
+        let entities = [("&lt;", "<"), ("&gt;", ">"), ("&#34;", "\""), ("&#39;", "'"), ("&amp;", "&")];
+        let entities = entities.iter().filter(|_| name == "meetkai-functionary-medium-v3.1");
+        let expected = &entities.fold(expected.clone(), |text, (entity, plain)| text.replace(entity, plain));
         let template = match &model {
             Ok(model) => &model.template,
             Err(error) => return vec![format!("{name}: {error}")],
@@ -144,12 +163,8 @@ fn compare_template(name: &str, source: &str, expected: &[Option<String>]) -> Ve
         let (messages, mut arguments) =
             (case["messages"].as_array().unwrap(), case["arguments"].as_object().unwrap().clone());
         let mut prompts = vec![("render", template.render(messages, &arguments))];
-        // These get more from `prepare`: every call and earlier reasoning, or an id that the model knows.
-        let is_mended = |part: &str, from: usize| name.contains(part) && index >= from;
-        let mended = [("eepseek", 2), ("granite-3", 3), ("gpt-oss", 4), ("Ministral", 5), ("moonshotai", 3)];
-        if model::FAMILIES.iter().any(|(family, _)| *family == name)
-            && !mended.iter().any(|(part, from)| is_mended(part, *from))
-        {
+        let is_mended = MENDED.iter().any(|(part, cases)| name.contains(part) && cases.contains(&index));
+        if model::FAMILIES.iter().any(|(family, _)| *family == name) && !is_mended {
             let tools = arguments.remove("tools").and_then(|tools| tools.as_array().cloned()).unwrap_or_default();
             let conversation = Conversation {
                 messages: messages.clone(),
