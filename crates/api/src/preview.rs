@@ -10,6 +10,8 @@ pub struct Preview {
     /// Best first.
     pub plans: Vec<PreviewPlan>,
     pub rejected: Vec<Rejection>,
+    /// What converting the model's weights costs, in any of the plans.
+    pub notes: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +49,7 @@ impl From<Ranking> for Preview {
             kv_type: plan.kv_type,
             nodes: plan.ranks.into_iter().map(node).collect(),
         };
-        Self { plans: ranking.plans.into_iter().map(plan).collect(), rejected: ranking.rejected }
+        let notes = ranking.plans.first().map(|plan| plan.notes.clone()).unwrap_or_default();
+        Self { plans: ranking.plans.into_iter().map(plan).collect(), rejected: ranking.rejected, notes }
     }
 }

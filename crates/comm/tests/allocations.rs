@@ -6,7 +6,7 @@ mod common;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use common::{run_with};
+use common::run_with;
 use pyrosome_comm::{GroupConfig, Transport};
 
 thread_local! {

@@ -70,6 +70,9 @@ pub struct Plan {
     pub engine: EngineKind,
     #[serde(default)]
     pub only_embeds: bool,
+    /// The model's, on how its weights are converted.
+    #[serde(default)]
+    pub notes: Vec<String>,
     /// Never `Auto`. A single node and a pipeline of tensor groups count as `Pipeline`.
     pub split: Split,
     pub ranks: Vec<PlannedRank>,

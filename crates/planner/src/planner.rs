@@ -209,6 +209,7 @@ impl<'a> Planner<'a> {
         Plan {
             engine: EngineKind::Native,
             only_embeds: false,
+            notes: self.model.notes.clone(),
             split,
             ranks,
             kv_type: self.kv_type,

@@ -29,6 +29,7 @@ impl State {
             model: spec.model.to_string(),
             aliases: spec.aliases.clone(),
             engine: plan.map(|plan| plan.engine),
+            notes: plan.map(|plan| plan.notes.clone()).unwrap_or_default(),
             only_embeds: plan.is_some_and(|plan| plan.only_embeds),
             split: plan.map_or(spec.options.split, |plan| plan.split),
             shape: plan.map_or_else(|| "no plan".to_owned(), |plan| plan.shape()),

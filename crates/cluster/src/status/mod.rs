@@ -81,6 +81,8 @@ pub struct InstanceStatus {
     pub aliases: Vec<String>,
     /// `None` while there is no plan.
     pub engine: Option<EngineKind>,
+    /// What converting the model's weights costs.
+    pub notes: Vec<String>,
     pub only_embeds: bool,
     pub split: Split,
     /// The split in words.

@@ -75,6 +75,7 @@ fn describe(preview: &Preview) -> String {
     });
     sections([
         ("Plans, best first, in predicted tokens per second", plans),
+        ("Notes", preview.notes.join("\n")),
         ("Rejected", rejected.collect::<Vec<_>>().join("\n")),
     ])
 }

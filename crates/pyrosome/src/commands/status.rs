@@ -89,7 +89,7 @@ pub fn describe(instance: &InstanceStatus) -> String {
         InstanceState::Failed => (String::new(), Vec::new()),
         _ => (
             format!(", {shape}, context {context}, {kv_type} cache{engine}"),
-            speed.into_iter().chain([table(ranks)]).collect(),
+            instance.notes.iter().map(|note| format!("note: {note}")).chain(speed).chain([table(ranks)]).collect(),
         ),
     };
     let details: Vec<_> = instance.error.clone().into_iter().chain(details).collect();
