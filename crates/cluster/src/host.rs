@@ -137,7 +137,8 @@ impl Node {
         let errors = tokio::spawn(log_errors(runner.stderr.take()?, reservation.key.clone()));
         let (config, LocalModel { path, quantize }) = (&self.0.config, files);
         let (listen, interfaces) = (self.listen_address().ip(), self.twin_interfaces());
-        let setup = Setup { path, quantize, threads: config.threads, key: config.key.clone(), listen, interfaces };
+        let setup =
+            Setup { path, quantize, threads: config.threads, gpu: None, key: config.key.clone(), listen, interfaces };
         // If this fails the runner is dead, which its output shows next.
         let _ = input.send(&setup).await;
 

@@ -1,5 +1,6 @@
 //! What a runner process runs: layers, model families, the KV pool, the scheduler and sampling.
 
+mod device;
 mod error;
 mod figures;
 mod grammar;
@@ -11,12 +12,13 @@ mod sampling;
 mod scheduler;
 mod step;
 
+pub use device::GpuSetup;
 pub use figures::{Figures, PoolUse, Work};
 pub use grammar::Lexicon;
-pub use measure::{Measurement, measure};
+pub use measure::{Measurement, measure, measure_gpu};
 pub use native::RankConfig;
 pub use pyrosome_checkpoint::KvType;
-pub use pyrosome_ggml::{kernels, unused_cpu_features};
+pub use pyrosome_ggml::{GPU_BACK_ENDS, gpus, kernels, unused_cpu_features};
 pub use request::{Event, Failure, Finish, Logprobs, MAX_REQUESTS, Request, Sampling, Token};
 
 use error::Error;

@@ -13,6 +13,10 @@ const WIDTHS: [(usize, usize); 4] = [(4096, 48), (2048, 8), (1024, 1), (256, 1)]
 /// More than the caches of any processor can hold.
 const MOST_BYTES: u64 = 1 << 30;
 const PROMPT_TOKENS: usize = 32;
+/// A GPU needs more to be busy.
+const GPU_PROMPT_TOKENS: usize = 128;
+/// A GPU that takes this long for a block's prompt is busy enough, and gets no wider one.
+const GPU_BUSY_S: f64 = 0.01;
 const PIECE_ROWS: usize = 64;
 const SMALL_TRIALS: usize = 16;
 /// A run that takes this many times the median lost its core to a neighbour.
@@ -43,25 +47,62 @@ pub fn measure(threads: usize, memory_limit: u64) -> Result<Measurement, String>
     rounds(threads, (memory_limit / 4 * 3).min(MOST_BYTES) as usize).map_err(|error| error.to_string())
 }
 
+/// The same for a GPU, by its name. Its driver may first take many seconds to compile kernels.
+pub fn measure_gpu(name: &str, memory_limit: u64) -> Result<Measurement, String> {
+    let bytes = (memory_limit / 2).min(MOST_BYTES) as usize;
+    Device::gpu(name, 1).and_then(|device| gpu_rounds(&device, bytes)).map_err(|error| error.to_string())
+}
+
+fn gpu_rounds(device: &Device, bytes: usize) -> Result<Measurement, Error> {
+    let mut hidden = 0;
+    for (wider, _) in WIDTHS.into_iter().rev() {
+        if hidden > 0 && 2 * Block::bytes(wider) > bytes {
+            break;
+        }
+        hidden = wider;
+        let mut prompt = Trials::new(vec![Trial::new(fill(device, hidden, 0)?.first(), hidden, GPU_PROMPT_TOKENS)]);
+        (0..2).try_for_each(|_| round(device, &mut [&mut prompt], Duration::ZERO))?;
+        if prompt.best_s > GPU_BUSY_S {
+            break;
+        }
+    }
+    time(device, None, hidden, bytes, GPU_PROMPT_TOKENS)
+}
+
 fn rounds(threads: usize, bytes: usize) -> Result<Measurement, Error> {
-    let start = Instant::now();
     let cores = std::thread::available_parallelism().map_or(threads, usize::from);
     let device = Device::cpu(threads)?;
     let all_cores = if cores > threads { Device::cpu(cores).ok() } else { None };
     let suits = |&(hidden, least_cores): &(usize, usize)| cores >= least_cores && 2 * Block::bytes(hidden) <= bytes;
     let (hidden, _) = WIDTHS.into_iter().find(suits).unwrap_or(WIDTHS[WIDTHS.len() - 1]);
-    let blocks = fill(&device, hidden, bytes)?;
+    time(&device, all_cores.as_ref(), hidden, bytes, PROMPT_TOKENS)
+}
+
+fn time(
+    device: &Device,
+    all_cores: Option<&Device>,
+    hidden: usize,
+    bytes: usize,
+    tokens: usize,
+) -> Result<Measurement, Error> {
+    let mut start = Instant::now();
+    let blocks = fill(device, hidden, bytes)?;
 
     // Taking the blocks in turn evicts each from the caches before it is read again.
     let stream = || Trials::new(blocks.iter().map(|block| Trial::new(Some(block), hidden, 1)).collect());
     let (mut own, mut pool) = (stream(), stream());
-    let mut prompt = Trials::new(vec![Trial::new(Some(&blocks[0]), hidden, PROMPT_TOKENS)]);
+    let mut prompt = Trials::new(vec![Trial::new(Some(&blocks[0]), hidden, tokens)]);
     let mut segment = Trials::new((0..SMALL_TRIALS).map(|_| Trial::new(None, hidden, 1)).collect());
+    if device.is_gpu() {
+        // The first run of a kernel compiles it.
+        round(device, &mut [&mut own, &mut segment, &mut prompt], Duration::ZERO)?;
+        start = Instant::now();
+    }
     loop {
         // As in a real step, small operations follow weights that have just flushed the caches.
-        round(&device, &mut [&mut own, &mut segment], STREAM_TIME)?;
-        round(&device, &mut [&mut prompt], PROMPT_TIME)?;
-        if let Some(device) = &all_cores {
+        round(device, &mut [&mut own, &mut segment], STREAM_TIME)?;
+        round(device, &mut [&mut prompt], PROMPT_TIME)?;
+        if let Some(device) = all_cores {
             pool.next = own.next;
             round(device, &mut [&mut pool], STREAM_TIME)?;
             own.next = pool.next;
@@ -73,7 +114,7 @@ fn rounds(threads: usize, bytes: usize) -> Result<Measurement, Error> {
     Ok(Measurement {
         bytes_per_s: Block::bytes(hidden) as f64 / own.best_s,
         pool_bytes_per_s: Block::bytes(hidden) as f64 / pool.best_s.min(own.best_s),
-        flops: (2 * Block::values(hidden) * PROMPT_TOKENS) as f64 / prompt.best_s,
+        flops: (2 * Block::values(hidden) * tokens) as f64 / prompt.best_s,
         segment_s: segment.best_s,
     })
 }
@@ -198,5 +239,7 @@ mod tests {
         let blocks = fill(&Device::cpu(1).unwrap(), 256, 3 << 20).unwrap();
         assert!(blocks.iter().map(|block| block.gate_up.bytes() + block.down.bytes()).sum::<usize>() <= 3 << 20);
         assert!(measure(0, 1 << 20).unwrap_err().contains("--threads"));
+        assert!(gpu_rounds(&Device::simulated_gpu(&[]).unwrap(), 3 << 20).unwrap().flops.is_normal());
+        assert!(measure_gpu("CUDA99", 1 << 20).unwrap_err().contains("CUDA99"));
     }
 }

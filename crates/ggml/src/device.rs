@@ -1,15 +1,18 @@
-//! A back end with its thread pool, its memory for weights and its scratch memory for graphs.
+//! A back end with its memory for weights and its scratch memory for graphs. A GPU has a CPU beside it.
 
 use crate::context::{Context, RawTensor, new_tensor};
 use crate::tensor::Buffer;
 use crate::{Error, Kind, Tensor};
 use llama_cpp_sys_2 as sys;
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
 /// Weights are packed into slabs, so that they can lie on huge pages. An unused tail is never touched.
 const SLAB_BYTES: usize = 256 << 20;
+/// A GPU takes a whole slab at once, so its slabs are small, and a weight past an eighth of one lies apart.
+const GPU_SLAB_BYTES: usize = 16 << 20;
 /// How long idle workers spin before they sleep, in ggml's units of about 2 ms: enough to bridge a collective.
 const POLL_LEVEL: u32 = 2;
 
@@ -42,13 +45,50 @@ pub struct Device {
     pub(crate) scratch_token: RefCell<Rc<()>>,
     /// Counts computed segments: an output is valid until the next one.
     pub(crate) runs: Cell<u64>,
+    /// What the offset of a view must be a multiple of, for operations that care.
+    pub(crate) view_alignment: usize,
+    /// The operations that a simulated GPU lacks.
+    pub(crate) lacks: &'static [&'static str],
+    pub(crate) fallbacks: RefCell<BTreeSet<String>>,
+    name: String,
+    kernels: String,
+    /// A GPU's CPU.
+    host: Option<Box<Device>>,
+    /// Null on a GPU.
     pool: sys::ggml_threadpool_t,
     plain: BufferType,
     repacking: Vec<BufferType>,
     slabs: RefCell<Vec<Slab>>,
+    weight_bytes: Cell<u64>,
 }
 
 impl Device {
+    /// Takes over `backend`, which must be live.
+    unsafe fn new(backend: sys::ggml_backend_t, name: &str, kernels: String) -> Self {
+        // SAFETY: the caller vouches for the back end, and buffer types are statics of ggml.
+        let (plain, scratch) = unsafe {
+            let plain = sys::ggml_backend_get_default_buffer_type(backend);
+            (plain, sys::ggml_gallocr_new(plain))
+        };
+        Self {
+            backend,
+            scratch,
+            scratch_token: RefCell::default(),
+            runs: Cell::new(0),
+            view_alignment: 1,
+            lacks: &[],
+            fallbacks: RefCell::default(),
+            name: name.to_owned(),
+            kernels,
+            host: None,
+            pool: null_mut(),
+            plain,
+            repacking: Vec::new(),
+            slabs: RefCell::default(),
+            weight_bytes: Cell::new(0),
+        }
+    }
+
     pub fn cpu(threads: usize) -> Result<Self, Error> {
         crate::log::install();
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -60,23 +100,76 @@ impl Device {
             if backend.is_null() {
                 return Err(Error::Backend { threads });
             }
+            let mut device = Self::new(backend, "CPU", crate::kernels());
             let mut params = sys::ggml_threadpool_params_default(threads as i32);
             params.poll = POLL_LEVEL;
-            let pool = sys::ggml_threadpool_new(&mut params);
+            device.pool = sys::ggml_threadpool_new(&mut params);
             sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
-            sys::ggml_backend_cpu_set_threadpool(backend, pool);
-            let plain = sys::ggml_backend_get_default_buffer_type(backend);
-            Ok(Self {
-                backend,
-                scratch: sys::ggml_gallocr_new(plain),
-                scratch_token: RefCell::default(),
-                runs: Cell::new(0),
-                pool,
-                plain,
-                repacking: repacking_types(sys::ggml_backend_get_device(backend)),
-                slabs: RefCell::default(),
-            })
+            sys::ggml_backend_cpu_set_threadpool(backend, device.pool);
+            device.repacking = repacking_types(sys::ggml_backend_get_device(backend));
+            Ok(device)
         }
+    }
+
+    /// The GPU that `gpus` lists as `name`, with a CPU of `threads` beside it.
+    pub fn gpu(name: &str, threads: usize) -> Result<Self, Error> {
+        let (host, missing) = (Self::cpu(threads)?, || Error::Gpu(name.to_owned()));
+        let gpu = crate::gpu::named(name).ok_or_else(missing)?;
+        // SAFETY: devices and buffer types are statics of ggml, and the back end is checked before use.
+        unsafe {
+            let backend = sys::ggml_backend_dev_init(gpu.raw, std::ptr::null());
+            if backend.is_null() {
+                return Err(missing());
+            }
+            let mut device = Self::new(backend, name, format!("{} on {}", gpu.back_end, gpu.description));
+            if gpu.back_end == "Vulkan" {
+                device.view_alignment = sys::ggml_backend_buft_get_alignment(device.plain);
+            }
+            device.host = Some(Box::new(host));
+            Ok(device)
+        }
+    }
+
+    /// For tests: a CPU that takes a GPU's paths, and lacks the operations that ggml names in `lacks`.
+    #[doc(hidden)]
+    pub fn simulated_gpu(lacks: &'static [&'static str]) -> Result<Self, Error> {
+        let mut device = Self::cpu(1)?;
+        (device.name, device.kernels) = ("Simulated0".to_owned(), "Simulated".to_owned());
+        (device.host, device.lacks, device.repacking) = (Some(Box::new(Self::cpu(1)?)), lacks, Vec::new());
+        Ok(device)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Devices that differ here round differently.
+    pub fn kernels(&self) -> &str {
+        &self.kernels
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.host.is_some()
+    }
+
+    /// The device whose tensors lie in RAM: a GPU's CPU, or this very one.
+    pub fn host(&self) -> &Self {
+        self.host.as_deref().unwrap_or(self)
+    }
+
+    /// The size of its weights, without those of a GPU's CPU.
+    pub fn weight_bytes(&self) -> u64 {
+        self.weight_bytes.get()
+    }
+
+    /// The operations that have had to run on the CPU so far.
+    pub fn fallbacks(&self) -> Vec<String> {
+        self.fallbacks.borrow().iter().cloned().collect()
+    }
+
+    fn buffer(&self, buffer_type: BufferType, bytes: usize) -> Result<Buffer, Error> {
+        let on_gpu = || Error::GpuMemory { device: self.name.clone(), bytes };
+        Buffer::new(buffer_type, bytes).map_err(|error| if self.is_gpu() { on_gpu() } else { error })
     }
 
     /// A tensor in memory of its own, with unspecified contents. Host pages are taken only when written.
@@ -84,7 +177,7 @@ impl Device {
         let context = Context::for_tensors(1);
         // SAFETY: the context is new and has room for one tensor.
         let raw = unsafe { new_tensor(context.0, kind, shape) };
-        let buffer = Rc::new(Buffer::new(self.plain, padded_size(self.plain, raw))?);
+        let buffer = Rc::new(self.buffer(self.plain, padded_size(self.plain, raw))?);
         self.place(context, raw, self.plain, buffer, 0)
     }
 
@@ -101,14 +194,25 @@ impl Device {
         let fits = |slab: &Slab| slab.buffer_type == buffer_type && slab.size - slab.used >= bytes;
         let index = slabs.iter().position(fits).unwrap_or(slabs.len());
         if index == slabs.len() {
-            let size = bytes.max(SLAB_BYTES);
-            let buffer = Buffer::new(buffer_type, size)?;
-            buffer.prefer_huge_pages();
+            let size = match self.is_gpu() {
+                true if bytes > GPU_SLAB_BYTES / 8 => bytes,
+                true => GPU_SLAB_BYTES,
+                false => bytes.max(SLAB_BYTES),
+            };
+            let buffer = self.buffer(buffer_type, size)?;
+            if self.is_gpu() {
+                // SAFETY: the buffer is live, and this only labels it.
+                unsafe { sys::ggml_backend_buffer_set_usage(buffer.0, sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS) };
+            } else {
+                buffer.prefer_huge_pages();
+            }
             slabs.push(Slab { buffer_type, buffer: Rc::new(buffer), used: 0, size });
         }
         let slab = &mut slabs[index];
         slab.used += bytes;
-        self.place(context, raw, buffer_type, slab.buffer.clone(), slab.used - bytes)
+        let tensor = self.place(context, raw, buffer_type, slab.buffer.clone(), slab.used - bytes)?;
+        self.weight_bytes.set(self.weight_bytes.get() + tensor.bytes() as u64);
+        Ok(tensor)
     }
 
     fn place(
@@ -127,7 +231,12 @@ impl Device {
         if status != sys::GGML_STATUS_SUCCESS {
             return Err(Error::OutOfMemory { bytes: padded_size(buffer_type, raw) });
         }
-        Ok(Tensor { raw, repacked: buffer_type != self.plain, _owner: Rc::new((context, buffer)) })
+        Ok(Tensor {
+            raw,
+            repacked: buffer_type != self.plain,
+            on_gpu: self.is_gpu(),
+            _owner: Rc::new((context, buffer)),
+        })
     }
 
     /// Asks the back end whether it could multiply by such a weight if it lay in `buffer_type`.
@@ -184,7 +293,9 @@ impl Drop for Device {
         unsafe {
             sys::ggml_gallocr_free(self.scratch);
             sys::ggml_backend_free(self.backend);
-            sys::ggml_threadpool_free(self.pool);
+            if !self.pool.is_null() {
+                sys::ggml_threadpool_free(self.pool);
+            }
         }
     }
 }

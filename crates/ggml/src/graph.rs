@@ -2,8 +2,11 @@
 //!
 //! All segments of all graphs share the device's scratch memory. So a segment's inputs are written just
 //! before it is computed, and its outputs are read before the next one.
+//!
+//! A graph runs where its lasting tensors lie: on the device that it is given, or on that GPU's CPU.
 
 use crate::context::{Context, RawTensor, new_tensor, tensor_overhead};
+use crate::fallback::{self, Stretch};
 use crate::{Device, Error, Indices, Kind, Node, Tensor};
 use llama_cpp_sys_2 as sys;
 use std::cell::{Cell, RefCell};
@@ -131,18 +134,29 @@ impl Builder {
     }
 
     pub fn finish(self) -> Graph {
-        Graph { parts: self.parts.into_inner(), placed_under: RefCell::default(), last_run: Cell::new(None) }
+        let parts = self.parts.into_inner();
+        let in_ram = parts.used.iter().any(|tensor| !tensor.on_gpu);
+        assert!(parts.used.iter().all(|tensor| tensor.on_gpu != in_ram), "a graph spans two pools of memory");
+        let (stretches, placed_under, last_run) = Default::default();
+        Graph { parts, in_ram, stretches, placed_under, last_run }
     }
 }
 
 pub struct Graph {
     parts: Parts,
+    in_ram: bool,
+    /// On a GPU, by segment: its parts, if some of it must run on the CPU.
+    stretches: RefCell<Vec<Vec<Stretch>>>,
     placed_under: RefCell<Rc<()>>,
     /// The segment computed last, and the device's count of runs after it.
     last_run: Cell<Option<(usize, u64)>>,
 }
 
 impl Graph {
+    fn device<'d>(&self, given: &'d Device) -> &'d Device {
+        if self.in_ram { given.host() } else { given }
+    }
+
     fn is_placed(&self, device: &Device) -> bool {
         Rc::ptr_eq(&self.placed_under.borrow(), &device.scratch_token.borrow())
     }
@@ -169,6 +183,10 @@ impl Graph {
             if !reserved || !graphs().all(allocate) {
                 return Err(Error::ComputeMemory);
             }
+            if device.is_gpu() {
+                self.stretches
+                    .replace(graphs().map(|graph| fallback::stretches(device, graph)).collect::<Result<_, _>>()?);
+            }
         }
         self.placed_under.replace(device.scratch_token.borrow().clone());
         Ok(())
@@ -176,6 +194,7 @@ impl Graph {
 
     /// Computes one segment, given the bytes of each of its inputs.
     pub fn run(&self, device: &Device, segment: Segment, inputs: &[(Input, &[u8])]) -> Result<(), Error> {
+        let device = self.device(device);
         if !self.is_placed(device) {
             self.place(device)?;
         }
@@ -195,14 +214,22 @@ impl Graph {
             }
         }
         // SAFETY: every node is placed in live scratch memory, and `used` keeps the other operands alive.
-        let status = unsafe { sys::ggml_backend_graph_compute(device.backend, self.parts.segments[segment.0].1) };
+        let status = unsafe {
+            match self.stretches.borrow().get(segment.0).filter(|stretches| !stretches.is_empty()) {
+                None => sys::ggml_backend_graph_compute(device.backend, self.parts.segments[segment.0].1),
+                Some(stretches) => {
+                    let mut statuses = stretches.iter().map(|stretch| stretch.compute(device));
+                    statuses.find(|&status| status != sys::GGML_STATUS_SUCCESS).unwrap_or(sys::GGML_STATUS_SUCCESS)
+                }
+            }
+        };
         self.last_run.set(Some((segment.0, device.runs.get())));
         if status == sys::GGML_STATUS_SUCCESS { Ok(()) } else { Err(Error::Compute(status)) }
     }
 
     /// Replaces `values` with an output of the segment that the device computed last.
     pub fn read<T: bytemuck::Pod>(&self, device: &Device, output: Output, values: &mut Vec<T>) {
-        let port = &self.parts.outputs[output.0];
+        let (device, port) = (self.device(device), &self.parts.outputs[output.0]);
         let fresh = self.last_run.get() == Some((port.segment, device.runs.get()));
         assert!(fresh && self.is_placed(device), "an output was overwritten before it was read");
         // SAFETY: the tensor is placed, `values` is at least as long as the copy, and any bits are a valid `T`.

@@ -5,6 +5,8 @@
 
 mod context;
 mod device;
+mod fallback;
+mod gpu;
 mod graph;
 mod kind;
 mod llama;
@@ -15,6 +17,7 @@ mod tensor;
 mod vocabulary;
 
 pub use device::{Device, Usage};
+pub use gpu::{GPU_BACK_ENDS, Gpu, gpus};
 pub use graph::{Builder, Graph, Input, Output, Segment};
 pub use kind::Kind;
 pub use llama::{Links, LlamaContext, LlamaError, LlamaModel, LlamaRoom, LlamaRun, RemoteLayers, Rpc};
@@ -27,6 +30,15 @@ pub use vocabulary::{LlamaVocabulary, VocabularyError};
 pub enum Error {
     #[error("ggml could not start its CPU back end with {threads} threads; pass a smaller --threads")]
     Backend { threads: usize },
+    #[error("the GPU {0} cannot be opened; `pyrosome doctor` checks its driver, and --device cpu does without it")]
+    Gpu(String),
+    #[error(
+        "{device} cannot compute {operation} at this size; choose another quantization or --kv-type, lower --context, \
+         or start the node with --device cpu"
+    )]
+    Unsupported { device: String, operation: String },
+    #[error("{device} is out of memory while allocating {bytes} bytes; close what else uses it, or lower --gpu-memory")]
+    GpuMemory { device: String, bytes: usize },
     #[error("out of memory while allocating {bytes} bytes; free memory, lower --context or add a node")]
     OutOfMemory { bytes: usize },
     #[error("out of memory for compute buffers; free memory, lower --context or add a node")]

@@ -40,6 +40,7 @@ impl Drop for Buffer {
 pub struct Tensor {
     pub(crate) raw: RawTensor,
     pub(crate) repacked: bool,
+    pub(crate) on_gpu: bool,
     pub(crate) _owner: Rc<(Context, Rc<Buffer>)>,
 }
 
@@ -66,6 +67,10 @@ impl Tensor {
         self.repacked
     }
 
+    pub fn is_on_gpu(&self) -> bool {
+        self.on_gpu
+    }
+
     fn check(&self, offset: usize, length: usize) {
         assert!(!self.repacked, "a repacked tensor only takes an upload");
         assert!(offset + length <= self.bytes(), "access past the end of a tensor");
@@ -85,8 +90,34 @@ impl Tensor {
 
     pub fn zero(&self, bytes: Range<usize>) {
         self.check(bytes.start, bytes.len());
+        // Vulkan fills whole words only.
+        if self.on_gpu && !(bytes.start | bytes.end).is_multiple_of(4) {
+            return self.write(bytes.start, &vec![0; bytes.len()]);
+        }
         // SAFETY: the range lies inside the allocated tensor.
         unsafe { sys::ggml_backend_tensor_memset(self.raw, 0, bytes.start, bytes.len()) }
+    }
+
+    /// Copies `count` rows within the tensor, on its device. The two ranges may overlap.
+    pub fn copy_rows(&self, from: usize, to: usize, count: usize) {
+        self.check(from.max(to) * self.row_bytes(), count * self.row_bytes());
+        let (columns, most) = (self.description().ne[0], from.abs_diff(to));
+        let pieces = if most == 0 { 0 } else { count.div_ceil(most) };
+        for piece in 0..pieces {
+            // No piece overlaps its own copy, and each is read before another lands on it.
+            let start = if to > from { pieces - 1 - piece } else { piece } * most;
+            let (context, rows) = (Context::for_tensors(2), most.min(count - start) as i64);
+            // SAFETY: the context has room for both views, which lie apart inside the allocated tensor.
+            unsafe {
+                let [source, target] = [from, to].map(|row| {
+                    let offset = (row + start) * self.row_bytes();
+                    let view = sys::ggml_view_2d(context.0, self.raw, columns, rows, self.row_bytes(), offset);
+                    sys::ggml_backend_view_init(view);
+                    view
+                });
+                sys::ggml_backend_tensor_copy(source, target);
+            }
+        }
     }
 
     pub fn upload(&self) -> Upload<'_> {

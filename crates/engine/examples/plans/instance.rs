@@ -57,6 +57,7 @@ impl Instance {
                 path: subject.path.to_owned(),
                 quantize: subject.quantize.map(str::to_owned),
                 threads: setup.threads,
+                gpu: None,
                 key: key.clone(),
                 listen: Ipv4Addr::LOCALHOST.into(),
             })?;

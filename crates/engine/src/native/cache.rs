@@ -4,8 +4,6 @@ use super::order::Move;
 use crate::Error;
 use pyrosome_ggml::{Device, Kind, Tensor};
 
-const COPY_BYTES: usize = 1 << 20;
-
 pub(super) struct Cache {
     kind: Kind,
     slots: usize,
@@ -37,17 +35,6 @@ impl Cache {
 
     pub fn apply(&mut self, step: Move) {
         self.expose(step.to + step.count);
-        let mut buffer = vec![0; COPY_BYTES];
-        for tensor in &self.tensors {
-            let [from, to, bytes] = [step.from, step.to, step.count].map(|slots| slots * tensor.row_bytes());
-            let pieces = bytes.div_ceil(COPY_BYTES);
-            for piece in 0..pieces {
-                // Where the ranges overlap, each piece must be read before another lands on it.
-                let start = if to > from { pieces - 1 - piece } else { piece } * COPY_BYTES;
-                let buffer = &mut buffer[..COPY_BYTES.min(bytes - start)];
-                tensor.read(from + start, buffer);
-                tensor.write(to + start, buffer);
-            }
-        }
+        self.tensors.iter().for_each(|tensor| tensor.copy_rows(step.from, step.to, step.count));
     }
 }

@@ -7,6 +7,7 @@ use pyrosome_checkpoint::{Checkpoint, Config, DataType, Part, Slice, TensorInfo,
 use pyrosome_comm::ep::Placement;
 use pyrosome_ggml::{Device, Kind, Tensor, Usage};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 pub(super) fn kind(data_type: DataType) -> Kind {
@@ -15,6 +16,8 @@ pub(super) fn kind(data_type: DataType) -> Kind {
 
 pub(super) struct Loader<'a> {
     pub device: &'a Device,
+    /// The layers whose routed experts a rank on a GPU leaves in RAM.
+    pub ram_expert_layers: Range<usize>,
     pub checkpoint: &'a Checkpoint,
     pub config: &'a Config,
     pub slices: BTreeMap<Weight, Slice>,
@@ -29,6 +32,15 @@ pub(super) struct Loader<'a> {
 }
 
 impl Loader<'_> {
+    /// With `in_ram`, what `load` loads stays off the GPU. A graph runs where its weights lie, so none may mix the two.
+    pub fn placing<T>(&mut self, in_ram: bool, load: impl FnOnce(&mut Self) -> T) -> T {
+        let own = self.device;
+        self.device = if in_ram { own.host() } else { own };
+        let loaded = load(self);
+        self.device = own;
+        loaded
+    }
+
     /// The type and row count of this rank's slice of `weight`, if it has one.
     pub fn held(&self, weight: Weight) -> Option<(DataType, usize)> {
         let rows = self.slices.get(&weight)?.shape()[1];

@@ -9,6 +9,7 @@ use super::pass::Role;
 use super::program::{Buffers, Program};
 use super::shard_model::ShardModel;
 use super::{GRANULE, RankConfig};
+use crate::device::Seat;
 use crate::figures::{Meter, timed};
 use crate::step::{Output, Want};
 use crate::{Error, sampling};
@@ -48,13 +49,12 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    /// Loads this rank's shard, and returns once every rank has. `kernels` says how this rank rounds.
+    /// Loads this rank's shard, and returns once every rank has.
     pub fn load(
         checkpoint: &Checkpoint,
         config: RankConfig,
         mut group: Group,
-        threads: usize,
-        kernels: &str,
+        Seat { device, ram_expert_layers, kernels }: Seat,
     ) -> Result<Self, Error> {
         let (model, rank) = (checkpoint.model(), group.rank());
         if *model != config.model {
@@ -84,9 +84,9 @@ impl Rank {
         let next = teams.get(stage + 1).cloned().unwrap_or_default();
         let all_kernels = group.among(&team)?.all_gather(kernels.as_bytes())?;
 
-        let device = Device::cpu(threads)?;
         let mut loader = Loader {
             device: &device,
+            ram_expert_layers,
             checkpoint,
             config: &model.config,
             slices: shard.slices(model),
@@ -115,6 +115,11 @@ impl Rank {
             weight_bytes: loaded_bytes,
             meter: Meter::default(),
         })
+    }
+
+    /// The size of the weights that lie on its GPU.
+    pub fn gpu_bytes(&self) -> u64 {
+        if self.device.is_gpu() { self.device.weight_bytes() } else { 0 }
     }
 
     /// Carries out the leader's orders until it ends the instance.

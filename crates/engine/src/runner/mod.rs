@@ -4,6 +4,7 @@ mod protocol;
 
 pub use protocol::{FromRunner, Join, Loaded, Setup, ToRunner, body_length, decode, encode};
 
+use crate::device::Seat;
 use crate::figures::Meter;
 use crate::native::{Leader, Rank};
 use crate::scheduler::Scheduler;
@@ -73,10 +74,10 @@ fn run(node: &ToNode) -> Result<(), Error> {
         .map(|link| (link.transport, link.fallback_reason.map(|own| no_rdma.clone().unwrap_or(own))))
         .collect();
 
-    let mut shard = Rank::load(&checkpoint, config, group, setup.threads, &crate::kernels())?;
+    let mut shard = Rank::load(&checkpoint, config, group, Seat::open(setup.gpu.as_ref(), setup.threads)?)?;
     shard.meter = meter.clone();
-    let ready =
-        FromRunner::Ready(Loaded { weight_bytes: shard.weight_bytes, read_bytes: checkpoint.bytes_read(), links });
+    let (weight_bytes, gpu_bytes) = (shard.weight_bytes, shard.gpu_bytes());
+    let ready = FromRunner::Ready(Loaded { weight_bytes, gpu_bytes, read_bytes: checkpoint.bytes_read(), links });
     if rank > 0 {
         node.send(&ready)?;
         return shard.follow();

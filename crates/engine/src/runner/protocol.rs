@@ -1,6 +1,6 @@
 //! What a runner and its node say to each other: frames of a little-endian `u32` length and a postcard message.
 
-use crate::{Event, Figures, Lexicon, RankConfig, Request};
+use crate::{Event, Figures, GpuSetup, Lexicon, RankConfig, Request};
 use pyrosome_comm::{ClusterKey, Transport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,7 @@ pub struct Setup {
     pub path: PathBuf,
     pub quantize: Option<String>,
     pub threads: usize,
+    pub gpu: Option<GpuSetup>,
     pub key: ClusterKey,
     pub listen: IpAddr,
     /// Those that need a listener of their own.
@@ -51,6 +52,8 @@ pub enum ToRunner {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Loaded {
     pub weight_bytes: u64,
+    /// Those of its weights that lie on its GPU.
+    pub gpu_bytes: u64,
     pub read_bytes: u64,
     /// To each other rank: the transport, and why it is not a better one.
     pub links: Vec<(Transport, Option<String>)>,

@@ -4,7 +4,7 @@ use pyrosome_checkpoint::Weight;
 use pyrosome_ggml::{Tensor, Usage};
 use std::ops::Range;
 
-/// The token embedding, sharded by tokens. Rows are looked up outside the graph.
+/// The token embedding, sharded by tokens. Rows are looked up outside the graph, so it needs no room on a GPU.
 pub(in crate::native) struct Embedding {
     table: Option<Tensor>,
     tokens: Range<usize>,
@@ -18,7 +18,7 @@ impl Embedding {
         let table = match tied_head {
             _ if tokens.is_empty() => None,
             Some(head) => Some(head.clone()),
-            None => loader.load(Weight::Embedding, Usage::Plain)?,
+            None => loader.placing(true, |loader| loader.load(Weight::Embedding, Usage::Plain))?,
         };
         Ok(Self { table, tokens, hidden: loader.config.hidden, scale: loader.config.embedding_scale })
     }

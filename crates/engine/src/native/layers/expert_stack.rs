@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 /// Graphs for up to this many (token, expert) pairs are kept. Larger ones take far longer to run than to build.
 const MAX_CACHED_PAIRS: usize = 32;
-/// ggml takes an indexed product one token at a time. From this many tokens per expert on, it is faster to
+/// A CPU takes an indexed product one token at a time. From this many tokens per expert on, it is faster to
 /// give each expert an ordinary matrix product.
 const GROUPING_TOKENS: usize = 2;
 
@@ -31,6 +31,7 @@ pub(in crate::native) struct ExpertStack {
     down: Linear<1>,
     experts: Range<usize>,
     hidden: usize,
+    on_gpu: bool,
     by_pair_count: RefCell<HashMap<usize, Rc<PairGraph>>>,
 }
 
@@ -47,6 +48,10 @@ struct PairGraph {
 impl ExpertStack {
     /// `None` if this rank's share is empty.
     pub fn load(loader: &mut Loader, shard: &LayerShard) -> Result<Option<Self>, Error> {
+        loader.placing(loader.ram_expert_layers.contains(&shard.index), |loader| Self::load_placed(loader, shard))
+    }
+
+    fn load_placed(loader: &mut Loader, shard: &LayerShard) -> Result<Option<Self>, Error> {
         let gate_up = Linear::load(loader, shard.index, [Part::Gate, Part::Up], Usage::Experts)?;
         let down = Linear::load(loader, shard.index, [Part::Down], Usage::Experts)?;
         let (experts, hidden) = (shard.experts.clone(), loader.config.hidden);
@@ -55,12 +60,14 @@ impl ExpertStack {
             down,
             experts,
             hidden,
+            on_gpu: loader.device.is_gpu(),
             by_pair_count: RefCell::default(),
         }))
     }
 
     fn gains_by_grouping(&self, pairs: usize) -> bool {
         pairs > MAX_CACHED_PAIRS.max(GROUPING_TOKENS * self.experts.len())
+            && !self.on_gpu
             && !self.gate_up.is_repacked()
             && !self.down.is_repacked()
     }

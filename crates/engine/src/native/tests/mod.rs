@@ -3,16 +3,19 @@
 mod batching;
 mod constrained;
 mod expert;
+mod gpu;
 mod quantized;
 mod reference;
 mod serving;
 
 use super::program::SKIP_ALL_REDUCE;
 use super::*;
+use crate::device::Seat;
 use crate::runner::PATIENCE;
 use crate::step::{Engine, Feed, Output, Want};
 use pyrosome_checkpoint::{Checkpoint, DataType};
 use pyrosome_comm::{ClusterKey, Group, GroupConfig, Listener, Transport};
+use pyrosome_ggml::Device;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
@@ -47,6 +50,8 @@ struct Trial {
     quantize: Option<&'static str>,
     config: RankConfig,
     transport: Transport,
+    /// By rank.
+    seat: fn(usize) -> Seat,
     mixed_kernels: bool,
     skip_all_reduce: bool,
 }
@@ -68,6 +73,7 @@ impl Trial {
             quantize,
             config,
             transport: Transport::Shm,
+            seat: |_| Seat::open(None, 1).unwrap(),
             mixed_kernels: false,
             skip_all_reduce: false,
         }
@@ -87,8 +93,9 @@ impl Trial {
             assert!(group.links().iter().all(|link| link.transport == self.transport));
             let path = self.followers_path.as_ref().filter(|_| rank > 0).unwrap_or(&self.path);
             let checkpoint = Checkpoint::open(path, self.quantize).unwrap();
-            let kernels = if self.mixed_kernels { rank.to_string() } else { String::new() };
-            let loaded = Rank::load(&checkpoint, self.config.clone(), group, 1, &kernels).unwrap();
+            let mut seat = (self.seat)(rank);
+            seat.kernels.extend(self.mixed_kernels.then(|| rank.to_string()));
+            let loaded = Rank::load(&checkpoint, self.config.clone(), group, seat).unwrap();
             ((checkpoint.bytes_read(), loaded.weight_bytes), loaded)
         };
         std::thread::scope(|scope| {

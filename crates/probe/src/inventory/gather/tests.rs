@@ -1,7 +1,7 @@
 //! Gathering from stand-in tools and from a made-up `/proc`, `/sys` and `/dev`.
 
 use super::*;
-use crate::{Examination, Finding, Severity, diagnose};
+use crate::{Examination, Finding, diagnose};
 use std::fs;
 use std::os::unix::fs::symlink;
 use tempfile::TempDir;

@@ -1,0 +1,35 @@
+//! Where a rank computes.
+
+use pyrosome_ggml::{Device, Error};
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+/// A rank's GPU, and what of its shard stays off it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuSetup {
+    pub name: String,
+    /// The layers whose routed experts lie in RAM and run on the CPU.
+    pub ram_expert_layers: Range<usize>,
+}
+
+/// A rank's open device.
+pub(crate) struct Seat {
+    pub device: Device,
+    pub ram_expert_layers: Range<usize>,
+    /// Ranks that differ here round differently.
+    pub kernels: String,
+}
+
+impl Seat {
+    pub fn new(device: Device, ram_expert_layers: Range<usize>) -> Self {
+        Self { kernels: device.kernels().to_owned(), device, ram_expert_layers }
+    }
+
+    /// `threads` are the CPU's, which a rank on a GPU uses for what stays in RAM.
+    pub fn open(gpu: Option<&GpuSetup>, threads: usize) -> Result<Self, Error> {
+        Ok(match gpu {
+            Some(gpu) => Self::new(Device::gpu(&gpu.name, threads)?, gpu.ram_expert_layers.clone()),
+            None => Self::new(Device::cpu(threads)?, 0..0),
+        })
+    }
+}
