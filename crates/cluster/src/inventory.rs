@@ -28,6 +28,7 @@ pub fn take_inventory(name: String) -> Inventory {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         kernels: pyrosome_engine::kernels(),
         unused_cpu_features: pyrosome_engine::unused_cpu_features().into_iter().map(str::to_owned).collect(),
+        ..Build::default()
     };
     Inventory::take(name, build, pyrosome_comm::rdma_survey)
 }

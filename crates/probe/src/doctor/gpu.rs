@@ -3,9 +3,8 @@
 use super::Severity::{Info, Warning};
 use super::{Code, Finding, list};
 use crate::facts::{Device, Host, numbers, value};
-use crate::inventory::Linux;
+use crate::inventory::{Build, BuildGpu, Linux};
 
-const GPU_BACK_ENDS: [&str; 5] = ["CUDA", "Metal", "Vulkan", "ROCm", "HIP"];
 const RDMA_CORE_FOR_GIN: u64 = 44;
 const KERNEL_WITH_DMA_BUF: [u64; 2] = [6, 1];
 
@@ -30,17 +29,47 @@ pub(super) fn check(host: &Host) -> Vec<Finding> {
     findings
 }
 
-fn unused(host: &Host) -> Option<Finding> {
-    let kernels = &host.inventory.build.as_ref()?.kernels;
-    let is_back_end = |word: &str| GPU_BACK_ENDS.iter().any(|name| name.eq_ignore_ascii_case(word));
-    if host.gpus.is_empty() || kernels.split(' ').any(is_back_end) {
+fn unused(host: &Host) -> Vec<Finding> {
+    let Some(build) = &host.inventory.build else { return Vec::new() };
+    let idle = |gpu: &BuildGpu| {
+        let (severity, fix) = match gpu.left_out {
+            true => (Info, "name it in --device"),
+            false => (Warning, "give --gpu-memory if its size is not known, and otherwise update its driver"),
+        };
+        let message = format!("the node does not use {} ({})", gpu.name, gpu.description);
+        Some(Finding::new(Code::GpuUnused, severity, &host.name, message).seen(gpu.unused.as_ref()?).fix(fix))
+    };
+    build.gpus.iter().filter_map(idle).chain(unseen(host, build)).collect()
+}
+
+/// The host's GPUs that no back end lists. Beside one that it does list, only cards with memory of their own count,
+/// since the others are usually part of the processor.
+fn unseen(host: &Host, build: &Build) -> Option<Finding> {
+    let cards = host.gpus.iter().filter(|gpu| gpu.memory_mib.is_some()).count();
+    if host.gpus.is_empty() || build.gpus.len() >= cards.max(1) {
         return None;
     }
     let mut names: Vec<_> = host.gpus.iter().map(|gpu| &gpu.name).collect();
     names.dedup();
-    let message = format!("this build does not use the {}", list(names));
-    let finding = Finding::new(Code::GpuUnused, Warning, &host.name, message);
-    Some(finding.seen(format!("it was built for: {kernels}")).fix("none yet: this version computes on CPUs only"))
+    let (names, back_ends) = (list(names), list(&build.gpu_back_ends));
+    let finding = |severity, message: String| Finding::new(Code::GpuUnused, severity, &host.name, message);
+    Some(if build.gpus_off {
+        finding(Info, format!("the node does not use the {names}"))
+            .seen("it runs with --device cpu or --no-worker")
+            .fix("start it without that flag")
+    } else if back_ends.is_empty() && build.gpu_error.is_none() {
+        let feature = if host.gpus.iter().any(|gpu| gpu.is_nvidia) { "cuda" } else { "vulkan" };
+        finding(Warning, format!("this build does not use the {names}"))
+            .seen(format!("it was built for: {}", build.kernels))
+            .fix(format!(
+                "install the toolkit and build with `--features {feature}`; scripts/pyrosome does that by itself"
+            ))
+    } else {
+        let found = format!("{back_ends} finds {} of {}", build.gpus.len(), cards.max(1));
+        finding(Warning, format!("the driver does not offer every GPU of this host ({names})"))
+            .seen(build.gpu_error.as_ref().map_or(found, |error| format!("listing them failed: {error}")))
+            .fix("install the driver for this build's back end, and unset variables such as CUDA_VISIBLE_DEVICES")
+    })
 }
 
 /// Cards without a bridge have all their links down, which is no fault.

@@ -3,6 +3,7 @@
 use super::cables::{End, Wiring};
 use super::finding::one_line;
 use super::{Diagnosis, Machine, list};
+use crate::BuildGpu;
 use crate::facts::{Device, Gpu, Port};
 use serde::Serialize;
 
@@ -17,6 +18,8 @@ pub struct HostSummary {
     thunderbolt_ports: Vec<Port>,
     rdma_devices: Option<Vec<Device>>,
     gpus: Vec<Gpu>,
+    /// Those that this build can drive.
+    devices: Vec<BuildGpu>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -60,7 +63,17 @@ impl HostSummary {
             thunderbolt_ports: host.mac.iter().flat_map(|mac| mac.ports.clone()).collect(),
             rdma_devices: host.rdma.known.clone(),
             gpus: host.gpus.clone(),
+            devices: host.inventory.build.iter().flat_map(|build| build.gpus.clone()).collect(),
         }
+    }
+
+    /// A row of cells for each GPU that its build can drive.
+    pub fn gpu_rows(&self) -> impl Iterator<Item = Vec<String>> {
+        self.devices.iter().map(|gpu| {
+            let size = |bytes: u64| format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30));
+            let memory = gpu.memory_bytes.map_or_else(|| "memory not known".to_owned(), size);
+            [&self.name, &gpu.name, &gpu.description, &memory].map(one_line).into()
+        })
     }
 
     /// Its cells in a table.

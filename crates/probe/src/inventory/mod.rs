@@ -82,9 +82,27 @@ pub(crate) enum Cause {
 #[serde(default)]
 pub struct Build {
     pub version: String,
-    /// The back ends and instruction sets, as words.
+    /// The CPU's instruction sets, as words.
     pub kernels: String,
     pub unused_cpu_features: Vec<String>,
+    pub gpu_back_ends: Vec<String>,
+    /// What those find, or why they could not be asked.
+    pub gpus: Vec<BuildGpu>,
+    pub gpu_error: Option<String>,
+    /// Whether the node was told to leave GPUs alone.
+    pub gpus_off: bool,
+}
+
+/// A GPU that the program can drive.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BuildGpu {
+    pub name: String,
+    pub description: String,
+    pub memory_bytes: Option<u64>,
+    /// Why it takes no rank, and whether the user chose that.
+    pub unused: Option<String>,
+    pub left_out: bool,
 }
 
 /// The part of `comm`'s survey that is judged: what the verbs library said when it was tried.

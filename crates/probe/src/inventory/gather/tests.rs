@@ -188,8 +188,15 @@ fn gpus_are_listed_with_or_without_their_driver() {
     let findings = judge(inventory.clone());
     assert_eq!(codes(&findings)[..3], ["warning cpu-features-unused", "warning gpu-unused", "warning nvlink-down"]);
     assert!(findings[1].message.ends_with("A and B") && findings[2].evidence.ends_with(": GPU 1 has 1 inactive"));
-    inventory.build = Some(Build { kernels: "CUDA".into(), ..Build::default() });
-    assert_eq!(judge(inventory).iter().filter(|finding| finding.severity == Severity::Warning).count(), 1);
+    let mut unused = |count: usize, gpus_off: bool| {
+        let gpus = vec![crate::BuildGpu::default(); count];
+        inventory.build = Some(Build { gpu_back_ends: vec!["CUDA".into()], gpus, gpus_off, ..Build::default() });
+        let finding = judge(inventory.clone()).into_iter().find(|finding| finding.code.name() == "gpu-unused");
+        finding.map(|finding| format!("{}: {}", finding.severity, finding.evidence))
+    };
+    assert_eq!((unused(3, false), unused(0, false).unwrap()), (None, "warning: CUDA finds 0 of 2".into()));
+    assert_eq!(unused(1, false).unwrap(), "warning: CUDA finds 1 of 2");
+    assert!(unused(0, true).unwrap().starts_with("info: it runs with --device cpu"));
 }
 
 #[test]
