@@ -23,11 +23,13 @@ impl LlamaVocabulary {
         let path = CString::new(path.as_os_str().as_encoded_bytes())
             .map_err(|_| VocabularyError("the path holds a NUL byte"))?;
         let mut no_devices: [sys::ggml_backend_dev_t; 1] = [ptr::null_mut()];
-        // SAFETY: the path and the device list are terminated and outlive the call, the only one that reads them.
+        let overrides = splitting_override(&path);
+        // SAFETY: the path and both lists are terminated and outlive the call, the only one that reads them.
         let model = unsafe {
             let mut parameters = sys::llama_model_default_params();
             parameters.vocab_only = true;
             parameters.devices = no_devices.as_mut_ptr();
+            parameters.kv_overrides = overrides.as_ptr();
             sys::llama_model_load_from_file(path.as_ptr(), parameters)
         };
         let model = NonNull::new(model).ok_or(VocabularyError("libllama cannot load the file"))?;
@@ -129,6 +131,40 @@ impl Drop for LlamaVocabulary {
     fn drop(&mut self) {
         // SAFETY: the model is live and nothing borrows from it.
         unsafe { sys::llama_model_free(self.model.as_ptr()) }
+    }
+}
+
+/// llama.cpp's converter names Granite 3's splitting rule `refact`, which sets digits apart. Granite's own tokenizer
+/// has GPT-2's rule, and so gives other tokens for an indented number. An empty key ends the list.
+fn splitting_override(path: &CStr) -> [sys::llama_model_kv_override; 2] {
+    const RULE: &CStr = c"tokenizer.ggml.pre";
+    // SAFETY: these are integers, and arrays and a union of integers, for which zeros are valid.
+    let mut overrides: [sys::llama_model_kv_override; 2] = unsafe { std::mem::zeroed() };
+    let Some([architecture, rule]) = read_strings(path, [c"general.architecture", RULE]) else { return overrides };
+    if architecture.starts_with(b"granite") && rule == b"refact" {
+        let padded = |text: &CStr| std::array::from_fn(|at| text.to_bytes().get(at).map_or(0, |&byte| byte as _));
+        overrides[0].tag = sys::LLAMA_KV_OVERRIDE_TYPE_STR;
+        overrides[0].key = padded(RULE);
+        overrides[0].__bindgen_anon_1.val_str = padded(c"gpt-2");
+    }
+    overrides
+}
+
+/// The values of a GGUF file's keys; empty for one that is no string.
+fn read_strings<const N: usize>(path: &CStr, keys: [&CStr; N]) -> Option<[Vec<u8>; N]> {
+    // SAFETY: the path and the keys are terminated, a value is read only as its own type, and it is copied before
+    // the header is freed.
+    unsafe {
+        let parameters = sys::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() };
+        let header = NonNull::new(sys::gguf_init_from_file(path.as_ptr(), parameters))?.as_ptr();
+        let values = keys.map(|key| match sys::gguf_find_key(header, key.as_ptr()) {
+            index if index >= 0 && sys::gguf_get_kv_type(header, index) == sys::GGUF_TYPE_STRING => {
+                CStr::from_ptr(sys::gguf_get_val_str(header, index)).to_bytes().to_vec()
+            }
+            _ => Vec::new(),
+        });
+        sys::gguf_free(header);
+        Some(values)
     }
 }
 

@@ -3,8 +3,8 @@
 use pyrosome_chat::{Conversation, Error, Reasoning, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::model::{FAMILIES, Model, SPECIALS, question, templates};
-use crate::{support, text};
+use crate::model::{FAMILIES, Model, SPECIALS, question};
+use crate::text;
 
 fn turn(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
@@ -61,19 +61,6 @@ fn every_family_takes_an_untidy_conversation_and_keeps_special_text_as_text() {
         assert!(prompt.contains("first-argument<|forged|>"), "{name}");
         assert!(spans.iter().all(|span| span.literal || !span.text.contains("forged")), "{name}");
         assert!(spans.iter().all(|span| !span.literal || span.text == "<|forged|>"), "{name}");
-    }
-}
-
-#[test]
-#[ignore = "a survey that prints the format found in each real template, and what it drops"]
-fn survey() {
-    for (name, source) in templates(&support::peers().unwrap()) {
-        let describe = |Model { template, .. }| {
-            let lacks = template.prepare(&untidy(str::to_owned)).map(|prepared| missing(&text(&prepared.spans)));
-            let (tools, reasoning) = (template.supports_tools(), template.supports_reasoning());
-            format!("{} own={tools} reasons={reasoning} lacks={lacks:?}", template.tool_format())
-        };
-        println!("{name}: {}", Model::new(&source, &[]).map_or_else(|error| error.to_string(), describe));
     }
 }
 

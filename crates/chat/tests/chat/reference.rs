@@ -35,8 +35,8 @@ struct Expected {
     tokens: Vec<u32>,
 }
 
-/// None has several blanks before a digit, where the references disagree among themselves: transformers 5 drops
-/// the digit splitting in SmolLM2's `tokenizer.json`, and libllama adds one to Granite's.
+/// None has several blanks before a digit, where transformers 5 drops the digit splitting in SmolLM2's
+/// `tokenizer.json`. The vocab crate's tests cover that.
 fn cases() -> Vec<Value> {
     let chat = |turns: &[(&str, &str)]| {
         let messages: Vec<_> = turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect();

@@ -99,7 +99,9 @@ fn digits_are_split_as_tokenizer_json_says() {
         ("granite-3.1-1b-a400m-instruct", &[30, 225, 225, 37, 37, 37]),
     ];
     for (model, tokens) in models {
-        let tokenizer = Tokenizer::open(&peers.join("models").join(model), support::worker).unwrap();
-        assert_eq!(tokenizer.encode(&[markup(",  333")]).unwrap(), tokens, "{model}");
+        for name in [model.to_owned(), format!("{model}-F16.gguf")] {
+            let tokenizer = Tokenizer::open(&peers.join("models").join(&name), support::worker).unwrap();
+            assert_eq!(tokenizer.encode(&[markup(",  333")]).unwrap(), tokens, "{name}");
+        }
     }
 }
