@@ -59,6 +59,8 @@ pub struct Request {
     pub grammar: Option<String>,
     /// Asks for one `Token` with an embedding, and no text.
     pub embed: bool,
+    /// Whether it may start from the prefix cache. A benchmark of prefill must not.
+    pub cache_prompt: bool,
 }
 
 impl Request {
@@ -71,11 +73,13 @@ impl Request {
             sampling,
             grammar: None,
             embed: false,
+            cache_prompt: true,
         }
     }
 
     pub fn embedding(tokens: Vec<u32>) -> Self {
-        Self { embed: true, ..Self::new(tokens, 1, Vec::new(), Sampling::default()) }
+        // Pooling may need the hidden state of every token.
+        Self { embed: true, cache_prompt: false, ..Self::new(tokens, 1, Vec::new(), Sampling::default()) }
     }
 
     pub(crate) fn answer(&self) -> &[u32] {

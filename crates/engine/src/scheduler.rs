@@ -38,6 +38,7 @@ pub(crate) struct Scheduler<E> {
     sequences: Vec<Sequence>,
     in_flight: VecDeque<InFlight>,
     compiled: Vec<SequenceId>,
+    turns: u64,
 }
 
 impl<E: Engine> Scheduler<E> {
@@ -51,6 +52,7 @@ impl<E: Engine> Scheduler<E> {
             sequences: Vec::new(),
             in_flight: VecDeque::new(),
             compiled: Vec::new(),
+            turns: 0,
         }
     }
 
@@ -164,10 +166,9 @@ impl<E: Engine> Scheduler<E> {
             if !self.sequences[index].can_start() || self.is_being_computed(request) {
                 continue;
             }
-            // Pooling may need the hidden state of every token.
-            let cached = match request.embed {
-                true => self.engine.reserve(id, request.tokens.len()).then_some(0),
-                false => self.engine.admit(id, &request.tokens),
+            let cached = match request.cache_prompt {
+                true => self.engine.admit(id, &request.tokens),
+                false => self.engine.reserve(id, request.tokens.len()).then_some(0),
             };
             let Some(cached) = cached else { return };
             self.sequences[index].admit(cached);
@@ -181,7 +182,7 @@ impl<E: Engine> Scheduler<E> {
             other.unfed() >= WORTH_WAITING
                 && shared_prefix(&other.request.tokens, &request.tokens) >= other.fed + WORTH_WAITING
         };
-        self.engine.shares_prefixes() && !request.embed && self.sequences.iter().any(is_ahead)
+        self.engine.shares_prefixes() && request.cache_prompt && self.sequences.iter().any(is_ahead)
     }
 
     fn next_step(&mut self) -> Vec<Feed> {
@@ -190,12 +191,24 @@ impl<E: Engine> Scheduler<E> {
         let Limits { step_tokens, depth, .. } = self.limits;
         let decoding = self.sequences.iter().filter(|sequence| sequence.is_decoding()).count();
         // Decoding sequences are spread over the steps in flight, so that every stage has work.
-        let ready = self.sequences.iter_mut().filter(|sequence| sequence.unfed() == 1);
-        let count = decoding.div_ceil(depth).min(step_tokens);
-        let mut step: Vec<Feed> = ready.take(count).map(|sequence| sequence.feed(1)).collect();
+        let mut step = self.feed_answers(decoding.div_ceil(depth).min(step_tokens));
         let chunk = self.pace.chunk().min(if decoding > 0 { SHARED_CHUNK } else { step_tokens });
         step.extend(self.feed_prompts(chunk.min(step_tokens - step.len())));
         step
+    }
+
+    /// Takes those that have waited longest. They go in order of age, so that the same ones make the same graph.
+    fn feed_answers(&mut self, count: usize) -> Vec<Feed> {
+        let mut ready: Vec<_> =
+            self.sequences.iter_mut().filter(|sequence| sequence.unfed() == 1).enumerate().collect();
+        ready.sort_by_key(|(_, sequence)| sequence.turn);
+        ready.truncate(count);
+        for (_, sequence) in &mut ready {
+            self.turns += 1;
+            sequence.turn = self.turns;
+        }
+        ready.sort_by_key(|&(age, _)| age);
+        ready.into_iter().map(|(_, sequence)| sequence.feed(1)).collect()
     }
 
     /// Divides `room` among prompts in order of age, but gives the shortest up to half, so that it need not wait for

@@ -16,6 +16,8 @@ pub(super) struct Sequence {
     pub admitted: bool,
     /// How many of its tokens are in the cache or have been submitted.
     pub fed: usize,
+    /// Its place in the line of those that decode. Each token sends it to the back.
+    pub turn: u64,
     /// How many tokens the cache had when it was first admitted.
     cached: Option<usize>,
     /// Whether its next token is in flight, or waits for its mask.
@@ -33,6 +35,7 @@ impl Sequence {
             compiling,
             admitted: false,
             fed: 0,
+            turn: 0,
             cached: None,
             sampling: false,
             output: None,

@@ -3,8 +3,10 @@ use crate::step::Want;
 use crate::{Finish, Sampling};
 use std::collections::BTreeMap;
 
-/// Predicts the sum of a sequence's cached tokens, and ends a step only when it has to.
+/// Predicts the sum of a sequence's cached tokens.
 struct Summing {
+    /// Whether a step ends at once, as where rank 0 is the slowest stage, and not only when it has to.
+    is_quick: bool,
     limits: Limits,
     slots: usize,
     reserved: BTreeMap<SequenceId, usize>,
@@ -17,6 +19,7 @@ struct Summing {
 
 fn scheduler(slots: usize, depth: usize) -> Scheduler<Summing> {
     let mut scheduler = Scheduler::new(Summing {
+        is_quick: false,
         limits: Limits { vocabulary: 101, context: slots, step_tokens: 512, depth, lanes: 1 },
         slots,
         reserved: BTreeMap::new(),
@@ -65,7 +68,7 @@ impl Engine for Summing {
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Vec<Output>>, Error> {
-        Ok(if wait.is_zero() { None } else { self.in_flight.pop_front() })
+        Ok(if wait.is_zero() && !self.is_quick { None } else { self.in_flight.pop_front() })
     }
 }
 
@@ -135,6 +138,22 @@ fn one_prompt_keeps_every_stage_of_a_pipeline_busy() {
     scheduler.add(1, request(128, 1)).unwrap();
     drain(&mut scheduler);
     assert_eq!((scheduler.engine.most_in_flight, scheduler.engine.steps.len()), (3, 4));
+}
+
+#[test]
+fn answers_share_the_stages_of_a_pipeline_and_none_falls_behind() {
+    for (depth, step_tokens, is_quick) in [(2, 512, false), (3, 512, false), (3, 512, true), (1, 3, false)] {
+        let mut scheduler = scheduler(9000, depth);
+        (scheduler.limits.step_tokens, scheduler.engine.is_quick) = (step_tokens, is_quick);
+        (0..8).for_each(|id| scheduler.add(id, request(1, 100)).unwrap());
+        let mut lengths = [0; 8];
+        for _ in 0..60 {
+            scheduler.advance(Duration::MAX).unwrap().iter().for_each(|&(id, _)| lengths[id as usize] += 1);
+        }
+        lengths.sort();
+        assert!(lengths[0] > 5 && lengths[7] - lengths[0] <= 1, "{lengths:?} in {depth} stages");
+        assert_eq!(scheduler.engine.most_in_flight, if is_quick { 1 } else { depth });
+    }
 }
 
 #[test]

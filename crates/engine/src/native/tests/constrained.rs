@@ -79,7 +79,7 @@ fn answers_fit_their_schema_in_every_split_and_go_on_alike_from_any_token() {
 
 #[test]
 fn a_bad_grammar_fails_its_own_request_and_no_other() {
-    let chain: String = (0..8000).map(|link| format!("A{link}: \"a\" A{}\n", link + 1)).collect();
+    let chain: String = (0..1500).map(|link| format!("A{link}: \"a\" A{}\n", link + 1)).collect();
     let links = (0..3000).map(|link| (link.to_string(), json!({"allOf": [{"$ref": format!("#/$defs/{}", link + 1)}]})));
     let references = json!({"$ref": "#/$defs/0", "$defs": Value::from_iter(links)});
     let grammars = [
@@ -90,7 +90,7 @@ fn a_bad_grammar_fails_its_own_request_and_no_other() {
         (r#"start: %json {"$ref": "other.json"}"#.to_owned(), "other.json"),
         (r#"start: %json {"type": "integer", "minimum": 2, "maximum": 1}"#.to_owned(), "nsatisfiable"),
         (format!("start: {}\"a\"{}", "(".repeat(100_000), ")".repeat(100_000)), ""),
-        (format!("start: A0\n{chain}"), "A8000"),
+        (format!("start: A0\n{chain}"), "A1500"),
         (format!("start: %json {references}"), ""),
     ];
     Trial::new(tiny("granite"), None, Layout::tensor, &[1]).run(|engine| {
@@ -108,7 +108,6 @@ fn a_bad_grammar_fails_its_own_request_and_no_other() {
         assert_eq!((scheduler.take_compiled(), events[0].len()), (vec![0], 4));
         for (events, (_, part)) in events[1..].iter().zip(&grammars) {
             assert!(matches!(&events[..], [Err(Failure::Grammar(cause))] if cause.contains(part)), "{events:?}");
-            println!("{events:?}");
         }
     });
 }

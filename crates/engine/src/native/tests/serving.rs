@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::scheduler::Scheduler;
-use crate::{Request, Sampling, Token};
+use crate::{Failure, Request, Sampling, Token};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -43,6 +43,10 @@ fn alone(mut trial: Trial, requests: &[Request]) -> Vec<Vec<u32>> {
     trial.run(|mut engine| {
         let answer = |request: &Request| {
             let (mut tokens, mut fed) = (request.tokens.clone(), 0);
+            while tokens.len() - fed > 512 {
+                feed(&mut engine, fed, &tokens[fed..fed + 512], Want::Nothing);
+                fed += 512;
+            }
             for _ in 0..request.max_tokens {
                 let Output::Top(best) = feed(&mut engine, fed, &tokens[fed..], Want::Top(1)) else { panic!() };
                 fed = tokens.len();
@@ -81,15 +85,59 @@ fn a_cached_prefix_changes_no_answer() {
     let next_turn = [text(1, 300), reply, text(2, 40)].concat();
     let branch = [text(1, 130), text(3, 20)].concat();
     // The branch must leave the conversation in the cache.
-    let requests = [first.clone(), first, greedy(&next_turn, 10), greedy(&branch, 10), greedy(&next_turn, 10)];
+    let (next_turn, branch) = (greedy(&next_turn, 10), greedy(&branch, 10));
+    let uncached = Request { cache_prompt: false, ..branch.clone() };
+    let requests = [first.clone(), first, next_turn.clone(), branch, next_turn, uncached];
     let expected = alone(granite(), &requests);
     for (split, trial) in every_split() {
         trial.run(|engine| {
             let mut scheduler = Scheduler::new(engine);
-            for ((request, expected), cached) in requests.iter().zip(&expected).zip([0, 299, 309, 130, 349]) {
+            for ((request, expected), cached) in requests.iter().zip(&expected).zip([0, 299, 309, 130, 349, 0]) {
                 let answer = serve(&mut scheduler, std::slice::from_ref(request)).remove(0);
                 assert_eq!((&ids(&answer), answer[0].cached), (expected, cached), "{split}");
             }
+        });
+    }
+}
+
+#[test]
+fn a_prefix_that_was_evicted_in_part_or_whole_changes_no_answer() {
+    let request = greedy(&text(1, 600), 10);
+    let expected = alone(granite(), std::slice::from_ref(&request)).remove(0);
+    for (split, trial) in every_split() {
+        trial.run(|engine| {
+            let lanes = engine.limits().lanes as u64;
+            let mut scheduler = Scheduler::new(engine);
+            // Each lane has four granules, and the request takes three.
+            for (round, (others, cached)) in (1..).zip([(0, 0), (100, 599), (300, 512), (800, 0)]) {
+                let other = |lane| greedy(&[&[round as u32][..], &text(10 * round + lane, others)].concat(), 1);
+                serve(&mut scheduler, &Vec::from_iter((0..lanes).map(other)));
+                let answer = serve(&mut scheduler, std::slice::from_ref(&request)).remove(0);
+                assert_eq!((&ids(&answer), answer[0].cached), (&expected, cached), "{split}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_pool_of_a_thousand_tokens_refuses_a_longer_prompt_and_takes_eight_shorter_ones_in_turn() {
+    let requests = Vec::from_iter((0..8).map(|seed| greedy(&[text(1, 700), text(2 + seed, 200)].concat(), 3)));
+    let expected = alone(granite(), &requests);
+    for (split, trial) in every_split() {
+        trial.run(|engine| {
+            let lanes = engine.limits().lanes;
+            let (mut scheduler, mut answers) = (Scheduler::new(engine), vec![Vec::new(); requests.len()]);
+            let refusal = scheduler.add(99, greedy(&text(0, 4000), 1));
+            assert_eq!(refusal, Err(Failure::PastContext { prompt: 4000, context: 1024 }));
+            (0..).zip(&requests).for_each(|(id, request)| scheduler.add(id, request.clone()).unwrap());
+            while !scheduler.is_idle() {
+                for (id, event) in scheduler.advance(Duration::from_secs(1)).unwrap() {
+                    answers[id as usize].push(event.unwrap().id);
+                }
+                let pool = scheduler.engine().pool_use();
+                assert!(scheduler.running() <= lanes && pool.used + pool.cached <= 1024 * lanes, "{split}: {pool:?}");
+            }
+            assert_eq!(answers, expected, "{split}");
         });
     }
 }
