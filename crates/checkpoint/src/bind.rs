@@ -111,5 +111,5 @@ pub(crate) fn describe(
         notes.extend(encoding.note(info.stored, info.held));
         tensors.insert(weight, info);
     }
-    Model { config, tensors, notes: notes.into_iter().collect() }
+    Model { config, tensors, notes: notes.into_iter().collect(), foreign: None }
 }

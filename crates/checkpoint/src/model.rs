@@ -1,7 +1,7 @@
 //! The description of a model: enough to plan its shards without its files.
 
 use crate::quantize::Recipe;
-use crate::{Config, DataType, Weight};
+use crate::{Config, DataType, Foreign, Weight};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -64,6 +64,9 @@ pub struct Model {
     /// What converting its weights costs in accuracy or memory, for the user to read.
     #[serde(default)]
     pub notes: Vec<String>,
+    /// Set if libllama runs it. There are then no `tensors`, and `config` has only its outer sizes.
+    #[serde(default)]
+    pub foreign: Option<Foreign>,
 }
 
 impl Model {
@@ -85,6 +88,9 @@ impl Model {
 
     /// Checks a description that came from another node.
     pub fn is_valid(&self) -> bool {
+        if let Some(foreign) = &self.foreign {
+            return foreign.fits(self);
+        }
         let present = |weight: &Weight| weight.is_optional() || self.tensors.contains_key(weight);
         self.config.validate().is_ok() && Weight::all(&self.config).iter().all(present)
     }

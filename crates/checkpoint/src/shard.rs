@@ -134,8 +134,9 @@ impl Layout {
         self.shards(model)?.into_iter().nth(rank)
     }
 
-    /// Every rank's shard, or `None` if the stages do not cover the model's layers in order.
+    /// Every rank's shard, or `None` if the stages do not cover the model's layers in order, or libllama runs it.
     pub fn shards(&self, model: &Model) -> Option<Vec<Shard>> {
+        model.foreign.is_none().then_some(())?;
         let follows = |end: usize, stage: &Stage| {
             (stage.layers.start == end && stage.layers.end >= end && !stage.shares.is_empty())
                 .then_some(stage.layers.end)

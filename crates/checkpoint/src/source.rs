@@ -3,7 +3,7 @@
 use crate::error::quoted;
 use crate::quantize::Recipe;
 use crate::read::Place;
-use crate::{Config, DataType, Model, Problem, Weight, bind};
+use crate::{Config, DataType, Foreign, Model, Problem, Weight, bind};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -31,12 +31,17 @@ pub(crate) struct Source {
     pub config: Config,
     pub paths: Vec<PathBuf>,
     pub places: BTreeMap<Weight, Place>,
+    /// libllama finds the weights itself, so there are no `places` then.
+    pub foreign: Option<Foreign>,
 }
 
 impl Source {
     pub fn model(&self, recipe: Option<&Recipe>) -> Model {
         let encodings = self.places.iter().map(|(&weight, place)| (weight, place.tensors[0].encoding));
-        bind::describe(self.config.clone(), encodings, recipe)
+        let mut model =
+            Model { foreign: self.foreign.clone(), ..bind::describe(self.config.clone(), encodings, recipe) };
+        model.notes.extend(self.foreign.iter().map(|foreign| format!("libllama runs it, because {}", foreign.reason)));
+        model
     }
 }
 

@@ -6,6 +6,10 @@ pub(crate) enum Error {
     #[error(transparent)]
     Ggml(#[from] pyrosome_ggml::Error),
     #[error(transparent)]
+    Llama(#[from] pyrosome_ggml::LlamaError),
+    #[error("libllama runs {run} layers of a file that lists {listed}, so it cannot be divided; use --nodes 1")]
+    LayerCount { listed: usize, run: usize },
+    #[error(transparent)]
     Comm(#[from] pyrosome_comm::Error),
     #[error("the model's files here differ from those that the plan was made for; give every node the same files")]
     DifferentModel,

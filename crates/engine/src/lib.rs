@@ -4,6 +4,7 @@ mod device;
 mod error;
 mod figures;
 mod grammar;
+mod llama;
 mod measure;
 mod native;
 mod request;

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 /// Predictions are for decoding at this position, and for a prompt of this length.
 const DECODE_POSITION: usize = 128;
-const PROMPT_TOKENS: usize = 512;
+pub(crate) const PROMPT_TOKENS: usize = 512;
 /// How the scheduler cuts a prompt for a pipeline.
 const CHUNKS_PER_STAGE: usize = 4;
 const MIN_CHUNK: usize = 32;
@@ -18,7 +18,7 @@ const DIRECT_BYTES: f64 = 32_768.0;
 /// Threads that outnumber their cores spin at ggml's barriers until the system's scheduler turns to another.
 const TIME_SLICE_S: f64 = 2e-3;
 /// A stage sleeps in the kernel while the others work.
-const WAKE_S: f64 = 100e-6;
+pub(crate) const WAKE_S: f64 = 100e-6;
 /// An estimate of what a GPU takes to launch a matrix product and the small kernels around it.
 const GPU_START_S: f64 = 10e-6;
 

@@ -6,6 +6,7 @@ mod cluster;
 mod cost;
 mod description;
 mod experts;
+mod foreign;
 mod memory;
 mod options;
 mod plan;

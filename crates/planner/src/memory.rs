@@ -6,7 +6,7 @@ use crate::sizes::Sizes;
 use pyrosome_checkpoint::{Config, LayerShard, Shard};
 
 const KIB: f64 = 1024.0;
-const MIB: f64 = 1024.0 * KIB;
+pub(crate) const MIB: f64 = 1024.0 * KIB;
 
 /// The engine's KV pool comes in granules of this many tokens, and a sequence takes at least one.
 pub(crate) const GRANULE: usize = 256;

@@ -3,12 +3,14 @@
 use crate::balance::{Claim, Load, balance};
 use crate::cluster::Cluster;
 use crate::cost::Cost;
+use crate::foreign::ForeignModel;
 use crate::memory::{self, AMPLE_CONTEXT, Capacity, Footprint, GRANULE, Place, USEFUL_CONTEXT};
 use crate::pools::{Demand, Need, RamExperts};
 use crate::search::Arrangement;
 use crate::sizes::Sizes;
 use crate::{Cause, EngineKind, GpuShare, Options, Plan, PlannedRank, Rejection, Split, Topology, size};
 use pyrosome_checkpoint::{KvType, Layout, Model, Shard};
+use std::ops::Range;
 
 /// How often shares are corrected for what rounding and buffers add.
 const CORRECTIONS: i32 = 8;
@@ -16,6 +18,7 @@ const NAMED_NODES: usize = 8;
 
 pub(crate) struct Planner<'a> {
     pub model: &'a Model,
+    pub foreign: Option<ForeignModel<'a>>,
     options: &'a Options,
     kv_type: KvType,
     pub sizes: Sizes,
@@ -27,6 +30,8 @@ pub(crate) struct Placement {
     pub members: Vec<usize>,
     layout: Layout,
     neighbours: Option<Vec<[usize; 2]>>,
+    /// Under libllama each rank has a run of layers, and neither shard nor footprint.
+    pub runs: Vec<Range<usize>>,
     pub shards: Vec<Shard>,
     pub footprints: Vec<Footprint>,
     pub ram_experts: Vec<RamExperts>,
@@ -45,7 +50,8 @@ impl<'a> Planner<'a> {
     /// The model must be valid.
     pub fn new(model: &'a Model, topology: &Topology, options: &'a Options, kv_type: KvType) -> Self {
         let cluster = Cluster::new(topology, options.transport, 4.0 * model.config.hidden as f64);
-        Self { model, options, kv_type, sizes: Sizes::new(model, kv_type), cluster }
+        let foreign = model.foreign.as_ref().map(|foreign| ForeignModel { foreign, config: &model.config, kv_type });
+        Self { model, foreign, options, kv_type, sizes: Sizes::new(model, kv_type), cluster }
     }
 
     /// The user's context, or `default` within the model's limit.
@@ -55,7 +61,7 @@ impl<'a> Planner<'a> {
 
     pub fn split(&self, widths: &[usize]) -> Split {
         match (self.options.split, widths) {
-            (Split::Auto, &[width]) if width > 1 => Split::Tensor,
+            (Split::Auto, &[width]) if width > 1 && self.foreign.is_none() => Split::Tensor,
             (Split::Auto, _) => Split::Pipeline,
             (explicit, _) => explicit,
         }
@@ -67,7 +73,11 @@ impl<'a> Planner<'a> {
 
     /// `None` if the layout is not one of this model on so many machines.
     pub fn place(&self, members: &[usize], layout: Layout, neighbours: Option<Vec<[usize; 2]>>) -> Option<Placement> {
-        let shards = layout.shards(self.model).filter(|shards| shards.len() == members.len())?;
+        let (runs, shards) = match &self.model.foreign {
+            Some(foreign) => (foreign.runs(&layout, self.cluster.gpu(*members.first()?).is_some())?, Vec::new()),
+            None => (Vec::new(), layout.shards(self.model)?),
+        };
+        (layout.ranks() == members.len()).then_some(())?;
         let footprint = |(rank, shard): (usize, &Shard)| {
             let threads = self.cluster.machine(members[rank]).threads;
             let (ranks, stages, by_experts) = (members.len(), layout.stages.len(), layout.expert_ranks.is_some());
@@ -76,10 +86,13 @@ impl<'a> Planner<'a> {
         };
         let footprints = shards.iter().enumerate().map(footprint).collect();
         let ram_experts = vec![RamExperts::default(); members.len()];
-        Some(Placement { members: members.to_vec(), layout, neighbours, shards, footprints, ram_experts })
+        Some(Placement { members: members.to_vec(), layout, neighbours, runs, shards, footprints, ram_experts })
     }
 
     fn load(&self, stages: usize, capacity: Capacity) -> Load {
+        if let Some(foreign) = self.foreign {
+            return foreign.load(stages, capacity);
+        }
         let config = &self.model.config;
         let rows = |held: bool| if held { config.vocabulary } else { 0 };
         let tables = |stage: usize| self.sizes.table_bytes(rows(stage == 0), rows(stage + 1 == stages));
@@ -116,8 +129,9 @@ impl<'a> Planner<'a> {
             .filter(|&(capacity, ..)| capacity != least && self.might_hold(members, capacity.context))
             .find_map(|(capacity, by_speed, spills)| self.solve(arrangement, capacity, by_speed, spills).ok())
             .map_or_else(|| self.solve(arrangement, least, false, may_spill), Ok)?;
-        let limit = self.model.config.context;
+        let limit = self.foreign.map_or(self.model.config.context, ForeignModel::longest_default_context);
         let capacity = memory::choose(limit, self.options.context, |capacity| self.fits(&placement, capacity));
+        let capacity = self.foreign.map_or(capacity, |foreign| foreign.trim(capacity));
         Ok(self.assess(placement, self.split_of(arrangement), capacity))
     }
 
@@ -181,7 +195,10 @@ impl<'a> Planner<'a> {
             id: machine.id.clone(),
             name: machine.name.clone(),
             bytes: (if gpu.is_some_and(|gpu| gpu.unified) { ram } else { ram + on_gpu }) as u64,
-            weight_bytes: placement.footprints[rank].weights as u64,
+            weight_bytes: match &self.model.foreign {
+                Some(foreign) => foreign.weight_bytes(placement.runs[rank].clone(), rank == 0) as u64,
+                None => placement.footprints[rank].weights as u64,
+            },
             gpu: gpu.map(|gpu| GpuShare {
                 name: gpu.name.clone(),
                 bytes: on_gpu as u64,
@@ -193,7 +210,7 @@ impl<'a> Planner<'a> {
 
     pub fn assess(&self, placement: Placement, split: Split, capacity: Capacity) -> Plan {
         let ranks = (0..placement.members.len()).map(|rank| self.planned(&placement, rank, capacity)).collect();
-        let Placement { members, layout, neighbours, shards, ram_experts, .. } = placement;
+        let Placement { members, layout, neighbours, runs, shards, ram_experts, .. } = placement;
         let (config, sizes, cluster) = (&self.model.config, &self.sizes, &self.cluster);
         let cost = Cost {
             config,
@@ -206,9 +223,13 @@ impl<'a> Planner<'a> {
             neighbours: neighbours.as_deref(),
         };
         let Capacity { context, pool_tokens, step_tokens } = capacity;
+        let (engine, [decode_tokens_per_s, prefill_tokens_per_s]) = match self.foreign {
+            Some(foreign) => (EngineKind::Libllama, foreign.speeds(cluster, &members, &runs, step_tokens)),
+            None => (EngineKind::Native, [cost.decode_tokens_per_s(), cost.prefill_tokens_per_s(step_tokens)]),
+        };
         Plan {
-            engine: EngineKind::Native,
-            only_embeds: false,
+            engine,
+            only_embeds: self.model.only_embeds(),
             notes: self.model.notes.clone(),
             split,
             ranks,
@@ -216,8 +237,8 @@ impl<'a> Planner<'a> {
             context,
             pool_tokens,
             step_tokens,
-            decode_tokens_per_s: cost.decode_tokens_per_s(),
-            prefill_tokens_per_s: cost.prefill_tokens_per_s(step_tokens),
+            decode_tokens_per_s,
+            prefill_tokens_per_s,
             layout,
             neighbours,
         }

@@ -1,5 +1,6 @@
 //! Two pools of memory: each node's RAM, which its ranks share, and each GPU's own.
 
+use crate::Gpu;
 use crate::balance::Claim;
 use crate::memory::Capacity;
 use crate::planner::{Placement, Planner};
@@ -22,6 +23,13 @@ pub(crate) struct Need {
     pub gpu: f64,
 }
 
+impl Need {
+    fn with_driver(gpu: &Gpu, (on_gpu, on_host): (f64, f64), layers: usize) -> Self {
+        let on_gpu = (on_gpu + DRIVER_GPU_BYTES + LAYER_ROUNDING_BYTES * layers as f64).ceil();
+        Self { ram: (on_host + DRIVER_RAM_BYTES).ceil() + if gpu.unified { on_gpu } else { 0.0 }, gpu: on_gpu }
+    }
+}
+
 /// What all ranks together ask of one pool.
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
@@ -40,15 +48,19 @@ pub(crate) struct RamExperts {
 
 impl Planner<'_> {
     pub fn need(&self, placement: &Placement, rank: usize, capacity: Capacity) -> Need {
+        let gpu = self.cluster.gpu(placement.members[rank]);
+        if let Some(foreign) = self.foreign {
+            let (bytes, layers) =
+                (foreign.bytes(&placement.runs, rank, gpu.is_some(), capacity), &placement.runs[rank]);
+            let on_cpu = Need { ram: (bytes.0 + bytes.1).ceil(), gpu: 0.0 };
+            return gpu.map_or(on_cpu, |gpu| Need::with_driver(gpu, bytes, layers.len()));
+        }
         let (footprint, shard) = (&placement.footprints[rank], &placement.shards[rank]);
-        let Some(gpu) = self.cluster.gpu(placement.members[rank]) else {
-            return Need { ram: footprint.bytes(capacity), gpu: 0.0 };
-        };
+        let Some(gpu) = gpu else { return Need { ram: footprint.bytes(capacity), gpu: 0.0 } };
         let embedding = if self.sizes.tied { 0.0 } else { self.sizes.table_bytes(shard.embedding.len(), 0) };
         let experts = placement.ram_experts[rank].bytes;
-        let (on_gpu, on_host) = footprint.bytes_with_gpu(capacity, embedding + experts, experts > 0.0);
-        let on_gpu = (on_gpu + DRIVER_GPU_BYTES + LAYER_ROUNDING_BYTES * shard.layers.len() as f64).ceil();
-        Need { ram: (on_host + DRIVER_RAM_BYTES).ceil() + if gpu.unified { on_gpu } else { 0.0 }, gpu: on_gpu }
+        let bytes = footprint.bytes_with_gpu(capacity, embedding + experts, experts > 0.0);
+        Need::with_driver(gpu, bytes, shard.layers.len())
     }
 
     pub fn demands(&self, placement: &Placement, capacity: Capacity) -> Vec<Demand> {
@@ -81,7 +93,8 @@ impl Planner<'_> {
     }
 
     pub fn keep_in_ram(&self, placement: &mut Placement, rank: usize, layers: Range<usize>) {
-        let parts = placement.shards[rank].layers.iter().filter(|part| layers.contains(&part.index));
+        let Some(shard) = placement.shards.get(rank) else { return };
+        let parts = shard.layers.iter().filter(|part| layers.contains(&part.index));
         let bytes = parts.map(|part| self.routed_bytes(part)).sum();
         placement.ram_experts[rank] = RamExperts { layers, bytes };
     }

@@ -4,7 +4,9 @@ use crate::memory::{Capacity, GRANULE, USEFUL_CONTEXT};
 use crate::planner::Planner;
 use crate::search::{arrangements, subsets};
 use crate::seats::seatings;
-use crate::{Cause, MAX_RANKS, Machine, Options, Plan, PlannedRank, Ranking, Rejection, Split, Topology, wiring};
+use crate::{
+    Cause, MAX_RANKS, Machine, Options, Plan, PlannedRank, Ranking, Rejection, Split, Topology, foreign, wiring,
+};
 use pyrosome_checkpoint::Model;
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -62,6 +64,7 @@ pub fn displaces(challenger: &Plan, standing: &Plan) -> bool {
 fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Ranking, String> {
     check(model, options)?;
     let planner = Planner::new(model, topology, options, options.kv_type.unwrap_or_default());
+    planner.foreign.map_or(Ok(()), |foreign| foreign.check(options))?;
     let cluster = &planner.cluster;
     let mut unfit: Vec<_> = topology.machines.iter().filter(|_| options.on.is_empty()).filter_map(unfit).collect();
     unfit.sort();
@@ -69,17 +72,27 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
     let counts = counts(options, pool.len(), &unfit)?;
 
     let (mut plans, mut misses, mut unlinked) = (Vec::new(), Vec::new(), Vec::new());
-    let mut named_pairs = BTreeSet::new();
+    let (mut named_pairs, mut undivided) = (BTreeSet::new(), None);
     let might_hold = |members: &[usize]| planner.might_hold(members, planner.context(GRANULE));
     let mut sets: Vec<_> = subsets(cluster, &pool, counts, might_hold).into_iter().collect();
     sets.sort_by_key(Vec::len);
     for nodes in sets {
         let mut shapes = Vec::new();
         for members in seatings(cluster, &nodes, options.split) {
-            shapes.extend(wiring::arrangements(cluster, &members, options.split));
-            match cluster.unreachable(&members).or(cluster.unlinked(&members)) {
-                None => shapes.extend(arrangements(cluster, &members, options.split, model.config.experts.is_some())),
-                Some(pair) => {
+            if let Some(reason) = planner.foreign.and_then(|foreign| foreign.refuses(members.len())) {
+                let nodes = cluster.names(&members);
+                undivided.get_or_insert(Rejection { split: Split::Pipeline, nodes, reason, cause: Cause::Unfit });
+                continue;
+            }
+            if planner.foreign.is_none() {
+                shapes.extend(wiring::arrangements(cluster, &members, options.split));
+            }
+            match (cluster.unreachable(&members).or(cluster.unlinked(&members)), planner.foreign) {
+                (None, Some(_)) => shapes.extend(foreign::arrangements(cluster, &members, options.split)),
+                (None, None) => {
+                    shapes.extend(arrangements(cluster, &members, options.split, model.config.experts.is_some()))
+                }
+                (Some(pair), _) => {
                     let (split, nodes) = (planner.split(&[members.len()]), cluster.names(&members));
                     let is_served = shapes.iter().any(|shape| planner.split(&shape.widths) == split);
                     let is_new = !is_served && named_pairs.insert(pair.map(|seat| cluster.node(seat)));
@@ -104,7 +117,7 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
         others.sort_by_key(|miss| miss.members.len());
     }
     let mut rejected: Vec<_> = misses.iter().take(SHOWN_OF_A_CAUSE).map(|miss| planner.explain(miss)).collect();
-    rejected.extend(unlinked.into_iter().take(SHOWN_OF_A_CAUSE));
+    rejected.extend(unlinked.into_iter().take(SHOWN_OF_A_CAUSE).chain(undivided));
     let split = planner.split(&[1]);
     let unfit =
         unfit.into_iter().map(|(name, reason)| Rejection { split, nodes: vec![name], reason, cause: Cause::Unfit });
@@ -118,7 +131,7 @@ fn check(model: &Model, options: &Options) -> Result<(), String> {
     let block = kv_type.data_type().block_values();
     if !model.is_valid() {
         Err("the model's description is not valid; run the same version of Pyrosome on every node".into())
-    } else if options.split == Split::Expert && model.config.experts.is_none() {
+    } else if options.split == Split::Expert && model.config.experts.is_none() && model.foreign.is_none() {
         Err("--split expert needs a mixture of experts, and this model is dense; use --split tensor".into())
     } else if let Some(context) = options.context.filter(|context| !(2..=limit).contains(context)) {
         Err(format!("--context {context} is outside the model's range of 2 to {limit} tokens"))

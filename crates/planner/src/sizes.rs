@@ -86,7 +86,7 @@ pub(crate) struct Sizes {
     rope_factors: Amount,
 }
 
-fn bytes_per_value(data_type: DataType) -> f64 {
+pub(crate) fn bytes_per_value(data_type: DataType) -> f64 {
     data_type.bytes(data_type.block_values()) as f64 / data_type.block_values() as f64
 }
 

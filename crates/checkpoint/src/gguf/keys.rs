@@ -18,7 +18,7 @@ const HARMLESS: [&str; 5] = [
     "rope.scaling.original_context_length",
 ];
 /// Files with keys under this prefix hold their weights in a rotated basis.
-const ROTATED_WEIGHTS: &str = "prism.hadamard.";
+pub(super) const ROTATED_WEIGHTS: &str = "prism.hadamard.";
 
 /// The keys under one architecture's prefix. Zero stands for "not set", as it does for llama.cpp.
 pub(crate) struct GgufKeys<'h> {

@@ -1,5 +1,6 @@
 //! A GGUF model, in one file or several.
 
+mod foreign;
 mod header;
 mod keys;
 mod names;
@@ -18,10 +19,19 @@ pub(crate) fn open(files: &dyn Files, path: &Path, recipe: Option<&Recipe>) -> R
     if recipe.is_some() {
         return Err(Problem::Unsupported("only safetensors can be quantized while loading".into()).at(path));
     }
-    let (mut header, paths) = parts::read(files, path)?;
-    let config = keys::config(&header.values, &mut header.entries).map_err(|problem| problem.at(path))?;
-    let places = bind(&config, &header.entries, |weight| vec![names::tensor(&config, weight).into()]);
-    Ok(Source { places: places.map_err(|problem| problem.at(path))?, config, paths })
+    let (header, paths) = parts::read(files, path)?;
+    let source = match native(&header) {
+        Err(Problem::Unsupported(reason)) => foreign::describe(&header, reason),
+        native => native,
+    };
+    Ok(Source { paths, ..source.map_err(|problem| problem.at(path))? })
+}
+
+fn native(header: &header::Header) -> Result<Source, Problem> {
+    let mut entries = header.entries.clone();
+    let config = keys::config(&header.values, &mut entries)?;
+    let places = bind(&config, &entries, |weight| vec![names::tensor(&config, weight).into()])?;
+    Ok(Source { config, places, paths: Vec::new(), foreign: None })
 }
 
 /// A GGUF file with a model's keys and none of its tensors, which is enough for its tokenizer and chat template.

@@ -45,7 +45,7 @@ pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
         !implied && !names::layer(name).is_some_and(|layer| predicting.contains(&layer))
     });
     let places = bind(&config, &Tensors { listed, quantization }, |weight| names::of(&config, weight));
-    Ok(Source { places: places.map_err(|problem| problem.at(folder))?, config, paths })
+    Ok(Source { places: places.map_err(|problem| problem.at(folder))?, config, paths, foreign: None })
 }
 
 /// The model that a `config.json` alone implies.

@@ -84,6 +84,10 @@ fn damaged_headers_never_panic_and_what_opens_can_be_read() {
                 continue;
             };
             let model = checkpoint.model();
+            if model.foreign.is_some() {
+                assert!(model.is_valid());
+                continue;
+            }
             for (weight, slice) in Layout::tensor(model, &[1]).shard(model, 0).unwrap().slices(model) {
                 checkpoint.read(weight, &slice, |_| {}).unwrap();
             }

@@ -1,5 +1,6 @@
 //! The runner: one rank in a process of its own, because ggml aborts on errors and must not take a node down.
 
+mod foreign;
 mod protocol;
 
 pub use protocol::{FromRunner, Join, Loaded, Setup, ToRunner, body_length, decode, encode};
@@ -10,6 +11,7 @@ use crate::native::{Leader, Rank};
 use crate::scheduler::Scheduler;
 use crate::step::Engine;
 use crate::{Error, Figures, Token};
+use foreign::ForeignRank;
 use pyrosome_checkpoint::Checkpoint;
 use pyrosome_comm::{Group, GroupConfig, Listener};
 use std::fs::File;
@@ -38,6 +40,11 @@ impl ToNode {
     fn send(&self, message: &FromRunner) -> io::Result<()> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&encode(message)?)
     }
+
+    fn fail(&self, error: &Error) {
+        let _ =
+            self.send(&FromRunner::Failed { message: error.to_string(), secondary: matches!(error, Error::Comm(_)) });
+    }
 }
 
 /// Serves as a runner on standard input and output. The process ends as soon as its input closes.
@@ -45,8 +52,7 @@ pub fn main() -> ExitCode {
     let Ok(output) = io::stdout().as_fd().try_clone_to_owned() else { return ExitCode::FAILURE };
     let node = ToNode(Arc::new(Mutex::new(output.into())));
     let Err(error) = run(&node) else { return ExitCode::SUCCESS };
-    let secondary = matches!(error, Error::Comm(_));
-    let _ = node.send(&FromRunner::Failed { message: error.to_string(), secondary });
+    node.fail(&error);
     ExitCode::FAILURE
 }
 
@@ -54,7 +60,8 @@ fn run(node: &ToNode) -> Result<(), Error> {
     let setup: Setup = protocol::read(&mut io::stdin())?;
     let meter = Meter::default();
     let commands = watch_node(node.clone(), meter.clone());
-    let checkpoint = Checkpoint::open(&setup.path, setup.quantize.as_deref())?;
+    let has_files = !setup.path.as_os_str().is_empty();
+    let checkpoint = has_files.then(|| Checkpoint::open(&setup.path, setup.quantize.as_deref())).transpose()?;
     let mut listener = Listener::bind(setup.listen)?;
     setup.interfaces.into_iter().try_for_each(|interface| listener.add_interface(interface))?;
     node.send(&FromRunner::Listening { port: listener.port(), pid: std::process::id() })?;
@@ -74,7 +81,13 @@ fn run(node: &ToNode) -> Result<(), Error> {
         .map(|link| (link.transport, link.fallback_reason.map(|own| no_rdma.clone().unwrap_or(own))))
         .collect();
 
-    let mut shard = Rank::load(&checkpoint, config, group, Seat::open(setup.gpu.as_ref(), setup.threads)?)?;
+    let seat = Seat::open(setup.gpu.as_ref(), setup.threads)?;
+    if config.model.foreign.is_some() {
+        let (checkpoint, device, threads) = (checkpoint.as_ref(), seat.device, setup.threads);
+        return ForeignRank { checkpoint, config, group, device, threads, links }.run(&commands, node, &meter);
+    }
+    let checkpoint = checkpoint.ok_or(Error::Plan)?;
+    let mut shard = Rank::load(&checkpoint, config, group, seat)?;
     shard.meter = meter.clone();
     let (weight_bytes, gpu_bytes) = (shard.weight_bytes, shard.gpu_bytes());
     let ready = FromRunner::Ready(Loaded { weight_bytes, gpu_bytes, read_bytes: checkpoint.bytes_read(), links });

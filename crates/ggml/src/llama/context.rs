@@ -63,7 +63,7 @@ impl LlamaContext {
             }
             parameters.embeddings = room.pooling.is_some();
             parameters.pooling_type = room.pooling.map_or(sys::LLAMA_POOLING_TYPE_NONE, Into::into);
-            // Sliding-window layers keep every token, so that any prefix of a sequence can be used again.
+            // Sliding-window layers get room for every token, so that most prefixes can be used again.
             (parameters.kv_unified, parameters.swa_full, parameters.no_perf) = (true, true, true);
             // That would copy this rank's weights to another device for each prompt.
             parameters.op_offload = false;
@@ -148,9 +148,25 @@ impl LlamaContext {
         Ok(())
     }
 
-    /// Drops a sequence's tokens from `position` on. Some caches can only drop them all, and otherwise say false.
+    /// Whether the cache still has all that a token at `position` attends to. In layers with a sliding window,
+    /// libllama gives the room of tokens that have left the window to any sequence, however much else is free.
+    pub fn can_resume(&self, sequence: usize, position: usize) -> bool {
+        assert!(sequence < self.sequences);
+        // SAFETY: as for `truncate`.
+        let (oldest, window) = unsafe {
+            let memory = sys::llama_get_memory(self.raw.as_ptr());
+            (sys::llama_memory_seq_pos_min(memory, narrow(sequence)), sys::llama_model_n_swa(self.model.0.as_ptr()))
+        };
+        oldest <= 0 || (window > 0 && oldest <= narrow(position) - window)
+    }
+
+    /// Drops a sequence's tokens from `position` on, or says false if it could not go on from there. It can always
+    /// drop them all.
     pub fn truncate(&mut self, sequence: usize, position: usize) -> bool {
         assert!(sequence < self.sequences);
+        if position > 0 && !self.can_resume(sequence, position) {
+            return false;
+        }
         // SAFETY: the context is live, the sequence is one of its own, and a null memory is allowed.
         unsafe {
             let memory = sys::llama_get_memory(self.raw.as_ptr());

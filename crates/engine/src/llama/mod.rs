@@ -1,0 +1,140 @@
+//! The libllama engine, for the GGUF architectures that the native one lacks.
+//!
+//! Rank 0 reads the file and builds every graph. The others only lend it their devices, through ggml's RPC back end.
+
+mod decoder;
+mod encoder;
+mod links;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use decoder::Decoder;
+pub(crate) use encoder::Encoder;
+pub(crate) use links::LastWords;
+
+use crate::figures::{Meter, Work};
+use crate::step::{Feed, Limits};
+use crate::{Error, RankConfig};
+use links::GroupLinks;
+use pyrosome_checkpoint::Foreign;
+use pyrosome_comm::Group;
+use pyrosome_ggml::{Device, Kind, LlamaContext, LlamaModel, LlamaRoom, LlamaRun, RemoteLayers};
+use std::ops::Range;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// libllama rounds its cache up to this many tokens.
+const GRANULE: usize = 256;
+
+/// One rank's place in an instance.
+pub(crate) struct Share<'c> {
+    config: &'c RankConfig,
+    foreign: &'c Foreign,
+    group: Group,
+    meter: Meter,
+    /// By rank.
+    layers: Vec<Range<usize>>,
+}
+
+/// The whole model, as rank 0 drives it.
+pub(crate) struct Llama {
+    context: LlamaContext,
+    limits: Limits,
+    slots: usize,
+    sequences: usize,
+    links: Option<&'static GroupLinks>,
+    meter: Meter,
+}
+
+impl<'c> Share<'c> {
+    /// Returns once every rank has called it.
+    pub fn agree(config: &'c RankConfig, mut group: Group, device: &Device, meter: Meter) -> Result<Self, Error> {
+        let foreign = config.model.foreign.as_ref().filter(|_| config.model.is_valid()).ok_or(Error::Plan)?;
+        let on_gpus = group.all().all_gather(&[u8::from(LlamaModel::holds_last_layers(device))])?;
+        let layers = foreign.runs(&config.layout, on_gpus[0] == [1]).filter(|layers| layers.len() == group.size());
+        let is_sane = config.step_tokens > 0 && config.pool_tokens.max(config.context) <= i32::MAX as usize / 2;
+        Ok(Self { config, foreign, layers: layers.filter(|_| is_sane).ok_or(Error::Plan)?, group, meter })
+    }
+
+    pub fn weight_bytes(&self) -> u64 {
+        let rank = self.group.rank();
+        self.foreign.weight_bytes(self.layers[rank].clone(), rank == 0) as u64
+    }
+
+    /// Those of its weights that it multiplies by, which leaves out an embedding that is not the head.
+    pub fn device_bytes(&self) -> u64 {
+        let rank = self.group.rank();
+        let head = if rank == 0 { self.foreign.tables.active_bytes } else { 0.0 };
+        (self.foreign.weight_bytes(self.layers[rank].clone(), false) + head) as u64
+    }
+
+    pub fn read_bytes(&self) -> u64 {
+        if self.group.rank() == 0 { self.foreign.weight_bytes(0..self.foreign.layers.len(), true) as u64 } else { 0 }
+    }
+
+    /// Serves rank 0 until the process ends.
+    pub fn follow(self, device: &Device, last_words: LastWords) -> Result<(), Error> {
+        GroupLinks::install(self.group, self.meter, last_words)?.1.serve(device, 0);
+        Err(Error::Malformed(0))
+    }
+
+    /// Loads the model onto all ranks, and runs one token so that broken weights fail the load and not a request.
+    pub fn lead(self, path: &Path, device: &Device, threads: usize, last_words: LastWords) -> Result<Llama, Error> {
+        let Self { config, foreign, group, meter, layers } = self;
+        let linked = (group.size() > 1).then(|| GroupLinks::install(group, meter.clone(), last_words)).transpose()?;
+        let remote = linked.map(|(_, rpc)| RemoteLayers {
+            rpc,
+            peers: layers.iter().map(Range::len).enumerate().skip(1).collect(),
+            own: layers[0].len(),
+            unused: foreign.unused_blocks,
+        });
+        let model = LlamaModel::load(path, device, remote.as_ref())?;
+        if remote.is_some() && model.layers() != foreign.layers.len() {
+            return Err(Error::LayerCount { listed: foreign.layers.len(), run: model.layers() });
+        }
+
+        let slots = config.pool_tokens.max(config.context).next_multiple_of(GRANULE);
+        let (sequences, vocabulary) = (foreign.sequences(slots), model.vocabulary());
+        let room = LlamaRoom {
+            cache: Kind::from_id(config.kv_type.data_type().id()).ok_or(Error::Plan)?,
+            slots,
+            sequences,
+            // A text that is pooled goes through in one piece.
+            step_tokens: if foreign.pooling.is_some() { config.context } else { config.step_tokens }.max(sequences),
+            threads,
+            pooling: foreign.pooling,
+        };
+        let mut context = LlamaContext::new(model, &room)?;
+        let (first, mut is_finite) = ([LlamaRun { sequence: 0, position: 0, tokens: &[0], answers: true }], false);
+        let check = |_, values: &[f32]| is_finite = values.iter().all(|value| !value.is_nan());
+        if foreign.pooling.is_some() { context.hidden(&first, check) } else { context.logits(&first, check) }?;
+        context.truncate(0, 0);
+
+        let step_tokens = config.step_tokens.min(slots);
+        let limits = Limits { vocabulary, context: config.context, step_tokens, depth: 1, lanes: 1 };
+        meter.update(|figures| figures.work = Work::default());
+        let llama = Llama { meter, context, limits, slots, sequences, links: linked.map(|(links, _)| links) };
+        is_finite.then_some(llama).ok_or(Error::NotFinite)
+    }
+}
+
+/// When a step began, and how long this rank had waited for others until then.
+struct Start(Instant, Duration);
+
+impl Llama {
+    fn start_step(&self) -> Start {
+        Start(Instant::now(), self.meter.update(|figures| figures.work.waiting))
+    }
+
+    fn count_step(&self, Start(since, waited): Start, step: &[Feed]) {
+        self.meter.update(|figures| {
+            figures.work.computing += since.elapsed().saturating_sub(figures.work.waiting - waited);
+            figures.work.tokens += step.iter().map(|feed| feed.tokens.len() as u64).sum::<u64>();
+        });
+    }
+
+    /// Fails if a rank has been lost since the last step.
+    fn check(&self) -> Result<(), Error> {
+        self.links.map_or(Ok(()), GroupLinks::check)
+    }
+}

@@ -1,0 +1,52 @@
+//! Sequences that share a small cache, against the same tokens in an empty one.
+
+use super::*;
+use crate::step::{Engine, Output, Want};
+use pyrosome_checkpoint::{Checkpoint, KvType, Layout};
+
+/// Room for three sequences of a model that attends, and for two of a recurrent one.
+fn decoder(name: &str) -> Decoder {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/fixtures/libllama/{name}.gguf"));
+    let model = Checkpoint::open(&path, None).unwrap().model().clone();
+    let (layout, pool_tokens) = (Layout::pipeline(&model, &[1]), if name == "gemma3" { 768 } else { 2048 });
+    let config = RankConfig { model, layout, kv_type: KvType::F32, context: 256, pool_tokens, step_tokens: 256 };
+    let device = Device::cpu(1).unwrap();
+    let share = Share::agree(&config, Group::solo(), &device, Meter::default()).unwrap();
+    Decoder::new(share.lead(&path, &device, 1, Box::new(drop)).unwrap())
+}
+
+fn finish(engine: &mut Decoder, sequence: u64, tokens: &[u32], position: usize) -> Vec<f32> {
+    engine.submit(vec![Feed { sequence, position, tokens: tokens[position..].to_vec(), want: Want::Logits }]).unwrap();
+    engine.release(sequence);
+    let Some(Output::Logits(logits)) = engine.poll(Duration::ZERO).unwrap().unwrap().pop() else { panic!() };
+    logits
+}
+
+#[test]
+fn cached_prefixes_give_the_logits_of_an_empty_cache_with_sliding_windows_and_recurrent_states() {
+    for name in ["gemma3", "qwen35"] {
+        let (mut shared, mut fresh, mut state) = (decoder(name), decoder(name), 1u64);
+        let mut below = |bound: usize| {
+            state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            (state >> 33) as usize % bound
+        };
+        let (mut texts, mut hits) = ([Vec::<u32>::new(), Vec::new()], 0);
+        for sequence in 0..40 {
+            // Two conversations, which go on or are edited somewhere.
+            let text = &mut texts[below(2)];
+            if text.len() > 80 || below(2) == 0 {
+                text.truncate(below(text.len() + 1));
+            }
+            let added = 1 + below(48);
+            text.extend((0..added).map(|_| below(200) as u32));
+
+            let cached = shared.admit(sequence, text).unwrap();
+            hits += usize::from(cached > 0);
+            assert!(fresh.reserve(sequence, text.len()));
+            let (ours, whole) = (finish(&mut shared, sequence, text, cached), finish(&mut fresh, sequence, text, 0));
+            let is_near = ours.iter().zip(&whole).all(|(ours, whole)| (ours - whole).abs() < 1e-3);
+            assert!(is_near, "{name}, round {sequence}: {cached} of {} tokens were cached", text.len());
+        }
+        assert!(hits >= 8, "{name} found only {hits} prefixes");
+    }
+}

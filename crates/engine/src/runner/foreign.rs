@@ -1,0 +1,46 @@
+//! A runner's life under libllama.
+
+use super::{FromRunner, Loaded, ToNode, ToRunner, lead};
+use crate::figures::Meter;
+use crate::llama::{Decoder, Encoder, Share};
+use crate::scheduler::Scheduler;
+use crate::{Error, RankConfig};
+use pyrosome_checkpoint::{Checkpoint, first_gguf_part};
+use pyrosome_comm::{Group, Transport};
+use pyrosome_ggml::Device;
+use std::sync::mpsc::Receiver;
+
+pub(super) struct ForeignRank<'r> {
+    /// Only rank 0 needs it.
+    pub checkpoint: Option<&'r Checkpoint>,
+    pub config: RankConfig,
+    pub group: Group,
+    pub device: Device,
+    pub threads: usize,
+    pub links: Vec<(Transport, Option<String>)>,
+}
+
+impl ForeignRank<'_> {
+    pub fn run(self, commands: &Receiver<ToRunner>, node: &ToNode, meter: &Meter) -> Result<(), Error> {
+        let Self { checkpoint, config, group, device, threads, links } = self;
+        let (leads, reporter) = (group.rank() == 0, node.clone());
+        let last_words = Box::new(move |error| reporter.fail(&error));
+        let share = Share::agree(&config, group, &device, meter.clone())?;
+        let (weight_bytes, read_bytes) = (share.weight_bytes(), share.read_bytes());
+        let gpu_bytes = if device.is_gpu() { share.device_bytes() } else { 0 };
+        let ready = FromRunner::Ready(Loaded { weight_bytes, gpu_bytes, read_bytes, links });
+        if !leads {
+            // Its weights are still to come, but the instance waits for rank 0, which sends them.
+            node.send(&ready)?;
+            return share.follow(&device, last_words);
+        }
+        let checkpoint = checkpoint.filter(|own| *own.model() == config.model).ok_or(Error::DifferentModel)?;
+        let llama = share.lead(&first_gguf_part(checkpoint.path()), &device, threads, last_words)?;
+        node.send(&ready)?;
+        if config.model.foreign.as_ref().is_some_and(|foreign| foreign.pooling.is_some()) {
+            lead(Scheduler::new(Encoder::new(llama)), commands, node, meter)
+        } else {
+            lead(Scheduler::new(Decoder::new(llama)), commands, node, meter)
+        }
+    }
+}
