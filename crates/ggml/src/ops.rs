@@ -3,7 +3,7 @@
 use crate::context::RawTensor;
 use crate::{Builder, Kind, Tensor};
 use llama_cpp_sys_2 as sys;
-use std::ops::{Add, Mul, Range};
+use std::ops::{Add, Div, Mul, Range};
 use std::ptr::null_mut;
 
 /// A value in the open segment of a graph.
@@ -30,10 +30,14 @@ impl<'g> Indices<'g> {
 /// Rotary position embedding.
 #[derive(Clone, Copy)]
 pub struct Rope {
-    /// Rotates neighbouring channels together, where the default pairs the two halves of a head.
+    /// How many of a head's first channels rotate.
+    pub size: usize,
+    /// Rotates neighbouring channels together, where the default pairs their two halves.
     pub interleaved: bool,
     pub base: f32,
     pub position_scale: f32,
+    /// What the rotated channels are multiplied by.
+    pub magnitude: f32,
 }
 
 /// Describes one ggml operation in the graph of `$node`.
@@ -107,7 +111,7 @@ impl<'g> Node<'g> {
         op!(self, ggml_reshape_3d(self.operand(), columns, rows, count))
     }
 
-    pub(crate) fn contiguous(self) -> Self {
+    pub fn contiguous(self) -> Self {
         op!(self, ggml_cont(self.operand()))
     }
 
@@ -117,6 +121,23 @@ impl<'g> Node<'g> {
 
     pub fn scale(self, factor: f32) -> Self {
         if factor == 1.0 { self } else { op!(self, ggml_scale(self.operand(), factor)) }
+    }
+
+    pub fn offset(self, addend: f32) -> Self {
+        op!(self, ggml_scale_bias(self.operand(), 1.0, addend))
+    }
+
+    /// Nothing but `value`, in this shape.
+    pub fn filled(self, value: f32) -> Self {
+        op!(self, ggml_fill(self.operand(), value))
+    }
+
+    pub fn row_sums(self) -> Self {
+        op!(self, ggml_sum_rows(self.operand()))
+    }
+
+    pub fn sigmoid(self) -> Self {
+        op!(self, ggml_sigmoid(self.operand()))
     }
 
     pub fn rms_norm(self, epsilon: f32) -> Self {
@@ -130,6 +151,11 @@ impl<'g> Node<'g> {
     /// `silu(self) * up`.
     pub fn swiglu(self, up: Self) -> Self {
         op!(self, ggml_swiglu_split(self.operand(), self.beside(up)))
+    }
+
+    /// `g * sigmoid(alpha * g) * (u + 1)`, where `g` is `self` up to `limit`, and `u` is `up` within it of zero.
+    pub fn clamped_swiglu(self, up: Self, alpha: f32, limit: f32) -> Self {
+        op!(self, ggml_swiglu_oai(self.operand(), self.beside(up), alpha, limit))
     }
 
     /// The columns of each row's `count` largest values, largest first.
@@ -146,7 +172,7 @@ impl<'g> Node<'g> {
         op!(self, ggml_set_rows(self.operand(), self.beside(values), self.beside(rows)))
     }
 
-    /// Multiplies each row by `matrix`.
+    /// Multiplies each row by `matrix`. A stack that is not repacked has a matrix for each outermost index.
     pub fn project(self, matrix: &Tensor) -> Self {
         op!(self, ggml_mul_mat(self.builder.keep(matrix), self.operand()))
     }
@@ -164,23 +190,44 @@ impl<'g> Node<'g> {
         op!(self, ggml_mul_mat_id(matrices.raw, self.operand(), self.beside(experts.node)))
     }
 
+    /// Adds to `[columns, chosen, tokens]` those of `[columns, 1, experts]` that `[chosen, tokens]` indices name.
+    pub fn add_expert_biases(self, biases: &Tensor, experts: Indices<'g>) -> Self {
+        let biases = self.builder.node(biases);
+        let [columns, _, count] = biases.shape();
+        assert!(experts.bound <= count, "indices may name an absent expert");
+        let biases = biases.reshape([columns, count, 1]);
+        op!(self, ggml_add_id(self.operand(), biases.raw, self.beside(experts.node)))
+    }
+
     /// Rotates `[size, heads, tokens]`. Each frequency is divided by its entry in `factors`.
     pub fn rope(self, positions: Self, factors: Option<Self>, rope: Rope) -> Self {
+        let (Rope { size, base, position_scale, magnitude, .. }, width) = (rope, self.shape()[0]);
+        // ggml would read a factor for every pair of channels, rotating or not.
+        if factors.is_some() && size < width {
+            return self.slice(0, 0..size).rope(positions, factors, rope).concat(self.slice(0, size..width), 0);
+        }
         let mode = if rope.interleaved { sys::LLAMA_ROPE_TYPE_NORM } else { sys::LLAMA_ROPE_TYPE_NEOX };
-        let (values, positions, size) = (self.operand(), self.beside(positions), self.shape()[0] as i32);
+        let (values, positions, size) = (self.operand(), self.beside(positions), size as i32);
         let factors = factors.map_or(null_mut(), |factors| self.beside(factors));
-        let Rope { base, position_scale, .. } = rope;
-        op!(self, ggml_rope_ext(values, positions, factors, size, mode, 0, base, position_scale, 0.0, 1.0, 32.0, 1.0))
+        op!(
+            self,
+            ggml_rope_ext(values, positions, factors, size, mode, 0, base, position_scale, 0.0, magnitude, 32.0, 1.0)
+        )
     }
 
     /// Flash attention of `[size, tokens, heads]` over `[size, window, kv_heads]`, giving `[size, heads, tokens]`.
-    pub fn attend(self, keys: Self, values: Self, mask: Self, scale: f32) -> Self {
+    /// Values may be narrower than keys. Each head's entry in `sinks` joins its softmax, and has no value.
+    pub fn attend(self, keys: Self, values: Self, mask: Self, sinks: Option<Self>, scale: f32) -> Self {
         assert_eq!(mask.shape(), [keys.shape()[1], self.shape()[1], 1], "the mask does not cover the window");
         assert_eq!(keys.shape()[1..], values.shape()[1..], "keys and values differ in shape");
         let (keys, values, mask) = (self.beside(keys), self.beside(values), self.beside(mask));
         let result = op!(self, ggml_flash_attn_ext(self.operand(), keys, values, mask, scale, 0.0, 0.0));
-        // SAFETY: sets a parameter of the operation just described.
-        unsafe { sys::ggml_prec_set_acc(result.raw, sys::GGML_PREC_F32) };
+        let sinks = sinks.map_or(null_mut(), |sinks| self.beside(sinks));
+        // SAFETY: these complete the operation just described. ggml checks that each head has a sink, if any has.
+        unsafe {
+            sys::ggml_prec_set_acc(result.raw, sys::GGML_PREC_F32);
+            sys::ggml_flash_attn_ext_add_sinks(result.raw, sinks);
+        }
         result
     }
 }
@@ -190,6 +237,14 @@ impl Add for Node<'_> {
 
     fn add(self, other: Self) -> Self {
         op!(self, ggml_add(self.operand(), self.beside(other)))
+    }
+}
+
+impl Div for Node<'_> {
+    type Output = Self;
+
+    fn div(self, other: Self) -> Self {
+        op!(self, ggml_div(self.operand(), self.beside(other)))
     }
 }
 

@@ -3,7 +3,7 @@
 use super::cache::Cache;
 use super::layers::ExpertExchange;
 use crate::Error;
-use pyrosome_checkpoint::{Checkpoint, Config, DataType, Part, Slice, TensorInfo, Weight};
+use pyrosome_checkpoint::{Checkpoint, Config, DataType, Slice, TensorInfo, Weight};
 use pyrosome_comm::ep::Placement;
 use pyrosome_ggml::{Device, Kind, Tensor, Usage};
 use std::collections::BTreeMap;
@@ -24,8 +24,8 @@ pub(super) struct Loader<'a> {
     pub cache: Cache,
     /// Whether ranks of this stage could choose different experts at a near tie.
     pub mixed_kernels: bool,
-    /// Under the expert split: this rank, and by layer which rank holds each expert.
-    pub placements: Option<(usize, Vec<Placement>)>,
+    /// Under the expert split: this rank, and by layer with experts which rank holds each expert.
+    pub placements: Option<(usize, BTreeMap<usize, Placement>)>,
     /// Those of the layers loaded so far.
     pub exchanges: Vec<Rc<ExpertExchange>>,
     pub loaded_bytes: u64,
@@ -62,10 +62,8 @@ impl Loader<'_> {
 
         let mut upload = tensor.upload();
         let (mut values, mut converted) = (Vec::new(), Vec::new());
-        let matrices = match (weights[0], &self.placements) {
-            (Weight::Layer(index, Part::Gate | Part::Up | Part::Down), Some((rank, placements))) => {
-                placements[index].experts_of(*rank)
-            }
+        let matrices = match (weights[0].expert_layer(self.config), &self.placements) {
+            (Some(layer), Some((rank, placements))) => placements[&layer].experts_of(*rank),
             _ => matrices.collect(),
         };
         for matrix in matrices {

@@ -3,9 +3,9 @@
 //! Rank 0 leads. It turns each step into an order, which every rank carries out on its own shard.
 
 mod batch;
+mod block;
 mod cache;
 mod extents;
-mod families;
 mod layers;
 mod leader;
 mod loader;

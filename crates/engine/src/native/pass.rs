@@ -45,15 +45,18 @@ impl<'g> Pass<'g> {
         self.ops.push(Op::Compute { input: self.input, output, segment: self.graph.cut() });
     }
 
+    /// What this rank puts into the next hidden states.
+    fn addend(&self, states: Node<'g>, branch: Option<Node<'g>>) -> Option<Node<'g>> {
+        if self.role == Role::Other { branch } else { Some(branch.map_or(states, |branch| states + branch)) }
+    }
+
     /// `states` plus the sum of every rank's `branch`. A rank with no share of the layer has none.
     pub fn add(&mut self, states: Node<'g>, branch: Option<Node<'g>>) -> Node<'g> {
-        let with_residual = || branch.map_or(states, |branch| states + branch);
         let shape = states.shape();
-        match (self.role, branch) {
-            (Role::Alone, _) => return with_residual(),
-            (Role::First, _) => self.compute(with_residual()),
-            (Role::Other, Some(branch)) => self.compute(branch),
-            (Role::Other, None) => {
+        match self.addend(states, branch) {
+            Some(sum) if self.role == Role::Alone => return sum,
+            Some(addend) => self.compute(addend),
+            None => {
                 self.graph.cut();
                 self.ops.push(Op::Clear { values: shape[0] * shape[1] });
             }
@@ -63,11 +66,19 @@ impl<'g> Pass<'g> {
     }
 
     /// Like `add`, for experts. The routing is read back, so that a rank runs only the pairs whose expert it holds.
-    pub fn add_routed(&mut self, states: Node<'g>, input: Node<'g>, routing: Routing<'g>, ops: &[Op]) -> Node<'g> {
+    /// `shared` is this rank's part of the shared experts, which joins the same all-reduce.
+    pub fn add_routed(
+        &mut self,
+        states: Node<'g>,
+        shared: Option<Node<'g>>,
+        input: Node<'g>,
+        routing: Routing<'g>,
+        ops: &[Op],
+    ) -> Node<'g> {
         let shape = states.shape();
-        let outputs = [states, input, routing.experts.node(), routing.weights].map(|node| self.graph.output(node));
-        let keep_residual = self.role != Role::Other;
-        self.ops.push(Op::Route { input: self.input, outputs, segment: self.graph.cut(), keep_residual });
+        let addend = self.addend(states, shared).map(|node| self.graph.output(node));
+        let routing = [input, routing.experts.node(), routing.weights].map(|node| self.graph.output(node));
+        self.ops.push(Op::Route { input: self.input, addend, routing, segment: self.graph.cut() });
         self.ops.extend_from_slice(ops);
         self.ops.extend((self.role != Role::Alone).then_some(Op::AllReduce));
         self.resume(shape)

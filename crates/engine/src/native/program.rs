@@ -23,12 +23,13 @@ pub(super) enum Op {
         values: usize,
     },
     AllReduce,
-    /// Reads back the hidden states, the experts' input, the chosen experts and their weights.
     Route {
         segment: Segment,
         input: Input,
-        outputs: [Output; 4],
-        keep_residual: bool,
+        /// What the experts' output is added to, unless that is zero.
+        addend: Option<Output>,
+        /// The experts' input, the chosen experts and their weights.
+        routing: [Output; 3],
     },
     CountRouting {
         layer: usize,
@@ -91,14 +92,16 @@ impl Program {
                 #[cfg(test)]
                 Op::AllReduce if SKIP_ALL_REDUCE.get() => {}
                 Op::AllReduce => timed(collectives, || group.among(team)?.all_reduce(hidden))?,
-                Op::Route { segment, input, outputs: [states, normed, experts, weights], keep_residual } => {
+                Op::Route { segment, input, addend, routing: [normed, experts, weights] } => {
                     graph.run(device, segment, &[(input, cast_slice(hidden))])?;
-                    graph.read(device, states, hidden);
                     graph.read(device, normed, &mut routed.input);
                     graph.read(device, experts, &mut routed.experts);
                     graph.read(device, weights, &mut routed.weights);
-                    if !keep_residual {
-                        hidden.fill(0.0);
+                    if let Some(addend) = addend {
+                        graph.read(device, addend, hidden);
+                    } else {
+                        hidden.clear();
+                        hidden.resize(routed.input.len(), 0.0);
                     }
                 }
                 Op::CountRouting { layer } => {

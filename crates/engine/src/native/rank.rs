@@ -65,15 +65,17 @@ impl Rank {
         if config.pool_tokens.max(config.context) > i32::MAX as usize / 2 || config.step_tokens == 0 {
             return Err(Error::Plan);
         }
-        let (block, head_size) = (config.kv_type.data_type().block_values(), model.config.head_size);
-        if !head_size.is_multiple_of(block) {
+        let block = config.kv_type.data_type().block_values();
+        if let Some(head_size) = model.config.attended_sizes().into_iter().find(|size| !size.is_multiple_of(block)) {
             return Err(Error::KvType { kv_type: config.kv_type, block, head_size });
         }
 
-        let placement =
-            |ranks: &Vec<u8>| Placement::new(&ranks.iter().map(|&rank| rank.into()).collect::<Vec<_>>(), group.size());
-        let placements =
-            config.layout.expert_ranks.as_ref().map(|layers| layers.iter().map(placement).collect()).transpose()?;
+        let placement = |(layer, ranks): (usize, &Vec<u8>)| {
+            let owners: Vec<usize> = ranks.iter().map(|&rank| rank.into()).collect();
+            (!owners.is_empty()).then(|| Placement::new(&owners, group.size()).map(|placement| (layer, placement)))
+        };
+        let layers = config.layout.expert_ranks.as_ref();
+        let placements = layers.map(|layers| layers.iter().enumerate().filter_map(placement).collect()).transpose()?;
         // Under the expert split a rank shares no layer but the experts.
         let teams =
             if placements.is_some() { Vec::from_iter(std::iter::once(rank..rank + 1)) } else { config.layout.teams() };
@@ -193,7 +195,8 @@ impl Rank {
 
     /// Takes the program for this order's shape out of the cache, or records it.
     fn program(&mut self, order: &Order) -> Result<Program, Error> {
-        let spans = || order.feeds.iter().map(Span::of);
+        let config = &self.config.model.config;
+        let spans = || order.feeds.iter().map(|placed| Span::of(placed, config));
         if let Some(index) = self.programs.iter().position(|program| spans().eq(program.batch.spans.iter().copied())) {
             return Ok(self.programs.remove(index));
         }
@@ -208,7 +211,7 @@ impl Rank {
             [first, ..] if first == self.group.rank() => Role::First,
             _ => Role::Other,
         };
-        Ok(self.model.record(Batch::new(&self.device, spans().collect())?, role))
+        Ok(self.model.record(Batch::new(&self.device, spans().collect(), config)?, role))
     }
 
     fn outputs(&self, order: &Order, tokens: &Range<usize>) -> Vec<Output> {

@@ -1,8 +1,8 @@
-//! A rank's part of a model: what comes before, between and after its family's blocks.
+//! A rank's part of a model: what comes before, between and after its blocks.
 
 use super::batch::Batch;
-use super::families::{Block, load_block};
-use super::layers::{Embedding, RmsNorm};
+use super::block::Block;
+use super::layers::{Embedding, RmsNorm, Rotary};
 use super::loader::Loader;
 use super::pass::{Pass, Role};
 use super::program::Program;
@@ -12,7 +12,7 @@ use pyrosome_ggml::{Builder, Tensor, Usage};
 
 pub(super) struct ShardModel {
     pub embedding: Embedding,
-    blocks: Vec<Box<dyn Block>>,
+    blocks: Vec<Block>,
     /// Present in the last stage.
     final_norm: Option<RmsNorm>,
     head: Option<Tensor>,
@@ -23,10 +23,7 @@ pub(super) struct ShardModel {
 impl ShardModel {
     pub fn load(loader: &mut Loader, shard: &Shard) -> Result<Self, Error> {
         let config = loader.config;
-        let rope_factors = match &config.rope.factors {
-            Some(factors) => Some(loader.constant(factors)?),
-            None => loader.load(Weight::RopeFactors, Usage::Plain)?,
-        };
+        let rotary = Rotary::load(loader)?;
         // The largest tensors come first, so that staging them for repacking adds nothing to peak memory.
         let head_weight = loader.checkpoint.model().head();
         // A repacked head could not serve as the embedding, and the largest weight would be held twice.
@@ -34,7 +31,7 @@ impl ShardModel {
         let usage = if shared { Usage::Plain } else { Usage::Matrix };
         let head = if shard.head.is_empty() { None } else { loader.load(head_weight, usage)? };
         let embedding = Embedding::load(loader, shard.embedding.clone(), head.as_ref().filter(|_| shared))?;
-        let blocks = shard.layers.iter().map(|layer| load_block(loader, layer, rope_factors.as_ref()));
+        let blocks = shard.layers.iter().map(|layer| Block::load(loader, layer, &rotary));
         Ok(Self {
             embedding,
             blocks: blocks.collect::<Result<_, _>>()?,

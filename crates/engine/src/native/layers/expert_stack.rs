@@ -1,11 +1,12 @@
 //! The experts of one layer that a rank holds, and the ways to run them.
 
-use super::linear::Linear;
+use super::feed_forward::activate;
+use super::linear::{Choice, Linear};
 use crate::Error;
 use crate::native::loader::Loader;
 use bytemuck::cast_slice;
-use pyrosome_checkpoint::{LayerShard, Part};
-use pyrosome_ggml::{Builder, Device, Graph, Input, Node, Output, Segment, Tensor, Usage};
+use pyrosome_checkpoint::{Clamp, LayerShard, Part};
+use pyrosome_ggml::{Builder, Device, Graph, Input, Node, Output, Segment, Usage};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
@@ -29,6 +30,7 @@ pub(in crate::native) struct Routed {
 pub(in crate::native) struct ExpertStack {
     gate_up: Linear<2>,
     down: Linear<1>,
+    clamp: Option<Clamp>,
     experts: Range<usize>,
     hidden: usize,
     on_gpu: bool,
@@ -58,6 +60,7 @@ impl ExpertStack {
         Ok(gate_up.zip(down).map(|(gate_up, down)| Self {
             gate_up,
             down,
+            clamp: loader.config.clamp,
             experts,
             hidden,
             on_gpu: loader.device.is_gpu(),
@@ -72,15 +75,9 @@ impl ExpertStack {
             && !self.down.is_repacked()
     }
 
-    fn swiglu<'g>(
-        &self,
-        graph: &'g Builder,
-        input: Node<'g>,
-        multiply: impl Fn(Node<'g>, &Tensor) -> Node<'g>,
-    ) -> Node<'g> {
-        let [gate, up] = self.gate_up.apply(graph, |matrices| multiply(input, matrices));
-        let inner = gate.swiglu(up);
-        let [output] = self.down.apply(graph, |matrices| multiply(inner, matrices));
+    fn swiglu<'g>(&self, graph: &'g Builder, input: Node<'g>, choice: Choice<'g>) -> Node<'g> {
+        let inner = activate(self.gate_up.apply(graph, input, choice), self.clamp);
+        let [output] = self.down.apply(graph, inner, choice);
         output
     }
 
@@ -88,7 +85,7 @@ impl ExpertStack {
         let builder = Builder::default();
         let (rows, input) = builder.input([self.hidden, 1, pairs]);
         let (experts, chosen) = builder.index_input([1, pairs, 1], self.experts.len());
-        let output = self.swiglu(&builder, input, |rows, matrices| rows.project_experts(matrices, chosen));
+        let output = self.swiglu(&builder, input, Choice::ByRow(chosen));
         let outputs = vec![builder.output(output)];
         Rc::new(PairGraph { segment: builder.cut(), graph: builder.finish(), rows, experts: Some(experts), outputs })
     }
@@ -99,8 +96,8 @@ impl ExpertStack {
         let (rows, input) = builder.input([self.hidden, experts.len(), 1]);
         let (mut start, mut outputs) = (0, Vec::new());
         for group in experts.chunk_by(i32::eq) {
-            let multiply = |rows, matrices: &Tensor| Node::project_by(rows, matrices, group[0] as usize);
-            outputs.push(builder.output(self.swiglu(&builder, input.slice(1, start..start + group.len()), multiply)));
+            let expert = Choice::Expert(group[0] as usize);
+            outputs.push(builder.output(self.swiglu(&builder, input.slice(1, start..start + group.len()), expert)));
             start += group.len();
         }
         Rc::new(PairGraph { segment: builder.cut(), graph: builder.finish(), rows, experts: None, outputs })

@@ -2,23 +2,29 @@ use super::linear::Linear;
 use crate::Error;
 use crate::native::loader::Loader;
 use crate::native::pass::Pass;
-use pyrosome_checkpoint::{LayerShard, Part};
+use pyrosome_checkpoint::{Clamp, Part};
 use pyrosome_ggml::{Node, Usage};
 
+pub(super) fn activate<'g>([gate, up]: [Node<'g>; 2], clamp: Option<Clamp>) -> Node<'g> {
+    clamp.map_or_else(|| gate.swiglu(up), |Clamp { alpha, limit }| gate.clamped_swiglu(up, alpha, limit))
+}
+
 /// A SwiGLU block, sharded by its inner columns.
-pub(in crate::native) struct FeedForward(Option<(Linear<2>, Linear<1>)>);
+pub(in crate::native) struct FeedForward {
+    share: Option<(Linear<2>, Linear<1>)>,
+    clamp: Option<Clamp>,
+}
 
 impl FeedForward {
-    pub fn load(loader: &mut Loader, shard: &LayerShard) -> Result<Self, Error> {
-        let gate_up = Linear::load(loader, shard.index, [Part::Gate, Part::Up], Usage::Matrix)?;
-        Ok(Self(gate_up.zip(Linear::load(loader, shard.index, [Part::Down], Usage::Matrix)?)))
+    pub fn load(loader: &mut Loader, layer: usize, [gate, up, down]: [Part; 3]) -> Result<Self, Error> {
+        let gate_up = Linear::load(loader, layer, [gate, up], Usage::Matrix)?;
+        Ok(Self { share: gate_up.zip(Linear::load(loader, layer, [down], Usage::Matrix)?), clamp: loader.config.clamp })
     }
 
     /// This rank's part of the output, if it has a share.
     pub fn forward<'g>(&self, pass: &Pass<'g>, input: Node<'g>) -> Option<Node<'g>> {
-        let (gate_up, down) = self.0.as_ref()?;
-        let [gate, up] = gate_up.forward(pass.graph, input);
-        let [output] = down.forward(pass.graph, gate.swiglu(up));
+        let (gate_up, down) = self.share.as_ref()?;
+        let [output] = down.forward(pass.graph, activate(gate_up.forward(pass.graph, input), self.clamp));
         Some(output)
     }
 }

@@ -1,8 +1,16 @@
 use crate::Error;
 use crate::native::loader::Loader;
 use pyrosome_checkpoint::{Part, Weight};
-use pyrosome_ggml::{Builder, Node, Tensor, Usage};
+use pyrosome_ggml::{Builder, Indices, Node, Tensor, Usage};
 use std::ops::Range;
+
+/// Which of a stack of matrices, and of their biases, the rows of an input take.
+#[derive(Clone, Copy)]
+pub(super) enum Choice<'g> {
+    Only,
+    Expert(usize),
+    ByRow(Indices<'g>),
+}
 
 struct Projection {
     /// Which of the fused matrices holds it, and at which of its rows.
@@ -43,16 +51,24 @@ impl<const N: usize> Linear<N> {
     }
 
     pub fn forward<'g>(&self, graph: &'g Builder, input: Node<'g>) -> [Node<'g>; N] {
-        self.apply(graph, |matrix| input.project(matrix))
+        self.apply(graph, input, Choice::Only)
     }
 
-    /// The `N` outputs, where `multiply` gives the input's product with a fused matrix.
-    pub fn apply<'g>(&self, graph: &'g Builder, multiply: impl Fn(&Tensor) -> Node<'g>) -> [Node<'g>; N] {
+    pub fn apply<'g>(&self, graph: &'g Builder, input: Node<'g>, choice: Choice<'g>) -> [Node<'g>; N] {
+        let multiply = |matrices| match choice {
+            Choice::Only => input.project(matrices),
+            Choice::Expert(expert) => input.project_by(matrices, expert),
+            Choice::ByRow(experts) => input.project_experts(matrices, experts),
+        };
         let products: Vec<_> = self.matrices.iter().map(multiply).collect();
         std::array::from_fn(|index| {
             let Projection { matrix, rows, bias } = &self.projections[index];
             let output = products[*matrix].slice(0, rows.clone());
-            bias.as_ref().map_or(output, |bias| output + graph.node(bias))
+            bias.as_ref().map_or(output, |bias| match choice {
+                Choice::Only => output + graph.node(bias),
+                Choice::Expert(expert) => output + graph.node(bias).slice(2, expert..expert + 1),
+                Choice::ByRow(experts) => output.add_expert_biases(bias, experts),
+            })
         })
     }
 }

@@ -1,18 +1,25 @@
-//! The layers that families are made of. Sharding lives here, so a family reads like single-device code.
+//! The layers that blocks are made of. Sharding lives here, so a block reads like single-device code.
 
 mod attention;
+mod cached_heads;
 mod embedding;
 mod expert_exchange;
 mod expert_stack;
 mod experts;
 mod feed_forward;
+mod latent_attention;
 mod linear;
 mod norm;
+mod rotary;
+mod router;
 
 pub(super) use attention::Attention;
 pub(super) use embedding::Embedding;
 pub(super) use expert_exchange::{ExpertExchange, Transit};
 pub(super) use expert_stack::{ExpertStack, Routed};
-pub(super) use experts::{Experts, Routing};
+pub(super) use experts::Experts;
 pub(super) use feed_forward::FeedForward;
+pub(super) use latent_attention::LatentAttention;
 pub(super) use norm::RmsNorm;
+pub(super) use rotary::Rotary;
+pub(super) use router::Routing;

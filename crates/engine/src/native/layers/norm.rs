@@ -4,7 +4,7 @@ use crate::native::pass::Pass;
 use pyrosome_checkpoint::Weight;
 use pyrosome_ggml::{Node, Tensor, Usage};
 
-/// Every rank of a stage holds the whole of it.
+/// Every rank that needs it holds the whole of it.
 pub(in crate::native) struct RmsNorm {
     weight: Tensor,
     epsilon: f32,
@@ -13,6 +13,10 @@ pub(in crate::native) struct RmsNorm {
 impl RmsNorm {
     pub fn load(loader: &mut Loader, weight: Weight) -> Result<Self, Error> {
         Ok(Self { weight: loader.fuse(&[weight], Usage::Plain)?, epsilon: loader.config.norm_epsilon })
+    }
+
+    pub fn with_epsilon(self, epsilon: f32) -> Self {
+        Self { epsilon, ..self }
     }
 
     pub fn forward<'g>(&self, pass: &Pass<'g>, input: Node<'g>) -> Node<'g> {

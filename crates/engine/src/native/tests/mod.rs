@@ -3,6 +3,7 @@
 mod batching;
 mod constrained;
 mod expert;
+mod families;
 mod gpu;
 mod quantized;
 mod reference;

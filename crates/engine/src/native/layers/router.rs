@@ -1,0 +1,72 @@
+//! Chooses each token's experts, and weighs them. Every rank of a stage holds the whole router.
+
+use super::linear::Linear;
+use crate::Error;
+use crate::native::loader::Loader;
+use crate::native::pass::Pass;
+use pyrosome_checkpoint::{Experts, Part, Scoring, Weight};
+use pyrosome_ggml::{Indices, Node, Tensor, Usage};
+
+/// Keeps scores that are all zero from being divided by zero.
+const LEAST_SUM: f32 = 1e-20;
+
+/// For each token, its chosen experts and their weights, both `[per_token, tokens]`.
+#[derive(Clone, Copy)]
+pub(in crate::native) struct Routing<'g> {
+    pub experts: Indices<'g>,
+    pub weights: Node<'g>,
+}
+
+pub(super) struct Router {
+    logits: Linear<1>,
+    selection_bias: Option<Tensor>,
+    rules: Experts,
+    scale: f32,
+}
+
+/// The values of each row of `[columns, rows]` at that row's `columns`.
+fn gather<'g>(values: Node<'g>, columns: Indices<'g>) -> Node<'g> {
+    let [width, rows, _] = values.shape();
+    values.reshape([1, width, rows]).rows(columns.node()).reshape(columns.node().shape())
+}
+
+impl Router {
+    pub fn load(loader: &mut Loader, layer: usize, rules: Experts) -> Result<Self, Error> {
+        Ok(Self {
+            logits: Linear::load(loader, layer, [Part::Router], Usage::Plain)?.ok_or(Error::Plan)?,
+            selection_bias: loader.load(Weight::Layer(layer, Part::SelectionBias), Usage::Plain)?,
+            rules,
+            scale: rules.scale * loader.config.residual_scale,
+        })
+    }
+
+    pub fn route<'g>(&self, pass: &Pass<'g>, input: Node<'g>) -> Routing<'g> {
+        let Experts { scoring, normalized, per_token, groups, chosen_groups, .. } = self.rules;
+        let [logits] = self.logits.forward(pass.graph, input);
+        let (bias, limited) = (self.selection_bias.as_ref(), chosen_groups < groups);
+        // A normalized part of a softmax is the softmax of that part.
+        if scoring == Scoring::Softmax && normalized && bias.is_none() && !limited {
+            let experts = logits.top_k(per_token);
+            return Routing { experts, weights: gather(logits, experts).softmax().scale(self.scale) };
+        }
+        let scores = match scoring {
+            Scoring::Softmax => logits.softmax(),
+            Scoring::Sigmoid => logits.sigmoid(),
+        };
+        let merits = bias.map_or(scores, |bias| scores + pass.graph.node(bias));
+        let experts = if limited { self.in_best_groups(merits) } else { merits }.top_k(per_token);
+        let chosen = gather(scores, experts);
+        let weights = if normalized { chosen / chosen.row_sums().offset(LEAST_SUM) } else { chosen };
+        Routing { experts, weights: weights.scale(self.scale) }
+    }
+
+    /// `merits`, with minus infinity outside each token's best groups.
+    fn in_best_groups<'g>(&self, merits: Node<'g>) -> Node<'g> {
+        let ([count, tokens, _], groups) = (merits.shape(), self.rules.groups);
+        let by_group = merits.reshape([count / groups, groups * tokens, 1]);
+        let totals = gather(by_group, by_group.top_k(self.rules.scores_per_group())).row_sums();
+        let best = totals.reshape([groups, tokens, 1]).top_k(self.rules.chosen_groups).node();
+        let by_token = merits.reshape([count / groups, groups, tokens]);
+        by_token.filled(f32::NEG_INFINITY).store_rows(best, by_token.rows(best)).reshape(merits.shape())
+    }
+}

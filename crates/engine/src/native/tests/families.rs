@@ -1,0 +1,152 @@
+//! Every family against transformers, on the models of `tests/fixtures/families.py`.
+//!
+//! Their sliding windows are 24 tokens, and their references reach position 531 in prefills and in decoding.
+
+use super::*;
+use serde_json::{Map, Value};
+
+const FAMILIES: [&str; 10] = [
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "gpt-oss",
+    "deepseek-v2",
+    "deepseek-v3",
+    "kimi-k2",
+    "glm4-moe",
+];
+
+/// The safetensors files are BF16, as published ones are. Held as F32, they compute as transformers did.
+fn trial(name: &str, divide: Divide, shares: &[u64]) -> Trial {
+    let quantize = Some("F32").filter(|_| !name.ends_with(".gguf"));
+    Trial::new(fixture("families").join(name), quantize, divide, shares)
+}
+
+/// The model on these ranks in each split that applies.
+fn in_every_split(name: &str, shares: &[u64]) -> Vec<(String, Trial)> {
+    let has_experts = trial(name, Layout::tensor, &[1]).config.model.config.experts.is_some();
+    let splits = SPLITS.into_iter().chain(has_experts.then_some(("expert", Layout::expert as Divide)));
+    splits.map(|(split, divide)| (format!("{name}, {split} as {shares:?}"), trial(name, divide, shares))).collect()
+}
+
+fn check_one_to_three_ranks(file: &str, expected: &Logits) {
+    let mut worst = 0f32;
+    for (label, trial) in (1..=3).flat_map(|ranks| in_every_split(file, &vec![1; ranks])) {
+        let error = trial.error(expected);
+        assert!(error < TOLERANCE, "{label}: {error}");
+        worst = worst.max(error);
+    }
+    println!("{file}: {worst:.1e}");
+}
+
+#[test]
+fn safetensors_match_transformers_on_one_to_three_ranks_in_every_split() {
+    for name in FAMILIES {
+        check_one_to_three_ranks(name, &reference(name));
+    }
+}
+
+#[test]
+fn llama_cpps_conversions_match_transformers_on_one_to_three_ranks_in_every_split() {
+    for name in FAMILIES {
+        // The converter leaves Mistral's window out.
+        let expected = reference(if name == "mistral" { "mistral-without-window" } else { name });
+        check_one_to_three_ranks(&format!("{name}-f32.gguf"), &expected);
+    }
+}
+
+#[test]
+fn options_in_the_config_change_the_logits_as_they_do_in_transformers() {
+    #[derive(Deserialize)]
+    struct Variant {
+        changes: Map<String, Value>,
+    }
+    for (name, option) in [
+        ("mistral", "without-window"),
+        ("mixtral", "with-window"),
+        ("qwen2", "with-window"),
+        ("qwen3", "linear"),
+        ("qwen3-moe", "unnormalized"),
+        ("deepseek-v3", "halves"),
+        ("glm4-moe", "yarn"),
+    ] {
+        let (source, folder) = (fixture("families").join(name), tempfile::tempdir().unwrap());
+        let variant = format!("{name}-{option}");
+        let mut config: Map<_, _> =
+            serde_json::from_slice(&std::fs::read(source.join("config.json")).unwrap()).unwrap();
+        config.extend(reference::<Variant>(&variant).changes);
+        std::fs::write(folder.path().join("config.json"), serde_json::to_vec(&config).unwrap()).unwrap();
+        std::fs::copy(source.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+        let trial = Trial::new(folder.path().into(), Some("F32"), Layout::tensor, &[1, 1]);
+        let [changed, unchanged] = [&variant, name].map(|name| trial.error(&reference(name)));
+        assert!(changed < TOLERANCE && unchanged > 10.0 * TOLERANCE, "{variant}: {changed}, and {unchanged} before");
+    }
+}
+
+#[test]
+fn ranks_with_no_share_of_a_layer_match() {
+    for name in ["gpt-oss", "deepseek-v3", "glm4-moe"] {
+        for (label, trial) in [&[0, 1][..], &[1; 7]].into_iter().flat_map(|shares| in_every_split(name, shares)) {
+            let error = trial.error(&reference(name));
+            assert!(error < TOLERANCE, "{label}: {error}");
+        }
+    }
+}
+
+#[test]
+fn each_rank_holds_what_was_planned() {
+    for (label, trial) in FAMILIES.into_iter().flat_map(|name| in_every_split(name, &[1, 2])) {
+        let RankConfig { layout, model, .. } = &trial.config;
+        let planned = [0, 1].map(|rank| layout.shard(model, rank).unwrap().weight_bytes(model));
+        assert_eq!(trial.measure(drop).1.iter().map(|bytes| bytes.1).collect::<Vec<_>>(), planned, "{label}");
+    }
+}
+
+/// Three sequences of the same tokens, each a round behind the last. So one step holds prefills and decoding, at
+/// positions on both sides of a window, and extents move as they grow.
+fn error_in_shared_steps(mut trial: Trial, expected: &Logits) -> f32 {
+    (trial.config.pool_tokens, trial.config.step_tokens) = (4096, 1024);
+    trial.run(|mut engine| {
+        let (rows, mut worst) = (&expected.logits, 0f32);
+        for round in 0..rows.len() + 2 {
+            let due: Vec<usize> = (0..3).filter(|&lag| (lag..rows.len() + lag).contains(&round)).collect();
+            let feed = |&lag: &usize| {
+                let position = (round - lag).checked_sub(1).map_or(0, |row| rows[row].0 + 1);
+                let tokens = expected.tokens[position..=rows[round - lag].0].to_vec();
+                Feed { sequence: lag as u64, position, tokens, want: Want::Logits }
+            };
+            let outputs = step(&mut engine, due.iter().map(feed).collect());
+            assert_eq!(outputs.len(), due.len());
+            for (lag, output) in due.iter().zip(&outputs) {
+                worst = worst.max(relative_error(output, &rows[round - lag].1));
+            }
+        }
+        worst
+    })
+}
+
+#[test]
+fn sequences_that_share_steps_match() {
+    for name in FAMILIES {
+        for (label, trial) in in_every_split(name, &[1, 1]) {
+            let error = error_in_shared_steps(trial, &reference(name));
+            assert!(error < TOLERANCE, "{label}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_simulated_gpu_matches_with_its_experts_anywhere() {
+    fn gpu(ram_expert_layers: std::ops::Range<usize>) -> Seat {
+        Seat { device: Device::simulated_gpu(&[]).unwrap(), ram_expert_layers, kernels: String::new() }
+    }
+    let seats: [fn(usize) -> Seat; 2] = [|_| gpu(0..0), |_| gpu(0..usize::MAX)];
+    for name in FAMILIES {
+        for seat in seats {
+            let error = Trial { seat, ..trial(name, Layout::tensor, &[1, 1]) }.error(&reference(name));
+            assert!(error < TOLERANCE, "{name}: {error}");
+        }
+    }
+}
