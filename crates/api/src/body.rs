@@ -1,21 +1,30 @@
-//! JSON request bodies, bounded in size and time.
+//! JSON request bodies, bounded in size, shape and time.
 
-use crate::ApiError;
+use crate::{ApiError, blocking};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use std::time::Duration;
 
 const MAX_BYTES: usize = 16 << 20;
+const MAX_DEPTH: usize = 100;
+/// A parsed value takes up to 36 times its bytes, so their number has a limit of its own.
+const MAX_VALUES: usize = 1 << 20;
 const DEADLINE: Duration = Duration::from_secs(60);
+/// A larger body is parsed on another thread, so that it does not hold up the tokens of others.
+const SMALL_BYTES: usize = 32 << 10;
 
 /// Any content type will do, since `curl -d` sets none that fits. The Origin check keeps web forms out.
 pub(crate) struct Body<T>(pub T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        if request.headers().get("content-encoding").is_some_and(|encoding| encoding != "identity") {
+            let message = "the body has a Content-Encoding, which is not supported; send it uncompressed";
+            return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "compressed_body", message));
+        }
         let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_body", "the body took over 60 s to arrive");
         let large = |_| {
             let message = format!("the body is cut short or larger than {} MiB; send less text", MAX_BYTES >> 20);
@@ -23,11 +32,54 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
         };
         let read = axum::body::to_bytes(request.into_body(), MAX_BYTES);
         let bytes = tokio::time::timeout(DEADLINE, read).await.map_err(late)?.map_err(large)?;
-        let mut json = serde_json::Deserializer::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes));
-        let invalid =
-            |error: &dyn std::fmt::Display| ApiError::invalid(format!("the body is not a valid request: {error}"));
-        let value = serde_path_to_error::deserialize(&mut json).map_err(|error| invalid(&error))?;
-        json.end().map_err(|error| invalid(&error))?;
-        Ok(Self(value))
+        if bytes.len() <= SMALL_BYTES { parse(&bytes) } else { blocking(move || parse(&bytes)).await }.map(Self)
+    }
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
+    let invalid =
+        |error: &dyn std::fmt::Display| ApiError::invalid(format!("the body is not a valid request: {error}"));
+    check_shape(bytes).map_err(|problem| invalid(&problem))?;
+    let mut json = serde_json::Deserializer::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes));
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| invalid(&error))?;
+    json.end().map_err(|error| invalid(&error))?;
+    Ok(value)
+}
+
+/// Counts without building anything. What is not JSON is left to the parser.
+fn check_shape(bytes: &[u8]) -> Result<(), String> {
+    let (mut depth, mut values, mut in_string) = (0_usize, 0, false);
+    let mut rest = bytes.iter();
+    while let Some(byte) = rest.next() {
+        match (byte, in_string) {
+            (b'\\', true) => _ = rest.next(),
+            (b'"', _) => in_string = !in_string,
+            (b'[' | b'{', false) => (depth, values) = (depth + 1, values + 1),
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            (b',', false) => values += 1,
+            _ => {}
+        }
+        if depth > MAX_DEPTH {
+            return Err(format!("it nests deeper than {MAX_DEPTH} levels"));
+        }
+        if values > MAX_VALUES {
+            return Err(format!("it has more than {MAX_VALUES} values"));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn brackets_and_commas_in_text_count_for_nothing() {
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(check_shape(nested(MAX_DEPTH).as_bytes()).is_ok());
+        assert!(check_shape(nested(MAX_DEPTH + 1).as_bytes()).is_err());
+        let text = format!("\\\"{}{}\\", nested(500), ",".repeat(MAX_VALUES + 1));
+        assert!(check_shape(serde_json::json!([text, text]).to_string().as_bytes()).is_ok());
+        assert!(check_shape(format!("[{}0]", "0,".repeat(MAX_VALUES)).as_bytes()).is_err());
     }
 }

@@ -1,22 +1,36 @@
-//! Failures as HTTP statuses with OpenAI's error body.
+//! Failures as HTTP statuses, with the error body of each dialect.
 
 use axum::Json;
+use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use pyrosome_cluster::Error;
 use pyrosome_engine::Failure;
 use serde_json::{Value, json};
 
-#[derive(Debug)]
+const PAST_CONTEXT: &str = "context_length_exceeded";
+
+#[derive(Clone, Debug)]
 pub(crate) struct ApiError {
-    status: StatusCode,
-    code: &'static str,
-    message: String,
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
+    /// The request's field at fault.
+    param: Option<String>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string() }
+        Self { status, code, message: message.to_string(), param: None }
+    }
+
+    pub fn about(self, field: &str) -> Self {
+        Self { param: Some(field.to_owned()), ..self }
+    }
+
+    pub fn is_past_context(&self) -> bool {
+        self.code == PAST_CONTEXT
     }
 
     pub fn invalid(message: impl ToString) -> Self {
@@ -24,16 +38,40 @@ impl ApiError {
     }
 
     pub fn no_route() -> Self {
-        Self::new(StatusCode::NOT_FOUND, "unknown_route", "there is no such route; docs/http.md lists them")
+        Self::new(StatusCode::NOT_FOUND, "unknown_route", "there is no such route; /openapi.json lists them")
     }
 
     pub fn wrong_method() -> Self {
-        Self::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", "this route takes another method; see docs/http.md")
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", "this route takes another method; see /openapi.json")
     }
 
+    /// OpenAI's, which the routes of no dialect use too.
     pub fn body(&self) -> Value {
-        let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
-        json!({"error": {"message": self.message, "type": kind, "param": null, "code": self.code}})
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        // Claude Code shortens its conversation when it reads these words.
+        let lead = if self.is_past_context() { "prompt is too long: " } else { "" };
+        json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{}", self.message)}})
+    }
+
+    pub fn ollama_body(&self) -> Value {
+        json!({"error": self.message})
     }
 }
 
@@ -41,9 +79,10 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, code) = match error {
             Error::UnknownModel(_) | Error::NotLoaded(_) => (StatusCode::NOT_FOUND, "model_not_found"),
-            Error::Request(Failure::PastContext { .. }) => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Error::Request(Failure::PastContext { .. }) => (StatusCode::BAD_REQUEST, PAST_CONTEXT),
             Error::Request(Failure::Overloaded(_)) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
-            Error::Request(Failure::Empty) | Error::Prompt(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Error::Request(Failure::Empty | Failure::Grammar(_) | Failure::Bias { .. } | Failure::EmbeddingsOnly)
+            | Error::Prompt(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
             Error::Files { .. } | Error::Request(_) => (StatusCode::UNPROCESSABLE_ENTITY, "model_unusable"),
             Error::Placement { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "cannot_place"),
             Error::UnknownNode(_) => (StatusCode::NOT_FOUND, "node_not_found"),
@@ -58,12 +97,36 @@ impl From<Error> for ApiError {
     }
 }
 
+impl From<pyrosome_chat::Error> for ApiError {
+    fn from(error: pyrosome_chat::Error) -> Self {
+        match error {
+            pyrosome_chat::Error::TooLong { .. } => Self::new(StatusCode::BAD_REQUEST, PAST_CONTEXT, error),
+            _ => Self::invalid(error),
+        }
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
         if self.status == StatusCode::TOO_MANY_REQUESTS {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
+        response.extensions_mut().insert(self);
         response
     }
+}
+
+/// Gives any failure, those of guards and bodies too, the error body that the route's clients read.
+pub(crate) async fn translate(request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    let is_anthropic = path.starts_with("/v1/messages") || request.headers().contains_key("anthropic-version");
+    let is_ollama = path.strip_prefix("/ollama").unwrap_or(path).starts_with("/api/");
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic || is_ollama) {
+        let body = if is_ollama { error.ollama_body() } else { error.anthropic_body() };
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = body.to_string().into();
+    }
+    response
 }

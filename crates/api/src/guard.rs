@@ -3,9 +3,9 @@
 use crate::{ApiError, App};
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use ring::digest::{SHA256, digest};
 use std::net::IpAddr;
 
@@ -15,6 +15,8 @@ pub struct Access {
     pub api_key: Option<String>,
     /// Names besides `localhost` under which clients reach this node.
     pub host_names: Vec<String>,
+    /// Where pages may come from besides this node: `scheme://host:port` as browsers write it, or `*`.
+    pub origins: Vec<String>,
     /// What a client shows to load a model by its path.
     pub owner_proof: Option<String>,
 }
@@ -35,6 +37,10 @@ impl Access {
             || self.host_names.iter().any(|known| known.eq_ignore_ascii_case(&name))
     }
 
+    fn allows(&self, origin: &str) -> bool {
+        self.origins.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(origin))
+    }
+
     fn admit(&self, headers: &HeaderMap, needs_key: bool) -> Result<(), ApiError> {
         let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or("?").trim());
         let host = text(header::HOST);
@@ -45,8 +51,8 @@ impl Access {
         }
         let same_origin =
             |origin: &str| origin.split_once("://").zip(host).is_some_and(|((_, a), b)| a.eq_ignore_ascii_case(b));
-        if let Some(origin) = text(header::ORIGIN).filter(|origin| !same_origin(origin)) {
-            let message = format!("a page from {origin:?} may not use this node; call it from a server instead");
+        if let Some(origin) = text(header::ORIGIN).filter(|origin| !same_origin(origin) && !self.allows(origin)) {
+            let message = format!("a page from {origin:?} may not use this node; pass --allow-origin if you trust it");
             return Err(ApiError::new(StatusCode::FORBIDDEN, "cross_origin", message));
         }
         let Some(key) = self.api_key.as_ref().filter(|_| needs_key) else { return Ok(()) };
@@ -56,12 +62,43 @@ impl Access {
         if offered.any(|offered| is_secret(offered.as_bytes(), key)) {
             return Ok(());
         }
-        let message = "the API key is missing or wrong; send it as a bearer token, or set PYROSOME_API_KEY";
+        let message =
+            "the API key is missing or wrong; send it as a bearer token or x-api-key, or set PYROSOME_API_KEY";
         Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
     }
 }
 
-pub(crate) async fn check(State(app): State<App>, request: Request, next: Next) -> Result<Response, ApiError> {
-    app.access.admit(request.headers(), request.uri().path() != "/health")?;
-    Ok(next.run(request).await)
+/// What a browser asks before it sends a request to another origin. It carries no API key.
+fn preflight(headers: &HeaderMap) -> Response {
+    let mut response = StatusCode::NO_CONTENT.into_response();
+    let granted = response.headers_mut();
+    granted.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, DELETE"));
+    granted.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
+    if let Some(names) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        granted.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+    }
+    response
+}
+
+pub(crate) async fn check(State(app): State<App>, request: Request, next: Next) -> Response {
+    let is_allowed = |origin: &&HeaderValue| origin.to_str().is_ok_and(|origin| app.access.allows(origin.trim()));
+    let origin = request.headers().get(header::ORIGIN).filter(is_allowed).cloned();
+    let is_preflight = origin.is_some() && request.method() == Method::OPTIONS;
+    let mut response = match app.access.admit(request.headers(), !is_preflight && !is_open(request.uri().path())) {
+        Ok(()) if is_preflight => preflight(request.headers()),
+        Ok(()) => next.run(request).await,
+        Err(error) => error.into_response(),
+    };
+    if let Some(origin) = origin {
+        let headers = response.headers_mut();
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("retry-after"));
+        headers.append(header::VARY, HeaderValue::from_static("origin"));
+    }
+    response
+}
+
+/// Whether a route answers without an API key.
+pub(crate) fn is_open(path: &str) -> bool {
+    path == "/health"
 }

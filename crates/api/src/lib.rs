@@ -1,49 +1,85 @@
 //! The HTTP interface of a node: each dialect to one validated request, and back.
 
 mod answer;
+mod anthropic;
 mod body;
 mod connections;
+mod embed;
 mod error;
+mod fields;
 mod guard;
 mod manage;
+mod messages;
+mod metrics;
+mod models;
+mod ollama;
 mod openai;
 mod preview;
+mod question;
+mod routes;
+mod templates;
+mod time;
+mod tokenize;
 
 pub use guard::Access;
 pub use manage::{BenchRequest, BenchResult, CommBenchRequest, LoadRequest, OWNER_HEADER, PlanRequest};
 pub use preview::{Preview, PreviewNode, PreviewPlan};
 
-use axum::routing::{get, post};
-use axum::{Json, Router, middleware};
+use axum::http::StatusCode;
+use axum::{Json, middleware};
 use error::ApiError;
 use pyrosome_cluster::Node;
-use std::sync::Arc;
+use routes::Routes;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::net::TcpListener;
 
 #[derive(Clone)]
 struct App {
     node: Node,
     access: Arc<Access>,
+    default_model: Option<Arc<str>>,
+    templates: templates::Templates,
+    responses: openai::Store,
+    metrics: Arc<metrics::Metrics>,
 }
 
-/// Answers requests for as long as it is polled.
-pub async fn serve(listener: TcpListener, node: Node, access: Access) {
-    let app = App { node, access: Arc::new(access) };
-    let router = Router::new()
-        .route("/health", get(async || Json(serde_json::json!({"status": "ok"}))))
-        .route("/v1/models", get(openai::models))
-        .route("/v1/chat/completions", post(openai::chat))
-        .route("/v1/cluster", get(manage::status))
-        .route("/v1/cluster/inventory", get(manage::inventory))
-        .route("/v1/cluster/logs", get(manage::logs))
-        .route("/v1/cluster/plan", post(manage::plan))
-        .route("/v1/cluster/load", post(manage::load))
-        .route("/v1/cluster/unload", post(manage::unload))
-        .route("/v1/cluster/bench", post(manage::bench))
-        .route("/v1/cluster/bench/comm", post(manage::bench_comm))
-        .fallback(async || ApiError::no_route())
-        .method_not_allowed_fallback(async || ApiError::wrong_method())
+/// Answers requests for as long as it is polled. `default_model` answers for names that no node has.
+pub async fn serve(listener: TcpListener, node: Node, access: Access, default_model: Option<String>) {
+    let app = App {
+        node,
+        access: Arc::new(access),
+        default_model: default_model.map(Into::into),
+        templates: Default::default(),
+        responses: Default::default(),
+        metrics: Arc::new(metrics::Metrics::new()),
+    };
+    let mut routes = Routes::default();
+    routes.get("/health", async || Json(serde_json::json!({"status": "ok"})), "Whether this node is alive");
+    routes.get("/metrics", metrics::scrape, "Metrics for Prometheus");
+    openai::routes(&mut routes);
+    anthropic::routes(&mut routes);
+    ollama::routes(&mut routes);
+    tokenize::routes(&mut routes);
+    manage::routes(&mut routes);
+    let router = routes
+        .finish()
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))
-        .with_state(app);
-    connections::accept(listener, router).await;
+        .layer(middleware::from_fn(error::translate))
+        .layer(middleware::from_fn_with_state(app.clone(), metrics::count_response))
+        .with_state(app.clone());
+    tokio::join!(connections::accept(listener, router), app.templates.drop_idle());
+}
+
+/// Runs long work on another thread, since one thread passes on the tokens of every answer.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    let message = "the node failed on this request; `pyrosome logs` may show why";
+    let crashed = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", message);
+    tokio::task::spawn_blocking(work).await.map_err(crashed)?
+}
+
+/// Locks shared state that stays consistent even if a holder panicked.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

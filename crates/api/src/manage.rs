@@ -2,6 +2,7 @@
 
 use crate::body::Body;
 use crate::guard::is_secret;
+use crate::routes::Routes;
 use crate::{ApiError, App, Preview};
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
@@ -75,6 +76,18 @@ pub struct CommBenchRequest {
 pub struct BenchResult {
     pub prefill_tokens_per_s: f64,
     pub decode_tokens_per_s: f64,
+}
+
+pub(crate) fn routes(routes: &mut Routes) {
+    routes
+        .get("/v1/cluster", status, "Nodes, links and instances")
+        .get("/v1/cluster/inventory", inventory, "What each node read on its host")
+        .get("/v1/cluster/logs", logs, "The log of this node, or of the one that `?node=` names")
+        .post("/v1/cluster/plan", plan, "Plan", "Ranks the placements of a model")
+        .post("/v1/cluster/load", load, "Load", "Loads a model, and answers once it is ready or has failed")
+        .post("/v1/cluster/unload", unload, "Model", "Removes an instance")
+        .post("/v1/cluster/bench", bench, "Bench", "Times prefill and decoding")
+        .post("/v1/cluster/bench/comm", bench_comm, "BenchComm", "Times collectives and dispatch");
 }
 
 pub(crate) async fn status(State(app): State<App>) -> Json<Status> {
@@ -170,7 +183,7 @@ pub(crate) async fn bench(
 /// The seconds until the first token, and from then until the last. The prompt is random tokens.
 async fn time(session: &Session, prompt_tokens: usize, tokens: usize) -> Result<(f64, f64), ApiError> {
     let size = session.vocabulary().size().max(1) as u64;
-    let prompt = (0..prompt_tokens).map(|_| (crate::answer::random() % size) as u32).collect();
+    let prompt = (0..prompt_tokens).map(|_| (crate::question::random() % size) as u32).collect();
     let mut sampling = Sampling::default();
     sampling.temperature = 0.0;
     let start = Instant::now();

@@ -38,8 +38,14 @@ struct Envelope {
 pub(crate) enum Call {
     /// With the versions that the caller has. Gives `Gossip`.
     Trade(Box<Gossip>, BTreeMap<String, Version>),
-    /// Gives `Vec<String>`.
-    ListModels,
+    /// Gives `Vec<ModelCard>`.
+    Cards,
+    /// Gives `ModelCard`.
+    Card(ModelName),
+    /// Gives `Vocabulary`, from the model's files.
+    Vocabulary(ModelName),
+    /// Gives `Vec<u32>`, likewise.
+    Encode(ModelName, Vec<Span>),
     /// Gives `Vec<String>`.
     Log,
     /// Gives `Holding`.
@@ -195,7 +201,10 @@ impl Node {
                     });
                     reply(&mut channel, async { Ok(news) }).await
                 }
-                Call::ListModels => reply(&mut channel, async { Ok(self.local_models().await) }).await,
+                Call::Cards => reply(&mut channel, async { Ok(self.own_cards().await) }).await,
+                Call::Card(model) => reply(&mut channel, self.own_card(model)).await,
+                Call::Vocabulary(model) => reply(&mut channel, self.own_vocabulary(model)).await,
+                Call::Encode(model, spans) => reply(&mut channel, self.own_encoding(model, spans)).await,
                 Call::Log => reply(&mut channel, async { Ok(self.0.config.log.lines()) }).await,
                 Call::Inspect(model, look) => reply::<Holding>(&mut channel, self.inspect(&model, look)).await,
                 Call::Probe(probe) => self.answer_probe(&mut channel, probe).await,

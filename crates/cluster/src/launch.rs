@@ -1,12 +1,9 @@
 //! Loading and unloading from any node: write the record, and wait for its steward.
 
-use crate::calls::Call;
 use crate::ledger::{MAX_INSTANCES, Placement, Record, Spec, key_of};
 use crate::state::{State, clock};
 use crate::{Error, InstanceState, InstanceStatus, Node, Options, Split, TransportChoice};
-use futures_util::future::join_all;
 use pyrosome_store::ModelName;
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 const MAX_ALIASES: usize = 32;
@@ -197,18 +194,5 @@ impl Node {
         })
         .await;
         self.save().await
-    }
-
-    /// Every name that a request may use: those of instances, and of the files on any node.
-    pub async fn models(&self) -> Vec<String> {
-        let nodes: Vec<_> = self.peek(|state| state.members.up().map(|report| report.profile.id.clone()).collect());
-        let lists = join_all(nodes.iter().map(|node| self.ask::<Vec<String>>(node, Call::ListModels))).await;
-        let mut names: BTreeSet<String> = lists.into_iter().flatten().flatten().collect();
-        self.peek(|state| {
-            for (_, Record { spec, .. }) in state.ledger.live() {
-                names.extend(spec.aliases.iter().cloned().chain([spec.model.to_string()]));
-            }
-        });
-        names.into_iter().collect()
     }
 }

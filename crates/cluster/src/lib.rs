@@ -1,7 +1,9 @@
 //! Nodes, the instances placed on them, and the runners that hold their shards.
 
 mod calls;
+mod cards;
 mod comm_bench;
+mod embedding;
 mod error;
 mod expert_load;
 mod files;
@@ -11,6 +13,7 @@ mod inventory;
 mod key;
 mod launch;
 mod ledger;
+mod lexicon;
 mod log;
 mod measure;
 mod membership;
@@ -27,10 +30,12 @@ mod steward;
 mod stored;
 mod wire;
 
+pub use cards::ModelCard;
 pub use comm_bench::CommBench;
 pub use error::Error;
 pub use inventory::{Inventories, take_inventory};
 pub use key::{load_key, owner_proof, store_key, stored_key};
+pub use lexicon::Lexicon;
 pub use log::Log;
 pub use measure::measure_device;
 pub use node::{Node, NodeConfig};

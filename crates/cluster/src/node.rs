@@ -1,7 +1,9 @@
 //! A node: its settings, and how it starts, keeps its state and stops.
 
+use crate::cards::Headers;
 use crate::files::blocking;
 use crate::ledger::Ledger;
+use crate::lexicon::SpareTokenizer;
 use crate::measure::Links;
 use crate::membership::Membership;
 use crate::mesh::{Discovery, Mesh, Tls};
@@ -111,6 +113,8 @@ pub(crate) struct Shared {
     pub changed: watch::Sender<()>,
     /// By epoch, the most recent first.
     pub vocabularies: Mutex<Vec<(u64, Arc<Vocabulary>)>>,
+    pub headers: Headers,
+    pub spare_tokenizer: SpareTokenizer,
     /// Held while a first placement is made, so that requests that arrive together share it.
     pub creating: tokio::sync::Mutex<()>,
     pub answering_probe: tokio::sync::Mutex<()>,
@@ -144,6 +148,8 @@ impl Node {
             state: Mutex::new(initial_state(&profile, &stored)),
             changed: watch::Sender::default(),
             vocabularies: Mutex::default(),
+            headers: Headers::default(),
+            spare_tokenizer: SpareTokenizer::default(),
             creating: tokio::sync::Mutex::default(),
             answering_probe: tokio::sync::Mutex::default(),
             closing: watch::Sender::default(),

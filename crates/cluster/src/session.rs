@@ -33,6 +33,8 @@ struct Pursuit {
     /// The runs that have failed this request since its last progress, and when each first did.
     setbacks: Vec<(u64, Instant)>,
     closing: watch::Receiver<bool>,
+    /// Why the last of those failed.
+    cause: watch::Sender<String>,
 }
 
 /// A ready instance.
@@ -66,7 +68,8 @@ impl Node {
         let spec = Spec { model, options, aliases: Vec::new(), pinned: false, download: false };
         let serving = self.serving(&spec, u64::MAX).await?;
         let stamp = self.stamp_of(&spec);
-        let pursuit = Pursuit { node: self.clone(), spec, stamp, serving, setbacks: Vec::new(), closing };
+        let (node, cause) = (self.clone(), watch::Sender::default());
+        let pursuit = Pursuit { node, spec, stamp, serving, setbacks: Vec::new(), closing, cause };
 
         let epoch = pursuit.serving.epoch;
         let cached =
@@ -107,7 +110,8 @@ impl Pursuit {
     /// Finds the run to try next after `error`, or gives up with the error to show.
     async fn recover(&mut self, error: Error) -> Result<(), Error> {
         let (epoch, key) = (self.serving.epoch, key_of(&self.spec.model));
-        if self.setbacks.last().is_none_or(|&(last, _)| last != epoch) {
+        let is_new = self.setbacks.last().is_none_or(|&(last, _)| last != epoch);
+        if is_new {
             self.setbacks.push((epoch, Instant::now()));
         }
         let is_stuck = self.setbacks.last().is_some_and(|(_, since)| since.elapsed() > REACH_DEADLINE);
@@ -116,6 +120,9 @@ impl Pursuit {
             || self.setbacks.len() >= MAX_FRUITLESS_RUNS
         {
             return Err(error);
+        }
+        if is_new {
+            self.cause.send_replace(error.to_string());
         }
         // News of the run's end may be a moment behind, or only the way to it may have broken.
         let has_ended = |state: &crate::state::State| {
@@ -146,12 +153,20 @@ impl Session {
         &self.pursuit.serving.status
     }
 
+    /// Changes to the cause whenever a run fails a request of this session, which then waits for the next run.
+    pub fn setbacks(&self) -> watch::Receiver<String> {
+        self.pursuit.cause.subscribe()
+    }
+
     pub async fn encode(&self, spans: Vec<Span>) -> Result<Vec<u32>, Error> {
         self.pursuit.clone().ask(|| RunCall::Encode(spans.clone())).await
     }
 
     /// The request is sent by `start`, or when its first token is asked for.
     pub fn generate(&self, request: Request) -> Result<Generation, Error> {
+        if !request.embed {
+            self.check_generates()?;
+        }
         request.check(self.status().context)?;
         Ok(Generation { pursuit: self.pursuit.clone(), request, channel: None, cached_tokens: None })
     }

@@ -43,6 +43,8 @@ pub enum Command {
     Runner,
     #[command(name = TOKENIZER_COMMAND, hide = true)]
     Tokenizer { model: PathBuf },
+    #[command(name = pyrosome_chat::WORKER_COMMAND, hide = true)]
+    Template,
     #[command(name = MEASURE_COMMAND, hide = true)]
     Measure { threads: usize, memory: u64 },
 }
@@ -206,6 +208,13 @@ pub struct ServeArgs {
     /// Another DNS name under which clients without an API key reach this node; repeatable
     #[arg(long, value_name = "NAME")]
     pub allow_host: Vec<String>,
+    /// Let pages from this origin, such as http://localhost:3000, use the API; repeatable. '*' needs --api-key or
+    /// --no-auth
+    #[arg(long, value_name = "ORIGIN", value_parser = units::origin)]
+    pub allow_origin: Vec<String>,
+    /// The model that answers a request which names none, or one that no node has
+    #[arg(long, value_name = "MODEL", value_parser = units::model)]
+    pub default_model: Option<String>,
     /// Print the two addresses and no log, and stop when standard input closes
     #[arg(long, hide = true)]
     pub private: bool,

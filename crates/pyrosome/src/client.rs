@@ -175,8 +175,8 @@ impl Client {
         }
     }
 
-    /// Streams a chat completion to `sink`, and gives its finish reason.
-    pub async fn chat(&self, body: &Value, mut sink: impl FnMut(&str) -> Result<()>) -> Result<String> {
+    /// Streams the deltas of a chat completion to `sink`, and gives its last chunk.
+    pub async fn chat(&self, body: &Value, mut sink: impl FnMut(&Value) -> Result<()>) -> Result<Value> {
         let mut response =
             self.while_alive(self.send(self.request(Method::POST, "v1/chat/completions").json(body))).await?;
         let mut pending = Vec::new();
@@ -194,9 +194,9 @@ impl Client {
                     bail!("{message}");
                 }
                 let choice = &event["choices"][0];
-                sink(choice["delta"]["content"].as_str().unwrap_or_default())?;
-                if let Some(reason) = choice["finish_reason"].as_str() {
-                    return Ok(reason.to_owned());
+                sink(&choice["delta"])?;
+                if choice["finish_reason"].is_string() {
+                    return Ok(event);
                 }
             }
         }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use pyrosome_comm::ClusterKey;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub const CLUSTER_KEY: &str = "PYROSOME_CLUSTER_KEY";
@@ -35,12 +36,21 @@ pub fn api_key() -> Result<Option<String>> {
     variable(API_KEY, crate::units::api_key)
 }
 
+static KEEPS_INTERRUPTS: AtomicBool = AtomicBool::new(false);
+
+/// From now on Ctrl-C is the caller's to handle, and no longer ends `termination`.
+pub fn keep_interrupts() {
+    KEEPS_INTERRUPTS.store(true, Ordering::Relaxed);
+}
+
 /// Takes over SIGINT and SIGTERM at once, and gives a future that ends on either.
 pub fn termination() -> Result<impl Future<Output = ()>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(async move {
+        let interrupted =
+            async { while interrupt.recv().await.is_some() && KEEPS_INTERRUPTS.load(Ordering::Relaxed) {} };
         tokio::select! {
-            _ = interrupt.recv() => {}
+            () = interrupted => {}
             _ = terminate.recv() => {}
         }
     })

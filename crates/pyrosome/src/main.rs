@@ -6,6 +6,7 @@ mod commands;
 mod environment;
 mod private;
 mod table;
+mod terminal;
 mod units;
 
 use args::{Cli, Command};
@@ -17,6 +18,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Runner => return pyrosome_engine::runner::main(),
         Command::Tokenizer { model } => pyrosome_vocab::serve_worker(&model).map_err(Into::into),
+        Command::Template => pyrosome_chat::serve_worker().map_err(Into::into),
         Command::Measure { threads, memory } => {
             pyrosome_cluster::measure_device(threads, memory).map_err(anyhow::Error::msg).and_then(commands::print)
         }

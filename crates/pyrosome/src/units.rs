@@ -56,6 +56,23 @@ pub fn url(text: &str) -> Result<Url, &'static str> {
     url.filter(|url| ["http", "https"].contains(&url.scheme())).ok_or("give a URL such as http://127.0.0.1:52415")
 }
 
+/// As browsers write it: no path, and no default port. Apps built on browsers have schemes of their own.
+pub fn origin(text: &str) -> Result<String, &'static str> {
+    let written = |url: Url| {
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        let host = url.host_str().filter(|host| ["", "/"].contains(&url.path()) && !host.contains('*'))?;
+        Some(format!("{}://{host}{port}", url.scheme()))
+    };
+    match text.trim() {
+        "*" => Ok("*".to_owned()),
+        text => Url::parse(text).ok().and_then(written).ok_or("give an origin such as http://localhost:3000, or '*'"),
+    }
+}
+
+pub fn model(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("give a name that /v1/models lists")
+}
+
 pub fn name(text: &str) -> Result<String, &'static str> {
     let name = text.trim();
     let valid = (1..=100).contains(&name.len()) && !name.contains(|letter: char| letter.is_control() || letter == ',');

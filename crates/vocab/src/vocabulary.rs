@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 const TURN_ENDS: [&str; 4] = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>"];
 
 /// All that is needed of a tokenizer, except to encode.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vocabulary {
     pub chat_template: Option<String>,
     pub bos_token: Option<String>,

@@ -1,29 +1,31 @@
-//! OpenAI's dialect.
+//! OpenAI's dialects.
 
+pub(crate) mod chat;
+mod completions;
+mod embeddings;
+mod models;
 mod request;
-mod response;
+mod responses;
 
-use crate::answer::Answer;
-use crate::body::Body;
-use crate::{ApiError, App};
-use axum::Json;
-use axum::extract::State;
-use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+pub(crate) use request::{chat_prompt, chat_question};
+pub(crate) use responses::Store;
 
-pub(crate) async fn models(State(app): State<App>) -> Json<Value> {
-    let model = |id: String| json!({"id": id, "object": "model", "created": 0, "owned_by": "pyrosome"});
-    Json(json!({"object": "list", "data": app.node.models().await.into_iter().map(model).collect::<Vec<_>>()}))
-}
+use crate::routes::Routes;
 
-pub(crate) async fn chat(State(app): State<App>, Body(body): Body<request::ChatBody>) -> Result<Response, ApiError> {
-    let (stream, include_usage) = (body.stream(), body.include_usage());
-    let request = body.validate()?;
-    let envelope = response::Envelope::new(&request);
-    let answer = Answer::start(&app.node, request).await?;
-    Ok(if stream {
-        envelope.stream(answer, include_usage).into_response()
-    } else {
-        Json(envelope.collect(answer).await?).into_response()
-    })
+/// Clients differ in whether their base URL ends in `/v1`, and those of Ollama add it to theirs.
+pub(crate) fn routes(routes: &mut Routes) {
+    for base in ["/v1", "", "/ollama/v1"] {
+        let path = |route| format!("{base}/{route}");
+        routes
+            .get(&path("models"), models::list, "Every name that a request may use, with its context length")
+            .post(&path("chat/completions"), chat::create, "ChatCompletion", "OpenAI's chat completions")
+            .post(&path("completions"), completions::create, "Completion", "OpenAI's completions of raw text")
+            .post(&path("embeddings"), embeddings::create, "Embeddings", "OpenAI's embeddings")
+            .post(&path("responses"), responses::create, "Response", "OpenAI's responses");
+    }
+    routes
+        .get("/v1/models/{*model}", models::retrieve, "One model")
+        .get("/v1/responses/{id}", responses::retrieve, "A stored response")
+        .delete("/v1/responses/{id}", responses::delete, "Forgets a stored response")
+        .post("/v1/responses/input_tokens", responses::count, "Response", "Counts the input, and loads no weights");
 }

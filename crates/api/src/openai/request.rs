@@ -1,157 +1,104 @@
-//! A chat completion request. Unknown fields are tolerated, and what cannot be honoured is refused by name.
+//! A chat completion request, and the fields that OpenAI's other requests share with it.
 
 use crate::ApiError;
-use crate::answer::{ChatRequest, random};
+use crate::fields::{Field, quoted};
+use crate::question::{self, Prompt, Question};
+use pyrosome_chat::{Conversation, ResponseFormat, ToolChoice};
 use pyrosome_engine::Sampling;
-use serde::Deserialize;
-use serde_json::{Map, Value};
-use std::fmt::Display;
-use std::ops::RangeInclusive;
+use serde_json::Value;
 
-const MAX_STOP_STRINGS: usize = 32;
-const MAX_STOP_BYTES: usize = 1024;
-
-#[derive(Deserialize)]
-pub(crate) struct ChatBody {
-    model: String,
-    messages: Vec<Map<String, Value>>,
-    stream: Option<bool>,
-    stream_options: Option<StreamOptions>,
-    max_tokens: Option<i64>,
-    max_completion_tokens: Option<i64>,
-    temperature: Option<f32>,
-    top_k: Option<i64>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    #[serde(alias = "repeat_penalty")]
-    repetition_penalty: Option<f32>,
-    seed: Option<i128>,
-    #[serde(default)]
-    stop: Value,
-    logprobs: Option<bool>,
-    top_logprobs: Option<i64>,
-    ignore_eos: Option<bool>,
-    chat_template_kwargs: Option<Map<String, Value>>,
-    n: Option<i64>,
-    tools: Option<Vec<Value>>,
-    #[serde(default)]
-    tool_choice: Value,
-    #[serde(default)]
-    response_format: Value,
-    logit_bias: Option<Map<String, Value>>,
+pub(crate) fn chat_question(body: &Field) -> Result<Question, ApiError> {
+    body.refuse(&["audio", "functions"])?;
+    refuse_several(&body.get("n"))?;
+    if body.get("web_search_options").is_set() {
+        return Err(body.get("web_search_options").invalid("is not supported; offer a search function in tools"));
+    }
+    if let Some(other) = body.get("modalities").list()?.iter().find(|modality| *modality.value != "text") {
+        return Err(other.invalid(format!("is {}, and only text is supported", quoted(other.required_text()?))));
+    }
+    let mut question = Question::new(body, chat_prompt(body)?, body, Sampling::default())?;
+    question.limit(&body.get("max_completion_tokens").or(body.get("max_tokens")))?;
+    question.report_logprobs(body.get("logprobs").is_true()?, &body.get("top_logprobs"))?;
+    Ok(question)
 }
 
-#[derive(Deserialize)]
-struct StreamOptions {
-    include_usage: Option<bool>,
-}
-
-fn within<T: PartialOrd + Display>(
-    name: &str,
-    value: Option<T>,
-    default: T,
-    range: RangeInclusive<T>,
-) -> Result<T, ApiError> {
-    match value {
-        Some(value) if !range.contains(&value) => {
-            Err(ApiError::invalid(format!("{name} is {value}, but must be from {} to {}", range.start(), range.end())))
-        }
-        value => Ok(value.unwrap_or(default)),
+pub(super) fn refuse_several(count: &Field) -> Result<(), ApiError> {
+    match count.integer(1..=i64::MAX)? {
+        Some(2..) => Err(count.invalid("other than 1 is not supported; send several requests, which run together")),
+        _ => Ok(()),
     }
 }
 
-impl ChatBody {
-    pub fn stream(&self) -> bool {
-        self.stream == Some(true)
-    }
-
-    pub fn include_usage(&self) -> bool {
-        self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
-    }
-
-    pub fn validate(self) -> Result<ChatRequest, ApiError> {
-        let unsupported = [
-            ("n other than 1", self.n.is_some_and(|n| n != 1)),
-            ("tools", self.tools.as_ref().is_some_and(|tools| !tools.is_empty()) && self.tool_choice != "none"),
-            (
-                "a response_format other than text",
-                !self.response_format.is_null() && self.response_format["type"] != "text",
-            ),
-            ("logit_bias", self.logit_bias.as_ref().is_some_and(|bias| !bias.is_empty())),
-        ];
-        if let Some((name, _)) = unsupported.into_iter().find(|&(_, asked)| asked) {
-            return Err(ApiError::invalid(format!(
-                "this version does not support {name}; leave it out of the request"
-            )));
-        }
-        if self.messages.is_empty() {
-            return Err(ApiError::invalid("messages is empty; give at least one"));
-        }
-        // Clients of llama.cpp send -1 for no limit.
-        let max_tokens = self.max_completion_tokens.or(self.max_tokens).filter(|&count| count != -1);
-        within("max_tokens", max_tokens, 1, 1..=i64::MAX)?;
-        Ok(ChatRequest {
-            sampling: self.sampling()?,
-            model: self.model,
-            messages: self.messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?,
-            template_arguments: self.chat_template_kwargs.unwrap_or_default(),
-            max_tokens: max_tokens.map(|count| count as usize),
-            stop: stop_strings(self.stop)?,
-            ignore_eos: self.ignore_eos == Some(true),
-        })
-    }
-
-    fn sampling(&self) -> Result<Sampling, ApiError> {
-        let mut sampling = Sampling::default();
-        sampling.temperature = within("temperature", self.temperature, sampling.temperature, 0.0..=100.0)?;
-        sampling.top_k = within("top_k", self.top_k, 0, -1..=i64::MAX)?.max(0) as usize;
-        sampling.top_p = within("top_p", self.top_p, sampling.top_p, 0.0..=1.0)?;
-        sampling.min_p = within("min_p", self.min_p, sampling.min_p, 0.0..=1.0)?;
-        sampling.presence_penalty = within("presence_penalty", self.presence_penalty, 0.0, -2.0..=2.0)?;
-        sampling.frequency_penalty = within("frequency_penalty", self.frequency_penalty, 0.0, -2.0..=2.0)?;
-        sampling.repetition_penalty = within("repetition_penalty", self.repetition_penalty, 1.0, 0.01..=100.0)?;
-        sampling.seed = self.seed.map_or_else(random, |seed| seed as u64);
-        let alternatives = within("top_logprobs", self.top_logprobs, 0, 0..=20)? as usize;
-        sampling.logprobs = (self.logprobs == Some(true) || alternatives > 0).then_some(alternatives);
-        Ok(sampling)
-    }
+pub(crate) fn chat_prompt(body: &Field) -> Result<Prompt, ApiError> {
+    let mut tools = question::nested_tools(&body.get("tools"))?;
+    let name = |tool: &Field| Ok(tool.get("function").get("name").or(tool.get("name")).required_text()?.to_owned());
+    let mut reasoning = question::reasoning(&body.get("reasoning_effort").or(body.get("reasoning").get("effort")))?;
+    reasoning.enabled = body.get("reasoning").get("enabled").flag()?.or(reasoning.enabled);
+    let format = body.get("response_format");
+    Prompt::chat(Conversation {
+        messages: body.get("messages").list()?.iter().map(message).collect::<Result<_, _>>()?,
+        tool_choice: tool_choice(&body.get("tool_choice"), &mut tools, name)?,
+        tools,
+        parallel_tool_calls: body.get("parallel_tool_calls").flag()?.unwrap_or(true),
+        response_format: response_format(&format, &format.get("json_schema").get("schema").or(format.get("schema")))?,
+        reasoning,
+        continue_final_message: body.get("continue_final_message").is_true()?,
+        template_arguments: question::template_arguments(body)?,
+    })
 }
 
-/// Gives templates what they expect: a known role, and the content as one text.
-fn message((index, mut message): (usize, Map<String, Value>)) -> Result<Value, ApiError> {
-    let invalid = |problem: &str| ApiError::invalid(format!("messages[{index}] {problem}"));
-    let role = match message.get("role").and_then(Value::as_str).map(|role| role.trim().to_ascii_lowercase()) {
-        Some(role) if role == "developer" => "system".to_owned(),
-        Some(role) if ["system", "user", "assistant", "tool"].contains(&role.as_str()) => role,
-        _ => return Err(invalid("needs a role of system, developer, user, assistant or tool")),
-    };
-    let text = |part: &Value| match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text.to_owned()),
-        _ => Err(invalid(&format!("has a part of type {}, and only text is supported", part["type"]))),
-    };
-    let content = match message.remove("content").unwrap_or_default() {
-        Value::String(text) => text,
-        Value::Array(parts) => parts.iter().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"),
-        Value::Null if role == "assistant" => String::new(),
-        _ => return Err(invalid("needs content: a string, or a list of text parts")),
-    };
-    message.retain(|_, value| !value.is_null());
-    message.extend([("role".to_owned(), role.into()), ("content".to_owned(), content.into())]);
+/// Keeps fields that only the template may know, and makes the content one text.
+fn message(field: &Field) -> Result<Value, ApiError> {
+    let (mut message, role) = (field.required_object()?.clone(), question::role(field)?);
+    field.refuse(&["audio", "function_call"])?;
+    let content = field.get("content");
+    if !content.is_set() && role != "assistant" {
+        return Err(field.invalid("needs content: a string, or a list of text parts"));
+    }
+    for call in field.get("tool_calls").list()? {
+        call.get("function").get("name").required_text()?;
+    }
+    if let Some(reasoning) = field.get("reasoning_content").or(field.get("reasoning")).value.as_str() {
+        message.shift_remove("reasoning");
+        message.insert("reasoning_content".to_owned(), reasoning.into());
+    }
+    message.retain(|key, value| !value.is_null() && (key != "tool_calls" || field.get(key).is_used()));
+    message.extend([("role".to_owned(), role.into()), ("content".to_owned(), content.content()?.into())]);
     Ok(message.into())
 }
 
-fn stop_strings(stop: Value) -> Result<Vec<String>, ApiError> {
-    let values = match stop {
-        Value::Null => Vec::new(),
-        Value::Array(values) => values,
-        single => vec![single],
+/// `allowed_tools` leaves only those in `tools`. `name` reads a reference to a tool.
+pub(super) fn tool_choice(
+    field: &Field,
+    tools: &mut Vec<Value>,
+    name: impl Fn(&Field) -> Result<String, ApiError>,
+) -> Result<ToolChoice, ApiError> {
+    let mode = |field: &Field| match field.word()?.as_deref() {
+        None | Some("auto") => Ok(ToolChoice::Auto),
+        Some("none") => Ok(ToolChoice::None),
+        Some("required" | "any") => Ok(ToolChoice::Required),
+        Some(_) => Err(field.invalid("must be auto, none, required or a function")),
     };
-    let text = |value: &Value| value.as_str().filter(|text| text.len() <= MAX_STOP_BYTES).map(str::to_owned);
-    let strings =
-        values.iter().map(text).collect::<Option<Vec<_>>>().filter(|strings| strings.len() <= MAX_STOP_STRINGS);
-    let invalid =
-        || ApiError::invalid(format!("stop takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes"));
-    Ok(strings.ok_or_else(invalid)?.into_iter().filter(|text| !text.is_empty()).collect())
+    match field.kind() {
+        "" if !field.value.is_object() => mode(field),
+        "function" | "custom" => name(field).map(ToolChoice::Named),
+        "allowed_tools" => {
+            let terms = field.get("allowed_tools").or(field.clone());
+            let names: Vec<_> = terms.get("tools").list()?.iter().filter_map(|tool| name(tool).ok()).collect();
+            tools.retain(|tool| names.iter().any(|name| tool["function"]["name"] == **name));
+            mode(&terms.get("mode"))
+        }
+        _ => Err(field.unsupported_kind("function or allowed_tools")),
+    }
+}
+
+pub(super) fn response_format(format: &Field, schema: &Field) -> Result<ResponseFormat, ApiError> {
+    format.object()?;
+    match format.kind() {
+        "" if !format.is_used() => Ok(ResponseFormat::Text),
+        "text" => Ok(ResponseFormat::Text),
+        "json_object" if !schema.is_used() => Ok(ResponseFormat::JsonObject),
+        "json_object" | "json_schema" => Ok(ResponseFormat::JsonSchema(schema.required_object()?.clone().into())),
+        _ => Err(format.unsupported_kind("text, json_object or json_schema")),
+    }
 }

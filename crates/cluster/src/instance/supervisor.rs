@@ -7,7 +7,7 @@ use crate::calls::Call;
 use crate::files::blocking;
 use crate::host::{Lodging, ToHost};
 use crate::rendezvous::forced_transport;
-use crate::{Error, InstanceState, Node, RankStatus, TOKENIZER_COMMAND, lock};
+use crate::{Error, InstanceState, Node, RankStatus, lock};
 use futures_util::future::try_join_all;
 use pyrosome_checkpoint::Model;
 use pyrosome_engine::RankConfig;
@@ -16,7 +16,6 @@ use pyrosome_planner::{Plan, PlannedRank};
 use pyrosome_store::ModelName;
 use pyrosome_vocab::Tokenizer;
 use std::net::Ipv4Addr;
-use std::process::Command;
 use std::sync::Arc;
 use tokio::sync::mpsc;
 
@@ -141,11 +140,5 @@ fn note_loaded(rank: &mut RankStatus, loaded: &Loaded) {
 
 async fn open_tokenizer(node: Node, model: ModelName) -> Result<Tokenizer, String> {
     let files = node.locate(&model, false).await.map_err(|error| error.to_string())?.ok_or("its files are gone")?;
-    let executable = node.0.config.executable.clone();
-    let worker = move || {
-        let mut command = Command::new(&executable);
-        command.arg(TOKENIZER_COMMAND).env("GGML_NO_BACKTRACE", "1");
-        command
-    };
-    blocking(move || Tokenizer::open(&files.path, worker)).await.map_err(|error| node.files_error(error).to_string())
+    blocking(move || node.open_tokenizer(&files.path)).await.map_err(|error| error.to_string())
 }

@@ -1,6 +1,7 @@
 //! Finding a placement: ask the nodes for the model's files, plan on the measured topology, and make room.
 
 mod choice;
+mod fit;
 mod survey;
 
 use crate::calls::Call;

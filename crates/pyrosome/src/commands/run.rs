@@ -1,6 +1,8 @@
 use crate::args::RunArgs;
 use crate::client::Client;
+use crate::environment;
 use crate::private::with_instance;
+use crate::terminal::Terminal;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use std::io::{self, IsTerminal, Read, Write};
@@ -13,7 +15,9 @@ pub async fn main(args: RunArgs) -> Result<()> {
         prompt => prompt.clone(),
     };
     with_instance(&args.target, async |client, instance| match prompt {
-        Some(prompt) => answer(client, &args, &instance.model, &[message("user", &prompt)]).await.map(drop),
+        Some(prompt) => {
+            answer(client, &args, &instance.model, &[message("user", &prompt)], &mut Shown::default()).await
+        }
         None => chat(client, &args, &instance.model).await,
     })
     .await
@@ -32,52 +36,107 @@ fn message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
-/// Prints the answer as it arrives, and gives all of it.
-async fn answer(client: &Client, args: &RunArgs, model: &str, messages: &[Value]) -> Result<String> {
+/// An answer as far as it has been printed. Its text goes to standard output, and its reasoning to standard error.
+#[derive(Default)]
+struct Shown {
+    text: String,
+    is_reasoning: bool,
+}
+
+fn aside(text: &str) {
+    let is_dim = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    if is_dim { eprint!("\x1b[2m{text}\x1b[0m") } else { eprint!("{text}") }
+}
+
+impl Shown {
+    fn add(&mut self, delta: &Value) -> Result<()> {
+        if let Some(reasoning) = delta["reasoning_content"].as_str() {
+            self.is_reasoning = true;
+            aside(reasoning);
+        }
+        if let Some(text) = delta["content"].as_str().filter(|text| !text.is_empty()) {
+            self.end_reasoning();
+            self.text += text;
+            io::stdout().write_all(text.as_bytes())?;
+        }
+        Ok(io::stdout().flush()?)
+    }
+
+    fn end_reasoning(&mut self) {
+        if std::mem::take(&mut self.is_reasoning) {
+            eprintln!("\n");
+        }
+    }
+}
+
+fn speed_line(timings: &Value) -> String {
+    let figure = |name: &str| timings[name].as_f64().unwrap_or_default();
+    let rate = |name: &str| timings[name].as_f64().map(|rate| format!(" at {rate:.1}/s")).unwrap_or_default();
+    format!(
+        "{} tokens{}, the first after {:.2} s; {} prompt tokens{} and {} from the cache\n",
+        figure("predicted_n"),
+        rate("predicted_per_second"),
+        figure("first_token_ms") / 1e3,
+        figure("prompt_n"),
+        rate("prompt_per_second"),
+        figure("cache_n"),
+    )
+}
+
+/// Prints the answer as it arrives, and on a terminal its speed.
+async fn answer(client: &Client, args: &RunArgs, model: &str, messages: &[Value], shown: &mut Shown) -> Result<()> {
     let RunArgs { max_tokens, temperature, seed, .. } = args;
     let body = json!({
         "model": model, "messages": messages, "stream": true,
         "max_tokens": max_tokens, "temperature": temperature, "seed": seed,
     });
-    let (mut text, mut output) = (String::new(), io::stdout());
-    let show = |piece: &str| {
-        text += piece;
-        output.write_all(piece.as_bytes())?;
-        Ok(output.flush()?)
-    };
-    let finish = client.chat(&body, show).await;
-    if finish.is_ok() || !text.is_empty() {
-        writeln!(output)?;
+    let last = client.chat(&body, |delta| shown.add(delta)).await;
+    shown.end_reasoning();
+    if last.is_ok() || !shown.text.is_empty() {
+        writeln!(io::stdout())?;
     }
-    if finish? == "length" && max_tokens.is_none() {
+    let last = last?;
+    if last["choices"][0]["finish_reason"] == "length" && max_tokens.is_none() {
         eprintln!("The answer was cut off at the end of the context.");
     }
-    Ok(text)
+    if io::stderr().is_terminal() {
+        aside(&speed_line(&last["timings"]));
+    }
+    Ok(())
 }
 
 async fn chat(client: &Client, args: &RunArgs, model: &str) -> Result<()> {
-    eprintln!("Type a message. /clear forgets the conversation, and Ctrl-D ends it.");
-    let mut messages = Vec::new();
+    let (mut terminal, mut messages) = (Terminal::open()?, Vec::new());
+    environment::keep_interrupts();
+    eprintln!("Type a message. Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D ends it.");
     loop {
-        eprint!("> ");
-        let Some(line) = tokio::task::spawn_blocking(|| io::stdin().lines().next()).await? else {
-            eprintln!();
-            return Ok(());
-        };
-        match line?.trim() {
-            "" => {}
-            "/clear" => messages.clear(),
-            text => {
-                messages.push(message("user", text));
-                match answer(client, args, model, &messages).await {
-                    Ok(reply) => messages.push(message("assistant", &reply)),
-                    // The conversation so far is worth keeping.
-                    Err(error) => {
-                        eprintln!("error: {error:#}");
-                        messages.pop();
-                    }
-                }
-            }
+        let line;
+        (terminal, line) = terminal.read().await?;
+        match line.as_deref().map(str::trim) {
+            None | Some("/exit" | "/quit" | "/bye") => return Ok(()),
+            Some("") => {}
+            Some("/clear") => messages.clear(),
+            Some(text) => take_turn(client, args, model, &mut messages, text).await,
         }
+    }
+}
+
+/// The conversation outlasts an error, and keeps as much of a stopped answer as the user saw.
+async fn take_turn(client: &Client, args: &RunArgs, model: &str, messages: &mut Vec<Value>, text: &str) {
+    messages.push(message("user", text));
+    let mut shown = Shown::default();
+    let is_kept = tokio::select! {
+        biased;
+        Ok(()) = tokio::signal::ctrl_c() => {
+            eprintln!();
+            !shown.text.is_empty()
+        }
+        result = answer(client, args, model, messages, &mut shown) => {
+            result.inspect_err(|error| eprintln!("error: {error:#}")).is_ok()
+        }
+    };
+    match is_kept {
+        true => messages.push(message("assistant", &shown.text)),
+        false => _ = messages.pop(),
     }
 }

@@ -18,6 +18,10 @@ pub async fn main(args: ServeArgs) -> Result<()> {
             args.host
         );
     }
+    if args.allow_origin.iter().any(|origin| origin == "*") && access.api_key.is_none() && !args.no_auth {
+        bail!("--allow-origin '*' lets every web page use this node; pass --api-key KEY, or --no-auth to allow that");
+    }
+    access.origins = args.allow_origin;
     let executable = std::env::current_exe().context("the path of this program cannot be found")?;
     let mut config = NodeConfig::new(environment::home()?, environment::cluster_key()?, executable, args.listen);
     let host_name = config.name.clone();
@@ -60,7 +64,7 @@ pub async fn main(args: ServeArgs) -> Result<()> {
     };
     // The API answers until the node has stopped, so that open streams can finish.
     tokio::select! {
-        () = pyrosome_api::serve(listener, node.clone(), access) => {}
+        () = pyrosome_api::serve(listener, node.clone(), access, args.default_model) => {}
         () = life => {}
     }
     Ok(())

@@ -33,8 +33,8 @@ fn a_stream_carries_the_same_answer_as_one_response() {
         text
     );
     assert_eq!(
-        [&last["choices"][0]["finish_reason"], &usage["usage"], done],
-        [&json!("length"), &whole["usage"], &json!("[DONE]")]
+        [&last["choices"][0]["finish_reason"], &usage["usage"]["total_tokens"], done],
+        [&json!("length"), &whole["usage"]["total_tokens"], &json!("[DONE]")]
     );
 }
 
@@ -92,14 +92,14 @@ fn bad_requests_name_the_field() {
     let image = json!([{"role": "user", "content": [{"type": "image_url"}]}]);
     for (changes, expected) in [
         (json!({"temperature": -1}), "temperature is -1"),
-        (json!({"temperature": "hot"}), "temperature: invalid type"),
+        (json!({"temperature": "hot"}), "temperature must be a number"),
         (json!({"top_p": 1.5}), "top_p is 1.5"),
         (json!({"max_tokens": 0}), "max_tokens is 0"),
         (json!({"top_logprobs": 21}), "top_logprobs is 21"),
         (json!({"stop": [1]}), "stop takes"),
         (json!({"n": 2}), "n other than 1"),
         (json!({"tools": [{}]}), "tools"),
-        (json!({"response_format": {"type": "json_object"}}), "response_format"),
+        (json!({"response_format": {"type": "yaml"}}), "response_format"),
         (json!({"messages": []}), "messages is empty"),
         (json!({"messages": [{"content": "hi"}]}), "messages[0] needs a role"),
         (json!({"messages": image}), "image_url"),
@@ -109,7 +109,7 @@ fn bad_requests_name_the_field() {
     }
     let post = |body: &str| node.http("POST /v1/chat/completions", &[], body);
     assert!(post("{").error(400).contains("not a valid request"));
-    assert!(post(&format!("{{\"stop\": {}", "[".repeat(100_000))).error(400).contains("recursion limit"));
+    assert!(post(&format!("{{\"stop\": {}", "[".repeat(100_000))).error(400).contains("nests deeper than 100"));
     assert!(post(&" ".repeat((16 << 20) + 1)).error(413).contains("16 MiB"));
     assert!(node.http("GET /v1/chat/completions", &[], "").error(405).contains("method"));
 

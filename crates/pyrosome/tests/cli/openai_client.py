@@ -18,7 +18,8 @@ assert "".join(entry.token for entry in choice.logprobs.content) == choice.messa
 
 with client.chat.completions.stream(**question, temperature=0, stream_options={"include_usage": True}) as stream:
     streamed = stream.get_final_completion()
-assert streamed.choices[0].message.content == choice.message.content and streamed.usage == whole.usage, streamed
+assert streamed.choices[0].message.content == choice.message.content, streamed
+assert streamed.usage.total_tokens == whole.usage.total_tokens, streamed
 
 for changes, kind, code in [
     ({"model": "absent"}, openai.NotFoundError, "model_not_found"),

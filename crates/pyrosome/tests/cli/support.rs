@@ -107,8 +107,16 @@ impl Home {
         self.command(arguments).output().unwrap()
     }
 
-    /// The live processes that were started here, at any remove. Only Linux can tell.
+    /// Without those of chat templates, which come with a request and go when they are idle.
     pub fn processes(&self) -> Vec<String> {
+        let runs_template = |pid: &String| {
+            std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|words| words.ends_with(b"internal-template\0"))
+        };
+        self.all_processes().into_iter().filter(|pid| !runs_template(pid)).collect()
+    }
+
+    /// The live processes that were started here, at any remove. Only Linux can tell.
+    fn all_processes(&self) -> Vec<String> {
         let mark = format!("PYROSOME_HOME={}\0", self.0.path().display());
         let ours = |entry: &std::fs::DirEntry| {
             std::fs::read(entry.path().join("environ"))
@@ -165,7 +173,7 @@ impl Home {
 impl Drop for Home {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            eventually("no process is left", || self.processes().is_empty().then_some(()));
+            eventually("no process is left", || self.all_processes().is_empty().then_some(()));
         }
     }
 }

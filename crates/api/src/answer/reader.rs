@@ -1,0 +1,200 @@
+//! Tokens to the parts of an answer, with their counts and times.
+
+use super::Update;
+use crate::ApiError;
+use futures_util::{Stream, StreamExt, stream};
+use pyrosome_chat::{Delta, Parser};
+use pyrosome_engine::{Finish, Logprobs, Request};
+use pyrosome_vocab::Vocabulary;
+use serde_json::{Value, json};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(super) struct Sampled {
+    pub id: u32,
+    pub logprobs: Option<Logprobs>,
+    pub finish: Option<Finish>,
+    pub cached_tokens: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub prompt: usize,
+    /// Part of `prompt`.
+    pub cached: usize,
+    pub completion: usize,
+    /// Part of `completion`.
+    pub reasoning: usize,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Stop {
+    /// The model ended its turn.
+    End,
+    Sequence(String),
+    MaxTokens,
+    Context,
+}
+
+/// Why an answer ended, and how long each part of it took, as this node saw it.
+#[derive(Clone)]
+pub(crate) struct Ending {
+    pub stop: Stop,
+    /// Until the instance was ready.
+    pub load: Duration,
+    /// From then until the first token, with any time in the queue.
+    pub prefill: Duration,
+    /// From the first token until the last.
+    pub decode: Duration,
+}
+
+#[derive(Clone)]
+pub(crate) struct Logprob {
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
+    pub top: Vec<Logprob>,
+}
+
+/// What one token adds, which may be nothing, or include what was held back.
+pub(crate) struct Piece {
+    pub deltas: Vec<Delta>,
+    pub logprob: Option<Logprob>,
+    pub usage: Usage,
+    /// Since the request came.
+    pub elapsed: Duration,
+    /// Set on the last piece.
+    pub ending: Option<Ending>,
+}
+
+pub(super) struct Reader {
+    vocabulary: Arc<Vocabulary>,
+    parser: Parser,
+    max_tokens: usize,
+    usage: Usage,
+    arrival: Instant,
+    opened: Instant,
+    first_token: Option<Instant>,
+}
+
+impl Stop {
+    pub fn is_cut(&self) -> bool {
+        matches!(self, Self::MaxTokens | Self::Context)
+    }
+}
+
+impl Ending {
+    /// Prompt tokens that were not cached, per second.
+    pub fn prefill_rate(&self, usage: &Usage) -> Option<f64> {
+        rate(usage.prompt - usage.cached, self.prefill)
+    }
+
+    /// The first token belongs to the prefill.
+    pub fn decode_rate(&self, usage: &Usage) -> Option<f64> {
+        rate(usage.completion.saturating_sub(1), self.decode)
+    }
+
+    /// With the names that llama.cpp's server gives them, which chat pages know.
+    pub fn timings(&self, usage: &Usage) -> Value {
+        let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
+        json!({
+            "load_ms": milliseconds(self.load),
+            "first_token_ms": milliseconds(self.load + self.prefill),
+            "cache_n": usage.cached,
+            "prompt_n": usage.prompt - usage.cached,
+            "prompt_ms": milliseconds(self.prefill),
+            "prompt_per_second": self.prefill_rate(usage),
+            "predicted_n": usage.completion,
+            "predicted_ms": milliseconds(self.decode),
+            "predicted_per_second": self.decode_rate(usage),
+        })
+    }
+}
+
+fn rate(tokens: usize, time: Duration) -> Option<f64> {
+    Some(tokens as f64 / time.as_secs_f64()).filter(|rate| rate.is_normal())
+}
+
+impl Logprob {
+    pub fn token(&self) -> String {
+        String::from_utf8_lossy(&self.bytes).into_owned()
+    }
+
+    /// In the shape that OpenAI and Ollama share.
+    pub fn json(&self) -> Value {
+        let describe = |one: &Self| json!({"token": one.token(), "logprob": one.logprob, "bytes": one.bytes});
+        let mut entry = describe(self);
+        entry["top_logprobs"] = self.top.iter().map(describe).collect();
+        entry
+    }
+}
+
+impl Reader {
+    pub fn new(
+        vocabulary: Arc<Vocabulary>,
+        parser: Parser,
+        request: &Request,
+        arrival: Instant,
+        opened: Instant,
+    ) -> Self {
+        let usage = Usage { prompt: request.prompt_length, ..Usage::default() };
+        Self { vocabulary, parser, max_tokens: request.max_tokens, usage, arrival, opened, first_token: None }
+    }
+
+    /// Drops `tokens` as soon as the answer ends, which at a stop string is before they do.
+    pub fn read(
+        self,
+        tokens: impl Stream<Item = Result<Sampled, ApiError>> + Send + Unpin,
+    ) -> impl Stream<Item = Result<Update, ApiError>> + Send {
+        let admitted = Update::Admitted(self.usage);
+        let pieces = stream::try_unfold(Some((self, tokens)), |state| async move {
+            let Some((mut reader, mut tokens)) = state else { return Ok(None) };
+            let Some(token) = tokens.next().await else { return Ok(None) };
+            let piece = reader.take(token?);
+            let rest = piece.ending.is_none().then_some((reader, tokens));
+            Ok(Some((Update::Piece(piece), rest)))
+        });
+        stream::iter([Ok(admitted)]).chain(pieces)
+    }
+
+    fn take(&mut self, token: Sampled) -> Piece {
+        let now = Instant::now();
+        let first_token = *self.first_token.get_or_insert(now);
+        self.usage.completion += 1;
+        self.usage.cached = token.cached_tokens.min(self.usage.prompt);
+        let is_end_token = token.finish == Some(Finish::End);
+        let mut deltas = Vec::new();
+        if !is_end_token {
+            deltas = self.parser.push(self.vocabulary.bytes(token.id), self.vocabulary.is_special(token.id));
+            self.usage.reasoning += usize::from(self.parser.is_reasoning());
+        }
+        if token.finish.is_some() && !self.parser.stopped() {
+            deltas.extend(self.parser.finish());
+        }
+        let stop = match (self.parser.stop_string(), token.finish) {
+            (Some(text), _) => Some(Stop::Sequence(text.to_owned())),
+            _ if self.parser.stopped() => Some(Stop::End),
+            (None, Some(Finish::End)) => Some(Stop::End),
+            (None, Some(Finish::Length)) if self.usage.completion < self.max_tokens => Some(Stop::Context),
+            (None, Some(Finish::Length)) => Some(Stop::MaxTokens),
+            (None, None) => None,
+        };
+        let (load, prefill, decode) = (self.opened - self.arrival, first_token - self.opened, now - first_token);
+        Piece {
+            deltas,
+            logprob: token.logprobs.filter(|_| !is_end_token).map(|logprobs| self.describe(token.id, &logprobs)),
+            usage: self.usage,
+            elapsed: now - self.arrival,
+            ending: stop.map(|stop| Ending { stop, load, prefill, decode }),
+        }
+    }
+
+    fn describe(&self, token: u32, logprobs: &Logprobs) -> Logprob {
+        // JSON has no infinity, and this is what OpenAI sends for an impossible token.
+        let one = |token, logprob: f32, top| Logprob {
+            bytes: self.vocabulary.bytes(token).to_vec(),
+            logprob: logprob.max(-9999.0),
+            top,
+        };
+        one(token, logprobs.chosen, logprobs.top.iter().map(|&(id, logprob)| one(id, logprob, Vec::new())).collect())
+    }
+}

@@ -1,0 +1,79 @@
+//! Models as Ollama lists and shows them.
+
+use crate::body::Body;
+use crate::fields::Field;
+use crate::time::rfc3339;
+use crate::{ApiError, App};
+use axum::Json;
+use axum::extract::State;
+use pyrosome_cluster::{InstanceState, ModelCard};
+use ring::digest::{SHA256, digest};
+use serde_json::{Map, Value, json};
+use std::time::Duration;
+
+/// An instance stays until it is unloaded or its memory is needed.
+const NEVER: &str = "2200-01-01T00:00:00Z";
+
+fn details(card: &ModelCard) -> Value {
+    let family = card.architecture();
+    json!({
+        "parent_model": "", "format": if card.is_gguf { "gguf" } else { "safetensors" },
+        "family": family, "families": [family], "parameter_size": "", "quantization_level": "",
+    })
+}
+
+/// Clients use the digest as a key and to notice a change, and neither needs the files to be read.
+fn entry(card: &ModelCard) -> Value {
+    let identity = digest(&SHA256, format!("{} {} {}", card.name, card.bytes, card.modified).as_bytes());
+    let identity: String = identity.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    json!({
+        "name": card.name, "model": card.name, "modified_at": rfc3339(Duration::from_secs(card.modified)),
+        "size": card.bytes, "digest": identity, "details": details(card),
+    })
+}
+
+pub(super) async fn tags(State(app): State<App>) -> Json<Value> {
+    Json(json!({"models": app.node.cards().await.iter().map(entry).collect::<Value>()}))
+}
+
+pub(super) async fn running(State(app): State<App>) -> Json<Value> {
+    let loaded = |card: &ModelCard| {
+        let is_ready = |instance: &&pyrosome_cluster::InstanceStatus| instance.state == InstanceState::Ready;
+        let instance =
+            card.instance.as_ref().filter(is_ready).filter(|instance| !instance.aliases.contains(&card.name))?;
+        let mut entry = entry(card);
+        entry["size"] = instance.ranks.iter().map(|rank| rank.reserved_bytes).sum::<u64>().into();
+        (entry["expires_at"], entry["context_length"]) = (NEVER.into(), card.context().into());
+        Some(entry)
+    };
+    Json(json!({"models": app.node.cards().await.iter().filter_map(loaded).collect::<Value>()}))
+}
+
+pub(super) async fn show(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
+    let body = Field::root(&body)?;
+    let name = body.get("model").or(body.get("name")).required_text()?;
+    let (card, lexicon) = (app.card(name).await?, app.lexicon(name).await?);
+    let reasons = app.templates.with(lexicon.vocabulary(), |template| Ok(template.supports_reasoning())).await;
+    let capabilities = match reasons {
+        _ if card.model.only_embeds() => &["embedding"][..],
+        Ok(true) => &["completion", "tools", "thinking"],
+        Ok(false) => &["completion", "tools"],
+        Err(_) => &["completion"],
+    };
+    let (architecture, config) = (card.architecture(), &card.model.config);
+    let sizes = [
+        ("context_length", card.context()),
+        ("embedding_length", config.hidden),
+        ("block_count", config.layers),
+        ("attention.head_count", config.heads),
+        ("vocab_size", config.vocabulary),
+    ];
+    let mut info: Map<_, _> = sizes.iter().map(|&(key, size)| (format!("{architecture}.{key}"), size.into())).collect();
+    info.insert("general.architecture".to_owned(), architecture.into());
+    info.insert("general.basename".to_owned(), card.name.as_str().into());
+    Ok(Json(json!({
+        "modelfile": "", "parameters": "", "template": lexicon.vocabulary().chat_template.as_deref().unwrap_or_default(),
+        "details": details(&card), "model_info": info, "capabilities": capabilities,
+        "modified_at": rfc3339(Duration::from_secs(card.modified)),
+    })))
+}

@@ -1,0 +1,85 @@
+//! Ollama's chat and generate requests.
+
+use super::Route;
+use crate::ApiError;
+use crate::fields::Field;
+use crate::messages::Messages;
+use crate::question::{self, Prompt, Question};
+use pyrosome_chat::{Conversation, Reasoning, ResponseFormat};
+use pyrosome_engine::Sampling;
+use serde_json::Value;
+
+pub(super) fn question(body: &Field, route: Route) -> Result<Question, ApiError> {
+    let options = body.get("options");
+    options.object()?;
+    // Ollama's own defaults.
+    let mut defaults = Sampling::default();
+    (defaults.temperature, defaults.top_k, defaults.top_p) = (0.8, 40, 0.9);
+    let mut question = Question::new(body, prompt(body, route)?, &options, defaults)?;
+    if *options.get("num_predict").value != 0 {
+        question.limit(&options.get("num_predict"))?;
+    }
+    question.report_logprobs(body.get("logprobs").is_true()?, &body.get("top_logprobs"))?;
+    // Its calls carry their arguments as an object.
+    question.streams_calls = false;
+    Ok(question)
+}
+
+fn prompt(body: &Field, route: Route) -> Result<Prompt, ApiError> {
+    let mut messages = Messages::default();
+    match route {
+        Route::Chat => body.get("messages").list()?.iter().try_for_each(|message| add(message, &mut messages))?,
+        Route::Generate if body.get("raw").is_true()? => {
+            body.refuse(&["format", "system"])?;
+            return Ok(Prompt::Text(body.get("prompt").required_text()?.to_owned()));
+        }
+        Route::Generate => {
+            for (role, text) in [("system", body.get("system")), ("user", body.get("prompt"))] {
+                if text.is_used() {
+                    messages.say(role, text.required_text()?);
+                }
+            }
+        }
+    }
+    Prompt::chat(Conversation {
+        continue_final_message: messages.end_in_prefill(),
+        messages: messages.0,
+        tools: question::nested_tools(&body.get("tools"))?,
+        response_format: format(&body.get("format"))?,
+        reasoning: match body.get("think") {
+            flag if flag.value.is_boolean() => Reasoning { enabled: flag.flag()?, effort: None },
+            effort => question::reasoning(&effort)?,
+        },
+        template_arguments: question::template_arguments(body)?,
+        ..Conversation::default()
+    })
+}
+
+fn add(message: &Field, messages: &mut Messages) -> Result<(), ApiError> {
+    message.refuse(&["images"])?;
+    let (role, content) = (question::role(message)?, message.get("content").content()?);
+    if role == "tool" {
+        let name = message.get("tool_name").or(message.get("name"));
+        messages.result(message.get("tool_call_id").text()?, name.text()?, &content);
+        return Ok(());
+    }
+    messages.say(&role, &content);
+    if role == "assistant" {
+        messages.think(message.get("thinking").text()?.unwrap_or_default());
+        for call in message.get("tool_calls").list()? {
+            let function = call.get("function");
+            let arguments = function.get("arguments").object()?.cloned().unwrap_or_default();
+            messages.call(call.get("id").text()?, function.get("name").required_text()?, arguments.into());
+        }
+    }
+    Ok(())
+}
+
+fn format(format: &Field) -> Result<ResponseFormat, ApiError> {
+    match format.value {
+        _ if !format.is_used() => Ok(ResponseFormat::Text),
+        Value::String(word) if word.trim().eq_ignore_ascii_case("json") => Ok(ResponseFormat::JsonObject),
+        Value::Object(_) => Ok(ResponseFormat::JsonSchema(format.value.clone())),
+        _ => Err(format.invalid("must be \"json\" or a JSON schema")),
+    }
+}

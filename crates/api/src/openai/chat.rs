@@ -1,0 +1,164 @@
+//! A chat completion, whole or in chunks.
+
+use super::chat_question;
+use crate::answer::{self, Block, Change, Dialect, Ending, Frames, Kind, Logprob, Reply, Step, Usage, respond};
+use crate::body::Body;
+use crate::fields::Field;
+use crate::question::{Question, random};
+use crate::time::now;
+use crate::{ApiError, App};
+use axum::extract::State;
+use axum::response::Response;
+use serde_json::{Map, Value, json};
+
+const CHUNK: &str = "chat.completion.chunk";
+
+/// What every object of one completion repeats, for chat and for raw text.
+pub(crate) struct Envelope {
+    id: String,
+    created: u64,
+    model: String,
+    pub logprobs: bool,
+    include_usage: bool,
+}
+
+pub(crate) struct Chat(pub Envelope);
+
+pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
+    let fields = Field::root(&body)?;
+    let (question, streams) = (chat_question(&fields)?, fields.get("stream").is_true()?);
+    let dialect = Chat(Envelope::new("chatcmpl", &fields, &question)?);
+    drop(body);
+    respond(answer::ask(&app, question), dialect, streams).await
+}
+
+fn usage(usage: &Usage) -> Value {
+    json!({
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    })
+}
+
+pub(super) fn finish_reason(reply: &Reply, ending: &Ending) -> &'static str {
+    match (ending.stop.is_cut(), reply.has_calls()) {
+        (true, _) => "length",
+        (false, true) => "tool_calls",
+        (false, false) => "stop",
+    }
+}
+
+impl Envelope {
+    pub fn new(prefix: &str, body: &Field, question: &Question) -> Result<Self, ApiError> {
+        Ok(Self {
+            id: format!("{prefix}-{:016x}", random()),
+            created: now().as_secs(),
+            model: question.model.clone(),
+            logprobs: question.sampling.logprobs.is_some(),
+            include_usage: body.get("stream_options").get("include_usage").is_true()?,
+        })
+    }
+
+    pub fn wrap(&self, object: &str, choices: Value) -> Value {
+        json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices})
+    }
+
+    pub fn whole(&self, object: &str, choices: Value, reply: &Reply, ending: &Ending) -> Value {
+        let mut whole = self.wrap(object, choices);
+        (whole["usage"], whole["timings"]) = (usage(&reply.usage), ending.timings(&reply.usage));
+        whole
+    }
+
+    /// Both last chunks carry the timings.
+    pub fn finish(&self, object: &str, choices: Value, reply: &Reply, ending: &Ending, frames: &mut Frames) {
+        let mut last = self.wrap(object, choices);
+        last["timings"] = ending.timings(&reply.usage);
+        frames.data(last);
+        if self.include_usage {
+            frames.data(self.whole(object, json!([]), reply, ending));
+        }
+        frames.data("[DONE]");
+    }
+}
+
+/// The start of a call if `block` is one.
+fn call(block: &Block, arguments: &str) -> Option<Value> {
+    let Kind::Call { id, name, .. } = &block.kind else { return None };
+    Some(json!({"id": format!("call_{id}"), "type": "function", "function": {"name": name, "arguments": arguments}}))
+}
+
+/// One entry for each call that the step touches, since some clients read no more.
+fn call_deltas(reply: &Reply, step: &Step) -> Vec<Value> {
+    let mut deltas: Vec<Value> = Vec::new();
+    for change in &step.changes {
+        let (Change::Open(at) | Change::Extend(at, _)) = change else { continue };
+        let block = &reply.blocks[*at];
+        let Kind::Call { index, .. } = block.kind else { continue };
+        if deltas.last().is_none_or(|delta| delta["index"] != index) {
+            let start = call(block, "").filter(|_| matches!(change, Change::Open(_)));
+            let mut delta = start.unwrap_or_else(|| json!({"function": {"arguments": ""}}));
+            delta["index"] = index.into();
+            deltas.push(delta);
+        }
+        if let (Change::Extend(_, text), Some(Value::String(arguments))) =
+            (change, deltas.last_mut().map(|delta| &mut delta["function"]["arguments"]))
+        {
+            *arguments += text;
+        }
+    }
+    deltas
+}
+
+impl Chat {
+    fn choices(&self, field: &str, content: Value, entries: &[Logprob], finish_reason: Option<&str>) -> Value {
+        let entries = || entries.iter().map(Logprob::json).collect::<Value>();
+        let logprobs = self.0.logprobs.then(|| json!({"content": entries(), "refusal": null}));
+        json!([{"index": 0, field: content, "logprobs": logprobs, "finish_reason": finish_reason}])
+    }
+}
+
+impl Dialect for Chat {
+    fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value {
+        let content = Some(reply.all(&Kind::Text)).filter(|text| !text.is_empty() || !reply.has_calls());
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+        if let Some(reasoning) = Some(reply.all(&Kind::Reasoning)).filter(|text| !text.is_empty()) {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if reply.has_calls() {
+            message["tool_calls"] = reply.blocks.iter().filter_map(|block| call(block, &block.text)).collect();
+        }
+        let choices = self.choices("message", message, &reply.logprobs, Some(finish_reason(reply, ending)));
+        self.0.whole("chat.completion", choices, reply, ending)
+    }
+
+    fn begin(&mut self, frames: &mut Frames) {
+        frames.data(self.0.wrap(CHUNK, self.choices("delta", json!({"role": "assistant", "content": ""}), &[], None)));
+    }
+
+    fn advance(&mut self, reply: &Reply, step: &Step, frames: &mut Frames) {
+        let mut delta = Map::new();
+        for (field, kind) in [("reasoning_content", Kind::Reasoning), ("content", Kind::Text)] {
+            let text = step.added(reply, &kind);
+            delta.extend((!text.is_empty()).then(|| (field.to_owned(), text.into())));
+        }
+        let calls = call_deltas(reply, step);
+        delta.extend((!calls.is_empty()).then(|| ("tool_calls".to_owned(), calls.into())));
+        if delta.is_empty() && step.logprob.is_some() {
+            delta.insert("content".to_owned(), "".into());
+        }
+        if !delta.is_empty() {
+            frames.data(self.0.wrap(CHUNK, self.choices("delta", delta.into(), step.logprob.as_slice(), None)));
+        }
+    }
+
+    fn finish(&mut self, reply: &Reply, ending: &Ending, frames: &mut Frames) {
+        let choices = self.choices("delta", json!({}), &[], Some(finish_reason(reply, ending)));
+        self.0.finish(CHUNK, choices, reply, ending, frames);
+    }
+
+    fn fail(&mut self, error: &ApiError, frames: &mut Frames) {
+        frames.data(error.body());
+    }
+}

@@ -1,0 +1,34 @@
+//! The list of models.
+
+use crate::time::rfc3339;
+use crate::{ApiError, App};
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use pyrosome_cluster::ModelCard;
+use serde_json::{Value, json};
+use std::time::Duration;
+
+/// Anthropic's clients ask at the same path, so it has their fields too. Clients look for the context length under
+/// OpenRouter's name, vLLM's or Anthropic's.
+fn entry(name: &str, card: &ModelCard) -> Value {
+    json!({
+        "id": name, "object": "model", "created": card.modified, "owned_by": "pyrosome",
+        "context_length": card.context(), "max_model_len": card.context(), "max_input_tokens": card.context(),
+        "type": "model", "display_name": name, "created_at": rfc3339(Duration::from_secs(card.modified)),
+        "lifecycle": "active",
+    })
+}
+
+pub(super) async fn list(State(app): State<App>) -> Json<Value> {
+    let data: Value = app.node.cards().await.iter().map(|card| entry(&card.name, card)).collect();
+    Json(json!({"object": "list", "data": data, "has_more": false}))
+}
+
+pub(super) async fn retrieve(
+    State(app): State<App>,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let Path(name) = name.map_err(ApiError::invalid)?;
+    Ok(Json(entry(&name, &app.card(&name).await?)))
+}

@@ -1,0 +1,63 @@
+//! Chat templates. Each has a process of its own, which is kept while the template is in use.
+
+use crate::{ApiError, blocking, lock};
+use pyrosome_chat::{Conversation, Prepared, Template};
+use pyrosome_vocab::Vocabulary;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+const MAX_KEPT: usize = 8;
+const KEPT_IDLE: Duration = Duration::from_secs(300);
+
+/// The most recently used comes first.
+#[derive(Clone, Default)]
+pub(crate) struct Templates(Arc<Mutex<Vec<Kept>>>);
+
+/// Requests take turns at the process here, where a client that leaves gives up its place.
+type Turn = Arc<tokio::sync::Mutex<Option<Template>>>;
+
+struct Kept {
+    vocabulary: Arc<Vocabulary>,
+    turn: Turn,
+    used: Instant,
+}
+
+impl Templates {
+    fn turn(&self, vocabulary: &Arc<Vocabulary>) -> Turn {
+        let mut kept = lock(&self.0);
+        let known = kept.iter().position(|kept| kept.vocabulary == *vocabulary);
+        let turn = known.map(|index| kept.remove(index).turn).unwrap_or_default();
+        kept.insert(0, Kept { vocabulary: vocabulary.clone(), turn: turn.clone(), used: Instant::now() });
+        kept.truncate(MAX_KEPT);
+        turn
+    }
+
+    pub async fn with<T: Send + 'static>(
+        &self,
+        vocabulary: &Arc<Vocabulary>,
+        work: impl FnOnce(&Template) -> Result<T, pyrosome_chat::Error> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let (mut slot, vocabulary) = (self.turn(vocabulary).lock_owned().await, vocabulary.clone());
+        blocking(move || {
+            let template = slot.take().map_or_else(|| Template::new(&vocabulary), Ok)?;
+            Ok(work(slot.insert(template))?)
+        })
+        .await
+    }
+
+    pub async fn prepare(
+        &self,
+        vocabulary: &Arc<Vocabulary>,
+        conversation: Box<Conversation>,
+    ) -> Result<Prepared, ApiError> {
+        self.with(vocabulary, move |template| template.prepare(&conversation)).await
+    }
+
+    /// Runs for ever.
+    pub async fn drop_idle(&self) {
+        loop {
+            tokio::time::sleep(KEPT_IDLE / 10).await;
+            lock(&self.0).retain(|kept| kept.used.elapsed() < KEPT_IDLE);
+        }
+    }
+}
