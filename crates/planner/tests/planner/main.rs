@@ -1,5 +1,6 @@
 mod description;
 mod gpus;
+mod large;
 mod libllama;
 mod placement;
 mod properties;
