@@ -6,7 +6,7 @@ use crate::quantize::Recipe;
 use crate::read::{Place, Position, Tensor};
 use crate::source::Entries;
 use crate::view::Name;
-use crate::{Config, Model, Problem, TensorInfo, Weight};
+use crate::{Config, DataType, Model, Problem, TensorInfo, Weight};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The tensors that a model's files list.
@@ -107,7 +107,11 @@ pub(crate) fn describe(
     let (mut tensors, mut notes) = (BTreeMap::new(), BTreeSet::new());
     for (weight, encoding) in encodings {
         let columns = weight.shape(&config)[0];
-        let info = TensorInfo::new(weight, columns, encoding.stored(weight, columns), recipe);
+        let mut info = TensorInfo::new(weight, columns, encoding.stored(weight, columns), recipe);
+        // What is held as floats need not be rounded on its way there.
+        if info.stored == DataType::Q8_0 && encoding != Encoding::Ggml(info.stored) && info.held.block_values() == 1 {
+            info.stored = if info.held == DataType::F16 { DataType::F16 } else { DataType::F32 };
+        }
         notes.extend(encoding.note(info.stored, info.held));
         tensors.insert(weight, info);
     }

@@ -2,7 +2,7 @@
 
 use crate::files::{Disk, is_json};
 use crate::quantize::Recipe;
-use crate::read::Storage;
+use crate::read::{Place, Storage};
 use crate::shard_file::{self, Held};
 use crate::source::Source;
 use crate::{Error, Files, Model, Problem, Slice, Weight, gguf, safetensors};
@@ -53,8 +53,11 @@ impl Checkpoint {
         files: Option<Arc<dyn Files + Send + Sync>>,
     ) -> Self {
         let (model, Source { paths, places, .. }) = (source.model(recipe), source);
-        let held =
-            places.into_iter().map(|(weight, place)| Held { weight, slice: model.whole(weight), place }).collect();
+        let hold = |(weight, place)| {
+            let place = Place { stored: model.tensors[&weight].stored, ..place };
+            Held { weight, slice: model.whole(weight), place }
+        };
+        let held = places.into_iter().map(hold).collect();
         Self::new(path, model, Storage::new(paths, files), held)
     }
 

@@ -38,7 +38,7 @@ fn refusal(folder: &Path) -> String {
 #[test]
 fn a_config_alone_foretells_every_type_and_note() {
     for folder in folders() {
-        for quantize in [None, Some("Q4_0")] {
+        for quantize in [None, Some("Q4_0"), Some("F16")] {
             let foretold = Model::describe(&folder.join("config.json"), quantize).unwrap();
             assert_eq!(&foretold, Checkpoint::open(&folder, quantize).unwrap().model(), "{}", folder.display());
         }
@@ -51,6 +51,7 @@ fn what_is_lossy_or_grows_has_a_note() {
     for exact in ["mlx-llama-4bit", "mlx-mixtral-5bit", "mxfp4-gpt-oss", "fused-mixtral"] {
         assert_eq!(notes(exact, None), "");
     }
+    assert_eq!(notes("fp8-deepseek", Some("F32")), "");
     for (name, quantize, expected) in [
         ("mlx-llama-8bit", None, "MLX 8-bit weights are rounded to Q8_0"),
         ("mlx-qwen3-moe-mixed", None, "MLX 6-bit weights are rounded to Q8_0"),
