@@ -90,6 +90,9 @@ impl From<Error> for ApiError {
             Error::InUse(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Error::Stopping(_) | Error::Unreachable { .. } => (StatusCode::SERVICE_UNAVAILABLE, "node_unavailable"),
             Error::Bench(_) => (StatusCode::UNPROCESSABLE_ENTITY, "cannot_bench"),
+            Error::NotDownloaded(_) => (StatusCode::NOT_FOUND, "model_not_found"),
+            Error::FilesInUse(_) => (StatusCode::CONFLICT, "model_in_use"),
+            Error::Cancelled(_) => (StatusCode::CONFLICT, "cancelled"),
             Error::Conflict(_) => (StatusCode::CONFLICT, "already_loaded"),
             _ => (StatusCode::SERVICE_UNAVAILABLE, "instance_failed"),
         };

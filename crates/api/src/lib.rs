@@ -7,6 +7,7 @@ mod connections;
 mod embed;
 mod error;
 mod fields;
+mod files;
 mod guard;
 mod manage;
 mod messages;
@@ -61,6 +62,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
     ollama::routes(&mut routes);
     tokenize::routes(&mut routes);
     manage::routes(&mut routes);
+    files::routes(&mut routes);
     let router = routes
         .finish()
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))

@@ -106,7 +106,7 @@ pub(crate) async fn logs(
     Ok(Json(json!({"lines": app.node.log(node.as_deref()).await?})))
 }
 
-fn model_name(app: &App, headers: &HeaderMap, text: &str) -> Result<ModelName, ApiError> {
+pub(crate) fn model_name(app: &App, headers: &HeaderMap, text: &str) -> Result<ModelName, ApiError> {
     let proof = headers.get(OWNER_HEADER).zip(app.access.owner_proof.as_ref());
     if !text.starts_with('/') {
         ModelName::parse(text).map_err(ApiError::invalid)

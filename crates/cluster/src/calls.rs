@@ -2,7 +2,7 @@
 //!
 //! A call to a node that is no neighbour is passed on by those in between.
 
-use crate::files::{Holding, Look};
+use crate::files::{FilesCall, Holding, Look};
 use crate::host::Lodging;
 use crate::ledger::Version;
 use crate::measure::Probe;
@@ -50,6 +50,7 @@ pub(crate) enum Call {
     Log,
     /// Gives `Holding`.
     Inspect(ModelName, Look),
+    Files(FilesCall),
     /// Gives the port of the callee's rank, or `None` if it is being measured already.
     Probe(Probe),
     /// Gives the port of the callee's rank, takes the others' ports, and gives `CommBench`.
@@ -207,6 +208,7 @@ impl Node {
                 Call::Encode(model, spans) => reply(&mut channel, self.own_encoding(model, spans)).await,
                 Call::Log => reply(&mut channel, async { Ok(self.0.config.log.lines()) }).await,
                 Call::Inspect(model, look) => reply::<Holding>(&mut channel, self.inspect(&model, look)).await,
+                Call::Files(call) => self.answer_files(&mut channel, call).await,
                 Call::Probe(probe) => self.answer_probe(&mut channel, probe).await,
                 Call::BenchComm => self.answer_bench(&mut channel).await,
                 Call::Host(lodging) => self.host(&mut channel, &lodging).await,

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("no node has the model {0}; get it with `pyrosome load`, or put it in a --models-dir")]
+    #[error("no node has the model {0}; get it with `pyrosome pull` or `pyrosome load`, or put it in a --models-dir")]
     UnknownModel(String),
     #[error("{0} is not loaded; `pyrosome status` lists what is")]
     NotLoaded(String),
@@ -48,6 +48,12 @@ pub enum Error {
     Bench(String),
     #[error("the node's state in {} {cause}", path.display())]
     State { path: PathBuf, cause: String },
+    #[error("the download of {0} was cancelled; what has arrived is kept for the next one")]
+    Cancelled(String),
+    #[error("{0} is in use; unload it first, or cancel its download")]
+    FilesInUse(String),
+    #[error("Pyrosome has downloaded nothing of {0}, and leaves model folders and the Hugging Face cache alone")]
+    NotDownloaded(String),
 }
 
 impl Error {

@@ -1,6 +1,7 @@
 //! Hosting one rank: a runner process, relayed to the instance's owner and killed when that relay ends.
 
 use crate::calls::keep_alive;
+use crate::files::Need;
 use crate::ledger::key_of;
 use crate::mesh::Path;
 use crate::wire::{Channel, Reader, Writer};
@@ -35,7 +36,7 @@ pub(crate) enum ToHost {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Lodging {
     pub model: ModelName,
-    pub download: bool,
+    pub need: Need,
     pub bytes: u64,
 }
 
@@ -75,8 +76,8 @@ fn failed(message: impl ToString) -> FromRunner {
 impl Node {
     pub(crate) async fn host(&self, owner: &mut Channel, lodging: &Lodging) -> io::Result<()> {
         let prepare = async {
-            let files = match self.locate(&lodging.model, lodging.download).await {
-                Ok(files) => files.ok_or("it does not have the model's files")?,
+            let files = match self.rank_files(&lodging.model, &lodging.need, true).await {
+                Ok(files) => files,
                 Err(Error::Files { cause, .. }) => return Err(cause),
                 Err(error) => return Err(error.to_string()),
             };
@@ -85,7 +86,11 @@ impl Node {
             Ok((files, reservation, runner))
         };
         let last_words = match keep_alive(owner, &FromRunner::Alive, prepare).await? {
-            Ok((files, reservation, runner)) => self.supervise(runner, owner, files, &reservation).await,
+            Ok((files, reservation, runner)) => {
+                // A worker of libllama opens nothing. Any other rank's files stay held until it ends.
+                let weights = files.as_ref().map(|files| files.weights.clone()).unwrap_or_default();
+                self.supervise(runner, owner, weights, &reservation).await
+            }
             Err(cause) => Some(failed(cause)),
         };
         match last_words {

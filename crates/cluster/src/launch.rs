@@ -111,7 +111,8 @@ impl Node {
     pub(crate) async fn want(&self, wanted: &Spec) -> Result<(), Error> {
         self.refresh(None).await;
         let written = match self.write_record(wanted).await {
-            Err(Error::UnknownModel(_)) if wanted.download && self.locate(&wanted.model, true).await?.is_some() => {
+            Err(Error::UnknownModel(_)) if wanted.download => {
+                self.bring_for_user(wanted).await?;
                 self.write_record(wanted).await
             }
             written => written,
@@ -182,6 +183,9 @@ impl Node {
     /// Removes the instance with this model name, alias or id.
     pub async fn unload(&self, name: &str) -> Result<(), Error> {
         self.refresh(None).await;
+        if self.cancel_awaited(name).await {
+            return Ok(());
+        }
         let key = self.update(|state| {
             let key = state.ledger.named(name).ok_or_else(|| Error::NotLoaded(name.to_owned()))?.key();
             state.ledger.unload(&key, clock());

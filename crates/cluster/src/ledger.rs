@@ -19,7 +19,7 @@ pub(crate) struct Spec {
     pub aliases: Vec<String>,
     /// It never gives way, and outlasts restarts.
     pub pinned: bool,
-    /// Whether nodes that lack the files may download them.
+    /// Whether the files may come from a hub. From other nodes they always may.
     pub download: bool,
 }
 

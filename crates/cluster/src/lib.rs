@@ -33,6 +33,7 @@ mod wire;
 pub use cards::ModelCard;
 pub use comm_bench::CommBench;
 pub use error::Error;
+pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal, SoleCopy};
 pub use inventory::{Inventories, take_inventory};
 pub use key::{load_key, owner_proof, store_key, stored_key};
 pub use lexicon::Lexicon;
@@ -41,9 +42,7 @@ pub use measure::measure_device;
 pub use node::{Node, NodeConfig};
 pub use pyrosome_planner::{Options, Split, TransportChoice, size};
 pub use session::{Generation, Session};
-pub use status::{
-    DownloadStatus, InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status,
-};
+pub use status::{InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status};
 
 /// The arguments with which a node starts its own executable: as a runner, as a tokenizer for GGUF files, and to
 /// measure its device.

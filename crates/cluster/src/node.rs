@@ -174,6 +174,7 @@ impl Node {
         tokio::spawn(self.clone().keep_links_measured());
         tokio::spawn(self.clone().keep_reconciling());
         tokio::spawn(self.clone().keep_saving());
+        tokio::spawn(self.clone().keep_files());
         for seed in &self.0.config.peers {
             tokio::spawn(self.clone().resolve_seed(seed.clone()));
         }
@@ -261,7 +262,7 @@ fn initial_state(profile: &Profile, stored: &NodeState) -> State {
         leaving: false,
         runs: BTreeMap::new(),
         hosted: BTreeMap::new(),
-        downloads: BTreeMap::new(),
+        files: Default::default(),
         faults: BTreeMap::new(),
         unreached_since: BTreeMap::new(),
         expert_loads: Default::default(),

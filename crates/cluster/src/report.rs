@@ -1,6 +1,7 @@
 //! All that a node says about itself. Only the node writes its report, and the others pass it on.
 
 use crate::instance::Traffic;
+use crate::ledger::Record;
 use crate::{DownloadStatus, Error, InstanceState, PeerProblem, RankStatus};
 use pyrosome_comm::Transport;
 use pyrosome_planner::Speed;
@@ -51,6 +52,10 @@ pub(crate) struct Report {
     pub unreached: BTreeSet<String>,
     pub problems: Vec<PeerProblem>,
     pub downloads: Vec<DownloadStatus>,
+    /// The instances that it has been asked for and that wait for a download.
+    pub awaited: Vec<Record>,
+    /// The keys of the instances whose models it has whole.
+    pub whole: BTreeSet<String>,
     /// By record key: the memory set aside for a rank.
     pub hosted: BTreeMap<String, u64>,
     /// By record key: the instances of which it is the steward.
@@ -70,6 +75,8 @@ impl Report {
             unreached: BTreeSet::new(),
             problems: Vec::new(),
             downloads: Vec::new(),
+            awaited: Vec::new(),
+            whole: BTreeSet::new(),
             hosted: BTreeMap::new(),
             duties: BTreeMap::new(),
         }

@@ -1,6 +1,7 @@
 //! All that a node's tasks share, behind one lock, and the report that the node derives from it.
 
 use crate::expert_load::ExpertLoads;
+use crate::files::Files;
 use crate::host::Hosted;
 use crate::instance::Run;
 use crate::ledger::Ledger;
@@ -9,9 +10,8 @@ use crate::membership::Membership;
 use crate::mesh::{Mesh, Path};
 use crate::reconciler::Reconciler;
 use crate::report::{LinkReport, Profile, Rate, Report};
-use crate::{DownloadStatus, Node, PeerProblem, lock};
+use crate::{Node, PeerProblem, lock};
 use pyrosome_planner::Speed;
-use pyrosome_store::Progress;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -32,7 +32,7 @@ pub(crate) struct State {
     pub runs: BTreeMap<u64, Arc<Run>>,
     /// By record key: the ranks that live here.
     pub hosted: BTreeMap<String, Hosted>,
-    pub downloads: BTreeMap<String, Progress>,
+    pub files: Files,
     /// What is wrong with this node itself, by what it concerns.
     pub faults: BTreeMap<&'static str, String>,
     pub unreached_since: BTreeMap<String, Instant>,
@@ -101,6 +101,9 @@ impl State {
             problems: self.mesh.stranger_problems(own, |id| self.members.get(id).is_some()),
             hosted: self.hosted.iter().map(|(key, hosted)| (key.clone(), hosted.bytes)).collect(),
             duties: self.duty_reports(),
+            downloads: self.files.jobs.statuses(),
+            awaited: self.files.awaited.clone(),
+            whole: self.files.whole.clone(),
             ..Report::new(own.profile.clone())
         };
         report.problems.extend(self.faults.iter().map(|(subject, error)| problem(subject, error.clone())));
@@ -122,12 +125,6 @@ impl State {
                 report.problems.extend(has_lasted.then(|| problem(name, cause)));
             }
         }
-        report.downloads.extend(self.downloads.iter().map(|(model, progress)| DownloadStatus {
-            node: own.profile.name.clone(),
-            model: model.clone(),
-            done_bytes: progress.done,
-            total_bytes: progress.total,
-        }));
         report
     }
 

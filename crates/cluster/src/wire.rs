@@ -112,6 +112,16 @@ impl Channel {
         Self { reader: Reader::new(reader), writer: Writer::new(writer) }
     }
 
+    /// Passes the rest of the channel to and from `other` as it is, until one of them ends. `other` has the deadlines.
+    pub async fn join(&mut self, other: impl AsyncRead + AsyncWrite) -> io::Result<()> {
+        let (mut reader, mut writer) = tokio::io::split(other);
+        let mut rest = self.reader.buffer.as_slice().chain(&mut self.reader.stream);
+        tokio::select! {
+            copied = tokio::io::copy(&mut rest, &mut writer) => copied.map(drop),
+            copied = tokio::io::copy(&mut reader, &mut self.writer.0) => copied.map(drop),
+        }
+    }
+
     /// Two ends of a channel within this process.
     pub fn pair() -> (Self, Self) {
         let (near, far) = tokio::io::duplex(4 * READ_BYTES);

@@ -1,5 +1,6 @@
 //! What users type.
 
+use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
@@ -37,6 +38,12 @@ pub enum Command {
     Load(LoadArgs),
     /// Remove a model's instance
     Unload(UnloadArgs),
+    /// Download a model, from other nodes if they have it. Run it again to resume
+    Pull(PullArgs),
+    /// List the model files of the cluster, or of this machine if no node answers
+    Models(ModelsArgs),
+    /// Delete what Pyrosome has downloaded of a model
+    Rm(RemoveArgs),
     /// Measure a model's prefill and decode speed, or with `comm` as the model, collectives and dispatch
     Bench(BenchArgs),
     #[command(name = RUNNER_COMMAND, hide = true)]

@@ -1,11 +1,10 @@
 //! The command line's side of a node's HTTP interface.
 
 use crate::args::NodeUrl;
-use crate::{environment, units};
+use crate::{environment, progress, units};
 use anyhow::{Context, Result, anyhow, bail};
-use indicatif::{ProgressBar, ProgressStyle};
 use pyrosome_api::{LoadRequest, OWNER_HEADER, PlanRequest, Preview};
-use pyrosome_cluster::{InstanceStatus, Inventories, Status, owner_proof, size, stored_key};
+use pyrosome_cluster::{Catalog, InstanceStatus, Inventories, Status, owner_proof, stored_key};
 use pyrosome_comm::ClusterKey;
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Serialize;
@@ -16,7 +15,6 @@ use tokio::time::{sleep, timeout};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:52415";
 const DEADLINE: Duration = Duration::from_secs(30);
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Client {
     http: reqwest::Client,
@@ -139,40 +137,24 @@ impl Client {
         .await
     }
 
-    /// Loads a model, and shows downloads and loading on standard error meanwhile.
-    pub async fn load(&self, body: &LoadRequest) -> Result<InstanceStatus> {
-        let request = self.about_model("v1/cluster/load", &body.model, body)?;
-        let bar = ProgressBar::no_length();
-        let result = tokio::select! {
-            biased;
-            result = self.parse(request) => result,
-            lost = self.show_progress(&bar, &body.model) => lost,
-        };
-        bar.finish_and_clear();
-        result
+    pub async fn catalog(&self) -> Result<Catalog> {
+        self.while_alive(self.parse(self.request(Method::GET, "v1/cluster/files"))).await
     }
 
-    /// Ends only if the node stops answering.
-    async fn show_progress<T>(&self, bar: &ProgressBar, model: &str) -> Result<T> {
-        let downloading = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-        let loading = ProgressStyle::with_template("{spinner} {msg}")?;
-        let mut logged_tenths = None;
-        loop {
-            sleep(PROGRESS_INTERVAL).await;
-            let status: Status = self.status().await?;
-            let downloads = status.downloads.iter().filter(|download| download.model == model);
-            let (done, total) = downloads.fold((0, 0), |sum, one| (sum.0 + one.done_bytes, sum.1 + one.total_bytes));
-            bar.set_style(if total > 0 { downloading.clone() } else { loading.clone() });
-            bar.set_message(if total > 0 { "Downloading".to_owned() } else { format!("Loading {model}") });
-            bar.set_length(total);
-            bar.set_position(done);
-            // Without a terminal there is no bar, so a line marks every tenth.
-            let tenths = (10 * done).checked_div(total);
-            if bar.is_hidden() && tenths > logged_tenths {
-                eprintln!("Downloading {model}: {} of {}", size(done), size(total));
-                logged_tenths = tenths;
-            }
-        }
+    pub async fn load(&self, body: &LoadRequest) -> Result<InstanceStatus> {
+        self.post_with_progress("v1/cluster/load", "Loading", &body.model, body).await
+    }
+
+    /// Shows the model's downloads on standard error until the answer comes.
+    pub async fn post_with_progress<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        doing: &str,
+        model: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        let answer = self.parse(self.about_model(route, model, body)?);
+        progress::show(doing, model, answer, async || Ok(self.status::<Status>().await?.downloads)).await
     }
 
     /// Streams the deltas of a chat completion to `sink`, and gives its last chunk.

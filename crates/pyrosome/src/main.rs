@@ -5,13 +5,14 @@ mod client;
 mod commands;
 mod environment;
 mod private;
+mod progress;
 mod table;
 mod terminal;
 mod units;
 
 use args::{Cli, Command};
 use clap::Parser;
-use commands::{bench, doctor, instances, key, logs, plan, run, serve, status};
+use commands::{bench, doctor, files, instances, key, logs, plan, run, serve, status};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
@@ -31,6 +32,9 @@ fn main() -> ExitCode {
         Command::Doctor(args) => block_on(doctor::main(args)),
         Command::Logs(args) => block_on(logs::main(args)),
         Command::Load(args) => block_on(instances::load(args)),
+        Command::Pull(args) => block_on(files::pull(args)),
+        Command::Models(args) => block_on(files::models(args)),
+        Command::Rm(args) => block_on(files::remove(args)),
         Command::Unload(args) => block_on(instances::unload(args)),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

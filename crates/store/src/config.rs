@@ -23,12 +23,15 @@ impl StoreConfig {
             let cache = path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?;
             Some(cache.join("huggingface"))
         });
-        let token = text_variable("HF_TOKEN").or_else(|| {
+        let token = text_variable("HF_TOKEN").or_else(|| text_variable("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
             let file = path_variable("HF_TOKEN_PATH").or_else(|| Some(hub_home.as_ref()?.join("token")))?;
             trimmed(&fs::read_to_string(file).ok()?)
         });
         let endpoint = text_variable("HF_ENDPOINT").unwrap_or_else(|| PUBLIC_HUB.to_owned());
-        let hub_cache = path_variable("HF_HUB_CACHE").or_else(|| Some(hub_home?.join("hub")));
+        let hub_cache = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
+        let hub_cache = hub_cache.or_else(|| Some(hub_home?.join("hub")));
+        let is_true = |text: String| ["1", "ON", "YES", "TRUE"].contains(&text.to_ascii_uppercase().as_str());
+        let offline = offline || text_variable("HF_HUB_OFFLINE").is_some_and(is_true);
         Self { home, model_dirs, offline, endpoint, token, hub_cache }
     }
 }

@@ -1,16 +1,22 @@
 //! The HTTP interface of one repository on a Hugging Face hub.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
 
-use reqwest::header::{AUTHORIZATION, HeaderValue, LINK, LOCATION, RANGE, RETRY_AFTER};
+use reqwest::header::{AUTHORIZATION, CONTENT_RANGE, HeaderValue, LINK, LOCATION, RANGE, RETRY_AFTER};
 use reqwest::{Client, Response, StatusCode, Url, redirect};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
 use crate::config::text_variable;
-use crate::hash::{FileHash, is_hex};
-use crate::retry::{Failure, Retries, root_cause};
-use crate::{Error, StoreConfig};
+use crate::hash::is_hex;
+use crate::manifest::{Manifest, StoredFile};
+use crate::retry::{Failure, LONGEST_ASKED_PAUSE, Retries, root_cause};
+use crate::variant::{self, Variant};
+use crate::{Error, StoreConfig, lock};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const DEFAULT_STALL_SECONDS: u32 = 30;
@@ -23,19 +29,14 @@ pub(crate) struct Repository {
     endpoint: Url,
     authorization: Option<HeaderValue>,
     repo: String,
-}
-
-/// A file whose path and hash are safe to use as paths in the store.
-pub(crate) struct RemoteFile {
-    pub path: String,
-    pub size: u64,
-    pub hash: FileHash,
+    /// A wait that the hub asks of one connection holds for all.
+    not_before: Mutex<Instant>,
 }
 
 /// An entry of the file list, not yet checked.
 #[derive(Deserialize)]
-pub(crate) struct Entry {
-    pub path: String,
+struct Entry {
+    path: String,
     #[serde(rename = "type")]
     kind: String,
     #[serde(default)]
@@ -76,17 +77,17 @@ impl Repository {
             .read_timeout(stall_timeout())
             .build()
             .map_err(|error| Error::Network { what: repo.to_owned(), cause: root_cause(&error) })?;
-        Ok(Self { client, endpoint, authorization, repo: repo.to_owned() })
+        Ok(Self { client, endpoint, authorization, repo: repo.to_owned(), not_before: Mutex::new(Instant::now()) })
     }
 
     /// The commit at the head of the main branch.
-    pub(crate) async fn revision(&self) -> Result<String, Error> {
+    async fn head(&self) -> Result<String, Error> {
         let url = self.url(&format!("api/models/{}/revision/main", self.repo));
         let (Revision { sha }, _) = self.page(&url).await?;
-        if is_hex(&sha, 40) { Ok(sha) } else { Err(self.bad_answer("its revision is not a commit id")) }
+        if is_hex(&sha, &[40]) { Ok(sha) } else { Err(self.bad_answer("its revision is not a commit id")) }
     }
 
-    pub(crate) async fn files(&self, revision: &str) -> Result<Vec<Entry>, Error> {
+    async fn files(&self, revision: &str) -> Result<Vec<Entry>, Error> {
         let mut url = self.url(&format!("api/models/{}/tree/{revision}", self.repo));
         url.set_query(Some("recursive=true&expand=false"));
         let mut files = Vec::new();
@@ -101,48 +102,84 @@ impl Repository {
         Err(self.bad_answer("its file list does not end"))
     }
 
-    pub(crate) async fn config(&self) -> Result<serde_json::Value, Error> {
-        let revision = self.revision().await?;
-        Ok(self.page(&self.url(&format!("{}/resolve/{revision}/config.json", self.repo))).await?.0)
+    /// The files that `tag` needs, at the head of the main branch.
+    pub(crate) async fn latest(&self, tag: Option<&str>) -> Result<Manifest, Error> {
+        let revision = self.head().await?;
+        self.choose(&self.files(&revision).await?, revision, tag)
     }
 
-    pub(crate) fn check(&self, entry: &Entry) -> Result<RemoteFile, Error> {
-        let is_plain =
-            |part: &str| !matches!(part, "" | "." | "..") && !part.contains(|c: char| c == '\\' || c.is_control());
-        if !entry.path.split('/').all(is_plain) {
-            return Err(self.bad_answer(format!("the file name {:?} leads outside the repository", entry.path)));
+    /// The commit at the head of the main branch, and the size of each of its files.
+    pub(crate) async fn sizes(&self) -> Result<(String, BTreeMap<String, u64>), Error> {
+        let revision = self.head().await?;
+        let sizes = self.files(&revision).await?.into_iter().map(|entry| (entry.path, entry.size)).collect();
+        Ok((revision, sizes))
+    }
+
+    /// The files that `tag` needs at an earlier commit. `None` if the hub no longer has it.
+    pub(crate) async fn at(&self, revision: &str, tag: Option<&str>) -> Result<Option<Manifest>, Error> {
+        if !is_hex(revision, &[40]) {
+            return Ok(None);
         }
-        let hash = match &entry.lfs {
-            Some(large) => FileHash::Sha256(large.oid.clone()),
-            None => FileHash::GitBlob(entry.oid.clone()),
+        match self.files(revision).await {
+            Err(Error::UnknownRepository { .. }) => Ok(None),
+            entries => self.choose(&entries?, revision.to_owned(), tag).map(Some),
+        }
+    }
+
+    fn choose(&self, entries: &[Entry], revision: String, tag: Option<&str>) -> Result<Manifest, Error> {
+        let paths: Vec<String> = entries.iter().map(|entry| entry.path.clone()).collect();
+        let entries: BTreeMap<&str, &Entry> = entries.iter().map(|entry| (entry.path.as_str(), entry)).collect();
+        let size_of = |file: &str| entries.get(file).map(|entry| entry.size);
+        let variant = variant::select(&self.repo, &paths, tag).map_err(|error| error.with_sizes(size_of))?;
+        let refuse = |reason| Error::NotAModel { model: self.repo.clone(), reason };
+        if variant == Variant::Checkpoint && variant::weight_files(&paths).is_empty() {
+            return Err(refuse("it has no safetensors weights"));
+        }
+        if variant == Variant::Checkpoint && !variant::TOKENIZERS.iter().any(|file| entries.contains_key(file)) {
+            return Err(refuse("it has no tokenizer.json"));
+        }
+        let mut files = BTreeMap::new();
+        for name in variant.files(&paths) {
+            let entry = entries.get(name.as_str()).ok_or_else(|| refuse("a part of its GGUF file is missing"))?;
+            let hash = entry.lfs.as_ref().map_or(&entry.oid, |large| &large.oid).clone();
+            // The hub lists a gated repository's files to anyone, with their hashes starred out.
+            if hash.starts_with('*') {
+                return Err(Error::Gated { repo: self.repo.clone() });
+            }
+            files.insert(name, StoredFile { size: entry.size, hash });
+        }
+        let manifest = Manifest { revision, files, name: None };
+        manifest.flaw().map_or(Ok(manifest), |flaw| Err(self.bad_answer(flaw)))
+    }
+
+    /// Asks for a range of a file of `size` bytes. The answer may also be the whole file, or status 416.
+    pub(crate) async fn read(
+        &self,
+        revision: &str,
+        file: &str,
+        range: &Range<u64>,
+        size: u64,
+    ) -> Result<Response, Failure> {
+        let url = self.url(&format!("{}/resolve/{revision}/{file}", self.repo));
+        let range = match (range.start, range.end < size) {
+            (0, false) => None,
+            (start, false) => Some(format!("bytes={start}-")),
+            (start, true) => Some(format!("bytes={start}-{}", range.end - 1)),
         };
-        // The hub lists a gated repository's files to anyone, with their hashes starred out.
-        if hash.hex().starts_with('*') {
-            return Err(Error::Gated { repo: self.repo.clone() });
-        }
-        if !hash.is_well_formed() {
-            return Err(self.bad_answer(format!("it gives no hash for {}", entry.path)));
-        }
-        Ok(RemoteFile { path: entry.path.clone(), size: entry.size, hash })
-    }
-
-    /// Asks for a file from byte `offset` on. The answer may also be the whole file, or status 416.
-    pub(crate) async fn read(&self, revision: &str, file: &RemoteFile, offset: u64) -> Result<Response, Failure> {
-        let url = self.url(&format!("{}/resolve/{revision}/{}", self.repo, file.path));
-        let response = self.send(&url, offset).await?;
+        let response = self.send(&url, range).await?;
         if response.status().is_success() || response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
             return Ok(response);
         }
         Err(self.failure(&response, &self.describe(file)))
     }
 
-    pub(crate) fn describe(&self, file: &RemoteFile) -> String {
-        format!("{}/{}", self.repo, file.path)
+    pub(crate) fn describe(&self, file: &str) -> String {
+        format!("{}/{file}", self.repo)
     }
 
     /// A JSON answer and the address of its next page.
     async fn page<T: DeserializeOwned>(&self, url: &Url) -> Result<(T, Option<Url>), Error> {
-        let mut retries = Retries::default();
+        let mut retries = Retries::brief();
         loop {
             match self.try_page(url).await {
                 Ok(page) => return Ok(page),
@@ -152,7 +189,7 @@ impl Repository {
     }
 
     async fn try_page<T: DeserializeOwned>(&self, url: &Url) -> Result<(T, Option<Url>), Failure> {
-        let mut response = self.send(url, 0).await?;
+        let mut response = self.send(url, None).await?;
         if !response.status().is_success() {
             return Err(self.failure(&response, &self.repo));
         }
@@ -168,8 +205,9 @@ impl Repository {
     }
 
     /// Follows redirects itself: reqwest puts the token back when another host redirects to itself.
-    async fn send(&self, url: &Url, offset: u64) -> Result<Response, Failure> {
-        let mut url = url.clone();
+    async fn send(&self, url: &Url, range: Option<String>) -> Result<Response, Failure> {
+        let (mut url, not_before) = (url.clone(), *lock(&self.not_before));
+        tokio::time::sleep_until(not_before).await;
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.client.get(url.clone());
             if let Some(authorization) = &self.authorization
@@ -177,8 +215,8 @@ impl Repository {
             {
                 request = request.header(AUTHORIZATION, authorization);
             }
-            if offset > 0 {
-                request = request.header(RANGE, format!("bytes={offset}-"));
+            if let Some(range) = &range {
+                request = request.header(RANGE, range);
             }
             let response = request.send().await?;
             match redirect_target(&response) {
@@ -194,13 +232,21 @@ impl Repository {
         let repo = self.repo.clone();
         match (response.status().as_u16(), header("x-error-code")) {
             (_, Some("GatedRepo")) => Error::Gated { repo }.into(),
+            (401, _) if header("x-error-message") == Some("Invalid credentials in Authorization header") => {
+                Error::RejectedToken.into()
+            }
             // To keep private names secret, the hub answers a stranger with 401 for any that it lacks.
-            (401, _) if what == repo && self.authorization.is_none() => Error::UnknownRepository { repo }.into(),
-            (404, _) if what == repo => Error::UnknownRepository { repo }.into(),
-            (status @ (408 | 429 | 500..), _) => Failure::Passing {
-                cause: format!("it answers with HTTP status {status}"),
-                retry_after: header(RETRY_AFTER.as_str()).and_then(|text| text.parse().ok()).map(Duration::from_secs),
-            },
+            (_, Some("RepoNotFound")) => Error::UnknownRepository { repo }.into(),
+            (401 | 404, _) if what == repo => Error::UnknownRepository { repo }.into(),
+            (status @ (408 | 429 | 500..), _) => {
+                let limit = header("ratelimit").filter(|_| status == 429).and_then(end_of_rate_limit);
+                let retry_after = header(RETRY_AFTER.as_str()).and_then(wait_in).or(limit);
+                if let Some(wait) = retry_after {
+                    let mut not_before = lock(&self.not_before);
+                    *not_before = (*not_before).max(Instant::now() + wait.min(LONGEST_ASKED_PAUSE));
+                }
+                Failure::Passing { cause: format!("it answers with HTTP status {status}"), retry_after }
+            }
             (status, _) => Error::Refused { what: what.to_owned(), status }.into(),
         }
     }
@@ -222,6 +268,31 @@ fn bearer(token: &str) -> Result<HeaderValue, Error> {
     let mut value = HeaderValue::try_from(format!("Bearer {token}")).map_err(|_| Error::InvalidToken)?;
     value.set_sensitive(true);
     Ok(value)
+}
+
+/// Reads `Retry-After`: seconds or a date.
+fn wait_in(text: &str) -> Option<Duration> {
+    let until_date =
+        || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+    text.trim().parse().ok().map(Duration::from_secs).or_else(until_date)
+}
+
+/// Reads `RateLimit: "api";r=0;t=55`, which says that no request remains for 55 s.
+fn end_of_rate_limit(text: &str) -> Option<Duration> {
+    let field = |name: &str| text.split([';', ',']).find_map(|part| part.trim().strip_prefix(name)?.parse().ok());
+    field("t=").filter(|_| field("r=") == Some(0)).map(Duration::from_secs)
+}
+
+/// Where in the file the answer's body starts, if it is a part of the file at all.
+pub(crate) fn first_byte(response: &Response) -> Option<u64> {
+    match response.status() {
+        StatusCode::OK => Some(0),
+        StatusCode::PARTIAL_CONTENT => {
+            let range = response.headers().get(CONTENT_RANGE)?.to_str().ok()?;
+            range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
+        }
+        _ => None,
+    }
 }
 
 fn redirect_target(response: &Response) -> Option<Url> {

@@ -1,19 +1,44 @@
-//! Finds models on disk and downloads them from a Hugging Face hub.
+//! Finds models on disk, downloads them from a Hugging Face hub, and shares them and their shards with other nodes.
 
+mod catalog;
 mod config;
-mod downloads;
+mod disk;
+mod download;
 mod error;
+mod filling;
 mod folders;
+mod found;
 mod hash;
+mod hashes;
 mod hub;
 mod hub_cache;
+mod manifest;
 mod name;
+mod partial;
+mod peer;
+mod progress;
+mod remote;
 mod retry;
+mod shards;
+mod shelves;
 mod store;
 mod transfer;
 mod variant;
 
+pub use catalog::{Extent, Held, Location};
 pub use config::StoreConfig;
+pub use disk::Space;
 pub use error::Error;
+pub use found::LocalModel;
+pub use manifest::Content;
 pub use name::ModelName;
-pub use store::{LocalModel, Progress, Store};
+pub use peer::{Peer, Stream};
+pub use progress::{Activity, Progress, Sample};
+pub use shards::{Cut, RankFiles, Shards};
+pub use store::{Received, Store, Whole};
+pub use variant::Choices;
+
+/// Locks shared state that stays consistent even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -60,6 +60,25 @@ impl ModelName {
         tag.as_deref()
     }
 
+    /// The repository, name or path alone.
+    pub fn untagged(&self) -> String {
+        match self {
+            Self::Hub { repo: body, .. } | Self::Named { name: body, .. } => body.clone(),
+            Self::Path { path, .. } => path.to_string_lossy().into_owned(),
+        }
+    }
+
+    /// Reads a name as the store lists it. A path need not exist on this machine.
+    pub fn as_listed(text: &str) -> Result<Self, Error> {
+        if !text.starts_with('/') {
+            return Self::parse(text);
+        }
+        Ok(match text.rsplit_once(':').filter(|(_, tag)| check_word(tag).is_ok()) {
+            Some((path, tag)) => Self::Path { path: path.into(), tag: Some(tag.to_ascii_uppercase()) },
+            None => Self::Path { path: text.into(), tag: None },
+        })
+    }
+
     /// Names also arrive deserialized, without passing through `parse`.
     pub(crate) fn check(&self) -> Result<(), Error> {
         match (self, Self::parse(&self.to_string())) {
@@ -74,10 +93,7 @@ impl ModelName {
 
 impl fmt::Display for ModelName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let body = match self {
-            Self::Hub { repo: body, .. } | Self::Named { name: body, .. } => body.into(),
-            Self::Path { path, .. } => path.to_string_lossy(),
-        };
+        let body = self.untagged();
         match self.tag() {
             Some(tag) => formatter.pad(&format!("{body}:{}", tag.to_ascii_uppercase())),
             None => formatter.pad(&body),

@@ -1,41 +1,41 @@
-use std::path::{self, Path, PathBuf};
+use std::path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use serde::{Deserialize, Serialize};
+use crate::found::{Found, Origin};
+use crate::hashes::Hashes;
+use crate::shelves::Shelves;
+use crate::{Content, Error, LocalModel, ModelName, Progress, RankFiles, Space, StoreConfig, disk, folders, hub_cache};
 
-use crate::downloads::Downloads;
-use crate::hub::Repository;
-use crate::variant::{self, Variant};
-use crate::{Error, ModelName, StoreConfig, folders, hub_cache};
-
-#[derive(Clone, Debug)]
-pub struct LocalModel {
-    /// A GGUF file or a checkpoint folder.
-    pub path: PathBuf,
-    /// The type that a checkpoint is to be quantized to while it loads.
-    pub quantize: Option<String>,
-}
-
-impl LocalModel {
-    pub(crate) fn new(folder: &Path, variant: &Variant, tag: Option<&str>) -> Self {
-        match variant {
-            Variant::Gguf(file) => Self { path: folder.join(file), quantize: None },
-            Variant::Checkpoint => Self { path: folder.to_owned(), quantize: tag.map(str::to_ascii_uppercase) },
-        }
-    }
-}
-
-/// Bytes of a download, over all its files.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Progress {
-    pub done: u64,
-    pub total: u64,
-}
-
+/// Methods that are not `async` read the disk on the caller's thread. The others work on a thread of their own, and
+/// dropping their future stops them and keeps what has arrived.
 #[derive(Clone)]
-pub struct Store {
-    config: Arc<StoreConfig>,
-    downloads: Arc<Downloads>,
+pub struct Store(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub config: StoreConfig,
+    pub shelves: Shelves,
+    pub hashes: Hashes,
+    pub from_hub: AtomicU64,
+    pub from_peers: AtomicU64,
+}
+
+/// The bytes that have come since the store was opened.
+#[derive(Clone, Copy, Debug)]
+pub struct Received {
+    pub from_hub: u64,
+    pub from_peers: u64,
+}
+
+/// A model of which this machine has every file.
+pub struct Whole {
+    pub local: LocalModel,
+    /// False for the store's copy of a model in another node's folder, which that folder may have outdated.
+    pub is_original: bool,
+    /// Equal on one host for the same unchanged files.
+    pub stamp: String,
+    /// `None` if it has yet to be read for that.
+    pub content: Option<Content>,
 }
 
 impl Store {
@@ -44,92 +44,89 @@ impl Store {
         for folder in [&mut config.home].into_iter().chain(&mut config.model_dirs).chain(&mut config.hub_cache) {
             *folder = path::absolute(&folder).map_err(Error::disk(folder))?;
         }
-        let downloads = Downloads::open(config.home.join("models"))?;
-        Ok(Self { config: Arc::new(config), downloads: Arc::new(downloads) })
+        let shelves = Shelves::open(config.home.join("models"))?;
+        let hashes = Hashes::new(shelves.root.join("hashes"));
+        Ok(Self(Arc::new(Inner { config, shelves, hashes, from_hub: 0.into(), from_peers: 0.into() })))
     }
 
-    /// Looks on this machine's disks only.
+    pub fn is_offline(&self) -> bool {
+        self.0.config.offline
+    }
+
+    pub fn space(&self) -> Option<Space> {
+        disk::space(&self.0.shelves.root)
+    }
+
+    pub fn received(&self) -> Received {
+        let Inner { from_hub, from_peers, .. } = &*self.0;
+        Received { from_hub: from_hub.load(Ordering::Relaxed), from_peers: from_peers.load(Ordering::Relaxed) }
+    }
+
+    /// A whole model on this machine's disks.
     pub fn find(&self, name: &ModelName) -> Result<Option<LocalModel>, Error> {
+        Ok(self.locate(name)?.map(|found| found.local))
+    }
+
+    /// The files of a whole model and their stamp. They cannot be removed while they are held.
+    pub fn hold(&self, name: &ModelName) -> Result<Option<(RankFiles, String)>, Error> {
+        let hold = |found: Found| {
+            let (stamp, in_use) = (found.stamp(), found.hold());
+            (RankFiles { weights: found.local, _in_use: in_use }, stamp)
+        };
+        Ok(self.locate(name)?.map(hold))
+    }
+
+    pub(crate) fn locate(&self, name: &ModelName) -> Result<Option<Found>, Error> {
         name.check()?;
-        let tag = name.tag();
+        let (Inner { config, shelves, .. }, model, tag) = (&*self.0, name.untagged(), name.tag());
+        let stored = || Found::on_shelf(&model, shelves.pick(name, |shelf| shelf.whole().is_some()).ok()??, tag);
         match name {
-            ModelName::Hub { repo, .. } => {
-                let cached = || hub_cache::find(self.config.hub_cache.as_ref()?, repo, tag);
-                Ok(self.downloads.find(repo, tag).or_else(cached))
-            }
-            ModelName::Named { name, .. } => folders::find(&self.config.model_dirs, name, tag),
-            ModelName::Path { path, .. } => path.exists().then(|| folders::open(path, tag)).transpose(),
+            ModelName::Hub { .. } => Ok(stored().or_else(|| hub_cache::find(config.hub_cache.as_ref()?, &model, tag))),
+            ModelName::Named { .. } => match folders::find(&config.model_dirs, &model, tag) {
+                Ok(found) => Ok(found.or_else(stored)),
+                // Another node's folder of that name may have a variant that this one lacks.
+                Err(error) => stored().ok_or(error).map(Some),
+            },
+            ModelName::Path { path, .. } if path.exists() => folders::open(&model, path, tag).map(Some),
+            ModelName::Path { .. } => Ok(stored()),
         }
     }
 
-    /// The sorted names that `find` resolves.
-    pub fn list(&self) -> Vec<String> {
-        let mut names = self.downloads.list();
-        names.extend(self.config.hub_cache.iter().flat_map(|cache| hub_cache::list(cache)));
-        names.extend(self.config.model_dirs.iter().flat_map(|folder| folders::list(folder)));
-        names.sort();
-        names.dedup();
-        names.retain(|name| matches!(ModelName::parse(name).and_then(|name| self.find(&name)), Ok(Some(_))));
-        names
+    /// Finds a whole model, and checks the store's own copy again if it has changed on disk: a damaged one is not found.
+    /// With `identify`, a model from elsewhere is read too if that is needed to give its content.
+    pub async fn examine(&self, name: &ModelName, identify: bool, progress: &Progress) -> Result<Option<Whole>, Error> {
+        let (store, name) = (self.clone(), name.clone());
+        progress.apart(move |progress| store.examine_here(&name, identify, progress)).await
     }
 
-    /// Finds the model, or else downloads it. Dropping the future stops the download and keeps what has arrived.
-    pub async fn fetch(
+    pub(crate) fn examine_here(
         &self,
         name: &ModelName,
-        progress: impl Fn(Progress) + Send + Sync,
-    ) -> Result<LocalModel, Error> {
-        if let Some(model) = self.find(name)? {
-            return Ok(model);
+        identify: bool,
+        progress: &Progress,
+    ) -> Result<Option<Whole>, Error> {
+        // The Hugging Face cache may stand in for a damaged download.
+        for _ in 0..2 {
+            let Some(found) = self.locate(name)? else { break };
+            let (stamp, is_stored) = (found.stamp(), matches!(found.origin, Origin::Store(..)));
+            let index = if is_stored || identify { self.index(&found, progress)? } else { self.known_index(&found) };
+            if index.is_some() || !is_stored {
+                let is_original = !is_stored || matches!(name, ModelName::Hub { .. });
+                let content = index.map(|index| index.content());
+                return Ok(Some(Whole { local: found.local, is_original, stamp, content }));
+            }
         }
-        self.download(self.repository_of(name)?, name.tag(), progress).await
-    }
-
-    /// The `config.json` of a hub model, and nothing else of it.
-    pub async fn fetch_config(&self, name: &ModelName) -> Result<serde_json::Value, Error> {
-        name.check()?;
-        Repository::new(&self.config, self.repository_of(name)?)?.config().await
+        Ok(None)
     }
 
     /// Where to get a model that is not on this machine.
-    fn repository_of<'n>(&self, name: &'n ModelName) -> Result<&'n str, Error> {
+    pub(crate) fn repository_of<'n>(&self, name: &'n ModelName) -> Result<&'n str, Error> {
+        name.check()?;
         match name {
             ModelName::Path { path, .. } => Err(Error::MissingPath { path: path.clone() }),
             ModelName::Named { name, .. } => Err(Error::NotInFolders { name: name.clone() }),
-            ModelName::Hub { .. } if self.config.offline => Err(Error::Offline { name: name.to_string() }),
+            ModelName::Hub { .. } if self.is_offline() => Err(Error::Offline { name: name.to_string() }),
             ModelName::Hub { repo, .. } => Ok(repo),
         }
-    }
-
-    async fn download(
-        &self,
-        repo: &str,
-        tag: Option<&str>,
-        progress: impl Fn(Progress) + Send + Sync,
-    ) -> Result<LocalModel, Error> {
-        let repository = Repository::new(&self.config, repo)?;
-        let revision = repository.revision().await?;
-        let entries = repository.files(&revision).await?;
-        let paths: Vec<String> = entries.iter().map(|entry| entry.path.clone()).collect();
-        let variant = variant::select(repo, &paths, tag)?;
-        let needed = needed_files(repo, &paths, &variant)?;
-        let files = entries.iter().filter(|entry| needed.contains(&entry.path.as_str()));
-        let mut files = files.map(|entry| repository.check(entry)).collect::<Result<Vec<_>, _>>()?;
-        // A refusal then shows before the long wait.
-        files.sort_by_key(|file| file.size);
-        let snapshot = self.downloads.start(repo, revision, &variant, files)?.run(&repository, &progress).await?;
-        Ok(LocalModel::new(&snapshot, &variant, tag))
-    }
-}
-
-fn needed_files<'a>(repo: &str, files: &'a [String], variant: &'a Variant) -> Result<Vec<&'a str>, Error> {
-    let refuse = |reason| Err(Error::NotAModel { model: repo.to_owned(), reason });
-    match variant {
-        Variant::Gguf(file) => Ok(vec![file]),
-        Variant::Checkpoint if variant::weight_files(files).is_empty() => refuse("it has no safetensors weights"),
-        Variant::Checkpoint if !files.iter().any(|file| file == variant::TOKENIZER) => {
-            refuse("it has no tokenizer.json")
-        }
-        Variant::Checkpoint => Ok(variant::checkpoint_files(files)),
     }
 }

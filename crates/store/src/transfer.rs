@@ -1,135 +1,170 @@
-//! Brings one file from the hub to disk, resumed and verified.
+//! Brings one file from the hub to disk: resumed, in parallel ranges, and verified.
 
-use std::path::Path;
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use reqwest::header::CONTENT_RANGE;
-use reqwest::{Response, StatusCode};
+use futures_util::future::{try_join, try_join_all};
+use reqwest::StatusCode;
 use ring::digest::Context;
-use tokio::fs::{self, File};
-use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use tokio::sync::{Mutex, watch};
 
-use crate::Error;
-use crate::hub::{RemoteFile, Repository};
+use crate::hash::{self, CHUNK};
+use crate::hub::{Repository, first_byte};
+use crate::manifest::StoredFile;
+use crate::partial::Partial;
 use crate::retry::{Failure, Retries};
+use crate::{Activity, Error, Progress};
 
-const READ_BLOCK_BYTES: usize = 1 << 20;
+const CONNECTIONS: usize = 6;
+/// Each range is a request, and hubs limit those.
+const SEGMENT_BYTES: Range<u64> = 16 << 20..256 << 20;
 
 pub(crate) struct Transfer<'a> {
     pub repository: &'a Repository,
     pub revision: &'a str,
-    pub file: &'a RemoteFile,
-    /// Told how many of the file's bytes are here.
-    pub progress: &'a (dyn Fn(u64) + Send + Sync),
+    pub name: &'a str,
+    pub file: &'a StoredFile,
+    pub progress: &'a Progress,
+    /// Counts the bytes that the hub sends.
+    pub received: &'a AtomicU64,
+}
+
+/// What the connections of one pass over the file share.
+struct Pass<'p> {
+    partial: RefCell<&'p mut Partial>,
+    next_segment: Cell<u64>,
+    /// Held for a request until the hub has shown that it sends ranges, and for as long as it sends the whole file.
+    turn: Mutex<()>,
+    sends_ranges: Cell<bool>,
+    /// The file has no gap before this byte.
+    solid: watch::Sender<u64>,
+}
+
+impl Pass<'_> {
+    fn first_gap(&self, range: &Range<u64>) -> Option<Range<u64>> {
+        self.partial.borrow().gaps(range).into_iter().next()
+    }
 }
 
 impl Transfer<'_> {
-    /// Makes `path` hold the whole file, keeping what it holds already if that proves right.
-    pub(crate) async fn complete(&self, path: &Path) -> Result<(), Error> {
-        let mut partial = Partial::open(path, self.file).await?;
-        // The second round repairs damage, whether it was on the disk or on the way.
+    /// Makes `partial` hold the whole file, keeping what it holds already if that proves right.
+    pub(crate) async fn complete(&self, partial: &mut Partial, recount: &dyn Fn(&Partial)) -> Result<(), Error> {
+        self.progress.turn_to(Activity::Hub);
+        // Damage on the disk was found by chunk. Damage on the way cannot be, so the second pass takes everything.
         for _ in 0..2 {
-            self.fill(&mut partial).await?;
-            if partial.length == self.file.size && self.file.hash.matches(partial.hash.clone()) {
-                return partial.sync().await;
+            if self.pass(partial).await?.is_some_and(|hash| hash == self.file.hash) {
+                return Ok(());
             }
-            partial.clear().await?;
+            partial.retain(|_, _| false)?;
+            recount(partial);
         }
-        Err(Error::Corrupt { file: self.repository.describe(self.file) })
+        Err(Error::Corrupt { file: self.repository.describe(self.name) })
     }
 
-    async fn fill(&self, partial: &mut Partial<'_>) -> Result<(), Error> {
-        let mut retries = Retries::default();
-        let mut furthest = partial.length;
-        while partial.length < self.file.size {
-            (self.progress)(partial.length);
-            let Err(failure) = self.receive(partial).await else { break };
-            partial.sync().await?;
-            // A bad line that still gets further each time is worth keeping on.
-            if partial.length > furthest {
-                furthest = partial.length;
-                retries = Retries::default();
+    /// Fills the gaps, and gives the hash of the file.
+    async fn pass(&self, partial: &mut Partial) -> Result<Option<String>, Error> {
+        let (size, path) = (self.file.size, partial.path().to_owned());
+        let Some(context) = hash::start_as_hub(&self.file.hash, size) else { return Ok(None) };
+        let pass = Pass {
+            partial: RefCell::new(partial),
+            next_segment: Cell::new(0),
+            turn: Mutex::new(()),
+            sends_ranges: Cell::new(false),
+            solid: watch::Sender::new(0),
+        };
+        let even = (size / (4 * CONNECTIONS as u64)).next_multiple_of(CHUNK);
+        let step = even.clamp(SEGMENT_BYTES.start, SEGMENT_BYTES.end);
+        let connection = async |_| {
+            while pass.next_segment.get() < size {
+                let start = pass.next_segment.replace(pass.next_segment.get() + step);
+                self.fill(&pass, &(start..size.min(start + step))).await?;
+                let solid = pass.first_gap(&(*pass.solid.borrow()..size)).map_or(size, |gap| gap.start);
+                pass.solid.send_replace(solid);
             }
-            retries.pause(&self.repository.describe(self.file), failure).await?;
+            Ok(())
+        };
+        let hashing = async {
+            let hashed = async { hash_behind(File::open(&path)?, context, size, pass.solid.subscribe()).await };
+            hashed.await.map_err(Error::disk(&path))
+        };
+        Ok(Some(try_join(try_join_all((0..CONNECTIONS).map(connection)), hashing).await?.1))
+    }
+
+    async fn fill(&self, pass: &Pass<'_>, segment: &Range<u64>) -> Result<(), Error> {
+        let (mut retries, refused_ranges) = (Retries::patient(), Cell::new(0));
+        while let Some(gap) = pass.first_gap(segment) {
+            if let Err(failure) = self.receive(pass, segment, &refused_ranges).await {
+                // A bad line that still gets further each time is worth keeping on.
+                if pass.first_gap(segment) != Some(gap) {
+                    retries = Retries::patient();
+                }
+                retries.pause(&self.repository.describe(self.name), failure).await?;
+            }
         }
         Ok(())
     }
 
-    async fn receive(&self, partial: &mut Partial<'_>) -> Result<(), Failure> {
-        let mut response = self.repository.read(self.revision, self.file, partial.length).await?;
-        match first_byte(&response) {
-            Some(offset) if offset == partial.length => {}
-            Some(0) => partial.clear().await?,
-            _ => {
-                partial.clear().await?;
-                return Err(Failure::passing("it does not send the bytes that were asked for"));
+    /// One request, for the segment's first gap.
+    async fn receive(&self, pass: &Pass<'_>, segment: &Range<u64>, refused_ranges: &Cell<u32>) -> Result<(), Failure> {
+        let size = self.file.size;
+        let mut turn = Some(pass.turn.lock().await).filter(|_| !pass.sends_ranges.get());
+        let Some(gap) = pass.first_gap(segment) else { return Ok(()) };
+        // One refusal may be a slip, but a second means a server that sends only whole files.
+        let asked = if refused_ranges.get() < 2 { gap } else { 0..size };
+        let mut response = self.repository.read(self.revision, self.name, &asked, size).await?;
+        let range = if response.status() == StatusCode::OK {
+            pass.sends_ranges.set(false);
+            turn = turn.or_else(|| pass.turn.try_lock().ok());
+            if turn.is_none() {
+                return Ok(());
             }
-        }
-        while partial.length < self.file.size {
-            let chunk = response.chunk().await?.ok_or_else(|| Failure::passing("the file ends early"))?;
-            partial.append(&chunk).await?;
-            (self.progress)(partial.length.min(self.file.size));
+            0..size
+        } else if first_byte(&response) == Some(asked.start) {
+            pass.sends_ranges.set(true);
+            refused_ranges.set(0);
+            drop(turn.take());
+            asked
+        } else {
+            refused_ranges.set(refused_ranges.get() + 1);
+            return Err(Failure::passing("it does not send the bytes that were asked for"));
+        };
+        let mut offset = range.start;
+        while offset < range.end {
+            let bytes = response.chunk().await?.ok_or_else(|| Failure::passing("the file ends early"))?;
+            self.received.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+            let wanted = &bytes[..(bytes.len() as u64).min(range.end - offset) as usize];
+            self.progress.advance(pass.partial.borrow_mut().write(offset, wanted)?)?;
+            offset += wanted.len() as u64;
         }
         Ok(())
     }
 }
 
-/// Where in the file the answer's body starts, if it is a part of the file at all.
-fn first_byte(response: &Response) -> Option<u64> {
-    match response.status() {
-        StatusCode::OK => Some(0),
-        StatusCode::PARTIAL_CONTENT => {
-            let range = response.headers().get(CONTENT_RANGE)?.to_str().ok()?;
-            range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
-        }
-        _ => None,
-    }
-}
-
-/// The start of a file, with the hash of its bytes so far.
-struct Partial<'a> {
-    path: &'a Path,
-    file: File,
-    length: u64,
-    hash: Context,
-    empty_hash: Context,
-}
-
-impl<'a> Partial<'a> {
-    async fn open(path: &'a Path, remote: &RemoteFile) -> Result<Self, Error> {
-        // Not in append mode: a cancelled download's last write may land late, and must land in its own place.
-        let mut options = fs::OpenOptions::new();
-        let file = options.read(true).write(true).create(true).open(path).await.map_err(Error::disk(path))?;
-        let hash = remote.hash.start(remote.size);
-        let mut partial = Self { path, file, length: 0, empty_hash: hash.clone(), hash };
-        let mut block = vec![0; READ_BLOCK_BYTES];
-        loop {
-            match partial.file.read(&mut block).await.map_err(Error::disk(path))? {
-                0 => return Ok(partial),
-                count => partial.count(&block[..count]),
+/// Hashes the file as it becomes solid, so that it is read from memory and the check ends soon after the download.
+async fn hash_behind(
+    mut file: File,
+    mut context: Context,
+    size: u64,
+    mut solid: watch::Receiver<u64>,
+) -> io::Result<String> {
+    let mut hashed = 0;
+    while hashed < size {
+        let end = *solid.wait_for(|&solid| solid > hashed).await.map_err(io::Error::other)?;
+        let count = (end - hashed).min(SEGMENT_BYTES.end);
+        let work = move || {
+            let mut bytes = vec![0; count.min(CHUNK) as usize];
+            for start in (0..count).step_by(CHUNK as usize) {
+                let chunk = &mut bytes[..CHUNK.min(count - start) as usize];
+                file.read_exact(chunk)?;
+                context.update(chunk);
             }
-        }
+            io::Result::Ok((file, context))
+        };
+        (file, context) = tokio::task::spawn_blocking(work).await??;
+        hashed += count;
     }
-
-    async fn append(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        self.count(bytes);
-        self.file.write_all(bytes).await.map_err(Error::disk(self.path))
-    }
-
-    fn count(&mut self, bytes: &[u8]) {
-        self.hash.update(bytes);
-        self.length += bytes.len() as u64;
-    }
-
-    async fn clear(&mut self) -> Result<(), Error> {
-        self.length = 0;
-        self.hash = self.empty_hash.clone();
-        self.file.set_len(0).await.map_err(Error::disk(self.path))?;
-        self.file.rewind().await.map(drop).map_err(Error::disk(self.path))
-    }
-
-    async fn sync(&mut self) -> Result<(), Error> {
-        // Only `flush` reports a write that failed in the background.
-        self.file.flush().await.map_err(Error::disk(self.path))?;
-        self.file.sync_all().await.map_err(Error::disk(self.path))
-    }
+    Ok(hash::finish(context))
 }

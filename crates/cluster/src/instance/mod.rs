@@ -9,7 +9,7 @@ mod usage;
 pub(crate) use traffic::Traffic;
 
 use crate::calls::{RunCall, reply};
-use crate::files::blocking;
+use crate::files::{Need, blocking};
 use crate::ledger::{Placement, Spec};
 use crate::report::RunReport;
 use crate::wire::Channel;
@@ -29,7 +29,9 @@ use usage::Usage;
 pub(crate) struct Launch {
     pub model: Model,
     pub placement: Placement,
-    /// Whether some node has yet to download the files.
+    /// By rank.
+    pub needs: Vec<Need>,
+    /// Whether some node has yet to get its files.
     pub downloads: bool,
 }
 

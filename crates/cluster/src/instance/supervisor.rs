@@ -4,7 +4,7 @@ use super::ranks::{Fault, Ranks};
 use super::serving::{Job, serve};
 use super::{Launch, Progress, Run};
 use crate::calls::Call;
-use crate::files::blocking;
+use crate::files::{Need, blocking};
 use crate::host::{Lodging, ToHost};
 use crate::rendezvous::forced_transport;
 use crate::{Error, InstanceState, Node, RankStatus, lock};
@@ -27,13 +27,13 @@ pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mps
     let mut ranks = None;
     let life = async {
         let host = async |(rank, planned): (usize, &PlannedRank)| {
-            let lodging = Lodging { model: model.clone(), download: launch.downloads, bytes: planned.bytes };
+            let lodging = Lodging { model: model.clone(), need: launch.needs[rank].clone(), bytes: planned.bytes };
             let called = node.call(&planned.id, &Call::Host(lodging)).await;
             called.map_err(|error| Fault { rank: Some(rank), cause: error.to_string() })
         };
         let hosts = try_join_all(run.plan.ranks.iter().enumerate().map(host).collect::<Vec<_>>()).await?;
         let ranks = ranks.insert(Ranks::new(hosts, names.clone()));
-        let tokenizer = Arc::new(gather(&node, &run, ranks, &launch.model).await?);
+        let tokenizer = Arc::new(gather(&node, &run, ranks, &launch).await?);
         tracing::info!("{model} is ready");
         lock(&run.usage).touch();
         run.progress
@@ -62,7 +62,7 @@ pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mps
 }
 
 /// Brings every rank to ready, while the tokenizer opens beside them.
-async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, model: &Model) -> Result<Tokenizer, Fault> {
+async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, launch: &Launch) -> Result<Tokenizer, Fault> {
     let publish = |change: &dyn Fn(&mut Progress)| node.update(|_| run.progress.send_modify(change));
     let mut ports = vec![None; run.plan.ranks.len()];
     let (mut loading, mut tokenizer) = (ports.len(), None);
@@ -88,8 +88,9 @@ async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, model: &Model) -> Res
                 ports[rank] = Some(port);
                 if let Some(ports) = ports.iter().copied().collect::<Option<Vec<u16>>>() {
                     publish(&|progress| progress.state = InstanceState::Loading);
-                    introduce(run, ranks, model, &ports).await;
-                    opening.spawn(open_tokenizer(node.clone(), run.spec.model.clone()));
+                    introduce(run, ranks, &launch.model, &ports).await;
+                    let has_shard = matches!(launch.needs[0], Need::Shard { .. });
+                    opening.spawn(open_tokenizer(node.clone(), run.spec.model.clone(), has_shard));
                 }
             }
             Some((rank, FromRunner::Ready(loaded))) => {
@@ -138,7 +139,14 @@ fn note_loaded(rank: &mut RankStatus, loaded: &Loaded) {
     }
 }
 
-async fn open_tokenizer(node: Node, model: ModelName) -> Result<Tokenizer, String> {
-    let files = node.locate(&model, false).await.map_err(|error| error.to_string())?.ok_or("its files are gone")?;
-    blocking(move || node.open_tokenizer(&files.path)).await.map_err(|error| error.to_string())
+async fn open_tokenizer(node: Node, model: ModelName, has_shard: bool) -> Result<Tokenizer, String> {
+    blocking(move || {
+        let store = &node.0.store;
+        let path = match has_shard {
+            true => store.shard_vocabulary(&model),
+            false => store.find(&model).map_err(|error| error.to_string())?.map(|whole| whole.path),
+        };
+        node.open_tokenizer(&path.ok_or("its files are gone")?).map_err(|error| error.to_string())
+    })
+    .await
 }

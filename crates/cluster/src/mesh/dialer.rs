@@ -1,7 +1,8 @@
 //! Dialing every address that this node knows of, again and again, and remembering why one fails.
 
 use super::Mesh;
-use super::path::Origin;
+use super::handshake::Purpose;
+use super::path::{Origin, Path};
 use super::targets::Target;
 use crate::Node;
 use crate::membership::Membership;
@@ -12,6 +13,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
+use tokio_rustls::TlsStream;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
 const RESOLVE_DEADLINE: Duration = Duration::from_secs(10);
@@ -133,7 +135,7 @@ impl Node {
             let start = Instant::now();
             let socket = connect(target).await?;
             let origin = Origin::Dialed { target, is_seed, handshake: start.elapsed() };
-            self.run_path(self.0.tls.dial(socket).await?, origin).await
+            self.run_path(self.0.tls.dial(socket, Purpose::Path).await?, origin).await
         };
         let error = life.await.err();
         self.update(|state| {
@@ -142,6 +144,12 @@ impl Node {
             dial.answered = error.is_none().then(|| self.id().to_owned());
             dial.error = error.map(|error| error.to_string());
         });
+    }
+
+    /// A further connection over the cable of a path that this node has dialed.
+    pub(crate) async fn dial_for_files(&self, path: &Path) -> io::Result<TlsStream<TcpStream>> {
+        let target = Target { address: path.address, interface: path.dialed.and_then(|(interface, _)| interface) };
+        self.0.tls.dial(connect(target).await?, Purpose::Files).await
     }
 
     /// Keeps a `--peer` resolved, since the address behind a name may change.

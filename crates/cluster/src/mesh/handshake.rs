@@ -2,6 +2,7 @@
 
 use crate::wire::{read_opening, within, write_frame};
 use pyrosome_comm::{ClusterKey, is_wrong_key, tls_server_name};
+use serde::{Deserialize, Serialize};
 use std::io;
 use std::time::Duration;
 use tokio::net::TcpStream;
@@ -18,6 +19,13 @@ pub(super) fn wrong_protocol(other: u32) -> String {
     format!("it speaks protocol {other} and this node {PROTOCOL}; run the same version of Pyrosome on both")
 }
 
+/// What the dialer wants of the connection.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Purpose {
+    Path,
+    Files,
+}
+
 pub(crate) struct Tls {
     connector: TlsConnector,
     acceptor: TlsAcceptor,
@@ -28,14 +36,16 @@ impl Tls {
         Ok(Self { connector: key.tls_client()?.into(), acceptor: key.tls_server()?.into() })
     }
 
-    pub(super) async fn dial(&self, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+    pub(super) async fn dial(&self, socket: TcpStream, purpose: Purpose) -> io::Result<TlsStream<TcpStream>> {
         socket.set_nodelay(true)?;
-        agree(async { Ok(self.connector.connect(tls_server_name(), socket).await?.into()) }).await
+        let mut stream = agree(async { Ok(self.connector.connect(tls_server_name(), socket).await?.into()) }).await?;
+        write_frame(&mut stream, &purpose).await.map(|()| stream)
     }
 
-    pub(super) async fn accept(&self, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+    pub(super) async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Purpose)> {
         socket.set_nodelay(true)?;
-        agree(async { Ok(self.acceptor.accept(socket).await?.into()) }).await
+        let mut stream = agree(async { Ok(self.acceptor.accept(socket).await?.into()) }).await?;
+        read_opening(&mut stream).await.map(|purpose| (stream, purpose))
     }
 }
 

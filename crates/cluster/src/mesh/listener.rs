@@ -1,5 +1,6 @@
 //! Accepting other nodes' connections.
 
+use super::handshake::Purpose;
 use super::path::Origin;
 use crate::Node;
 use pyrosome_comm::listen_on_interface;
@@ -62,8 +63,12 @@ impl Node {
             };
             let node = self.clone();
             tokio::spawn(async move {
-                let life =
-                    async { node.run_path(node.0.tls.accept(socket).await?, Origin::Accepted { interface }).await };
+                let life = async {
+                    match node.0.tls.accept(socket).await? {
+                        (stream, Purpose::Path) => node.run_path(stream, Origin::Accepted { interface }).await,
+                        (stream, Purpose::Files) => node.supply_directly(stream),
+                    }
+                };
                 let refusals = [ErrorKind::PermissionDenied, ErrorKind::Unsupported, ErrorKind::AlreadyExists];
                 if let Some(error) = life.await.err().filter(|error| refusals.contains(&error.kind())) {
                     node.update(|state| state.mesh.refuse(source.ip().to_canonical(), error.to_string()));

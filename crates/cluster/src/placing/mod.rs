@@ -2,13 +2,13 @@
 
 mod choice;
 mod fit;
+mod launch;
+mod needs;
 mod survey;
 
 use crate::calls::Call;
 use crate::files::Look;
-use crate::instance::Launch;
 use crate::ledger::{Placement, Spec, key_of};
-use crate::reconciler::{Order, Purpose};
 use crate::state::State;
 use crate::{Error, Node};
 use choice::Chooser;
@@ -82,43 +82,14 @@ impl Node {
         Ok(ranking)
     }
 
-    /// The placement of a new instance. It downloads the model if no node has it and the spec allows that.
+    /// The placement of a new instance.
     pub(crate) async fn first_placement(&self, spec: &Spec, earlier: &Placement) -> Result<Placement, Error> {
         self.await_measurements().await;
         let survey = self.survey(&spec.model, Look::Weights).await?;
-        self.choose(spec, &survey, earlier, &[]).await
-    }
-
-    /// `None` if a review finds nothing that is worth a restart.
-    pub(crate) async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
-        let (spec, standing) = (&order.record.spec, &order.record.placement);
-        self.await_measurements().await;
-        let survey = self.survey(&spec.model, Look::Weights).await?;
-        let chooser = Chooser { model: &survey.model, options: &spec.options, standing };
-        let topology = |download, avoid| {
-            self.peek(|state| state.topology(&survey, &Terms { apart: &[key_of(&spec.model)], download, avoid }))
-        };
-        let placement = match order.purpose {
-            Purpose::Review => chooser.improve(&topology(false, &order.avoid)),
-            Purpose::Follow if chooser.can_follow(&topology(spec.download, &[])) => Some(standing.clone()),
-            Purpose::Follow | Purpose::Choose => Some(self.choose(spec, &survey, standing, &order.avoid).await?),
-        };
-        Ok(placement.map(|mut placement| {
-            let plan = placement.fallback.as_mut().map(|(plan, _)| plan).or(placement.chosen.as_mut());
-            if placement.owner == self.id()
-                && let Some(gain) =
-                    plan.and_then(|plan| plan.even_out_experts(&topology(true, &[]), &survey.expert_load()))
-            {
-                tracing::info!(
-                    "placing the experts of {} by their load saves the slowest rank {:.0}%",
-                    spec.model,
-                    100.0 * gain
-                );
-            }
-            let downloads =
-                placement.plan().iter().flat_map(|plan| &plan.ranks).any(|rank| !survey.has_files(&rank.id));
-            Launch { model: survey.model.clone(), placement, downloads }
-        }))
+        match self.choose(spec, &survey, earlier, &[]).await {
+            Err(_) if survey.wholes().next().is_none() => Err(Error::UnknownModel(spec.model.to_string())),
+            placement => placement,
+        }
     }
 
     /// The best placement, after removing the idle instances that are in its way.
@@ -150,8 +121,8 @@ impl Node {
             }
             best
         };
-        // Requests are waiting for an instance that has served, so it first tries to do without a download.
-        let found = attempt(spec.download && !standing.served, avoid).or_else(|_| attempt(spec.download, &[]));
+        // Requests are waiting for an instance that has served, so it first tries the nodes that have some of its files.
+        let found = attempt(!standing.served, avoid).or_else(|_| attempt(true, &[]));
         let (placement, evictions) = found.map_err(|mut reason| {
             self.peek(|state| state.add_rdma_causes(&mut reason));
             Error::Placement { model: spec.model.to_string(), reason }

@@ -2,7 +2,7 @@
 
 use crate::calls::Call;
 use crate::expert_load::{self, ExpertLoad};
-use crate::files::{Holding, Look};
+use crate::files::{Holding, Look, WholeCopy};
 use crate::measure::ASSUMED_SPEED;
 use crate::report::{Rate, Report};
 use crate::state::State;
@@ -11,49 +11,74 @@ use futures_util::future::join_all;
 use pyrosome_checkpoint::Model;
 use pyrosome_comm::Transport;
 use pyrosome_planner::{Link, LinkKind, Machine, Topology};
-use pyrosome_store::ModelName;
+use pyrosome_store::{Content, ModelName, Shards};
 use std::collections::BTreeMap;
 
 pub(super) struct Survey {
     pub model: Model,
     /// By node. `None` takes every node to have the files.
     holdings: Option<BTreeMap<String, Result<Holding, Error>>>,
+    /// What all ranks are to read, once that had to be settled.
+    pub content: Option<Content>,
+    /// A hub's model may lie on one node at an older revision. Under any other name it would be another model.
+    has_revisions: bool,
 }
 
 pub(super) struct Terms<'a> {
     /// The keys of the instances whose memory counts as free.
     pub apart: &'a [String],
+    /// Whether nodes that have none of the files may take part.
     pub download: bool,
     pub avoid: &'a [String],
 }
 
 impl Survey {
     pub fn imagined(model: Model) -> Self {
-        Self { model, holdings: None }
+        Self { model, holdings: None, content: None, has_revisions: false }
+    }
+
+    fn answers(&self) -> impl Iterator<Item = (&String, &Holding)> {
+        self.holdings.iter().flatten().filter_map(|(node, holding)| Some((node, holding.as_ref().ok()?)))
+    }
+
+    /// The whole copies that match the description.
+    pub fn wholes(&self) -> impl Iterator<Item = (&String, &WholeCopy)> {
+        let wholes = self.answers().filter_map(|(node, holding)| Some((node, holding.whole.as_ref()?)));
+        wholes.filter(|(_, whole)| whole.model == self.model)
+    }
+
+    pub fn whole(&self, node: &str) -> Option<&WholeCopy> {
+        self.holdings.as_ref()?.get(node)?.as_ref().ok()?.whole.as_ref().filter(|whole| whole.model == self.model)
+    }
+
+    pub fn shard_sets(&self) -> impl Iterator<Item = (&String, &Shards)> {
+        let sets = self.answers().filter_map(|(node, holding)| Some((node, holding.shards.as_ref()?)));
+        sets.filter(|(_, shards)| shards.model == self.model)
     }
 
     pub fn has_files(&self, node: &str) -> bool {
-        self.holdings.as_ref().is_none_or(|holdings| matches!(holdings.get(node), Some(Ok(Holding::Has(..)))))
+        self.holdings.is_none() || self.whole(node).is_some()
     }
 
     pub fn expert_load(&self) -> ExpertLoad {
         let mut total = ExpertLoad::new();
-        for holding in self.holdings.iter().flat_map(BTreeMap::values) {
-            if let Ok(Holding::Has(_, load)) = holding {
-                expert_load::add(&mut total, load);
-            }
-        }
+        self.answers().for_each(|(_, holding)| expert_load::add(&mut total, &holding.load));
         total
     }
 
-    fn objection(&self, node: &str, download: bool) -> Option<String> {
-        match self.holdings.as_ref()?.get(node) {
-            Some(Ok(Holding::Has(own, _))) if **own == self.model => None,
-            Some(Ok(Holding::Has(..))) => Some("has different files under that name".to_owned()),
-            Some(Ok(Holding::Lacks { can_download: true })) if download => None,
-            Some(Ok(Holding::Lacks { .. })) | None => Some("does not have its files".to_owned()),
-            Some(Err(error)) => Some(format!("cannot use it ({error})")),
+    pub fn objection(&self, node: &str, download: bool) -> Option<String> {
+        let whole = match self.holdings.as_ref()?.get(node) {
+            Some(Ok(holding)) => holding.whole.as_ref(),
+            Some(Err(error)) => return Some(format!("cannot use it ({error})")),
+            None => return Some("has only just joined".to_owned()),
+        };
+        let is_other = whole.is_some_and(|whole| whole.is_original && whole.model != self.model) || self.dissents(node);
+        if is_other && !self.has_revisions {
+            return Some("has different files under that name".to_owned());
         }
+        let has_some = self.has_files(node) || self.shard_sets().any(|(id, _)| id == node);
+        let can_get = self.model.foreign.is_some() || download && self.wholes().next().is_some();
+        (!has_some && !can_get).then(|| "does not have its files".to_owned())
     }
 }
 
@@ -63,21 +88,24 @@ impl Node {
         let nodes: Vec<_> =
             self.peek(|state| state.members.staying().map(|report| report.profile.id.clone()).collect());
         let inspect = async |node: String| (node.clone(), self.ask(&node, Call::Inspect(name.clone(), look)).await);
-        let holdings: BTreeMap<_, _> =
+        let holdings: BTreeMap<_, Result<Holding, _>> =
             join_all(nodes.into_iter().map(inspect).collect::<Vec<_>>()).await.into_iter().collect();
-        let copies = || {
-            holdings.values().filter_map(|holding| match holding {
-                Ok(Holding::Has(model, _)) if model.is_valid() => Some(model),
-                _ => None,
-            })
-        };
+        // An original outranks a copy, and that a shard.
+        let described = holdings.values().flatten().filter_map(|Holding { whole, shards, .. }| {
+            let whole = whole.as_ref().map(|whole| (1 + u8::from(whole.is_original), &whole.model));
+            whole.or(shards.as_ref().map(|shards| (0, &shards.model))).filter(|(_, model)| model.is_valid())
+        });
+        let described: Vec<_> = described.collect();
+        let errors = holdings.values().filter_map(|holding| holding.as_ref().err());
+        let damage = errors.filter(|error| matches!(error, Error::Files { .. })).min_by_key(ToString::to_string);
         // Every node must pick the same one, so it is the commonest, and not its own.
-        match copies().max_by_key(|model| copies().filter(|other| other == model).count()) {
-            Some(model) => Ok(Survey { model: Model::clone(model), holdings: Some(holdings) }),
-            None => {
-                let errors = holdings.into_values().filter_map(Result::err);
-                let damage = errors.filter(|error| matches!(error, Error::Files { .. })).min_by_key(Error::to_string);
-                Err(damage.unwrap_or_else(|| Error::UnknownModel(name.to_string())))
+        let best = described.iter().max_by_key(|one| (one.0, described.iter().filter(|other| other == one).count()));
+        match (best, damage) {
+            (None | Some((0, _)), Some(damage)) => Err(damage.clone()),
+            (None, None) => Err(Error::UnknownModel(name.to_string())),
+            (Some(&(_, model)), _) => {
+                let (model, has_revisions) = (model.clone(), matches!(name, ModelName::Hub { .. }));
+                Ok(Survey { model, holdings: Some(holdings), content: None, has_revisions })
             }
         }
     }

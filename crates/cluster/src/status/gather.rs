@@ -100,11 +100,14 @@ impl State {
         let mut reports: Vec<_> = self.members.others().chain([&self.members.own]).collect();
         reports.sort_by_key(|report| (&report.profile.name, &report.profile.id));
         let up = || reports.iter().filter(|report| self.members.is_up(&report.profile.id));
+        let downloading = |record| InstanceStatus { state: InstanceState::Downloading, ..self.instance_status(record) };
+        let awaited = self.awaited().into_iter().map(downloading);
         Status {
             nodes: reports.iter().map(|report| self.node_status(report)).collect(),
             links: up().flat_map(|report| self.link_statuses(report)).collect(),
-            instances: self.ledger.live().map(|(_, record)| self.instance_status(record)).collect(),
+            instances: self.ledger.live().map(|(_, record)| self.instance_status(record)).chain(awaited).collect(),
             downloads: up().flat_map(|report| report.downloads.clone()).collect(),
+            sole_copies: self.sole_copies(),
             problems: up().flat_map(|report| report.problems.clone()).collect(),
         }
     }

@@ -2,6 +2,7 @@
 
 mod gather;
 
+use crate::{DownloadStatus, SoleCopy};
 use pyrosome_checkpoint::KvType;
 use pyrosome_comm::Transport;
 use pyrosome_planner::{EngineKind, PlannedRank, Split};
@@ -15,6 +16,7 @@ pub struct Status {
     pub links: Vec<LinkStatus>,
     pub instances: Vec<InstanceStatus>,
     pub downloads: Vec<DownloadStatus>,
+    pub sole_copies: Vec<SoleCopy>,
     /// What a node dials in vain or refuses, and its own faults.
     pub problems: Vec<PeerProblem>,
 }
@@ -126,15 +128,6 @@ pub struct RankStatus {
     pub wait_s: f64,
     /// The prompt and answer tokens that it has processed.
     pub tokens: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct DownloadStatus {
-    pub node: String,
-    pub model: String,
-    pub done_bytes: u64,
-    pub total_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 pub mod bench;
 mod bench_comm;
 pub mod doctor;
+pub mod files;
 pub mod instances;
 pub mod key;
 pub mod logs;

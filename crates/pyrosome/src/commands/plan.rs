@@ -6,7 +6,8 @@ use crate::table::{sections, table};
 use anyhow::{Context, Result};
 use pyrosome_api::{PlanRequest, Preview, PreviewPlan};
 use pyrosome_checkpoint::Model;
-use pyrosome_planner::{MAX_DESCRIPTION_BYTES, Topology, rank, size};
+use pyrosome_cluster::Status;
+use pyrosome_planner::{MAX_DESCRIPTION_BYTES, Machine, Topology, rank, size};
 use pyrosome_store::{ModelName, Store, StoreConfig};
 use reqwest::StatusCode;
 use std::fs::File;
@@ -21,7 +22,12 @@ pub async fn main(args: PlanArgs) -> Result<()> {
     match &args.cluster {
         Some(file) => {
             let topology = read_cluster(file).with_context(|| format!("{} cannot be used", file.display()))?;
-            show(rank(&description(&name, &args.target).await?, &topology, &args.target.placement.options()).into())
+            let of_gpus = |machine: &Machine| {
+                machine.gpus.iter().filter(|gpu| !gpu.unified).map(|gpu| gpu.free_bytes).fold(0, u64::saturating_add)
+            };
+            let memory = topology.machines.iter().map(|machine| machine.free_bytes.saturating_add(of_gpus(machine)));
+            let model = description(&name, &args.target, memory.fold(0, u64::saturating_add)).await?;
+            show(rank(&model, &topology, &args.target.placement.options()).into())
         }
         None => with_client(&args.target, 1, async |client| show(ask(client, &name, &args.target).await?)).await,
     }
@@ -38,22 +44,22 @@ async fn ask(client: &Client, name: &ModelName, target: &Target) -> Result<Previ
     (request.model, request.options) = (name.to_string(), target.placement.options());
     match client.plan(&request).await {
         Err(error) if error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.status == StatusCode::NOT_FOUND) => {
-            request.description = Some(description(name, target).await?);
+            let nodes = client.status::<Status>().await?.nodes;
+            let memory = nodes.iter().filter(|node| node.worker && node.state == "up").map(|node| node.memory_bytes);
+            request.description = Some(description(name, target, memory.fold(0, u64::saturating_add)).await?);
             client.plan(&request).await
         }
         result => result,
     }
 }
 
-/// The model as this machine's files describe it, or else as its `config.json` on the hub does.
-async fn description(name: &ModelName, Target { private, .. }: &Target) -> Result<Model> {
+/// The model as this machine's files describe it, or else as its headers on the hub do.
+async fn description(name: &ModelName, Target { private, .. }: &Target, memory_bytes: u64) -> Result<Model> {
     let store = Store::new(StoreConfig::from_env(environment::home()?, private.models_dir.clone(), private.offline))?;
     if let Some(files) = store.find(name)? {
         return Ok(Model::describe(&files.path, files.quantize.as_deref())?);
     }
-    let (config, folder) = (store.fetch_config(name).await?, tempfile::tempdir()?);
-    std::fs::write(folder.path().join("config.json"), config.to_string())?;
-    Model::describe(folder.path(), name.tag()).with_context(|| format!("the config.json of {name} cannot be used"))
+    Ok(store.describe_remote(name).await.map_err(|error| error.with_memory(memory_bytes))?)
 }
 
 fn describe(preview: &Preview) -> String {

@@ -19,10 +19,8 @@ pub async fn main(args: StatusArgs) -> Result<()> {
             speed.map(|(bytes, flops)| format!("{}, {:.0} GFLOP/s", rate(bytes), flops / 1e9)).unwrap_or_default();
         vec![node.name.clone(), node.state.clone(), node.address.clone(), memory, threads, speed, node.kernels.clone()]
     });
-    let downloads = status.downloads.iter().map(|download| {
-        let progress = format!("{} of {}", size(download.done_bytes), size(download.total_bytes));
-        vec![download.node.clone(), download.model.clone(), progress]
-    });
+    let downloads = status.downloads.iter().map(|one| vec![one.node.clone(), one.model.clone(), one.to_string()]);
+    let sole_copies = status.sole_copies.iter().map(|sole| vec![sole.to_string()]);
     let problems = status.problems.iter().map(|problem| vec![problem.to_string()]);
     let instances = status.instances.iter().map(describe).collect::<Vec<_>>().join("\n");
     super::print(sections([
@@ -31,6 +29,7 @@ pub async fn main(args: StatusArgs) -> Result<()> {
         ("Without RDMA", table(no_rdma_rows(&status.links).into_iter())),
         ("Instances", if instances.is_empty() { "none".to_owned() } else { instances }),
         ("Downloads", table(downloads)),
+        ("Warnings", table(sole_copies)),
         ("Problems", table(problems)),
     ]))
 }
@@ -86,7 +85,7 @@ pub fn describe(instance: &InstanceStatus) -> String {
     });
     let engine = instance.engine.map(|engine| format!(", {engine} engine")).unwrap_or_default();
     let (plan, details) = match instance.state {
-        InstanceState::Failed => (String::new(), Vec::new()),
+        _ if instance.state == InstanceState::Failed || instance.ranks.is_empty() => (String::new(), Vec::new()),
         _ => (
             format!(", {shape}, context {context}, {kv_type} cache{engine}"),
             instance.notes.iter().map(|note| format!("note: {note}")).chain(speed).chain([table(ranks)]).collect(),

@@ -1,23 +1,39 @@
 use std::fs;
-use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use pyrosome_store::{Error, LocalModel, Store, StoreConfig};
+use pyrosome_checkpoint::Model;
+use pyrosome_store::{Error, LocalModel, Progress, Store, StoreConfig};
 use tempfile::{TempDir, tempdir};
-use tokio::sync::Notify;
 
-use crate::mock::{Fault, Hub, REPO, REVISION, contents};
-use crate::{config, name};
+use crate::mock::{Fault, Hub, REPO, REVISION, contents, files_in, noise, sha256};
+use crate::{MIB, config, fetch, fixture, flip_byte, name};
 
 const CHECKPOINT: [&str; 3] = ["config.json", "model.safetensors", "tokenizer.json"];
 
-async fn set_up(files: &[&str]) -> (Hub, Store, TempDir) {
-    let (hub, home) = (Hub::start(files).await, tempdir().unwrap());
+fn set_up(files: &[&str]) -> (Hub, Store, TempDir) {
+    let (hub, home) = (Hub::start(files), tempdir().unwrap());
     let store = Store::new(config(home.path(), &hub.endpoint)).unwrap();
     (hub, store, home)
 }
 
-async fn fetch(store: &Store, text: &str) -> Result<LocalModel, Error> {
-    store.fetch(&name(text), |_| {}).await
+/// Drops a download once `bytes` of it have come.
+async fn interrupt(hub: &Hub, store: &Store, bytes: usize) {
+    let (model, progress) = (name(REPO), Progress::default());
+    hub.stall_at(Some(bytes));
+    let arrived = async {
+        while progress.sample().done < bytes as u64 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::select! {
+        _ = store.fetch(&model, None, &progress) => panic!("the hub never sent the whole file"),
+        () = arrived => {}
+    }
+    // Its thread holds the lock until it has hung up.
+    while store.remove(&model, true).is_err() {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    hub.stall_at(None);
 }
 
 fn assert_whole(model: &LocalModel) {
@@ -29,17 +45,15 @@ fn assert_whole(model: &LocalModel) {
 #[tokio::test]
 async fn takes_only_what_a_checkpoint_needs_and_only_once() {
     let extras = ["README.md", "consolidated.safetensors", "onnx/model.safetensors", "tiny-Q4_0.gguf"];
-    let (hub, store, home) = set_up(&[&extras[..], &CHECKPOINT[..]].concat()).await;
-    let reports = Mutex::new(Vec::new());
-    let model = store.fetch(&name("acme/tiny:q8_0"), |report| reports.lock().unwrap().push(report)).await.unwrap();
+    let (hub, store, home) = set_up(&[&extras[..], &CHECKPOINT[..]].concat());
+    let progress = Progress::default();
+    let model = store.fetch(&name("acme/tiny:q8_0"), None, &progress).await.unwrap();
 
     assert_whole(&model);
     assert_eq!(fs::read_dir(&model.path).unwrap().count(), CHECKPOINT.len());
     assert_eq!(model.path, home.path().join("models/hub/acme/tiny/snapshots").join(REVISION));
     assert_eq!(model.quantize.as_deref(), Some("Q8_0"));
-    let reports = reports.into_inner().unwrap();
-    assert!(reports.is_sorted_by_key(|report| report.done) && reports.iter().all(|report| report.total == 100_200));
-    assert_eq!(reports.last().unwrap().done, 100_200);
+    assert_eq!((progress.sample().done, progress.sample().total, hub.sent()), (100_200, 100_200, 100_200));
 
     let requests = hub.requests().len();
     assert_whole(&fetch(&store, "ACME/Tiny").await.unwrap());
@@ -49,23 +63,28 @@ async fn takes_only_what_a_checkpoint_needs_and_only_once() {
 
 #[tokio::test]
 async fn a_tag_picks_one_gguf() {
-    let files = ["t-BF16.gguf", "t-F16.gguf", "mmproj-F16.gguf", "t.q4_k_m.gguf", "big/t-Q8_0-00001-of-00002.gguf"];
-    let (hub, store, _home) = set_up(&files).await;
-    let untagged = fetch(&store, REPO).await.unwrap_err().to_string();
-    assert!(untagged.ends_with("BF16, F16, Q4_K_M, Q8_0"), "{untagged}");
+    let parts = ["UD-Q4_K_XL/t-UD-Q4_K_XL-00001-of-00002.gguf", "UD-Q4_K_XL/t-UD-Q4_K_XL-00002-of-00002.gguf"];
+    let files = ["t-BF16.gguf", "t-F16.gguf", "mmproj-F16.gguf", "t.q4_k_m.gguf", parts[0], parts[1]];
+    let (hub, store, _home) = set_up(&files);
+    let untagged = fetch(&store, REPO).await.unwrap_err().with_memory(150_000).to_string();
+    let choices =
+        "BF16 (97.7 KiB, fits), F16 (97.7 KiB, fits), Q4_K_M (97.7 KiB, fits), UD-Q4_K_XL (195.3 KiB, too large)";
+    assert!(untagged.contains(choices), "{untagged}");
     assert!(matches!(fetch(&store, "acme/tiny:Q4_K").await, Err(Error::UnknownTag { .. })));
-    assert!(matches!(fetch(&store, "acme/tiny:Q8_0").await, Err(Error::SplitGguf { .. })));
-    for (text, file) in [("acme/tiny:f16", "t-F16.gguf"), ("acme/tiny:Q4_K_M", "t.q4_k_m.gguf")] {
-        let model = fetch(&store, text).await.unwrap();
+    for (tag, file) in [("f16", "t-F16.gguf"), ("Q4_K_M", "t.q4_k_m.gguf"), ("ud-q4_k_xl", parts[0])] {
+        let model = fetch(&store, &format!("{REPO}:{tag}")).await.unwrap();
         assert!(fs::read(model.path).unwrap() == contents(file) && model.quantize.is_none());
     }
-    assert_eq!(hub.weight_offsets(), [0, 0]);
+    assert_eq!(hub.weight_offsets(), [0; 4]);
+    assert_eq!(store.list(), ["acme/tiny:F16", "acme/tiny:Q4_K_M", "acme/tiny:UD-Q4_K_XL"]);
+
+    assert_eq!(store.remove(&name("acme/tiny:UD-Q4_K_XL"), false).unwrap(), Some(200_000));
     assert_eq!(store.list(), ["acme/tiny:F16", "acme/tiny:Q4_K_M"]);
 }
 
 #[tokio::test]
 async fn a_lone_gguf_needs_no_tag() {
-    let (_hub, store, _home) = set_up(&["config.json", "sub/tiny.gguf"]).await;
+    let (_hub, store, _home) = set_up(&["config.json", "sub/tiny.gguf"]);
     let model = fetch(&store, REPO).await.unwrap();
     assert!(model.path.ends_with("sub/tiny.gguf"));
     assert_eq!(store.find(&name(REPO)).unwrap().unwrap().path, model.path);
@@ -73,46 +92,111 @@ async fn a_lone_gguf_needs_no_tag() {
 
 #[tokio::test]
 async fn survives_cuts_a_refused_range_and_an_ignored_range() {
-    let (hub, store, _home) = set_up(&CHECKPOINT).await;
+    let (hub, store, _home) = set_up(&CHECKPOINT);
     let refused = Fault::Status(416, "retry-after: 0".into());
-    hub.misbehave([Fault::CutAfter(40_000), refused, Fault::CutAfter(50_000), Fault::IgnoreRange]);
+    hub.misbehave([Fault::CutAfter(40_000), refused, Fault::IgnoreRange]);
     assert_whole(&fetch(&store, REPO).await.unwrap());
-    assert_eq!(hub.weight_offsets(), [0, 40_000, 0, 50_000]);
+    assert_eq!(hub.weight_offsets(), [0, 40_000, 40_000]);
 }
 
 #[tokio::test]
 async fn gives_up_in_the_end_and_resumes_later() {
-    let (hub, store, _home) = set_up(&CHECKPOINT).await;
+    let (hub, store, _home) = set_up(&CHECKPOINT);
     hub.misbehave([Fault::CutAfter(40_000)]);
-    hub.misbehave(vec![Fault::Status(503, "retry-after: 0".into()); 5]);
+    hub.misbehave(vec![Fault::Status(503, "retry-after: 0".into()); 8]);
     let error = fetch(&store, REPO).await.unwrap_err().to_string();
     assert!(error.contains("model.safetensors") && error.contains("503"), "{error}");
     assert!(store.find(&name(REPO)).unwrap().is_none() && store.list().is_empty());
     assert_whole(&fetch(&store, REPO).await.unwrap());
-    assert_eq!(hub.weight_offsets()[1..], [40_000; 6]);
+    assert_eq!(hub.weight_offsets()[1..], [40_000; 9]);
 }
 
 #[tokio::test]
-async fn a_dropped_fetch_frees_the_model_for_the_next() {
-    let (hub, store, _home) = set_up(&CHECKPOINT).await;
-    hub.misbehave([Fault::HangAfter(40_000)]);
-    let (model, under_way) = (name(REPO), Notify::new());
-    let progress = |report: pyrosome_store::Progress| {
-        if report.done >= 40_000 {
-            under_way.notify_one();
-        }
-    };
-    tokio::select! {
-        _ = store.fetch(&model, progress) => panic!("the hub never sent the whole file"),
-        () = under_way.notified() => {}
-    }
-    assert!(store.find(&model).unwrap().is_none());
+async fn a_dropped_download_goes_on_from_its_last_byte_at_its_own_revision() {
+    let (hub, store, _home) = set_up(&CHECKPOINT);
+    interrupt(&hub, &store, 40_200).await;
+    assert!(store.find(&name(REPO)).unwrap().is_none());
+    hub.commit(CHECKPOINT.map(|file| (file.to_owned(), noise("newer", 1000))).into());
     assert_whole(&fetch(&store, REPO).await.unwrap());
+    assert_eq!(hub.weight_offsets(), [0, 40_000]);
+}
+
+#[tokio::test]
+async fn a_large_file_comes_in_parallel_ranges_and_damage_on_disk_costs_one_chunk() {
+    let (file, home) = (noise("large", 18 * MIB), tempdir().unwrap());
+    let hub = Hub::with(vec![("large.gguf".into(), file.clone())]);
+    let store = Store::new(config(home.path(), &hub.endpoint)).unwrap();
+    hub.stall_at(Some(0));
+    let both_ask = async {
+        while hub.weight_offsets() != [0, 16 * MIB] {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        hub.stall_at(None);
+    };
+    let path = tokio::join!(fetch(&store, REPO), both_ask).0.unwrap().path;
+    assert!(fs::read(&path).unwrap() == file && hub.sent() == file.len());
+
+    flip_byte(&path, 5 * MIB + 7);
+    assert!(fs::read(fetch(&store, REPO).await.unwrap().path).unwrap() == file);
+    assert_eq!(hub.sent(), file.len() + MIB);
+}
+
+#[tokio::test]
+async fn waits_as_long_as_the_hub_asks_unless_that_is_very_long() {
+    let (hub, store, _home) = set_up(&CHECKPOINT);
+    hub.misbehave(["retry-after: 3600", "retry-after: 1"].map(|header| Fault::Status(429, header.into())));
+    assert!(matches!(fetch(&store, REPO).await, Err(Error::RateLimited { minutes: 60 })));
+    let start = Instant::now();
+    assert_whole(&fetch(&store, REPO).await.unwrap());
+    assert!(start.elapsed() >= Duration::from_secs(1));
+}
+
+#[tokio::test]
+async fn a_file_in_the_hub_cache_is_borrowed_and_outlasts_removal() {
+    let (hub, _, home) = set_up(&CHECKPOINT);
+    let (weights, cache) = (contents("model.safetensors"), home.path().join("cache"));
+    let blob = cache.join("models--acme--tiny/blobs").join(sha256(&weights));
+    crate::write(&blob, std::str::from_utf8(&weights).unwrap());
+    let store = Store::new(StoreConfig { hub_cache: Some(cache), ..config(home.path(), &hub.endpoint) }).unwrap();
+    let model = fetch(&store, REPO).await.unwrap();
+    assert_whole(&model);
+    assert_eq!(hub.sent(), 200);
+    store.remove(&name(REPO), false).unwrap().unwrap();
+    assert!(!model.path.exists() && fs::read(blob).unwrap() == weights);
+}
+
+#[tokio::test]
+async fn a_remote_model_is_described_from_its_headers() {
+    let (home, gguf) = (tempdir().unwrap(), fixture("models/llama-q4k.gguf"));
+    let lone = vec![("tiny.gguf".to_owned(), fs::read(&gguf).unwrap())];
+    for (files, local) in [(lone, gguf), (files_in(fixture("models/granite"), ""), fixture("models/granite"))] {
+        let (size, hub) = (files.iter().map(|(_, bytes)| bytes.len()).sum::<usize>(), Hub::with(files));
+        let store = Store::new(config(home.path(), &hub.endpoint)).unwrap();
+        assert_eq!(store.describe_remote(&name(REPO)).await.unwrap(), Model::describe(&local, None).unwrap());
+        assert!(hub.sent() < size / 2 && !home.path().join("models").exists());
+    }
+}
+
+/// The first version that had a store wrote the fixture: one whole checkpoint, and 800 bytes of a GGUF file.
+#[tokio::test]
+async fn the_earliest_store_opens_and_its_download_goes_on() {
+    let (home, gguf) = (tempdir().unwrap(), b"0123456789".repeat(200));
+    let mut copy = std::process::Command::new("cp");
+    assert!(copy.arg("-R").arg(fixture("store/1")).arg(home.path().join("models")).status().unwrap().success());
+    let hub = Hub::with(vec![("tiny-Q8_0.gguf".into(), gguf.clone())]);
+    let store = Store::new(config(home.path(), &hub.endpoint)).unwrap();
+    assert_eq!(store.list(), [REPO]);
+    assert_eq!(fs::read(fetch(&store, REPO).await.unwrap().path.join("model.safetensors")).unwrap(), b"weights\n");
+    assert!(hub.requests().is_empty());
+
+    assert_eq!(store.remove(&name(REPO), false).unwrap(), Some(14));
+    assert!(fs::read(fetch(&store, "acme/tiny:Q8_0").await.unwrap().path).unwrap() == gguf);
+    assert_eq!(hub.weight_offsets(), [800]);
 }
 
 #[tokio::test]
 async fn a_corrupt_file_is_fetched_again_but_never_kept() {
-    let (hub, store, _home) = set_up(&CHECKPOINT).await;
+    let (hub, store, _home) = set_up(&CHECKPOINT);
     hub.misbehave(vec![Fault::FlipByte; 3]);
     assert!(matches!(fetch(&store, REPO).await, Err(Error::Corrupt { .. })));
     assert!(store.find(&name(REPO)).unwrap().is_none());
@@ -121,7 +205,7 @@ async fn a_corrupt_file_is_fetched_again_but_never_kept() {
 
 #[tokio::test]
 async fn a_file_that_was_cut_short_on_disk_is_replaced() {
-    let (_hub, store, _home) = set_up(&CHECKPOINT).await;
+    let (_hub, store, _home) = set_up(&CHECKPOINT);
     fs::write(fetch(&store, REPO).await.unwrap().path.join("model.safetensors"), "short").unwrap();
     assert!(store.find(&name(REPO)).unwrap().is_none());
     assert_whole(&fetch(&store, REPO).await.unwrap());
@@ -129,7 +213,7 @@ async fn a_file_that_was_cut_short_on_disk_is_replaced() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn stores_in_one_home_share_a_download() {
-    let (hub, _, home) = set_up(&CHECKPOINT).await;
+    let (hub, _, home) = set_up(&CHECKPOINT);
     hub.misbehave([Fault::CutAfter(40_000)]);
     let tasks = [(); 4].map(|()| {
         let store = Store::new(config(home.path(), &hub.endpoint)).unwrap();
@@ -144,7 +228,7 @@ async fn stores_in_one_home_share_a_download() {
 #[tokio::test]
 async fn the_token_goes_to_the_hub_only() {
     let files = [&CHECKPOINT[..], &["README.md"]].concat();
-    let (hub, other, home) = (Hub::start(&files).await, Hub::start(&files).await, tempdir().unwrap());
+    let (hub, other, home) = (Hub::start(&files), Hub::start(&files), tempdir().unwrap());
     let location = format!("location: {}/{REPO}/resolve/{REVISION}/model.safetensors", other.endpoint);
     hub.serve_later_pages_at(&other);
     // The other host redirects once more, to itself.
@@ -161,8 +245,8 @@ async fn the_token_goes_to_the_hub_only() {
 
 #[tokio::test]
 async fn file_names_stay_inside_the_store() {
-    for file in ["../outside.gguf", "sub/../../outside.gguf", "sub//outside.gguf"] {
-        let (hub, store, home) = set_up(&[file]).await;
+    for file in ["../outside.gguf", "/outside.gguf", "sub/../../outside.gguf", "sub//outside.gguf"] {
+        let (hub, store, home) = set_up(&[file]);
         assert!(matches!(fetch(&store, REPO).await, Err(Error::BadAnswer { .. })), "{file}");
         assert!(hub.weight_offsets().is_empty() && !home.path().join("models").exists());
     }
@@ -170,17 +254,17 @@ async fn file_names_stay_inside_the_store() {
 
 #[tokio::test]
 async fn refusals_say_which_they_are() {
-    let (hub, store, _home) = set_up(&CHECKPOINT).await;
+    let (hub, store, _home) = set_up(&CHECKPOINT);
     assert!(matches!(fetch(&store, "acme/tinny").await, Err(Error::UnknownRepository { .. })));
     hub.misbehave([Fault::Status(401, "x-error-code: GatedRepo".into())]);
     assert!(matches!(fetch(&store, REPO).await, Err(Error::Gated { .. })));
-    let (_hub, store, _home) = set_up(&["config.json", "pytorch_model.bin", "tokenizer.json"]).await;
+    let (_hub, store, _home) = set_up(&["config.json", "pytorch_model.bin", "tokenizer.json"]);
     assert!(matches!(fetch(&store, REPO).await, Err(Error::NotAModel { .. })));
 }
 
 #[tokio::test]
 async fn offline_contacts_nothing() {
-    let (hub, _, home) = set_up(&CHECKPOINT).await;
+    let (hub, _, home) = set_up(&CHECKPOINT);
     let store = Store::new(StoreConfig { offline: true, ..config(home.path(), &hub.endpoint) }).unwrap();
     assert!(matches!(fetch(&store, REPO).await, Err(Error::Offline { .. })));
     assert!(matches!(fetch(&store, "tiny").await, Err(Error::NotInFolders { .. })));

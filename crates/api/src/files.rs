@@ -1,0 +1,63 @@
+//! The routes behind `models`, `pull` and `rm`.
+
+use crate::body::Body;
+use crate::manage::model_name;
+use crate::routes::Routes;
+use crate::{ApiError, App};
+use axum::Json;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use pyrosome_cluster::{Catalog, Removal};
+use pyrosome_store::ModelName;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+#[derive(Deserialize)]
+struct FilesRequest {
+    model: String,
+    /// Names or ids of nodes.
+    #[serde(default)]
+    on: Vec<String>,
+    #[serde(default)]
+    background: bool,
+}
+
+impl FilesRequest {
+    /// Here a path only names the store's own copy, so it takes no proof.
+    fn listed(&self) -> Result<ModelName, ApiError> {
+        ModelName::as_listed(&self.model).map_err(ApiError::invalid)
+    }
+}
+
+pub(crate) fn routes(routes: &mut Routes) {
+    routes
+        .get("/v1/cluster/files", list, "The model files and the disk of each node")
+        .post("/v1/cluster/pull", pull, "Files", "Gets a whole model onto this node, or onto those in `on`")
+        .post("/v1/cluster/cancel", cancel, "Files", "Stops a model's downloads, and keeps what has arrived")
+        .post("/v1/cluster/remove", remove, "Files", "Deletes what Pyrosome has downloaded of a model");
+}
+
+async fn list(State(app): State<App>) -> Json<Catalog> {
+    Json(app.node.catalog().await)
+}
+
+async fn pull(
+    State(app): State<App>,
+    headers: HeaderMap,
+    Body(request): Body<FilesRequest>,
+) -> Result<Json<Value>, ApiError> {
+    let model = model_name(&app, &headers, &request.model)?;
+    match request.background {
+        true => app.node.start_pull(&model, &request.on).await?,
+        false => app.node.pull(&model, &request.on).await?,
+    }
+    Ok(Json(json!({"model": model.to_string(), "state": if request.background { "started" } else { "whole" }})))
+}
+
+async fn cancel(State(app): State<App>, Body(request): Body<FilesRequest>) -> Result<Json<Value>, ApiError> {
+    Ok(Json(json!({"cancelled": app.node.cancel_download(&request.listed()?, &request.on).await?})))
+}
+
+async fn remove(State(app): State<App>, Body(request): Body<FilesRequest>) -> Result<Json<Removal>, ApiError> {
+    Ok(Json(app.node.remove_model(&request.listed()?, &request.on).await?))
+}

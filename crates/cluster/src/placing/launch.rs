@@ -1,0 +1,104 @@
+//! From a steward's order to all that its run needs: a plan, and for each rank files of the same revision.
+
+use super::choice::Chooser;
+use super::survey::{Survey, Terms};
+use crate::files::Look;
+use crate::instance::Launch;
+use crate::ledger::{Placement, Spec, key_of};
+use crate::reconciler::{Order, Purpose};
+use crate::{Error, Node};
+use pyrosome_planner::{Options, Plan, Topology};
+use pyrosome_store::ModelName;
+
+/// A plan is made again if one of its nodes turns out to have other weights.
+const PLANNING_ROUNDS: usize = 3;
+
+impl Node {
+    /// `None` if a review finds nothing that is worth a restart.
+    pub(crate) async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
+        let Spec { model, download, .. } = &order.record.spec;
+        self.await_measurements().await;
+        let (revision, failure) = match self.survey(model, Look::Weights).await {
+            Ok(survey) if survey.wholes().next().is_some() => return self.prepare(order, survey).await,
+            Ok(survey) => {
+                let revision = survey.shard_sets().next().map(|(_, shards)| shards.content.revision.clone());
+                match self.prepare(order, survey).await {
+                    Ok(launch) => return Ok(launch),
+                    Err(error) => (revision, error),
+                }
+            }
+            Err(error @ Error::UnknownModel(_)) => (None, error),
+            Err(error) => return Err(error),
+        };
+        if !download || order.purpose == Purpose::Review || !matches!(model, ModelName::Hub { .. }) {
+            return Err(failure);
+        }
+        match self.bring_back(model, revision).await {
+            // Every node is offline.
+            Err(Error::UnknownModel(_)) => Err(failure),
+            Err(error) => Err(error),
+            Ok(()) => self.prepare(order, self.survey(model, Look::Weights).await?).await,
+        }
+    }
+
+    fn topology_for(&self, spec: &Spec, survey: &Survey, avoid: &[String]) -> Topology {
+        self.peek(|state| state.topology(survey, &Terms { apart: &[key_of(&spec.model)], download: true, avoid }))
+    }
+
+    async fn pick(&self, order: &Order, survey: &Survey) -> Result<Option<Placement>, Error> {
+        let (spec, standing) = (&order.record.spec, &order.record.placement);
+        let chooser = Chooser { model: &survey.model, options: &spec.options, standing };
+        Ok(match order.purpose {
+            Purpose::Review => chooser.improve(&self.topology_for(spec, survey, &order.avoid)),
+            Purpose::Follow if chooser.can_follow(&self.topology_for(spec, survey, &[])) => Some(standing.clone()),
+            Purpose::Follow | Purpose::Choose => Some(self.choose(spec, survey, standing, &order.avoid).await?),
+        })
+    }
+
+    async fn prepare(&self, order: &Order, mut survey: Survey) -> Result<Option<Launch>, Error> {
+        let (spec, mut picked) = (&order.record.spec, None);
+        for _ in 0..PLANNING_ROUNDS {
+            picked = self.pick(order, &survey).await?;
+            let Some(plan) = picked.as_ref().and_then(Placement::plan) else { break };
+            if survey.lacks_contents(plan) {
+                survey = self.survey(&spec.model, Look::Content).await?;
+            }
+            survey.agree(plan);
+            if plan.ranks.iter().all(|rank| survey.objection(&rank.id, true).is_none()) {
+                break;
+            }
+        }
+        let Some(mut placement) = picked else { return Ok(None) };
+        let (is_mine, mut options) = (placement.owner == self.id(), Options::default());
+        options.transport = placement.transport(&spec.options);
+        let plan = placement.fallback.as_mut().map(|(plan, _)| plan).or(placement.chosen.as_mut());
+        let Some(plan) = plan else { return Ok(None) };
+        let topology = self.topology_for(spec, &survey, &[]);
+        if let Some(recut) = survey.on_kept_shards(plan, &topology, &options) {
+            *plan = recut;
+        } else if is_mine {
+            even_out_experts(plan, &spec.model, &survey, &topology);
+        }
+        let (needs, downloads) = survey.needs(plan).map_err(|node| {
+            let reason = format!(
+                "node {node} lacks its part of the files, and no node that is up has all of them; \
+                 start the node that does, or get them with `pyrosome pull`"
+            );
+            Error::Placement { model: spec.model.to_string(), reason }
+        })?;
+        // The instance goes on serving meanwhile.
+        if downloads && order.purpose == Purpose::Review {
+            self.stage(&spec.model, plan, &needs).await?;
+        }
+        Ok(Some(Launch { model: survey.model, placement, needs, downloads }))
+    }
+}
+
+/// Only among nodes with the whole model, since it would give the others new shards at every launch.
+fn even_out_experts(plan: &mut Plan, model: &ModelName, survey: &Survey, topology: &Topology) {
+    if plan.ranks.iter().all(|rank| survey.has_files(&rank.id))
+        && let Some(gain) = plan.even_out_experts(topology, &survey.expert_load())
+    {
+        tracing::info!("placing the experts of {model} by their load saves the slowest rank {:.0}%", 100.0 * gain);
+    }
+}

@@ -1,0 +1,174 @@
+//! `pull`, `models` and `rm`: through a node if one answers, and else on this machine's store.
+
+use crate::args::NodeUrl;
+use crate::client::Client;
+use crate::table::{sections, table};
+use crate::{environment, progress, units};
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+use pyrosome_cluster::{Catalog, CatalogModel, DiskStatus, DownloadStatus, Error, ModelCopy, Removal, size};
+use pyrosome_store::{Extent, Location, ModelName, Progress, Store, StoreConfig};
+use serde_json::{Value, json};
+use std::path::PathBuf;
+
+#[derive(Args)]
+pub struct Source {
+    #[command(flatten)]
+    node: NodeUrl,
+    /// A folder of models; repeatable. No node is asked then
+    #[arg(long, value_name = "DIR", value_parser = units::folder, conflicts_with = "url")]
+    models_dir: Vec<PathBuf>,
+    /// Contact neither a hub nor a node
+    #[arg(long, conflicts_with = "url")]
+    offline: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct PullArgs {
+    /// org/repo, org/repo:Q8_0, or a model that another node has
+    model: String,
+    /// Put a whole copy on each of these nodes [default: the one at --url]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with_all = ["models_dir", "offline"])]
+    on: Vec<String>,
+    /// Leave the download to the node, and return at once
+    #[arg(long, conflicts_with_all = ["models_dir", "offline"])]
+    background: bool,
+    /// Stop the nodes' downloads of the model, and keep what has arrived
+    #[arg(long, conflicts_with_all = ["models_dir", "offline", "background"])]
+    cancel: bool,
+    #[command(flatten)]
+    source: Source,
+}
+
+#[derive(Args)]
+pub struct ModelsArgs {
+    #[command(flatten)]
+    source: Source,
+}
+
+#[derive(Args)]
+pub struct RemoveArgs {
+    /// As `pyrosome models` lists it
+    model: String,
+    /// Only from these nodes [default: from all]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with_all = ["models_dir", "offline"])]
+    on: Vec<String>,
+    #[command(flatten)]
+    source: Source,
+}
+
+impl Source {
+    /// `None` if this machine's store is meant.
+    async fn client(&self, needs_node: bool) -> Result<Option<Client>> {
+        if self.offline || !self.models_dir.is_empty() {
+            return Ok(None);
+        }
+        let client = self.node.client()?;
+        Ok((needs_node || self.node.given()?.is_some() || client.is_alive().await).then_some(client))
+    }
+
+    fn store(&self) -> Result<Store> {
+        Ok(Store::new(StoreConfig::from_env(environment::home()?, self.models_dir.clone(), self.offline))?)
+    }
+
+    fn print(&self, value: &impl serde::Serialize, text: String) -> Result<()> {
+        super::print(if self.json { serde_json::to_string_pretty(value)? } else { text })
+    }
+}
+
+/// A path need not exist here for a copy of it to be listed.
+fn listed_name(text: &str) -> Result<ModelName> {
+    Ok(ModelName::from_command_line(text).or_else(|error| ModelName::as_listed(text).map_err(|_| error))?)
+}
+
+pub async fn pull(args: PullArgs) -> Result<()> {
+    let PullArgs { on, background, cancel, source, .. } = &args;
+    let name = if *cancel { listed_name(&args.model)? } else { ModelName::from_command_line(&args.model)? };
+    let model = name.to_string();
+    let Some(client) = source.client(*background || *cancel || !on.is_empty()).await? else {
+        let path = pull_here(&source.store()?, &name).await?;
+        let text = format!("{model} is in {}", path.display());
+        return source.print(&json!({"model": model, "state": "whole", "path": path.to_string_lossy()}), text);
+    };
+    let body = json!({"model": model, "on": on, "background": background});
+    if *cancel {
+        let answer: Value = client.post("v1/cluster/cancel", &body).await?;
+        let nodes: Vec<_> = answer["cancelled"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+        ensure!(!nodes.is_empty(), "no node is downloading {model}; `pyrosome status` lists the downloads");
+        let text = format!("the download of {model} is cancelled on {}; `pyrosome pull` resumes it", nodes.join(", "));
+        return source.print(&answer, text);
+    }
+    let answer: Value = client.post_with_progress("v1/cluster/pull", "Pulling", &model, &body).await?;
+    let nodes = if on.is_empty() { "the node".to_owned() } else { on.join(", ") };
+    let text = match background {
+        true => format!("{model} is on its way to {nodes}; `pyrosome status` shows how far"),
+        false => format!("{model} is on {nodes}"),
+    };
+    source.print(&answer, text)
+}
+
+async fn pull_here(store: &Store, name: &ModelName) -> Result<PathBuf> {
+    let (termination, progress, host) = (environment::termination()?, Progress::default(), pyrosome_probe::host_name());
+    let fetch = async {
+        tokio::select! {
+            fetched = store.fetch(name, None, &progress) => {
+                Ok(fetched.map_err(|error| error.with_memory(pyrosome_probe::memory().available_bytes))?.path)
+            }
+            () = termination => Err(anyhow!("interrupted; what has arrived is kept, so run again to resume")),
+        }
+    };
+    let downloads = async || Ok(vec![DownloadStatus::new(&host, name, progress.sample())]);
+    progress::show("Pulling", &name.to_string(), fetch, downloads).await
+}
+
+pub async fn models(ModelsArgs { source }: ModelsArgs) -> Result<()> {
+    let catalog = match source.client(false).await? {
+        Some(client) => client.catalog().await?,
+        None => Catalog::of_store(pyrosome_probe::host_name(), &source.store()?),
+    };
+    let models = match &catalog.models[..] {
+        [] => "none; get one with `pyrosome pull org/repo`".to_owned(),
+        models => table(models.iter().map(model_row)),
+    };
+    let disks = table(catalog.disks.iter().map(disk_row));
+    source
+        .print(&catalog, sections([("Models", models), ("Disks", disks), ("Not answering", catalog.absent.join(", "))]))
+}
+
+fn model_row(model: &CatalogModel) -> Vec<String> {
+    let describe = |ModelCopy { node, extent, location, bytes, .. }: &ModelCopy| match (extent, location) {
+        (Extent::Whole, Location::Store) => node.clone(),
+        (Extent::Whole, Location::HubCache) => format!("{node} (Hugging Face cache)"),
+        (Extent::Whole, Location::Folder) => format!("{node} (folder)"),
+        (Extent::Shard, _) => format!("{node} ({} of shards)", size(*bytes)),
+        (Extent::Partial, _) => format!("{node} ({} so far)", size(*bytes)),
+    };
+    let copies: Vec<_> = model.copies.iter().map(describe).collect();
+    vec![model.name.clone(), size(model.bytes), if model.loaded { "loaded" } else { "" }.to_owned(), copies.join(", ")]
+}
+
+fn disk_row(disk: &DiskStatus) -> Vec<String> {
+    let space = disk.free_bytes.zip(disk.total_bytes);
+    let space = space.map(|(free, total)| format!("{} of {} free", size(free), size(total)));
+    vec![disk.node.clone(), space.unwrap_or_default()]
+}
+
+pub async fn remove(RemoveArgs { model, on, source }: RemoveArgs) -> Result<()> {
+    let name = listed_name(&model)?;
+    let removal: Removal = match source.client(!on.is_empty()).await? {
+        Some(client) => client.post("v1/cluster/remove", &json!({"model": name.to_string(), "on": on})).await?,
+        None => {
+            let bytes = source.store()?.remove(&name, false)?.ok_or_else(|| Error::NotDownloaded(name.to_string()))?;
+            let mut removal = Removal::default();
+            removal.freed_bytes.insert(pyrosome_probe::host_name(), bytes);
+            removal
+        }
+    };
+    let freed =
+        removal.freed_bytes.iter().map(|(node, bytes)| format!("removed {} of {name} from {node}", size(*bytes)));
+    let absent = removal.absent.iter().map(|node| format!("{node} is down, and keeps whatever it has"));
+    source.print(&removal, freed.chain(absent).collect::<Vec<_>>().join("\n"))
+}

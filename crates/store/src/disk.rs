@@ -1,0 +1,103 @@
+//! The few things that every part of the store does to files.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Error;
+
+/// The space of the file system that holds the store.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
+/// `None` if the file system does not say. The path need not exist yet.
+pub(crate) fn space(path: &Path) -> Option<Space> {
+    let figures = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+    let bytes = |blocks: u64| blocks.saturating_mul(figures.f_frsize);
+    (figures.f_blocks > 0).then(|| Space { free_bytes: bytes(figures.f_bavail), total_bytes: bytes(figures.f_blocks) })
+}
+
+pub(crate) fn size_of_file(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().map(|metadata| metadata.len())
+}
+
+/// Changes whenever the file is written or replaced, even by a program that restores its modification time.
+pub(crate) fn stamp(path: &Path) -> io::Result<String> {
+    let file = fs::metadata(path)?;
+    let (written, changed) = ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
+    Ok(format!("{} {} {}.{} {}.{}", file.len(), file.ino(), written.0, written.1, changed.0, changed.1))
+}
+
+pub(crate) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut path = path.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
+pub(crate) fn create_parent(path: &Path) -> Result<(), Error> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(Error::disk(parent)))
+}
+
+/// Opens a file for reading and writing, and makes it if need be.
+pub(crate) fn open(path: &Path) -> Result<File, Error> {
+    create_parent(path)?;
+    File::options().read(true).write(true).create(true).truncate(false).open(path).map_err(Error::disk(path))
+}
+
+pub(crate) fn move_file(from: &Path, to: &Path) -> Result<(), Error> {
+    create_parent(to)?;
+    fs::rename(from, to).map_err(Error::disk(to))
+}
+
+/// Removes a file, a link or a whole folder, if it is there. Links are not followed.
+pub(crate) fn remove(path: &Path) -> Result<(), Error> {
+    let removed = fs::symlink_metadata(path)
+        .and_then(|metadata| if metadata.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) });
+    match removed {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::disk(path)(error)),
+        _ => Ok(()),
+    }
+}
+
+/// `None` if the file is missing or damaged. The store can make each of its records again.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Error> {
+    replace(path, &serde_json::to_vec(value).map_err(|error| Error::disk(path)(error.into()))?)
+}
+
+/// Returns once the file would outlast a power cut.
+pub(crate) fn write_safely(path: &Path, bytes: &[u8]) -> Result<(), Error> {
+    create_parent(path)?;
+    File::create(path)
+        .and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()))
+        .map_err(Error::disk(path))
+}
+
+/// Readers see the old file or the new one.
+pub(crate) fn replace(path: &Path, bytes: &[u8]) -> Result<(), Error> {
+    static DRAFTS: AtomicU64 = AtomicU64::new(0);
+    create_parent(path)?;
+    let draft = path.with_file_name(format!(".{}-{}", std::process::id(), DRAFTS.fetch_add(1, Ordering::Relaxed)));
+    let written = File::create(&draft).and_then(|mut file| file.write_all(bytes));
+    written.and_then(|()| fs::rename(&draft, path)).map_err(|error| {
+        let _ = fs::remove_file(&draft);
+        Error::disk(path)(error)
+    })
+}
+
+/// Whether a name from a hub or a peer stays inside the folder that it is joined to.
+pub(crate) fn is_plain(name: &str) -> bool {
+    let is_odd = |letter: char| letter == '\\' || letter.is_control();
+    name.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(is_odd))
+}

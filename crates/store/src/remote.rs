@@ -1,0 +1,104 @@
+//! Describing a model on the hub from its headers, which are read by range.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+use pyrosome_checkpoint::{Checkpoint, Files, Model};
+
+use crate::hub::{Repository, first_byte};
+use crate::progress::Runtime;
+use crate::retry::{Failure, Retries};
+use crate::variant::{self, Variant};
+use crate::{Error, ModelName, Progress, Store, lock};
+
+/// Each takes a request. A checkpoint in more files is described by its `config.json`.
+const MAX_HEADERS: usize = 32;
+
+/// Paths start with the repository's name, so that messages about them say which it is.
+struct Remote {
+    store: Store,
+    repo: String,
+    repository: Repository,
+    revision: String,
+    sizes: BTreeMap<String, u64>,
+    runtime: Runtime,
+    /// Why a read failed, which `io::Error` would garble.
+    failure: Mutex<Option<Error>>,
+}
+
+impl Remote {
+    fn file(&self, path: &Path) -> io::Result<(&str, u64)> {
+        let name = path.strip_prefix(&self.repo).ok().and_then(Path::to_str);
+        let (name, size) = name.and_then(|name| self.sizes.get_key_value(name)).ok_or(io::ErrorKind::NotFound)?;
+        Ok((name, *size))
+    }
+
+    async fn try_read(&self, (name, size): (&str, u64), offset: u64, mut bytes: &mut [u8]) -> Result<(), Failure> {
+        let mut response =
+            self.repository.read(&self.revision, name, &(offset..offset + bytes.len() as u64), size).await?;
+        let early = first_byte(&response).and_then(|first| offset.checked_sub(first));
+        let mut early = early.ok_or_else(|| Failure::passing("it does not send the bytes that were asked for"))?;
+        while !bytes.is_empty() {
+            let piece = response.chunk().await?.ok_or_else(|| Failure::passing("the file ends early"))?;
+            self.store.0.from_hub.fetch_add(piece.len() as u64, Ordering::Relaxed);
+            let skipped = early.min(piece.len() as u64) as usize;
+            let taken = (piece.len() - skipped).min(bytes.len());
+            bytes[..taken].copy_from_slice(&piece[skipped..][..taken]);
+            (bytes, early) = (&mut bytes[taken..], early - skipped as u64);
+        }
+        Ok(())
+    }
+}
+
+impl Files for Remote {
+    fn size(&self, path: &Path) -> io::Result<u64> {
+        Ok(self.file(path)?.1)
+    }
+
+    fn read_at(&self, path: &Path, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let file = self.file(path)?;
+        let read = async {
+            let mut retries = Retries::brief();
+            while let Err(failure) = self.try_read(file, offset, bytes).await {
+                retries.pause(&self.repository.describe(file.0), failure).await?;
+            }
+            Ok(())
+        };
+        self.runtime.block_on(read).map_err(|error| {
+            *lock(&self.failure) = Some(error);
+            io::ErrorKind::Other.into()
+        })
+    }
+}
+
+impl Store {
+    /// The description of a hub model. It stores nothing.
+    pub async fn describe_remote(&self, name: &ModelName) -> Result<Model, Error> {
+        let (store, name) = (self.clone(), name.clone());
+        Progress::default().apart(move |progress| store.read_headers(&name, progress)).await
+    }
+
+    fn read_headers(self, name: &ModelName, progress: &Progress) -> Result<Model, Error> {
+        let repo = self.repository_of(name)?.to_owned();
+        let (repository, runtime) = (Repository::new(&self.0.config, &repo)?, progress.runtime()?);
+        let (revision, sizes) = runtime.block_on(repository.sizes())?;
+        let files: Vec<String> = sizes.keys().cloned().collect();
+        let variant = variant::select(&repo, &files, name.tag());
+        let variant = variant.map_err(|error| error.with_sizes(|file| sizes.get(file).copied()))?;
+        let remote =
+            Arc::new(Remote { store: self, repo, repository, revision, sizes, runtime, failure: Mutex::default() });
+        let (folder, tag) = (Path::new(&remote.repo), name.tag());
+        let described = match variant {
+            Variant::Gguf(file) => Model::describe_files(&*remote, &folder.join(file), None),
+            Variant::Checkpoint if (1..=MAX_HEADERS).contains(&variant::weight_files(&files).len()) => {
+                let checkpoint = Checkpoint::open_files(remote.clone(), &folder.join(variant::CONFIG), tag);
+                checkpoint.map(|checkpoint| checkpoint.model().clone())
+            }
+            Variant::Checkpoint => Model::describe_files(&*remote, &folder.join(variant::CONFIG), tag),
+        };
+        described.map_err(|error| lock(&remote.failure).take().unwrap_or(error.into()))
+    }
+}

@@ -1,0 +1,264 @@
+//! The store's own folder, whose layout `docs/downloads.md` gives. A shelf is all that it keeps of one variant.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::hash::fingerprint;
+use crate::manifest::Manifest;
+use crate::variant::{self, Variant};
+use crate::{Error, ModelName, Progress, disk, folders, hub, partial};
+
+const FORMAT: u32 = 1;
+const CHECKPOINT: &str = "safetensors";
+const LOCK_POLL: Duration = Duration::from_millis(100);
+/// More than the holder of a lock spends on all its retries.
+const STALLS_BEFORE_STUCK: u32 = 40;
+
+pub(crate) struct Shelves {
+    pub root: PathBuf,
+}
+
+#[derive(Clone)]
+pub(crate) struct Shelf {
+    /// Of the repository or model folder, and so shared with its other variants.
+    folder: PathBuf,
+    /// `safetensors`, or a GGUF file's name.
+    key: String,
+}
+
+/// While it lives, no process removes the files.
+#[derive(Default)]
+pub(crate) struct InUse {
+    locks: Vec<File>,
+}
+
+impl InUse {
+    pub(crate) fn add(&mut self, lock: File) {
+        self.locks.push(lock);
+    }
+}
+
+impl Shelves {
+    /// Writes nothing, so that a read-only home works until something has to be downloaded.
+    pub(crate) fn open(root: PathBuf) -> Result<Self, Error> {
+        let path = root.join("format");
+        match fs::read_to_string(&path) {
+            Ok(found) if found.is_empty() || found.trim() == FORMAT.to_string() => Ok(Self { root }),
+            Ok(found) => Err(Error::UnknownFormat { path: root, found: found.trim().to_owned(), known: FORMAT }),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self { root }),
+            Err(cause) => Err(Error::Disk { path, cause }),
+        }
+    }
+
+    /// Comes before any other write.
+    pub(crate) fn mark_format(&self) -> Result<(), Error> {
+        let path = self.root.join("format");
+        match disk::size_of_file(&path) {
+            Some(1..) => Ok(()),
+            _ => disk::replace(&path, format!("{FORMAT}\n").as_bytes()),
+        }
+    }
+
+    /// The name has been checked.
+    fn folder(&self, name: &ModelName) -> PathBuf {
+        let (kind, name) = match name {
+            ModelName::Hub { repo, .. } => ("hub", repo.clone()),
+            ModelName::Named { name, .. } => ("named", name.clone()),
+            ModelName::Path { path, .. } => ("paths", fingerprint(path.as_os_str().as_encoded_bytes())),
+        };
+        name.split('/').fold(self.root.join(kind), |folder, part| folders::join_any_case(&folder, part))
+    }
+
+    pub(crate) fn shelf(&self, name: &ModelName, variant: &Variant) -> Shelf {
+        let key = match variant {
+            Variant::Gguf(file) => file.replace('/', "--"),
+            Variant::Checkpoint => CHECKPOINT.to_owned(),
+        };
+        Shelf { folder: self.folder(name), key }
+    }
+
+    /// The shelf that a name means, of those that pass `counts`.
+    pub(crate) fn pick(&self, name: &ModelName, counts: impl Fn(&Shelf) -> bool) -> Result<Option<Shelf>, Error> {
+        let shelves: Vec<Shelf> = shelves_in(&self.folder(name)).into_iter().filter(counts).collect();
+        let body = name.untagged();
+        match variant::select(&body, &files_of(&shelves), name.tag()) {
+            Ok(variant) => Ok(shelves.into_iter().find(|shelf| shelf.variant() == variant)),
+            Err(error @ Error::TagNeeded { .. }) => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// Every shelf, with the name that it is listed as.
+    pub(crate) fn all(&self) -> Vec<(String, Shelf)> {
+        let mut all = Vec::new();
+        let hub = self.root.join("hub");
+        for owner in folders::entries(&hub) {
+            for name in folders::entries(&hub.join(&owner)) {
+                let shelves = shelves_in(&hub.join(&owner).join(&name));
+                let (repo, files) = (format!("{owner}/{name}"), files_of(&shelves));
+                all.extend(shelves.into_iter().map(|shelf| (variant::listed(&repo, &files, &shelf.variant()), shelf)));
+            }
+        }
+        for kind in ["named", "paths"].map(|kind| self.root.join(kind)) {
+            let shelves = folders::entries(&kind).into_iter().flat_map(|name| shelves_in(&kind.join(name)));
+            all.extend(shelves.filter_map(|shelf| Some((shelf.any_manifest()?.name?, shelf))));
+        }
+        all
+    }
+}
+
+fn shelves_in(folder: &Path) -> Vec<Shelf> {
+    let manifests = folders::files(&folder.join("manifests"));
+    let mut keys: Vec<String> = manifests.iter().filter_map(|file| Some(file.strip_suffix(".json")?.into())).collect();
+    keys.extend(["partial", "shards"].iter().flat_map(|kind| folders::entries(&folder.join(kind))));
+    keys.retain(|key| key == CHECKPOINT || variant::is_gguf(key));
+    keys.sort();
+    keys.dedup();
+    keys.into_iter().map(|key| Shelf { folder: folder.to_owned(), key }).collect()
+}
+
+/// Enough file names to tell the shelves apart by tag.
+fn files_of(shelves: &[Shelf]) -> Vec<String> {
+    let files = |shelf: &Shelf| match shelf.variant() {
+        Variant::Gguf(file) => vec![file],
+        Variant::Checkpoint => vec![variant::CONFIG.to_owned(), variant::SINGLE_WEIGHTS.to_owned()],
+    };
+    shelves.iter().flat_map(files).collect()
+}
+
+fn read_manifest(path: &Path) -> Option<Manifest> {
+    disk::read_json(path).filter(|manifest: &Manifest| manifest.flaw().is_none())
+}
+
+impl Shelf {
+    pub(crate) fn manifest_path(&self) -> PathBuf {
+        self.folder.join("manifests").join(format!("{}.json", self.key))
+    }
+
+    pub(crate) fn snapshot(&self, manifest: &Manifest) -> PathBuf {
+        self.folder.join("snapshots").join(&manifest.revision)
+    }
+
+    pub(crate) fn partial(&self) -> PathBuf {
+        self.folder.join("partial").join(&self.key)
+    }
+
+    pub(crate) fn pin_path(&self) -> PathBuf {
+        self.partial().join("pinned.json")
+    }
+
+    pub(crate) fn shards(&self) -> PathBuf {
+        self.folder.join("shards").join(&self.key)
+    }
+
+    pub(crate) fn shards_manifest_path(&self) -> PathBuf {
+        self.shards().join("manifest.json")
+    }
+
+    /// The manifest, if all its files are there.
+    pub(crate) fn whole(&self) -> Option<Manifest> {
+        let manifest = read_manifest(&self.manifest_path())?;
+        let snapshot = self.snapshot(&manifest);
+        let is_whole =
+            manifest.files.iter().all(|(name, file)| disk::size_of_file(&snapshot.join(name)) == Some(file.size));
+        is_whole.then_some(manifest)
+    }
+
+    /// The manifests that have files in a snapshot: first that of an unfinished download, then that of a finished one.
+    pub(crate) fn begun(&self) -> Vec<Manifest> {
+        [self.pin_path(), self.manifest_path()].iter().filter_map(|path| read_manifest(path)).collect()
+    }
+
+    pub(crate) fn any_manifest(&self) -> Option<Manifest> {
+        self.begun().into_iter().next().or_else(|| read_manifest(&self.shards_manifest_path()))
+    }
+
+    pub(crate) fn is_checkpoint(&self) -> bool {
+        self.key == CHECKPOINT
+    }
+
+    fn variant(&self) -> Variant {
+        match self.key.as_str() {
+            CHECKPOINT => Variant::Checkpoint,
+            key => self.any_manifest().map_or_else(|| Variant::Gguf(key.to_owned()), |manifest| manifest.variant()),
+        }
+    }
+
+    /// For each of the manifest's files, how much is here.
+    pub(crate) fn bytes_here(&self, manifest: &Manifest) -> Vec<u64> {
+        let snapshot = self.snapshot(manifest);
+        let sizes = manifest.files.iter().map(|(name, file)| match disk::size_of_file(&snapshot.join(name)) {
+            Some(size) if size == file.size => size,
+            _ => partial::bytes_at(&self.partial().join(&file.hash)).min(file.size),
+        });
+        sizes.collect()
+    }
+
+    fn lock_path(&self, purpose: Lock) -> PathBuf {
+        let suffix = match purpose {
+            Lock::Download => "",
+            Lock::Shards => ".shards",
+            Lock::Use => ".use",
+        };
+        self.folder.join("locks").join(format!("{}{suffix}", self.key))
+    }
+
+    /// `None` if another holds it.
+    pub(crate) fn try_lock(&self, purpose: Lock) -> Result<Option<File>, Error> {
+        let path = self.lock_path(purpose);
+        let file = disk::open(&path)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(cause)) => Err(Error::Disk { path, cause }),
+        }
+    }
+
+    /// Waits for any other writer, for as long as the count that `look` gives keeps changing.
+    pub(crate) fn lock(&self, purpose: Lock, progress: &Progress, look: impl Fn() -> u64) -> Result<File, Error> {
+        let patience = hub::stall_timeout() * STALLS_BEFORE_STUCK;
+        let (mut last_count, mut last_change) = (0, Instant::now());
+        loop {
+            if let Some(file) = self.try_lock(purpose)? {
+                return Ok(file);
+            }
+            let count = look();
+            if count != last_count {
+                (last_count, last_change) = (count, Instant::now());
+            } else if last_change.elapsed() > patience {
+                return Err(Error::StuckDownload { path: self.lock_path(purpose) });
+            }
+            std::thread::sleep(LOCK_POLL);
+            progress.go_on()?;
+        }
+    }
+
+    /// Where the lock cannot be made the store is read-only, so that nothing is removed anyway.
+    pub(crate) fn hold(&self) -> InUse {
+        let lock = disk::open(&self.lock_path(Lock::Use)).ok().filter(|file| file.try_lock_shared().is_ok());
+        InUse { locks: lock.into_iter().collect() }
+    }
+
+    /// Removes the files of a manifest from their snapshot, with the folders that this leaves empty.
+    pub(crate) fn clear_snapshot(&self, manifest: &Manifest) -> Result<(), Error> {
+        let snapshot = self.snapshot(manifest);
+        for path in manifest.files.keys().map(|name| snapshot.join(name)) {
+            disk::remove(&path)?;
+            let parents = path.ancestors().skip(1).take_while(|folder| *folder != self.folder);
+            parents.map(fs::remove_dir).take_while(Result::is_ok).for_each(drop);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Lock {
+    /// Held by whoever writes the whole files.
+    Download,
+    /// Held by whoever writes or removes shards.
+    Shards,
+    /// Shared by all who read the model.
+    Use,
+}
