@@ -9,6 +9,8 @@ use std::ops::Range;
 
 /// Cuts fall on multiples of this even where the type allows finer ones, so that vector kernels still apply.
 const GRAIN: usize = 32;
+/// CUDA's kernels for latent attention take heads in sets of this many. Only toy models have too few to deal so.
+const LATENT_HEADS: usize = 4;
 
 /// A run of layers, and the ranks that share each of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -178,6 +180,7 @@ impl Stage {
         let mut shards: Vec<Shard> = Dealer::new(&self.shares).deal(config.vocabulary, GRAIN).map(shard).collect();
         let [mut heads_dealer, mut ffn_dealer, mut shared_dealer] = [(); 3].map(|()| Dealer::new(&self.shares));
         let group = config.group_size();
+        let together = if config.latent.is_some() && config.heads >= 4 * LATENT_HEADS { LATENT_HEADS } else { 1 };
         for index in self.layers.clone() {
             // The matrices that end a block are cut across their rows, so both their types must allow the cut.
             let block = |part| {
@@ -185,8 +188,8 @@ impl Stage {
                 info.stored.block_values().max(info.held.block_values())
             };
             let out_block = block(Part::AttentionOut);
-            let unit = (1..out_block).find(|heads| (heads * config.value_size()).is_multiple_of(out_block));
-            let all_heads = heads_dealer.deal(config.heads, unit.unwrap_or(out_block));
+            let unit = (1..out_block).find(|sets| (sets * together * config.value_size()).is_multiple_of(out_block));
+            let all_heads = heads_dealer.deal(config.heads, unit.unwrap_or(out_block) * together);
 
             let shared = config.experts_at(index).map_or(0, |experts| experts.shared_ffn);
             let all_shared =

@@ -174,7 +174,7 @@ impl Cost<'_> {
     /// Where ranks hold whole experts, chance gives one more than its share of a step's choices, and the others wait.
     /// This is the expected factor for a normal spread.
     fn bad_luck(&self, part: &LayerShard, ranks: usize, step: Step) -> f64 {
-        let Some(experts) = self.config.experts.filter(|_| !part.experts.is_empty()) else { return 1.0 };
+        let Some(experts) = self.config.experts_at(part.index).filter(|_| !part.experts.is_empty()) else { return 1.0 };
         let (share, chosen) = (part.experts.len() as f64 / experts.count as f64, experts.per_token as f64);
         let without_repeats = 1.0 - chosen / experts.count as f64;
         let deviation = ((1.0 - share) * without_repeats / (share * chosen * step.tokens)).sqrt();
@@ -197,8 +197,6 @@ impl Cost<'_> {
             }
         };
 
-        let chosen = config.experts.map_or(1.0, |experts| experts.per_token as f64 / experts.count as f64);
-        let touched = 1.0 - (1.0 - chosen).powf(step.tokens);
         // A segment ends at each all-reduce, and where a routing is read back. A GPU follows a routing by itself,
         // unless experts are elsewhere or the ranks must agree on it.
         let attention_segments = f64::from(team.len() > 1);
@@ -216,23 +214,26 @@ impl Cost<'_> {
             let speed = &pace.own;
             let Amount { bytes, values } = sizes.layers[part.index].attention(part);
             // ggml goes through the cache once for each query head.
-            let pairs = part.heads.len() as f64 * step.position;
+            let reach = config.window_at(part.index).map_or(step.position, |tokens| step.position.min(tokens as f64));
+            let pairs = part.heads.len() as f64 * reach;
             seconds(bytes, values, speed)
-                + seconds(pairs * sizes.kv_head_bytes, pairs * 2.0 * config.head_size as f64, speed)
+                + seconds(pairs * sizes.kv_head_bytes, pairs * config.attended_sizes().iter().sum::<usize>() as f64, speed)
                 + attention_segments * speed.segment_s
                 + 3.0 * pace.start_s()
         };
         let ffn = |part: &LayerShard, pace: &Pace| {
-            let layer = &sizes.layers[part.index];
+            let (layer, experts) = (&sizes.layers[part.index], config.experts_at(part.index));
+            let chosen = experts.map_or(1.0, |experts| experts.per_token as f64 / experts.count as f64);
+            let touched = 1.0 - (1.0 - chosen).powf(step.tokens);
             let Amount { bytes, values } = layer.ffn(part) * self.bad_luck(part, team.len(), step);
             let (read, multiplied, matrices) =
                 (bytes * touched, values * chosen, 2.0 * touched * part.experts.len() as f64);
-            let Amount { bytes: common_bytes, values: common_values } = layer.common;
-            if pace.ram_expert_layers.contains(&part.index) {
+            let Amount { bytes: common_bytes, values: common_values } = layer.common + layer.shared_experts(part);
+            if experts.is_some() && pace.ram_expert_layers.contains(&part.index) {
                 let on_gpu = seconds(common_bytes, common_values, &pace.own) + pace.own.segment_s + pace.start_s();
                 return on_gpu + seconds(read, multiplied, &pace.cpu) + (1.0 + matrices) * pace.cpu.segment_s;
             }
-            let segments = if config.experts.is_some() && !routes_on_gpu { 2.0 } else { attention_segments };
+            let segments = if experts.is_some() && !routes_on_gpu { 2.0 } else { attention_segments };
             // A GPU takes all experts in one launch.
             let starts = 1.0 + if pace.is_gpu { 2.0 } else { matrices };
             seconds(read + common_bytes, multiplied + common_values, &pace.own)

@@ -72,6 +72,8 @@ pub(crate) struct Footprint {
     per_step_token: f64,
     per_graph: f64,
     per_sequence: f64,
+    /// The sliding window, whose layers have masks of their own.
+    window: Option<usize>,
 }
 
 impl Footprint {
@@ -80,16 +82,20 @@ impl Footprint {
         let (hidden, layers) = (config.hidden as f64, shard.layers.len() as f64);
         let weights = sizes.weight_bytes(shard);
 
-        let channels = most(&|layer| (layer.heads.len() + layer.kv_heads.len()) as f64) * config.head_size as f64;
-        let columns = most(&|layer| layer.ffn.len() as f64);
+        let head_size = config.head_size.max(config.attended_sizes()[0]);
+        let channels = most(&|layer| (layer.heads.len() + layer.kv_heads.len()) as f64) * head_size as f64;
+        let is_routed = |layer: &LayerShard| config.experts_at(layer.index).is_some();
+        let columns = most(&|layer| if is_routed(layer) { layer.ffn.len() as f64 } else { 0.0 });
+        let dense = most(&|layer| if is_routed(layer) { layer.shared_ffn.len() } else { layer.ffn.len() } as f64);
         let (in_graph, on_host) = match config.experts {
             // Each chosen expert has its own copy of the token, on the host and as the graph's input and output.
             Some(experts) => {
                 let chosen = experts.per_token as f64;
                 (chosen * (2.5 * hidden + 3.5 * columns), chosen * hidden + hidden + 3.0 * experts.count as f64)
             }
-            None => (3.0 * hidden + 3.5 * columns, 0.0),
+            None => (0.0, 0.0),
         };
+        let in_graph = in_graph.max(3.0 * hidden + 3.5 * dense);
         // A later stage may have every step in flight waiting in its inbox.
         let in_transit = if place.ranks > 1 { (2 + place.stages) as f64 * hidden } else { 0.0 };
         // Under the expert split a token's row is queued for each of its ranks, and its sums come back from each.
@@ -114,6 +120,7 @@ impl Footprint {
             per_step_token: 4.0 * step_values,
             per_graph: layers * LAYER_GRAPH_BYTES,
             per_sequence: 2.0 * layers * SEQUENCE_GRAPH_BYTES + LOGIT_COPIES * 4.0 * logits as f64,
+            window: config.window.as_ref().map(|window| window.tokens),
         }
     }
 
@@ -122,7 +129,8 @@ impl Footprint {
         let slots = capacity.slots();
         let sequences = (slots / GRANULE as f64).min(MAX_SEQUENCES as f64);
         let step = slots.min(capacity.step_tokens as f64);
-        let masks = 2.0 * whole_granules(capacity.context) * (step + sequences);
+        let sliding = self.window.map_or(0, |tokens| capacity.context.min(tokens + capacity.step_tokens + GRANULE));
+        let masks = 2.0 * (whole_granules(capacity.context) + whole_granules(sliding)) * (step + sequences);
         let graphs = self.per_graph * (sequences + 1.0).min(CACHED_GRAPHS as f64);
         (self.per_slot * slots, self.per_step_token * step + self.per_sequence * sequences + masks + graphs)
     }

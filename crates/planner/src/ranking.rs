@@ -126,7 +126,7 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
 }
 
 fn check(model: &Model, options: &Options) -> Result<(), String> {
-    let (limit, head_size) = (model.config.context, model.config.head_size);
+    let limit = model.config.context;
     let kv_type = options.kv_type.unwrap_or_default();
     let block = kv_type.data_type().block_values();
     if !model.is_valid() {
@@ -135,7 +135,7 @@ fn check(model: &Model, options: &Options) -> Result<(), String> {
         Err("--split expert needs a mixture of experts, and this model is dense; use --split tensor".into())
     } else if let Some(context) = options.context.filter(|context| !(2..=limit).contains(context)) {
         Err(format!("--context {context} is outside the model's range of 2 to {limit} tokens"))
-    } else if !head_size.is_multiple_of(block) {
+    } else if let Some(head_size) = model.config.attended_sizes().into_iter().find(|size| !size.is_multiple_of(block)) {
         Err(format!(
             "--kv-type {kv_type} needs heads of a multiple of {block} channels, and this model's have {head_size}; use f16"
         ))

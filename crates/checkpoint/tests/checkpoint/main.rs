@@ -1,5 +1,6 @@
 mod bad_files;
 mod describe;
+mod families;
 mod formats;
 mod parts;
 mod shard_files;

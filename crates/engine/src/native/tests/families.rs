@@ -74,8 +74,7 @@ fn options_in_the_config_change_the_logits_as_they_do_in_transformers() {
     ] {
         let (source, folder) = (fixture("families").join(name), tempfile::tempdir().unwrap());
         let variant = format!("{name}-{option}");
-        let mut config: Map<_, _> =
-            serde_json::from_slice(&std::fs::read(source.join("config.json")).unwrap()).unwrap();
+        let mut config: Map<_, _> = serde_json::from_slice(&std::fs::read(source.join("config.json")).unwrap()).unwrap();
         config.extend(reference::<Variant>(&variant).changes);
         std::fs::write(folder.path().join("config.json"), serde_json::to_vec(&config).unwrap()).unwrap();
         std::fs::copy(source.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
@@ -133,6 +132,22 @@ fn sequences_that_share_steps_match() {
         for (label, trial) in in_every_split(name, &[1, 1]) {
             let error = error_in_shared_steps(trial, &reference(name));
             assert!(error < TOLERANCE, "{label}: {error}");
+        }
+    }
+}
+
+/// For Q8_0, transformers rounded its queries, keys and values alike. A value near a tie may round the other way.
+#[test]
+fn smaller_caches_stay_close() {
+    for name in ["qwen3", "gpt-oss", "kimi-k2"] {
+        for (kv_type, suffix) in [(KvType::F16, ""), (KvType::Q8_0, "-q8_0")] {
+            for ranks in [1, 3] {
+                let mut trial = trial(name, Layout::tensor, &vec![1; ranks]);
+                trial.config.kv_type = kv_type;
+                let error = error_in_shared_steps(trial, &reference(&format!("{name}{suffix}")));
+                println!("{name} with a {kv_type} cache on {ranks}: {error:.1e}");
+                assert!(error < 0.01, "{name} with a {kv_type} cache on {ranks}: {error}");
+            }
         }
     }
 }
