@@ -107,9 +107,4 @@ impl Model {
     pub fn only_embeds(&self) -> bool {
         self.foreign.as_ref().is_some_and(|foreign| foreign.only_embeds)
     }
-
-    /// Under libllama rank 0 reads the whole model, and sends the others their layers.
-    pub fn needs_files(&self, rank: usize) -> bool {
-        rank == 0 || self.foreign.is_none()
-    }
 }

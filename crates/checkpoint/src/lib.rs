@@ -31,7 +31,7 @@ pub use error::{Error, Problem};
 pub use families::Family;
 pub use files::{Disk, Files};
 pub use foreign::{Bulk, Foreign, ForeignLayer};
-pub use gguf::{first_gguf_part, gguf_without_tensors};
+pub use gguf::{LIBLLAMA_ARCHITECTURES, first_gguf_part, gguf_without_tensors};
 pub use kv_type::KvType;
 pub use model::{Model, Slice, TensorInfo};
 pub use rope::Rope;

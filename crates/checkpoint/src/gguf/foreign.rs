@@ -1,5 +1,6 @@
 //! Weighs a model of any architecture by its tensors' names and shapes, and by the few keys that all of them share.
 
+use super::LIBLLAMA_ARCHITECTURES;
 use super::header::{Header, Value};
 use super::keys::ROTATED_WEIGHTS;
 use crate::error::quoted;
@@ -131,6 +132,12 @@ pub(super) fn describe(header: &Header, reason: String) -> Result<Source, Proble
     let Some(Value::Text(architecture)) = header.values.get("general.architecture") else {
         return Err(Problem::Corrupt("it names no architecture".into()));
     };
+    if !LIBLLAMA_ARCHITECTURES.split(' ').any(|known| known == architecture) {
+        let name = quoted(architecture);
+        return Err(Problem::Unsupported(format!(
+            "its architecture {name} is unknown to this version and its libllama"
+        )));
+    }
     if let Some((_, what)) = REFUSED.iter().find(|(names, _)| names.contains(&architecture.as_str())) {
         return Err(Problem::Unsupported(format!("its architecture {} is {what}", quoted(architecture))));
     }

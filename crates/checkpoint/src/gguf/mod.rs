@@ -1,11 +1,13 @@
 //! A GGUF model, in one file or several.
 
+mod architectures;
 mod foreign;
 mod header;
 mod keys;
 mod names;
 mod parts;
 
+pub use architectures::LIBLLAMA_ARCHITECTURES;
 pub(crate) use keys::GgufKeys;
 pub use parts::first_gguf_part;
 

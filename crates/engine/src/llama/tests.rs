@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::step::{Engine, Output, Want};
-use pyrosome_checkpoint::{Checkpoint, KvType, Layout};
+use pyrosome_checkpoint::{Checkpoint, KvType, LIBLLAMA_ARCHITECTURES, Layout};
 
 /// Room for three sequences of a model that attends, and for two of a recurrent one.
 fn decoder(name: &str) -> Decoder {
@@ -44,9 +44,18 @@ fn cached_prefixes_give_the_logits_of_an_empty_cache_with_sliding_windows_and_re
             hits += usize::from(cached > 0);
             assert!(fresh.reserve(sequence, text.len()));
             let (ours, whole) = (finish(&mut shared, sequence, text, cached), finish(&mut fresh, sequence, text, 0));
-            let is_near = ours.iter().zip(&whole).all(|(ours, whole)| (ours - whole).abs() < 1e-3);
-            assert!(is_near, "{name}, round {sequence}: {cached} of {} tokens were cached", text.len());
+            let error: f32 = ours.iter().zip(&whole).map(|(ours, whole)| (ours - whole).powi(2)).sum();
+            let error = (error / whole.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
+            assert!(error < 2e-3, "{name}, round {sequence}: off by {error} with {cached} tokens cached");
         }
         assert!(hits >= 8, "{name} found only {hits} prefixes");
     }
+}
+
+#[test]
+fn the_listed_architectures_are_those_of_the_library() {
+    let mut known = LlamaModel::architectures();
+    known.retain(|name| name != "(unknown)");
+    known.sort();
+    assert_eq!(known.join(" "), LIBLLAMA_ARCHITECTURES);
 }

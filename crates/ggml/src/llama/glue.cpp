@@ -1,13 +1,7 @@
-// What has no C interface: libllama's list of architectures, and ggml's RPC back end with the streams of rpc.rs in
-// place of its sockets. Nothing here opens a port.
+// ggml's RPC back end, with the streams of rpc.rs in place of its sockets. Nothing here opens a port.
 
 // Included and not linked, because the server's loop and the client's table of functions are private to it.
 #include "ggml-rpc.cpp"
-#include "llama-arch.h"
-
-extern "C" bool pyrosome_llama_knows(const char * architecture) noexcept {
-    return llm_arch_from_string(architecture) != LLM_ARCH_UNKNOWN;
-}
 
 extern "C" {
 void * pyrosome_rpc_open(size_t peer);

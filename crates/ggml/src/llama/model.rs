@@ -25,14 +25,16 @@ pub struct RemoteLayers {
 pub struct LlamaModel(pub(super) NonNull<sys::llama_model>);
 
 unsafe extern "C" {
-    fn pyrosome_llama_knows(architecture: *const c_char) -> bool;
+    safe fn pyrosome_llama_architecture(index: usize) -> *const c_char;
+    fn pyrosome_llama_load(path: *const c_char, options: *const sys::llama_model_params) -> *mut sys::llama_model;
 }
 
 impl LlamaModel {
-    /// Whether libllama has this `general.architecture`. It loads nothing, so any process may ask.
-    pub fn knows(architecture: &str) -> bool {
-        // SAFETY: the name is terminated and outlives the call.
-        CString::new(architecture).is_ok_and(|name| unsafe { pyrosome_llama_knows(name.as_ptr()) })
+    /// The values of `general.architecture` that libllama knows.
+    pub fn architectures() -> Vec<String> {
+        let names = (0..).map(|index| pyrosome_llama_architecture(index)).take_while(|name| !name.is_null());
+        // SAFETY: each is a terminated string constant.
+        names.map(|name| unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()).collect()
     }
 
     /// Whether a rank that loads onto `device` holds the last layers and not the first.
@@ -86,7 +88,7 @@ impl LlamaModel {
                     [rule(HEAD_TENSORS.as_ptr(), sys::ggml_backend_cpu_buffer_type()), rule(null(), null_mut())];
                 parameters.tensor_buft_overrides = Box::leak(Box::new(rules)).as_ptr();
             }
-            sys::llama_model_load_from_file(path.as_ptr(), parameters)
+            pyrosome_llama_load(path.as_ptr(), &parameters)
         };
         NonNull::new(model).map(Self).ok_or_else(|| LlamaError::Load(log::take_error()))
     }

@@ -73,4 +73,11 @@ fn files_that_libllama_would_run_wrongly_are_refused() {
     assert!(with_key("gemma3.pooling_type", 4).unwrap_err().contains("it is a reranker"));
     assert!(with_key("prism.hadamard.size", 32).unwrap_err().contains("it sets \"prism.hadamard.size\""));
     assert!(with_key("gemma3.nextn_predict_layers", 99).unwrap_err().contains("out of range"));
+
+    let (mut bytes, file) =
+        (std::fs::read(tiny("../libllama/gemma3.gguf")).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let architecture = bytes.windows(6).position(|window| window == b"gemma3").unwrap();
+    bytes[architecture + 5] = b'9';
+    std::fs::write(&file, bytes).unwrap();
+    assert!(Model::describe(file.path(), None).unwrap_err().to_string().contains("\"gemma9\" is unknown"));
 }

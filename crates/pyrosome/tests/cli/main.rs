@@ -8,6 +8,7 @@ mod failover;
 mod faults;
 mod guards;
 mod instances;
+mod libllama;
 mod membership;
 mod memory;
 mod namespaces;
