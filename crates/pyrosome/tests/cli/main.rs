@@ -3,10 +3,13 @@
 mod chat;
 mod cluster;
 mod doctor;
+mod downloads;
 mod experts;
 mod failover;
 mod faults;
 mod guards;
+#[path = "../../../store/tests/store/mock.rs"]
+mod hub;
 mod instances;
 mod libllama;
 mod membership;
@@ -17,5 +20,6 @@ mod peers;
 mod plan;
 mod rdma;
 mod run;
+mod sharing;
 mod state;
 mod support;
