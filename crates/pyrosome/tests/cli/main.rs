@@ -21,5 +21,6 @@ mod plan;
 mod rdma;
 mod run;
 mod sharing;
+mod serving;
 mod state;
 mod support;

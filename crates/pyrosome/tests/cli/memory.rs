@@ -99,6 +99,8 @@ fn a_budget_with_room_for_a_thousand_tokens_refuses_a_longer_prompt_and_queues_s
     let node = serve(&home, &models, "a", 137 + 23 + 33, None);
     assert_has(&node.chat(model, words(4000)).error(400), &["but the context holds"]);
     let pending: Vec<_> = (0..8).map(|_| node.begin_chat(model, words(870))).collect();
+    let is_queueing = |instance: &Value| instance["running_requests"] == 1 && instance["queued_requests"] != 0;
+    assert!(node.await_instance("they queue", is_queueing)["kv_pool_tokens"].as_u64() < Some(2 * 900));
     pending.into_iter().for_each(|stream| assert_eq!(Response::read(stream).json()["usage"]["completion_tokens"], 4));
     assert_within_budgets(&node);
 }

@@ -95,7 +95,10 @@ impl ExpertStack {
         let builder = Builder::default();
         let (rows, input) = builder.input([self.hidden, experts.len(), 1]);
         let (mut start, mut outputs) = (0, Vec::new());
-        for group in experts.chunk_by(i32::eq) {
+        // One token alone then goes first, and leaves the expert in the CPU's cache for the others.
+        let leading = usize::from(self.gate_up.defeats_prefetching());
+        let groups = experts.chunk_by(i32::eq).flat_map(|group| <[_; 2]>::from(group.split_at(leading)));
+        for group in groups.filter(|group| !group.is_empty()) {
             let expert = Choice::Expert(group[0] as usize);
             outputs.push(builder.output(self.swiglu(&builder, input.slice(1, start..start + group.len()), expert)));
             start += group.len();

@@ -1,8 +1,11 @@
 use crate::Error;
-use crate::native::loader::Loader;
-use pyrosome_checkpoint::{Part, Weight};
+use crate::native::loader::{Loader, kind};
+use pyrosome_checkpoint::{DataType, Part, Weight};
 use pyrosome_ggml::{Builder, Indices, Node, Tensor, Usage};
 use std::ops::Range;
+
+/// Up to this length, several rows of a matrix share a page of memory.
+const SHORT_ROW_BYTES: usize = 2048;
 
 /// Which of a stack of matrices, and of their biases, the rows of an input take.
 #[derive(Clone, Copy)]
@@ -48,6 +51,14 @@ impl<const N: usize> Linear<N> {
 
     pub fn is_repacked(&self) -> bool {
         self.matrices.iter().any(Tensor::is_repacked)
+    }
+
+    /// For several tokens, ggml reads Q8_0 four rows at a time. Where those share a page the CPU fails to prefetch
+    /// them, and memory gives a quarter of what it gives the kernel for one token, which reads in order.
+    pub fn defeats_prefetching(&self) -> bool {
+        let is_affected =
+            |matrix: &Tensor| matrix.kind() == kind(DataType::Q8_0) && matrix.row_bytes() <= SHORT_ROW_BYTES;
+        self.matrices.iter().all(is_affected)
     }
 
     pub fn forward<'g>(&self, graph: &'g Builder, input: Node<'g>) -> [Node<'g>; N] {

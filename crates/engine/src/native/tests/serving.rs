@@ -174,6 +174,17 @@ fn a_q8_0_cache_is_copied_and_shared_like_any_other() {
 }
 
 #[test]
+fn q8_0_experts_give_the_same_logits_for_many_tokens_as_for_one_at_a_time() {
+    let tokens = text(1, 40);
+    Trial::new(tiny("granite"), Some("Q8_0"), Layout::tensor, &[1]).run(|mut engine| {
+        let singly = (0..tokens.len()).map(|index| feed(&mut engine, index, &tokens[index..=index], Want::Logits));
+        let Some(Output::Logits(expected)) = singly.collect::<Vec<_>>().pop() else { panic!() };
+        let error = relative_error(&feed(&mut engine, 0, &tokens, Want::Logits), &expected);
+        assert!(error < TOLERANCE, "{error}");
+    });
+}
+
+#[test]
 fn every_slot_is_free_after_many_cancellations_and_what_they_leave_in_the_cache_is_sound() {
     let request = |seed: u64| greedy(&[text(seed % 3, 40 + seed as usize % 7 * 35), text(9 + seed, 5)].concat(), 20);
     let probes = [103, 104, 111].map(request);

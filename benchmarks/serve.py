@@ -1,0 +1,176 @@
+"""Measures many streams beside llama-server, the prefix cache and cancellation. Start it with `scripts/bench serve`.
+
+Each set-up is started afresh in every round, and ratios are medians over the rounds, as in `compare.py`.
+Exits 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import random
+import secrets
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
+from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
+from typing import Any
+
+from compare import CORES, DEADLINE_SECONDS, MODELS, output_of, server, spread, wait_until
+
+MODEL, PORT = MODELS[0], 7000
+STREAMS, PROMPT_TOKENS, ANSWER_TOKENS, LONG_PROMPT_TOKENS = 8, 32, 64, 2000
+CONTEXT = 4096
+LLAMA, ONE, TWO = "llama-server, 2 threads", "One node, 2 threads", "Two 1-thread nodes"
+FIRST, AGAIN = "First token of a new long prompt", "First token of the same prompt again"
+LEFT_PROMPT, LEFT_ANSWER = "Slot and KV free after leaving in a prompt", "Slot and KV free after leaving in an answer"
+MOST_SECONDS_TO_FREE = 1
+
+Figures = dict[str, list[float]]
+
+
+def get(route: str) -> dict[str, Any]:
+    with closing(HTTPConnection("127.0.0.1", PORT, timeout=DEADLINE_SECONDS)) as connection:
+        connection.request("GET", route)
+        return dict(json.load(connection.getresponse()))
+
+
+def prompt(length: int) -> list[int]:
+    """Random words, so that no two prompts share a prefix and the answers choose many experts."""
+    return [random.randrange(1000, 40000) for _ in range(length)]
+
+
+@contextmanager
+def stream(tokens: list[int], max_tokens: int) -> Iterator[HTTPResponse]:
+    body = {"model": MODEL, "prompt": tokens, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    with closing(HTTPConnection("127.0.0.1", PORT, timeout=DEADLINE_SECONDS)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        with connection.getresponse() as response:
+            if response.status != 200:
+                sys.exit(f"a request failed: {response.read()!r}")
+            yield response
+
+
+def events(response: HTTPResponse) -> Iterator[dict[str, Any]]:
+    return (json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {"))
+
+
+def seconds_for(prompts: Sequence[list[int]], max_tokens: int) -> float:
+    """From sending all of them at once to the end of the last answer."""
+
+    def complete(tokens: list[int]) -> None:
+        with stream(tokens, max_tokens) as response:
+            *_, last = events(response)
+        if last.get("usage", {}).get("completion_tokens") != max_tokens:
+            sys.exit(f"an answer ended early: {last}")
+
+    start = time.monotonic()
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        list(pool.map(complete, prompts))
+    return time.monotonic() - start
+
+
+def seconds_to_free(prompt_tokens: int, max_tokens: int) -> float:
+    def is_busy() -> bool:
+        instance = get("/v1/cluster")["instances"][0]
+        return bool(instance["running_requests"] or instance["queued_requests"] or instance["kv_used_tokens"])
+
+    with stream(prompt(prompt_tokens), max_tokens):
+        time.sleep(random.uniform(1.0, 1.8))
+        if not is_busy():
+            sys.exit("the request ended before its client could leave")
+    start = time.monotonic()
+    wait_until(lambda: not is_busy(), "a request went on after its client left")
+    return time.monotonic() - start
+
+
+@contextmanager
+def llama(peers: Path) -> Iterator[None]:
+    command: list[object] = [peers / "llama/bin/llama-server", "-m", peers / "models" / f"{MODEL}.gguf"]
+    with server([*command, "--port", PORT, "-t", len(CORES), "-np", STREAMS, "-c", CONTEXT], CORES, PORT):
+        wait_until(lambda: get("/health").get("status") == "ok", "llama-server did not load the model")
+        yield
+
+
+@contextmanager
+def pyrosome(binary: Path, peers: Path, nodes: int, flags: Sequence[str]) -> Iterator[None]:
+    threads = len(CORES) // nodes
+    with ExitStack() as stack:
+        for node in range(nodes):
+            command: list[object] = [binary, "serve", "--no-discovery", "--offline", f"--name={node}"]
+            command += [f"--port={PORT + node}", f"--listen=127.0.0.1:{7100 + node}", f"--threads={threads}"]
+            command += ["--models-dir", peers / "models", "--device=cpu", *["--peer=127.0.0.1:7100"] * node]
+            stack.enter_context(server(command, CORES[node : node + threads], PORT + node))
+        wait_until(lambda: len(get("/v1/cluster")["nodes"]) == nodes, "no cluster")
+        load = [binary, "load", MODEL, f"--url=http://127.0.0.1:{PORT}", f"--context={CONTEXT}", f"--nodes={nodes}"]
+        print(json.loads(output_of([*load, "--json", *flags]))["shape"], end=": ", file=sys.stderr)
+        yield
+
+
+def measure(setups: dict[str, Callable[[], AbstractContextManager[None]]], rounds: int) -> tuple[Figures, Figures]:
+    rates: Figures = defaultdict(list)
+    seconds: Figures = defaultdict(list)
+    for _ in range(rounds):
+        prompts = [prompt(PROMPT_TOKENS) for _ in range(STREAMS)]
+        for name, setup in setups.items():
+            with setup():
+                # llama-server maps its weights, and this brings every page in.
+                seconds_for([prompt(PROMPT_TOKENS)], 2)
+                rates[name].append(STREAMS * ANSWER_TOKENS / seconds_for(prompts, ANSWER_TOKENS))
+                print(f"{name}: {rates[name][-1]:.1f} tokens/s", file=sys.stderr)
+                if name == TWO:
+                    long_prompt = prompt(LONG_PROMPT_TOKENS)
+                    seconds[FIRST].append(seconds_for([long_prompt], 1))
+                    seconds[AGAIN].append(seconds_for([long_prompt], 1))
+                    seconds[LEFT_PROMPT].append(seconds_to_free(CONTEXT - 1, 1))
+                    seconds[LEFT_ANSWER].append(seconds_to_free(1, CONTEXT - 1))
+    return rates, seconds
+
+
+def report(rates: Figures, seconds: Figures) -> bool:
+    """Whether every target is met."""
+    for title, figures, digits in [(f"{STREAMS} streams | Tokens/s", rates, 1), (f"{TWO} | Seconds", seconds, 3)]:
+        print(f"\n| {title} |\n|---|---|")
+        for name, values in figures.items():
+            print(f"| {name} | {spread(values, digits)} |")
+    met = all(statistics.median(seconds[name]) <= MOST_SECONDS_TO_FREE for name in [LEFT_PROMPT, LEFT_ANSWER])
+    print("\n| Ratio | Median and range | Target |\n|---|---|---|")
+    for figures, above, below, target in [(rates, ONE, LLAMA, 0.95), (rates, TWO, ONE, 0.85), (seconds, FIRST, AGAIN, 10)]:
+        ratios = [a / b for a, b in zip(figures[above], figures[below], strict=True)]
+        print(f"| {above} ÷ {below} | {spread(ratios, 2)} | {target} |")
+        met &= statistics.median(ratios) >= target
+    return met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--split", action="append", default=[], help="also run two nodes in this split; repeatable")
+    arguments = parser.parse_args()
+    if len(CORES) < 2:
+        sys.exit("this needs two cores")
+    nodes = partial(pyrosome, arguments.binary, arguments.peers)
+    setups: dict[str, Callable[[], AbstractContextManager[None]]] = {
+        LLAMA: partial(llama, arguments.peers),
+        ONE: partial(nodes, 1, []),
+        TWO: partial(nodes, 2, ["--transport=tcp"]),
+    }
+    for split in arguments.split:
+        setups[f"{TWO}, {split}"] = partial(nodes, 2, ["--transport=tcp", f"--split={split}"])
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as home:
+        os.environ.update(PYROSOME_HOME=home, PYROSOME_CLUSTER_KEY=secrets.token_hex(32))
+        sys.exit(0 if report(*measure(setups, arguments.rounds)) else "a target was missed")
+
+
+if __name__ == "__main__":
+    main()
