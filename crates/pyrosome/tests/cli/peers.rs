@@ -1,8 +1,7 @@
-//! Real models and the official client, which `scripts/setup-peers` installs.
+//! Real models, which `scripts/setup-peers` installs.
 
 use crate::support::*;
 use serde_json::{Value, json};
-use std::process::Command;
 
 /// Where transformers' best two logits are closer than this, rounding may choose either.
 const MARGIN: f64 = 0.2;
@@ -48,12 +47,5 @@ fn granite_answers_as_transformers_does() {
     follows_transformers("granite-3.1-1b-a400m-instruct");
 }
 
-#[test]
-fn the_openai_client_works_against_two_nodes() {
-    let Some(peers) = peers() else { return };
-    let home = Home::new();
-    let nodes = home.cluster_with(2, peers.join("models").to_str().unwrap());
-    nodes[0].load("SmolLM2-135M-Instruct:Q8_0", &["--split=tensor", "--context=512", "--alias=smol"]);
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/openai_client.py");
-    stdout(Command::new(peers.join("env/bin/python")).env_clear().args([script, &nodes[1].api]).output().unwrap());
-}
+#[path = "http/mod.rs"]
+mod http;

@@ -79,6 +79,10 @@ pub fn failure(output: Output) -> String {
     message
 }
 
+fn runs_template(pid: &str) -> bool {
+    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|words| words.ends_with(b"internal-template\0"))
+}
+
 /// A state folder, and so a cluster key, that nothing else shares. It outlives every process started in it.
 pub struct Home(pub TempDir);
 
@@ -109,10 +113,11 @@ impl Home {
 
     /// Without those of chat templates, which come with a request and go when they are idle.
     pub fn processes(&self) -> Vec<String> {
-        let runs_template = |pid: &String| {
-            std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|words| words.ends_with(b"internal-template\0"))
-        };
         self.all_processes().into_iter().filter(|pid| !runs_template(pid)).collect()
+    }
+
+    pub fn template_processes(&self) -> Vec<String> {
+        self.all_processes().into_iter().filter(|pid| runs_template(pid)).collect()
     }
 
     /// The live processes that were started here, at any remove. Only Linux can tell.

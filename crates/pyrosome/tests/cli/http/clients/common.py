@@ -1,0 +1,33 @@
+"""What the three clients ask of the models in `clients.rs`, and what they must hear."""
+
+import contextlib
+import sys
+from typing import Literal
+
+import pydantic
+
+URL = f"http://{sys.argv[1]}"
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+TOO_LONG = [{"role": "user", "content": "word " * 600}]
+
+WEATHER = [{"role": "user", "content": "How is the weather?"}]
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOL = {"name": "weather", "description": "Of a city", "parameters": CITY}
+THOUGHT, REMARK, CALLS = "I must look.", "One moment.", [{"city": "Zürich"}, {"city": "北京"}]
+# The model gives this answer only to a prompt that ends in this result.
+RESULT, ANSWER = "21 degrees", "It is mild in both. Enjoy the day!"
+
+
+class Capital(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    is_large: bool
+
+
+@contextlib.contextmanager
+def refused(kind, *words):
+    try:
+        yield
+    except kind as error:
+        assert all(word in str(error) for word in words), error
+    else:
+        sys.exit(f"{kind} was not raised")
