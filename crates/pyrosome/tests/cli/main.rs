@@ -7,6 +7,7 @@ mod downloads;
 mod experts;
 mod failover;
 mod faults;
+mod formats;
 mod guards;
 #[path = "../../../store/tests/store/mock.rs"]
 mod hub;

@@ -4,6 +4,7 @@ mod batching;
 mod constrained;
 mod expert;
 mod families;
+mod formats;
 mod gpu;
 mod quantized;
 mod reference;
