@@ -89,7 +89,7 @@ need_build_tools() {
     need c++ make cmake libclang
 }
 
-# Builds the release binary and prints its path.
+# build [FEATURE]: builds the release binary and prints its path.
 build() {
     need_build_tools
     local binary=${CARGO_TARGET_DIR:-target}/release/pyrosome quiet=--quiet
@@ -99,7 +99,7 @@ build() {
         echo "The first build compiles ggml, and takes several minutes." >&2
     fi
     # Cargo finds its settings from the working folder.
-    (cd "$root" && cargo build --release --locked --workspace $quiet >&2) && echo "$binary"
+    (cd "$root" && cargo build --release --locked --workspace $quiet ${1:+--features "pyrosome/$1"} >&2) && echo "$binary"
 }
 
 # Builds the Python package as users do, and sets $python to an interpreter that finds it, PyTorch and pytest.

@@ -56,7 +56,7 @@ struct Lane {
 }
 
 pub(crate) struct Leader {
-    rank: Rank,
+    pub(super) rank: Rank,
     lanes: Vec<Lane>,
     in_flight: VecDeque<InFlight>,
 }

@@ -1,4 +1,4 @@
-//! A GPU's paths, on a simulated one. `scripts/test-vulkan` runs them on a real back end.
+//! A GPU's paths, on a simulated one. `scripts/test-vulkan` runs the last two on a real back end.
 
 use super::*;
 use std::ops::Range;
@@ -28,6 +28,29 @@ fn ranks_on_gpus_match_with_experts_anywhere_and_beside_cpus() {
     }
 }
 
+/// A model with F32 weights, from either folder of fixtures.
+fn model(name: &str, divide: Divide, shares: &[u64]) -> Trial {
+    let path = Some(fixture("families").join(name)).filter(|path| path.exists()).unwrap_or_else(|| tiny(name));
+    Trial::new(path, Some("F32"), divide, shares)
+}
+
+#[test]
+fn only_routed_experts_and_the_embedding_stay_in_ram() {
+    for name in ["gpt-oss", "deepseek-v3"] {
+        let trial = |seat: SeatOf| Trial { seat, ..model(name, Layout::tensor, &[1]) };
+        let (whole, spilled) = (trial(|_| gpu(&[], 0..0)), trial(|_| gpu(&[], 0..usize::MAX)));
+        let described = &whole.config.model;
+        let slices = whole.config.layout.shard(described, 0).unwrap().slices(described);
+        let routed = slices.iter().filter(|(weight, _)| weight.expert_layer(&described.config).is_some());
+        let routed: usize = routed.map(|(_, slice)| 4 * slice.shape().iter().product::<usize>()).sum();
+        let embedding = 4 * described.config.vocabulary * described.config.hidden;
+        let in_ram = |trial: &Trial| trial.run(|leader| (leader.rank.weight_bytes - leader.rank.gpu_bytes()) as usize);
+        assert_eq!(in_ram(&spilled) - in_ram(&whole), routed, "{name}");
+        assert!(routed > 0 && in_ram(&whole) <= embedding, "{name}");
+        assert!(spilled.error(&reference(name)) < TOLERANCE, "{name}");
+    }
+}
+
 #[test]
 fn operations_that_a_gpu_lacks_give_the_same_numbers() {
     let lacking: [SeatOf; 2] = [
@@ -37,5 +60,43 @@ fn operations_that_a_gpu_lacks_give_the_same_numbers() {
     for seat in lacking {
         let trial = Trial { seat, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) };
         assert!(trial.error(&reference("granite")) < TOLERANCE);
+    }
+}
+
+fn vulkan(ram_expert_layers: Range<usize>) -> Seat {
+    Seat::new(Device::gpu("Vulkan0", 1).unwrap(), ram_expert_layers)
+}
+
+#[test]
+#[ignore = "needs the vulkan feature and a driver; run scripts/test-vulkan"]
+fn vulkan_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
+    let beside_a_cpu: SeatOf = |rank| if rank == 0 { vulkan(0..0) } else { Seat::open(None, 1).unwrap() };
+    let seatings: [(&str, SeatOf, &[u64]); 3] = [
+        ("alone", |_| vulkan(0..0), &[1]),
+        ("with experts in RAM", |_| vulkan(0..usize::MAX), &[1]),
+        ("beside a CPU", beside_a_cpu, &[1, 1]),
+    ];
+    let mut misses = Vec::new();
+    for name in ["llama-9x3", "granite", "gpt-oss", "deepseek-v3"] {
+        for (seating, seat, shares) in seatings {
+            let trial = Trial { seat, ..model(name, Layout::tensor, shares) };
+            if trial.config.model.config.experts.is_some() || !seating.contains("experts") {
+                let error = trial.error(&reference(name));
+                println!("{name} {seating}: {error:.1e}");
+                misses.extend((error >= TOLERANCE).then_some((name, seating)));
+            }
+        }
+    }
+    assert_eq!(misses, []);
+}
+
+#[test]
+#[ignore = "needs the vulkan feature and a driver; run scripts/test-vulkan"]
+fn vulkan_chooses_the_tokens_of_a_q4_k_file_with_a_rounded_cache() {
+    for kv_type in [KvType::F16, KvType::Q8_0] {
+        let mut trial = Trial::new(tiny("llama-q4k.gguf"), None, Layout::tensor, &[1]);
+        (trial.seat, trial.config.kv_type) = (|_| vulkan(0..0), kv_type);
+        let (_, decisive) = quantized::check_choices(&trial, &reference::<Vec<_>>("llama-q4k"), &kv_type.to_string());
+        assert!(decisive >= 20, "{decisive} choices prove too little");
     }
 }

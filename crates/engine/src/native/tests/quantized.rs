@@ -7,14 +7,14 @@ use pyrosome_ggml::Kind;
 const MARGIN: f32 = 0.2;
 
 #[derive(Deserialize)]
-struct Chat {
+pub(super) struct Chat {
     prompt: Vec<u32>,
     tokens: Vec<u32>,
     margins: Vec<f32>,
 }
 
 /// Gives every choice, and how many of them the margin rule covered.
-fn check_choices(trial: &Trial, chats: &[Chat], label: &str) -> (Vec<u32>, usize) {
+pub(super) fn check_choices(trial: &Trial, chats: &[Chat], label: &str) -> (Vec<u32>, usize) {
     trial.run(|mut engine| {
         let (mut choices, mut decisive) = (Vec::new(), 0);
         for chat in chats {

@@ -1,0 +1,222 @@
+//! A node's GPUs: which there are, which it offers, and how much of each is free.
+//!
+//! Drivers crash and hang, so only child processes ever call one.
+
+use crate::report::{Profile, Report};
+use crate::state::State;
+use crate::{GpuStatus, LIST_GPUS_COMMAND, NodeConfig};
+use pyrosome_engine::GPU_BACK_ENDS;
+use pyrosome_planner::Gpu;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+use tokio::process::Command;
+
+/// Metal compiles its kernels when it is first asked.
+const LIST_DEADLINE: Duration = Duration::from_secs(45);
+const MAX_GPUS: usize = 64;
+/// For tests: a program to run in place of `LIST_GPUS_COMMAND`.
+const MOCK_LISTER: &str = "PYROSOME_LIST_GPUS";
+
+/// A GPU as its driver describes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Listed {
+    pub name: String,
+    pub description: String,
+    pub back_end: String,
+    pub memory_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+    pub unified: bool,
+    pub bus: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct NodeGpu {
+    pub listed: Listed,
+    /// `None` if neither its driver nor the user said how much.
+    pub offered_bytes: Option<u64>,
+    /// Set if the memory was detected. Nodes with the same pool divide it.
+    pub pool: Option<String>,
+    pub is_chosen: bool,
+}
+
+/// What a node found at its start, and what its user chose of that.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Devices {
+    pub gpus: Vec<NodeGpu>,
+    /// Whether the CPU takes ranks of its own, if the user said.
+    pub cpu: Option<bool>,
+    /// Whether no GPU was looked for.
+    pub is_off: bool,
+    /// Why the GPUs could not be listed.
+    pub error: Option<String>,
+}
+
+/// What `LIST_GPUS_COMMAND` prints.
+pub fn list_gpus() -> String {
+    let listed = pyrosome_engine::gpus().into_iter().map(|gpu| Listed {
+        name: gpu.name,
+        description: gpu.description,
+        back_end: gpu.back_end,
+        memory_bytes: gpu.memory_bytes,
+        free_bytes: gpu.free_bytes,
+        unified: gpu.unified,
+        bus: gpu.bus,
+    });
+    serde_json::to_string(&listed.collect::<Vec<_>>()).unwrap_or_default()
+}
+
+/// Runs a child that may crash, and reads the JSON on its last line. Drivers print lines of their own.
+pub(crate) async fn ask_child<T: DeserializeOwned>(command: &mut Command, deadline: Duration) -> Result<T, String> {
+    command.env("GGML_NO_BACKTRACE", "1").stdin(Stdio::null()).process_group(0).kill_on_drop(true);
+    let output = crate::wire::within(deadline, command.output()).await.map_err(|error| error.to_string())?;
+    let (printed, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let answer = printed.lines().rev().find_map(|line| serde_json::from_str(line).ok());
+    answer.ok_or_else(|| format!("{} ({})", errors.lines().last().unwrap_or("the test ended"), output.status))
+}
+
+pub(crate) async fn listed(executable: &Path) -> Result<Vec<Listed>, String> {
+    let mock = std::env::var_os(MOCK_LISTER);
+    if mock.is_none() && GPU_BACK_ENDS.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut command = Command::new(mock.as_deref().unwrap_or(executable.as_os_str()));
+    let mut gpus: Vec<Listed> = ask_child(command.arg(LIST_GPUS_COMMAND), LIST_DEADLINE).await?;
+    gpus.truncate(MAX_GPUS);
+    Ok(gpus)
+}
+
+impl Listed {
+    fn answers_to(&self, name: &str) -> bool {
+        [self.name.as_str(), &self.back_end, "gpu"].iter().any(|own| own.eq_ignore_ascii_case(name))
+    }
+}
+
+impl NodeGpu {
+    /// Why it takes no rank, as far as that is known before it is measured.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        match self.offered_bytes {
+            _ if !self.is_chosen => Some("--device leaves it out"),
+            None => Some("its driver does not say how much memory it has; give --gpu-memory"),
+            Some(_) => None,
+        }
+    }
+}
+
+impl Devices {
+    /// Fails only if the user named a device that is not here.
+    pub async fn find(config: &NodeConfig) -> Result<Self, String> {
+        let is_off = !config.worker || (!config.devices.is_empty() && config.devices.iter().all(|name| is_cpu(name)));
+        if is_off {
+            return Ok(Self { is_off, ..Self::default() });
+        }
+        Self::choose(listed(&config.executable).await, &config.devices, config.gpu_memory_bytes)
+    }
+
+    pub fn choose(listed: Result<Vec<Listed>, String>, names: &[String], memory: Option<u64>) -> Result<Self, String> {
+        let (error, listed) = (listed.as_ref().err().cloned(), listed.unwrap_or_default());
+        let names: Vec<&str> = names.iter().map(|name| name.trim()).collect();
+        if let Some(name) = names.iter().find(|name| !is_cpu(name) && !listed.iter().any(|gpu| gpu.answers_to(name))) {
+            let known: String = listed.iter().map(|gpu| format!(", {}", gpu.name)).collect();
+            let why = match &error {
+                Some(error) => format!(" (the GPUs cannot be listed: {error})"),
+                None if !listed.is_empty() => String::new(),
+                None if GPU_BACK_ENDS.is_empty() => " (this build has no GPU back end)".to_owned(),
+                None => format!(" ({} finds no GPU)", GPU_BACK_ENDS.join(" or ")),
+            };
+            return Err(format!("--device {name} is not here{why}; choose from cpu{known}"));
+        }
+        let offer = |gpu: Listed| NodeGpu {
+            offered_bytes: memory.map(|bytes| bytes.min(gpu.memory_bytes.unwrap_or(u64::MAX))).or(gpu.free_bytes),
+            pool: memory
+                .is_none()
+                .then(|| format!("{} {}", pyrosome_probe::machine_id(), gpu.bus.as_ref().unwrap_or(&gpu.name))),
+            is_chosen: names.is_empty() || names.iter().any(|name| gpu.answers_to(name)),
+            listed: gpu,
+        };
+        let cpu = (!names.is_empty()).then(|| names.iter().any(|name| is_cpu(name)));
+        Ok(Self { gpus: listed.into_iter().map(offer).collect(), cpu, is_off: false, error })
+    }
+
+    pub fn offered(&self) -> impl Iterator<Item = &NodeGpu> {
+        self.gpus.iter().filter(|gpu| gpu.obstacle().is_none())
+    }
+}
+
+fn is_cpu(name: &str) -> bool {
+    name.trim().eq_ignore_ascii_case("cpu")
+}
+
+impl Report {
+    /// Why this GPU of the node takes no rank.
+    pub fn unused(&self, gpu: &NodeGpu) -> Option<String> {
+        let failure = self.gpu_speeds.get(&gpu.listed.name).and_then(|speed| speed.as_ref().err());
+        gpu.obstacle().map(str::to_owned).or_else(|| Some(format!("it failed its test: {}", failure?)))
+    }
+
+    /// Apple's CPU has neither memory nor bandwidth to add to its GPU's.
+    pub fn is_gpus_only(&self) -> bool {
+        let is_apple = |gpu: &NodeGpu| gpu.listed.back_end == "Metal" && gpu.listed.unified && self.unused(gpu).is_none();
+        self.profile.devices.cpu.map_or_else(|| self.profile.devices.gpus.iter().any(is_apple), |cpu| !cpu)
+    }
+
+    /// What keeps GPUs from working that the user did not leave out.
+    pub fn gpu_problems(&self) -> Vec<(String, String)> {
+        let Devices { gpus, error, .. } = &self.profile.devices;
+        let unlisted = error.iter().map(|error| ("its GPUs".to_owned(), format!("they cannot be listed: {error}")));
+        let chosen = gpus.iter().filter(|gpu| gpu.is_chosen);
+        unlisted.chain(chosen.filter_map(|gpu| Some((gpu.listed.name.clone(), self.unused(gpu)?)))).collect()
+    }
+}
+
+impl State {
+    fn offered_gpu_bytes(&self, gpu: &NodeGpu) -> u64 {
+        let shares = |other: &&Report| other.profile.devices.offered().any(|other| other.pool == gpu.pool);
+        let sharers = if gpu.pool.is_some() { self.members.staying().filter(shares).count() } else { 1 };
+        gpu.offered_bytes.filter(|_| gpu.is_chosen).unwrap_or(0) / sharers.max(1) as u64
+    }
+
+    /// What a node's GPU has left, not counting the ranks of the instances with the keys in `apart`.
+    pub(crate) fn free_gpu_bytes(&self, node: &Profile, name: &str, apart: &[String]) -> u64 {
+        let hosted = self.members.get(&node.id).and_then(|report| report.hosted_on_gpus.get(name));
+        let taken = hosted.into_iter().flatten().filter(|(key, _)| !apart.contains(key)).map(|(_, &bytes)| bytes);
+        let gpu = node.devices.gpus.iter().find(|gpu| gpu.listed.name == name);
+        gpu.map_or(0, |gpu| self.offered_gpu_bytes(gpu)).saturating_sub(taken.fold(0, u64::saturating_add))
+    }
+
+    /// Those that a plan may use.
+    pub(crate) fn usable_gpus(&self, report: &Report, apart: &[String]) -> Vec<Gpu> {
+        let usable = |NodeGpu { listed, .. }: &NodeGpu| {
+            Some(Gpu {
+                speed: *report.gpu_speeds.get(&listed.name)?.as_ref().ok()?,
+                free_bytes: self.free_gpu_bytes(&report.profile, &listed.name, apart),
+                name: listed.name.clone(),
+                unified: listed.unified,
+            })
+        };
+        report.profile.devices.offered().filter_map(usable).collect()
+    }
+
+    pub(crate) fn gpu_statuses(&self, report: &Report) -> Vec<GpuStatus> {
+        let status = |gpu: &NodeGpu| {
+            let Listed { name, description, back_end, memory_bytes, unified, .. } = gpu.listed.clone();
+            let speed = report.gpu_speeds.get(&name).and_then(|speed| speed.as_ref().ok());
+            GpuStatus {
+                offered_bytes: self.offered_gpu_bytes(gpu),
+                free_bytes: self.free_gpu_bytes(&report.profile, &name, &[]),
+                bytes_per_s: speed.map(|speed| speed.bytes_per_s.round()),
+                flops: speed.map(|speed| speed.flops.round()),
+                unused: report.unused(gpu),
+                name,
+                description,
+                back_end,
+                memory_bytes,
+                unified,
+            }
+        };
+        report.profile.devices.gpus.iter().map(status).collect()
+    }
+}
