@@ -100,5 +100,5 @@ pub(crate) async fn check(State(app): State<App>, request: Request, next: Next) 
 
 /// Whether a route answers without an API key.
 pub(crate) fn is_open(path: &str) -> bool {
-    path == "/health"
+    path == "/health" || crate::dashboard::is_file(path)
 }

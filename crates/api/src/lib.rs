@@ -4,6 +4,7 @@ mod answer;
 mod anthropic;
 mod body;
 mod connections;
+mod dashboard;
 mod embed;
 mod error;
 mod fields;
@@ -63,6 +64,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
     tokenize::routes(&mut routes);
     manage::routes(&mut routes);
     files::routes(&mut routes);
+    dashboard::routes(&mut routes);
     let router = routes
         .finish()
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))

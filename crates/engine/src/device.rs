@@ -1,5 +1,6 @@
 //! Where a rank computes.
 
+use crate::figures::Meter;
 use pyrosome_ggml::{Device, Error};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -18,11 +19,13 @@ pub(crate) struct Seat {
     pub ram_expert_layers: Range<usize>,
     /// Ranks that differ here round differently.
     pub kernels: String,
+    /// Where the rank counts its work, from loading on.
+    pub meter: Meter,
 }
 
 impl Seat {
     pub fn new(device: Device, ram_expert_layers: Range<usize>) -> Self {
-        Self { kernels: device.kernels().to_owned(), device, ram_expert_layers }
+        Self { kernels: device.kernels().to_owned(), device, ram_expert_layers, meter: Meter::default() }
     }
 
     /// `threads` are the CPU's, which a rank on a GPU uses for what stays in RAM.

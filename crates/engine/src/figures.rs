@@ -30,6 +30,8 @@ pub struct PoolUse {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
     pub work: Work,
+    /// The weights that are on its device so far.
+    pub loaded_bytes: u64,
     /// This and the pool come from rank 0 alone.
     pub running: usize,
     pub pool: PoolUse,

@@ -19,6 +19,7 @@ struct Times {
     network_s: f64,
     wait_s: f64,
     tokens: u64,
+    loaded_bytes: u64,
 }
 
 impl Traffic {
@@ -33,13 +34,16 @@ impl Traffic {
         self.ranks.resize(figures.len(), Times::default());
         for team in teams {
             let network = figures[team.clone()].iter().map(|rank| rank.work.collectives).min().unwrap_or_default();
-            for (times, Figures { work, .. }) in self.ranks[team.clone()].iter_mut().zip(&figures[team.clone()]) {
+            for (times, Figures { work, loaded_bytes, .. }) in
+                self.ranks[team.clone()].iter_mut().zip(&figures[team.clone()])
+            {
                 *times = Times {
                     compute_s: work.computing.as_secs_f64(),
                     network_s: work.sending.saturating_add(network).as_secs_f64(),
                     // Ranks report at different moments, and a counter must never fall.
                     wait_s: work.waiting.saturating_add(work.collectives - network).as_secs_f64().max(times.wait_s),
                     tokens: work.tokens,
+                    loaded_bytes: *loaded_bytes,
                 };
             }
         }
@@ -48,7 +52,7 @@ impl Traffic {
     pub fn fill(&self, mut ranks: Vec<RankStatus>) -> Vec<RankStatus> {
         for (rank, times) in ranks.iter_mut().zip(&self.ranks) {
             (rank.compute_s, rank.network_s, rank.wait_s) = (times.compute_s, times.network_s, times.wait_s);
-            rank.tokens = times.tokens;
+            (rank.tokens, rank.loaded_bytes) = (times.tokens, times.loaded_bytes);
         }
         ranks
     }

@@ -49,6 +49,7 @@ impl State {
                 .filter(|&size| size > 0)
                 .or(plan.map(|plan| plan.pool_tokens))
                 .unwrap_or(0),
+            stages: plan.map(|plan| plan.layout.stages.clone()).unwrap_or_default(),
             ranks: run.map_or_else(planned, |run| traffic.fill(run.ranks.clone())),
         }
     }

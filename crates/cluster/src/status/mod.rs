@@ -3,7 +3,7 @@
 mod gather;
 
 use crate::{DownloadStatus, SoleCopy};
-use pyrosome_checkpoint::KvType;
+use pyrosome_checkpoint::{KvType, Stage};
 use pyrosome_comm::Transport;
 use pyrosome_planner::{EngineKind, PlannedRank, Split};
 use serde::{Deserialize, Serialize};
@@ -105,6 +105,8 @@ pub struct InstanceStatus {
     pub kv_used_tokens: usize,
     pub kv_cached_tokens: usize,
     pub kv_pool_tokens: usize,
+    /// The pipeline's stages, which take the ranks in order.
+    pub stages: Vec<Stage>,
     pub ranks: Vec<RankStatus>,
 }
 
@@ -119,6 +121,8 @@ pub struct RankStatus {
     pub reserved_bytes: u64,
     /// What it read from the model's files.
     pub read_bytes: u64,
+    /// The weights that the native engine has loaded so far.
+    pub loaded_bytes: u64,
     pub transports: Vec<Transport>,
     /// Why some link is not on a better transport.
     pub fallbacks: Vec<String>,
@@ -146,6 +150,7 @@ impl RankStatus {
             bytes: rank.weight_bytes,
             reserved_bytes: rank.bytes,
             read_bytes: 0,
+            loaded_bytes: 0,
             transports: Vec::new(),
             fallbacks: Vec::new(),
             compute_s: 0.0,

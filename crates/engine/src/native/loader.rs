@@ -3,6 +3,7 @@
 use super::cache::Cache;
 use super::layers::ExpertExchange;
 use crate::Error;
+use crate::figures::Meter;
 use pyrosome_checkpoint::{Checkpoint, Config, DataType, Slice, TensorInfo, Weight};
 use pyrosome_comm::ep::Placement;
 use pyrosome_ggml::{Device, Kind, Tensor, Usage};
@@ -29,6 +30,7 @@ pub(super) struct Loader<'a> {
     /// Those of the layers loaded so far.
     pub exchanges: Vec<Rc<ExpertExchange>>,
     pub loaded_bytes: u64,
+    pub meter: &'a Meter,
 }
 
 impl Loader<'_> {
@@ -83,6 +85,7 @@ impl Loader<'_> {
         }
         upload.finish();
         self.loaded_bytes += tensor.bytes() as u64;
+        self.meter.update(|figures| figures.loaded_bytes = self.loaded_bytes);
         Ok(tensor)
     }
 

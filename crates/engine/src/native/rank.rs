@@ -54,7 +54,7 @@ impl Rank {
         checkpoint: &Checkpoint,
         config: RankConfig,
         mut group: Group,
-        Seat { device, ram_expert_layers, kernels }: Seat,
+        Seat { device, ram_expert_layers, kernels, meter }: Seat,
     ) -> Result<Self, Error> {
         let (model, rank) = (checkpoint.model(), group.rank());
         if *model != config.model {
@@ -97,6 +97,7 @@ impl Rank {
             placements: placements.map(|placements| (rank, placements)),
             exchanges: Vec::new(),
             loaded_bytes: 0,
+            meter: &meter,
         };
         let shard_model = ShardModel::load(&mut loader, &shard)?;
         let Loader { cache, exchanges, loaded_bytes, .. } = loader;
@@ -115,7 +116,7 @@ impl Rank {
             exchanges,
             buffers: Buffers::new(&model.config),
             weight_bytes: loaded_bytes,
-            meter: Meter::default(),
+            meter,
         })
     }
 

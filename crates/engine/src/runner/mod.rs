@@ -87,8 +87,7 @@ fn run(node: &ToNode) -> Result<(), Error> {
         return ForeignRank { checkpoint, config, group, device, threads, links }.run(&commands, node, &meter);
     }
     let checkpoint = checkpoint.ok_or(Error::Plan)?;
-    let mut shard = Rank::load(&checkpoint, config, group, seat)?;
-    shard.meter = meter.clone();
+    let shard = Rank::load(&checkpoint, config, group, Seat { meter: meter.clone(), ..seat })?;
     let (weight_bytes, gpu_bytes) = (shard.weight_bytes, shard.gpu_bytes());
     let ready = FromRunner::Ready(Loaded { weight_bytes, gpu_bytes, read_bytes: checkpoint.bytes_read(), links });
     if rank > 0 {

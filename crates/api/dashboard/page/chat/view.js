@@ -1,0 +1,174 @@
+import { useAnswer } from "../lib/api.js";
+import { count } from "../lib/format.js";
+import { occasionOf } from "../lib/live.js";
+import { addressOf } from "../lib/route.js";
+import { classes, html, onSubmit, typed, useEffect, useLayoutEffect, useRef, useState, useStore } from "../lib/ui.js";
+import { Icon } from "../parts/icon.js";
+import { DeleteButton, Empty, IconButton, Notice } from "../parts/widgets.js";
+import { Turn } from "./message.js";
+import { SettingsDialog } from "./settings.js";
+import { answerAgain, answering, chat, chooseModel, drafts, forget, say } from "./state.js";
+
+/** @import { Children, Conversation, Status } from "../lib/types.js" */
+
+/** Within this many pixels of the end, the transcript follows the answer. */
+const FOLLOW = 48;
+
+/** @param {Conversation} conversation */
+function exportFile(conversation) {
+  const href = URL.createObjectURL(new Blob([JSON.stringify(conversation, null, 2)], { type: "application/json" }));
+  Object.assign(document.createElement("a"), { href, download: `conversation-${conversation.id}.json` }).click();
+  URL.revokeObjectURL(href);
+}
+
+/** @param {{current: string, onLeave: () => void}} props */
+function History({ current, onLeave }) {
+  const { conversations, unreadable } = chat.state;
+  const kept = `${count(unreadable, "stored conversation")} cannot be read by this version, and will be left alone.`;
+  return html`<aside class="history" aria-label="Conversations">
+    <a class="button" href="#/chat" onClick=${onLeave}><${Icon} name="plus" />New chat</a>
+    <ul>
+      ${conversations
+        .toSorted((a, b) => b.updated - a.updated)
+        .map(
+          ({ id, title }) =>
+            html`<li key=${id} class=${classes(id === current && "current")}>
+              <a href=${addressOf("chat", id)} title=${title} aria-current=${id === current ? "true" : undefined} onClick=${onLeave}>${title}</a>
+              <${DeleteButton} label="Delete the conversation" warning=${`“${title}” is kept only in this browser.`} onDelete=${() => forget(id)} />
+            </li>`,
+        )}
+    </ul>
+    ${unreadable > 0 && html`<${Notice} kind="warning" text=${kept} />`}
+    <p class="muted">Conversations are kept in this browser.</p>
+  </aside>`;
+}
+
+/** @param {{turns: number, children: Children}} props */
+function Transcript({ turns, children }) {
+  const element = useRef(/** @type {HTMLElement | null} */ (null));
+  const place = useRef({ follows: true, top: 0 });
+  useLayoutEffect(() => {
+    place.current.follows = true;
+  }, [turns]);
+  useLayoutEffect(() => {
+    if (place.current.follows) element.current?.scrollTo(0, element.current.scrollHeight);
+  });
+  // Growing text also moves the end away, so only scrolling up lets go of it.
+  const onScroll = () => {
+    const { scrollTop = 0, scrollHeight = 0, clientHeight = 0 } = element.current ?? {};
+    const { follows, top } = place.current;
+    place.current = {
+      follows: scrollHeight - scrollTop - clientHeight < FOLLOW || (follows && scrollTop >= top),
+      top: scrollTop,
+    };
+  };
+  return html`<div class="transcript" role="log" aria-label="Messages" tabindex="0" ref=${element} onScroll=${onScroll}>
+    <div>${children}</div>
+  </div>`;
+}
+
+/** @param {{id: string, canSend: boolean, onSend: (text: string) => void}} props */
+function Composer({ id, canSend, onSend }) {
+  const input = useRef(/** @type {HTMLTextAreaElement | null} */ (null));
+  const [text, stop] = [drafts.get(id) ?? "", answering.get(id)];
+  const setText = (/** @type {string} */ draft) => {
+    drafts.set(id, draft);
+    chat.set({});
+  };
+  useEffect(() => {
+    // On a touch screen it would raise the keyboard.
+    if (!matchMedia("(pointer: coarse)").matches) input.current?.focus();
+  }, [id]);
+  useLayoutEffect(() => {
+    if (!input.current) return;
+    input.current.style.height = "auto";
+    input.current.style.height = `${input.current.scrollHeight}px`;
+  }, [text]);
+
+  const submit = () => {
+    const draft = drafts.get(id)?.trim();
+    if (!canSend || answering.has(id) || !draft) return;
+    setText("");
+    onSend(draft);
+  };
+  const onKeyDown = (/** @type {KeyboardEvent} */ event) => {
+    if (event.key === "Escape") stop?.abort();
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    submit();
+  };
+  return html`<form class="composer" onSubmit=${onSubmit(stop ? () => stop.abort() : submit)}>
+    <textarea
+      ref=${input}
+      rows="1"
+      aria-label="Message"
+      placeholder="Send a message"
+      value=${text}
+      onInput=${(/** @type {Event} */ event) => setText(typed(event))}
+      onKeyDown=${onKeyDown}
+    />
+    <button type="submit" class="button primary" aria-label=${stop ? "Stop" : "Send"} disabled=${!stop && !(canSend && text.trim())}>
+      <${Icon} name=${stop ? "stop" : "send"} />
+    </button>
+  </form>`;
+}
+
+/** The names that can answer, with the running models first. @param {Status} status */
+function useModels(status) {
+  /** @type {{value?: {data: {id: string}[]}}} */
+  const { value } = useAnswer("v1/models", undefined, occasionOf(status));
+  const running = status.instances.filter((one) => one.state !== "failed" && !one.only_embeds).map((one) => one.model);
+  const stored = (value?.data ?? [])
+    .map(({ id }) => id)
+    .filter((id) => !status.instances.some((one) => one.model === id));
+  return { running, stored, isListed: !!value };
+}
+
+/** @param {{status: Status, subject: string}} props */
+export function ChatView({ status, subject }) {
+  const { conversations, model: chosen, unsaved } = useStore(chat);
+  const [panel, setPanel] = useState(/** @type {"history" | "settings" | null} */ (null));
+  const { running, stored, isListed } = useModels(status);
+  const names = [...running, ...stored];
+  const model = names.includes(chosen) ? chosen : (names[0] ?? "");
+  const conversation = conversations.find((one) => one.id === subject);
+  const { id = "", messages = [] } = conversation ?? {};
+  const close = () => setPanel(null);
+
+  const group = (/** @type {string} */ label, /** @type {string[]} */ members) =>
+    members.length > 0 &&
+    html`<optgroup label=${label}>${members.map((name) => html`<option value=${name}>${name}</option>`)}</optgroup>`;
+  const turns = messages.map((message, index) => {
+    const isLast = index === messages.length - 1;
+    return html`<${Turn}
+      message=${message}
+      isLive=${isLast && answering.has(id)}
+      instance=${status.instances.find((one) => one.model === message.model)}
+      onAgain=${isLast && conversation && model ? () => answerAgain(conversation, model) : undefined}
+    />`;
+  });
+  const opening =
+    model || !isListed
+      ? html`<${Empty} icon="chat" title="Ask anything"><p>The answer is computed on your own machines.</p><//>`
+      : html`<${Empty} icon="chat" title="No model to talk to"><a class="button primary" href="#/models">Launch a model</a><//>`;
+  const full = "The browser's storage is full or turned off. Export it, or delete older conversations.";
+  return html`<div class=${classes("chat", panel === "history" && "shows-history")}>
+    <${History} current=${id} onLeave=${close} />
+    <div class="talk">
+      <div class="toolbar">
+        <${IconButton} icon="menu" label="Conversations" aria-expanded=${panel === "history"} onClick=${() => setPanel(panel ? null : "history")} />
+        <select aria-label="Model" value=${model} disabled=${!model} onChange=${(/** @type {Event} */ event) => chooseModel(typed(event))}>
+          ${!model && html`<option value="">No model</option>`}${group("Running", running)}${group("Loads when asked", stored)}
+        </select>
+        ${conversation && html`<${IconButton} icon="download" label="Export the conversation" onClick=${() => exportFile(conversation)} />`}
+        <${IconButton} icon="settings" label="Settings" onClick=${() => setPanel("settings")} />
+      </div>
+      <${Transcript} key=${id} turns=${messages.length}>
+        ${conversation ? turns : opening}
+        ${unsaved.includes(id) && html`<${Notice} kind="error" title="This conversation is not saved" text=${full} />`}
+      <//>
+      <${Composer} id=${id} canSend=${!!model} onSend=${(/** @type {string} */ text) => say(conversation, text, model)} />
+    </div>
+    ${panel === "settings" && html`<${SettingsDialog} onClose=${close} />`}
+  </div>`;
+}

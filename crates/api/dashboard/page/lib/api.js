@@ -1,0 +1,84 @@
+// Requests to the node that served the page. Paths are relative, so that it works under a proxy's prefix.
+
+import { read, write } from "./storage.js";
+import { useEffect, useState } from "./ui.js";
+
+const ANSWER_DEADLINE_MS = 90_000;
+
+let key = read("key", "sessionStorage") ?? read("key");
+
+export class ApiError extends Error {
+  /**
+   * @param {string} message
+   * @param {number} status 0 if the node did not answer.
+   */
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const hasKey = () => key !== null;
+
+/**
+ * @param {string | null} text
+ * @param {boolean} remember Whether it outlasts the tab.
+ */
+export function setKey(text, remember) {
+  key = text;
+  write("key", remember ? null : text, "sessionStorage");
+  write("key", remember ? text : null);
+}
+
+/** @param {unknown} error */
+export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
+
+/**
+ * A POST if there is a body.
+ * @param {string} path
+ * @param {{body?: object, signal?: AbortSignal}} options
+ */
+export async function send(path, { body, signal } = {}) {
+  const headers = { ...(key && { authorization: `Bearer ${key}` }), "content-type": "application/json" };
+  const request = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal };
+  const response = await fetch(path, { ...request, cache: "no-store" }).catch(() => {
+    throw new ApiError("This node does not answer. Check that `pyrosome serve` still runs.", 0);
+  });
+  if (response.ok) return response;
+  const refusal = await response.json().catch(() => null);
+  throw new ApiError(refusal?.error?.message ?? `The node answered ${response.status}.`, response.status);
+}
+
+/**
+ * @param {string} path
+ * @param {object} [body]
+ * @param {AbortSignal} signal
+ */
+export async function ask(path, body, signal = AbortSignal.timeout(ANSWER_DEADLINE_MS)) {
+  return (await send(path, { body, signal })).json();
+}
+
+/**
+ * Asks again whenever the request or `occasion` changes. The last value stays in view unless the request has changed.
+ * @template T
+ * @param {string | null} path Null asks nothing.
+ * @param {object} [body]
+ * @param {unknown} [occasion]
+ * @returns {{value?: T, error?: string, busy: boolean}}
+ */
+export function useAnswer(path, body, occasion) {
+  const request = JSON.stringify([path, body]);
+  const [last, setLast] = useState({ request: "", occasion, outcome: {} });
+  useEffect(() => {
+    if (path === null) return;
+    const leaving = new AbortController();
+    const settle = (/** @type {object} */ outcome) => leaving.signal.aborted || setLast({ request, occasion, outcome });
+    ask(path, body, AbortSignal.any([leaving.signal, AbortSignal.timeout(ANSWER_DEADLINE_MS)])).then(
+      (value) => settle({ value }),
+      (error) => settle({ error: messageOf(error) }),
+    );
+    return () => leaving.abort();
+  }, [request, occasion]);
+  if (last.request !== request) return { busy: path !== null };
+  return { ...last.outcome, busy: last.occasion !== occasion };
+}

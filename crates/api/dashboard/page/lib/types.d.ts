@@ -1,0 +1,174 @@
+// The parts of the node's JSON that the page reads. docs/http.md describes them.
+
+export type Children = import("preact").ComponentChildren;
+export type Transport = "shm" | "tcp" | "rdma";
+
+export interface Status {
+  nodes: Machine[];
+  links: Link[];
+  instances: Instance[];
+  downloads: Download[];
+  problems: { node: string; address: string; error: string }[];
+}
+
+export interface Machine {
+  id: string;
+  name: string;
+  state: "up" | "down";
+  address: string;
+  threads: number;
+  kernels: string;
+  worker: boolean;
+  memory_bytes: number;
+  free_bytes: number;
+  bytes_per_s: number | null;
+  gpus?: Gpu[];
+}
+
+export interface Gpu {
+  name: string;
+  description: string;
+  offered_bytes: number | null;
+  unified: boolean;
+  unused: string | null;
+}
+
+export interface Link {
+  from: string;
+  to: string;
+  kind: Transport;
+  interface: string | null;
+  latency_us: number;
+  bytes_per_s: number | null;
+  preferred: boolean;
+  one_way: boolean;
+  no_rdma: string | null;
+}
+
+export interface Instance {
+  id: string;
+  model: string;
+  split: string;
+  shape: string;
+  state: "downloading" | "loading" | "ready" | "recovering" | "failed";
+  degraded: boolean;
+  error: string | null;
+  only_embeds: boolean;
+  context: number;
+  predicted_decode_tokens_per_s: number | null;
+  measured_decode_tokens_per_s: number | null;
+  running_requests: number;
+  queued_requests: number;
+  stages: { layers: { start: number; end: number }; shares: number[] }[];
+  ranks: Rank[];
+}
+
+export interface Rank {
+  node: string;
+  device?: string;
+  pid: number | null;
+  bytes: number;
+  reserved_bytes: number;
+  gpu_bytes?: number;
+  loaded_bytes: number;
+  fallbacks: string[];
+  compute_s: number;
+  network_s: number;
+  wait_s: number;
+  tokens: number;
+}
+
+export interface Download {
+  node: string;
+  model: string;
+  state: "failed" | "waiting" | "checking" | "downloading";
+  shard: boolean;
+  peer: string | null;
+  done_bytes: number;
+  total_bytes: number;
+  bytes_per_s: number | null;
+  seconds_left: number | null;
+  error: string | null;
+}
+
+export interface StoredModel {
+  name: string;
+  bytes: number;
+  removable: boolean;
+  copies: { node: string; extent: "whole" | "shard" | "partial" }[];
+}
+
+export interface Options {
+  split?: string;
+  on?: string[];
+  transport?: string;
+  kv_type?: string;
+  context?: number;
+}
+
+export interface Plan {
+  split: string;
+  shape: string;
+  decode_tokens_per_s: number;
+  prefill_tokens_per_s: number;
+  context: number;
+  nodes: { name: string; bytes: number; device?: string }[];
+}
+
+export interface Preview {
+  plans: Plan[];
+  rejected: { split: string; nodes: string[]; reason: string }[];
+  notes?: string[];
+}
+
+export interface Finding {
+  code: string;
+  severity: "error" | "warning" | "info";
+  host: string;
+  message: string;
+  evidence: string;
+  fix: string;
+}
+
+export interface Diagnosis {
+  findings: Finding[];
+  cable_matrix: string[][];
+}
+
+export interface Timings {
+  first_token_ms: number;
+  cache_n: number;
+  prompt_per_second: number | null;
+  predicted_n: number;
+  predicted_per_second: number | null;
+}
+
+// What the browser stores. docs/dashboard.md describes it.
+
+export interface Conversation {
+  version: number;
+  id: string;
+  title: string;
+  updated: number;
+  messages: Message[];
+}
+
+export interface Message {
+  role: "user" | "assistant";
+  content: string;
+  model?: string;
+  reasoning?: string;
+  failover?: string;
+  error?: string;
+  ending?: "stop" | "length" | "stopped";
+  timings?: Timings;
+}
+
+export interface Settings {
+  system: string;
+  temperature: string;
+  top_p: string;
+  max_tokens: string;
+  seed: string;
+  extra: string;
+}

@@ -1,0 +1,135 @@
+// Choosing a model.
+
+import { actions, download, remove } from "../lib/actions.js";
+import { useAnswer } from "../lib/api.js";
+import { count, shortName, size } from "../lib/format.js";
+import { occasionOf } from "../lib/live.js";
+import { addressOf, go } from "../lib/route.js";
+import { classes, html, onSubmit, typed, useEffect, useRef, useState, useStore } from "../lib/ui.js";
+import { DeleteButton, Empty, IconButton, Notice, Section, Waiting } from "../parts/widgets.js";
+import { CURATED } from "./curated.js";
+import { Launcher } from "./launcher.js";
+
+/** @import { Status, StoredModel } from "../lib/types.js" */
+
+const MOST_NAMES = 3;
+
+/** People paste the address of a model's page. @param {string} text */
+const modelNamed = (text) => text.trim().replace(/^(?:https?:\/\/)?(?:huggingface|hf)\.co\/([^/]+\/[^/?#]+).*$/i, "$1");
+
+/** @param {StoredModel} model */
+function whereabouts({ copies }) {
+  const holders = (/** @type {string} */ extent) => {
+    const names = [...new Set(copies.filter((copy) => copy.extent === extent).map((copy) => copy.node))];
+    return names.length > MOST_NAMES ? count(names.length, "machine") : names.join(", ");
+  };
+  const [whole, shard, partial] = ["whole", "shard", "partial"].map(holders);
+  return whole ? `On ${whole}` : shard ? `Shards on ${shard}` : `Partly downloaded on ${partial}`;
+}
+
+/** @param {{name: string, note: string, amount: string, current: string, isRunning?: boolean}} props */
+const Entry = ({ name, note, amount, current, isRunning }) =>
+  html`<li>
+    <a href=${addressOf("models", name)} title=${name} aria-current=${name === current ? "true" : undefined}>
+      <span class="spread"><strong>${shortName(name)}</strong>${isRunning && html`<span class="badge good">Loaded</span>`}</span>
+      <span class="spread muted"><span>${note}</span><span>${amount}</span></span>
+    </a>
+  </li>`;
+
+/** @param {{status: Status, model: string, stored?: StoredModel, isListed: boolean}} props */
+function Heading({ status, model, stored, isListed }) {
+  const isWhole = stored?.copies.some((copy) => copy.extent === "whole");
+  const isComing = status.downloads.some((one) => one.model === model && one.state !== "failed");
+  const isOnHub = /^[^/]+\//.test(model);
+  const canFetch = isListed && !isWhole && !isComing && isOnHub;
+  const fetchOnly = () => {
+    download(model);
+    go("cluster");
+  };
+  const warning =
+    "What Pyrosome downloaded is deleted from every machine. Model folders and the Hugging Face cache stay.";
+  const origin = isListed && isOnHub ? "Launching downloads it" : "";
+  return html`<header class="spread">
+    <div>
+      <h2>${model}</h2>
+      <p class="muted">${stored ? `${whereabouts(stored)} · ${size(stored.bytes)}` : origin}</p>
+    </div>
+    <div class="buttons">
+      ${canFetch && html`<${IconButton} icon="download" label="Download without launching" onClick=${fetchOnly} />`}
+      ${stored?.removable && html`<${DeleteButton} label="Delete the files" warning=${warning} onDelete=${() => remove(model)} />`}
+    </div>
+  </header>`;
+}
+
+/** @param {{status: Status, subject: string}} props */
+export function ModelsView({ status, subject: model }) {
+  const [text, setText] = useState("");
+  const { changes } = useStore(actions);
+  /** @type {{value?: {models: StoredModel[]}, error?: string}} */
+  const { value, error } = useAnswer("v1/cluster/files", undefined, occasionOf(status) + changes);
+  const detail = useRef(/** @type {HTMLElement | null} */ (null));
+  useEffect(() => {
+    if (!model) return;
+    detail.current?.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }, [model]);
+
+  const stored = value?.models ?? [];
+  const sought = modelNamed(text);
+  const matches = (/** @type {{name: string}} */ { name }) => name.toLowerCase().includes(sought.toLowerCase());
+  const local = stored.filter(matches);
+  const suggested = CURATED.filter(matches).filter(({ name }) => !stored.some((one) => one.name === name));
+  const isRunning = (/** @type {string} */ name) =>
+    status.instances.some((one) => one.model === name && one.state === "ready");
+  const open = () => {
+    const listed = [...local, ...suggested].map((one) => one.name);
+    const exact = listed.find((name) => name.toLowerCase() === sought.toLowerCase());
+    go("models", exact ?? (listed.length === 1 && !sought.includes("/") ? listed[0] : sought));
+  };
+  return html`<div class=${classes("models", model && "has-choice")}>
+    <div class="shelf">
+      <form class="finder" onSubmit=${onSubmit(open)}>
+        <input
+          aria-label="Model name or Hugging Face id"
+          placeholder="Filter, or enter org/repo"
+          required
+          autocapitalize="off"
+          spellcheck=${false}
+          value=${text}
+          onInput=${(/** @type {Event} */ event) => setText(typed(event))}
+        />
+        <button type="submit" class="button">Plan</button>
+      </form>
+      <${Section} title="In the cluster">
+        ${error && html`<${Notice} kind="error" text=${error} />`}
+        ${!value && !error && html`<${Waiting} label="Listing the models…" />`}
+        ${value && local.length === 0 && html`<p class="muted">${stored.length ? "None has this name." : "No machine has a model yet."}</p>`}
+        <ul class="card flush entries">
+          ${local.map(
+            (one) =>
+              html`<${Entry} name=${one.name} note=${whereabouts(one)} amount=${size(one.bytes)} current=${model} isRunning=${isRunning(one.name)} />`,
+          )}
+        </ul>
+      <//>
+      ${
+        suggested.length > 0 &&
+        html`<${Section} title="From Hugging Face">
+          <ul class="card flush entries">
+            ${suggested.map((one) => html`<${Entry} ...${one} amount=${`~${size(one.gigabytes * 1e9)}`} current=${model} />`)}
+          </ul>
+        <//>`
+      }
+    </div>
+    <section class="card detail" aria-label="Plans" tabindex="-1" ref=${detail}>
+      ${
+        model
+          ? html`<a class="back" href="#/models">All models</a>
+              <${Heading} ...${{ status, model }} stored=${stored.find((one) => one.name === model)} isListed=${!!value} />
+              <${Launcher} key=${model} ...${{ status, model }} />`
+          : html`<${Empty} icon="models" title="Choose a model">
+              <p>You will see each way to place it on your machines, with its predicted speed, and why the others cannot work.</p>
+            <//>`
+      }
+    </section>
+  </div>`;
+}
