@@ -123,11 +123,15 @@ impl IntoResponse for ApiError {
 /// Gives any failure, those of guards and bodies too, the error body that the route's clients read.
 pub(crate) async fn translate(request: Request, next: Next) -> Response {
     let path = request.uri().path();
-    let is_anthropic = path.starts_with("/v1/messages") || request.headers().contains_key("anthropic-version");
-    let is_ollama = path.strip_prefix("/ollama").unwrap_or(path).starts_with("/api/");
+    let write: Option<fn(&ApiError) -> Value> = if path.strip_prefix("/ollama").unwrap_or(path).starts_with("/api/") {
+        Some(ApiError::ollama_body)
+    } else if path.starts_with("/v1/messages") || request.headers().contains_key("anthropic-version") {
+        Some(ApiError::anthropic_body)
+    } else {
+        crate::exo::owns(path).then_some(crate::exo::error_body)
+    };
     let mut response = next.run(request).await;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic || is_ollama) {
-        let body = if is_ollama { error.ollama_body() } else { error.anthropic_body() };
+    if let Some(body) = response.extensions_mut().remove::<ApiError>().zip(write).map(|(error, write)| write(&error)) {
         response.headers_mut().remove(header::CONTENT_LENGTH);
         *response.body_mut() = body.to_string().into();
     }

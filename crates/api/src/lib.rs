@@ -7,6 +7,7 @@ mod connections;
 mod dashboard;
 mod embed;
 mod error;
+mod exo;
 mod fields;
 mod files;
 mod guard;
@@ -43,6 +44,7 @@ struct App {
     templates: templates::Templates,
     responses: openai::Store,
     metrics: Arc<metrics::Metrics>,
+    exo: Arc<exo::Exo>,
 }
 
 /// Answers requests for as long as it is polled. `default_model` answers for names that no node has.
@@ -54,6 +56,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
         templates: Default::default(),
         responses: Default::default(),
         metrics: Arc::new(metrics::Metrics::new()),
+        exo: Arc::default(),
     };
     let mut routes = Routes::default();
     routes.get("/health", async || Json(serde_json::json!({"status": "ok"})), "Whether this node is alive");
@@ -64,6 +67,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
     tokenize::routes(&mut routes);
     manage::routes(&mut routes);
     files::routes(&mut routes);
+    exo::routes(&mut routes);
     dashboard::routes(&mut routes);
     let router = routes
         .finish()

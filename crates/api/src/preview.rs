@@ -34,11 +34,26 @@ pub struct PreviewNode {
     /// Weights, KV pool and compute buffers.
     pub bytes: u64,
     pub weight_bytes: u64,
+    /// `CPU`, or a GPU's name. A node is listed once for each device that takes a rank.
+    pub device: String,
+    /// How much of `bytes` lies on the GPU, and in RAM. Unified memory counts as both.
+    pub gpu_bytes: u64,
+    pub ram_bytes: u64,
+    /// How many layers keep their experts in RAM beside a GPU.
+    pub ram_expert_layers: usize,
 }
 
 impl From<Ranking> for Preview {
     fn from(ranking: Ranking) -> Self {
-        let node = |PlannedRank { name, bytes, weight_bytes, .. }| PreviewNode { name, bytes, weight_bytes };
+        let node = |rank: PlannedRank| PreviewNode {
+            bytes: rank.bytes,
+            weight_bytes: rank.weight_bytes,
+            device: rank.device().to_owned(),
+            gpu_bytes: rank.gpu_bytes(),
+            ram_bytes: rank.ram_bytes(),
+            ram_expert_layers: rank.ram_expert_layers().len(),
+            name: rank.name,
+        };
         let plan = |plan: Plan| PreviewPlan {
             engine: plan.engine,
             split: plan.split,

@@ -31,6 +31,8 @@ pub(crate) struct Question {
     pub sampling: Sampling,
     /// Whether a tool call is passed on piece by piece, before it is known to be sound.
     pub streams_calls: bool,
+    /// Whether it may start from the prefix cache.
+    pub cache_prompt: bool,
 }
 
 impl Prompt {
@@ -66,6 +68,7 @@ impl Question {
             ignore_eos: controls.get("ignore_eos").is_true()?,
             sampling: sampling(controls, defaults)?,
             streams_calls: body.get("stream").is_true()?,
+            cache_prompt: controls.get("cache_prompt").flag()?.unwrap_or(true),
         })
     }
 

@@ -4,11 +4,14 @@ use crate::calls::keep_alive;
 use crate::files::Need;
 use crate::ledger::key_of;
 use crate::mesh::Path;
+use crate::state::State;
 use crate::wire::{Channel, Reader, Writer};
 use crate::{Error, Node, RUNNER_COMMAND, size};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use pyrosome_engine::GpuSetup;
 use pyrosome_engine::runner::{FromRunner, HEARTBEAT, Join, Setup, ToRunner};
+use pyrosome_planner::{GpuShare, PlannedRank};
 use pyrosome_store::{LocalModel, ModelName};
 use serde::{Deserialize, Serialize};
 use std::io;
@@ -37,12 +40,16 @@ pub(crate) enum ToHost {
 pub(crate) struct Lodging {
     pub model: ModelName,
     pub need: Need,
-    pub bytes: u64,
+    pub epoch: u64,
+    pub rank: PlannedRank,
+    /// Among how many ranks of this run the node divides its threads.
+    pub cpu_sharers: usize,
 }
 
 pub(crate) struct Hosted {
-    pub bytes: u64,
-    /// A model has one instance, so a newer rank of it ends this one.
+    pub rank: PlannedRank,
+    epoch: u64,
+    /// A model has one instance, so a rank of another run of it ends this one.
     replaced: Arc<Notify>,
 }
 
@@ -50,12 +57,13 @@ pub(crate) struct Hosted {
 struct Reservation<'n> {
     node: &'n Node,
     key: String,
+    lodging: &'n Lodging,
     replaced: Arc<Notify>,
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.node.update(|state| state.hosted.remove(&self.key));
+        self.node.update(|state| state.hosted.remove(&(self.key.clone(), self.lodging.rank.device().to_owned())));
     }
 }
 
@@ -71,6 +79,28 @@ enum Ending {
 
 fn failed(message: impl ToString) -> FromRunner {
     FromRunner::Failed { message: message.to_string(), secondary: false }
+}
+
+impl State {
+    fn lodge(&mut self, key: &str, Lodging { epoch, rank, .. }: &Lodging, replaced: &Arc<Notify>) -> Result<(), String> {
+        let is_earlier = |((other, device), hosted): &(&(String, String), &Hosted)| {
+            other == key && (hosted.epoch != *epoch || device == rank.device())
+        };
+        let earlier: Vec<_> = self.hosted.iter().filter(is_earlier).collect();
+        if !earlier.is_empty() {
+            earlier.iter().for_each(|(_, hosted)| hosted.replaced.notify_one());
+            return Err("its earlier runner does not end".to_owned());
+        }
+        let own = &self.members.own.profile;
+        let on_gpu = |gpu: &GpuShare| (gpu.bytes, self.free_gpu_bytes(own, &gpu.name, &[]), format!(" on {}", gpu.name));
+        let in_ram = (rank.ram_bytes(), self.free_bytes(own, &[]), String::new());
+        if let Some((bytes, free, place)) = rank.gpu.iter().map(on_gpu).chain([in_ram]).find(|pool| pool.0 > pool.1) {
+            return Err(format!("it needs {}{place} but has {} free; unload another model", size(bytes), size(free)));
+        }
+        let hosted = Hosted { rank: rank.clone(), epoch: *epoch, replaced: replaced.clone() };
+        self.hosted.insert((key.to_owned(), rank.device().to_owned()), hosted);
+        Ok(())
+    }
 }
 
 impl Node {
@@ -99,24 +129,13 @@ impl Node {
         }
     }
 
-    async fn reserve(&self, Lodging { model, bytes, .. }: &Lodging) -> Result<Reservation<'_>, String> {
-        let (key, replaced, mut changes) = (key_of(model), Arc::new(Notify::new()), self.changes());
+    async fn reserve<'n>(&'n self, lodging: &'n Lodging) -> Result<Reservation<'n>, String> {
+        let (key, replaced, mut changes) = (key_of(&lodging.model), Arc::new(Notify::new()), self.changes());
         let deadline = tokio::time::Instant::now() + ROOM_DEADLINE;
         loop {
-            let attempt = self.update(|state| {
-                let free = state.free_bytes(&self.0.profile, &[]);
-                if let Some(older) = state.hosted.get(&key) {
-                    older.replaced.notify_one();
-                    Err("its earlier runner does not end".to_owned())
-                } else if *bytes > free {
-                    Err(format!("it needs {} but has {} free; unload another model", size(*bytes), size(free)))
-                } else {
-                    state.hosted.insert(key.clone(), Hosted { bytes: *bytes, replaced: replaced.clone() });
-                    Ok(())
-                }
-            });
+            let attempt = self.update(|state| state.lodge(&key, lodging, &replaced));
             if attempt.is_ok() || tokio::time::timeout_at(deadline, changes.changed()).await.is_err() {
-                return attempt.map(|()| Reservation { node: self, key, replaced });
+                return attempt.map(|()| Reservation { node: self, key, lodging, replaced });
             }
         }
     }
@@ -142,8 +161,10 @@ impl Node {
         let errors = tokio::spawn(log_errors(runner.stderr.take()?, reservation.key.clone()));
         let (config, LocalModel { path, quantize }) = (&self.0.config, files);
         let (listen, interfaces) = (self.listen_address().ip(), self.twin_interfaces());
-        let setup =
-            Setup { path, quantize, threads: config.threads, gpu: None, key: config.key.clone(), listen, interfaces };
+        let Lodging { rank, cpu_sharers, .. } = reservation.lodging;
+        let gpu = rank.gpu.clone().map(|GpuShare { name, ram_expert_layers, .. }| GpuSetup { name, ram_expert_layers });
+        let threads = (config.threads / cpu_sharers.max(&1)).max(1);
+        let setup = Setup { path, quantize, threads, gpu, key: config.key.clone(), listen, interfaces };
         // If this fails the runner is dead, which its output shows next.
         let _ = input.send(&setup).await;
 

@@ -3,10 +3,12 @@
 use crate::Node;
 use crate::calls::Call;
 use crate::files::blocking;
+use crate::gpus::{Devices, NodeGpu, listed};
 use futures_util::future::join_all;
-use pyrosome_probe::{Build, Inventory};
+use pyrosome_probe::{Build, BuildGpu, Inventory};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -24,13 +26,34 @@ pub struct Inventories {
 
 /// This process's view of its host, under `name`. It blocks while the system's tools run.
 pub fn take_inventory(name: String) -> Inventory {
-    let build = Build {
+    Inventory::take(name, build(&Devices::default(), |_| None), pyrosome_comm::rdma_survey)
+}
+
+/// The same, with the GPUs that a node started from `executable` would find.
+pub async fn inventory_without_node(name: String, executable: &Path) -> Inventory {
+    let devices = Devices::choose(listed(executable).await, &[], None).unwrap_or_default();
+    let build = build(&devices, |gpu| gpu.obstacle().map(str::to_owned));
+    blocking(move || Inventory::take(name, build, pyrosome_comm::rdma_survey)).await
+}
+
+fn build(devices: &Devices, unused: impl Fn(&NodeGpu) -> Option<String>) -> Build {
+    let owned = |names: &[&str]| names.iter().map(ToString::to_string).collect();
+    let gpu = |gpu: &NodeGpu| BuildGpu {
+        name: gpu.listed.name.clone(),
+        description: gpu.listed.description.clone(),
+        memory_bytes: gpu.listed.memory_bytes,
+        unused: unused(gpu),
+        left_out: !gpu.is_chosen,
+    };
+    Build {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         kernels: pyrosome_engine::kernels(),
-        unused_cpu_features: pyrosome_engine::unused_cpu_features().into_iter().map(str::to_owned).collect(),
-        ..Build::default()
-    };
-    Inventory::take(name, build, pyrosome_comm::rdma_survey)
+        unused_cpu_features: owned(&pyrosome_engine::unused_cpu_features()),
+        gpu_back_ends: owned(pyrosome_engine::GPU_BACK_ENDS),
+        gpus: devices.gpus.iter().map(gpu).collect(),
+        gpu_error: devices.error.clone(),
+        gpus_off: devices.is_off,
+    }
 }
 
 impl Node {
@@ -39,13 +62,14 @@ impl Node {
         static LATEST: Mutex<Option<(Instant, Inventory)>> = Mutex::new(None);
         static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
         let (asked, name) = (Instant::now(), self.0.profile.name.clone());
+        let build = self.peek(|state| build(&self.0.profile.devices, |gpu| state.members.own.unused(gpu)));
         let turn = TURN.lock().await;
         let take = move || {
             let _turn = turn;
             let mut latest = crate::lock(&LATEST);
             latest.take_if(|(ended, inventory)| *ended < asked || inventory.name != name);
             let take = || {
-                let inventory = take_inventory(name);
+                let inventory = Inventory::take(name, build, pyrosome_comm::rdma_survey);
                 (Instant::now(), inventory)
             };
             latest.get_or_insert_with(take).1.clone()

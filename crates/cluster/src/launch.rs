@@ -19,6 +19,10 @@ pub(crate) struct Serving {
     pub status: InstanceStatus,
 }
 
+fn too_many() -> String {
+    format!("the cluster has {MAX_INSTANCES} instances, which is the limit; unload one")
+}
+
 impl Record {
     /// Whether the instance meets every explicit choice in `options`, or will when it can.
     fn obeys(&self, options: &Options) -> bool {
@@ -31,7 +35,7 @@ impl Record {
         let count = options.nodes.or(Some(options.on.len()).filter(|&count| count > 0));
         (options.split == Split::Auto || options.split == plan.split)
             && (options.transport == TransportChoice::Auto || options.transport == self.spec.options.transport)
-            && count.is_none_or(|count| count == plan.ranks.len())
+            && count.is_none_or(|count| count == plan.nodes().count())
             && (options.on.is_empty() || plan.ranks.iter().all(is_named))
             && options.kv_type.is_none_or(|kv_type| kv_type == plan.kv_type)
             && options.context.is_none_or(|context| context == plan.context)
@@ -43,7 +47,7 @@ impl State {
     fn weigh(&mut self, wanted: &Spec) -> Result<Option<(Spec, Placement)>, Error> {
         let (key, model) = (key_of(&wanted.model), wanted.model.to_string());
         let refuse = |reason| Err(Error::Placement { model: model.clone(), reason });
-        for alias in &wanted.aliases {
+        for alias in wanted.aliases.iter().chain(&wanted.id) {
             if let Some(other) = self.ledger.named(alias).filter(|other| other.key() != key) {
                 return refuse(format!(
                     "the alias {alias:?} already names {}; unload that, or choose another",
@@ -61,17 +65,18 @@ impl State {
         }
         let Some(known) = known else {
             if self.ledger.live().count() >= MAX_INSTANCES {
-                return refuse(format!("the cluster has {MAX_INSTANCES} instances, which is the limit; unload one"));
+                return refuse(too_many());
             }
             return Ok(Some((spec, Placement::default())));
         };
 
         let has_failed = self.duty_of(known).is_some_and(|(_, duty)| duty.state == InstanceState::Failed);
         (spec.pinned, spec.download) = (spec.pinned || known.spec.pinned, spec.download || known.spec.download);
-        if !known.obeys(&wanted.options) {
+        if !known.obeys(&wanted.options) || wanted.id.as_ref().is_some_and(|id| *id != known.id()) {
             let is_content = known.spec.pinned && !has_failed && known.placement.fallback.is_none();
             return if is_content { Err(Error::Conflict(model)) } else { Ok(Some((spec, Placement::default()))) };
         }
+        spec.id.clone_from(&known.spec.id);
         if known.spec.pinned || wanted.options == Options::default() {
             spec.options = known.spec.options.clone();
         }
@@ -93,12 +98,32 @@ impl Node {
         options: Options,
         aliases: Vec<String>,
     ) -> Result<InstanceStatus, Error> {
-        self.provide(Spec { model, options, aliases, pinned: true, download: true }).await
+        self.provide(Spec { model, options, aliases, pinned: true, download: true, id: None }).await
     }
 
     /// The same, but the instance gives way when it is idle and its memory is needed.
     pub async fn load_unpinned(&self, model: ModelName, options: Options) -> Result<InstanceStatus, Error> {
-        self.provide(Spec { model, options, aliases: Vec::new(), pinned: false, download: true }).await
+        self.provide(Spec { model, options, aliases: Vec::new(), pinned: false, download: true, id: None }).await
+    }
+
+    /// Pins a model under an id, and returns once the instance is listed, before it is downloaded or loaded.
+    pub async fn start_load(&self, model: ModelName, options: Options, id: String) -> Result<(), Error> {
+        // A name that leads nowhere is refused here, while the caller still listens.
+        self.plan_each(&model, Vec::new()).await?;
+        let key = key_of(&model);
+        let awaited = |state: &State| state.awaited().iter().find(|record| record.key() == key).map(|record| record.id());
+        match self.peek(|state| (awaited(state), state.awaited().len())) {
+            (Some(other), _) => return if other == id { Ok(()) } else { Err(Error::Conflict(model.to_string())) },
+            (None, MAX_INSTANCES..) => return Err(Error::Placement { model: model.to_string(), reason: too_many() }),
+            (None, _) => {}
+        }
+        let spec = Spec { model, options, aliases: Vec::new(), pinned: true, download: true, id: Some(id) };
+        let node = self.clone();
+        let wanting = tokio::spawn(async move { node.want(&spec).await.inspect_err(|error| tracing::warn!("{error}")) });
+        tokio::select! {
+            wanted = wanting => wanted.unwrap_or_else(|_| Err(self.stopping())),
+            Some(_) = self.until(STEWARD_DEADLINE, awaited) => Ok(()),
+        }
     }
 
     async fn provide(&self, spec: Spec) -> Result<InstanceStatus, Error> {

@@ -21,6 +21,8 @@ pub(crate) struct Spec {
     pub pinned: bool,
     /// Whether the files may come from a hub. From other nodes they always may.
     pub download: bool,
+    /// Its id, if the client chose one.
+    pub id: Option<String>,
 }
 
 /// Compared field by field, so that what a user said outranks all that nodes did by themselves meanwhile.
@@ -28,7 +30,7 @@ pub(crate) struct Spec {
 pub(crate) struct Version {
     /// When a user last loaded or unloaded the model.
     pub stamp: u64,
-    /// When the instance was created. It is also its id.
+    /// When the instance was created. It is also its id, unless its spec has one.
     pub generation: u64,
     pub deleted: bool,
     /// How often a steward has changed the placement.
@@ -91,7 +93,7 @@ impl Record {
     }
 
     pub fn id(&self) -> String {
-        format!("{:016x}", self.version.generation)
+        self.spec.id.clone().unwrap_or_else(|| format!("{:016x}", self.version.generation))
     }
 
     /// What stays of it when a node restarts. An unpinned one leaves a tombstone for all that came before it.

@@ -3,10 +3,12 @@
 mod calls;
 mod cards;
 mod comm_bench;
+mod deployment;
 mod embedding;
 mod error;
 mod expert_load;
 mod files;
+mod gpus;
 mod host;
 mod instance;
 mod inventory;
@@ -32,23 +34,26 @@ mod wire;
 
 pub use cards::ModelCard;
 pub use comm_bench::CommBench;
+pub use deployment::Deployment;
 pub use error::Error;
 pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal, SoleCopy};
-pub use inventory::{Inventories, take_inventory};
+pub use gpus::list_gpus;
+pub use inventory::{Inventories, inventory_without_node, take_inventory};
 pub use key::{load_key, owner_proof, store_key, stored_key};
 pub use lexicon::Lexicon;
 pub use log::Log;
-pub use measure::measure_device;
+pub use measure::{measure_device, measure_gpu};
 pub use node::{Node, NodeConfig};
 pub use pyrosome_planner::{Options, Split, TransportChoice, size};
 pub use session::{Generation, Session};
-pub use status::{InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status};
+pub use status::{GpuStatus, InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status};
 
-/// The arguments with which a node starts its own executable: as a runner, as a tokenizer for GGUF files, and to
-/// measure its device.
+/// The arguments with which a node starts its own executable: as a runner, as a tokenizer for GGUF files, to
+/// measure a device, and to list the GPUs.
 pub const RUNNER_COMMAND: &str = "internal-runner";
 pub const TOKENIZER_COMMAND: &str = "internal-tokenizer";
 pub const MEASURE_COMMAND: &str = "internal-measure";
+pub const LIST_GPUS_COMMAND: &str = "internal-list-gpus";
 
 /// Locks shared state that stays consistent even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

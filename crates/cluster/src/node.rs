@@ -2,6 +2,7 @@
 
 use crate::cards::Headers;
 use crate::files::blocking;
+use crate::gpus::Devices;
 use crate::ledger::Ledger;
 use crate::lexicon::SpareTokenizer;
 use crate::measure::Links;
@@ -33,7 +34,7 @@ const SAVE_RETRY: Duration = Duration::from_secs(10);
 pub struct NodeConfig {
     pub home: PathBuf,
     pub key: ClusterKey,
-    /// Started with `RUNNER_COMMAND`, `TOKENIZER_COMMAND` and `MEASURE_COMMAND`.
+    /// Started with `RUNNER_COMMAND`, `TOKENIZER_COMMAND`, `MEASURE_COMMAND` and `LIST_GPUS_COMMAND`.
     pub executable: PathBuf,
     pub name: String,
     pub listen: SocketAddr,
@@ -43,6 +44,10 @@ pub struct NodeConfig {
     pub threads: usize,
     /// `None` offers what is available, divided among the nodes of this host.
     pub memory_bytes: Option<u64>,
+    /// The same for each GPU.
+    pub gpu_memory_bytes: Option<u64>,
+    /// `cpu`, `gpu`, back ends and single GPUs that may take ranks. With none, all may.
+    pub devices: Vec<String>,
     pub model_dirs: Vec<PathBuf>,
     pub offline: bool,
     pub worker: bool,
@@ -65,6 +70,8 @@ impl NodeConfig {
             discovery: true,
             threads: pyrosome_probe::cores().count,
             memory_bytes: None,
+            gpu_memory_bytes: None,
+            devices: Vec::new(),
             model_dirs: Vec::new(),
             offline: false,
             worker: true,
@@ -73,7 +80,7 @@ impl NodeConfig {
         }
     }
 
-    fn profile(&self, stored: &NodeState, listen: SocketAddr) -> Profile {
+    fn profile(&self, stored: &NodeState, listen: SocketAddr, devices: Devices) -> Profile {
         let (cores, memory) = (pyrosome_probe::cores(), pyrosome_probe::memory());
         let wanted = self.memory_bytes.unwrap_or(memory.available_bytes);
         let memory_bytes = wanted.min(memory.limit_bytes.unwrap_or(u64::MAX));
@@ -95,6 +102,7 @@ impl NodeConfig {
             worker: self.worker,
             memory_bytes,
             memory_pool: self.memory_bytes.is_none().then_some(memory.pool),
+            devices,
         }
     }
 }
@@ -140,7 +148,8 @@ impl Node {
         let (slot, stored) = config.persistent.then(|| Slot::take(&config.home, &config.name)).transpose()?.unzip();
         let stored =
             stored.flatten().unwrap_or(NodeState { id: format!("{:016x}", random()?), ..NodeState::default() });
-        let profile = config.profile(&stored, listener.local_addr().map_err(unusable)?);
+        let devices = Devices::find(&config).await.map_err(Error::Start)?;
+        let profile = config.profile(&stored, listener.local_addr().map_err(unusable)?, devices);
 
         let node = Self(Arc::new(Shared {
             tls: Tls::new(&config.key).map_err(|error| Error::Start(error.to_string()))?,
@@ -214,7 +223,7 @@ impl Node {
         self.0.profile.listen
     }
 
-    pub(crate) fn id(&self) -> &str {
+    pub fn id(&self) -> &str {
         &self.0.profile.id
     }
 
@@ -259,6 +268,7 @@ fn initial_state(profile: &Profile, stored: &NodeState) -> State {
         mesh,
         links: Links::new(profile, stored.links.clone()),
         speed: None,
+        gpu_speeds: BTreeMap::new(),
         leaving: false,
         runs: BTreeMap::new(),
         hosted: BTreeMap::new(),

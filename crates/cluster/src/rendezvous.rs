@@ -3,7 +3,7 @@
 use crate::mesh::Path;
 use crate::{Node, TransportChoice};
 use pyrosome_comm::{Listener, Transport};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,9 +25,22 @@ impl Node {
         Ok(listener)
     }
 
+    /// Where one of this node's ranks reaches another.
+    fn own_ip(&self) -> IpAddr {
+        match self.listen_address().ip() {
+            IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
+            ip => ip,
+        }
+    }
+
     /// Where several ranks share this node's cores and there are enough: this rank's threads among all of theirs.
     pub(crate) fn share_of_cores(&self, nodes: &[String], rank: usize) -> Option<(Range<usize>, usize)> {
         let own = &self.0.profile;
+        // A node with several ranks has GPUs, whose drivers need threads of their own.
+        if (1..nodes.len()).any(|index| nodes[..index].contains(&nodes[index])) {
+            return None;
+        }
         let threads = |nodes: &[String]| -> usize {
             self.peek(|state| {
                 let profiles = nodes.iter().filter_map(|node| state.members.get(node)).map(|report| &report.profile);
@@ -58,6 +71,11 @@ impl Node {
     ) -> Result<Vec<Arc<Path>>, String> {
         let mut paths = Vec::new();
         for (address, node) in addresses.iter_mut().zip(lower) {
+            if node == self.id() {
+                address.set_ip(self.own_ip());
+                interfaces.push(None);
+                continue;
+            }
             let (path, (interface, _)) = self.peek(|state| {
                 let best = state.paths_by_merit(node).first().and_then(|path| Some((Arc::clone(path), path.dialed?)));
                 best.ok_or_else(|| format!("it has no link to node {}", state.members.name(node)))

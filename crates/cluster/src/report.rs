@@ -1,5 +1,6 @@
 //! All that a node says about itself. Only the node writes its report, and the others pass it on.
 
+use crate::gpus::Devices;
 use crate::instance::Traffic;
 use crate::ledger::Record;
 use crate::{DownloadStatus, Error, InstanceState, PeerProblem, RankStatus};
@@ -34,6 +35,7 @@ pub(crate) struct Profile {
     pub memory_bytes: u64,
     /// Set if the memory was detected. Workers with the same pool divide it.
     pub memory_pool: Option<String>,
+    pub devices: Devices,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,8 +43,10 @@ pub(crate) struct Report {
     pub profile: Profile,
     pub sequence: u64,
     pub leaving: bool,
-    /// `None` until it is measured.
+    /// The CPU's. `None` until it is measured, which it is after the GPUs.
     pub speed: Option<Speed>,
+    /// By name, or why the GPU failed its test.
+    pub gpu_speeds: BTreeMap<String, Result<Speed, String>>,
     pub addresses: Vec<IpAddr>,
     /// The nodes to which it has a connection, whoever dialed.
     pub neighbours: BTreeSet<String>,
@@ -56,8 +60,10 @@ pub(crate) struct Report {
     pub awaited: Vec<Record>,
     /// The keys of the instances whose models it has whole.
     pub whole: BTreeSet<String>,
-    /// By record key: the memory set aside for a rank.
+    /// By record key: the RAM set aside for its ranks.
     pub hosted: BTreeMap<String, u64>,
+    /// The same for each GPU, by its name.
+    pub hosted_on_gpus: BTreeMap<String, BTreeMap<String, u64>>,
     /// By record key: the instances of which it is the steward.
     pub duties: BTreeMap<String, DutyReport>,
 }
@@ -69,6 +75,7 @@ impl Report {
             sequence: 0,
             leaving: false,
             speed: None,
+            gpu_speeds: BTreeMap::new(),
             addresses: Vec::new(),
             neighbours: BTreeSet::new(),
             links: Vec::new(),
@@ -78,6 +85,7 @@ impl Report {
             awaited: Vec::new(),
             whole: BTreeSet::new(),
             hosted: BTreeMap::new(),
+            hosted_on_gpus: BTreeMap::new(),
             duties: BTreeMap::new(),
         }
     }

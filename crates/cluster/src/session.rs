@@ -65,7 +65,7 @@ impl Node {
             Some(known) => known,
             None => (ModelName::parse(name).map_err(|_| Error::UnknownModel(format!("{name:?}")))?, Options::default()),
         };
-        let spec = Spec { model, options, aliases: Vec::new(), pinned: false, download: false };
+        let spec = Spec { model, options, aliases: Vec::new(), pinned: false, download: false, id: None };
         let serving = self.serving(&spec, u64::MAX).await?;
         let stamp = self.stamp_of(&spec);
         let (node, cause) = (self.clone(), watch::Sender::default());

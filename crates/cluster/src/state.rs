@@ -27,11 +27,12 @@ pub(crate) struct State {
     pub mesh: Mesh,
     pub links: Links,
     pub speed: Option<Speed>,
+    pub gpu_speeds: BTreeMap<String, Result<Speed, String>>,
     pub leaving: bool,
     /// By epoch: the instances that this node leads.
     pub runs: BTreeMap<u64, Arc<Run>>,
-    /// By record key: the ranks that live here.
-    pub hosted: BTreeMap<String, Hosted>,
+    /// By record key and device: the ranks that live here.
+    pub hosted: BTreeMap<(String, String), Hosted>,
     pub files: Files,
     /// What is wrong with this node itself, by what it concerns.
     pub faults: BTreeMap<&'static str, String>,
@@ -96,16 +97,23 @@ impl State {
             sequence: own.sequence,
             leaving: self.leaving,
             speed: self.speed,
+            gpu_speeds: self.gpu_speeds.clone(),
             addresses: self.mesh.own_addresses(own.profile.listen),
             neighbours: self.mesh.neighbours(),
             problems: self.mesh.stranger_problems(own, |id| self.members.get(id).is_some()),
-            hosted: self.hosted.iter().map(|(key, hosted)| (key.clone(), hosted.bytes)).collect(),
             duties: self.duty_reports(),
             downloads: self.files.jobs.statuses(),
             awaited: self.files.awaited.clone(),
             whole: self.files.whole.clone(),
             ..Report::new(own.profile.clone())
         };
+        for ((key, _), Hosted { rank, .. }) in &self.hosted {
+            *report.hosted.entry(key.clone()).or_default() += rank.ram_bytes();
+            if let Some(gpu) = &rank.gpu {
+                report.hosted_on_gpus.entry(gpu.name.clone()).or_default().insert(key.clone(), gpu.bytes);
+            }
+        }
+        report.problems.extend(report.gpu_problems().into_iter().map(|(subject, error)| problem(&subject, error)));
         report.problems.extend(self.faults.iter().map(|(subject, error)| problem(subject, error.clone())));
         for member in self.members.others().filter(|member| self.members.is_up(&member.profile.id)) {
             let Profile { id, name, .. } = &member.profile;

@@ -88,6 +88,8 @@ pub(crate) struct StoredInstance {
     aliases: Vec<String>,
     pinned: bool,
     download: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
     stamp: u64,
     generation: u64,
     deleted: bool,
@@ -103,7 +105,7 @@ pub(crate) struct StoredInstance {
 impl From<&Record> for StoredInstance {
     fn from(record: &Record) -> Self {
         let Record { version, spec, placement, .. } = record.lasting();
-        let Spec { model, options, aliases, pinned, download } = spec;
+        let Spec { model, options, aliases, pinned, download, id } = spec;
         let Version { stamp, generation, deleted, claims, written: Reverse(written), author } = version;
         let Placement { owner, chosen, served, .. } = placement;
         let plan = serde_json::to_value(chosen).unwrap_or_default();
@@ -113,6 +115,7 @@ impl From<&Record> for StoredInstance {
             aliases,
             pinned,
             download,
+            id,
             stamp,
             generation,
             deleted,
@@ -128,11 +131,11 @@ impl From<&Record> for StoredInstance {
 
 impl From<StoredInstance> for Record {
     fn from(stored: StoredInstance) -> Self {
-        let StoredInstance { model, options, aliases, pinned, download, owner, served, plan, .. } = stored;
+        let StoredInstance { model, options, aliases, pinned, download, id, owner, served, plan, .. } = stored;
         let StoredInstance { stamp, generation, deleted, claims, written, author, .. } = stored;
         Self {
             version: Version { stamp, generation, deleted, claims, written: Reverse(written), author },
-            spec: Spec { model, options, aliases, pinned, download },
+            spec: Spec { model, options, aliases, pinned, download, id },
             placement: Placement { owner, chosen: serde_json::from_value(plan).ok(), fallback: None, served },
             troubles: Troubles::default(),
         }

@@ -4,7 +4,7 @@ use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
-use pyrosome_cluster::{MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND, TransportChoice};
+use pyrosome_cluster::{LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND, TransportChoice};
 use pyrosome_engine::KvType;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -53,7 +53,14 @@ pub enum Command {
     #[command(name = pyrosome_chat::WORKER_COMMAND, hide = true)]
     Template,
     #[command(name = MEASURE_COMMAND, hide = true)]
-    Measure { threads: usize, memory: u64 },
+    Measure {
+        threads: usize,
+        memory: u64,
+        #[arg(long)]
+        gpu: Option<String>,
+    },
+    #[command(name = LIST_GPUS_COMMAND, hide = true)]
+    ListGpus,
 }
 
 fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
@@ -194,9 +201,12 @@ pub struct ServeArgs {
     /// Threads per runner [default: the physical cores]
     #[arg(long, value_name = "N", value_parser = count(1..=512))]
     pub threads: Option<usize>,
-    /// The device to compute on
-    #[arg(long, value_name = "NAME", value_parser = ["cpu"], ignore_case = true)]
-    pub device: Option<String>,
+    /// The memory that this node offers of each GPU [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = pyrosome_planner::parse_size)]
+    pub gpu_memory: Option<u64>,
+    /// What may compute: cpu, gpu, a back end such as cuda, or GPUs such as CUDA0,CUDA1 [default: all]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub device: Vec<String>,
     /// Another folder of models; repeatable, may be read-only
     #[arg(long, value_name = "DIR", value_parser = units::folder)]
     pub models_dir: Vec<PathBuf>,

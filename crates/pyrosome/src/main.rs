@@ -13,6 +13,7 @@ mod units;
 use args::{Cli, Command};
 use clap::Parser;
 use commands::{bench, doctor, files, instances, key, logs, plan, run, serve, status};
+use pyrosome_cluster::{list_gpus, measure_device, measure_gpu};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
@@ -20,9 +21,11 @@ fn main() -> ExitCode {
         Command::Runner => return pyrosome_engine::runner::main(),
         Command::Tokenizer { model } => pyrosome_vocab::serve_worker(&model).map_err(Into::into),
         Command::Template => pyrosome_chat::serve_worker().map_err(Into::into),
-        Command::Measure { threads, memory } => {
-            pyrosome_cluster::measure_device(threads, memory).map_err(anyhow::Error::msg).and_then(commands::print)
+        Command::Measure { threads, memory, gpu } => {
+            let measured = gpu.map_or_else(|| measure_device(threads, memory), |gpu| measure_gpu(&gpu, memory));
+            measured.map_err(anyhow::Error::msg).and_then(commands::print)
         }
+        Command::ListGpus => commands::print(list_gpus()),
         Command::Key(args) => key::main(args),
         Command::Serve(args) => block_on(serve::main(args)),
         Command::Run(args) => block_on(run::main(args)),

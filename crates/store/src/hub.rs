@@ -178,7 +178,7 @@ impl Repository {
     }
 
     /// A JSON answer and the address of its next page.
-    async fn page<T: DeserializeOwned>(&self, url: &Url) -> Result<(T, Option<Url>), Error> {
+    pub(crate) async fn page<T: DeserializeOwned>(&self, url: &Url) -> Result<(T, Option<Url>), Error> {
         let mut retries = Retries::brief();
         loop {
             match self.try_page(url).await {
@@ -251,7 +251,7 @@ impl Repository {
         }
     }
 
-    fn url(&self, path: &str) -> Url {
+    pub(crate) fn url(&self, path: &str) -> Url {
         let mut url = self.endpoint.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(path.split('/'));

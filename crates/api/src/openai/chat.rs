@@ -15,7 +15,7 @@ const CHUNK: &str = "chat.completion.chunk";
 
 /// What every object of one completion repeats, for chat and for raw text.
 pub(crate) struct Envelope {
-    id: String,
+    pub id: String,
     created: u64,
     model: String,
     pub logprobs: bool,
@@ -29,7 +29,7 @@ pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> R
     let (question, streams) = (chat_question(&fields)?, fields.get("stream").is_true()?);
     let dialect = Chat(Envelope::new("chatcmpl", &fields, &question)?);
     drop(body);
-    respond(answer::ask(&app, question), dialect, streams).await
+    respond(app.exo.running.watch(&dialect.0.id, answer::ask(&app, question)), dialect, streams).await
 }
 
 fn usage(usage: &Usage) -> Value {

@@ -7,6 +7,7 @@ mod models;
 mod request;
 mod responses;
 
+pub(crate) use models::list as list_models;
 pub(crate) use request::{chat_prompt, chat_question};
 pub(crate) use responses::Store;
 
@@ -17,11 +18,14 @@ pub(crate) fn routes(routes: &mut Routes) {
     for base in ["/v1", "", "/ollama/v1"] {
         let path = |route| format!("{base}/{route}");
         routes
-            .get(&path("models"), models::list, "Every name that a request may use, with its context length")
             .post(&path("chat/completions"), chat::create, "ChatCompletion", "OpenAI's chat completions")
             .post(&path("completions"), completions::create, "Completion", "OpenAI's completions of raw text")
             .post(&path("embeddings"), embeddings::create, "Embeddings", "OpenAI's embeddings")
             .post(&path("responses"), responses::create, "Response", "OpenAI's responses");
+    }
+    // `/models` is exo's, which lists the same.
+    for path in ["/v1/models", "/ollama/v1/models"] {
+        routes.get(path, list_models, "Every name that a request may use, with its context length");
     }
     routes
         .get("/v1/models/{*model}", models::retrieve, "One model")

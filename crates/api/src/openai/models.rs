@@ -12,15 +12,17 @@ use std::time::Duration;
 /// Anthropic's clients ask at the same path, so it has their fields too. Clients look for the context length under
 /// OpenRouter's name, vLLM's or Anthropic's.
 fn entry(name: &str, card: &ModelCard) -> Value {
-    json!({
+    let mut entry = json!({
         "id": name, "object": "model", "created": card.modified, "owned_by": "pyrosome",
         "context_length": card.context(), "max_model_len": card.context(), "max_input_tokens": card.context(),
         "type": "model", "display_name": name, "created_at": rfc3339(Duration::from_secs(card.modified)),
         "lifecycle": "active",
-    })
+    });
+    crate::exo::extend_entry(&mut entry, name, card);
+    entry
 }
 
-pub(super) async fn list(State(app): State<App>) -> Json<Value> {
+pub(crate) async fn list(State(app): State<App>) -> Json<Value> {
     let data: Value = app.node.cards().await.iter().map(|card| entry(&card.name, card)).collect();
     Json(json!({"object": "list", "data": data, "has_more": false}))
 }

@@ -105,7 +105,12 @@ impl Node {
     }
 
     /// A list of variants then says which of them the cluster can hold.
-    fn store_error(&self, error: store::Error) -> Error {
+    /// The hub's most downloaded models that match `query`.
+    pub async fn search_hub(&self, query: &str, limit: usize) -> Result<Vec<store::Listing>, Error> {
+        self.0.store.search(query, limit).await.map_err(|error| self.store_error(error))
+    }
+
+    pub(crate) fn store_error(&self, error: store::Error) -> Error {
         let memory = self.peek(|state| {
             let workers = state.members.staying().filter(|report| report.profile.worker);
             workers.map(|report| state.members.memory_bytes(&report.profile)).fold(0, u64::saturating_add)

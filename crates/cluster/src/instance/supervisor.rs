@@ -27,7 +27,8 @@ pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mps
     let mut ranks = None;
     let life = async {
         let host = async |(rank, planned): (usize, &PlannedRank)| {
-            let lodging = Lodging { model: model.clone(), need: launch.needs[rank].clone(), bytes: planned.bytes };
+            let (need, cpu_sharers) = (launch.needs[rank].clone(), run.plan.cpu_sharers(&planned.id));
+            let lodging = Lodging { model: model.clone(), need, epoch: run.epoch, rank: planned.clone(), cpu_sharers };
             let called = node.call(&planned.id, &Call::Host(lodging)).await;
             called.map_err(|error| Fault { rank: Some(rank), cause: error.to_string() })
         };
@@ -131,6 +132,7 @@ async fn introduce(run: &Run, ranks: &mut Ranks, model: &Model, ports: &[u16]) {
 
 fn note_loaded(rank: &mut RankStatus, loaded: &Loaded) {
     (rank.bytes, rank.read_bytes) = (loaded.weight_bytes, loaded.read_bytes);
+    rank.gpu_weight_bytes = loaded.gpu_bytes;
     for (transport, fallback) in &loaded.links {
         if !rank.transports.contains(transport) {
             rank.transports.push(*transport);

@@ -1,6 +1,8 @@
-//! The device's speed. A child process measures it, and `devices.json` keeps the result so that plans stay put.
+//! Each device's speed. A child process measures it, and `devices.json` keeps the result so that plans stay put.
 
 use crate::files::blocking;
+use crate::gpus::{NodeGpu, ask_child};
+use crate::report::Profile;
 use crate::state::{State, clock};
 use crate::{MEASURE_COMMAND, Node, stored};
 use pyrosome_engine::Measurement;
@@ -8,11 +10,12 @@ use pyrosome_planner::Speed;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
-use std::process::Stdio;
 use std::time::Duration;
 use tokio::process::Command;
 
 const DEADLINE: Duration = Duration::from_secs(30);
+/// A driver may compile its kernels first.
+const GPU_DEADLINE: Duration = Duration::from_secs(120);
 const SHELF_LIFE: Duration = Duration::from_secs(24 * 3600);
 const LOOK_AGAIN: Duration = Duration::from_secs(120);
 const FASTER: f64 = 1.2;
@@ -39,6 +42,11 @@ impl Entry {
         let is_sound = [bytes_per_s, flops, segment_s].iter().all(|value| value.is_normal() && *value > 0.0);
         (is_sound && u128::from(clock().abs_diff(entry.time)) < SHELF_LIFE.as_micros()).then_some(entry)
     }
+
+    fn print(Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s }: Measurement) -> Result<String, String> {
+        let speed = Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s };
+        serde_json::to_string(&Self { speed, time: clock() }).map_err(|error| error.to_string())
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -49,26 +57,34 @@ struct Devices {
 
 /// What `MEASURE_COMMAND` prints.
 pub fn measure_device(threads: usize, memory_bytes: u64) -> Result<String, String> {
-    let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s } =
-        pyrosome_engine::measure(threads, memory_bytes)?;
-    let has_spare_cores = pyrosome_probe::cores().count > threads;
-    let pool_bytes_per_s = pool_bytes_per_s.max(if has_spare_cores { LEAST_POOL_GAIN * bytes_per_s } else { 0.0 });
-    let speed = Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s };
-    serde_json::to_string(&Entry { speed, time: clock() }).map_err(|error| error.to_string())
+    let mut measured = pyrosome_engine::measure(threads, memory_bytes)?;
+    if pyrosome_probe::cores().count > threads {
+        measured.pool_bytes_per_s = measured.pool_bytes_per_s.max(LEAST_POOL_GAIN * measured.bytes_per_s);
+    }
+    Entry::print(measured)
+}
+
+/// What `MEASURE_COMMAND` prints when it names a GPU.
+pub fn measure_gpu(name: &str, memory_bytes: u64) -> Result<String, String> {
+    Entry::print(pyrosome_engine::measure_gpu(name, memory_bytes)?)
 }
 
 impl Node {
     pub(crate) async fn keep_device_measured(self) {
+        for gpu in self.0.profile.devices.offered() {
+            let speed = self.device_entry(Some(gpu), false).await.map(|entry| entry.speed);
+            self.update(|state| state.gpu_speeds.insert(gpu.listed.name.clone(), speed));
+        }
         // The stored figures may be from a moment when the machine was crowded, so each start checks them once.
         let mut is_checked = false;
-        self.note_speed(self.device_entry(false).await);
+        self.note_speed(self.device_entry(None, false).await);
         loop {
             tokio::time::sleep(LOOK_AGAIN).await;
             let profile = &self.0.profile;
             let has_room =
                 |state: &State| state.free_bytes(profile, &[]) >= (profile.memory_bytes / 2).min(AMPLE_MEMORY);
             if self.peek(|state| !state.is_busy(self.id()) && has_room(state)) {
-                self.note_speed(self.device_entry(!is_checked).await);
+                self.note_speed(self.device_entry(None, !is_checked).await);
                 is_checked = true;
             }
         }
@@ -88,16 +104,22 @@ impl Node {
     }
 
     /// With `check`, a stored entry stands only if a new measurement is not clearly faster.
-    async fn device_entry(&self, check: bool) -> Result<Entry, String> {
+    async fn device_entry(&self, gpu: Option<&NodeGpu>, check: bool) -> Result<Entry, String> {
         let (profile, path) = (&self.0.profile, self.0.config.home.join("devices.json"));
-        let memory = 1u64 << self.peek(|state| state.free_bytes(profile, &[])).clamp(1, AMPLE_MEMORY).ilog2();
-        let brand = pyrosome_probe::cores().brand;
+        let (device, offered, free) = match gpu {
+            Some(NodeGpu { listed, offered_bytes, .. }) => {
+                let offered = offered_bytes.unwrap_or(0);
+                (format!("{}, {}", listed.description, listed.name), offered, offered)
+            }
+            None => {
+                let (brand, Profile { kernels, threads, cores, .. }) = (pyrosome_probe::cores().brand, profile);
+                let free = self.peek(|state| state.free_bytes(profile, &[]));
+                (format!("{brand}, {kernels}, {threads} threads on {cores} cores"), profile.memory_bytes, free)
+            }
+        };
         // With little memory the test fits in the caches, so its result does not hold for a larger node.
-        let offered = 1u64 << profile.memory_bytes.clamp(1, AMPLE_MEMORY).ilog2();
-        let key = format!(
-            "{brand}, {}, {} threads on {} cores, {offered} bytes",
-            profile.kernels, profile.threads, profile.cores
-        );
+        let [offered, memory] = [offered, free].map(|bytes| 1u64 << bytes.clamp(1, AMPLE_MEMORY).ilog2());
+        let key = format!("{device}, {offered} bytes");
         let cached = || Entry::read(stored::read::<Devices>(&path).ok()??.devices.get(&key)?);
         if let Some(entry) = cached().filter(|_| !check) {
             return Ok(entry);
@@ -106,11 +128,11 @@ impl Node {
         // The node whose turn it was may have measured just this.
         let entry = match cached() {
             Some(stored) if !check => return Ok(stored),
-            Some(stored) => match self.run_measurement(memory).await? {
+            Some(stored) => match self.run_measurement(gpu, memory).await? {
                 new if new.speed.bytes_per_s > FASTER * stored.speed.bytes_per_s => new,
                 _ => return Ok(stored),
             },
-            None => self.run_measurement(memory).await?,
+            None => self.run_measurement(gpu, memory).await?,
         };
         // A file that this version cannot read is left as it is. It only saves time.
         if let Ok(devices) = stored::read::<Devices>(&path) {
@@ -122,17 +144,14 @@ impl Node {
         Ok(entry)
     }
 
-    async fn run_measurement(&self, memory: u64) -> Result<Entry, String> {
+    async fn run_measurement(&self, gpu: Option<&NodeGpu>, memory: u64) -> Result<Entry, String> {
         let mut command = Command::new(&self.0.config.executable);
         command.args([MEASURE_COMMAND, &self.0.profile.threads.to_string(), &memory.to_string()]);
-        command.env("GGML_NO_BACKTRACE", "1").stdin(Stdio::null()).process_group(0).kill_on_drop(true);
-        let output = tokio::select! {
-            output = crate::wire::within(DEADLINE, command.output()) => output.map_err(|error| error.to_string())?,
+        command.args(gpu.map(|gpu| format!("--gpu={}", gpu.listed.name)));
+        let printed = tokio::select! {
+            printed = ask_child(&mut command, gpu.map_or(DEADLINE, |_| GPU_DEADLINE)) => printed?,
             () = self.leaving() => return std::future::pending().await,
         };
-        serde_json::from_slice(&output.stdout).ok().as_ref().and_then(Entry::read).ok_or_else(|| {
-            let errors = String::from_utf8_lossy(&output.stderr);
-            format!("{} ({})", errors.lines().last().unwrap_or("the test ended"), output.status)
-        })
+        Entry::read(&printed).ok_or_else(|| format!("its figures make no sense: {printed}"))
     }
 }

@@ -5,7 +5,7 @@ mod exchange;
 mod links;
 
 pub(crate) use device::ASSUMED_SPEED;
-pub use device::measure_device;
+pub use device::{measure_device, measure_gpu};
 pub(crate) use exchange::Probe;
 pub(crate) use links::Links;
 

@@ -7,7 +7,7 @@ mod needs;
 mod survey;
 
 use crate::calls::Call;
-use crate::files::Look;
+use crate::files::{Look, blocking};
 use crate::ledger::{Placement, Spec, key_of};
 use crate::state::State;
 use crate::{Error, Node};
@@ -73,13 +73,32 @@ impl Node {
             (Err(Error::UnknownModel(_)), Some(description)) if description.is_valid() => Survey::imagined(description),
             (survey, _) => survey?,
         };
-        let terms = Terms { apart: &[key_of(model)], download: true, avoid: &[] };
-        let mut ranking =
-            pyrosome_planner::rank(&survey.model, &self.peek(|state| state.topology(&survey, &terms)), options);
-        self.peek(|state| {
-            ranking.rejected.iter_mut().for_each(|rejection| state.add_rdma_causes(&mut rejection.reason))
-        });
-        Ok(ranking)
+        Ok(self.rank_each(model, survey, vec![options.clone()]).await.1.remove(0))
+    }
+
+    /// The model's description, from the hub if no node has it, and a ranking for each of `wishes`.
+    pub async fn plan_each(&self, model: &ModelName, wishes: Vec<Options>) -> Result<(Model, Vec<Ranking>), Error> {
+        self.await_measurements().await;
+        let survey = match self.survey(model, Look::Description).await {
+            Err(Error::UnknownModel(_)) if matches!(model, ModelName::Hub { .. }) => {
+                Survey::imagined(self.0.store.describe_remote(model).await.map_err(|error| self.store_error(error))?)
+            }
+            survey => survey?,
+        };
+        Ok(self.rank_each(model, survey, wishes).await)
+    }
+
+    async fn rank_each(&self, name: &ModelName, survey: Survey, wishes: Vec<Options>) -> (Model, Vec<Ranking>) {
+        let terms = Terms { apart: &[key_of(name)], download: true, avoid: &[] };
+        let (topology, model) = (self.peek(|state| state.topology(&survey, &terms)), survey.model);
+        let (model, mut rankings) = blocking(move || {
+            let rankings = Vec::from_iter(wishes.iter().map(|options| pyrosome_planner::rank(&model, &topology, options)));
+            (model, rankings)
+        })
+        .await;
+        let rejections = rankings.iter_mut().flat_map(|ranking| &mut ranking.rejected);
+        self.peek(|state| rejections.for_each(|rejection| state.add_rdma_causes(&mut rejection.reason)));
+        (model, rankings)
     }
 
     /// The placement of a new instance.

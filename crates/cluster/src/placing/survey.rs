@@ -144,23 +144,27 @@ impl State {
     pub(super) fn topology(&self, survey: &Survey, terms: &Terms) -> Topology {
         let mut reports: Vec<&Report> = self.members.staying().collect();
         reports.sort_by_key(|report| (&report.profile.name, &report.profile.id));
-        let machine = |Report { profile, speed, .. }: &Report| Machine {
-            id: profile.id.clone(),
-            name: profile.name.clone(),
-            free_bytes: self.free_bytes(profile, terms.apart),
-            speed: speed.unwrap_or(ASSUMED_SPEED),
-            threads: profile.threads,
-            core_pool: profile.core_pool.clone(),
-            cores: profile.cores,
-            has_files: survey.has_files(&profile.id),
-            gpus: Vec::new(),
-            gpus_only: false,
-            unfit: match speed {
-                _ if !profile.worker => Some("runs with --no-worker".to_owned()),
-                _ if terms.avoid.contains(&profile.id) => Some("keeps failing".to_owned()),
-                None => Some("is still measuring its speed".to_owned()),
-                Some(_) => survey.objection(&profile.id, terms.download),
-            },
+        let machine = |report @ Report { profile, speed, .. }: &Report| {
+            let (gpus, gpus_only) = (self.usable_gpus(report, terms.apart), report.is_gpus_only());
+            Machine {
+                id: profile.id.clone(),
+                name: profile.name.clone(),
+                free_bytes: self.free_bytes(profile, terms.apart),
+                speed: speed.unwrap_or(ASSUMED_SPEED),
+                threads: profile.threads,
+                core_pool: profile.core_pool.clone(),
+                cores: profile.cores,
+                has_files: survey.has_files(&profile.id),
+                unfit: match speed {
+                    _ if !profile.worker => Some("runs with --no-worker".to_owned()),
+                    _ if terms.avoid.contains(&profile.id) => Some("keeps failing".to_owned()),
+                    None => Some("is still measuring its speed".to_owned()),
+                    _ if gpus_only && gpus.is_empty() => Some("can use no GPU, and --device leaves out its CPU".into()),
+                    Some(_) => survey.objection(&profile.id, terms.download),
+                },
+                gpus,
+                gpus_only,
+            }
         };
         let pairs = (0..reports.len()).flat_map(|other| (0..other).map(move |one| [one, other]));
         Topology {

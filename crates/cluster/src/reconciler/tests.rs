@@ -4,7 +4,7 @@ use pyrosome_store::ModelName;
 
 pub(super) fn spec(model: &str, pinned: bool) -> Spec {
     let model = ModelName::parse(model).unwrap();
-    Spec { model, options: Default::default(), aliases: Vec::new(), pinned, download: false }
+    Spec { model, options: Default::default(), aliases: Vec::new(), pinned, download: false, id: None }
 }
 
 pub(super) fn on(owner: &str) -> Placement {

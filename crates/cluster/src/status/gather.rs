@@ -54,7 +54,14 @@ impl State {
         }
     }
 
-    fn node_status(&self, Report { profile, speed, addresses, .. }: &Report) -> NodeStatus {
+    /// Those of the ledger, and then those that wait for a download.
+    pub(crate) fn instances(&self) -> impl Iterator<Item = (&Record, InstanceStatus)> {
+        let downloading = |record| InstanceStatus { state: InstanceState::Downloading, ..self.instance_status(record) };
+        let awaited = self.awaited().into_iter().map(move |record| (record, downloading(record)));
+        self.ledger.live().map(|(_, record)| (record, self.instance_status(record))).chain(awaited)
+    }
+
+    fn node_status(&self, report @ Report { profile, speed, addresses, .. }: &Report) -> NodeStatus {
         let dialed = self.members.own.links.iter().find(|link| link.to == profile.id).map(|link| link.address);
         let announced = addresses.first().map(|&ip| SocketAddr::new(ip, profile.listen.port()));
         NodeStatus {
@@ -71,6 +78,7 @@ impl State {
             bytes_per_s: speed.map(|speed| speed.bytes_per_s.round()),
             flops: speed.map(|speed| speed.flops.round()),
             segment_us: speed.map(|speed| microseconds(speed.segment_s)),
+            gpus: self.gpu_statuses(report),
         }
     }
 
@@ -101,12 +109,10 @@ impl State {
         let mut reports: Vec<_> = self.members.others().chain([&self.members.own]).collect();
         reports.sort_by_key(|report| (&report.profile.name, &report.profile.id));
         let up = || reports.iter().filter(|report| self.members.is_up(&report.profile.id));
-        let downloading = |record| InstanceStatus { state: InstanceState::Downloading, ..self.instance_status(record) };
-        let awaited = self.awaited().into_iter().map(downloading);
         Status {
             nodes: reports.iter().map(|report| self.node_status(report)).collect(),
             links: up().flat_map(|report| self.link_statuses(report)).collect(),
-            instances: self.ledger.live().map(|(_, record)| self.instance_status(record)).chain(awaited).collect(),
+            instances: self.instances().map(|(_, status)| status).collect(),
             downloads: up().flat_map(|report| report.downloads.clone()).collect(),
             sole_copies: self.sole_copies(),
             problems: up().flat_map(|report| report.problems.clone()).collect(),

@@ -42,6 +42,26 @@ pub struct NodeStatus {
     pub flops: Option<f64>,
     /// The measured cost of starting a graph segment.
     pub segment_us: Option<f64>,
+    pub gpus: Vec<GpuStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GpuStatus {
+    /// What `--device` takes, such as `CUDA0`.
+    pub name: String,
+    pub description: String,
+    pub back_end: String,
+    /// `None` if the driver does not say.
+    pub memory_bytes: Option<u64>,
+    pub offered_bytes: u64,
+    pub free_bytes: u64,
+    /// Whether its memory is the host's.
+    pub unified: bool,
+    pub bytes_per_s: Option<f64>,
+    pub flops: Option<f64>,
+    /// Why it takes no rank.
+    pub unused: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -119,6 +139,13 @@ pub struct RankStatus {
     pub bytes: u64,
     /// The memory set aside for it: weights, KV pool and compute buffers.
     pub reserved_bytes: u64,
+    /// `CPU`, or the name of one of its node's GPUs.
+    pub device: String,
+    /// The parts of `reserved_bytes` and of `bytes` that lie on that GPU.
+    pub gpu_bytes: u64,
+    pub gpu_weight_bytes: u64,
+    /// How many layers keep their experts in RAM beside a GPU.
+    pub ram_expert_layers: usize,
     /// What it read from the model's files.
     pub read_bytes: u64,
     /// The weights that the native engine has loaded so far.
@@ -149,6 +176,10 @@ impl RankStatus {
             pid: None,
             bytes: rank.weight_bytes,
             reserved_bytes: rank.bytes,
+            device: rank.device().to_owned(),
+            gpu_bytes: rank.gpu_bytes(),
+            gpu_weight_bytes: 0,
+            ram_expert_layers: rank.ram_expert_layers().len(),
             read_bytes: 0,
             loaded_bytes: 0,
             transports: Vec::new(),

@@ -1,7 +1,7 @@
 use crate::args::{DoctorArgs, NodeUrl};
 use crate::table::{sections, table};
 use anyhow::{Result, bail};
-use pyrosome_cluster::{Inventories, take_inventory};
+use pyrosome_cluster::{Inventories, inventory_without_node};
 use pyrosome_probe::{ClusterView, Diagnosis, Examination, Finding, Severity, diagnose, host_name, machine_id};
 
 pub async fn main(args: DoctorArgs) -> Result<()> {
@@ -34,7 +34,7 @@ async fn examine(node: &NodeUrl) -> Result<Examination> {
     }
     let here = Some(machine_id());
     if examination.inventories.iter().all(|inventory| inventory.machine != here) {
-        examination.inventories.push(take_inventory(host_name()));
+        examination.inventories.push(inventory_without_node(host_name(), &std::env::current_exe()?).await);
     }
     examination.inventories.sort_by_key(|inventory| inventory.machine != here);
     Ok(examination)

@@ -4,7 +4,7 @@ use crate::environment;
 use crate::private::with_client;
 use crate::table::{sections, table};
 use anyhow::{Context, Result};
-use pyrosome_api::{PlanRequest, Preview, PreviewPlan};
+use pyrosome_api::{PlanRequest, Preview, PreviewNode, PreviewPlan};
 use pyrosome_checkpoint::Model;
 use pyrosome_cluster::Status;
 use pyrosome_planner::{MAX_DESCRIPTION_BYTES, Machine, Topology, rank, size};
@@ -62,9 +62,19 @@ async fn description(name: &ModelName, Target { private, .. }: &Target, memory_b
     Ok(store.describe_remote(name).await.map_err(|error| error.with_memory(memory_bytes))?)
 }
 
+fn memory_of(PreviewNode { name, device, bytes, gpu_bytes, ram_bytes, ram_expert_layers, .. }: &PreviewNode) -> String {
+    match (gpu_bytes, ram_expert_layers) {
+        (0, _) => format!("{name} {}", size(*bytes)),
+        (_, 0) => format!("{name} {} on {device}", size(*gpu_bytes)),
+        (_, layers) => {
+            format!("{name} {} on {device} + {} of RAM (experts of {layers} layers)", size(*gpu_bytes), size(*ram_bytes))
+        }
+    }
+}
+
 fn describe(preview: &Preview) -> String {
     let row = |plan: &PreviewPlan| {
-        let nodes: Vec<_> = plan.nodes.iter().map(|node| format!("{} {}", node.name, size(node.bytes))).collect();
+        let nodes: Vec<_> = plan.nodes.iter().map(memory_of).collect();
         let (decode, prefill) =
             (format!("{:.1}", plan.decode_tokens_per_s), format!("{:.0}", plan.prefill_tokens_per_s));
         vec![plan.shape.clone(), decode, prefill, plan.context.to_string(), plan.engine.to_string(), nodes.join(", ")]

@@ -31,6 +31,7 @@ pub async fn main(args: ServeArgs) -> Result<()> {
     config.threads = args.threads.unwrap_or(config.threads);
     (config.memory_bytes, config.discovery, config.persistent) = (args.memory, !args.no_discovery, !args.private);
     (config.peers, config.model_dirs) = (args.peer, args.models_dir);
+    (config.devices, config.gpu_memory_bytes) = (args.device, args.gpu_memory);
     (config.offline, config.worker) = (args.offline, !args.no_worker);
 
     let address = SocketAddr::new(args.host, args.port);

@@ -1,7 +1,7 @@
 use crate::args::StatusArgs;
 use crate::table::{indent, sections, table};
 use anyhow::Result;
-use pyrosome_cluster::{InstanceState, InstanceStatus, LinkStatus, Status, size};
+use pyrosome_cluster::{GpuStatus, InstanceState, InstanceStatus, LinkStatus, Status, size};
 use pyrosome_comm::Transport;
 use serde_json::Value;
 
@@ -14,9 +14,7 @@ pub async fn main(args: StatusArgs) -> Result<()> {
     let nodes = status.nodes.iter().map(|node| {
         let memory = format!("{} of {} free", size(node.free_bytes), size(node.memory_bytes));
         let threads = if node.worker { format!("threads: {}", node.threads) } else { "no worker".to_owned() };
-        let speed = node.bytes_per_s.zip(node.flops);
-        let speed =
-            speed.map(|(bytes, flops)| format!("{}, {:.0} GFLOP/s", rate(bytes), flops / 1e9)).unwrap_or_default();
+        let speed = speed(node.bytes_per_s, node.flops);
         vec![node.name.clone(), node.state.clone(), node.address.clone(), memory, threads, speed, node.kernels.clone()]
     });
     let downloads = status.downloads.iter().map(|one| vec![one.node.clone(), one.model.clone(), one.to_string()]);
@@ -25,6 +23,7 @@ pub async fn main(args: StatusArgs) -> Result<()> {
     let instances = status.instances.iter().map(describe).collect::<Vec<_>>().join("\n");
     super::print(sections([
         ("Nodes", table(nodes)),
+        ("GPUs", table(status.nodes.iter().flat_map(|node| node.gpus.iter().map(|gpu| gpu_row(&node.name, gpu))))),
         ("Links", table(status.links.iter().map(link_row))),
         ("Without RDMA", table(no_rdma_rows(&status.links).into_iter())),
         ("Instances", if instances.is_empty() { "none".to_owned() } else { instances }),
@@ -36,6 +35,23 @@ pub async fn main(args: StatusArgs) -> Result<()> {
 
 fn rate(bytes_per_s: f64) -> String {
     if bytes_per_s < 1e9 { format!("{:.1} MB/s", bytes_per_s / 1e6) } else { format!("{:.1} GB/s", bytes_per_s / 1e9) }
+}
+
+fn speed(bytes_per_s: Option<f64>, flops: Option<f64>) -> String {
+    let describe = |(bytes, flops): (f64, f64)| format!("{}, {:.0} GFLOP/s", rate(bytes), flops / 1e9);
+    bytes_per_s.zip(flops).map(describe).unwrap_or_default()
+}
+
+fn gpu_row(node: &str, gpu: &GpuStatus) -> Vec<String> {
+    let offer = || format!("{} of {} free", size(gpu.free_bytes), size(gpu.offered_bytes));
+    vec![
+        node.to_owned(),
+        gpu.name.clone(),
+        gpu.description.clone(),
+        gpu.memory_bytes.map_or_else(|| "memory not known".to_owned(), size),
+        if gpu.unused.is_some() { "not used".to_owned() } else { offer() },
+        speed(gpu.bytes_per_s, gpu.flops),
+    ]
 }
 
 /// The pairs that have fallen back to TCP, each once.
@@ -72,7 +88,11 @@ pub fn describe(instance: &InstanceStatus) -> String {
         let pid = rank.pid.map_or_else(String::new, |pid| format!("pid {pid}"));
         vec![
             format!("rank {index}"),
-            rank.node.clone(),
+            match rank.ram_expert_layers {
+                _ if rank.gpu_bytes == 0 => rank.node.clone(),
+                0 => format!("{} {}", rank.node, rank.device),
+                layers => format!("{} {}, experts of {layers} layers in RAM", rank.node, rank.device),
+            },
             size(rank.bytes),
             pid,
             transports.join("+"),
