@@ -84,7 +84,8 @@ mod tests {
     #[tokio::test]
     async fn a_write_fails_once_the_client_stops_reading() {
         let (socket, mut client) = tokio::io::duplex(4);
-        let (mut socket, mut read) = (Impatient { socket, deadline: Duration::from_millis(20), stalled: None }, [0; 64]);
+        let (mut socket, mut read) =
+            (Impatient { socket, deadline: Duration::from_millis(20), stalled: None }, [0; 64]);
         tokio::try_join!(socket.write_all(&[1; 64]), client.read_exact(&mut read)).unwrap();
         assert_eq!(socket.write_all(&[1; 5]).await.unwrap_err().kind(), io::ErrorKind::TimedOut);
     }

@@ -125,6 +125,7 @@ pub(crate) async fn plan(
     Body(request): Body<PlanRequest>,
 ) -> Result<Json<Preview>, ApiError> {
     let model = model_name(&app, &headers, &request.model)?;
+    request.options.draft.as_ref().map(|draft| model_name(&app, &headers, draft)).transpose()?;
     Ok(Json(app.node.plan(&model, request.description, &request.options).await?.into()))
 }
 
@@ -134,6 +135,7 @@ pub(crate) async fn load(
     Body(request): Body<LoadRequest>,
 ) -> Result<Json<InstanceStatus>, ApiError> {
     let model = model_name(&app, &headers, &request.model)?;
+    request.options.draft.as_ref().map(|draft| model_name(&app, &headers, draft)).transpose()?;
     let aliases: Vec<String> = request.aliases.iter().map(|alias| alias.trim().to_owned()).collect();
     if aliases.iter().any(|alias| alias.is_empty() || alias.len() > MAX_ALIAS_BYTES || alias.contains(char::is_control))
     {

@@ -33,6 +33,7 @@ pub(crate) struct Question {
     pub streams_calls: bool,
     /// Whether it may start from the prefix cache.
     pub cache_prompt: bool,
+    pub speculate: bool,
 }
 
 impl Prompt {
@@ -69,6 +70,7 @@ impl Question {
             sampling: sampling(controls, defaults)?,
             streams_calls: body.get("stream").is_true()?,
             cache_prompt: controls.get("cache_prompt").flag()?.unwrap_or(true),
+            speculate: controls.get("speculate").flag()?.unwrap_or(true),
         })
     }
 

@@ -56,7 +56,7 @@ pub(crate) enum Call {
     /// Gives the port of the callee's rank, takes the others' ports, and gives `CommBench`.
     BenchComm,
     /// Turns the stream into a relay to a new runner, which lives as long as it does.
-    Host(Lodging),
+    Host(Box<Lodging>),
     /// To the steward of the run with this epoch.
     Run(u64, RunCall),
     /// To the steward of the instance with this key. Gives `()` once it is removed.

@@ -159,7 +159,8 @@ impl Report {
 
     /// Apple's CPU has neither memory nor bandwidth to add to its GPU's.
     pub fn is_gpus_only(&self) -> bool {
-        let is_apple = |gpu: &NodeGpu| gpu.listed.back_end == "Metal" && gpu.listed.unified && self.unused(gpu).is_none();
+        let is_apple =
+            |gpu: &NodeGpu| gpu.listed.back_end == "Metal" && gpu.listed.unified && self.unused(gpu).is_none();
         self.profile.devices.cpu.map_or_else(|| self.profile.devices.gpus.iter().any(is_apple), |cpu| !cpu)
     }
 

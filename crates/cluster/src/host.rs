@@ -4,13 +4,14 @@ use crate::calls::keep_alive;
 use crate::files::Need;
 use crate::ledger::key_of;
 use crate::mesh::Path;
+use crate::placing::Draft;
 use crate::state::State;
 use crate::wire::{Channel, Reader, Writer};
 use crate::{Error, Node, RUNNER_COMMAND, size};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use pyrosome_engine::GpuSetup;
-use pyrosome_engine::runner::{FromRunner, HEARTBEAT, Join, Setup, ToRunner};
+use pyrosome_engine::runner::{DraftSetup, FromRunner, HEARTBEAT, Join, Setup, ToRunner};
 use pyrosome_planner::{GpuShare, PlannedRank};
 use pyrosome_store::{LocalModel, ModelName};
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,7 @@ pub(crate) enum ToHost {
 pub(crate) struct Lodging {
     pub model: ModelName,
     pub need: Need,
+    pub draft: Option<Draft>,
     pub epoch: u64,
     pub rank: PlannedRank,
     /// Among how many ranks of this run the node divides its threads.
@@ -82,7 +84,12 @@ fn failed(message: impl ToString) -> FromRunner {
 }
 
 impl State {
-    fn lodge(&mut self, key: &str, Lodging { epoch, rank, .. }: &Lodging, replaced: &Arc<Notify>) -> Result<(), String> {
+    fn lodge(
+        &mut self,
+        key: &str,
+        Lodging { epoch, rank, .. }: &Lodging,
+        replaced: &Arc<Notify>,
+    ) -> Result<(), String> {
         let is_earlier = |((other, device), hosted): &(&(String, String), &Hosted)| {
             other == key && (hosted.epoch != *epoch || device == rank.device())
         };
@@ -92,7 +99,8 @@ impl State {
             return Err("its earlier runner does not end".to_owned());
         }
         let own = &self.members.own.profile;
-        let on_gpu = |gpu: &GpuShare| (gpu.bytes, self.free_gpu_bytes(own, &gpu.name, &[]), format!(" on {}", gpu.name));
+        let on_gpu =
+            |gpu: &GpuShare| (gpu.bytes, self.free_gpu_bytes(own, &gpu.name, &[]), format!(" on {}", gpu.name));
         let in_ram = (rank.ram_bytes(), self.free_bytes(own, &[]), String::new());
         if let Some((bytes, free, place)) = rank.gpu.iter().map(on_gpu).chain([in_ram]).find(|pool| pool.0 > pool.1) {
             return Err(format!("it needs {}{place} but has {} free; unload another model", size(bytes), size(free)));
@@ -106,20 +114,24 @@ impl State {
 impl Node {
     pub(crate) async fn host(&self, owner: &mut Channel, lodging: &Lodging) -> io::Result<()> {
         let prepare = async {
-            let files = match self.rank_files(&lodging.model, &lodging.need, true).await {
-                Ok(files) => files,
-                Err(Error::Files { cause, .. }) => return Err(cause),
-                Err(error) => return Err(error.to_string()),
+            let cause = |error| match error {
+                Error::Files { cause, .. } => cause,
+                error => error.to_string(),
+            };
+            let files = self.rank_files(&lodging.model, &lodging.need, true).await.map_err(cause)?;
+            let draft = match &lodging.draft {
+                Some(draft) => Some(self.draft_files(draft).await.map_err(cause)?),
+                None => None,
             };
             let reservation = self.reserve(lodging).await?;
             let runner = self.spawn_runner().map_err(|error| format!("its runner cannot be started: {error}"))?;
-            Ok((files, reservation, runner))
+            Ok::<_, String>((files, draft.unzip(), reservation, runner))
         };
         let last_words = match keep_alive(owner, &FromRunner::Alive, prepare).await? {
-            Ok((files, reservation, runner)) => {
+            Ok((files, (draft, _draft_files), reservation, runner)) => {
                 // A worker of libllama opens nothing. Any other rank's files stay held until it ends.
                 let weights = files.as_ref().map(|files| files.weights.clone()).unwrap_or_default();
-                self.supervise(runner, owner, weights, &reservation).await
+                self.supervise(runner, owner, weights, draft, &reservation).await
             }
             Err(cause) => Some(failed(cause)),
         };
@@ -155,6 +167,7 @@ impl Node {
         mut runner: Child,
         owner: &mut Channel,
         files: LocalModel,
+        draft: Option<DraftSetup>,
         reservation: &Reservation<'_>,
     ) -> Option<FromRunner> {
         let (mut input, output) = (Writer::new(runner.stdin.take()?), Reader::new(runner.stdout.take()?));
@@ -164,7 +177,7 @@ impl Node {
         let Lodging { rank, cpu_sharers, .. } = reservation.lodging;
         let gpu = rank.gpu.clone().map(|GpuShare { name, ram_expert_layers, .. }| GpuSetup { name, ram_expert_layers });
         let threads = (config.threads / cpu_sharers.max(&1)).max(1);
-        let setup = Setup { path, quantize, threads, gpu, key: config.key.clone(), listen, interfaces };
+        let setup = Setup { path, quantize, threads, gpu, draft, key: config.key.clone(), listen, interfaces };
         // If this fails the runner is dead, which its output shows next.
         let _ = input.send(&setup).await;
 

@@ -37,6 +37,7 @@ impl Record {
             && (options.transport == TransportChoice::Auto || options.transport == self.spec.options.transport)
             && count.is_none_or(|count| count == plan.nodes().count())
             && (options.on.is_empty() || plan.ranks.iter().all(is_named))
+            && (options.draft.is_none() || options.draft == self.spec.options.draft)
             && options.kv_type.is_none_or(|kv_type| kv_type == plan.kv_type)
             && options.context.is_none_or(|context| context == plan.context)
     }
@@ -111,7 +112,8 @@ impl Node {
         // A name that leads nowhere is refused here, while the caller still listens.
         self.plan_each(&model, Vec::new()).await?;
         let key = key_of(&model);
-        let awaited = |state: &State| state.awaited().iter().find(|record| record.key() == key).map(|record| record.id());
+        let awaited =
+            |state: &State| state.awaited().iter().find(|record| record.key() == key).map(|record| record.id());
         match self.peek(|state| (awaited(state), state.awaited().len())) {
             (Some(other), _) => return if other == id { Ok(()) } else { Err(Error::Conflict(model.to_string())) },
             (None, MAX_INSTANCES..) => return Err(Error::Placement { model: model.to_string(), reason: too_many() }),
@@ -119,7 +121,8 @@ impl Node {
         }
         let spec = Spec { model, options, aliases: Vec::new(), pinned: true, download: true, id: Some(id) };
         let node = self.clone();
-        let wanting = tokio::spawn(async move { node.want(&spec).await.inspect_err(|error| tracing::warn!("{error}")) });
+        let wanting =
+            tokio::spawn(async move { node.want(&spec).await.inspect_err(|error| tracing::warn!("{error}")) });
         tokio::select! {
             wanted = wanting => wanted.unwrap_or_else(|_| Err(self.stopping())),
             Some(_) = self.until(STEWARD_DEADLINE, awaited) => Ok(()),
@@ -127,6 +130,7 @@ impl Node {
     }
 
     async fn provide(&self, spec: Spec) -> Result<InstanceStatus, Error> {
+        self.bring_draft(&spec.options).await?;
         self.want(&spec).await?;
         let serving = self.await_serving(&key_of(&spec.model)).await?;
         Ok(serving.ok_or_else(|| Error::NotLoaded(spec.model.to_string()))?.status)

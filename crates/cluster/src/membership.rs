@@ -150,6 +150,7 @@ pub(crate) mod tests {
             worker: true,
             memory_bytes: 900,
             memory_pool: Some("one host".to_owned()),
+            devices: Default::default(),
         };
         Report { neighbours: ids(neighbours), ..Report::new(profile) }
     }

@@ -4,6 +4,7 @@ use crate::figures::Meter;
 use pyrosome_ggml::{Device, Error};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+use std::rc::Rc;
 
 /// A rank's GPU, and what of its shard stays off it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,7 +16,8 @@ pub struct GpuSetup {
 
 /// A rank's open device.
 pub(crate) struct Seat {
-    pub device: Device,
+    /// A draft model shares it.
+    pub device: Rc<Device>,
     pub ram_expert_layers: Range<usize>,
     /// Ranks that differ here round differently.
     pub kernels: String,
@@ -24,7 +26,8 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    pub fn new(device: Device, ram_expert_layers: Range<usize>) -> Self {
+    pub fn new(device: impl Into<Rc<Device>>, ram_expert_layers: Range<usize>) -> Self {
+        let device = device.into();
         Self { kernels: device.kernels().to_owned(), device, ram_expert_layers, meter: Meter::default() }
     }
 

@@ -27,14 +27,22 @@ pub struct PoolUse {
     pub size: usize,
 }
 
+/// The tokens that speculative decoding has tried, and those that it has gained.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Guesses {
+    pub made: u64,
+    pub right: u64,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
     pub work: Work,
     /// The weights that are on its device so far.
     pub loaded_bytes: u64,
-    /// This and the pool come from rank 0 alone.
+    /// This and the rest come from rank 0 alone.
     pub running: usize,
     pub pool: PoolUse,
+    pub guesses: Guesses,
 }
 
 /// Written between steps and read by the thread that reports, so that reporting costs a step nothing.

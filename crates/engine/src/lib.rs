@@ -14,7 +14,7 @@ mod scheduler;
 mod step;
 
 pub use device::GpuSetup;
-pub use figures::{Figures, PoolUse, Work};
+pub use figures::{Figures, Guesses, PoolUse, Work};
 pub use grammar::Lexicon;
 pub use measure::{Measurement, measure, measure_gpu};
 pub use native::RankConfig;

@@ -61,6 +61,8 @@ pub struct Request {
     pub embed: bool,
     /// Whether it may start from the prefix cache. A benchmark of prefill must not.
     pub cache_prompt: bool,
+    /// Whether steps may also take guesses at its next tokens.
+    pub speculate: bool,
 }
 
 impl Request {
@@ -74,6 +76,7 @@ impl Request {
             grammar: None,
             embed: false,
             cache_prompt: true,
+            speculate: false,
         }
     }
 

@@ -2,12 +2,14 @@
 
 mod pace;
 mod sequence;
+mod speculation;
 
 use crate::grammar::{Grammars, Lexicon};
 use crate::step::{Engine, Feed, Limits, Output, SequenceId, shared_prefix};
-use crate::{Error, Event, Failure, MAX_REQUESTS, Request, Token};
+use crate::{Error, Event, Failure, Guesses, MAX_REQUESTS, Request, Token};
 use pace::{Pace, STEP_TIME};
 use sequence::Sequence;
+use speculation::{MOST_ANSWERS, Room, Speculation};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,7 +26,8 @@ const WORTH_WAITING: usize = 64;
 const MASK_WAIT: Duration = Duration::from_millis(2);
 
 struct InFlight {
-    sequences: Vec<SequenceId>,
+    /// Each with its number of outputs.
+    sequences: Vec<(SequenceId, usize)>,
     prompt_tokens: usize,
     since: Instant,
 }
@@ -39,6 +42,8 @@ pub(crate) struct Scheduler<E> {
     in_flight: VecDeque<InFlight>,
     compiled: Vec<SequenceId>,
     turns: u64,
+    speculation: Speculation,
+    pub guesses: Guesses,
 }
 
 impl<E: Engine> Scheduler<E> {
@@ -53,6 +58,8 @@ impl<E: Engine> Scheduler<E> {
             in_flight: VecDeque::new(),
             compiled: Vec::new(),
             turns: 0,
+            speculation: Speculation::default(),
+            guesses: Guesses::default(),
         }
     }
 
@@ -71,6 +78,15 @@ impl<E: Engine> Scheduler<E> {
     /// Must come before the first request with a grammar.
     pub fn set_lexicon(&mut self, lexicon: Lexicon) {
         self.grammars = Some(Grammars::new(lexicon, self.limits.vocabulary));
+    }
+
+    pub fn set_draft(&mut self, draft: Box<dyn Engine>) {
+        self.speculation.set_draft(draft, self.limits.vocabulary);
+    }
+
+    #[cfg(test)]
+    pub fn take_guesses_as_free(&mut self) {
+        self.speculation.guesses_are_free = true;
     }
 
     /// The requests whose grammars have proved usable since the last call.
@@ -97,16 +113,21 @@ impl<E: Engine> Scheduler<E> {
     pub fn cancel(&mut self, id: SequenceId) {
         self.sequences.retain(|sequence| sequence.id != id);
         self.engine.release(id);
+        self.speculation.release(id);
     }
 
     /// Submits a step if one is due, and collects one if it ends in time. It waits only when nothing was due.
     pub fn advance(&mut self, wait: Duration) -> Result<Vec<(SequenceId, Event)>, Error> {
-        let step = if self.in_flight.len() < self.limits.depth { self.next_step() } else { Vec::new() };
+        let mut step = if self.in_flight.len() < self.limits.depth { self.next_step() } else { Vec::new() };
         let wait = if step.is_empty() { wait } else { Duration::ZERO };
         if !step.is_empty() {
+            let prompt_tokens = step.iter().map(|feed| feed.tokens.len()).filter(|&count| count > 1).sum();
+            if prompt_tokens == 0 && self.sequences.len() <= MOST_ANSWERS {
+                self.add_guesses(&mut step)?;
+            }
             self.in_flight.push_back(InFlight {
-                sequences: step.iter().map(|feed| feed.sequence).collect(),
-                prompt_tokens: step.iter().map(|feed| feed.tokens.len()).filter(|&count| count > 1).sum(),
+                sequences: step.iter().map(|feed| (feed.sequence, feed.outputs())).collect(),
+                prompt_tokens,
                 since: Instant::now(),
             });
             self.engine.submit(step)?;
@@ -116,24 +137,56 @@ impl<E: Engine> Scheduler<E> {
             && let Some(step) = self.in_flight.pop_front()
         {
             self.pace.note(step.prompt_tokens, step.since.elapsed());
-            for (id, output) in step.sequences.into_iter().zip(outputs).filter(|(_, output)| *output != Output::Nothing)
-            {
+            if step.prompt_tokens == 0 {
+                self.speculation.note_step(outputs.len(), step.since.elapsed());
+            }
+            let owners = step.sequences.into_iter().flat_map(|(id, count)| std::iter::repeat_n(id, count));
+            for (id, output) in owners.zip(outputs).filter(|(_, output)| *output != Output::Nothing) {
                 // It is gone if it was cancelled while its step was in flight.
                 if let Some(sequence) = self.sequences.iter_mut().find(|sequence| sequence.id == id) {
-                    sequence.output = Some(output);
+                    sequence.outputs.push_back(output);
                 }
             }
         }
         Ok(self.sample(only_grammars_work))
     }
 
-    /// Gives a token to each sequence that can have one, and ends those that are done.
+    fn add_guesses(&mut self, step: &mut [Feed]) -> Result<(), Error> {
+        let (answers, mut guesses) = (step.len(), 0);
+        let share = (self.engine.most_outputs().min(self.limits.step_tokens) / answers).saturating_sub(1);
+        for feed in step {
+            let Some(sequence) = self.sequences.iter_mut().find(|one| one.id == feed.sequence) else { continue };
+            let spare = sequence.spare_guesses(self.limits.context).min(share);
+            let found = if spare > 0 {
+                self.speculation.guess(sequence, Room { answers, guesses, spare })?
+            } else {
+                Vec::new()
+            };
+            if !found.is_empty() && self.engine.reserve(sequence.id, sequence.request.tokens.len() + found.len()) {
+                feed.tokens.extend(&found);
+                (feed.guesses, guesses) = (found.len(), guesses + found.len());
+                sequence.guesses = found.into();
+            }
+        }
+        self.guesses.made += guesses as u64;
+        Ok(())
+    }
+
+    /// Gives each sequence the tokens that it can have, and ends those that are done.
     fn sample(&mut self, only_grammars_work: bool) -> Vec<(SequenceId, Event)> {
         let (deadline, mut events) = (Instant::now() + MASK_WAIT, Vec::new());
-        for sequence in self.sequences.iter_mut().filter(|sequence| sequence.compiling || sequence.output.is_some()) {
+        for sequence in self.sequences.iter_mut().filter(|sequence| sequence.compiling || !sequence.outputs.is_empty())
+        {
             let (was_compiling, waits) = (sequence.compiling, only_grammars_work || !sequence.compiling);
             let wait = if waits { deadline.saturating_duration_since(Instant::now()) } else { Duration::ZERO };
-            events.extend(sequence.next_token(self.limits.context, wait).transpose().map(|event| (sequence.id, event)));
+            while let Some(event) = sequence.next_token(self.limits.context, wait).transpose() {
+                let was_guessed = matches!(event, Ok(Token { finish: None, .. })) && !sequence.outputs.is_empty();
+                events.push((sequence.id, event));
+                if !was_guessed {
+                    break;
+                }
+                self.guesses.right += 1;
+            }
             self.compiled.extend((was_compiling && !sequence.compiling).then_some(sequence.id));
         }
         for (id, _) in events.iter().filter(|(_, event)| !matches!(event, Ok(Token { finish: None, .. }))) {

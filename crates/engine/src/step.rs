@@ -35,6 +35,18 @@ pub(crate) struct Feed {
     pub position: usize,
     pub tokens: Vec<u32>,
     pub want: Want,
+    /// So many of the last tokens are guesses. Each has an output, as has the token before them.
+    pub guesses: usize,
+}
+
+impl Feed {
+    pub fn new(sequence: SequenceId, position: usize, tokens: Vec<u32>, want: Want) -> Self {
+        Self { sequence, position, tokens, want, guesses: 0 }
+    }
+
+    pub fn outputs(&self) -> usize {
+        1 + self.guesses
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,12 +85,17 @@ pub(crate) trait Engine {
     /// Starts a step. A sequence appears in it at most once.
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error>;
 
-    /// One output per feed of the oldest step in flight, if that step ends within `wait`.
+    /// The outputs of each feed of the oldest step in flight, if that step ends within `wait`.
     fn poll(&mut self, wait: Duration) -> Result<Option<Vec<Output>>, Error>;
 
     /// Prompts are not cut finer than this just to keep steps short, since that would cost too much speed.
     fn efficient_chunk(&self) -> usize {
         EFFICIENT_CHUNK
+    }
+
+    /// How many outputs a step with guesses may have. 0 if tokens cannot be taken back.
+    fn most_outputs(&self) -> usize {
+        0
     }
 
     fn pool_use(&self) -> PoolUse {

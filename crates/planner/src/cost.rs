@@ -217,7 +217,11 @@ impl Cost<'_> {
             let reach = config.window_at(part.index).map_or(step.position, |tokens| step.position.min(tokens as f64));
             let pairs = part.heads.len() as f64 * reach;
             seconds(bytes, values, speed)
-                + seconds(pairs * sizes.kv_head_bytes, pairs * config.attended_sizes().iter().sum::<usize>() as f64, speed)
+                + seconds(
+                    pairs * sizes.kv_head_bytes,
+                    pairs * config.attended_sizes().iter().sum::<usize>() as f64,
+                    speed,
+                )
                 + attention_segments * speed.segment_s
                 + 3.0 * pace.start_s()
         };

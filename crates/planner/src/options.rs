@@ -52,4 +52,6 @@ pub struct Options {
     pub transport: TransportChoice,
     pub kv_type: Option<KvType>,
     pub context: Option<usize>,
+    /// The name of a small model that guesses tokens. Whoever plans sets its memory aside.
+    pub draft: Option<String>,
 }

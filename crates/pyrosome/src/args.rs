@@ -4,7 +4,9 @@ use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
-use pyrosome_cluster::{LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND, TransportChoice};
+use pyrosome_cluster::{
+    LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND, TransportChoice,
+};
 use pyrosome_engine::KvType;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -94,6 +96,9 @@ pub struct Placement {
     /// The longest prompt plus answer [default: the model's limit, or what fits]
     #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
     context: Option<usize>,
+    /// A small model of the same family, to guess tokens for speculative decoding
+    #[arg(long, value_name = "MODEL", value_parser = units::model_or_path)]
+    draft: Option<String>,
 }
 
 impl Placement {
@@ -102,6 +107,7 @@ impl Placement {
         (options.split, options.transport) = (self.split, self.transport);
         (options.nodes, options.on) = (self.nodes, self.on.clone());
         (options.kv_type, options.context) = (self.kv_type, self.context);
+        options.draft.clone_from(&self.draft);
         options
     }
 }
@@ -152,6 +158,9 @@ pub struct RunArgs {
     /// Makes sampling repeatable
     #[arg(long, allow_negative_numbers = true)]
     pub seed: Option<i64>,
+    /// Decode one token at a time, without guesses
+    #[arg(long, conflicts_with = "draft")]
+    pub no_speculation: bool,
 }
 
 #[derive(Args)]
@@ -258,7 +267,7 @@ pub struct PlanArgs {
     #[command(flatten)]
     pub target: Target,
     /// Plan for the machines that this JSON file describes
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["url", "local_nodes", "threads"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["url", "local_nodes", "threads", "draft"])]
     pub cluster: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]

@@ -73,6 +73,10 @@ pub fn model(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("give a name that /v1/models lists")
 }
 
+pub fn model_or_path(text: &str) -> Result<String, pyrosome_store::Error> {
+    pyrosome_store::ModelName::from_command_line(text).map(|name| name.to_string())
+}
+
 pub fn name(text: &str) -> Result<String, &'static str> {
     let name = text.trim();
     let valid = (1..=100).contains(&name.len()) && !name.contains(|letter: char| letter.is_control() || letter == ',');

@@ -21,6 +21,8 @@ pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> R
     let fields = Field::root(&body)?;
     let (mut question, streams) = (chat_question(&fields)?, fields.get("stream").is_true()?);
     (question.ignore_eos, question.cache_prompt) = (true, fields.get("use_prefix_cache").is_true()?);
+    // A model that is kept from ending repeats itself, and guesses would flatter it.
+    question.speculate = fields.get("speculate").is_true()?;
     let envelope = Envelope::new("chatcmpl", &fields, &question)?;
     let ranks = app.open(&question.model).await?.status().ranks.clone();
     let answer = app.exo.running.watch(&envelope.id, answer::ask(&app, question));

@@ -23,15 +23,22 @@ impl Running {
         let ((cancel, cancelled), mut all) = (tokio::sync::oneshot::channel(), lock(&self.0));
         all.retain(|_, cancel| !cancel.is_closed());
         all.insert(id.to_owned(), cancel);
-        let error = |_| Err(ApiError::new(StatusCode::CONFLICT, "cancelled", "a client cancelled it through /v1/cancel"));
+        let error =
+            |_| Err(ApiError::new(StatusCode::CONFLICT, "cancelled", "a client cancelled it through /v1/cancel"));
         stream::select(answer, stream::once(cancelled).map(error)).boxed()
     }
 }
 
-pub(super) async fn cancel(State(app): State<App>, id: Result<Path<String>, PathRejection>) -> Result<Json<Value>, ApiError> {
+pub(super) async fn cancel(
+    State(app): State<App>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(ApiError::invalid)?;
     match lock(&app.exo.running.0).remove(&id).map(|cancel| cancel.send(())) {
         Some(Ok(())) => Ok(Json(json!({"message": "Command cancelled.", "command_id": id}))),
-        _ => Err(not_found(format!("this node is not answering {}; give the id of a running chat completion", quoted(&id)))),
+        _ => Err(not_found(format!(
+            "this node is not answering {}; give the id of a running chat completion",
+            quoted(&id)
+        ))),
     }
 }

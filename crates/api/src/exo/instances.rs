@@ -46,13 +46,17 @@ pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> R
     let (id, model, options) = read_instance(&Field::root(&body)?.get("instance"))?;
     let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
     if !is_plain || !(1..=MAX_ID_BYTES).contains(&id.len()) || ["previews", "placement", "await"].contains(&id) {
-        let message = format!("instanceId must be 1 to {MAX_ID_BYTES} letters, digits, - and _, and not a route's name");
+        let message =
+            format!("instanceId must be 1 to {MAX_ID_BYTES} letters, digits, - and _, and not a route's name");
         return Err(ApiError::invalid(message));
     }
     start(&app, model, options, id.to_owned()).await
 }
 
-pub(super) async fn get(State(app): State<App>, id: Result<Path<String>, PathRejection>) -> Result<Json<Value>, ApiError> {
+pub(super) async fn get(
+    State(app): State<App>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
     Ok(Json(app.instance_json(&app.deployment(id).await?).await))
 }
 

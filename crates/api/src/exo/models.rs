@@ -51,7 +51,9 @@ pub(super) async fn forget(
     let Path(id) = id.map_err(ApiError::invalid)?;
     match app.exo.cards.take(id.trim()).filter(|card| card.is_custom) {
         Some(card) => Ok(Json(json!({"message": "Model card deleted", "model_id": card.id}))),
-        None => Err(not_found(format!("{} was not added through this node; /models lists those that were", quoted(&id)))),
+        None => {
+            Err(not_found(format!("{} was not added through this node; /models lists those that were", quoted(&id))))
+        }
     }
 }
 

@@ -29,7 +29,11 @@ impl App {
     }
 
     /// For each of `wishes`, the best plan or why there is none.
-    async fn best_plans(&self, model: &Field<'_>, wishes: &[Options]) -> Result<(Card, Vec<Result<Plan, String>>), ApiError> {
+    async fn best_plans(
+        &self,
+        model: &Field<'_>,
+        wishes: &[Options],
+    ) -> Result<(Card, Vec<Result<Plan, String>>), ApiError> {
         let name = model_name(model.required_text()?)?;
         let (model, rankings) = self.node.plan_each(&name, wishes.to_vec()).await.map_err(refusal)?;
         let best = rankings.iter().map(|ranking| ranking.plans.first().cloned().ok_or_else(|| ranking.refusal()));
@@ -69,7 +73,8 @@ pub(super) async fn previews(State(app): State<App>, query: Pairs) -> Result<Jso
     let least = order.iter().filter(|id| required.contains(id)).count().max(1);
 
     let (mut names, mut wishes) = (Vec::new(), Vec::new());
-    for ((sharding, split), (meta, transport)) in SHARDINGS.into_iter().flat_map(|one| METAS.map(|other| (one, other))) {
+    for ((sharding, split), (meta, transport)) in SHARDINGS.into_iter().flat_map(|one| METAS.map(|other| (one, other)))
+    {
         for count in least..=workers.len().max(1) {
             let mut wish = options(split, transport, count);
             wish.on = order.iter().take(if required.is_empty() { 0 } else { count }).cloned().collect();

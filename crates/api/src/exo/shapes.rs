@@ -43,7 +43,12 @@ impl Instance {
     /// One without a plan gets a runner on its steward, which can say why it has none.
     pub fn deployed(Deployment { status, options, plan, owner, .. }: &Deployment) -> Self {
         let Some(plan) = plan else {
-            return Self { id: status.id.clone(), is_tensor: false, is_rdma: false, nodes: vec![(owner.clone(), None)] };
+            return Self {
+                id: status.id.clone(),
+                is_tensor: false,
+                is_rdma: false,
+                nodes: vec![(owner.clone(), None)],
+            };
         };
         let mut transports = status.ranks.iter().flat_map(|rank| &rank.transports).peekable();
         let mut instance = Self::planned(status.id.clone(), plan, options);
@@ -86,7 +91,9 @@ pub(super) fn shard(card: &Card, is_tensor: bool, [rank, ranks]: [usize; 2], lay
 }
 
 fn snake_case(name: &str) -> String {
-    name.chars().flat_map(|letter| letter.is_uppercase().then_some('_').into_iter().chain(letter.to_lowercase())).collect()
+    name.chars()
+        .flat_map(|letter| letter.is_uppercase().then_some('_').into_iter().chain(letter.to_lowercase()))
+        .collect()
 }
 
 /// As exo writes objects inside a stream. Tags and ids stay as they are.

@@ -27,12 +27,15 @@ pub(super) async fn whole(State(app): State<App>) -> Json<Value> {
     Json(gather(&app, |_| true).await)
 }
 
-pub(super) async fn part(State(app): State<App>, path: Result<Path<String>, PathRejection>) -> Result<Json<Value>, ApiError> {
+pub(super) async fn part(
+    State(app): State<App>,
+    path: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
     let Path(path) = path.map_err(ApiError::invalid)?;
-    let mut steps = path.split('/').filter(|step| !step.is_empty()).peekable();
-    let first = steps.peek().copied();
+    let steps: Vec<_> = path.split('/').filter(|step| !step.is_empty()).collect();
+    let first = steps.first().copied();
     let state = gather(&app, |key| first.is_none_or(|first| first == key)).await;
-    let found = steps.try_fold(&state, |part, step| match part {
+    let found = steps.into_iter().try_fold(&state, |part, step| match part {
         Value::Array(items) => items.get(step.parse::<usize>().ok()?),
         _ => part.get(step),
     });
@@ -104,7 +107,11 @@ fn memory_of(node: &NodeStatus) -> Value {
 /// The addresses at which the node is reached.
 fn network(node: &NodeStatus, links: &[LinkStatus]) -> Value {
     let dialed = links.iter().filter(|link| link.to == node.name).map(|link| &link.address);
-    let mut ips: Vec<_> = dialed.chain([&node.address]).filter_map(|text| text.parse::<SocketAddr>().ok()).map(|address| address.ip()).collect();
+    let mut ips: Vec<_> = dialed
+        .chain([&node.address])
+        .filter_map(|text| text.parse::<SocketAddr>().ok())
+        .map(|address| address.ip())
+        .collect();
     ips.sort();
     ips.dedup();
     let interface = |ip| json!({"name": "", "ipAddress": ip, "interfaceType": "unknown"});
@@ -137,6 +144,7 @@ fn topology(nodes: &[NodeStatus], links: &[LinkStatus]) -> Value {
         };
         nodes.iter().filter_map(edges).collect()
     };
-    let (ids, connections): (Vec<_>, Vec<_>) = nodes.iter().map(|node| (&node.id, (&node.id, connections(node)))).unzip();
+    let (ids, connections): (Vec<_>, Vec<_>) =
+        nodes.iter().map(|node| (&node.id, (&node.id, connections(node)))).unzip();
     json!({"nodes": ids, "connections": connections.into_iter().collect::<Value>()})
 }

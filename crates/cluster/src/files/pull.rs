@@ -108,7 +108,7 @@ impl Node {
 
     /// Has one node download a model of which none has a whole copy. It is the one that has got furthest, or else
     /// this one, or else the one with the most room.
-    async fn bring(&self, model: &ModelName, revision: Option<String>) -> Result<(), Error> {
+    pub(crate) async fn bring(&self, model: &ModelName, revision: Option<String>) -> Result<(), Error> {
         let mut stocks = self.stocks(model).await;
         stocks.retain(|(_, stock)| stock.can_download);
         stocks.sort_by_key(|(node, stock)| {

@@ -11,6 +11,7 @@ pub(crate) use traffic::Traffic;
 use crate::calls::{RunCall, reply};
 use crate::files::{Need, blocking};
 use crate::ledger::{Placement, Spec};
+use crate::placing::Draft;
 use crate::report::RunReport;
 use crate::wire::Channel;
 use crate::{Error, InstanceState, Node, RankStatus, lock};
@@ -28,6 +29,7 @@ use usage::Usage;
 /// All that it takes to start a run.
 pub(crate) struct Launch {
     pub model: Model,
+    pub draft: Option<Draft>,
     pub placement: Placement,
     /// By rank.
     pub needs: Vec<Need>,

@@ -28,8 +28,12 @@ pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mps
     let life = async {
         let host = async |(rank, planned): (usize, &PlannedRank)| {
             let (need, cpu_sharers) = (launch.needs[rank].clone(), run.plan.cpu_sharers(&planned.id));
-            let lodging = Lodging { model: model.clone(), need, epoch: run.epoch, rank: planned.clone(), cpu_sharers };
-            let called = node.call(&planned.id, &Call::Host(lodging)).await;
+            let (draft, mut share) = (launch.draft.clone().filter(|_| rank == 0), planned.clone());
+            let more = draft.as_ref().map_or(0, |draft| draft.bytes);
+            share.bytes += more;
+            share.gpu.iter_mut().for_each(|gpu| gpu.bytes += more);
+            let lodging = Lodging { model: model.clone(), need, draft, epoch: run.epoch, rank: share, cpu_sharers };
+            let called = node.call(&planned.id, &Call::Host(Box::new(lodging))).await;
             called.map_err(|error| Fault { rank: Some(rank), cause: error.to_string() })
         };
         let hosts = try_join_all(run.plan.ranks.iter().enumerate().map(host).collect::<Vec<_>>()).await?;

@@ -57,11 +57,21 @@ impl Node {
 
     async fn prepare(&self, order: &Order, mut survey: Survey) -> Result<Option<Launch>, Error> {
         let (spec, mut picked) = (&order.record.spec, None);
+        survey.draft = match self.find_draft(&spec.model, &survey.model, &spec.options).await {
+            // Requests are waiting, and only their speed depends on it.
+            Err(error) if order.record.placement.served => {
+                tracing::warn!("{error}; it runs without");
+                None
+            }
+            draft => draft?,
+        };
         for _ in 0..PLANNING_ROUNDS {
             picked = self.pick(order, &survey).await?;
             let Some(plan) = picked.as_ref().and_then(Placement::plan) else { break };
             if survey.lacks_contents(plan) {
+                let draft = survey.draft.take();
                 survey = self.survey(&spec.model, Look::Content).await?;
+                survey.draft = draft;
             }
             survey.agree(plan);
             if plan.ranks.iter().all(|rank| survey.objection(&rank.id, true).is_none()) {
@@ -90,7 +100,7 @@ impl Node {
         if downloads && order.purpose == Purpose::Review {
             self.stage(&spec.model, plan, &needs).await?;
         }
-        Ok(Some(Launch { model: survey.model, placement, needs, downloads }))
+        Ok(Some(Launch { model: survey.model, draft: survey.draft, placement, needs, downloads }))
     }
 }
 

@@ -1,10 +1,13 @@
 //! Finding a placement: ask the nodes for the model's files, plan on the measured topology, and make room.
 
 mod choice;
+mod draft;
 mod fit;
 mod launch;
 mod needs;
 mod survey;
+
+pub(crate) use draft::Draft;
 
 use crate::calls::Call;
 use crate::files::{Look, blocking};
@@ -69,10 +72,11 @@ impl Node {
         options: &Options,
     ) -> Result<Ranking, Error> {
         self.await_measurements().await;
-        let survey = match (self.survey(model, Look::Description).await, description) {
+        let mut survey = match (self.survey(model, Look::Description).await, description) {
             (Err(Error::UnknownModel(_)), Some(description)) if description.is_valid() => Survey::imagined(description),
             (survey, _) => survey?,
         };
+        survey.draft = self.find_draft(model, &survey.model, options).await?;
         Ok(self.rank_each(model, survey, vec![options.clone()]).await.1.remove(0))
     }
 
@@ -92,7 +96,8 @@ impl Node {
         let terms = Terms { apart: &[key_of(name)], download: true, avoid: &[] };
         let (topology, model) = (self.peek(|state| state.topology(&survey, &terms)), survey.model);
         let (model, mut rankings) = blocking(move || {
-            let rankings = Vec::from_iter(wishes.iter().map(|options| pyrosome_planner::rank(&model, &topology, options)));
+            let rankings =
+                Vec::from_iter(wishes.iter().map(|options| pyrosome_planner::rank(&model, &topology, options)));
             (model, rankings)
         })
         .await;
@@ -104,7 +109,8 @@ impl Node {
     /// The placement of a new instance.
     pub(crate) async fn first_placement(&self, spec: &Spec, earlier: &Placement) -> Result<Placement, Error> {
         self.await_measurements().await;
-        let survey = self.survey(&spec.model, Look::Weights).await?;
+        let mut survey = self.survey(&spec.model, Look::Weights).await?;
+        survey.draft = self.find_draft(&spec.model, &survey.model, &spec.options).await?;
         match self.choose(spec, &survey, earlier, &[]).await {
             Err(_) if survey.wholes().next().is_none() => Err(Error::UnknownModel(spec.model.to_string())),
             placement => placement,

@@ -1,5 +1,6 @@
 //! The planner's picture of the cluster: who has a model's files, and what was measured.
 
+use super::Draft;
 use crate::calls::Call;
 use crate::expert_load::{self, ExpertLoad};
 use crate::files::{Holding, Look, WholeCopy};
@@ -22,6 +23,7 @@ pub(super) struct Survey {
     pub content: Option<Content>,
     /// A hub's model may lie on one node at an older revision. Under any other name it would be another model.
     has_revisions: bool,
+    pub draft: Option<Draft>,
 }
 
 pub(super) struct Terms<'a> {
@@ -34,7 +36,7 @@ pub(super) struct Terms<'a> {
 
 impl Survey {
     pub fn imagined(model: Model) -> Self {
-        Self { model, holdings: None, content: None, has_revisions: false }
+        Self { model, holdings: None, content: None, has_revisions: false, draft: None }
     }
 
     fn answers(&self) -> impl Iterator<Item = (&String, &Holding)> {
@@ -105,7 +107,7 @@ impl Node {
             (None, None) => Err(Error::UnknownModel(name.to_string())),
             (Some(&(_, model)), _) => {
                 let (model, has_revisions) = (model.clone(), matches!(name, ModelName::Hub { .. }));
-                Ok(Survey { model, holdings: Some(holdings), content: None, has_revisions })
+                Ok(Survey { model, holdings: Some(holdings), content: None, has_revisions, draft: None })
             }
         }
     }
@@ -144,12 +146,15 @@ impl State {
     pub(super) fn topology(&self, survey: &Survey, terms: &Terms) -> Topology {
         let mut reports: Vec<&Report> = self.members.staying().collect();
         reports.sort_by_key(|report| (&report.profile.name, &report.profile.id));
+        // Any device may come to lead, so each keeps room for the draft.
+        let less_draft = |bytes: u64| bytes.saturating_sub(survey.draft.as_ref().map_or(0, |draft| draft.bytes));
         let machine = |report @ Report { profile, speed, .. }: &Report| {
-            let (gpus, gpus_only) = (self.usable_gpus(report, terms.apart), report.is_gpus_only());
+            let (mut gpus, gpus_only) = (self.usable_gpus(report, terms.apart), report.is_gpus_only());
+            gpus.iter_mut().for_each(|gpu| gpu.free_bytes = less_draft(gpu.free_bytes));
             Machine {
                 id: profile.id.clone(),
                 name: profile.name.clone(),
-                free_bytes: self.free_bytes(profile, terms.apart),
+                free_bytes: less_draft(self.free_bytes(profile, terms.apart)),
                 speed: speed.unwrap_or(ASSUMED_SPEED),
                 threads: profile.threads,
                 core_pool: profile.core_pool.clone(),

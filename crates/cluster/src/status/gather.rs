@@ -49,6 +49,9 @@ impl State {
                 .filter(|&size| size > 0)
                 .or(plan.map(|plan| plan.pool_tokens))
                 .unwrap_or(0),
+            draft: spec.options.draft.clone(),
+            guessed_tokens: traffic.guesses.made,
+            accepted_tokens: traffic.guesses.right,
             stages: plan.map(|plan| plan.layout.stages.clone()).unwrap_or_default(),
             ranks: run.map_or_else(planned, |run| traffic.fill(run.ranks.clone())),
         }

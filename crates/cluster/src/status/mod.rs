@@ -125,6 +125,10 @@ pub struct InstanceStatus {
     pub kv_used_tokens: usize,
     pub kv_cached_tokens: usize,
     pub kv_pool_tokens: usize,
+    /// Speculative decoding: the model that guesses, and the tokens guessed and guessed right since the instance loaded.
+    pub draft: Option<String>,
+    pub guessed_tokens: u64,
+    pub accepted_tokens: u64,
     /// The pipeline's stages, which take the ranks in order.
     pub stages: Vec<Stage>,
     pub ranks: Vec<RankStatus>,

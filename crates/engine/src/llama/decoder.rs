@@ -4,6 +4,7 @@ use super::Llama;
 use crate::step::{Engine, Feed, Limits, Output, SequenceId, Want, shared_prefix};
 use crate::{Error, PoolUse, sampling};
 use pyrosome_ggml::LlamaRun;
+use std::iter::repeat_n;
 use std::time::Duration;
 
 /// One of libllama's sequences. Without an owner it keeps its tokens for a later prompt, until its room is needed.
@@ -147,14 +148,17 @@ impl Engine for Decoder {
         }
         // libllama gives hidden states for all tokens of a call or for none, so last tokens get a call of their own.
         let (mut runs, mut lasts) = (Vec::new(), Vec::new());
-        for (index, Feed { sequence, position, tokens, want }) in step.iter().enumerate() {
+        let wants: Vec<Want> = step.iter().flat_map(|feed| repeat_n(feed.want, feed.outputs())).collect();
+        let mut index = 0;
+        for Feed { sequence, position, tokens, want, guesses } in &step {
             let seat = self.seat_of(*sequence).ok_or(Error::Step("it has no room"))?;
             self.truncate(seat, *position);
             let Seat { tokens: cached, reserved, .. } = &mut self.seats[seat];
-            if cached.len() != *position || tokens.is_empty() || position + tokens.len() > *reserved {
+            if cached.len() != *position || tokens.len() <= *guesses || position + tokens.len() > *reserved {
                 return Err(Error::Step("it lies outside its room"));
             }
             cached.extend(tokens);
+            let (tokens, guesses) = tokens.split_at(tokens.len() - guesses);
             let (body, last) = tokens.split_at(tokens.len() - usize::from(*want == Want::Hidden));
             let answers = matches!(want, Want::Top(_) | Want::Logits);
             if !body.is_empty() {
@@ -166,11 +170,16 @@ impl Engine for Decoder {
                     LlamaRun { sequence: seat, position: position + body.len(), tokens: last, answers: true },
                 ));
             }
+            for (tokens, position) in guesses.chunks(1).zip(position + tokens.len()..) {
+                index += 1;
+                runs.push((index, LlamaRun { sequence: seat, position, tokens, answers }));
+            }
+            index += 1;
         }
-        let mut outputs = vec![Output::Nothing; step.len()];
+        let mut outputs = vec![Output::Nothing; wants.len()];
         let (feeds, runs): (Vec<_>, Vec<_>) = runs.into_iter().unzip();
         self.llama.context.logits(&runs, |run, logits| {
-            outputs[feeds[run]] = match step[feeds[run]].want {
+            outputs[feeds[run]] = match wants[feeds[run]] {
                 Want::Top(count) => Output::Top(sampling::top(logits, 0, count)),
                 _ => Output::Logits(logits.to_vec()),
             }
@@ -184,6 +193,10 @@ impl Engine for Decoder {
 
     fn poll(&mut self, _: Duration) -> Result<Option<Vec<Output>>, Error> {
         self.llama.check().map(|()| self.finished.take())
+    }
+
+    fn most_outputs(&self) -> usize {
+        if self.is_recurrent { 0 } else { self.seats.len() }
     }
 
     fn pool_use(&self) -> PoolUse {

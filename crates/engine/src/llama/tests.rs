@@ -16,7 +16,7 @@ fn decoder(name: &str) -> Decoder {
 }
 
 fn finish(engine: &mut Decoder, sequence: u64, tokens: &[u32], position: usize) -> Vec<f32> {
-    engine.submit(vec![Feed { sequence, position, tokens: tokens[position..].to_vec(), want: Want::Logits }]).unwrap();
+    engine.submit(vec![Feed::new(sequence, position, tokens[position..].to_vec(), Want::Logits)]).unwrap();
     engine.release(sequence);
     let Some(Output::Logits(logits)) = engine.poll(Duration::ZERO).unwrap().unwrap().pop() else { panic!() };
     logits

@@ -21,7 +21,8 @@ pub(super) struct Span {
     pub window: usize,
     /// So many of the first have left the reach of layers with a sliding window.
     pub passed: usize,
-    pub wanted: bool,
+    /// So many of its last tokens have an output.
+    pub wanted: usize,
 }
 
 impl Span {
@@ -29,7 +30,8 @@ impl Span {
         let tokens = feed.tokens.len();
         let window = (feed.position + tokens).next_multiple_of(GRANULE);
         let first = config.window.as_ref().map_or(0, |sliding| (feed.position + 1).saturating_sub(sliding.tokens));
-        Self { tokens, offset: *offset, window, passed: first / GRANULE * GRANULE, wanted: feed.want != Want::Nothing }
+        let wanted = if feed.want == Want::Nothing { 0 } else { feed.outputs() };
+        Self { tokens, offset: *offset, window, passed: first / GRANULE * GRANULE, wanted }
     }
 
     /// The positions that a layer reads, given its sliding window.
@@ -50,7 +52,7 @@ pub(super) struct Batch {
     /// The cache slot of each token.
     pub slots: Tensor,
     masks: Vec<Masks>,
-    /// The last token of each wanted span, or just the first token if there is none.
+    /// The wanted tokens, or just the first token if there is none.
     pub wanted_rows: Tensor,
 }
 
@@ -59,7 +61,7 @@ impl Batch {
         let (mut tokens, mut rows) = (0, Vec::new());
         for span in &spans {
             tokens += span.tokens;
-            rows.extend(span.wanted.then_some(tokens as i32 - 1));
+            rows.extend((tokens - span.wanted..tokens).map(|row| row as i32));
         }
         rows.resize(rows.len().max(1), 0);
         let wanted_rows = device.tensor(Kind::I32, [rows.len(), 1, 1])?;
@@ -83,7 +85,7 @@ impl Batch {
     }
 
     pub fn wanted(&self) -> usize {
-        self.spans.iter().filter(|span| span.wanted).count()
+        self.spans.iter().map(|span| span.wanted).sum()
     }
 
     /// By span, for a layer with this sliding window.

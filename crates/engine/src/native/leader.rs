@@ -2,12 +2,14 @@
 
 use super::extents::Extents;
 use super::order::{self, ORDERS, OUTPUTS, Order, Placed};
-use super::{Rank, RankConfig};
+use super::rank::CACHED_TOKENS;
+use super::{GRANULE, Rank, RankConfig};
 use crate::runner::PATIENCE;
 use crate::sampling::best_first;
 use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Limits, Output, SequenceId, Want};
 use crate::{Error, PoolUse};
 use std::collections::VecDeque;
+use std::iter::repeat_n;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -19,7 +21,7 @@ const TOKENS_PER_EXPERT: usize = 16;
 struct InFlight {
     wants: Vec<Want>,
     outputs: Vec<Output>,
-    /// The ranks whose parts are still to come, each with the feeds that its part answers.
+    /// The ranks whose parts are still to come, each with the outputs that its part adds to.
     awaited: VecDeque<(usize, Vec<usize>)>,
     since: Instant,
 }
@@ -79,7 +81,7 @@ impl Leader {
     /// Runs one token through every rank, so that broken weights fail the load and not the first request.
     pub fn warm_up(&mut self) -> Result<(), Error> {
         self.reserve(0, 1);
-        self.submit(vec![Feed { sequence: 0, position: 0, tokens: vec![0], want: Want::Logits }])?;
+        self.submit(vec![Feed::new(0, 0, vec![0], Want::Logits)])?;
         self.lanes[0].extents = Extents::new(self.rank.config.slots());
         self.take_expert_load();
         match self.poll(PATIENCE)?.as_deref() {
@@ -127,17 +129,18 @@ impl Engine for Leader {
     }
 
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {
-        let wants: Vec<Want> = step.iter().map(|feed| feed.want).collect();
+        let wants: Vec<Want> = step.iter().flat_map(|feed| repeat_n(feed.want, feed.outputs())).collect();
         let tokens: usize = step.iter().map(|feed| feed.tokens.len()).sum();
         let start = |lane: &mut Lane| (Order { moves: lane.extents.take_moves(), feeds: Vec::new() }, Vec::new());
         let mut orders: Vec<(Order, Vec<usize>)> = self.lanes.iter_mut().map(start).collect();
-        for (index, feed) in step.into_iter().enumerate() {
+        let mut outputs = 0..;
+        for feed in step {
             let lane = self.lane_of(feed.sequence);
             let store =
                 |lane: usize| Some((lane, self.lanes[lane].extents.store(feed.sequence, feed.position, &feed.tokens)?));
             let (lane, offset) = lane.and_then(store).ok_or(Error::Step("it lies outside its room"))?;
+            orders[lane].1.extend(outputs.by_ref().take(feed.outputs()));
             orders[lane].0.feeds.push(Placed { offset, feed });
-            orders[lane].1.push(index);
         }
         if !(1..=self.rank.config.step_tokens).contains(&tokens)
             || !orders.iter().all(|(order, _)| self.rank.accepts(order))
@@ -176,6 +179,11 @@ impl Engine for Leader {
     fn efficient_chunk(&self) -> usize {
         let experts = self.rank.config.model.config.experts.as_ref();
         experts.map_or(0, |experts| TOKENS_PER_EXPERT * experts.count / experts.per_token).max(EFFICIENT_CHUNK)
+    }
+
+    /// The planner counts the logits of as many sequences as the pool can hold.
+    fn most_outputs(&self) -> usize {
+        CACHED_TOKENS.min(self.rank.config.slots() / GRANULE)
     }
 
     fn pool_use(&self) -> PoolUse {

@@ -47,7 +47,7 @@ impl Order {
         let inside = |start: usize, count: usize| start.checked_add(count).is_some_and(|end| end <= slots);
         let placed = |Placed { offset, feed }: &Placed| {
             offset.is_multiple_of(super::GRANULE)
-                && !feed.tokens.is_empty()
+                && feed.guesses < feed.tokens.len()
                 && inside(offset.saturating_add(feed.position), feed.tokens.len())
                 && !matches!(feed.want, Want::Top(count) if count > u32::MAX as usize)
         };

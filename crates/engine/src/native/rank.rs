@@ -17,6 +17,7 @@ use pyrosome_checkpoint::Checkpoint;
 use pyrosome_comm::Group;
 use pyrosome_comm::ep::Placement;
 use pyrosome_ggml::Device;
+use std::iter::repeat_n;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -24,14 +25,14 @@ use std::time::{Duration, Instant};
 const CACHED_PROGRAMS: usize = 8;
 /// Masks and graphs grow with a program's tokens. Besides the newest, the cache holds enough for every sequence to
 /// decode one, and the planner counts on that.
-const CACHED_TOKENS: usize = 32;
+pub(super) const CACHED_TOKENS: usize = 32;
 /// An idle follower just waits again. The links' heartbeats tell it when the leader is gone.
 const IDLE_WAIT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Rank {
     pub(super) group: Group,
     pub(super) config: RankConfig,
-    device: Device,
+    device: Rc<Device>,
     model: ShardModel,
     cache: Cache,
     /// The ranks of this stage, and who feeds it or is fed by it in the neighbouring ones.
@@ -217,7 +218,7 @@ impl Rank {
 
     fn outputs(&self, order: &Order, tokens: &Range<usize>) -> Vec<Output> {
         let (hidden, mut row) = (self.config.model.config.hidden, 0);
-        let mut output = |want: Want| {
+        let output = |want: Want| {
             let logits = || &self.buffers.logits[row * tokens.len()..][..tokens.len()];
             let output = match want {
                 Want::Nothing => return Output::Nothing,
@@ -228,6 +229,6 @@ impl Rank {
             row += 1;
             output
         };
-        order.feeds.iter().map(|placed| output(placed.feed.want)).collect()
+        order.feeds.iter().flat_map(|placed| repeat_n(placed.feed.want, placed.feed.outputs())).map(output).collect()
     }
 }

@@ -3,11 +3,12 @@
 use super::{FromRunner, Loaded, ToNode, ToRunner, lead};
 use crate::figures::Meter;
 use crate::llama::{Decoder, Encoder, Share};
-use crate::scheduler::Scheduler;
+use crate::native::Leader;
 use crate::{Error, RankConfig};
 use pyrosome_checkpoint::{Checkpoint, first_gguf_part};
 use pyrosome_comm::{Group, Transport};
 use pyrosome_ggml::Device;
+use std::rc::Rc;
 use std::sync::mpsc::Receiver;
 
 pub(super) struct ForeignRank<'r> {
@@ -15,14 +16,15 @@ pub(super) struct ForeignRank<'r> {
     pub checkpoint: Option<&'r Checkpoint>,
     pub config: RankConfig,
     pub group: Group,
-    pub device: Device,
+    pub device: Rc<Device>,
     pub threads: usize,
     pub links: Vec<(Transport, Option<String>)>,
+    pub draft: Option<Leader>,
 }
 
 impl ForeignRank<'_> {
     pub fn run(self, commands: &Receiver<ToRunner>, node: &ToNode, meter: &Meter) -> Result<(), Error> {
-        let Self { checkpoint, config, group, device, threads, links } = self;
+        let Self { checkpoint, config, group, device, threads, links, draft } = self;
         let (leads, reporter) = (group.rank() == 0, node.clone());
         let last_words = Box::new(move |error| reporter.fail(&error));
         let share = Share::agree(&config, group, &device, meter.clone())?;
@@ -38,9 +40,9 @@ impl ForeignRank<'_> {
         let llama = share.lead(&first_gguf_part(checkpoint.path()), &device, threads, last_words)?;
         node.send(&ready)?;
         if config.model.foreign.as_ref().is_some_and(|foreign| foreign.pooling.is_some()) {
-            lead(Scheduler::new(Encoder::new(llama)), commands, node, meter)
+            lead(Encoder::new(llama), None, commands, node, meter)
         } else {
-            lead(Scheduler::new(Decoder::new(llama)), commands, node, meter)
+            lead(Decoder::new(llama), draft, commands, node, meter)
         }
     }
 }

@@ -3,7 +3,7 @@
 mod foreign;
 mod protocol;
 
-pub use protocol::{FromRunner, Join, Loaded, Setup, ToRunner, body_length, decode, encode};
+pub use protocol::{DraftSetup, FromRunner, Join, Loaded, Setup, ToRunner, body_length, decode, encode};
 
 use crate::device::Seat;
 use crate::figures::Meter;
@@ -13,9 +13,10 @@ use crate::step::Engine;
 use crate::{Error, Figures, Token};
 use foreign::ForeignRank;
 use pyrosome_checkpoint::Checkpoint;
-use pyrosome_comm::{Group, GroupConfig, Listener};
+use pyrosome_comm::{ClusterKey, Group, GroupConfig, Listener};
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver};
@@ -68,7 +69,7 @@ fn run(node: &ToNode) -> Result<(), Error> {
 
     let Ok(ToRunner::Join(join)) = commands.recv() else { return Err(Error::Plan) };
     let Join { rank, addresses, interfaces, names, epoch, transport, neighbours, no_rdma, config } = *join;
-    let mut group = GroupConfig::new(rank, addresses, setup.key, epoch);
+    let mut group = GroupConfig::new(rank, addresses, setup.key.clone(), epoch);
     (group.interfaces, group.names, group.transport, group.timeout) = (interfaces, names, transport, PATIENCE);
     group.neighbours = neighbours;
     if no_rdma.is_some() {
@@ -82,12 +83,13 @@ fn run(node: &ToNode) -> Result<(), Error> {
         .collect();
 
     let seat = Seat::open(setup.gpu.as_ref(), setup.threads)?;
+    let draft = setup.draft.map(|draft| load_draft(draft, &seat, setup.key)).transpose()?;
     if config.model.foreign.is_some() {
         let (checkpoint, device, threads) = (checkpoint.as_ref(), seat.device, setup.threads);
-        return ForeignRank { checkpoint, config, group, device, threads, links }.run(&commands, node, &meter);
+        return ForeignRank { checkpoint, config, group, device, threads, links, draft }.run(&commands, node, &meter);
     }
     let checkpoint = checkpoint.ok_or(Error::Plan)?;
-    let shard = Rank::load(&checkpoint, config, group, Seat { meter: meter.clone(), ..seat })?;
+    let mut shard = Rank::load(&checkpoint, config, group, Seat { meter: meter.clone(), ..seat })?;
     let (weight_bytes, gpu_bytes) = (shard.weight_bytes, shard.gpu_bytes());
     let ready = FromRunner::Ready(Loaded { weight_bytes, gpu_bytes, read_bytes: checkpoint.bytes_read(), links });
     if rank > 0 {
@@ -97,7 +99,20 @@ fn run(node: &ToNode) -> Result<(), Error> {
     let mut leader = Leader::new(shard);
     leader.warm_up()?;
     node.send(&ready)?;
-    lead(Scheduler::new(leader), &commands, node, &meter)
+    lead(leader, draft, &commands, node, &meter)
+}
+
+/// It shares the rank's device, so that two pools of threads do not compete for the cores.
+fn load_draft(
+    DraftSetup { path, quantize, config }: DraftSetup,
+    seat: &Seat,
+    key: ClusterKey,
+) -> Result<Leader, Error> {
+    let listener = Listener::bind(Ipv4Addr::LOCALHOST.into())?;
+    let alone = GroupConfig::new(0, vec![(Ipv4Addr::LOCALHOST, listener.port()).into()], key, 0);
+    let (checkpoint, group) = (Checkpoint::open(&path, quantize.as_deref())?, Group::connect(listener, alone)?);
+    let mut draft = Leader::new(Rank::load(&checkpoint, config, group, Seat::new(seat.device.clone(), 0..0))?);
+    draft.warm_up().map(|()| draft)
 }
 
 /// Starts the threads that read commands and send heartbeats and figures. Either ends the process when the node is gone.
@@ -135,12 +150,14 @@ fn report(node: &ToNode, meter: &Meter) -> io::Result<std::convert::Infallible> 
 }
 
 fn lead<E: Engine>(
-    mut scheduler: Scheduler<E>,
+    engine: E,
+    draft: Option<Leader>,
     commands: &Receiver<ToRunner>,
     node: &ToNode,
     meter: &Meter,
 ) -> Result<(), Error> {
-    let mut next_load_report = Instant::now();
+    let (mut scheduler, mut next_load_report) = (Scheduler::new(engine), Instant::now());
+    draft.into_iter().for_each(|draft| scheduler.set_draft(Box::new(draft)));
     loop {
         let first = if scheduler.is_idle() { commands.recv_timeout(IDLE_WAIT).ok() } else { None };
         for command in first.into_iter().chain(commands.try_iter()) {
@@ -156,8 +173,8 @@ fn lead<E: Engine>(
             }
         }
         let publish = |scheduler: &mut Scheduler<E>| {
-            let load = (scheduler.running(), scheduler.engine().pool_use());
-            meter.update(|figures| (figures.running, figures.pool) = load);
+            let load = (scheduler.running(), scheduler.engine().pool_use(), scheduler.guesses);
+            meter.update(|figures| (figures.running, figures.pool, figures.guesses) = load);
         };
         // Before a step too, so that a cancellation shows without waiting for it.
         publish(&mut scheduler);

@@ -18,10 +18,19 @@ pub struct Setup {
     pub quantize: Option<String>,
     pub threads: usize,
     pub gpu: Option<GpuSetup>,
+    pub draft: Option<DraftSetup>,
     pub key: ClusterKey,
     pub listen: IpAddr,
     /// Those that need a listener of their own.
     pub interfaces: Vec<NonZeroU32>,
+}
+
+/// A small model that rank 0 runs whole, to guess tokens.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DraftSetup {
+    pub path: PathBuf,
+    pub quantize: Option<String>,
+    pub config: RankConfig,
 }
 
 /// The second frame, once every rank of the instance listens.

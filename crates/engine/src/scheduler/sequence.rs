@@ -1,9 +1,11 @@
 //! One request on its way through the scheduler.
 
+use super::speculation::Lookup;
 use crate::grammar::Constraint;
 use crate::sampling::sample;
 use crate::step::{Feed, Output, SequenceId, Want};
 use crate::{Failure, Finish, Request, Token};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 pub(super) struct Sequence {
@@ -22,7 +24,10 @@ pub(super) struct Sequence {
     cached: Option<usize>,
     /// Whether its next token is in flight, or waits for its mask.
     sampling: bool,
-    pub output: Option<Output>,
+    /// For its last token, and then for each guess.
+    pub outputs: VecDeque<Output>,
+    pub guesses: VecDeque<u32>,
+    pub lookup: Lookup,
 }
 
 impl Sequence {
@@ -38,7 +43,9 @@ impl Sequence {
             turn: 0,
             cached: None,
             sampling: false,
-            output: None,
+            outputs: VecDeque::new(),
+            guesses: VecDeque::new(),
+            lookup: Lookup::default(),
         }
     }
 
@@ -60,6 +67,13 @@ impl Sequence {
         if self.admitted && !self.sampling { self.request.tokens.len() - self.fed } else { 0 }
     }
 
+    /// The most guesses that could still become part of its answer. A grammar's masks come one token at a time.
+    pub fn spare_guesses(&self, context: usize) -> usize {
+        let request = &self.request;
+        let left = (request.max_tokens - request.answer().len()).min(context.saturating_sub(request.tokens.len()));
+        if request.speculate && self.constraint.is_none() && self.sampling { left.saturating_sub(1) } else { 0 }
+    }
+
     pub fn feed(&mut self, count: usize) -> Feed {
         let position = self.fed;
         self.fed += count;
@@ -70,7 +84,7 @@ impl Sequence {
             true if self.constraint.is_some() => Want::Logits,
             true => self.request.sampling.want(),
         };
-        Feed { sequence: self.id, position, tokens: self.request.tokens[position..self.fed].to_vec(), want }
+        Feed::new(self.id, position, self.request.tokens[position..self.fed].to_vec(), want)
     }
 
     /// Its next token, once the model's output and the grammar's mask are both there. Waits only for the mask.
@@ -83,7 +97,7 @@ impl Sequence {
             None => None,
         };
         self.compiling = false;
-        let Some(output) = self.output.take() else { return Ok(None) };
+        let Some(output) = self.outputs.pop_front() else { return Ok(None) };
         self.sampling = false;
         let (request, cached) = (&mut self.request, self.cached.unwrap_or(0));
         let position = request.tokens.len();
@@ -94,6 +108,13 @@ impl Sequence {
         }
         let (id, logprobs) = sample(request, output, mask)?;
         request.tokens.push(id);
+        self.lookup.note(id);
+        if self.guesses.pop_front() == Some(id) {
+            (self.fed, self.sampling) = (self.fed + 1, true);
+        } else {
+            self.guesses.clear();
+            self.outputs.clear();
+        }
         let spent = request.answer().len() >= request.max_tokens || request.tokens.len() >= context;
         let finish = request.end_tokens.contains(&id).then_some(Finish::End).or(spent.then_some(Finish::Length));
         if let Some(constraint) = self.constraint.as_mut().filter(|_| finish.is_none()) {

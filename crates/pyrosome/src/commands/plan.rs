@@ -67,7 +67,11 @@ fn memory_of(PreviewNode { name, device, bytes, gpu_bytes, ram_bytes, ram_expert
         (0, _) => format!("{name} {}", size(*bytes)),
         (_, 0) => format!("{name} {} on {device}", size(*gpu_bytes)),
         (_, layers) => {
-            format!("{name} {} on {device} + {} of RAM (experts of {layers} layers)", size(*gpu_bytes), size(*ram_bytes))
+            format!(
+                "{name} {} on {device} + {} of RAM (experts of {layers} layers)",
+                size(*gpu_bytes),
+                size(*ram_bytes)
+            )
         }
     }
 }

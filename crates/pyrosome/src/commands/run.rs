@@ -87,7 +87,7 @@ fn speed_line(timings: &Value) -> String {
 async fn answer(client: &Client, args: &RunArgs, model: &str, messages: &[Value], shown: &mut Shown) -> Result<()> {
     let RunArgs { max_tokens, temperature, seed, .. } = args;
     let body = json!({
-        "model": model, "messages": messages, "stream": true,
+        "model": model, "messages": messages, "stream": true, "speculate": !args.no_speculation,
         "max_tokens": max_tokens, "temperature": temperature, "seed": seed,
     });
     let last = client.chat(&body, |delta| shown.add(delta)).await;

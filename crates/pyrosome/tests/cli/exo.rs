@@ -68,7 +68,8 @@ fn the_sequence_of_exo_bench_runs_each_placement() {
     assert!(entry["hugging_face_id"] == MODEL && entry["storage_size_megabytes"].as_u64() > Some(0), "{entry}");
 
     let previews = get(&b, &format!("/instance/previews?model_id={MODEL}")).json();
-    let (possible, refused): (Vec<_>, Vec<_>) = items(&previews["previews"]).iter().partition(|one| one["error"].is_null());
+    let (possible, refused): (Vec<_>, Vec<_>) =
+        items(&previews["previews"]).iter().partition(|one| one["error"].is_null());
     assert_eq!((possible.len(), refused.len()), (6, 2), "{previews}");
     for preview in refused {
         assert!(preview["instance_meta"] == "MlxJaccl" && preview["instance"].is_null());
@@ -76,12 +77,18 @@ fn the_sequence_of_exo_bench_runs_each_placement() {
     }
     let spread: Vec<_> = possible.into_iter().filter(|one| keys(&one["memory_delta_by_node"]).len() == 2).collect();
 
-    assert_eq!((download(&a, &ids[0], MODEL).unwrap().1["readOnly"].clone(), download(&a, &ids[1], MODEL)), (true.into(), None));
+    assert_eq!(
+        (download(&a, &ids[0], MODEL).unwrap().1["readOnly"].clone(), download(&a, &ids[1], MODEL)),
+        (true.into(), None)
+    );
     let assignments = &variant(&spread[0]["instance"]).1["shardAssignments"];
     for id in [&ids[0], &ids[1], &ids[1]] {
         assert!(get(&a, &format!("/state/nodeDisk/{id}/available/inBytes")).json().as_u64() > Some(0));
         let shard = &assignments["runnerToShard"][assignments["nodeToRunner"][id].as_str().unwrap()];
-        assert!(post(&a, "/download/start", json!({"targetNodeId": id, "shardMetadata": shard})).json()["commandId"].is_string());
+        assert!(
+            post(&a, "/download/start", json!({"targetNodeId": id, "shardMetadata": shard})).json()["commandId"]
+                .is_string()
+        );
     }
     for id in &ids {
         eventually("the model is whole", || download(&a, id, MODEL).filter(|(tag, _)| tag == "DownloadCompleted"));
@@ -94,12 +101,18 @@ fn the_sequence_of_exo_bench_runs_each_placement() {
         }
         let (tag, instance) = variant(&preview["instance"]);
         let id = instance["instanceId"].as_str().unwrap();
-        assert_eq!(post(&b, "/instance", json!({"instance": preview["instance"]})).json()["model_card"]["modelId"], MODEL);
+        assert_eq!(
+            post(&b, "/instance", json!({"instance": preview["instance"]})).json()["model_card"]["modelId"],
+            MODEL
+        );
         let runners = settled_runners(&a, id);
         assert!(runners.len() == 2 && runners.iter().all(|runner| variant(runner).0 == "RunnerReady"), "{runners:?}");
         let (listed, ours) = (get(&a, &format!("/instance/{id}")).json(), a.status()["instances"][0].clone());
         assert_eq!(listed[tag]["shardAssignments"]["nodeToRunner"], instance["shardAssignments"]["nodeToRunner"]);
-        assert_eq!((&ours["id"], &ours["split"], &ours["ranks"][0]["transports"]), (&json!(id), &json!(split), &json!(["tcp"])));
+        assert_eq!(
+            (&ours["id"], &ours["split"], &ours["ranks"][0]["transports"]),
+            (&json!(id), &json!(split), &json!(["tcp"]))
+        );
 
         assert_eq!(bench(&b, json!({"max_tokens": 6})).text(), expected);
         let long = json!([{"role": "user", "content": "a ".repeat(60)}]);
@@ -155,7 +168,8 @@ fn an_instance_is_placed_awaited_cancelled_and_keeps_its_id_over_a_restart() {
     // A stopped runner gives no token, so the answer cannot end before it is cancelled.
     let pid = node.status()["instances"][0]["ranks"][0]["pid"].clone();
     let mut stream = BufReader::new(node.begin_chat(MODEL, json!({"stream": true, "max_tokens": null})));
-    let first = stream.by_ref().lines().find_map(|line| Some(line.unwrap().strip_prefix("data: ")?.to_owned())).unwrap();
+    let first =
+        stream.by_ref().lines().find_map(|line| Some(line.unwrap().strip_prefix("data: ")?.to_owned())).unwrap();
     signal("STOP", &pid);
     let path = format!("/v1/cancel/{}", serde_json::from_str::<Value>(&first).unwrap()["id"].as_str().unwrap());
     let cancelled = node.http(&format!("POST {path}"), &[], "");
@@ -173,7 +187,9 @@ fn mistakes_get_exos_errors_and_a_key_guards_every_route() {
     let home = Home::new();
     let node = home.serve("a", &["--models-dir", &tiny(""), "--memory=8G", "--offline"]);
     let placement = get(&node, &format!("/instance/placement?model_id={MODEL}&sharding=Tensor")).json();
-    let changed = |from: &str, to: &str| node.http("POST /instance", &[], &json!({"instance": placement}).to_string().replace(from, to));
+    let changed = |from: &str, to: &str| {
+        node.http("POST /instance", &[], &json!({"instance": placement}).to_string().replace(from, to))
+    };
     let (id, own) = (placement["MlxRingInstance"]["instanceId"].as_str().unwrap(), get(&node, "/node_id").json());
     for (response, status, part) in [
         (get(&node, "/instance/previews"), 400, "model_id is missing"),

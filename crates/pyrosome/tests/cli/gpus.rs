@@ -44,27 +44,45 @@ fn a_node_starts_and_lists_its_gpus_whatever_the_driver_does() {
         let node = home.serve_under(&["/usr/bin/env", &lister(&home, name, script)], Place::default(), name, &flags);
         nodes.push(node);
     }
-    let is_measured = |status: &Value| items(&status["nodes"]).iter().filter(|node| node["flops"].is_number()).count() == 5;
+    let is_measured =
+        |status: &Value| items(&status["nodes"]).iter().filter(|node| node["flops"].is_number()).count() == 5;
     let status = eventually("all are measured", || Some(nodes[0].status()).filter(is_measured));
-    let field = |node: usize, field: &str| Value::from_iter(items(&status["nodes"][node]["gpus"]).iter().map(|gpu| gpu[field].clone()));
+    let field = |node: usize, field: &str| {
+        Value::from_iter(items(&status["nodes"][node]["gpus"]).iter().map(|gpu| gpu[field].clone()))
+    };
 
     assert_eq!(field(0, "name"), json!(["Mock0", "Mock1", "Mock2"]));
     assert_eq!(field(0, "memory_bytes"), json!([24 * GIB, 24 * GIB, 8 * GIB]));
     assert_eq!(field(0, "offered_bytes"), json!([23 * GIB, 23 * GIB, 7 * GIB]));
     assert_eq!([field(1, "name"), field(3, "name"), field(2, "memory_bytes")], [json!([]), json!([]), json!([null])]);
-    assert_eq!((field(4, "offered_bytes"), &field(4, "unused")[0]), (json!([0, 2 * GIB, 0]), &json!("--device leaves it out")));
+    assert_eq!(
+        (field(4, "offered_bytes"), &field(4, "unused")[0]),
+        (json!([0, 2 * GIB, 0]), &json!("--device leaves it out"))
+    );
     // No back end knows these cards, so each fails its test, and the CPU serves.
-    let problems = ["a-three cannot use Mock2: it failed its test", "c-no-size cannot use Mock0", "give --gpu-memory", "the driver crashed"];
-    assert_has(&stdout(nodes[0].cli(&["status"])), &[&problems[..], &["GPUs", "24.0 GiB", "memory not known"]].concat());
+    let problems = [
+        "a-three cannot use Mock2: it failed its test",
+        "c-no-size cannot use Mock0",
+        "give --gpu-memory",
+        "the driver crashed",
+    ];
+    assert_has(
+        &stdout(nodes[0].cli(&["status"])),
+        &[&problems[..], &["GPUs", "24.0 GiB", "memory not known"]].concat(),
+    );
     assert_eq!(of_ranks(&nodes[0].load("granite", &["--on=a-three"]), "device"), ["CPU"]);
 
     let doctor = String::from_utf8(nodes[0].cli(&["doctor"]).stdout).unwrap();
     assert_has(&doctor, &["8.0 GiB", "warning [gpu-unused] c-no-size", "info [gpu-unused] e-chosen"]);
     assert!(!doctor.contains("[gpu-unused] b-no-driver") || doctor.contains("does not use the"), "{doctor}");
 
-    let (variable, script) = lister(&home, "again", &three).split_once('=').map(|(a, b)| (a.to_owned(), b.to_owned())).unwrap();
+    let (variable, script) =
+        lister(&home, "again", &three).split_once('=').map(|(a, b)| (a.to_owned(), b.to_owned())).unwrap();
     let mut serve = home.command(&["serve", "--no-discovery", "--listen=127.0.0.1:0", "--port=0", "--device=Mock7"]);
-    assert_has(&failure(serve.env(variable, script).output().unwrap()), &["--device Mock7", "cpu, Mock0, Mock1, Mock2"]);
+    assert_has(
+        &failure(serve.env(variable, script).output().unwrap()),
+        &["--device Mock7", "cpu, Mock0, Mock1, Mock2"],
+    );
 }
 
 #[test]
@@ -115,16 +133,21 @@ fn qwen3_235b_is_placed_on_two_small_gpus_with_its_experts_in_ram() {
     std::fs::create_dir(&folder).unwrap();
     std::fs::write(folder.join("config.json"), qwen3_235b().to_string()).unwrap();
     let gpus = json!([{"memory": "24GiB", "bandwidth": "936GB/s", "compute": "71TFLOP/s"}]);
-    let node = |name| json!({"name": name, "memory": "128GiB", "bandwidth": "80GB/s", "compute": "2TFLOP/s", "gpus": gpus});
+    let node =
+        |name| json!({"name": name, "memory": "128GiB", "bandwidth": "80GB/s", "compute": "2TFLOP/s", "gpus": gpus});
     let link = json!({"between": ["a", "b"], "kind": "tcp", "latency": "100us", "bandwidth": "2.5Gbit/s"});
     std::fs::write(&file, json!({"nodes": (["a", "b"].map(node)), "links": [link]}).to_string()).unwrap();
     let model = format!("{}:Q4_0", folder.display());
-    let plan = |flags: &[&str]| stdout(home.run(&[&["plan", &model, "--cluster", file.to_str().unwrap()], flags].concat()));
+    let plan =
+        |flags: &[&str]| stdout(home.run(&[&["plan", &model, "--cluster", file.to_str().unwrap()], flags].concat()));
 
     let preview: Value = serde_json::from_str(&plan(&["--json"])).unwrap();
     let (best, number) = (&preview["plans"][0], |value: &Value| value.as_u64().unwrap());
     let ranks = items(&best["nodes"]);
-    assert_eq!(Value::from_iter(ranks.iter().map(|rank| json!([rank["name"], rank["device"]]))), json!([["a", "GPU0"], ["b", "GPU0"]]));
+    assert_eq!(
+        Value::from_iter(ranks.iter().map(|rank| json!([rank["name"], rank["device"]]))),
+        json!([["a", "GPU0"], ["b", "GPU0"]])
+    );
     for rank in ranks {
         assert!((22 * GIB..=24 * GIB).contains(&number(&rank["gpu_bytes"])), "{rank}");
         assert!((32 * GIB..=128 * GIB).contains(&number(&rank["ram_bytes"])), "{rank}");

@@ -226,11 +226,12 @@ impl Response {
     }
 }
 
-/// A greedy request for 24 tokens, with `changes` on top.
+/// A greedy request for 24 tokens, with `changes` on top. It takes no guesses, which depend on timing and round apart.
 pub fn request(model: &str, changes: Value) -> Value {
     let messages = json!([{"role": "user", "content": "Why is the sky blue?"}]);
     let mut body =
         json!({"model": model, "messages": messages, "temperature": 0, "max_tokens": 24, "ignore_eos": true});
+    body["speculate"] = false.into();
     body.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     body
 }

@@ -13,7 +13,8 @@ const PASSED_ON: [&str; 4] = ["LD_LIBRARY_PATH", "VK_DRIVER_FILES", "GGML_VK_VIS
 
 fn serve<'h>(home: &'h Home, name: &str, own: &[&str]) -> Node<'h> {
     let settings = PASSED_ON.map(|name| std::env::var(name).map(|value| format!("{name}={value}")));
-    let wrapper: Vec<&str> = ["/usr/bin/env"].into_iter().chain(settings.iter().flatten().map(String::as_str)).collect();
+    let wrapper: Vec<&str> =
+        ["/usr/bin/env"].into_iter().chain(settings.iter().flatten().map(String::as_str)).collect();
     let models = tiny("");
     let flags = [&["--no-discovery", "--listen=127.0.0.1:0", "--memory=4G", "--models-dir", &models], own].concat();
     let node = home.serve_under(&wrapper, Place::default(), name, &flags);
@@ -32,7 +33,9 @@ fn answer(node: &Node, model: &str, flags: &[&str]) -> (Value, Vec<Value>) {
 
 /// The worst difference of a log-probability, and over how many tokens. Answers may part only at a near tie.
 fn difference(expected: &[Value], found: &[Value]) -> (f64, usize) {
-    let best = |token: &Value| Vec::from_iter(items(&token["top_logprobs"]).iter().map(|one| one["logprob"].as_f64().unwrap()));
+    let best = |token: &Value| {
+        Vec::from_iter(items(&token["top_logprobs"]).iter().map(|one| one["logprob"].as_f64().unwrap()))
+    };
     assert_eq!((expected.len(), found.len()), (12, 12));
     let mut worst = 0f64;
     for (index, (expected, found)) in expected.iter().zip(found).enumerate() {
@@ -57,7 +60,8 @@ fn least_gpu_memory(model: &str) -> u64 {
         let mut topology = Topology::from_description(json!({"nodes": [node]}).to_string().as_bytes()).unwrap();
         topology.machines[0].gpus_only = true;
         let plans = rank(&model, &topology, &options).plans;
-        let holds = plans.first().is_some_and(|plan| plan.ranks[0].ram_expert_layers().is_empty() && plan.step_tokens == 512);
+        let holds =
+            plans.first().is_some_and(|plan| plan.ranks[0].ram_expert_layers().is_empty() && plan.step_tokens == 512);
         *(if holds { &mut enough } else { &mut too_little }) = middle;
     }
     enough
@@ -89,20 +93,30 @@ fn vulkan_matches_the_cpu_alone_with_experts_in_ram_beside_a_cpu_and_twice_on_a_
     assert_has(&stdout(gpu.cli(&["status"])), &["GPUs", "Vulkan0", "1.0 GiB of 1.0 GiB free"]);
     assert_eq!(gpu.plan("granite", &["--on=gpu"])["plans"][0]["nodes"][0]["device"], "Vulkan0");
 
-    for (model, splits) in [("llama-9x3", &["tensor", "pipeline"][..]), ("granite", &["tensor", "pipeline", "expert"])] {
+    for (model, splits) in [("llama-9x3", &["tensor", "pipeline"][..]), ("granite", &["tensor", "pipeline", "expert"])]
+    {
         let (_, expected) = answer(&cpu, model, &["--on=cpu"]);
         let alone = answer(&gpu, model, &["--on=gpu"]);
         verdicts.compare(format!("{model} alone"), &expected, &alone, &["Vulkan0"]);
         for split in splits {
             let (case, split) = (format!("{model} by {split}"), format!("--split={split}"));
-            verdicts.compare(case.clone(), &expected, &answer(&gpu, model, &[&split, "--on=gpu,cpu"]), &["Vulkan0", "CPU"]);
+            verdicts.compare(
+                case.clone(),
+                &expected,
+                &answer(&gpu, model, &[&split, "--on=gpu,cpu"]),
+                &["Vulkan0", "CPU"],
+            );
             verdicts.compare(case, &expected, &answer(&twice, model, &[&split]), &["Vulkan0", "Vulkan1"]);
         }
         if splits.contains(&"expert") {
-            let small = serve(&home, "small", &["--device=Vulkan0", &format!("--gpu-memory={}", least_gpu_memory(model) - 1)]);
+            let small =
+                serve(&home, "small", &["--device=Vulkan0", &format!("--gpu-memory={}", least_gpu_memory(model) - 1)]);
             let spilled = answer(&small, model, &[]);
             let [whole, part] = [&alone, &spilled].map(|(instance, _)| &instance["ranks"][0]);
-            assert!(part["ram_expert_layers"].as_u64() > Some(0) && part["gpu_bytes"].as_u64() < whole["gpu_bytes"].as_u64());
+            assert!(
+                part["ram_expert_layers"].as_u64() > Some(0)
+                    && part["gpu_bytes"].as_u64() < whole["gpu_bytes"].as_u64()
+            );
             verdicts.compare(format!("{model} with experts in RAM"), &expected, &spilled, &["Vulkan0"]);
         }
     }

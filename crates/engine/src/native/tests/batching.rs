@@ -17,14 +17,11 @@ fn sequences_that_share_steps_and_move_in_the_pool_keep_their_logits() {
                     for index in 0..2 {
                         let Some(end) = ends[index].next() else { continue };
                         let (position, tokens) = (fed[index], expected.tokens[fed[index]..end].to_vec());
-                        feeds.push(Feed { sequence: 2 * index as u64, position, tokens, want: Want::Logits });
+                        feeds.push(Feed::new(2 * index as u64, position, tokens, Want::Logits));
                         fed[index] = end;
                     }
                     if round < 4 {
-                        feeds.insert(
-                            1,
-                            Feed { sequence: 1, position: 3 * round, tokens: vec![7; 3], want: Want::Nothing },
-                        );
+                        feeds.insert(1, Feed::new(1, 3 * round, vec![7; 3], Want::Nothing));
                     } else if round == 7 {
                         engine.release(1);
                     }

@@ -74,7 +74,8 @@ fn options_in_the_config_change_the_logits_as_they_do_in_transformers() {
     ] {
         let (source, folder) = (fixture("families").join(name), tempfile::tempdir().unwrap());
         let variant = format!("{name}-{option}");
-        let mut config: Map<_, _> = serde_json::from_slice(&std::fs::read(source.join("config.json")).unwrap()).unwrap();
+        let mut config: Map<_, _> =
+            serde_json::from_slice(&std::fs::read(source.join("config.json")).unwrap()).unwrap();
         config.extend(reference::<Variant>(&variant).changes);
         std::fs::write(folder.path().join("config.json"), serde_json::to_vec(&config).unwrap()).unwrap();
         std::fs::copy(source.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
@@ -114,7 +115,7 @@ fn error_in_shared_steps(mut trial: Trial, expected: &Logits) -> f32 {
             let feed = |&lag: &usize| {
                 let position = (round - lag).checked_sub(1).map_or(0, |row| rows[row].0 + 1);
                 let tokens = expected.tokens[position..=rows[round - lag].0].to_vec();
-                Feed { sequence: lag as u64, position, tokens, want: Want::Logits }
+                Feed::new(lag as u64, position, tokens, Want::Logits)
             };
             let outputs = step(&mut engine, due.iter().map(feed).collect());
             assert_eq!(outputs.len(), due.len());
@@ -155,7 +156,7 @@ fn smaller_caches_stay_close() {
 #[test]
 fn a_simulated_gpu_matches_with_its_experts_anywhere() {
     fn gpu(ram_expert_layers: std::ops::Range<usize>) -> Seat {
-        Seat { device: Device::simulated_gpu(&[]).unwrap(), ram_expert_layers, kernels: String::new() }
+        Seat::new(Device::simulated_gpu(&[]).unwrap(), ram_expert_layers)
     }
     let seats: [fn(usize) -> Seat; 2] = [|_| gpu(0..0), |_| gpu(0..usize::MAX)];
     for name in FAMILIES {

@@ -61,7 +61,8 @@ fn every_weight_is_exact_or_rounded_as_its_note_says() {
             checkpoint.read(weight, &slice, |piece| bytes.extend(piece)).unwrap();
             let mut values = vec![0.0; slice.shape().iter().product()];
             loader::kind(stored).decode(&bytes, &mut values);
-            let squares: f64 = fingerprint(&values).iter().zip(sums).map(|(ours, theirs)| (ours - theirs).powi(2)).sum();
+            let squares: f64 =
+                fingerprint(&values).iter().zip(sums).map(|(ours, theirs)| (ours - theirs).powi(2)).sum();
             let error = (squares / 4.0 / values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>()).sqrt();
             let lossy = stored == DataType::Q8_0;
             assert!(error < if lossy { 0.02 } else { 2e-6 }, "{name}, {weight:?} as {stored}: {error}");

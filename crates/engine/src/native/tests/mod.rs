@@ -9,6 +9,7 @@ mod gpu;
 mod quantized;
 mod reference;
 mod serving;
+mod speculation;
 
 use super::program::SKIP_ALL_REDUCE;
 use super::*;
@@ -147,7 +148,7 @@ fn step(engine: &mut Leader, feeds: Vec<Feed>) -> Vec<Output> {
 }
 
 fn feed(engine: &mut Leader, position: usize, tokens: &[u32], want: Want) -> Output {
-    step(engine, vec![Feed { sequence: 1, position, tokens: tokens.to_vec(), want }]).remove(0)
+    step(engine, vec![Feed::new(1, position, tokens.to_vec(), want)]).remove(0)
 }
 
 /// The largest difference, over the largest expected value.

@@ -164,9 +164,7 @@ fn a_q8_0_cache_is_copied_and_shared_like_any_other() {
             feed(&mut engine, 0, &prompt[..100], Want::Nothing);
             for (sequence, Request { tokens, .. }) in (2..).zip(&requests) {
                 assert_eq!(engine.admit(sequence, tokens), Some(100), "{split}");
-                let rest = |sequence| {
-                    vec![Feed { sequence, position: 100, tokens: tokens[100..].to_vec(), want: Want::Logits }]
-                };
+                let rest = |sequence| vec![Feed::new(sequence, 100, tokens[100..].to_vec(), Want::Logits)];
                 assert!(step(&mut engine, rest(sequence)) == step(&mut engine, rest(1)), "{split}");
             }
         });

@@ -66,7 +66,8 @@ impl Puppet<'_> {
     }
 
     pub fn write(&self, folder: &Path) {
-        let read = |name| serde_json::from_slice::<Value>(&fs::read(tiny(&format!("llama-9x3/{name}"))).unwrap()).unwrap();
+        let read =
+            |name| serde_json::from_slice::<Value>(&fs::read(tiny(&format!("llama-9x3/{name}"))).unwrap()).unwrap();
         let (mut tokenizer, mut config) = (read("tokenizer.json"), read("config.json"));
         let mut template = self.template.trim_end().to_owned();
         // Each token with the next. `None` stands for all that are not listed.

@@ -54,7 +54,9 @@ fn inputs_that_cannot_be_honoured_are_refused_by_name() {
 fn a_value_of_any_type_in_any_field_is_answered_or_refused() {
     fn places(value: &Value, pointer: String, found: &mut Vec<String>) {
         match value {
-            Value::Object(fields) => fields.iter().for_each(|(key, one)| places(one, format!("{pointer}/{key}"), found)),
+            Value::Object(fields) => {
+                fields.iter().for_each(|(key, one)| places(one, format!("{pointer}/{key}"), found))
+            }
             Value::Array(list) => (0..list.len()).for_each(|at| places(&list[at], format!("{pointer}/{at}"), found)),
             _ => {}
         }

@@ -1,0 +1,118 @@
+//! Speculative decoding: a step also takes guesses at an answer's next tokens, and gives an output for each.
+//!
+//! Every token is still drawn from the model's own output, and a guess counts only if it is that very token. So guesses
+//! change how many tokens a step yields, and never which.
+
+mod draft;
+mod lookup;
+mod step_times;
+
+pub(super) use lookup::Lookup;
+
+use super::Sequence;
+use crate::Error;
+use crate::step::{Engine, SequenceId};
+use draft::Draft;
+use std::time::Duration;
+use step_times::StepTimes;
+
+/// With more answers than this, a batch shares the reading of weights and the round trips already.
+pub(super) const MOST_ANSWERS: usize = 4;
+/// Few sizes keep the recorded graphs few, and their times well known.
+const COUNTS: [usize; 4] = [1, 3, 7, 15];
+/// Guesses must promise this much more speed, which covers the noise in the times.
+const LEAST_GAIN: f64 = 1.08;
+
+/// The step that guesses would join.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub answers: usize,
+    /// Those of earlier answers.
+    pub guesses: usize,
+    /// The most that this answer may add.
+    pub spare: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Speculation {
+    times: StepTimes,
+    draft: Option<Draft>,
+    /// Takes every step to last an hour, so that choices do not depend on the machine.
+    #[cfg(test)]
+    pub guesses_are_free: bool,
+}
+
+impl Speculation {
+    pub fn set_draft(&mut self, engine: Box<dyn Engine>, vocabulary: usize) {
+        self.draft = Some(Draft::new(engine, vocabulary));
+    }
+
+    /// Learns from a step without prompts.
+    pub fn note_step(&mut self, tokens: usize, took: Duration) {
+        #[cfg(test)]
+        let took = if self.guesses_are_free { Duration::from_secs(3600) } else { took };
+        self.times.note(tokens, took.as_secs_f64());
+    }
+
+    pub fn release(&mut self, sequence: SequenceId) {
+        self.draft.iter_mut().for_each(|draft| draft.release(sequence));
+    }
+
+    /// The guesses that promise the most tokens per second, which may be none.
+    pub fn guess(&mut self, sequence: &mut Sequence, room: Room) -> Result<Vec<u32>, Error> {
+        let (mut found, chances) = sequence.lookup.guess(&sequence.request.tokens, room.spare);
+        let (count, gain) = best_count(&self.times, room, &chances, 0.0);
+        if let Some(draft) = &mut self.draft {
+            draft.learn(sequence);
+            let (drafted, draft_gain) = best_count(&self.times, room, &vec![draft.chance; room.spare], draft.token_s);
+            if draft_gain > gain {
+                return draft.guess(sequence, drafted);
+            }
+        }
+        found.truncate(count);
+        Ok(found)
+    }
+}
+
+/// How many guesses to take, and the gain in speed. Each has its chance of being right if all before it are.
+fn best_count(times: &StepTimes, room: Room, chances: &[f64], seconds_each: f64) -> (usize, f64) {
+    let tokens = room.answers + room.guesses;
+    let gain = |count: usize| {
+        let all_right = chances.get(..count)?.iter().scan(1.0, |before, chance| {
+            *before *= chance;
+            Some(*before)
+        });
+        let growth = 1.0 + all_right.sum::<f64>() / room.answers as f64;
+        let (without, with) = times.compare(tokens, count)?;
+        Some((count, growth * without / (with + seconds_each * count as f64)))
+    };
+    COUNTS.into_iter().filter_map(gain).fold((0, LEAST_GAIN), |best, other| if other.1 > best.1 { other } else { best })
+}
+
+/// Moves a running mean towards a new value.
+fn blend(mean: &mut f64, value: f64, weight: f64) {
+    *mean += (value - *mean) * weight;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn times(by_tokens: &[(usize, f64)]) -> StepTimes {
+        let mut times = StepTimes::default();
+        by_tokens.iter().for_each(|&(tokens, seconds)| times.note(tokens, seconds));
+        times
+    }
+
+    #[test]
+    fn guesses_are_taken_only_as_far_as_they_pay() {
+        let room = Room { answers: 1, guesses: 0, spare: 15 };
+        let count = |times: &StepTimes, chance, seconds_each| best_count(times, room, &[chance; 15], seconds_each).0;
+        let cheap = times(&[(1, 1.0), (2, 1.1), (4, 1.3), (8, 1.7), (16, 2.5)]);
+        assert_eq!([0.1, 0.5, 0.9, 0.99].map(|chance| count(&cheap, chance, 0.0)), [0, 3, 7, 15]);
+        assert_eq!(count(&cheap, 0.9, 0.8), 0, "the draft is too slow");
+        assert_eq!(count(&times(&[(1, 1.0), (2, 2.0), (4, 4.0), (8, 8.0), (16, 16.0)]), 0.99, 0.0), 0);
+        assert_eq!(count(&times(&[]), 0.99, 0.0), 0, "a plain step is timed first");
+        assert_eq!(count(&times(&[(1, 1.0)]), 0.99, 0.0), 15, "an untimed size gets a try");
+    }
+}

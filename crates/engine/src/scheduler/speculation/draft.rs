@@ -1,0 +1,104 @@
+//! Guesses from a small model. It draws with the answer's own noise, so it picks the large model's token about as often
+//! as their distributions allow.
+
+use super::{Sequence, blend};
+use crate::Error;
+use crate::runner::PATIENCE;
+use crate::sampling::sample;
+use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Output, SequenceId, Want, shared_prefix};
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+const FIRST_CHANCE: f64 = 0.8;
+const LEARNING_RATE: f64 = 0.05;
+/// An unused draft's chance creeps back, so that it gets another try every few hundred tokens.
+const FORGETTING_RATE: f64 = 0.002;
+
+/// What the draft holds of one answer.
+#[derive(Default)]
+struct Thread {
+    /// How many of the answer's tokens are in its cache.
+    fed: usize,
+    /// Those that followed, until the answer has shown which were right.
+    guesses: Vec<u32>,
+}
+
+pub(super) struct Draft {
+    engine: Box<dyn Engine>,
+    /// The large model's. Two models of a family may pad theirs differently.
+    vocabulary: usize,
+    threads: BTreeMap<SequenceId, Thread>,
+    /// That a guess is right if those before it are.
+    pub chance: f64,
+    /// What a guess costs.
+    pub token_s: f64,
+}
+
+impl Draft {
+    pub fn new(engine: Box<dyn Engine>, vocabulary: usize) -> Self {
+        Self { engine, vocabulary, threads: BTreeMap::new(), chance: FIRST_CHANCE, token_s: 0.0 }
+    }
+
+    pub fn release(&mut self, sequence: SequenceId) {
+        self.threads.remove(&sequence);
+        self.engine.release(sequence);
+    }
+
+    /// Compares its last guesses with what the answer has become.
+    pub fn learn(&mut self, sequence: &Sequence) {
+        let Some(thread) = self.threads.get_mut(&sequence.id).filter(|thread| !thread.guesses.is_empty()) else {
+            return blend(&mut self.chance, FIRST_CHANCE, FORGETTING_RATE);
+        };
+        let guesses = std::mem::take(&mut thread.guesses);
+        let right = shared_prefix(&guesses, &sequence.request.tokens[thread.fed..]);
+        for index in 0..guesses.len().min(right + 1) {
+            blend(&mut self.chance, f64::from(index < right), LEARNING_RATE);
+        }
+        // The last guess was never fed.
+        thread.fed += right.min(guesses.len() - 1);
+    }
+
+    /// Up to `count` guesses. It gives none while it catches up with a long prompt, a chunk at a time.
+    pub fn guess(&mut self, Sequence { id, request, .. }: &mut Sequence, count: usize) -> Result<Vec<u32>, Error> {
+        let (id, length, limits) = (*id, request.tokens.len(), self.engine.limits());
+        if length + count > limits.context {
+            self.release(id);
+            return Ok(Vec::new());
+        }
+        let fed = self.threads.get(&id).map(|thread| thread.fed);
+        let Some(fed) = fed.or_else(|| self.engine.admit(id, &request.tokens)) else { return Ok(Vec::new()) };
+        // The last token's output is needed.
+        let (mut fed, chunk) = (fed.min(length - 1), EFFICIENT_CHUNK.min(limits.step_tokens));
+        if length - fed > chunk {
+            if self.engine.reserve(id, length) {
+                self.step(id, fed, &request.tokens[fed..fed + chunk], Want::Nothing)?;
+                fed += chunk;
+            }
+        } else if self.engine.reserve(id, length + count) {
+            for _ in 0..count {
+                let output = self.step(id, fed, &request.tokens[fed..], request.sampling.want())?;
+                fed = request.tokens.len();
+                match sample(request, output, None) {
+                    Ok((token, _)) if (token as usize) < self.vocabulary => request.tokens.push(token),
+                    _ => break,
+                }
+            }
+        }
+        let guesses = request.tokens.split_off(length);
+        self.threads.insert(id, Thread { fed: fed.min(length), guesses: guesses.clone() });
+        Ok(guesses)
+    }
+
+    fn step(&mut self, sequence: SequenceId, position: usize, tokens: &[u32], want: Want) -> Result<Output, Error> {
+        let (start, last) = (Instant::now(), self.engine.limits().vocabulary as u32 - 1);
+        let known = tokens.iter().map(|&token| token.min(last)).collect();
+        self.engine.submit(vec![Feed::new(sequence, position, known, want)])?;
+        let output = self.engine.poll(PATIENCE)?.and_then(|mut outputs| outputs.pop());
+        if tokens.len() <= 2 {
+            let seconds = start.elapsed().as_secs_f64();
+            let weight = if self.token_s == 0.0 { 1.0 } else { 0.2 };
+            blend(&mut self.token_s, seconds, weight);
+        }
+        output.ok_or(Error::Step("the draft gave no output"))
+    }
+}
