@@ -75,7 +75,13 @@ pub(crate) async fn ask_child<T: DeserializeOwned>(command: &mut Command, deadli
     let output = crate::wire::within(deadline, command.output()).await.map_err(|error| error.to_string())?;
     let (printed, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     let answer = printed.lines().rev().find_map(|line| serde_json::from_str(line).ok());
-    answer.ok_or_else(|| format!("{} ({})", errors.lines().last().unwrap_or("the test ended"), output.status))
+    answer.ok_or_else(|| {
+        format!(
+            "{} ({})",
+            errors.lines().last().unwrap_or("the test ended").trim_start_matches("error: "),
+            output.status
+        )
+    })
 }
 
 pub(crate) async fn listed(executable: &Path) -> Result<Vec<Listed>, String> {

@@ -12,6 +12,7 @@ mod host;
 mod inventory;
 mod memory;
 mod network;
+mod parent;
 
 pub use affinity::confine;
 pub use doctor::{Cable, CableEnd, Code, Diagnosis, Finding, HostSummary, Severity, diagnose};
@@ -19,3 +20,4 @@ pub use host::{Cores, cores, host_name, machine_id};
 pub use inventory::{Build, BuildGpu, ClusterView, Examination, Inventory, SavedError};
 pub use memory::{Memory, memory};
 pub use network::{Interface, interfaces, network_id};
+pub use parent::end_with_parent;

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 /// Joins the machines you own into one LLM server.
 #[derive(Parser)]
-#[command(name = "pyrosome", version)]
+#[command(name = "pyrosome", version = concat!(env!("CARGO_PKG_VERSION"), " (", env!("COMMIT"), ")"))]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -48,6 +48,11 @@ pub enum Command {
     Rm(RemoveArgs),
     /// Measure a model's prefill and decode speed, or with `comm` as the model, collectives and dispatch
     Bench(BenchArgs),
+    /// Print a shell's script for completing these commands
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     #[command(name = RUNNER_COMMAND, hide = true)]
     Runner,
     #[command(name = TOKENIZER_COMMAND, hide = true)]
@@ -173,6 +178,9 @@ pub struct BenchArgs {
     /// How many tokens of decoding are timed
     #[arg(long, value_name = "TOKENS", default_value_t = 32, value_parser = units::tokens)]
     pub max_tokens: usize,
+    /// Tokens of context before the prompt, and before decoding
+    #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
+    pub depth: Option<usize>,
     /// Timed runs, after one to warm up
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1..=1000))]
     pub repeats: usize,
@@ -241,6 +249,9 @@ pub struct ServeArgs {
     /// The model that answers a request which names none, or one that no node has
     #[arg(long, value_name = "MODEL", value_parser = units::model)]
     pub default_model: Option<String>,
+    /// A file that sets any of these flags [default: config.toml in the state folder]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// Print the two addresses and no log, and stop when standard input closes
     #[arg(long, hide = true)]
     pub private: bool,

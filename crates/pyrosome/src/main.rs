@@ -3,6 +3,7 @@
 mod args;
 mod client;
 mod commands;
+mod config;
 mod environment;
 mod private;
 mod progress;
@@ -18,7 +19,10 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Runner => return pyrosome_engine::runner::main(),
+        Command::Runner => {
+            pyrosome_probe::end_with_parent();
+            return pyrosome_engine::runner::main();
+        }
         Command::Tokenizer { model } => pyrosome_vocab::serve_worker(&model).map_err(Into::into),
         Command::Template => pyrosome_chat::serve_worker().map_err(Into::into),
         Command::Measure { threads, memory, gpu } => {
@@ -27,7 +31,8 @@ fn main() -> ExitCode {
         }
         Command::ListGpus => commands::print(list_gpus()),
         Command::Key(args) => key::main(args),
-        Command::Serve(args) => block_on(serve::main(args)),
+        Command::Serve(args) => config::complete(args).and_then(|args| block_on(serve::main(args))),
+        Command::Completions { shell } => commands::print_completions(shell),
         Command::Run(args) => block_on(run::main(args)),
         Command::Bench(args) => block_on(bench::main(args)),
         Command::Status(args) => block_on(status::main(args)),

@@ -13,10 +13,12 @@ use serde_json::{Value, json};
 
 const MAX_RESULTS: i64 = 100;
 
-/// Adds exo's fields to OpenAI's, since both ask at the same paths.
+/// Adds exo's fields to OpenAI's, since both ask at the same paths. Anthropic's `capabilities` is of another type.
 pub(crate) fn extend_entry(entry: &mut Value, name: &str, card: &ModelCard) {
     if let (Value::Object(entry), Value::Object(ours)) = (entry, Card::of_files(name, card).entry()) {
-        ours.into_iter().for_each(|(key, value)| _ = entry.entry(key).or_insert(value));
+        ours.into_iter()
+            .filter(|(key, _)| key != "capabilities")
+            .for_each(|(key, value)| _ = entry.entry(key).or_insert(value));
     }
 }
 
@@ -24,6 +26,7 @@ pub(super) async fn list(State(app): State<App>, query: Pairs) -> Result<Json<Va
     let status = Field::root(&query_as_body(query, &[])?)?.get("status").word()?;
     let Json(mut list) = openai::list_models(State(app.clone())).await;
     if let Some(entries) = list["data"].as_array_mut() {
+        entries.iter_mut().for_each(|entry| entry["capabilities"] = json!(["text"]));
         for card in app.exo.cards.all().iter().filter(|card| card.is_custom) {
             let is_it = |entry: &&mut Value| entry["id"].as_str().is_some_and(|id| id.eq_ignore_ascii_case(&card.id));
             match entries.iter_mut().find(is_it) {

@@ -58,6 +58,7 @@ impl Instance {
                 quantize: subject.quantize.map(str::to_owned),
                 threads: setup.threads,
                 gpu: None,
+                draft: None,
                 key: key.clone(),
                 listen: Ipv4Addr::LOCALHOST.into(),
             })?;

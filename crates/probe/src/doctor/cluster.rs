@@ -50,7 +50,12 @@ pub(super) fn check(cluster: Option<&ClusterView>, views: &[&Host], wiring: &Wir
     });
     let pairs = cluster.links.iter().map(|LinkView { from, to, .. }| (from.min(to), from.max(to)));
     let links = pairs.collect::<BTreeSet<_>>().into_iter().filter_map(|(a, b)| pair(cluster, views, wiring, a, b));
-    down.chain(silent).chain(cluster.problems.iter().map(problem)).chain(links).collect()
+    // A node's inventory has the same about its GPUs, with the fix.
+    let is_of_gpu = |ProblemView { node, address, .. }: &&ProblemView| {
+        let builds = views.iter().filter(|view| view.inventory.name == *node).flat_map(|view| &view.inventory.build);
+        builds.flat_map(|build| &build.gpus).any(|gpu| gpu.name == *address)
+    };
+    down.chain(silent).chain(cluster.problems.iter().filter(|one| !is_of_gpu(one)).map(problem)).chain(links).collect()
 }
 
 fn problem(ProblemView { node, address, error }: &ProblemView) -> Finding {

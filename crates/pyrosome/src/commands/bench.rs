@@ -13,6 +13,7 @@ pub async fn main(args: BenchArgs) -> Result<()> {
         let mut request = BenchRequest::default();
         (request.model, request.prompt_tokens, request.decode_tokens) =
             (instance.model.clone(), args.prompt_tokens, args.max_tokens);
+        request.depth = args.depth.unwrap_or(0);
         let mut runs: Vec<BenchResult> = Vec::new();
         for _ in 0..=args.repeats {
             runs.push(client.post("v1/cluster/bench", &request).await?);

@@ -49,6 +49,7 @@ fn describe(diagnosis: &Diagnosis) -> String {
     let findings = diagnosis.findings.iter().map(finding).collect::<Vec<_>>().join("\n");
     sections([
         ("Hosts", table(diagnosis.hosts.iter().map(|host| host.row()))),
+        ("GPUs", table(diagnosis.hosts.iter().flat_map(|host| host.gpu_rows()))),
         ("Cables", table(diagnosis.cable_matrix().into_iter())),
         ("Findings", if findings.is_empty() { "none".to_owned() } else { findings }),
     ])

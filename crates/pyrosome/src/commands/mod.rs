@@ -18,3 +18,12 @@ use std::io::Write;
 pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
+
+pub fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let all = <crate::args::Cli as clap::CommandFactory>::command();
+    // The generator would offer hidden commands too.
+    let visible = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let (mut command, mut script) = (clap::Command::new("pyrosome").subcommands(visible), Vec::new());
+    clap_complete::generate(shell, &mut command, "pyrosome", &mut script);
+    print(String::from_utf8(script)?)
+}

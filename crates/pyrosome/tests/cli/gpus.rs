@@ -74,7 +74,7 @@ fn a_node_starts_and_lists_its_gpus_whatever_the_driver_does() {
 
     let doctor = String::from_utf8(nodes[0].cli(&["doctor"]).stdout).unwrap();
     assert_has(&doctor, &["8.0 GiB", "warning [gpu-unused] c-no-size", "info [gpu-unused] e-chosen"]);
-    assert!(!doctor.contains("[gpu-unused] b-no-driver") || doctor.contains("does not use the"), "{doctor}");
+    assert!(!doctor.contains("error ["), "{doctor}");
 
     let (variable, script) =
         lister(&home, "again", &three).split_once('=').map(|(a, b)| (a.to_owned(), b.to_owned())).unwrap();

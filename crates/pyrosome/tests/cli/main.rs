@@ -26,6 +26,7 @@ mod rdma;
 mod run;
 mod serving;
 mod sharing;
+mod soak;
 mod speculation;
 mod state;
 mod support;

@@ -46,6 +46,3 @@ fn smollm2_answers_as_transformers_does() {
 fn granite_answers_as_transformers_does() {
     follows_transformers("granite-3.1-1b-a400m-instruct");
 }
-
-#[path = "http/mod.rs"]
-mod http;

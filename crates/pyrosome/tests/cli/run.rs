@@ -40,8 +40,8 @@ fn each_bad_model_is_one_clear_message() {
         (Vec::new(), "is truncated"),
         (b"<html>Not found</html>".to_vec(), "is not a model"),
         (with(8, &[0xFF; 8]), "claims 18446744073709551615 tensors"),
-        (with(find(b"granitemoe"), b"mysterymoe"), "its architecture is \"mysterymoe\""),
-        (with(find(b"blk.1.attn_q"), b"blk.1.attn_x"), "has no tensor blk.1.attn_q.weight"),
+        (with(find(b"granitemoe"), b"mysterymoe"), "its architecture \"mysterymoe\" is unknown"),
+        (with(find(b"blk.1.attn_q"), b"blk.1.attn_x"), "tensor 'blk.1.attn_q.weight' not found"),
         (with(find(b"gpt2"), b"oops"), "cannot load the tokenizer"),
         (with(whole.len() / 2, &[0xFF; 100_000]), "its weights are corrupt"),
     ] {

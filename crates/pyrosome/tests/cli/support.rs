@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name).canonicalize().unwrap()
@@ -141,7 +141,8 @@ impl Home {
 
     pub fn serve_under(&self, wrapper: &[&str], place: Place, name: &str, flags: &[&str]) -> Node<'_> {
         assert!(place.is_isolated() || flags.contains(&"--no-discovery"));
-        let mut command = self.command_under(wrapper, &["serve", "--port=0", "--threads=1", "--name", name]);
+        let mut command = self.command_under(wrapper, &["serve", "--threads=1", "--name", name]);
+        command.args(flags.iter().all(|flag| !flag.starts_with("--port")).then_some("--port=0"));
         let mut child = place.enter(|| command.args(flags).stderr(Stdio::piped()).spawn().unwrap());
         let (log, lines) = (Arc::new(Mutex::new(String::new())), BufReader::new(child.stderr.take().unwrap()).lines());
         let shared = log.clone();

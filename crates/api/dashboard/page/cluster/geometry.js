@@ -30,7 +30,7 @@ function roomy(number, width) {
     return { ...common, height, spots: xs.map((x) => spot(x, y, "below")) };
   }
   const top = caption + orb / 2;
-  const bottom = top + (isNarrow ? 210 : 220);
+  const bottom = top + (isNarrow ? 250 : 220);
   const upper = number === 3 ? [middle] : [middle - reach, middle + reach];
   const lower = [middle + reach, middle - reach];
   const spots = [...upper.map((x) => spot(x, top, "above")), ...lower.map((x) => spot(x, bottom, "below"))];

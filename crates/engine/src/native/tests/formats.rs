@@ -81,7 +81,10 @@ fn logits_match_on_one_rank_and_on_three() {
     for name in MODELS {
         let (exact, mut rounded, extras): (Logits, Logits, Extras) = (expected(name), expected(name), expected(name));
         rounded.logits = extras.with_rounded_inputs.unwrap_or(rounded.logits);
-        let runs = [(None, &rounded, 0.05), (Some("F16"), &exact, 0.01), (Some("F32"), &exact, TOLERANCE)];
+        // FP8 is rounded to Q8_0, as no reference is. That is 25 times as coarse as F16, which shows what rounding costs.
+        let in_f16 = || Trial::new(folder(name), Some("F16"), Layout::tensor, &[1]).error(&exact);
+        let as_stored = if name.starts_with("fp8") { 2.0 * 25.0 * in_f16() } else { 0.05 };
+        let runs = [(None, &rounded, as_stored), (Some("F16"), &exact, 0.01), (Some("F32"), &exact, TOLERANCE)];
         for (quantize, expected, bound) in runs {
             for ranks in [1, 3] {
                 let error = Trial::new(folder(name), quantize, Layout::tensor, &vec![1; ranks]).error(expected);

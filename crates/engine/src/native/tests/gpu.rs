@@ -44,9 +44,10 @@ fn only_routed_experts_and_the_embedding_stay_in_ram() {
         let routed = slices.iter().filter(|(weight, _)| weight.expert_layer(&described.config).is_some());
         let routed: usize = routed.map(|(_, slice)| 4 * slice.shape().iter().product::<usize>()).sum();
         let embedding = 4 * described.config.vocabulary * described.config.hidden;
-        let in_ram = |trial: &Trial| trial.run(|leader| (leader.rank.weight_bytes - leader.rank.gpu_bytes()) as usize);
-        assert_eq!(in_ram(&spilled) - in_ram(&whole), routed, "{name}");
-        assert!(routed > 0 && in_ram(&whole) <= embedding, "{name}");
+        let in_ram =
+            |trial: &Trial| trial.run(|leader| leader.rank.weight_bytes as i64 - leader.rank.gpu_bytes() as i64);
+        assert_eq!(in_ram(&spilled) - in_ram(&whole), routed as i64, "{name}");
+        assert!(routed > 0 && in_ram(&whole) <= embedding as i64, "{name}");
         assert!(spilled.error(&reference(name)) < TOLERANCE, "{name}");
     }
 }

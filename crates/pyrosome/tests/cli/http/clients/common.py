@@ -28,6 +28,6 @@ def refused(kind, *words):
     try:
         yield
     except kind as error:
-        assert all(word in str(error) for word in words), error
+        assert all(word in f"{error} {getattr(error, 'body', '')}" for word in words), error
     else:
         sys.exit(f"{kind} was not raised")

@@ -7,6 +7,7 @@ import signal
 import sys
 
 LEFT, UP, INTERRUPT, END = "\x1b[D", "\x1b[A", "\x03", "\x04"
+STYLE = re.compile("\x1b\\[\\d+m")
 SPEED = r"\d+ tokens at [\d.]+/s, the first after [\d.]+ s; \d+ prompt tokens.* and \d+ from the cache"
 
 
@@ -18,7 +19,7 @@ def chat(turns):
         os.write(terminal, keys.encode())
         shown = ""
         # Each prompt begins by turning bracketed paste on.
-        while not re.search(f"{expected}.*\x1b\\[\\?2004h.*> ", shown, re.DOTALL):
+        while not re.search(f"{expected}.*\x1b\\[\\?2004h.*> ", STYLE.sub("", shown), re.DOTALL):
             shown += os.read(terminal, 4096).decode()
             print(repr(shown), file=sys.stderr)
     os.write(terminal, END.encode())
