@@ -20,11 +20,47 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-MODELS = ["granite-3.1-1b-a400m-instruct-Q8_0", "SmolLM2-360M-Instruct-Q8_0"]
-PROMPT_TOKENS, DECODE_TOKENS, REPEATS = 128, 32, 3
+from bandwidth import bytes_per_second, bytes_per_token
+from link import FAR, NEAR, slow_link
+
+MODELS = ["granite-3.1-1b-a400m-instruct-Q8_0", "granite-3.1-1b-a400m-instruct-Q4_K_M", "SmolLM2-360M-Instruct-Q8_0"]
+PROMPT_TOKENS, DECODE_TOKENS, REPEATS, DEPTH = 128, 32, 3, 4096
 DEADLINE_SECONDS = 600
 CORES = sorted(os.sched_getaffinity(0))[:2]
+
+
+Setup = TypeVar("Setup")
+
+
+@dataclass
+class Arguments:
+    binary: Path
+    peers: Path
+    rounds: int
+    only: str
+    model: list[str] | None
+
+    def choose(self, setups: dict[str, Setup]) -> dict[str, Setup]:
+        return {name: setup for name, setup in setups.items() if re.search(self.only, name)}
+
+
+@contextmanager
+def arguments(description: str | None) -> Iterator[Arguments]:
+    """Nodes that start meanwhile have a state folder and a key of their own."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="a regular expression for the set-ups to run")
+    parser.add_argument("--model", action="append", help="for the comparison: a GGUF file of the peers; repeatable")
+    given = Arguments(**vars(parser.parse_args()))
+    if len(CORES) < 2:
+        sys.exit("this needs two cores")
+    with tempfile.TemporaryDirectory() as home:
+        os.environ.update(PYROSOME_HOME=home, PYROSOME_CLUSTER_KEY=secrets.token_hex(32))
+        yield given
 
 
 @dataclass
@@ -45,19 +81,19 @@ def output_of(command: Sequence[object]) -> str:
 
 
 @contextmanager
-def server(command: Sequence[object], cores: Sequence[int], port: int) -> Iterator[None]:
+def server(command: Sequence[object], cores: Sequence[int], port: int, host: str = "127.0.0.1") -> Iterator[None]:
     words = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            wait_until(lambda: accepts(port), f"{words[3]} did not start")
+            wait_until(lambda: accepts(host, port), f"{words[3]} did not start")
             yield
         finally:
             process.terminate()
 
 
-def accepts(port: int) -> bool:
+def accepts(host: str, port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 def wait_until(condition: Callable[[], bool], failure: str) -> None:
@@ -72,16 +108,25 @@ def peak_memory(pid: int) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
-def pyrosome(binary: Path, nodes: int, threads: int, flags: Sequence[str], model: Path, pin: bool = True) -> Result:
+def ends(stack: ExitStack, slow: bool) -> tuple[list[list[str]], list[str]]:
+    """For each of two machines: the words that run a command there, and its address."""
+    return ([[], stack.enter_context(slow_link())], [NEAR, FAR]) if slow else ([[], []], ["127.0.0.1"] * 2)
+
+
+def pyrosome(
+    binary: Path, nodes: int, threads: int, flags: Sequence[str], model: Path, pin: bool = True, slow: bool = False
+) -> Result:
     url = "--url=http://127.0.0.1:7000"
     # The nodes then measure themselves anew, as the machine is now.
     Path(os.environ["PYROSOME_HOME"], "devices.json").unlink(missing_ok=True)
     with ExitStack() as stack:
+        prefixes, hosts = ends(stack, slow)
         for node in range(nodes):
-            command: list[object] = [binary, "serve", "--no-discovery", "--offline", f"--name={node}"]
-            command += [f"--port={7000 + node}", f"--listen=127.0.0.1:{7100 + node}", f"--threads={threads}"]
-            command += ["--peer=127.0.0.1:7100"] * node
-            stack.enter_context(server(command, CORES[node : node + threads] if pin else CORES, 7000 + node))
+            command: list[object] = [*prefixes[node], binary, "serve", "--no-discovery", "--offline", f"--name={node}"]
+            command += [f"--port={7000 + node}", f"--listen={hosts[node]}:{7100 + node}", f"--threads={threads}"]
+            command += [f"--peer={hosts[0]}:7100", f"--host={hosts[1]}", "--no-auth"] * node
+            cores = CORES[node : node + threads] if pin else CORES
+            stack.enter_context(server(command, cores, 7000 + node, hosts[1] if node else "127.0.0.1"))
         wait_until(
             lambda: len(json.loads(output_of([binary, "status", "--json", url]))["nodes"]) == nodes, "no cluster"
         )
@@ -101,12 +146,13 @@ def llama(binaries: Path, threads: int, flags: Sequence[str], model: Path, prefi
     return Result(prefill, decode)
 
 
-def llama_rpc(binaries: Path, split: str, model: Path) -> Result:
+def llama_rpc(binaries: Path, split: str, model: Path, slow: bool = False) -> Result:
     with ExitStack() as stack:
-        for index, core in enumerate(CORES):
-            command = [binaries / "ggml-rpc-server", "-t", 1, "-H", "127.0.0.1", "-p", 7200 + index]
-            stack.enter_context(server(command, [core], 7200 + index))
-        flags = ["--rpc", "127.0.0.1:7200,127.0.0.1:7201", "-ngl", "99", "-sm", split, "-fa", "on"]
+        prefixes, hosts = ends(stack, slow)
+        for index, (core, prefix, host) in enumerate(zip(CORES, prefixes, hosts, strict=True)):
+            command = [*prefix, binaries / "ggml-rpc-server", "-t", 1, "-H", host, "-p", 7200 + index]
+            stack.enter_context(server(command, [core], 7200 + index, host))
+        flags = ["--rpc", f"{hosts[0]}:7200,{hosts[1]}:7201", "-ngl", "99", "-sm", split, "-fa", "on"]
         # At idle priority its spinning client leaves the cores to the servers, which is its best.
         return llama(binaries, 1, flags, model, prefix=["chrt", "-i", "0"])
 
@@ -127,6 +173,12 @@ def setups(binary: Path, binaries: Path) -> dict[str, Callable[[Path], Result]]:
         "llama.cpp RPC, layer": partial(llama_rpc, binaries, "layer"),
         "Two nodes, tensor, shared memory": partial(pyrosome, binary, 2, 1, ["--split=tensor", "--transport=shm"]),
         "Two nodes, pipeline, TCP": partial(pyrosome, binary, 2, 1, ["--split=pipeline", "--transport=tcp"]),
+        "Slow link: two nodes, auto": partial(pyrosome, binary, 2, 1, [], slow=True),
+        "Slow link: llama.cpp RPC, tensor": partial(llama_rpc, binaries, "tensor", slow=True),
+        "Slow link: llama.cpp RPC, layer": partial(llama_rpc, binaries, "layer", slow=True),
+        "In context: llama.cpp, 2 threads": partial(llama, binaries, 2, ["-fa", "off", "-d", str(DEPTH)]),
+        "In context: llama.cpp, 2 threads, flash attention": partial(llama, binaries, 2, ["-fa", "on", "-d", str(DEPTH)]),
+        "In context: one node, 2 threads": partial(pyrosome, binary, 1, 2, [f"--depth={DEPTH}"]),
     }
 
 
@@ -140,6 +192,9 @@ RATIOS = [
     ("Two nodes, tensor, TCP", "One node, 1 thread"),
     ("Two nodes, tensor, TCP", "llama.cpp RPC"),
     ("Two nodes, pipeline, TCP", "One node, 1 thread"),
+    ("Slow link: two nodes, auto", "One node, 1 thread"),
+    ("Slow link: two nodes, auto", "Slow link: llama.cpp RPC"),
+    ("In context: one node, 2 threads", "In context: llama.cpp"),
 ]
 
 
@@ -147,15 +202,20 @@ def spread(values: Sequence[float], digits: int) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def report(model: str, results: dict[str, list[Result]]) -> None:
-    print(f"\n### {model}\n")
-    print("| Set-up | Prefill, tokens/s | Decode, tokens/s | Peak per rank, MiB | Predicted ÷ decode | Plans |")
-    print("|---|---|---|---|---|---|")
+def report(model: Path, results: dict[str, list[Result]], bandwidths: list[list[float]]) -> None:
+    """`bandwidths` are those of one core and of two, in each round."""
+    one, two = (statistics.median(column) for column in zip(*bandwidths, strict=True))
+    print(f"\n### {model.stem}\n\nMemory gives one core {one / 1e9:.1f} GB/s, and two {two / 1e9:.1f}.\n")
+    print("| Set-up | Prefill, tokens/s | Decode | Memory's limit | Peak per rank, MiB | Predicted ÷ decode | Plans |")
+    print("|---|---|---|---|---|---|---|")
+    read = {is_deep: bytes_per_token(model, DEPTH * is_deep) for is_deep in [False, True]}
     for name, runs in results.items():
         prefill, decode = spread([run.prefill for run in runs], 0), spread([run.decode for run in runs], 1)
         peak, shapes = max(run.peak_bytes for run in runs) >> 20, ", ".join(sorted({run.shape for run in runs}))
         predicted = spread([run.predicted_decode / run.decode for run in runs], 2) if shapes else ""
-        print(f"| {name} | {prefill} | {decode} | {peak or ''} | {predicted} | {shapes} |")
+        in_turns = re.search("1 thread|layer|pipeline", name) or ("auto" in name and "tensor" not in shapes)
+        limit = (one if in_turns else two) / read[name.startswith("In context")]
+        print(f"| {name} | {prefill} | {decode} | {limit:.0f} | {peak or ''} | {predicted} | {shapes} |")
 
     def ratio(ours: str, theirs: str, phase: str) -> str:
         rivals = [[getattr(run, phase) for run in runs] for name, runs in results.items() if name.startswith(theirs)]
@@ -169,25 +229,18 @@ def report(model: str, results: dict[str, list[Result]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path)
-    parser.add_argument("peers", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="a regular expression for the set-ups to run")
-    parser.add_argument("--model", action="append", help="the name of a GGUF file of the peers; repeatable")
-    arguments = parser.parse_args()
-    every = setups(arguments.binary, arguments.peers / "llama/bin")
-    chosen = {name: setup for name, setup in every.items() if re.search(arguments.only, name)}
-    with tempfile.TemporaryDirectory() as home:
-        os.environ.update(PYROSOME_HOME=home, PYROSOME_CLUSTER_KEY=secrets.token_hex(32))
-        for model in arguments.model or MODELS:
+    with arguments(__doc__) as given:
+        chosen = given.choose(setups(given.binary, given.peers / "llama/bin"))
+        for model in given.model or MODELS:
             suited = {name: setup for name, setup in chosen.items() if "expert" not in name or "granite" in model}
             results: dict[str, list[Result]] = {name: [] for name in suited}
-            for _ in range(arguments.rounds):
+            file, bandwidths = given.peers / "models" / f"{model}.gguf", []
+            for _ in range(given.rounds):
+                bandwidths.append([bytes_per_second(CORES[:1]), bytes_per_second(CORES)])
                 for name, setup in suited.items():
-                    results[name].append(setup(arguments.peers / "models" / f"{model}.gguf"))
+                    results[name].append(setup(file))
                     print(f"{model}: {name}: {results[name][-1]}", file=sys.stderr)
-            report(model, results)
+            report(file, results, bandwidths)
 
 
 if __name__ == "__main__":

@@ -4,14 +4,10 @@ Each set-up is started afresh in every round, and ratios are medians over the ro
 Exits 1 if a target is missed.
 """
 
-import argparse
 import json
-import os
 import random
-import secrets
 import statistics
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -22,12 +18,13 @@ from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from typing import Any
 
-from compare import CORES, DEADLINE_SECONDS, MODELS, output_of, server, spread, wait_until
+from compare import CORES, DEADLINE_SECONDS, MODELS, Arguments, arguments, output_of, server, spread, wait_until
 
 MODEL, PORT = MODELS[0], 7000
 STREAMS, PROMPT_TOKENS, ANSWER_TOKENS, LONG_PROMPT_TOKENS = 8, 32, 64, 2000
 CONTEXT = 4096
 LLAMA, ONE, TWO = "llama-server, 2 threads", "One node, 2 threads", "Two 1-thread nodes"
+MANY, MANY_ON_ONE, MANY_ON_TWO = 16, "16 streams: one 1-thread node", "16 streams: two 1-thread nodes"
 FIRST, AGAIN = "First token of a new long prompt", "First token of the same prompt again"
 LEFT_PROMPT, LEFT_ANSWER = "Slot and KV free after leaving in a prompt", "Slot and KV free after leaving in an answer"
 MOST_SECONDS_TO_FREE = 1
@@ -100,8 +97,8 @@ def llama(peers: Path) -> Iterator[None]:
 
 
 @contextmanager
-def pyrosome(binary: Path, peers: Path, nodes: int, flags: Sequence[str]) -> Iterator[None]:
-    threads = len(CORES) // nodes
+def pyrosome(given: Arguments, nodes: int, flags: Sequence[str], threads: int = 0, model: str = MODEL) -> Iterator[None]:
+    binary, peers, threads = given.binary, given.peers, threads or len(CORES) // nodes
     with ExitStack() as stack:
         for node in range(nodes):
             command: list[object] = [binary, "serve", "--no-discovery", "--offline", f"--name={node}"]
@@ -109,21 +106,26 @@ def pyrosome(binary: Path, peers: Path, nodes: int, flags: Sequence[str]) -> Ite
             command += ["--models-dir", peers / "models", "--device=cpu", *["--peer=127.0.0.1:7100"] * node]
             stack.enter_context(server(command, CORES[node : node + threads], PORT + node))
         wait_until(lambda: len(get("/v1/cluster")["nodes"]) == nodes, "no cluster")
-        load = [binary, "load", MODEL, f"--url=http://127.0.0.1:{PORT}", f"--context={CONTEXT}", f"--nodes={nodes}"]
+        load = [binary, "load", model, f"--url=http://127.0.0.1:{PORT}", f"--context={CONTEXT}", f"--nodes={nodes}"]
         print(json.loads(output_of([*load, "--json", *flags]))["shape"], end=": ", file=sys.stderr)
-        yield
+        try:
+            yield
+        finally:
+            # It would come back with the next node.
+            output_of([binary, "unload", model, f"--url=http://127.0.0.1:{PORT}"])
 
 
 def measure(setups: dict[str, Callable[[], AbstractContextManager[None]]], rounds: int) -> tuple[Figures, Figures]:
     rates: Figures = defaultdict(list)
     seconds: Figures = defaultdict(list)
     for _ in range(rounds):
-        prompts = [prompt(PROMPT_TOKENS) for _ in range(STREAMS)]
+        many = [prompt(PROMPT_TOKENS) for _ in range(MANY)]
         for name, setup in setups.items():
+            prompts = many if name.startswith(f"{MANY} streams") else many[:STREAMS]
             with setup():
                 # llama-server maps its weights, and this brings every page in.
                 seconds_for([prompt(PROMPT_TOKENS)], 2)
-                rates[name].append(STREAMS * ANSWER_TOKENS / seconds_for(prompts, ANSWER_TOKENS))
+                rates[name].append(len(prompts) * ANSWER_TOKENS / seconds_for(prompts, ANSWER_TOKENS))
                 print(f"{name}: {rates[name][-1]:.1f} tokens/s", file=sys.stderr)
                 if name == TWO:
                     long_prompt = prompt(LONG_PROMPT_TOKENS)
@@ -136,40 +138,35 @@ def measure(setups: dict[str, Callable[[], AbstractContextManager[None]]], round
 
 def report(rates: Figures, seconds: Figures) -> bool:
     """Whether every target is met."""
-    for title, figures, digits in [(f"{STREAMS} streams | Tokens/s", rates, 1), (f"{TWO} | Seconds", seconds, 3)]:
+    for title, figures, digits in [(f"{STREAMS} streams, unless it says otherwise | Tokens/s", rates, 1), (f"{TWO} | Seconds", seconds, 3)]:
         print(f"\n| {title} |\n|---|---|")
         for name, values in figures.items():
             print(f"| {name} | {spread(values, digits)} |")
-    met = all(statistics.median(seconds[name]) <= MOST_SECONDS_TO_FREE for name in [LEFT_PROMPT, LEFT_ANSWER])
+    met = all(statistics.median(seconds.get(name, [0])) <= MOST_SECONDS_TO_FREE for name in [LEFT_PROMPT, LEFT_ANSWER])
     print("\n| Ratio | Median and range | Target |\n|---|---|---|")
-    for figures, above, below, target in [(rates, ONE, LLAMA, 0.95), (rates, TWO, ONE, 0.85), (seconds, FIRST, AGAIN, 10)]:
-        ratios = [a / b for a, b in zip(figures[above], figures[below], strict=True)]
-        print(f"| {above} ÷ {below} | {spread(ratios, 2)} | {target} |")
-        met &= statistics.median(ratios) >= target
+    splits = [name for name in rates if name.startswith(MANY_ON_TWO)]
+    best = max(splits, key=lambda name: statistics.median(rates[name]), default="")
+    every = rates | seconds
+    for above, below, target in [(ONE, LLAMA, 0.95), (TWO, ONE, 0.85), (FIRST, AGAIN, 10), (best, MANY_ON_ONE, 1.7)]:
+        if above in every and below in every:
+            ratios = [a / b for a, b in zip(every[above], every[below], strict=True)]
+            print(f"| {above} ÷ {below} | {spread(ratios, 2)} | {target} |")
+            met &= statistics.median(ratios) >= target
     return met
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path)
-    parser.add_argument("peers", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--split", action="append", default=[], help="also run two nodes in this split; repeatable")
-    arguments = parser.parse_args()
-    if len(CORES) < 2:
-        sys.exit("this needs two cores")
-    nodes = partial(pyrosome, arguments.binary, arguments.peers)
-    setups: dict[str, Callable[[], AbstractContextManager[None]]] = {
-        LLAMA: partial(llama, arguments.peers),
-        ONE: partial(nodes, 1, []),
-        TWO: partial(nodes, 2, ["--transport=tcp"]),
-    }
-    for split in arguments.split:
-        setups[f"{TWO}, {split}"] = partial(nodes, 2, ["--transport=tcp", f"--split={split}"])
-    random.seed(0)
-    with tempfile.TemporaryDirectory() as home:
-        os.environ.update(PYROSOME_HOME=home, PYROSOME_CLUSTER_KEY=secrets.token_hex(32))
-        sys.exit(0 if report(*measure(setups, arguments.rounds)) else "a target was missed")
+    with arguments(__doc__) as given:
+        setups: dict[str, Callable[[], AbstractContextManager[None]]] = {
+            LLAMA: partial(llama, given.peers),
+            ONE: partial(pyrosome, given, 1, []),
+            TWO: partial(pyrosome, given, 2, ["--transport=tcp"]),
+            MANY_ON_ONE: partial(pyrosome, given, 1, [], threads=1),
+        }
+        for split in ["tensor", "pipeline", "expert"]:
+            setups[f"{MANY_ON_TWO}, {split}"] = partial(pyrosome, given, 2, ["--transport=tcp", f"--split={split}"])
+        random.seed(0)
+        sys.exit(0 if report(*measure(given.choose(setups), given.rounds)) else "a target was missed")
 
 
 if __name__ == "__main__":

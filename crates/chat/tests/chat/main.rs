@@ -1,3 +1,5 @@
+#[path = "../../../../tests/fuzzing.rs"]
+mod fuzzing;
 mod grammars;
 mod model;
 mod parser;

@@ -1,6 +1,7 @@
 use pyrosome_chat::{Conversation, Delta, Parser};
 use serde_json::{Value, json};
 
+use crate::fuzzing::Fuzzer;
 use crate::model::{Answer, FAMILIES, Model, SPECIALS, calls, question};
 
 const CHATML: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}";
@@ -203,6 +204,20 @@ fn damaged_calls_are_valid_or_text() {
                 Err(_) => assert_eq!(answer, Answer { text: output, ..Answer::default() }),
             }
         }
+    }
+}
+
+#[test]
+fn fuzzed_calls_of_every_family_read_the_same_in_any_pieces_and_are_json() {
+    for (name, _) in FAMILIES {
+        let Some(model) = Model::real(name, &SPECIALS) else { return };
+        let (sound, question) = (model.written_calls(model.most_calls()), question());
+        let taken = Fuzzer::run(sound.as_bytes(), sound.len(), 15, |bytes| {
+            let answer = read(&model, || parser(&model, &question).with_whole_calls(), &String::from_utf8_lossy(bytes));
+            model.parse(parser(&model, &question), &bytes.iter().map(|&byte| byte.into()).collect::<Vec<_>>());
+            !answer.parsed_calls().is_empty()
+        });
+        assert!(taken > 0.0, "{name}");
     }
 }
 

@@ -1,5 +1,6 @@
-use crate::{Random, copy_of, tiny};
-use pyrosome_checkpoint::{Checkpoint, Layout, Problem};
+use crate::fuzzing::Fuzzer;
+use crate::{copy_of, tiny};
+use pyrosome_checkpoint::{Checkpoint, Layout, Model, Problem};
 use serde_json::{Value, json};
 use std::fs;
 use std::path::Path;
@@ -64,37 +65,38 @@ fn absurd_sizes_are_refused() {
 }
 
 #[test]
-fn damaged_headers_never_panic_and_what_opens_can_be_read() {
-    let (folder, mut random, mut refused) = (copy("granite"), Random(7), 0);
-    let gguf = folder.path().join("model.gguf");
-    for (source, target, opened, header_bytes) in [
-        (tiny("llama-8x2-f32.gguf"), gguf.clone(), gguf.as_path(), 9500),
-        (tiny("granite/model.safetensors"), folder.path().join("model.safetensors"), folder.path(), 3500),
-        (tiny("granite/config.json"), folder.path().join("config.json"), folder.path(), 700),
+fn fuzzed_headers_are_refused_or_can_be_read() {
+    for (model, file, header_bytes) in [
+        ("models", "llama-8x2-f32.gguf", 9500),
+        ("models/granite", "model.safetensors", 3500),
+        ("models/granite", "config.json", 700),
+        ("families", "gpt-oss-f32.gguf", 1500),
+        ("families", "kimi-k2-f32.gguf", 2000),
+        ("libllama", "qwen35.gguf", 2000),
+        ("families/glm4-moe", "config.json", 1500),
+        ("formats/mlx-gpt-oss-mxfp4-q8", "config.json", 4000),
+        ("formats/mlx-deepseek-4bit", "model.safetensors", 9000),
+        ("formats/fp8-deepseek", "config.json", 2000),
     ] {
-        let whole = fs::read(source).unwrap();
-        for _ in 0..700 {
-            let mut bytes = whole.clone();
-            for _ in 0..=random.below(3) {
-                bytes[random.below(header_bytes)] = [0, 1, 255, b'0', b'9', random.below(256) as u8][random.below(6)];
-            }
+        let (source, is_gguf) = (tiny("..").join(model), file.ends_with(".gguf"));
+        let folder = if is_gguf { tempfile::tempdir().unwrap() } else { copy_of(&source) };
+        let target = folder.path().join(file);
+        let taken = Fuzzer::run(&fs::read(source.join(file)).unwrap(), header_bytes, 200, |bytes| {
             fs::write(&target, bytes).unwrap();
-            let Ok(checkpoint) = Checkpoint::open(opened, None) else {
-                refused += 1;
-                continue;
-            };
+            let opened = if is_gguf { target.as_path() } else { folder.path() };
+            // A config alone describes a model, with no tensors to contradict it.
+            assert!(Model::describe(opened, None).ok().is_none_or(|model| model.is_valid()));
+            let Ok(checkpoint) = Checkpoint::open(opened, None) else { return false };
             let model = checkpoint.model();
-            if model.foreign.is_some() {
-                assert!(model.is_valid());
-                continue;
+            if model.foreign.is_none() {
+                for (weight, slice) in Layout::tensor(model, &[1, 1]).shard(model, 1).unwrap().slices(model) {
+                    checkpoint.read(weight, &slice, |_| {}).unwrap();
+                }
             }
-            for (weight, slice) in Layout::tensor(model, &[1]).shard(model, 0).unwrap().slices(model) {
-                checkpoint.read(weight, &slice, |_| {}).unwrap();
-            }
-        }
-        fs::write(&target, whole).unwrap();
+            true
+        });
+        assert!(taken < 0.7, "{taken} of {model}/{file}");
     }
-    assert!(refused > 1000, "only {refused} were refused");
 }
 
 #[test]

@@ -2,6 +2,8 @@ mod bad_files;
 mod describe;
 mod families;
 mod formats;
+#[path = "../../../../tests/fuzzing.rs"]
+mod fuzzing;
 mod parts;
 mod shard_files;
 mod shards;

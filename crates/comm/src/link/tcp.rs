@@ -85,8 +85,29 @@ impl Parser {
 }
 
 #[cfg(test)]
+#[path = "../../../../tests/fuzzing.rs"]
+mod fuzzing;
+
+#[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fuzzed_streams_give_no_message_more_than_its_length() {
+        let sound = [&Envelope { tag: 1, length: 5, label: 2 }.encode()[..], b"first"].concat().repeat(4);
+        let whole = fuzzing::Fuzzer::run(&sound, sound.len(), 5000, |bytes| {
+            let (mut parser, mut seen) = (Parser::default(), 0);
+            let mut sink = |envelope: Envelope, piece: &[u8]| {
+                seen += piece.len();
+                assert!(seen <= envelope.length as usize);
+                seen = if seen == envelope.length as usize { 0 } else { seen };
+                Ok(())
+            };
+            bytes.chunks(7).for_each(|chunk| parser.feed(chunk, &mut sink).unwrap());
+            parser.header_filled == 0
+        });
+        assert!((0.02..0.9).contains(&whole), "{whole}");
+    }
 
     #[test]
     fn messages_survive_every_way_of_cutting_the_stream() {

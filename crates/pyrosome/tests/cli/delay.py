@@ -1,9 +1,10 @@
-"""delay.py MILLISECONDS: joins two new TUN interfaces, `near` and `far`, until standard input closes.
+"""delay.py MILLISECONDS [GIGABITS]: joins two new TUN interfaces, `near` and `far`, until standard input closes.
 
 Not every kernel has netem.
 """
 
 import collections
+import contextlib
 import fcntl
 import os
 import select
@@ -23,19 +24,26 @@ def interface(name):
 
 
 near, far = interface(b"near"), interface(b"far")
+delay, gigabits = float(sys.argv[1]) / 1000, float([*sys.argv, "inf"][2])
+# A short delay needs a punctual relay.
+with contextlib.suppress(PermissionError):
+    if delay < 0.001:
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
 print("ready", flush=True)
-under_way = collections.deque(maxlen=MAX_PACKETS)
+# By the device that they go to: packets with the times that they arrive, and when the wire is free again.
+under_way = {device: collections.deque(maxlen=MAX_PACKETS) for device in (near, far)}
+free = dict.fromkeys(under_way, 0)
 while True:
-    wait = max(0, under_way[0][0] - time.monotonic()) if under_way else None
+    wait = min((max(0, queue[0][0] - time.monotonic()) for queue in under_way.values() if queue), default=None)
     readable = select.select([sys.stdin, near, far], [], [], wait)[0]
     if sys.stdin in readable:
         break
     for device in readable:
-        due = time.monotonic() + int(sys.argv[1]) / 1000
-        under_way.append((due, far if device == near else near, os.read(device, 65536)))
-    while under_way and under_way[0][0] <= time.monotonic():
-        _, device, packet = under_way.popleft()
-        try:
-            os.write(device, packet)
-        except OSError:
-            continue  # That end is not up yet.
+        target, packet = far if device == near else near, os.read(device, 65536)
+        free[target] = max(free[target], time.monotonic()) + len(packet) * 8e-9 / gigabits
+        under_way[target].append((free[target] + delay, packet))
+    for device, queue in under_way.items():
+        while queue and queue[0][0] <= time.monotonic():
+            # That end may not be up yet.
+            with contextlib.suppress(OSError):
+                os.write(device, queue.popleft()[1])

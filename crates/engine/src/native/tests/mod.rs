@@ -5,6 +5,7 @@ mod constrained;
 mod expert;
 mod families;
 mod formats;
+mod frames;
 mod gpu;
 mod quantized;
 mod reference;

@@ -1,0 +1,54 @@
+//! Damaged frames from a node or from rank 0. Whatever passes its check must run.
+
+#[path = "../../../../../tests/fuzzing.rs"]
+mod fuzzing;
+
+use super::order::{Move, Order, Placed};
+use super::serving::greedy;
+use super::*;
+use crate::Request;
+use crate::runner::{ToRunner, decode, encode};
+use crate::scheduler::Scheduler;
+use fuzzing::Fuzzer;
+use std::time::Duration;
+
+fn granite() -> Trial {
+    let mut trial = Trial::new(tiny("granite"), None, Layout::tensor, &[1]);
+    trial.config.pool_tokens = 4096;
+    trial
+}
+
+#[test]
+fn fuzzed_orders_are_refused_or_run() {
+    let feeds = vec![
+        Placed { offset: 0, feed: Feed { guesses: 1, ..Feed::new(1, 5, vec![7, 8, 9], Want::Top(3)) } },
+        Placed { offset: 512, feed: Feed::new(2, 0, vec![200], Want::Hidden) },
+    ];
+    let sound = postcard::to_stdvec(&Order { moves: vec![Move { from: 0, to: 256, count: 5 }], feeds }).unwrap();
+    let taken = granite().run(|mut leader| {
+        Fuzzer::run(&sound, sound.len(), 1500, |bytes| {
+            let order = decode::<Order>(bytes).ok().filter(|order| leader.rank.accepts(order));
+            order.is_some_and(|order| leader.rank.execute(&order).unwrap().is_some())
+        })
+    });
+    assert!((0.02..0.9).contains(&taken), "{taken}");
+}
+
+#[test]
+fn fuzzed_requests_fail_alone_or_are_answered() {
+    let mut request = Request { speculate: true, end_tokens: vec![2], ..greedy(&[5, 6, 5, 6, 5], 4) };
+    let sampling = &mut request.sampling;
+    (sampling.temperature, sampling.top_p, sampling.top_k, sampling.logit_bias) = (0.5, 0.9, 5, vec![(3, 1.0)]);
+    let sound = encode(&ToRunner::Generate(1, request)).unwrap().split_off(4);
+    let taken = granite().run(|leader| {
+        let (mut scheduler, mut ids) = (Scheduler::new(leader), 0..);
+        Fuzzer::run(&sound, sound.len(), 1000, |bytes| {
+            let (Ok(ToRunner::Generate(_, request)), Some(id)) = (decode(bytes), ids.next()) else { return false };
+            let is_taken = scheduler.add(id, request).is_ok();
+            (0..3).for_each(|_| drop(scheduler.advance(Duration::ZERO).unwrap()));
+            scheduler.cancel(id);
+            is_taken
+        })
+    });
+    assert!((0.02..0.9).contains(&taken), "{taken}");
+}
