@@ -10,6 +10,8 @@ use tempfile::TempDir;
 
 /// Only a hang takes this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+/// What a build for Vulkan needs to find its driver.
+const PASSED_ON: [&str; 4] = ["LD_LIBRARY_PATH", "VK_DRIVER_FILES", "GGML_VK_VISIBLE_DEVICES", "MESA_SHADER_CACHE_DIR"];
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name).canonicalize().unwrap()
@@ -100,6 +102,7 @@ impl Home {
         let words = [wrapper, &[env!("CARGO_BIN_EXE_pyrosome")], arguments].concat();
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).env_clear().stdin(Stdio::null());
+        command.envs(std::env::vars_os().filter(|(name, _)| PASSED_ON.iter().any(|passed| name == passed)));
         command
             .env("PYROSOME_HOME", self.0.path())
             .env("HF_HOME", self.0.path())

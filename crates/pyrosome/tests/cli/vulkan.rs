@@ -1,6 +1,5 @@
 //! The Vulkan build against the CPU, through real nodes. It needs two Vulkan devices, or one that is listed twice.
 
-use crate::namespaces::Place;
 use crate::support::*;
 use pyrosome_checkpoint::{KvType, Model};
 use pyrosome_planner::{Options, Topology, rank};
@@ -9,15 +8,11 @@ use serde_json::{Value, json};
 /// Vulkan's matrix products round their operands to 16 bits.
 const TOLERANCE: f64 = 0.05;
 const CONTEXT: usize = 256;
-const PASSED_ON: [&str; 4] = ["LD_LIBRARY_PATH", "VK_DRIVER_FILES", "GGML_VK_VISIBLE_DEVICES", "MESA_SHADER_CACHE_DIR"];
 
 fn serve<'h>(home: &'h Home, name: &str, own: &[&str]) -> Node<'h> {
-    let settings = PASSED_ON.map(|name| std::env::var(name).map(|value| format!("{name}={value}")));
-    let wrapper: Vec<&str> =
-        ["/usr/bin/env"].into_iter().chain(settings.iter().flatten().map(String::as_str)).collect();
     let models = tiny("");
-    let flags = [&["--no-discovery", "--listen=127.0.0.1:0", "--memory=4G", "--models-dir", &models], own].concat();
-    let node = home.serve_under(&wrapper, Place::default(), name, &flags);
+    let flags = [&["--memory=4G", "--models-dir", &models], own].concat();
+    let node = home.serve(name, &flags);
     let is_measured = |status: &Value| items(&status["nodes"]).iter().all(|node| node["flops"].is_number());
     assert_eq!(eventually("it is measured", || Some(node.status()).filter(is_measured))["problems"], json!([]));
     node
@@ -121,5 +116,7 @@ fn vulkan_matches_the_cpu_alone_with_experts_in_ram_beside_a_cpu_and_twice_on_a_
         }
     }
     assert!(verdicts.0.is_empty(), "{:?}", verdicts.0);
-    assert!(!gpu.log().contains("cannot compute"), "{}", gpu.log());
+    // Vulkan's attention takes no heads as small as this Granite's. Nothing else may fall to the CPU.
+    let log = gpu.log();
+    assert_eq!(log.matches("cannot compute").count(), log.matches("FLASH_ATTN_EXT on f32 rows of 4,").count(), "{log}");
 }
