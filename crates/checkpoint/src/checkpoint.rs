@@ -2,7 +2,7 @@
 
 use crate::files::{Disk, is_json};
 use crate::quantize::Recipe;
-use crate::read::{Place, Storage};
+use crate::read::{Place, Reader, Storage};
 use crate::shard_file::{self, Held};
 use crate::source::Source;
 use crate::{Error, Files, Model, Problem, Slice, Weight, gguf, safetensors};
@@ -92,6 +92,28 @@ impl Checkpoint {
         let absent = || Problem::Absent(format!("{slice} of {weight:?}")).at(&self.path);
         let found = self.find(weight, slice).ok_or_else(absent)?;
         found.iter().try_for_each(|(held, within)| held.place.read(&self.storage, within, &mut sink))
+    }
+
+    /// Fills `bytes` from `skipped` bytes into a slice that is not empty, with no copy in between if its file allows.
+    pub(crate) fn read_into(
+        &self,
+        weight: Weight,
+        slice: &Slice,
+        mut skipped: usize,
+        bytes: &mut [u8],
+    ) -> Result<(), Error> {
+        if let Some([(held, within)]) = self.find(weight, slice).as_deref()
+            && let Some(start) = held.place.run_of(within)
+        {
+            return Reader::new(&self.storage).fill(start.file, start.offset + skipped as u64, bytes);
+        }
+        let mut filled = 0;
+        self.read(weight, slice, |piece| {
+            let piece = &piece[std::mem::take(&mut skipped)..];
+            let taken = piece.len().min(bytes.len() - filled);
+            bytes[filled..][..taken].copy_from_slice(&piece[..taken]);
+            filled += taken;
+        })
     }
 
     /// The held slices that make up `slice`, with the part of each. They may divide it only between matrices.

@@ -82,15 +82,13 @@ impl ShardFile {
             let (weight, Slice([columns, rows, matrices])) = &self.header.slices[index];
             let row_bytes = self.header.model.tensors[weight].stored.bytes(columns.len());
             let within = (position - self.offsets[index]) as usize;
-            let (row, mut skipped) = (within / row_bytes, within % row_bytes);
+            let (row, skipped) = (within / row_bytes, within % row_bytes);
             let (matrix, first) = (matrices.start + row / rows.len(), rows.start + row % rows.len());
             let end = rows.end.min(first + (skipped + length - filled).div_ceil(row_bytes));
-            checkpoint.read(*weight, &Slice([columns.clone(), first..end, matrix..matrix + 1]), |bytes| {
-                let bytes = &bytes[std::mem::take(&mut skipped)..];
-                let taken = bytes.len().min(length - filled);
-                buffer[filled..][..taken].copy_from_slice(&bytes[..taken]);
-                filled += taken;
-            })?;
+            let count = ((end - first) * row_bytes - skipped).min(length - filled);
+            let slice = Slice([columns.clone(), first..end, matrix..matrix + 1]);
+            checkpoint.read_into(*weight, &slice, skipped, &mut buffer[filled..][..count])?;
+            filled += count;
         }
         Ok(length)
     }

@@ -54,7 +54,7 @@ impl Rows {
     }
 }
 
-pub(super) struct Reader<'s> {
+pub(crate) struct Reader<'s> {
     storage: &'s Storage,
     open: BTreeMap<usize, File>,
     /// Codes on their way to a conversion.
@@ -66,7 +66,7 @@ impl<'s> Reader<'s> {
         Self { storage, open: BTreeMap::new(), scratch: Vec::new() }
     }
 
-    fn fill(&mut self, file: usize, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
+    pub fn fill(&mut self, file: usize, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
         let path = &self.storage.paths[file];
         let result = match (&self.storage.files, self.open.entry(file)) {
             (Some(files), _) => files.read_at(path, offset, bytes),

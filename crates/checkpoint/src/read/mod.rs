@@ -5,14 +5,14 @@ mod disk;
 mod floats;
 mod tensor;
 
-pub(crate) use disk::{Position, Storage};
+pub(crate) use disk::{Position, Reader, Storage};
 pub(crate) use floats::Float;
 pub(crate) use tensor::{Scales, Tensor};
 
 use crate::encoding::Encoding;
 use crate::view::View;
 use crate::{DataType, Error, Slice};
-use disk::{Reader, Rows};
+use disk::Rows;
 use std::ops::Range;
 use std::sync::mpsc;
 
@@ -78,6 +78,17 @@ impl Place {
             let pieces = receivers.iter().cycle().take(count).map_while(|receiver| receiver.recv().ok());
             pieces.into_iter().try_for_each(|bytes| bytes.map(|bytes| sink(&bytes)))
         })
+    }
+
+    /// Where `slice` starts, if it is one run of bytes that is handed out as it lies in the file.
+    pub fn run_of(&self, Slice([columns, rows, matrices]): &Slice) -> Option<Position> {
+        let ([tensor], View { columns: across, rows: down, transposed: false }) = (&self.tensors[..], self.view) else {
+            return None;
+        };
+        let is_plain = tensor.encoding == Encoding::Ggml(self.stored) && across.step == 1 && down.step == 1;
+        let is_run = across.span(columns) == (0..tensor.columns) && matrices.len() == 1;
+        let before = (matrices.start * down.of + down.span(rows).start) * self.stored.bytes(tensor.columns);
+        (is_plain && is_run).then_some(Position { offset: tensor.position.offset + before as u64, ..tensor.position })
     }
 
     fn piece(&self, reader: &mut Reader, piece: &Piece, bytes: &mut Vec<u8>) -> Result<(), Error> {
