@@ -177,7 +177,9 @@ def setups(binary: Path, binaries: Path) -> dict[str, Callable[[Path], Result]]:
         "Slow link: llama.cpp RPC, tensor": partial(llama_rpc, binaries, "tensor", slow=True),
         "Slow link: llama.cpp RPC, layer": partial(llama_rpc, binaries, "layer", slow=True),
         "In context: llama.cpp, 2 threads": partial(llama, binaries, 2, ["-fa", "off", "-d", str(DEPTH)]),
-        "In context: llama.cpp, 2 threads, flash attention": partial(llama, binaries, 2, ["-fa", "on", "-d", str(DEPTH)]),
+        "In context: llama.cpp, 2 threads, flash attention": partial(
+            llama, binaries, 2, ["-fa", "on", "-d", str(DEPTH)]
+        ),
         "In context: one node, 2 threads": partial(pyrosome, binary, 1, 2, [f"--depth={DEPTH}"]),
     }
 

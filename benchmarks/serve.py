@@ -97,7 +97,9 @@ def llama(peers: Path) -> Iterator[None]:
 
 
 @contextmanager
-def pyrosome(given: Arguments, nodes: int, flags: Sequence[str], threads: int = 0, model: str = MODEL) -> Iterator[None]:
+def pyrosome(
+    given: Arguments, nodes: int, flags: Sequence[str], threads: int = 0, model: str = MODEL
+) -> Iterator[None]:
     binary, peers, threads = given.binary, given.peers, threads or len(CORES) // nodes
     with ExitStack() as stack:
         for node in range(nodes):
@@ -138,7 +140,10 @@ def measure(setups: dict[str, Callable[[], AbstractContextManager[None]]], round
 
 def report(rates: Figures, seconds: Figures) -> bool:
     """Whether every target is met."""
-    for title, figures, digits in [(f"{STREAMS} streams, unless it says otherwise | Tokens/s", rates, 1), (f"{TWO} | Seconds", seconds, 3)]:
+    for title, figures, digits in [
+        (f"{STREAMS} streams, unless it says otherwise | Tokens/s", rates, 1),
+        (f"{TWO} | Seconds", seconds, 3),
+    ]:
         print(f"\n| {title} |\n|---|---|")
         for name, values in figures.items():
             print(f"| {name} | {spread(values, digits)} |")

@@ -21,7 +21,7 @@ CODE = """def summarize_orders(orders, tax_rate):
     return [{"customer": name, "total": total} for name, total in ranked]
 """
 PROMPTS = {
-    "Copy and edit": f"Rename the function to total_by_customer. Answer with only the whole code.\n```python\n{CODE}```",
+    "Copy and edit": f"Rename the function to total_by_customer. Give only the whole code.\n```python\n{CODE}```",
     "Free prose": "Write a story about a lighthouse keeper who finds a message in a bottle.",
 }
 GRANITE, SMOL = "granite-3.1-1b-a400m-instruct-Q8_0", "SmolLM2-360M-Instruct-Q8_0"

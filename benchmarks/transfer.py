@@ -1,6 +1,8 @@
 """Times a shard's way to an empty node beside a raw TCP copy. Start it with `scripts/bench transfer`."""
 
+import os
 import re
+import shutil
 import socket
 import sys
 import tempfile
@@ -15,6 +17,12 @@ from serve import PORT, get
 MODEL = "granite-3.1-1b-a400m-instruct"
 
 
+def warm_memory() -> None:
+    """A virtual machine's host takes free pages back, and giving them again costs more than either copy."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.writelines([bytes(1 << 20)] * 3072)
+
+
 def raw_copy(source: Path, size: int, target: Path) -> float:
     """The seconds from one file to another on disk, with the kernel doing the sending."""
 
@@ -22,6 +30,7 @@ def raw_copy(source: Path, size: int, target: Path) -> float:
         with socket.create_connection(("127.0.0.1", port)) as connection, source.open("rb") as file:
             connection.sendfile(file, count=size)
 
+    warm_memory()
     buffer, start = memoryview(bytearray(1 << 20)), time.monotonic()
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         pool.submit(send, listener.getsockname()[1])
@@ -34,13 +43,21 @@ def raw_copy(source: Path, size: int, target: Path) -> float:
 def shard(given: Arguments, model: Path, home: str) -> tuple[int, float]:
     """The bytes that the second of two pipeline ranks receives, and the seconds."""
     with ExitStack() as stack:
-        for node, (prefix, flags) in enumerate([([], []), (["env", f"PYROSOME_HOME={home}"], ["--peer=127.0.0.1:7100"])]):
+        for node, (prefix, flags) in enumerate(
+            [([], []), (["env", f"PYROSOME_HOME={home}"], ["--peer=127.0.0.1:7100"])]
+        ):
             command = [*prefix, given.binary, "serve", "--no-discovery", "--offline", f"--name={node}", *flags]
             command += [f"--port={PORT + node}", f"--listen=127.0.0.1:{7100 + node}", "--threads=1"]
             command += [] if node else ["--models-dir", model.parent]
             stack.enter_context(server(command, CORES, PORT + node))
+            if not node:
+                # With the same figures the two nodes are equal, whatever the noise.
+                output_of([given.binary, "plan", model.stem, f"--url=http://127.0.0.1:{PORT}"])
+                shutil.copy(Path(os.environ["PYROSOME_HOME"], "devices.json"), home)
         wait_until(lambda: len(get("/v1/cluster")["nodes"]) == 2, "no cluster")
         url, received = f"--url=http://127.0.0.1:{PORT}", []
+        output_of([given.binary, "plan", model.stem, url])
+        warm_memory()
         for _ in range(2):
             output_of([given.binary, "load", model.stem, url, "--split=pipeline", "--on=0,1"])
             output_of([given.binary, "unload", model.stem, url])
@@ -60,7 +77,9 @@ def main() -> None:
                 size, seconds = shard(given, model, home)
             with tempfile.TemporaryDirectory() as home:
                 raw = raw_copy(model, size, Path(home, "copy"))
-            rows.append([size / 1e9, size / model.stat().st_size, size / seconds / 1e9, size / raw / 1e9, raw / seconds])
+            rows.append(
+                [size / 1e9, size / model.stat().st_size, size / seconds / 1e9, size / raw / 1e9, raw / seconds]
+            )
         print("\n| Shard, GB | Of the file | GB/s | Raw copy, GB/s | Ratio |\n|---|---|---|---|---|")
         print(f"| {' | '.join(spread(column, 2) for column in zip(*rows, strict=True))} |")
 

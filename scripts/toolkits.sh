@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # Finds the toolkit of a GPU back end, after lib.sh. Each finder exports what the build needs to find it too.
 
 find_cuda() {

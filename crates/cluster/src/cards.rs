@@ -64,7 +64,9 @@ impl Fingerprint {
 
 /// Clients ask for the list often, and a header can take a tenth of a second to read.
 #[derive(Default)]
-pub(crate) struct Headers(Mutex<BTreeMap<String, (Fingerprint, Result<Model, Error>)>>);
+pub(crate) struct Headers(Mutex<BTreeMap<String, Header>>);
+
+type Header = (Fingerprint, Result<Model, Error>);
 
 impl Node {
     fn read_card(&self, name: &ModelName) -> Result<Option<ModelCard>, Error> {

@@ -64,7 +64,7 @@ fn a_call_is_found_wherever_the_text_is_split() {
 fn what_models_write_besides_is_understood() {
     let f = || json!([["f", {"a": 1}]]);
     let none = || json!([]);
-    let cases: [(&str, Vec<(&str, &str, &str, Value)>); 8] = [
+    let cases = [
         (
             "Qwen-Qwen3-0.6B",
             vec![

@@ -38,7 +38,10 @@ fn setting(name: &str, default: u64) -> u64 {
 
 fn question(index: usize) -> Value {
     let messages = json!([{"role": "user", "content": "Why is the sky blue? ".repeat(1 + index)}]);
-    request(MODEL, json!({"messages": messages, "stream": true, "max_tokens": 60, "speculate": index % 2 == 0}))
+    request(
+        MODEL,
+        json!({"messages": messages, "stream": true, "max_tokens": 60, "speculate": index.is_multiple_of(2)}),
+    )
 }
 
 /// The text so far, and whether it was finished. `None` if the node is not there. A hang fails the test.

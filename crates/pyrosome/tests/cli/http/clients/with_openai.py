@@ -59,7 +59,9 @@ def check_responses(streams):
     first = respond(streams, **agent, input=WEATHER)
     thought, _, *calls = first.output
     assert (thought.content[0].text, first.output_text) == (THOUGHT, REMARK), first
-    assert [json.loads(call.arguments) for call in calls] == CALLS and first.usage.output_tokens_details.reasoning_tokens
+    assert [
+        json.loads(call.arguments) for call in calls
+    ] == CALLS and first.usage.output_tokens_details.reasoning_tokens
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": RESULT} for call in calls]
     second = respond(streams, **agent, input=results, previous_response_id=first.id)
     assert (second.output_text, second.status) == (ANSWER, "completed"), second
