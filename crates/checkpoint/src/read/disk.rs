@@ -79,7 +79,7 @@ impl<'s> Reader<'s> {
     }
 
     /// Replaces `bytes` with `part` of each of `rows`, in a table at `position` whose rows have `row_bytes`.
-    pub fn read(
+    pub(super) fn read(
         &mut self,
         position: Position,
         row_bytes: usize,
