@@ -112,7 +112,7 @@ impl Template {
             let mut prompt = self.renderer.render(with_messages(variables, messages, true))?;
             let thinking = self.thinking(&mut prompt, may_reason);
             let opening = if thinking == Thinking::Begun { Opening::Reasoning } else { Opening::Start };
-            (prompt, opening, grammar(conversation, &tools, &self.markup, thinking))
+            (prompt, opening, grammar(conversation, &tools, &self.markup, thinking)?)
         };
         if conversation.tool_choice == ToolChoice::None {
             tools.clear();

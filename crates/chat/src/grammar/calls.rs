@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::lark::{ANYTHING, Json, Lark, any_of, literal};
+use crate::Error;
 use crate::schema::{self, Branch, Tool};
 use crate::syntax::{
     CHANNEL, DEEPSEEK_SEPARATOR, Form, KIMI_ARGUMENTS, MESSAGE, MISTRAL_ARGUMENTS, MISTRAL_ID, Syntax, Tags,
@@ -11,9 +12,9 @@ use crate::syntax::{
 const MISTRAL_ID_PATTERN: &str = "/[a-zA-Z0-9]{9}/";
 
 /// One to `most` calls, without the syntax's first opener.
-pub(super) fn after_opener(lark: &mut Lark, tools: &[&Tool], most: usize) -> String {
+pub(super) fn after_opener(lark: &mut Lark, tools: &[&Tool], most: usize) -> Result<String, Error> {
     let Syntax { section, call, separator, openers, .. } = *lark.markup.syntax;
-    let bodies: Vec<String> = tools.iter().map(|tool| body(lark, tool)).collect();
+    let bodies = tools.iter().map(|tool| body(lark, tool)).collect::<Result<Vec<_>, _>>()?;
     let body = lark.rule(&format!("{} {}", any_of(bodies), lark.loose(call[1])));
     let start = [section[0], call[0]].concat();
     let start = lark.loose(openers.first().and_then(|opener| start.strip_prefix(opener)).unwrap_or(&start));
@@ -21,10 +22,10 @@ pub(super) fn after_opener(lark: &mut Lark, tools: &[&Tool], most: usize) -> Str
         0 => String::new(),
         more => format!("({} {} {body}){{0,{more}}}", lark.loose(separator), lark.loose(call[0])),
     };
-    format!("{start} {body} {more} {}", lark.loose(section[1]))
+    Ok(format!("{start} {body} {more} {}", lark.loose(section[1])))
 }
 
-fn body(lark: &mut Lark, tool: &Tool) -> String {
+fn body(lark: &mut Lark, tool: &Tool) -> Result<String, Error> {
     let mut tool = tool.clone();
     schema::close(&mut tool.parameters);
     let (name, form) = (&tool.name, lark.markup.syntax.form);
@@ -35,7 +36,7 @@ fn body(lark: &mut Lark, tool: &Tool) -> String {
     tool.parameters["type"] = "object".into();
     let arguments = lark.json(tool.parameters, Json::Arguments);
     let object = |key: &str| format!("{} {arguments}", literal(&format!(r#"{{"name": "{name}", "{key}": "#)));
-    match form {
+    Ok(match form {
         Form::Object | Form::Pairs(_) => format!(r#"{} "}}""#, object("arguments")),
         Form::Bare => format!(r#"{} "}}""#, object("parameters")),
         Form::List => format!(r#"{} (", \"id\": \"" {MISTRAL_ID_PATTERN} "\"")? "}}""#, object("arguments")),
@@ -62,11 +63,11 @@ fn body(lark: &mut Lark, tool: &Tool) -> String {
             let kind = any_of([" <|constrain|>json", " json"].map(|text| lark.exact(text)));
             format!("{header} {kind}? {} {arguments}", lark.exact(MESSAGE))
         }
-    }
+    })
 }
 
 /// The parameters come in the order of the schema, as they do in JSON.
-fn pairs(lark: &mut Lark, tool: &Tool, tags: &Tags) -> String {
+fn pairs(lark: &mut Lark, tool: &Tool, tags: &Tags) -> Result<String, Error> {
     let mut shapes = Vec::new();
     for shape in tool.shapes() {
         let required: Vec<&str> =
@@ -76,7 +77,11 @@ fn pairs(lark: &mut Lark, tool: &Tool, tags: &Tags) -> String {
         let mut pairs = vec![literal("")];
         for key in listed.chain(unlisted) {
             let branches = schema::branches(&shape["properties"][key], &tool.parameters);
-            let values: Vec<_> = branches.iter().map(|branch| value(lark, branch, &tool.parameters, tags)).collect();
+            let mut values = Vec::new();
+            for branch in &branches {
+                lark.check_size()?;
+                values.push(value(lark, branch, &tool.parameters, tags));
+            }
             let start = match tags.value[0] {
                 "" => literal(tags.padding),
                 open => format!("gap {}", lark.exact(open)),
@@ -90,7 +95,7 @@ fn pairs(lark: &mut Lark, tool: &Tool, tags: &Tags) -> String {
     let shapes = if shapes.is_empty() { String::new() } else { any_of(shapes) };
     let end = if tags.end.is_empty() { String::new() } else { format!("gap {}", lark.exact(tags.end)) };
     let [open, close] = tags.name.map(|tag| lark.exact(tag));
-    format!("{open} {} {close} {shapes} {end}", literal(&tool.name))
+    Ok(format!("{open} {} {close} {shapes} {end}", literal(&tool.name)))
 }
 
 /// A value and its closing tag.

@@ -2,19 +2,31 @@
 
 use serde_json::{Value, json};
 
+use crate::Error;
 use crate::syntax::Markup;
 
 /// Any text.
 pub(super) const ANYTHING: &str = "/(?s:.*)/";
+/// More than the engine takes.
+const MAX_BYTES: usize = 8 << 20;
 
 pub(super) struct Lark<'a> {
     pub markup: &'a Markup,
     definitions: Vec<String>,
+    bytes: usize,
 }
 
 impl<'a> Lark<'a> {
     pub(super) fn new(markup: &'a Markup) -> Self {
-        Self { markup, definitions: Vec::new() }
+        Self { markup, definitions: Vec::new(), bytes: 0 }
+    }
+
+    /// Rules that each repeat a schema can grow with the square of its size.
+    pub(super) fn check_size(&self) -> Result<(), Error> {
+        if self.bytes <= MAX_BYTES {
+            return Ok(());
+        }
+        Err(Error::Invalid { reason: "the tools' schemas make too large a grammar; send smaller ones".into() })
     }
 
     /// White space is bounded everywhere, or a model could write it for ever.
@@ -29,6 +41,7 @@ impl<'a> Lark<'a> {
 
     fn define(&mut self, kind: &str, body: &str) -> String {
         let name = format!("{kind}_{}", self.definitions.len());
+        self.bytes += body.len();
         self.definitions.push(format!("{name}: {body}"));
         name
     }

@@ -8,7 +8,7 @@ use serde_json::json;
 use self::lark::{ANYTHING, Json, Lark, any_of};
 use crate::schema::{self, Tool};
 use crate::syntax::{CHANNEL, Form, MESSAGE, Markup};
-use crate::{Conversation, ResponseFormat, ToolChoice};
+use crate::{Conversation, Error, ResponseFormat, ToolChoice};
 
 /// Bounds a forced answer.
 const MAX_CALLS: usize = 16;
@@ -28,7 +28,7 @@ pub(crate) fn grammar(
     tools: &[Tool],
     markup: &Markup,
     thinking: Thinking,
-) -> Option<String> {
+) -> Result<Option<String>, Error> {
     let mut lark = Lark::new(markup);
     let choice = &conversation.tool_choice;
     let callable: Vec<&Tool> = match choice {
@@ -46,11 +46,11 @@ pub(crate) fn grammar(
     };
     let limits_calls = tools.iter().any(|tool| tool.strict || *choice == ToolChoice::None);
     if !is_forced && schema.is_none() && !limits_calls {
-        return None;
+        return Ok(None);
     }
 
     let opener = markup.syntax.openers.first().copied().unwrap_or_default();
-    let calls = (!callable.is_empty()).then(|| calls::after_opener(&mut lark, &callable, most));
+    let calls = (!callable.is_empty()).then(|| calls::after_opener(&mut lark, &callable, most)).transpose()?;
     let mut options = Vec::new();
     if is_forced || schema.is_some() {
         options.extend(calls.map(|calls| format!("{} {calls}", lark.exact(opener))));
@@ -70,7 +70,7 @@ pub(crate) fn grammar(
         }));
     }
     let reasoning = reasoning(&mut lark, thinking);
-    Some(lark.finish(&format!("{reasoning} {}", any_of(options))))
+    Ok(Some(lark.finish(&format!("{reasoning} {}", any_of(options)))))
 }
 
 fn answer(lark: &Lark, body: &str) -> String {

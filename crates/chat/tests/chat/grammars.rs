@@ -5,7 +5,7 @@ use std::sync::Arc;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use pyrosome_chat::{Conversation, ResponseFormat, ToolChoice};
+use pyrosome_chat::{Conversation, Error, ResponseFormat, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::model::{Answer, FAMILIES, Model, SPECIALS, question, tool};
@@ -165,4 +165,15 @@ fn reasoning_may_come_before_a_constrained_answer() {
             assert_eq!(accepts(&model, &conversation, output), is_optional, "{name}");
         }
     }
+}
+
+#[test]
+fn a_schema_that_every_parameter_repeats_is_refused() {
+    let Some(model) = Model::real("Qwen3-Coder", &SPECIALS) else { return };
+    let list = json!({"type": "array", "items": {"$ref": "#/$defs/word"}});
+    let properties: Value = (0..200).map(|index| (format!("list_{index}"), list.clone())).collect();
+    let word = json!({"type": "string", "description": "x".repeat(100_000)});
+    let tools = vec![tool("f", json!({"type": "object", "properties": properties, "$defs": {"word": word}}))];
+    let prepared = model.template.prepare(&Conversation { tools, ..choosing(ToolChoice::Required) });
+    assert!(matches!(prepared, Err(Error::Invalid { reason }) if reason.contains("grammar")));
 }
