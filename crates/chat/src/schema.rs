@@ -1,8 +1,10 @@
 //! What parsers and grammars need to know of a JSON schema.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
-/// Bounds the work on a schema that refers to itself.
+/// Bounds the work on a schema with very many alternatives.
 const MAX_VISITS: usize = 256;
 
 #[derive(Clone)]
@@ -22,9 +24,12 @@ pub(crate) enum Branch<'a> {
 }
 
 pub(crate) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<Branch<'a>> {
-    let (mut found, mut pending) = (Vec::new(), vec![schema]);
+    let (mut found, mut pending, mut seen) = (Vec::new(), vec![schema], HashSet::new());
     for _ in 0..MAX_VISITS {
         let Some(schema) = pending.pop() else { break };
+        if !seen.insert(std::ptr::from_ref(schema)) {
+            continue;
+        }
         let list = |key: &str| schema.get(key).and_then(Value::as_array);
         if let Some(value) = schema.get("const") {
             found.push(Branch::Literal(value));
@@ -122,4 +127,18 @@ fn subschemas(schema: &mut Value) -> Vec<&mut Value> {
         }
     }
     found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_schema_that_is_reached_twice_counts_once() {
+        let schema = json!({
+            "anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/size"}, {"$ref": "#/$defs/size"}],
+            "$defs": {"size": {"enum": [1, 2]}},
+        });
+        assert!(matches!(branches(&schema, &schema)[..], [Branch::Literal(_), Branch::Literal(_)]));
+    }
 }
