@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::habits::{Calls, Habits};
 use crate::literal::Marker;
-use crate::syntax::Form;
+use crate::syntax::{Form, MAX_NAME_BYTES};
 use crate::{Error, json};
 
 /// Stands between two turns of the user where a template demands an answer.
@@ -100,6 +100,11 @@ fn read(messages: &[Value], habits: &Habits, marker: &Marker) -> Result<Vec<Mess
         message.others = others.map(|(key, value)| (marker.mark_text(key), marker.mark(value))).collect();
 
         for call in original["tool_calls"].as_array().into_iter().flatten() {
+            // Every result of the call gets a copy.
+            if call["function"]["name"].as_str().is_some_and(|name| name.len() > MAX_NAME_BYTES) {
+                let reason = format!("message {index} calls a tool whose name has over {MAX_NAME_BYTES} bytes");
+                return Err(Error::Invalid { reason });
+            }
             let (number, name) = (made.len(), text(&call["function"]["name"], "tool's name")?);
             let given = text(&call["id"], "call's id")?;
             let id = call_id(&given, &name, number, habits);

@@ -58,6 +58,7 @@ pub(crate) const DEEPSEEK_SEPARATOR: &str = "<｜tool▁sep｜>";
 pub(crate) const KIMI_ARGUMENTS: &str = "<|tool_call_argument_begin|>";
 pub(crate) const CHANNEL: &str = "<|channel|>";
 pub(crate) const MESSAGE: &str = "<|message|>";
+pub(crate) const MAX_NAME_BYTES: usize = 256;
 
 const NOTHING: Syntax = Syntax {
     name: "",
@@ -214,7 +215,7 @@ impl Syntax {
 /// Whether every syntax can write this as a tool's name.
 pub(crate) fn is_name(text: &str) -> bool {
     let is_allowed = |character: char| character.is_alphanumeric() || "_-.:/@+".contains(character);
-    (1..=256).contains(&text.len()) && text.chars().all(is_allowed)
+    (1..=MAX_NAME_BYTES).contains(&text.len()) && text.chars().all(is_allowed)
 }
 
 /// The markup of one model.
