@@ -6,6 +6,7 @@ use crate::question::{self, Prompt, Question};
 use pyrosome_chat::{Conversation, ResponseFormat, ToolChoice};
 use pyrosome_engine::Sampling;
 use serde_json::Value;
+use std::collections::HashSet;
 
 pub(crate) fn chat_question(body: &Field) -> Result<Question, ApiError> {
     body.refuse(&["audio", "functions"])?;
@@ -84,8 +85,8 @@ pub(super) fn tool_choice(
         "function" | "custom" => name(field).map(ToolChoice::Named),
         "allowed_tools" => {
             let terms = field.get("allowed_tools").or(field.clone());
-            let names: Vec<_> = terms.get("tools").list()?.iter().filter_map(|tool| name(tool).ok()).collect();
-            tools.retain(|tool| names.iter().any(|name| tool["function"]["name"] == **name));
+            let names: HashSet<String> = terms.get("tools").list()?.iter().filter_map(|tool| name(tool).ok()).collect();
+            tools.retain(|tool| tool["function"]["name"].as_str().is_some_and(|name| names.contains(name)));
             mode(&terms.get("mode"))
         }
         _ => Err(field.unsupported_kind("function or allowed_tools")),
