@@ -1,5 +1,6 @@
 //! Spans joined into one text, so that their boundaries change no merge.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, BuildError, MatchKind};
@@ -61,11 +62,10 @@ impl SpecialFinder {
 
 /// A model's merges can build a special token from plain `text`. This spells such tokens out in single bytes.
 pub(crate) fn without_special_tokens(tokens: Vec<u32>, text: &str, vocabulary: &Vocabulary) -> Vec<u32> {
+    let mut spelled: BTreeSet<u32> = tokens.iter().copied().filter(|&token| vocabulary.is_special(token)).collect();
     // The unknown token is special too, but stands for other text than its own.
-    let is_spelled = |token: u32| {
-        vocabulary.is_special(token) && str::from_utf8(vocabulary.bytes(token)).is_ok_and(|own| text.contains(own))
-    };
-    if !tokens.iter().any(|&token| is_spelled(token)) {
+    spelled.retain(|&token| str::from_utf8(vocabulary.bytes(token)).is_ok_and(|own| text.contains(own)));
+    if spelled.is_empty() {
         return tokens;
     }
     let mut byte_tokens = [None; 256];
@@ -76,7 +76,7 @@ pub(crate) fn without_special_tokens(tokens: Vec<u32>, text: &str, vocabulary: &
             byte_tokens[usize::from(byte)] = Some(token);
         }
     }
-    let spell = |token: u32| match is_spelled(token) {
+    let spell = |token: u32| match spelled.contains(&token) {
         true => vocabulary.bytes(token).iter().filter_map(|&byte| byte_tokens[usize::from(byte)]).collect(),
         false => vec![token],
     };
