@@ -78,19 +78,19 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, code) = match error {
-            Error::UnknownModel(_) | Error::NotLoaded(_) => (StatusCode::NOT_FOUND, "model_not_found"),
+            Error::UnknownModel(_) | Error::NotLoaded(_) | Error::NotDownloaded(_) => {
+                (StatusCode::NOT_FOUND, "model_not_found")
+            }
             Error::Request(Failure::PastContext { .. }) => (StatusCode::BAD_REQUEST, PAST_CONTEXT),
-            Error::Request(Failure::Overloaded(_)) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
+            Error::Request(Failure::Overloaded(_)) | Error::InUse(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Error::Request(Failure::Empty | Failure::Grammar(_) | Failure::Bias { .. } | Failure::EmbeddingsOnly)
             | Error::Prompt(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
             Error::Files { .. } | Error::Request(_) => (StatusCode::UNPROCESSABLE_ENTITY, "model_unusable"),
             Error::Placement { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "cannot_place"),
             Error::UnknownNode(_) => (StatusCode::NOT_FOUND, "node_not_found"),
             Error::State { .. } => (StatusCode::INTERNAL_SERVER_ERROR, "state_not_saved"),
-            Error::InUse(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Error::Stopping(_) | Error::Unreachable { .. } => (StatusCode::SERVICE_UNAVAILABLE, "node_unavailable"),
             Error::Bench(_) => (StatusCode::UNPROCESSABLE_ENTITY, "cannot_bench"),
-            Error::NotDownloaded(_) => (StatusCode::NOT_FOUND, "model_not_found"),
             Error::FilesInUse(_) => (StatusCode::CONFLICT, "model_in_use"),
             Error::Cancelled(_) => (StatusCode::CONFLICT, "cancelled"),
             Error::Conflict(_) => (StatusCode::CONFLICT, "already_loaded"),
