@@ -113,9 +113,15 @@ impl Client {
     }
 
     /// A request about a model. One that names a path carries the proof that this user may have it read.
-    fn about_model(&self, route: &str, model: &str, body: &impl Serialize) -> Result<RequestBuilder> {
+    fn about_model(
+        &self,
+        route: &str,
+        model: &str,
+        draft: Option<&str>,
+        body: &impl Serialize,
+    ) -> Result<RequestBuilder> {
         let request = self.request(Method::POST, route).json(body);
-        if !model.starts_with('/') {
+        if !draft.into_iter().chain([model]).any(|name| name.starts_with('/')) {
             return Ok(request);
         }
         let given = self.cluster_key.clone().map_or_else(environment::key_from_variable, |key| Ok(Some(key)))?;
@@ -124,7 +130,8 @@ impl Client {
     }
 
     pub async fn plan(&self, body: &PlanRequest) -> Result<Preview> {
-        self.while_alive(self.parse(self.about_model("v1/cluster/plan", &body.model, body)?)).await
+        let request = self.about_model("v1/cluster/plan", &body.model, body.options.draft.as_deref(), body)?;
+        self.while_alive(self.parse(request)).await
     }
 
     pub async fn logs(&self, node: Option<&str>) -> Result<Value> {
@@ -142,18 +149,17 @@ impl Client {
     }
 
     pub async fn load(&self, body: &LoadRequest) -> Result<InstanceStatus> {
-        self.post_with_progress("v1/cluster/load", "Loading", &body.model, body).await
+        let request = self.about_model("v1/cluster/load", &body.model, body.options.draft.as_deref(), body)?;
+        self.with_progress("Loading", &body.model, request).await
+    }
+
+    pub async fn pull(&self, model: &str, body: &Value) -> Result<Value> {
+        self.with_progress("Pulling", model, self.about_model("v1/cluster/pull", model, None, body)?).await
     }
 
     /// Shows the model's downloads on standard error until the answer comes.
-    pub async fn post_with_progress<T: DeserializeOwned>(
-        &self,
-        route: &str,
-        doing: &str,
-        model: &str,
-        body: &impl Serialize,
-    ) -> Result<T> {
-        let answer = self.parse(self.about_model(route, model, body)?);
+    async fn with_progress<T: DeserializeOwned>(&self, doing: &str, model: &str, request: RequestBuilder) -> Result<T> {
+        let answer = self.parse(request);
         progress::show(doing, model, answer, async || Ok(self.status::<Status>().await?.downloads)).await
     }
 

@@ -101,7 +101,7 @@ pub async fn pull(args: PullArgs) -> Result<()> {
         let text = format!("the download of {model} is cancelled on {}; `pyrosome pull` resumes it", nodes.join(", "));
         return source.print(&answer, text);
     }
-    let answer: Value = client.post_with_progress("v1/cluster/pull", "Pulling", &model, &body).await?;
+    let answer = client.pull(&model, &body).await?;
     let nodes = if on.is_empty() { "the node".to_owned() } else { on.join(", ") };
     let text = match background {
         true => format!("{model} is on its way to {nodes}; `pyrosome status` shows how far"),

@@ -31,4 +31,5 @@ fn a_draft_from_another_node_runs_beside_rank_0_and_changes_no_answer() {
     for route in ["POST /v1/cluster/load", "POST /v1/cluster/plan"] {
         assert_has(&a.http(route, &[], &by_path).error(403), &["a path can be used only"]);
     }
+    assert!(!items(&a.plan("granite", &["--draft", &tiny("llama-9x3")])["plans"]).is_empty());
 }
