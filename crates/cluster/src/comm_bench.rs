@@ -68,7 +68,8 @@ impl State {
         let tokens = settings.tokens.iter().copied().max().unwrap_or(0) as u64;
         let row_copies = 2 + 2 * nodes.len().min(settings.top_k) as u64;
         let needed = tokens.saturating_mul(2 * settings.hidden as u64 * row_copies);
-        match everyone.iter().find(|node| nodes.contains(&node.id) && self.free_bytes(node, &[]) < needed) {
+        let mut up = self.members.up().map(|report| &report.profile);
+        match up.find(|node| nodes.contains(&node.id) && self.free_bytes(node, &[]) < needed) {
             Some(node) => Err(failed(format!("it needs {} free on {}; pass fewer --tokens", size(needed), node.name))),
             None => Ok(nodes),
         }

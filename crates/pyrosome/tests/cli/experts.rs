@@ -70,3 +70,12 @@ fn bench_comm_times_the_nodes_of_a_cluster_or_private_ones() {
     let table = stdout(home.run(&["bench", "comm", "--local-nodes=2", "--tokens=1"]));
     assert_has(&table, &["local-0, local-1 over shm", "all-reduce", "low-latency", "Of memcpy"]);
 }
+
+#[test]
+fn bench_comm_checks_the_memory_of_named_nodes_that_are_no_workers() {
+    let home = Home::new();
+    let a = home.serve("a", &["--no-worker", "--memory=16M"]);
+    let b = home.serve("b", &["--no-worker", "--memory=16M", "--peer", &a.listen]);
+    b.await_members(2);
+    assert_has(&failure(b.cli(&["bench", "comm", "--on=a,b", "--tokens=4096"])), &["pass fewer --tokens"]);
+}
