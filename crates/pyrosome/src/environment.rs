@@ -1,5 +1,6 @@
 //! What comes from the process's surroundings: variables, the state folder and signals.
 
+use crate::commands::note;
 use anyhow::{Context, Result, anyhow};
 use pyrosome_comm::ClusterKey;
 use std::path::PathBuf;
@@ -61,8 +62,8 @@ pub fn warn_of_unused_simd() {
     let unused = pyrosome_engine::unused_cpu_features();
     if !unused.is_empty() {
         let unused = unused.join(", ");
-        eprintln!(
+        note(format!(
             "warning: this CPU has {unused}, which this build does not use; build with RUSTFLAGS=\"-C target-cpu=native\""
-        );
+        ));
     }
 }

@@ -50,7 +50,7 @@ fn main() -> ExitCode {
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
+    commands::note(format!("error: {error:#}"));
     ExitCode::FAILURE
 }
 

@@ -1,5 +1,6 @@
 //! Downloads as they are shown on standard error: a line for each node.
 
+use crate::commands::note;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use pyrosome_cluster::{DownloadState, DownloadStatus};
@@ -31,7 +32,7 @@ pub async fn show<T>(
                 let tenths = (10 * one.done_bytes).checked_div(one.total_bytes);
                 if logged.insert((one.node.clone(), one.state, one.shard), tenths) != Some(tenths) {
                     let verb = if one.state == DownloadState::Checking { "Checking" } else { "Downloading" };
-                    eprintln!("{verb} {model}: {one} (on {})", one.node);
+                    note(format!("{verb} {model}: {one} (on {})", one.node));
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! Lines that a user types, with editing and a history that outlasts the chat.
 
+use crate::commands::note;
 use crate::environment;
 use anyhow::Result;
 use rustyline::error::ReadlineError;
@@ -47,7 +48,7 @@ impl Terminal {
         if let Some(path) = &self.history
             && let Err(error) = self.editor.append_history(path)
         {
-            eprintln!("warning: the history cannot be saved in {}: {error}", path.display());
+            note(format!("warning: the history cannot be saved in {}: {error}", path.display()));
             self.history = None;
         }
     }

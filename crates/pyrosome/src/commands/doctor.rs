@@ -8,7 +8,7 @@ pub async fn main(args: DoctorArgs) -> Result<()> {
     let examination = if args.from.is_empty() { examine(&args.node).await? } else { Examination::load(&args.from)? };
     if let Some(folder) = &args.save {
         examination.save(folder)?;
-        eprintln!("Saved in {}", folder.display());
+        super::note(format!("Saved in {}", folder.display()));
     }
     let diagnosis = diagnose(&examination);
     let printed = super::print(match (args.fix_script, args.json) {

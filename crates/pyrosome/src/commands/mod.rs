@@ -19,6 +19,11 @@ pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
+/// A line on standard error. Unlike `eprintln!`, this does not panic when the reader has left.
+pub fn note(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
 pub fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let all = <crate::args::Cli as clap::CommandFactory>::command();
     // The generator would offer hidden commands too.

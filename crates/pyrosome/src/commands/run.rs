@@ -45,7 +45,7 @@ struct Shown {
 
 fn aside(text: &str) {
     let is_dim = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    if is_dim { eprint!("\x1b[2m{text}\x1b[0m") } else { eprint!("{text}") }
+    let _ = if is_dim { write!(io::stderr(), "\x1b[2m{text}\x1b[0m") } else { write!(io::stderr(), "{text}") };
 }
 
 impl Shown {
@@ -64,7 +64,7 @@ impl Shown {
 
     fn end_reasoning(&mut self) {
         if std::mem::take(&mut self.is_reasoning) {
-            eprintln!("\n");
+            super::note("\n");
         }
     }
 }
@@ -97,7 +97,7 @@ async fn answer(client: &Client, args: &RunArgs, model: &str, messages: &[Value]
     }
     let last = last?;
     if last["choices"][0]["finish_reason"] == "length" && max_tokens.is_none() {
-        eprintln!("The answer was cut off at the end of the context.");
+        super::note("The answer was cut off at the end of the context.");
     }
     if io::stderr().is_terminal() {
         aside(&speed_line(&last["timings"]));
@@ -108,7 +108,7 @@ async fn answer(client: &Client, args: &RunArgs, model: &str, messages: &[Value]
 async fn chat(client: &Client, args: &RunArgs, model: &str) -> Result<()> {
     let (mut terminal, mut messages) = (Terminal::open()?, Vec::new());
     environment::keep_interrupts();
-    eprintln!("Type a message. Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D ends it.");
+    super::note("Type a message. Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D ends it.");
     loop {
         let line;
         (terminal, line) = terminal.read().await?;
@@ -128,11 +128,11 @@ async fn take_turn(client: &Client, args: &RunArgs, model: &str, messages: &mut 
     let is_kept = tokio::select! {
         biased;
         Ok(()) = tokio::signal::ctrl_c() => {
-            eprintln!();
+            super::note("");
             !shown.text.is_empty()
         }
         result = answer(client, args, model, messages, &mut shown) => {
-            result.inspect_err(|error| eprintln!("error: {error:#}")).is_ok()
+            result.inspect_err(|error| super::note(format!("error: {error:#}"))).is_ok()
         }
     };
     match is_kept {

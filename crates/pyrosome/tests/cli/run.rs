@@ -149,3 +149,10 @@ fn run_downloads_with_progress_once_and_then_works_offline() {
     hub.join().unwrap();
     assert_eq!(stdout(home.run(&[&arguments[..], &["--offline"]].concat())), answer);
 }
+
+#[test]
+fn a_closed_standard_error_is_no_crash() {
+    let (home, (reader, writer)) = (Home::new(), std::io::pipe().unwrap());
+    drop(reader);
+    assert_eq!(home.command(&["key", "--set=wrong"]).stderr(writer).status().unwrap().code(), Some(1));
+}
