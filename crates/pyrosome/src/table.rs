@@ -15,8 +15,19 @@ pub fn table(rows: impl Iterator<Item = Vec<String>>) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let line = |row: &Vec<String>| {
         let shown = row.iter().enumerate().filter(|&(column, _)| width(column) > 0);
-        let cells = shown.map(|(column, cell)| format!("{cell:0$}  ", width(column)));
+        // `format!` panics on a width above 65,535.
+        let cells = shown.map(|(column, cell)| format!("{cell}{}  ", " ".repeat(width(column) - cell.chars().count())));
         cells.collect::<String>().trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_cell_may_have_any_length() {
+        let long = "x".repeat(70_000);
+        let rows = [vec!["µ".to_owned(), long.clone()], vec!["ab".to_owned(), "c".to_owned()]];
+        assert_eq!(super::table(rows.into_iter()), format!("µ   {long}\nab  c"));
+    }
 }
