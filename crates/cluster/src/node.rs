@@ -244,9 +244,8 @@ impl Node {
     async fn keep_saving(self) {
         let mut seen = None;
         loop {
-            let mark = |state: &State| (state.ledger.revision, state.links.rates.clone());
-            let news =
-                self.until(SAVE_RETRY, |state| Some(mark(state)).filter(|mark| seen.as_ref() != Some(mark))).await;
+            let mark = |state: &State| (state.ledger.revision, state.links.revision);
+            let news = self.until(SAVE_RETRY, |state| Some(mark(state)).filter(|mark| seen != Some(*mark))).await;
             seen = news.or(seen);
             let result = self.save().await;
             self.update(|state| match result {

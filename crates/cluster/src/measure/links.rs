@@ -31,6 +31,8 @@ struct Watch {
 pub(crate) struct Links {
     /// By `Links::key`. They are stored, so a restarted cluster plans as it did before.
     pub rates: BTreeMap<String, Vec<Rate>>,
+    /// Grows with every new figure.
+    pub revision: u64,
     watches: BTreeMap<String, Watch>,
     network: String,
 }
@@ -49,7 +51,7 @@ impl Links {
     pub fn new(own: &Profile, mut rates: BTreeMap<String, Vec<Rate>>) -> Self {
         let is_sound = |value: f64| value.is_normal() && value > 0.0;
         rates.retain(|_, rates| rates.iter().all(|rate| is_sound(rate.latency_s) && is_sound(rate.bandwidth())));
-        Self { rates, watches: BTreeMap::new(), network: own.network.clone() }
+        Self { rates, revision: 0, watches: BTreeMap::new(), network: own.network.clone() }
     }
 
     /// Without RDMA all paths within one host are alike, so one measurement serves for them.
@@ -104,6 +106,7 @@ impl Links {
         *watch = Watch { due: Some(now + wait), doubts: 0, error: result.as_ref().err().cloned(), no_rdma };
         if is_worse || is_much_better(new, standing) {
             self.rates.insert(key.to_owned(), new.to_vec());
+            self.revision += 1;
         }
         if self.rates.len() > MAX_STORED {
             self.rates.retain(|key, _| self.watches.contains_key(key));
