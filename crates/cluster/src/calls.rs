@@ -160,7 +160,7 @@ impl Node {
     /// a record that this node has just written.
     pub(crate) async fn refresh(&self, changed: Option<&str>) {
         self.sample_runs();
-        let others: Vec<_> = self.peek(|state| state.members.up().map(|report| report.profile.id.clone()).collect());
+        let others = self.peek(|state| state.members.up_ids());
         let trade = async |node: &String| {
             let call = self.peek(|state| {
                 let records = changed.and_then(|key| state.ledger.all().get(key)).cloned().into_iter().collect();

@@ -117,7 +117,7 @@ impl Node {
         model: &ModelName,
         call: impl Fn() -> Call,
     ) -> Result<(String, T), Error> {
-        let mut nodes: Vec<_> = self.peek(|state| state.members.up().map(|node| node.profile.id.clone()).collect());
+        let mut nodes = self.peek(|state| state.members.up_ids());
         nodes.sort_by_key(|node| node != self.id());
         let mut failure = Error::UnknownModel(model.to_string());
         for node in nodes {
@@ -144,7 +144,7 @@ impl Node {
     /// By name, aliases included, the models that answer a request: those that are loaded and have not failed, and
     /// those that would fit if idle instances gave way.
     pub async fn cards(&self) -> Vec<ModelCard> {
-        let nodes: Vec<_> = self.peek(|state| state.members.up().map(|node| node.profile.id.clone()).collect());
+        let nodes = self.peek(|state| state.members.up_ids());
         let lists = join_all(nodes.iter().map(|node| self.ask::<Vec<ModelCard>>(node, Call::Cards))).await;
         let keyed =
             |card: ModelCard| (ModelName::parse(&card.name).map_or(card.name.clone(), |name| key_of(&name)), card);

@@ -61,6 +61,14 @@ impl Membership {
         self.up().filter(|report| !report.leaving)
     }
 
+    pub fn up_ids(&self) -> Vec<String> {
+        self.up().map(|report| report.profile.id.clone()).collect()
+    }
+
+    pub fn staying_ids(&self) -> BTreeSet<String> {
+        self.staying().map(|report| report.profile.id.clone()).collect()
+    }
+
     /// The memory that a node offers to instances.
     pub fn memory_bytes(&self, node: &Profile) -> u64 {
         let shares = |other: &&Report| other.profile.worker && other.profile.memory_pool == node.memory_pool;

@@ -45,7 +45,7 @@ impl State {
 
     /// The steward of an instance and what it says of it, if it has taken it up yet.
     pub(crate) fn duty_of(&self, record: &Record) -> Option<(&str, &DutyReport)> {
-        let nodes = self.members.staying().map(|report| report.profile.id.clone()).collect();
+        let nodes = self.members.staying_ids();
         let report = self.members.get(steward(record, &nodes)?)?;
         let duty = report.duties.get(&record.key()).filter(|duty| duty.generation == record.version.generation)?;
         Some((&report.profile.id, duty))

@@ -151,7 +151,7 @@ impl Node {
     }
 
     async fn stocks(&self, model: &ModelName) -> Vec<(String, Stock)> {
-        let nodes = self.peek(|state| state.members.staying().map(|report| report.profile.id.clone()).collect());
+        let nodes = self.peek(|state| state.members.staying_ids().into_iter().collect());
         let stocks = self.ask_each(nodes, || FilesCall::Stock(model.clone())).await;
         stocks.into_iter().filter_map(|(node, stock)| Some((node, stock.ok()?))).collect()
     }
@@ -250,7 +250,7 @@ impl Node {
     /// While the channel is open, no other node decides to download. The lowest id hands out the turns.
     /// If it cannot be asked, two nodes may download the same files, which beats none.
     async fn take_turn(&self) -> Option<Channel> {
-        let keeper = self.peek(|state| state.members.staying().map(|report| report.profile.id.clone()).min())?;
+        let keeper = self.peek(|state| state.members.staying_ids().pop_first())?;
         let mut channel = self.call(&keeper, &Call::Files(FilesCall::Turn)).await.ok()?;
         await_reply::<()>(&mut channel).await.ok()?.ok().map(|()| channel)
     }
@@ -266,7 +266,7 @@ impl Node {
     /// The ids of the nodes with these names or ids, or of all that are up if none is named.
     pub(super) fn nodes_named(&self, names: &[String]) -> Result<Vec<String>, Error> {
         let mut ids: Vec<String> = self.peek(|state| match names {
-            [] => Ok(state.members.up().map(|report| report.profile.id.clone()).collect()),
+            [] => Ok(state.members.up_ids()),
             names => names.iter().map(|name| state.node_named(name.trim())).collect::<Result<_, _>>(),
         })?;
         ids.sort();

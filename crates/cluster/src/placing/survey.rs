@@ -87,8 +87,7 @@ impl Survey {
 impl Node {
     /// Asks every node for its copy of the model.
     pub(super) async fn survey(&self, name: &ModelName, look: Look) -> Result<Survey, Error> {
-        let nodes: Vec<_> =
-            self.peek(|state| state.members.staying().map(|report| report.profile.id.clone()).collect());
+        let nodes = self.peek(|state| state.members.staying_ids());
         let inspect = async |node: String| (node.clone(), self.ask(&node, Call::Inspect(name.clone(), look)).await);
         let holdings: BTreeMap<_, Result<Holding, _>> =
             join_all(nodes.into_iter().map(inspect).collect::<Vec<_>>()).await.into_iter().collect();
