@@ -104,12 +104,12 @@ impl Node {
         Error::Files { node: self.0.config.name.clone(), cause: cause.to_string() }
     }
 
-    /// A list of variants then says which of them the cluster can hold.
     /// The hub's most downloaded models that match `query`.
     pub async fn search_hub(&self, query: &str, limit: usize) -> Result<Vec<store::Listing>, Error> {
         self.0.store.search(query, limit).await.map_err(|error| self.store_error(error))
     }
 
+    /// A list of variants then says which of them the cluster can hold.
     pub(crate) fn store_error(&self, error: store::Error) -> Error {
         let memory = self.peek(|state| {
             let workers = state.members.staying().filter(|report| report.profile.worker);
