@@ -96,6 +96,10 @@ impl Foreign {
         (1..=MAX_LAYERS).contains(&config.layers)
             && self.layers.len() == config.layers
             && self.unused_blocks <= MAX_LAYERS
+            && config.head_size <= MAX_SIZE
+            && config.latent.is_none()
+            && config.experts.is_none()
+            && model.tensors.is_empty()
             && [config.hidden, config.heads, config.vocabulary, config.context]
                 .iter()
                 .all(|n| (1..=MAX_SIZE).contains(n))

@@ -81,3 +81,11 @@ fn files_that_libllama_would_run_wrongly_are_refused() {
     std::fs::write(&file, bytes).unwrap();
     assert!(Model::describe(file.path(), None).unwrap_err().to_string().contains("\"gemma9\" is unknown"));
 }
+
+#[test]
+fn an_absurd_head_size_is_refused() {
+    let mut model = gemma();
+    model.config.head_size = usize::MAX;
+    let ranking = rank(&model, &mesh([machine("a", 12 * GIB)], 0.0), &Options::default());
+    assert!(ranking.refusal().contains("not valid"), "{}", ranking.refusal());
+}
