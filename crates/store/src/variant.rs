@@ -13,6 +13,8 @@ pub(crate) const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_WEIGHTS: &str = "model.safetensors";
 /// More than any tool writes. It bounds the list that one file name can ask for.
 const MAX_PARTS: u32 = 9999;
+/// Formatting panics at widths past `u16::MAX`.
+const MAX_PART_DIGITS: usize = 20;
 const CHECKPOINT_FILES: [&str; 8] = [
     CONFIG,
     "generation_config.json",
@@ -220,7 +222,8 @@ pub(crate) struct Part<'f> {
 pub(crate) fn part(file: &str) -> Option<Part<'_>> {
     let (start, count) = file.rsplit_once('.')?.0.rsplit_once("-of-")?;
     let count = count.parse().ok().filter(|count| (1..=MAX_PARTS).contains(count))?;
-    let (name, number) = start.rsplit_once('-').filter(|(_, number)| number.parse::<u32>().is_ok())?;
+    let is_number = |text: &str| text.len() <= MAX_PART_DIGITS && text.parse::<u32>().is_ok();
+    let (name, number) = start.rsplit_once('-').filter(|&(_, number)| is_number(number))?;
     Some(Part { name, number, count, rest: &file[start.len()..] })
 }
 
@@ -232,4 +235,16 @@ pub(crate) fn is_first_part(file: &str) -> bool {
 pub(crate) fn parts(file: &str) -> Vec<String> {
     let Some(Part { name, number, count, rest }) = part(file) else { return vec![file.to_owned()] };
     (1..=count).map(|index| format!("{name}-{index:0width$}{rest}", width = number.len())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_keep_their_padding_unless_it_is_absurd() {
+        assert_eq!(parts("m-002-of-002.gguf"), ["m-001-of-002.gguf", "m-002-of-002.gguf"]);
+        let padded = format!("m-{}1-of-2.gguf", "0".repeat(70_000));
+        assert_eq!(parts(&padded).len(), 1);
+    }
 }
