@@ -267,7 +267,7 @@ impl Store {
     pub fn drop_old_shards(&self) -> Result<(), Error> {
         for (_, shelf) in self.0.shelves.all().iter().filter(|(_, shelf)| shelf.shards().exists()) {
             if let Some(_lock) = shelf.try_lock(Lock::Shards)? {
-                shelf.prune(|shard| last_use(shard).elapsed().is_ok_and(|age| age < KEPT_UNUSED))?;
+                shelf.prune(|shard| last_use(shard).elapsed().unwrap_or_default() < KEPT_UNUSED)?;
             }
         }
         Ok(())

@@ -114,6 +114,9 @@ async fn a_shard_has_a_ranks_slices_and_is_kept_and_repaired() {
     let path = shard(vec![peer(&source, &[Line::Sound])]).await;
     assert!(target.shards(&model).unwrap().has(&cut) && target.find(&model).unwrap().is_none());
     assert!(target.shard_vocabulary(&model).unwrap().join("tokenizer.json").exists());
+    let tomorrow = std::time::SystemTime::now() + std::time::Duration::from_secs(24 * 3600);
+    fs::File::open(path.with_extension("shard.journal")).unwrap().set_modified(tomorrow).unwrap();
+    target.drop_old_shards().unwrap();
     shard(Vec::new()).await;
     flip_byte(&path, 200_000);
     shard(vec![peer(&source, &[Line::Sound])]).await;
