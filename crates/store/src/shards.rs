@@ -276,7 +276,8 @@ impl Store {
     /// Checks that the disk has room for `needed` more bytes. If removing idle shards makes it, the oldest go.
     pub(crate) fn make_room(&self, name: &ModelName, needed: u64) -> Result<(), Error> {
         let free = || self.space().map_or(u64::MAX, |space| space.free_bytes);
-        let fits = |freed: u64| needed == 0 || needed.saturating_add(SPARE_BYTES) <= free().saturating_add(freed);
+        let with_spare = needed.saturating_add(SPARE_BYTES);
+        let fits = |freed: u64| needed == 0 || with_spare <= free().saturating_add(freed);
         if fits(0) {
             return Ok(());
         }
@@ -290,7 +291,7 @@ impl Store {
             idle.iter().take_while(|_| !fits(0)).try_for_each(|shard| remove_if_idle(shard))?;
         }
         let (model, path) = (name.to_string(), self.0.shelves.root.clone());
-        if fits(0) { Ok(()) } else { Err(Error::NoRoom { model, path, needed: needed + SPARE_BYTES, free: free() }) }
+        if fits(0) { Ok(()) } else { Err(Error::NoRoom { model, path, needed: with_spare, free: free() }) }
     }
 }
 
