@@ -129,7 +129,8 @@ impl Footprint {
         let slots = capacity.slots();
         let sequences = (slots / GRANULE as f64).min(MAX_SEQUENCES as f64);
         let step = slots.min(capacity.step_tokens as f64);
-        let sliding = self.window.map_or(0, |tokens| capacity.context.min(tokens + capacity.step_tokens + GRANULE));
+        let reach = |tokens: usize| capacity.step_tokens.saturating_add(tokens + GRANULE);
+        let sliding = self.window.map_or(0, |tokens| capacity.context.min(reach(tokens)));
         let masks = 2.0 * (whole_granules(capacity.context) + whole_granules(sliding)) * (step + sequences);
         let graphs = self.per_graph * (sequences + 1.0).min(CACHED_GRAPHS as f64);
         (self.per_slot * slots, self.per_step_token * step + self.per_sequence * sequences + masks + graphs)
