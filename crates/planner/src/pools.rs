@@ -2,12 +2,11 @@
 
 use crate::Gpu;
 use crate::balance::Claim;
-use crate::memory::Capacity;
+use crate::memory::{Capacity, MIB};
 use crate::planner::{Placement, Planner};
 use pyrosome_checkpoint::{LayerShard, Part, Weight};
 use std::ops::Range;
 
-const MIB: f64 = (1 << 20) as f64;
 /// A driver's context, its kernels and its workspaces, on the GPU and on the host. These are estimates.
 const DRIVER_GPU_BYTES: f64 = 384.0 * MIB;
 const DRIVER_RAM_BYTES: f64 = 256.0 * MIB;
