@@ -222,6 +222,17 @@ def test_masking_and_graph_capture_are_refused_by_name():
     run(ask_for_what_the_gpu_path_lacks, 3, "torch")
 
 
+def offer_a_device_that_masking_lacks(rank):
+    buffer = Buffer(world(), enable_shrink=True)
+    with pytest.raises(UnsupportedError, match="masking"):
+        buffer.get_dispatch_layout(CASE.ids[rank].to("meta"), 8)
+    buffer.barrier()
+
+
+def test_a_refused_device_is_not_remembered():
+    run(offer_a_device_that_masking_lacks, 2, "auto")
+
+
 def test_errors_keep_their_rank_between_processes():
     copy = pickle.loads(pickle.dumps(SetupError("cause", 3)))
     assert (type(copy), str(copy), copy.rank) == (SetupError, "cause", 3)

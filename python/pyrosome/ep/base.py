@@ -99,9 +99,10 @@ class BufferBase:
         """The exchange for the device of `x`; if that is no tensor, the one that will carry the refusal."""
         if isinstance(x, (tuple, list)) and x:
             x = x[0]
-        if isinstance(x, Tensor):
-            self._last_device = x.device
-        return self._exchanges.get(self._last_device) or self._exchange_on(self._last_device)
+        device = x.device if isinstance(x, Tensor) else self._last_device
+        exchange = self._exchanges.get(device) or self._exchange_on(device)
+        self._last_device = device
+        return exchange
 
     def _exchange_on(self, device: torch.device) -> Exchange[Any]:
         self._check_alive()
