@@ -45,14 +45,18 @@ impl Group {
         let connections = setup::connect(listener, &config)?;
         let links = connections.iter().map(|connection| connection.info.clone()).collect();
         let hosts = Hosts::found_by(config.rank, &connections);
-        let service = Service::start(Endpoint::new(&config, connections))?;
+        let endpoint = Endpoint::new(&config, connections);
+        Self::start(Origin { config, listen_ip }, links, hosts, endpoint)
+    }
+
+    pub(crate) fn start(origin: Origin, links: Vec<LinkInfo>, hosts: Hosts, endpoint: Endpoint) -> Result<Self, Error> {
         Ok(Self {
-            rank: config.rank,
+            rank: origin.config.rank,
             links,
             hosts,
-            wiring: Wiring::new(&config),
-            service,
-            origin: config.masking.then_some(Origin { config, listen_ip }),
+            wiring: Wiring::new(&origin.config),
+            service: Service::start(endpoint)?,
+            origin: origin.config.masking.then_some(origin),
         })
     }
 

@@ -9,8 +9,6 @@ use serde::{Deserialize, Serialize};
 use crate::endpoint::Endpoint;
 use crate::hosts::Hosts;
 use crate::ranks::{self, bit, has};
-use crate::service::Service;
-use crate::wiring::Wiring;
 use crate::{ClusterKey, Error, Group, GroupConfig, Listener, Transport, setup};
 
 /// How a group was connected.
@@ -191,15 +189,7 @@ impl Group {
         let links = connections.iter().map(|connection| connection.info.clone()).collect();
         let mut endpoint = Endpoint::new(&config, connections);
         endpoint.number_after(ticket.last_session);
-        let (hosts, service) = (Hosts::from_neighbours(&ticket.neighbours), Service::start(endpoint)?);
-        Ok(Self {
-            rank: config.rank,
-            links,
-            hosts,
-            wiring: Wiring::new(&config),
-            service,
-            origin: Some(Origin { config, listen_ip }),
-        })
+        Self::start(Origin { config, listen_ip }, links, Hosts::from_neighbours(&ticket.neighbours), endpoint)
     }
 
     fn origin_for(&self, rank: usize) -> Result<&Origin, Error> {
