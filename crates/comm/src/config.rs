@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use crate::error::known_rank;
 use crate::{ClusterKey, Error, RankName, Transport};
 
 /// The most ranks in one group.
@@ -83,16 +84,9 @@ impl GroupConfig {
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let size = self.size();
-        if !(1..=MAX_RANKS).contains(&size) {
-            return Err(Error::GroupSize { size });
-        }
-        if self.rank >= size {
-            return Err(Error::NoSuchRank { rank: self.rank, size });
-        }
+        check_place(self.rank, size)?;
         for &[first, second] in self.neighbours.iter().flatten() {
-            if first.max(second) >= size {
-                return Err(Error::NoSuchRank { rank: first.max(second), size });
-            }
+            known_rank(first.max(second), size)?;
             if first == second {
                 return Err(Error::OwnRank { rank: first });
             }
@@ -102,6 +96,13 @@ impl GroupConfig {
             .find(|(_, duration)| duration.is_zero())
             .map_or(Ok(()), |(setting, _)| Err(Error::ZeroDeadline { setting }))
     }
+}
+
+pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), Error> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(Error::GroupSize { size });
+    }
+    known_rank(rank, size)
 }
 
 fn device_names(list: &str) -> Option<Vec<String>> {

@@ -254,6 +254,14 @@ pub(crate) fn in_range(setting: &'static str, value: usize, least: usize, most: 
     if (least..=most).contains(&value) { Ok(()) } else { Err(Error::OutOfRange { setting, value, least, most }) }
 }
 
+pub(crate) fn known_rank(rank: usize, size: usize) -> Result<(), Error> {
+    if rank < size { Ok(()) } else { Err(Error::NoSuchRank { rank, size }) }
+}
+
+pub(crate) fn fits_message(bytes: &[u8]) -> Result<(), Error> {
+    if bytes.len() <= MAX_MESSAGE_BYTES { Ok(()) } else { Err(Error::TooLarge { bytes: bytes.len() }) }
+}
+
 pub(crate) fn exact_length(buffer: &'static str, found: usize, needed: usize) -> Result<(), Error> {
     if found == needed { Ok(()) } else { Err(Error::WrongLength { buffer, found, needed }) }
 }

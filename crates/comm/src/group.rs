@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::endpoint::Endpoint;
+use crate::error::known_rank;
 use crate::hosts::Hosts;
 use crate::membership::Origin;
 use crate::service::Service;
@@ -155,9 +156,7 @@ impl Group {
     pub fn among<'a>(&'a mut self, ranks: &'a [usize]) -> Result<Team<'a>, Error> {
         let mut listed = [false; MAX_RANKS];
         for &rank in ranks {
-            if rank >= self.size() {
-                return Err(Error::NoSuchRank { rank, size: self.size() });
-            }
+            known_rank(rank, self.size())?;
             if std::mem::replace(&mut listed[rank], true) {
                 return Err(Error::RepeatedRank { rank });
             }

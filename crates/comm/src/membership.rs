@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::endpoint::Endpoint;
+use crate::error::known_rank;
 use crate::hosts::Hosts;
 use crate::ranks::{self, bit, has};
 use crate::{ClusterKey, Error, Group, GroupConfig, Listener, Transport, setup};
@@ -193,9 +194,7 @@ impl Group {
     }
 
     fn origin_for(&self, rank: usize) -> Result<&Origin, Error> {
-        if rank >= self.size() {
-            return Err(Error::NoSuchRank { rank, size: self.size() });
-        }
+        known_rank(rank, self.size())?;
         self.origin.as_ref().ok_or(Error::MaskingOff)
     }
 }

@@ -8,7 +8,8 @@ use std::mem;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::endpoint::{Call, Endpoint};
-use crate::{Error, MAX_MESSAGE_BYTES, sum};
+use crate::error::fits_message;
+use crate::{Error, sum};
 
 /// Up to this many values from all other members together, a sum takes the fewest hops and not the fewest bytes.
 const GATHERED_VALUES: usize = 64 << 10;
@@ -68,7 +69,7 @@ impl<'a> Relay<'a> {
         let hops_up = (self.position + size - root) % size;
         let (up, down) = (self.relays(root, true), self.relays(root, false));
         if hops_up == 0 {
-            fits(bytes)?;
+            fits_message(bytes)?;
             for start in (0..=bytes.len()).step_by(PIECE_BYTES) {
                 let piece = &bytes[start..bytes.len().min(start + PIECE_BYTES)];
                 self.give([(down > 0).then_some(piece), (up > 0).then_some(piece)]);
@@ -87,7 +88,7 @@ impl<'a> Relay<'a> {
             if is_last {
                 return self.outcome().map(|()| *bytes = whole);
             }
-            fits(&whole)?;
+            fits_message(&whole)?;
         }
     }
 
@@ -119,7 +120,7 @@ impl<'a> Relay<'a> {
 
     /// Spreads every member's bytes in both directions at once. This member's entry stays empty.
     fn gather(&mut self, own: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        fits(own)?;
+        fits_message(own)?;
         let mut parts = vec![Vec::new(); self.size()];
         for step in 0..if self.is_ring { self.size() / 2 } else { self.size() - 1 } {
             // The member `hops` behind this one, if its bytes still travel in this step.
@@ -215,8 +216,4 @@ impl<'a> Relay<'a> {
         // The failure of the whole group names the rank at fault, and not a neighbour that passed the news on.
         self.trouble.take().map_or(Ok(()), |(error, _)| self.endpoint.health().and(Err(error)))
     }
-}
-
-fn fits(bytes: &[u8]) -> Result<(), Error> {
-    if bytes.len() > MAX_MESSAGE_BYTES { Err(Error::TooLarge { bytes: bytes.len() }) } else { Ok(()) }
 }

@@ -9,9 +9,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{CONNECT_TIMEOUT, SILENCE, TIMEOUT};
+use crate::config::{CONNECT_TIMEOUT, SILENCE, TIMEOUT, check_place};
 use crate::key::random_bytes;
-use crate::{ClusterKey, Error, Group, GroupConfig, Listener, MAX_RANKS, Transport, os};
+use crate::{ClusterKey, Error, Group, GroupConfig, Listener, Transport, os};
 use address::Candidates;
 
 /// The settings of a group whose ranks can already exchange bytes, as those of `torch.distributed` can.
@@ -50,12 +50,7 @@ impl Bootstrap {
     ///
     /// Unless `PYROSOME_CLUSTER_KEY` is set, the key passes through `all_gather` and is as secret as that is.
     pub fn connect(&self, mut all_gather: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>, String>) -> Result<Group, Error> {
-        if !(1..=MAX_RANKS).contains(&self.size) {
-            return Err(Error::GroupSize { size: self.size });
-        }
-        if self.rank >= self.size {
-            return Err(Error::NoSuchRank { rank: self.rank, size: self.size });
-        }
+        check_place(self.rank, self.size)?;
         let ((), introductions) = self.gather(&mut all_gather, introduce().map(|introduction| ((), introduction)))?;
         let ((listener, mut config), addresses) = self.gather(&mut all_gather, self.listen(&introductions))?;
         config.addresses = addresses;

@@ -7,9 +7,10 @@ use super::peer::{INBOX_BYTES, Presence};
 use super::queues::{COLLECTIVE_TAG, Message};
 use super::wait::Interest;
 use crate::control::{Cause, Notice};
+use crate::error::{fits_message, known_rank};
 use crate::link::Envelope;
 use crate::ranks::bit;
-use crate::{Error, MAX_MESSAGE_BYTES, MAX_RANKS};
+use crate::{Error, MAX_RANKS};
 
 /// From this size a sent message is worth waking the peer's service thread, to read it while the peer computes.
 pub(super) const ANNOUNCE_BYTES: usize = 256 << 10;
@@ -27,9 +28,7 @@ pub(crate) struct Call<'a> {
 }
 
 fn envelope(tag: u32, label: u64, bytes: &[u8]) -> Result<Envelope, Error> {
-    if bytes.len() > MAX_MESSAGE_BYTES {
-        return Err(Error::TooLarge { bytes: bytes.len() });
-    }
+    fits_message(bytes)?;
     Ok(Envelope { tag, length: bytes.len() as u32, label })
 }
 
@@ -182,9 +181,7 @@ impl Endpoint {
     }
 
     fn peer_index(&self, rank: usize) -> Result<usize, Error> {
-        if rank >= self.names.len() {
-            return Err(Error::NoSuchRank { rank, size: self.names.len() });
-        }
+        known_rank(rank, self.names.len())?;
         if rank == self.rank {
             return Err(Error::OwnRank { rank });
         }
