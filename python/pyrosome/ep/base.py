@@ -139,7 +139,7 @@ class BufferBase:
         self._exchange_for(None).barrier()
 
     def links(self) -> Sequence[Link]:
-        """The transport to each other rank: "shm", "tcp", or "torch" while there is only the group's all-to-all."""
+        """The transport to each other rank: "shm", "rdma", "tcp", or "torch" if there is only the all-to-all."""
         self._check_alive()
         if self._native:
             return [Link(*link) for link in self._native.group.links()]
