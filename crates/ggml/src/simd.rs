@@ -28,6 +28,8 @@ fn features() -> Vec<Feature> {
         feature("AVX512", sys::ggml_cpu_has_avx512, is_x86_feature_detected!("avx512f")),
         feature("AVX512-VNNI", sys::ggml_cpu_has_avx512_vnni, is_x86_feature_detected!("avx512vnni")),
         feature("AVX512-BF16", sys::ggml_cpu_has_avx512_bf16, is_x86_feature_detected!("avx512bf16")),
+        // Stable Rust cannot detect it, so a build is never said to leave it unused.
+        feature("AMX", sys::ggml_cpu_has_amx_int8, false),
     ]
 }
 
