@@ -67,10 +67,6 @@ impl Tensor {
         self.repacked
     }
 
-    pub fn is_on_gpu(&self) -> bool {
-        self.on_gpu
-    }
-
     fn check(&self, offset: usize, length: usize) {
         assert!(!self.repacked, "a repacked tensor only takes an upload");
         assert!(offset + length <= self.bytes(), "access past the end of a tensor");

@@ -22,6 +22,8 @@ pub(super) struct Pass<'g> {
     role: Role,
     input: Input,
     ops: Vec<Op>,
+    /// Those that read outputs of the open segment.
+    waiting: Vec<Op>,
     /// Set for the model's last layer, after whose attention only the wanted tokens matter.
     pub last_layer: bool,
     narrowed: bool,
@@ -31,7 +33,19 @@ impl<'g> Pass<'g> {
     /// A new pass, and the hidden states that enter it.
     pub fn begin(graph: &'g Builder, batch: &'g Batch, role: Role, hidden: usize) -> (Self, Node<'g>) {
         let (input, states) = graph.input([hidden, batch.tokens(), 1]);
-        (Self { graph, batch, role, input, ops: Vec::new(), last_layer: false, narrowed: false }, states)
+        (
+            Self {
+                graph,
+                batch,
+                role,
+                input,
+                ops: Vec::new(),
+                waiting: Vec::new(),
+                last_layer: false,
+                narrowed: false,
+            },
+            states,
+        )
     }
 
     fn resume(&mut self, shape: [usize; 3]) -> Node<'g> {
@@ -43,6 +57,14 @@ impl<'g> Pass<'g> {
     fn compute(&mut self, result: Node<'g>) {
         let output = self.graph.output(result);
         self.ops.push(Op::Compute { input: self.input, output, segment: self.graph.cut() });
+        self.ops.append(&mut self.waiting);
+    }
+
+    /// Counts a routing once its segment has run. A lone token is not worth a copy from the GPU for each layer.
+    pub fn count_later(&mut self, layer: usize, routing: Routing<'g>) {
+        if self.batch.tokens() > 1 {
+            self.waiting.push(Op::CountChosen { layer, experts: self.graph.output(routing.experts.node()) });
+        }
     }
 
     /// What this rank puts into the next hidden states.
@@ -79,6 +101,7 @@ impl<'g> Pass<'g> {
         let addend = self.addend(states, shared).map(|node| self.graph.output(node));
         let routing = [input, routing.experts.node(), routing.weights].map(|node| self.graph.output(node));
         self.ops.push(Op::Route { input: self.input, addend, routing, segment: self.graph.cut() });
+        self.ops.append(&mut self.waiting);
         self.ops.extend_from_slice(ops);
         self.ops.extend((self.role != Role::Alone).then_some(Op::AllReduce));
         self.resume(shape)

@@ -34,6 +34,11 @@ pub(super) enum Op {
     CountRouting {
         layer: usize,
     },
+    /// Counts a routing that the device has followed by itself.
+    CountChosen {
+        layer: usize,
+        experts: Output,
+    },
     /// Makes every rank follow the first one's routing.
     ShareRouting,
     /// Adds the output of this rank's experts to the hidden states.
@@ -104,13 +109,11 @@ impl Program {
                         hidden.resize(routed.input.len(), 0.0);
                     }
                 }
-                Op::CountRouting { layer } => {
-                    for &expert in &routed.experts {
-                        expert_load[layer]
-                            .get_mut(expert as usize)
-                            .into_iter()
-                            .for_each(|count| *count = count.saturating_add(1));
-                    }
+                Op::CountRouting { layer } => count(&mut expert_load[layer], &routed.experts),
+                Op::CountChosen { layer, experts } => {
+                    let mut chosen = Vec::new();
+                    graph.read(device, experts, &mut chosen);
+                    count(&mut expert_load[layer], &chosen);
                 }
                 Op::Exchange(ref exchange) => {
                     exchange.add_routed(device, group, routed, hidden, transit, collectives)?
@@ -121,6 +124,14 @@ impl Program {
             }
         }
         Ok(())
+    }
+}
+
+fn count(load: &mut [u32], chosen: &[i32]) {
+    for &expert in chosen {
+        if let Some(count) = load.get_mut(expert as usize) {
+            *count = count.saturating_add(1);
+        }
     }
 }
 

@@ -42,7 +42,7 @@ pub(crate) struct Rank {
     /// The tokens whose logits this rank computes, if it is in the last stage.
     head: Option<Range<usize>>,
     /// The most recently used last.
-    programs: Vec<Program>,
+    pub(super) programs: Vec<Program>,
     exchanges: Vec<Rc<ExpertExchange>>,
     pub(super) buffers: Buffers,
     pub weight_bytes: u64,

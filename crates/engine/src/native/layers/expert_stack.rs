@@ -1,5 +1,6 @@
 //! The experts of one layer that a rank holds, and the ways to run them.
 
+use super::Routing;
 use super::feed_forward::activate;
 use super::linear::{Choice, Linear};
 use crate::Error;
@@ -79,6 +80,20 @@ impl ExpertStack {
         let inner = activate(self.gate_up.apply(graph, input, choice), self.clamp);
         let [output] = self.down.apply(graph, inner, choice);
         output
+    }
+
+    /// Whether a graph on a GPU can follow any routing over `count` experts by itself.
+    pub fn is_whole_on_gpu(&self, count: usize) -> bool {
+        self.on_gpu && self.experts == (0..count)
+    }
+
+    /// The weighted sum of each token's chosen experts, which must all be here.
+    pub fn mix<'g>(&self, graph: &'g Builder, input: Node<'g>, routing: Routing<'g>) -> Node<'g> {
+        let [chosen, tokens, _] = routing.weights.shape();
+        let outputs = self.swiglu(graph, input.reshape([self.hidden, 1, tokens]), Choice::ByRow(routing.experts));
+        let weighted = outputs * routing.weights.reshape([1, chosen, tokens]);
+        let nth = |index: usize| weighted.slice(1, index..index + 1);
+        (1..chosen).fold(nth(0), |sum, index| sum + nth(index)).reshape(input.shape())
     }
 
     fn indexed_graph(&self, pairs: usize) -> Rc<PairGraph> {

@@ -11,14 +11,27 @@ use std::rc::Rc;
 /// A mixture of experts. A rank holds some inner columns of each, or some whole ones.
 pub(in crate::native) struct Experts {
     router: Router,
-    /// What the host does with a routing.
-    ops: Vec<Op>,
+    layer: usize,
+    follower: Follower,
+}
+
+/// Who acts on a routing.
+enum Follower {
+    /// Reading it back would stop a GPU twice in each layer.
+    Gpu(Box<ExpertStack>),
+    Host(Vec<Op>),
 }
 
 impl Experts {
     pub fn load(loader: &mut Loader, shard: &LayerShard, rules: pyrosome_checkpoint::Experts) -> Result<Self, Error> {
         let router = Router::load(loader, shard.index, rules)?;
-        let stack = ExpertStack::load(loader, shard)?.map(Rc::new);
+        let is_on_its_own = loader.placements.is_none() && !loader.mixed_kernels;
+        let stack = match ExpertStack::load(loader, shard)? {
+            Some(stack) if is_on_its_own && stack.is_whole_on_gpu(rules.count) => {
+                return Ok(Self { router, layer: shard.index, follower: Follower::Gpu(stack.into()) });
+            }
+            stack => stack.map(Rc::new),
+        };
         let mut ops = vec![Op::CountRouting { layer: shard.index }];
         if let Some((_, placements)) = &loader.placements {
             let (placement, hidden) = (placements[&shard.index].clone(), loader.config.hidden);
@@ -29,7 +42,7 @@ impl Experts {
             ops.extend(loader.mixed_kernels.then_some(Op::ShareRouting));
             ops.extend(stack.map(Op::Experts));
         }
-        Ok(Self { router, ops })
+        Ok(Self { router, layer: shard.index, follower: Follower::Host(ops) })
     }
 
     /// `states` plus `shared` plus the weighted sum of the chosen experts, over all ranks.
@@ -41,6 +54,13 @@ impl Experts {
         input: Node<'g>,
     ) -> Node<'g> {
         let routing = self.router.route(pass, input);
-        pass.add_routed(states, shared, input, routing, &self.ops)
+        match &self.follower {
+            Follower::Host(ops) => pass.add_routed(states, shared, input, routing, ops),
+            Follower::Gpu(stack) => {
+                let mixed = stack.mix(pass.graph, input, routing);
+                pass.count_later(self.layer, routing);
+                pass.add(states, Some(shared.map_or(mixed, |shared| shared + mixed)))
+            }
+        }
     }
 }

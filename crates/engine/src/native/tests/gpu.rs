@@ -1,6 +1,7 @@
 //! A GPU's paths, on a simulated one. `scripts/test-vulkan` runs the last two on a real back end.
 
 use super::*;
+use crate::native::program::Op;
 use std::ops::Range;
 
 type SeatOf = fn(usize) -> Seat;
@@ -49,6 +50,29 @@ fn only_routed_experts_and_the_embedding_stay_in_ram() {
         assert_eq!(in_ram(&spilled) - in_ram(&whole), routed as i64, "{name}");
         assert!(routed > 0 && in_ram(&whole) <= embedding as i64, "{name}");
         assert!(spilled.error(&reference(name)) < TOLERANCE, "{name}");
+    }
+}
+
+#[test]
+fn a_gpu_follows_its_own_routing_in_one_graph_and_counts_it_as_a_cpu_does() {
+    let trial = |seat: SeatOf| Trial { seat, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) };
+    let observe = |seat: SeatOf| {
+        trial(seat).run(|mut engine| {
+            feed(&mut engine, 0, &[1, 2, 3, 4, 5], Want::Top(1));
+            let reads_back = |op: &&Op| matches!(op, Op::Route { .. });
+            (engine.rank.programs[0].ops.iter().filter(reads_back).count(), engine.take_expert_load())
+        })
+    };
+    let (layers, load) = observe(|_| Seat::open(None, 1).unwrap());
+    assert_eq!(layers, 3);
+    assert_eq!(observe(|_| gpu(&[], 0..0)), (0, load.clone()));
+    assert_eq!(observe(|_| gpu(&[], 1..2)), (1, load));
+    for name in ["gpt-oss", "deepseek-v3"] {
+        for shares in [&[1][..], &[1, 1]] {
+            let error =
+                Trial { seat: |_| gpu(&[], 0..0), ..model(name, Layout::tensor, shares) }.error(&reference(name));
+            assert!(error < TOLERANCE, "{name} on {shares:?}: {error}");
+        }
     }
 }
 
