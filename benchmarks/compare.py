@@ -58,6 +58,8 @@ def arguments(description: str | None) -> Iterator[Arguments]:
     given = Arguments(**vars(parser.parse_args()))
     if len(CORES) < 2:
         sys.exit("this needs two cores")
+    for marker in sorted(given.peers.glob("models/*/STAND-IN")):
+        print(f"{marker.parent.name} is a stand-in with random weights.")
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(PYROSOME_HOME=home, PYROSOME_CLUSTER_KEY=secrets.token_hex(32))
         yield given

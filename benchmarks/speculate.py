@@ -1,6 +1,7 @@
 """Measures speculative decoding against the same requests without it. Start it with `scripts/bench speculate`."""
 
 import json
+import sys
 from collections import defaultdict
 from contextlib import closing
 from http.client import HTTPConnection
@@ -45,6 +46,8 @@ def decode_rate(model: str, prompt: str, seed: int, speculate: bool) -> float:
 
 def main() -> None:
     with arguments(__doc__) as given:
+        if any(given.peers.glob("models/*/STAND-IN")):
+            sys.exit("guesses can be measured only with trained models")
         print(f"\n| Decode speed with ÷ without guesses | {' | '.join(PROMPTS)} | Right guesses |\n|---|---|---|---|")
         for name, (model, nodes, flags) in given.choose(SETUPS).items():
             ratios = defaultdict(list)

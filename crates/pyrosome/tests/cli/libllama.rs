@@ -178,7 +178,8 @@ fn a_real_model_too_big_for_either_node_stays_within_each_rank_s_planned_memory(
     assert_eq!((&instance["engine"], items(&instance["ranks"]).len()), (&json!("libllama"), 2));
     let question = format!("{}What is the capital of France?", "Hello. ".repeat(100));
     let answer = a.chat("smol", json!({"messages": [{"role": "user", "content": question}], "max_tokens": 10}));
-    assert_has(&answer.text(), &["Paris"]);
+    let knows = is_trained(format!("{models}/SmolLM2-135M-Instruct").as_ref());
+    assert!(if knows { answer.text().contains("Paris") } else { !answer.text().is_empty() }, "{}", answer.body);
     for rank in items(&instance["ranks"]) {
         let process = std::fs::read_to_string(format!("/proc/{}/status", rank["pid"])).unwrap();
         let peak = process.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")).unwrap();

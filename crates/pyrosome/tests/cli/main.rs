@@ -30,4 +30,6 @@ mod soak;
 mod speculation;
 mod state;
 mod support;
+#[path = "../../../../tests/trained.rs"]
+mod trained;
 mod vulkan;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 const MARGIN: f64 = 0.2;
 
 fn follows_transformers(name: &str) {
-    let Some(peers) = peers() else { return };
+    let Some(peers) = peers().filter(|peers| is_trained(&peers.join("models").join(name))) else { return };
     let chats: Vec<Value> =
         serde_json::from_slice(&std::fs::read(fixture(&format!("references/{name}.json"))).unwrap()).unwrap();
     let home = Home::new();

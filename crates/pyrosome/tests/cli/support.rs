@@ -1,4 +1,5 @@
 use crate::namespaces::Place;
+pub use crate::trained::is_trained;
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;

@@ -3,6 +3,7 @@ use std::fs;
 use pyrosome_vocab::{Error, Tokenizer};
 use serde_json::{Map, Value, json};
 
+use crate::trained::is_trained;
 use crate::{decode, literal, markup, special_tokens, support};
 
 /// A SentencePiece-style tokenizer whose merges can build the text of its BOS token.
@@ -98,7 +99,7 @@ fn digits_are_split_as_tokenizer_json_says() {
         ("SmolLM2-135M-Instruct", &[28, 256, 35, 35, 35]),
         ("granite-3.1-1b-a400m-instruct", &[30, 225, 225, 37, 37, 37]),
     ];
-    for (model, tokens) in models {
+    for (model, tokens) in models.into_iter().filter(|(model, _)| is_trained(&peers.join("models").join(model))) {
         for name in [model.to_owned(), format!("{model}-F16.gguf")] {
             let tokenizer = Tokenizer::open(&peers.join("models").join(&name), support::worker).unwrap();
             assert_eq!(tokenizer.encode(&[markup(",  333")]).unwrap(), tokens, "{name}");

@@ -2,6 +2,8 @@ mod families;
 mod folder;
 mod gguf;
 mod support;
+#[path = "../../../../tests/trained.rs"]
+mod trained;
 
 use pyrosome_vocab::{Span, Tokenizer};
 

@@ -11,6 +11,8 @@ mod quantized;
 mod reference;
 mod serving;
 mod speculation;
+#[path = "../../../../../tests/trained.rs"]
+mod trained;
 
 use super::program::SKIP_ALL_REDUCE;
 use super::*;

@@ -84,6 +84,9 @@ fn check_real_model(name: &str, placements: &[(usize, usize)]) {
     let Some(peers) = std::env::var_os("PYROSOME_PEERS") else {
         return eprintln!("skipped: PYROSOME_PEERS is not set; run scripts/test");
     };
+    if !trained::is_trained(&Path::new(&peers).join("models").join(name)) {
+        return;
+    }
     let chats: Vec<Chat> = reference(name);
     let expected: Vec<u32> = chats.iter().flat_map(|chat| chat.tokens.clone()).collect();
     for file in [name.to_owned(), format!("{name}-F16.gguf")] {

@@ -18,7 +18,15 @@ fn the_official_clients_work_against_two_nodes() {
     let cues = &[("21 degrees", "It is mild in both. Enjoy the day!")];
     let template = real_template(&peers, "Qwen-Qwen3-0.6B");
     Puppet { template, script, cues, specials: &[] }.write(&folder.join("puppet"));
-    symlink(peers.join("models/SmolLM2-135M-Instruct"), folder.join("SmolLM2")).unwrap();
+    let smol = peers.join("models/SmolLM2-135M-Instruct");
+    let kind = if is_trained(&smol) {
+        symlink(smol, folder.join("SmolLM2")).unwrap();
+        "trained"
+    } else {
+        let script = "Paris 5, 6, 7, 8, 9.";
+        Puppet { template: plain_template(), script, cues: &[], specials: &[] }.write(&folder.join("SmolLM2"));
+        "puppet"
+    };
     symlink(fixture("libllama/bert.gguf"), folder.join("bert.gguf")).unwrap();
 
     let nodes = home.cluster_with(2, folder.to_str().unwrap());
@@ -26,7 +34,7 @@ fn the_official_clients_work_against_two_nodes() {
     nodes[0].load("puppet", &["--split=pipeline", "--on=a,b"]);
     for client in ["openai", "anthropic", "ollama"] {
         let mut python = Command::new(peers.join("env/bin/python"));
-        python.env_clear().args(["-B", &format!("{SCRIPTS}/with_{client}.py"), &nodes[1].api]);
+        python.env_clear().args(["-B", &format!("{SCRIPTS}/with_{client}.py"), &nodes[1].api, kind]);
         stdout(python.output().unwrap());
     }
 }

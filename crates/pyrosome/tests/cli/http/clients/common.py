@@ -8,6 +8,11 @@ import pydantic
 
 URL = f"http://{sys.argv[1]}"
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+# How "smol" goes on: by a token from "France is", and from "1, 2, 3, 4," by two tokens and up to the 7.
+CITY_TOKEN, TWO_TOKENS, UP_TO_SEVEN = {
+    "trained": (" Paris", " 5", " 5, 6, "),
+    "puppet": ("Paris", "Paris 5, 6", "Paris 5, 6, "),
+}[sys.argv[2]]
 TOO_LONG = [{"role": "user", "content": "word " * 600}]
 
 WEATHER = [{"role": "user", "content": "How is the weather?"}]

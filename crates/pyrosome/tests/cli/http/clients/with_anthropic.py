@@ -1,7 +1,21 @@
 """Anthropic's client, which checks every response against its own types."""
 
 import anthropic
-from common import ANSWER, CALLS, CITY, FRANCE, REMARK, RESULT, THOUGHT, TOO_LONG, URL, WEATHER, Capital, refused
+from common import (
+    ANSWER,
+    CALLS,
+    CITY,
+    CITY_TOKEN,
+    FRANCE,
+    REMARK,
+    RESULT,
+    THOUGHT,
+    TOO_LONG,
+    URL,
+    WEATHER,
+    Capital,
+    refused,
+)
 
 client = anthropic.Anthropic(base_url=URL, api_key="unused", max_retries=0, _strict_response_validation=True)
 SMOL = {"model": "smol", "max_tokens": 60, "extra_body": {"temperature": 0}}
@@ -30,7 +44,7 @@ for streams in (False, True):
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "Paris"), stopped
     begun = [*FRANCE, {"role": "assistant", "content": "The capital of France is"}]
     cut = create(streams, **SMOL | {"max_tokens": 1}, messages=begun)
-    assert (cut.content[0].text, cut.stop_reason, cut.usage.output_tokens) == (" Paris", "max_tokens", 1), cut
+    assert (cut.content[0].text, cut.stop_reason, cut.usage.output_tokens) == (CITY_TOKEN, "max_tokens", 1), cut
 
     first = create(streams, **AGENT, max_tokens=2000, messages=WEATHER)
     thought, remark, *calls = first.content

@@ -1,7 +1,21 @@
 """Ollama's client, which reads every response into its own types."""
 
 import ollama
-from common import ANSWER, CALLS, FRANCE, REMARK, RESULT, THOUGHT, TOO_LONG, TOOL, URL, WEATHER, Capital, refused
+from common import (
+    ANSWER,
+    CALLS,
+    FRANCE,
+    REMARK,
+    RESULT,
+    THOUGHT,
+    TOO_LONG,
+    TOOL,
+    TWO_TOKENS,
+    URL,
+    WEATHER,
+    Capital,
+    refused,
+)
 
 client = ollama.Client(URL)
 SMOL = {"model": "smol:latest", "options": {"temperature": 0}}
@@ -43,7 +57,7 @@ for streams in (False, True):
 pieces = client.generate(**SMOL, prompt=FRANCE[0]["content"], stream=True)
 assert "".join(piece.response for piece in pieces) == plain.message.content
 raw = client.generate("smol", "1, 2, 3, 4,", raw=True, options={"temperature": 0, "num_predict": 2})
-assert (raw.response, raw.done_reason, raw.eval_count) == (" 5", "length", 2), raw
+assert (raw.response, raw.done_reason, raw.eval_count) == (TWO_TOKENS, "length", 2), raw
 
 assert {"smol", "puppet", "bert"} <= {model.model for model in client.list().models}
 assert client.show("puppet").capabilities == ["completion", "tools", "thinking"]

@@ -3,7 +3,21 @@
 import json
 
 import openai
-from common import ANSWER, CALLS, FRANCE, REMARK, RESULT, THOUGHT, TOO_LONG, TOOL, URL, WEATHER, Capital, refused
+from common import (
+    ANSWER,
+    CALLS,
+    FRANCE,
+    REMARK,
+    RESULT,
+    THOUGHT,
+    TOO_LONG,
+    TOOL,
+    UP_TO_SEVEN,
+    URL,
+    WEATHER,
+    Capital,
+    refused,
+)
 
 client = openai.OpenAI(base_url=f"{URL}/v1", api_key="unused", max_retries=0, _strict_response_validation=True)
 SMOL = {"model": "smol", "temperature": 0}
@@ -89,10 +103,10 @@ forced = chat(True, **SMOL, messages=FRANCE, tools=tools, tool_choice="required"
 assert [type(call.function.parsed_arguments) for call in forced.choices[0].message.tool_calls] == [Capital], forced
 
 text = {**SMOL, "prompt": "1, 2, 3, 4,", "stop": "7"}
-assert client.completions.create(**text).choices[0].text == " 5, 6, "
+assert client.completions.create(**text).choices[0].text == UP_TO_SEVEN
 # The client's type for these chunks has no place for the null finish reason that the specification shows.
 lenient = openai.OpenAI(base_url=f"{URL}/v1", api_key="unused", max_retries=0)
-assert "".join(chunk.choices[0].text for chunk in lenient.completions.create(**text, stream=True)) == " 5, 6, "
+assert "".join(chunk.choices[0].text for chunk in lenient.completions.create(**text, stream=True)) == UP_TO_SEVEN
 
 # By default it asks for base64, which only its lenient form takes.
 packed = lenient.embeddings.create(model="bert", input=["a", "b"])
