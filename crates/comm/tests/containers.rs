@@ -68,6 +68,8 @@ fn work(mut group: Group) {
     rows[0] = env::var("MEGABYTES_AT_RANK_0").map_or(4, |text| text.parse().unwrap());
     let table = Table { rows: vec![rows], row_bytes: 1 << 20 };
     let engram = table.create(&mut group);
+    let maps_first = group.all().all_gather(&[(engram.access()[0] == Access::Mapped).into()]).unwrap();
+    assert!(!engram.is_all_mapped() || maps_first.concat() == vec![1; size], "rank 0 could leave too early");
     if rank == 0 && env::var("FILL_SHARED_MEMORY").is_ok() {
         assert!(fs::write("/dev/shm/filler", vec![1; 65 << 20]).is_err());
     }

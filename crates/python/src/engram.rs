@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use pyrosome_comm::engram::{self, Access};
+use pyrosome_comm::engram;
 
 use crate::error::OrRaise;
 use crate::group::{Group, take};
@@ -32,7 +32,7 @@ impl Engram {
     }
 
     fn is_all_mapped(&self) -> bool {
-        self.engram.access().iter().all(|access| matches!(access, Access::Mapped))
+        self.engram.is_all_mapped()
     }
 
     fn fetch(&self, py: Python<'_>, layer: usize, rows: Tensor<i64>) -> PyResult<Fetch> {

@@ -33,6 +33,7 @@ pub struct Engram {
     own: Arc<Storage>,
     own_id: u64,
     access: Vec<Access>,
+    is_all_mapped: bool,
 }
 
 struct Shards {
@@ -88,14 +89,21 @@ impl Engram {
             );
             owners.push(mapped.map_or(Owner::Remote { table: offer.table }, Owner::Mapped));
         }
-        group.all().barrier()?;
+        // After this every rank has tried to map the shard, so its name can go.
+        let maps_all = group.all().all_gather(&[access.iter().all(|way| *way == Access::Mapped).into()])?;
+        let is_all_mapped = maps_all.iter().all(|answer| answer == &[1]);
         drop(name);
-        Ok(Self { shards: Arc::new(Shards { row_bytes, bounds, owners }), own, own_id, access })
+        Ok(Self { shards: Arc::new(Shards { row_bytes, bounds, owners }), own, own_id, access, is_all_mapped })
     }
 
     /// For each rank, how its rows are read.
     pub fn access(&self) -> &[Access] {
         &self.access
+    }
+
+    /// Whether every rank has mapped every shard, so that none needs another to stay.
+    pub fn is_all_mapped(&self) -> bool {
+        self.is_all_mapped
     }
 
     /// The rows of a layer on all ranks together.
