@@ -33,7 +33,11 @@ pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
 
     let (paths, mut listed) = (weight_files(files, folder)?, BTreeMap::new());
     for (index, path) in paths.iter().enumerate() {
-        listed.extend(header::read(files, path, index).map_err(|problem| problem.at(path))?);
+        for (name, tensor) in header::read(files, path, index).map_err(|problem| problem.at(path))? {
+            if listed.insert(name.clone(), tensor).is_some() {
+                return Err(Problem::Corrupt(format!("an earlier file has the tensor {name:?} too")).at(path));
+            }
+        }
     }
     if !tied && !listed.contains_key(names::HEAD) {
         return Err(lacks(names::HEAD).at(folder));

@@ -148,6 +148,9 @@ fn other_mistakes_say_what_they_are() {
     let folder = copy("llama-8x2");
     fs::remove_file(folder.path().join("model-00002-of-00003.safetensors")).unwrap();
     assert!(refusal(folder.path()).contains("model-00002-of-00003.safetensors cannot be read"));
+    let part = |number: usize| folder.path().join(format!("model-0000{number}-of-00003.safetensors"));
+    fs::copy(part(1), part(2)).unwrap();
+    assert!(refusal(folder.path()).contains("an earlier file has the tensor"));
     fs::write(folder.path().join("model.safetensors.index.json"), r#"{"weight_map":{"a":"../b"}}"#).unwrap();
     assert!(refusal(folder.path()).contains("outside its folder"));
 }
