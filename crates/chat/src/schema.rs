@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 
 /// Bounds the work on a schema with very many alternatives.
 const MAX_VISITS: usize = 256;
+const MAX_BRANCHES: usize = 1 << 16;
 
 #[derive(Clone)]
 pub(crate) struct Tool {
@@ -38,7 +39,9 @@ pub(crate) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<Branch<'a>
         } else if let Some(kind) = schema["type"].as_str() {
             found.push(Branch::Typed(kind, schema));
         } else if let Some(kinds) = list("type") {
-            found.extend(kinds.iter().filter_map(Value::as_str).map(|kind| Branch::Typed(kind, schema)));
+            found.extend(
+                kinds.iter().filter_map(Value::as_str).take(MAX_VISITS).map(|kind| Branch::Typed(kind, schema)),
+            );
         } else if schema.get("properties").is_some() {
             found.push(Branch::Typed("object", schema));
         } else if let Some(target) = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)) {
@@ -65,7 +68,7 @@ impl Tool {
 
     pub(crate) fn parameter(&self, key: &str) -> Vec<Branch<'_>> {
         let schemas = self.shapes().filter_map(|shape| shape["properties"].get(key));
-        let found: Vec<_> = schemas.flat_map(|schema| branches(schema, &self.parameters)).collect();
+        let found: Vec<_> = schemas.flat_map(|schema| branches(schema, &self.parameters)).take(MAX_BRANCHES).collect();
         if found.is_empty() { vec![Branch::Any] } else { found }
     }
 }

@@ -54,6 +54,9 @@ impl State {
             names => names.iter().map(|name| self.node_named(name.trim())).collect::<Result<_, _>>()?,
         };
         let (wanted, found) = (options.nodes.unwrap_or(nodes.len().min(MAX_RANKS)), nodes.len());
+        if wanted < 2 && found >= 2 {
+            return Err(failed("it needs at least 2 nodes; pass a larger --nodes"));
+        }
         if wanted < 2 || wanted > found.min(MAX_RANKS) {
             let wanted = wanted.clamp(2, MAX_RANKS);
             return Err(failed(format!(

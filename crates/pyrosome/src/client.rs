@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:52415";
 const DEADLINE: Duration = Duration::from_secs(30);
+const MAX_EVENT_BYTES: usize = 16 << 20;
 
 pub struct Client {
     http: reqwest::Client,
@@ -174,6 +175,9 @@ impl Client {
             pending.extend(
                 chunk.ok().flatten().with_context(|| format!("the node at {} hung up in mid-answer", self.url))?,
             );
+            if pending.len() > MAX_EVENT_BYTES {
+                bail!("{} sent a line too long for a node; check --url", self.url);
+            }
             while let Some(end) = pending.iter().position(|&byte| byte == b'\n') {
                 let line: Vec<u8> = pending.drain(..=end).collect();
                 let Some(data) = line.strip_prefix(b"data:") else { continue };

@@ -1,6 +1,5 @@
 //! Checks one JSON object as its characters come.
 
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::call::Malformed;
@@ -51,7 +50,7 @@ impl Json {
         }
         let is_scalar = character.is_ascii_alphanumeric() || "+-.".contains(character);
         if self.next == Next::Scalar && !is_scalar {
-            serde_json::from_str::<IgnoredAny>(&self.partial).map_err(|_| Malformed)?;
+            serde_json::from_str::<Value>(&self.partial).map_err(|_| Malformed)?;
             self.partial.clear();
             self.next = Next::Comma;
         }

@@ -195,7 +195,7 @@ fn damaged_calls_are_valid_or_text() {
     let model = Model::new(CHATML, &[]).unwrap();
     let arguments = r#"{"a":[1.5e3,{"b":null},true],"c":"\u00e9\n"}"#;
     for position in 1..arguments.len() - 1 {
-        for replacement in ["", "\"", ",", "]", "0", "\\"] {
+        for replacement in ["", "\"", ",", "]", "0", "999", "\\"] {
             let damaged = [&arguments[..position], replacement, &arguments[position + 1..]].concat();
             let output = format!(r#"<tool_call>{{"name":"f","arguments":{damaged}"#);
             let answer = model.parse(parser(&model, &question()).with_whole_calls(), &model.encode(&output));

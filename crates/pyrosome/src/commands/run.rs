@@ -24,9 +24,10 @@ pub async fn main(args: RunArgs) -> Result<()> {
 }
 
 fn piped_prompt() -> Result<String> {
-    let mut text = String::new();
-    io::stdin().take(MAX_PIPED_BYTES + 1).read_to_string(&mut text).context("the piped prompt is not UTF-8 text")?;
-    ensure!(text.len() as u64 <= MAX_PIPED_BYTES, "the piped prompt is larger than {} MiB", MAX_PIPED_BYTES >> 20);
+    let mut bytes = Vec::new();
+    io::stdin().take(MAX_PIPED_BYTES + 1).read_to_end(&mut bytes).context("the piped prompt cannot be read")?;
+    ensure!(bytes.len() as u64 <= MAX_PIPED_BYTES, "the piped prompt is larger than {} MiB", MAX_PIPED_BYTES >> 20);
+    let text = String::from_utf8(bytes).context("the piped prompt is not UTF-8 text")?;
     let text = text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").trim_end().to_owned();
     ensure!(!text.is_empty(), "there is no prompt; give one as an argument or through a pipe, or run in a terminal");
     Ok(text)

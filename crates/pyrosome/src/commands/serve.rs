@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use tracing_subscriber::fmt::writer::MakeWriterExt;
 
 pub async fn main(args: ServeArgs) -> Result<()> {
-    let termination = environment::termination()?;
+    let mut termination = std::pin::pin!(environment::termination()?);
     let mut access = Access::default();
     access.api_key = if args.no_auth || args.api_key.is_some() { args.api_key } else { environment::api_key()? };
     if !args.host.is_loopback() && access.api_key.is_none() && !args.no_auth {
@@ -43,7 +43,12 @@ pub async fn main(args: ServeArgs) -> Result<()> {
         let writer = std::io::stderr.and(move || log.clone());
         tracing_subscriber::fmt().with_writer(writer).with_target(false).log_internal_errors(false).init();
     }
-    let (node, address) = (Node::start(config).await?, listener.local_addr()?);
+    // A GPU's driver can hold the start up.
+    let node = tokio::select! {
+        node = Node::start(config) => node?,
+        () = &mut termination => return Ok(()),
+    };
+    let address = listener.local_addr()?;
     let (orphaned, parent_gone) = oneshot::channel::<()>();
     if args.private {
         super::print(format!("{address} {}", node.listen_address()))?;

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Frame, Item, Kind, Peer, QUEUED_CHUNKS, Request, Stream, malformed};
 use crate::hash::{CHUNK, of_chunk};
@@ -16,6 +16,9 @@ use crate::{Activity, Error, ModelName, Progress, Store};
 /// A peer that fails this often in a row without sending a chunk is given up.
 const ATTEMPTS: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(300);
+/// How long a live sender may work before its first answer, for which it may hash a whole model, and between later ones.
+const FIRST_WAIT: Duration = Duration::from_secs(6 * 3600);
+const LATER_WAIT: Duration = Duration::from_secs(300);
 /// For what is held in memory: an index, or a tokenizer's file.
 const MAX_SMALL_BYTES: u64 = 512 << 20;
 
@@ -175,10 +178,12 @@ impl<'a> Receiver<'a> {
     }
 
     fn next(&self, stream: &mut dyn Stream, kind: Kind, mut buffer: Vec<u8>) -> Result<Frame, Trouble> {
+        let deadline = Instant::now() + if kind == Kind::Size { FIRST_WAIT } else { LATER_WAIT };
         loop {
             self.progress.go_on().map_err(Trouble::Own)?;
             let frame = Frame::read(stream, buffer)?;
             match frame.kind {
+                Kind::Wait if Instant::now() > deadline => return Err(Trouble::Refused("its disk has stalled".into())),
                 Kind::Wait => buffer = frame.bytes,
                 Kind::Refusal => return Err(Trouble::Refused(String::from_utf8_lossy(&frame.bytes).into_owned())),
                 other if other == kind => return Ok(frame),

@@ -70,8 +70,9 @@ fn resolve(input: &Field, store: &Store) -> Result<Vec<Value>, ApiError> {
     if items.iter().filter(|item| is_reference(item)).count() > MAX_REFERENCES {
         return Err(input.invalid(format!("has over {MAX_REFERENCES} references; use previous_response_id")));
     }
+    let mut parsed = 0;
     let resolve = |item: &Field| match is_reference(item) {
-        true => store.item(item.get("id").required_text()?),
+        true => store.item(item.get("id").required_text()?, &mut parsed),
         false => Ok(item.value.clone()),
     };
     items.iter().map(resolve).collect()

@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex};
 
 const MAX_RESPONSES: usize = 1024;
 const MAX_BYTES: usize = 64 << 20;
+/// Enough to refer to several items of every stored response.
+const MAX_PARSED_BYTES: usize = 4 * MAX_BYTES;
 
 /// Kept as JSON text, whose size is known and several times smaller.
 struct Stored {
@@ -83,9 +85,16 @@ impl Store {
     }
 
     /// An output item. Its id is its response's, between another prefix and its index.
-    pub(super) fn item(&self, id: &str) -> Result<Value, ApiError> {
-        let response = self.response(&format!("resp_{}", id.split('_').nth(1).unwrap_or_default()));
-        let output = response.map_or_else(|_| Vec::new(), |mut response| items(response["output"].take()));
+    /// `parsed` counts the bytes that one request's lookups have cost.
+    pub(super) fn item(&self, id: &str, parsed: &mut usize) -> Result<Value, ApiError> {
+        let stored =
+            self.get(&format!("resp_{}", id.split('_').nth(1).unwrap_or_default())).map_err(|_| missing(id))?;
+        *parsed += stored.response.len();
+        if *parsed > MAX_PARSED_BYTES {
+            let message = "the input's references lead to too much; use previous_response_id";
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, "invalid_request", message));
+        }
+        let output = items(parse(&stored.response)["output"].take());
         output.into_iter().find(|item| item["id"] == id).ok_or_else(|| missing(id))
     }
 }
@@ -93,6 +102,14 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn references_cannot_multiply_a_large_response() {
+        let store = Store::default();
+        store.insert("resp_a".into(), String::new(), &serde_json::json!({"output": [{"id": "msg_a_0"}]}));
+        assert!(store.item("msg_a_0", &mut 0).is_ok());
+        assert!(store.item("msg_a_0", &mut (MAX_PARSED_BYTES - 1)).is_err());
+    }
 
     #[test]
     fn the_least_recently_used_responses_go_when_either_bound_is_passed() {
