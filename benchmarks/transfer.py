@@ -15,6 +15,7 @@ from compare import CORES, Arguments, arguments, output_of, server, spread, wait
 from serve import PORT, get
 
 MODEL = "granite-3.1-1b-a400m-instruct"
+LINKS = {"Loopback": "noqueue", "10 Gbit/s": "tbf rate 10gbit burst 2mb latency 20ms"}
 
 
 def warm_memory() -> None:
@@ -69,19 +70,24 @@ def shard(given: Arguments, model: Path, home: str) -> tuple[int, float]:
         return int(size), float(seconds)
 
 
+def measure(given: Arguments, model: Path) -> list[float]:
+    with tempfile.TemporaryDirectory() as home:
+        size, seconds = shard(given, model, home)
+    with tempfile.TemporaryDirectory() as home:
+        raw = raw_copy(model, size, Path(home, "copy"))
+    return [size / 1e9, size / model.stat().st_size, size / seconds / 1e9, size / raw / 1e9, raw / seconds]
+
+
 def main() -> None:
+    if len(output_of(["ip", "-brief", "link", "show", "up"]).splitlines()) > 1:
+        sys.exit("this slows the loopback down, so it needs a network of its own; run scripts/bench transfer")
     with arguments(__doc__) as given:
-        model, rows = given.peers / "models" / f"{MODEL}-F16.gguf", []
-        for _ in range(given.rounds):
-            with tempfile.TemporaryDirectory() as home:
-                size, seconds = shard(given, model, home)
-            with tempfile.TemporaryDirectory() as home:
-                raw = raw_copy(model, size, Path(home, "copy"))
-            rows.append(
-                [size / 1e9, size / model.stat().st_size, size / seconds / 1e9, size / raw / 1e9, raw / seconds]
-            )
-        print("\n| Shard, GB | Of the file | GB/s | Raw copy, GB/s | Ratio |\n|---|---|---|---|---|")
-        print(f"| {' | '.join(spread(column, 2) for column in zip(*rows, strict=True))} |")
+        model = given.peers / "models" / f"{MODEL}-F16.gguf"
+        print("\n| Link | Shard, GB | Of the file | GB/s | Raw copy, GB/s | Ratio |\n|---|---|---|---|---|---|")
+        for name, queue in given.choose(LINKS).items():
+            output_of(["tc", "qdisc", "replace", "dev", "lo", "root", *queue.split()])
+            rows = [measure(given, model) for _ in range(given.rounds)]
+            print(f"| {name} | {' | '.join(spread(column, 2) for column in zip(*rows, strict=True))} |")
 
 
 if __name__ == "__main__":
