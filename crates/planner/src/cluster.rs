@@ -104,8 +104,14 @@ impl Cluster {
             let least = Some(latencies[a * count + b].map_or(link.latency_s, |known| known.min(link.latency_s)));
             (latencies[a * count + b], latencies[b * count + a]) = (least, least);
             let is_allowed = transport.kind().map_or(link.kind != LinkKind::Lan, |kind| kind == link.kind);
-            if is_allowed && links[a * count + b].is_none_or(|known| cost(&link) < cost(&known)) {
-                (links[a * count + b], links[b * count + a]) = (Some(link), Some(link));
+            if is_allowed {
+                let known = links[a * count + b].unwrap_or(link);
+                let mut best = if cost(&link) < cost(&known) { link } else { known };
+                // Only noise makes TCP beat shared memory, and the pair would then count as having no cable.
+                if best.kind == LinkKind::Tcp && [link.kind, known.kind].contains(&LinkKind::Shm) {
+                    best.kind = LinkKind::Shm;
+                }
+                (links[a * count + b], links[b * count + a]) = (Some(best), Some(best));
             }
         }
         let classes = classes(links.iter().flatten().map(|link| cost(link).0), SAME_DISTANCE);

@@ -30,6 +30,21 @@ fn a_ring_of_cables_serves_tensor_in_the_order_of_its_cables() {
 }
 
 #[test]
+fn shared_memory_that_was_timed_slower_than_tcp_makes_no_chain() {
+    let mut topology = cabled(3, &[]);
+    let shared = [(0, 1, 1e-6), (0, 2, 1e-6), (1, 2, 5e-3)];
+    topology.links.extend(shared.map(|(a, b, latency_s)| Link { kind: LinkKind::Shm, ..tcp(a, b, latency_s) }));
+    let plan = best(&llama(), &topology, json!({"split": "pipeline", "on": ["a", "b", "c"]}));
+    assert_eq!((names(&plan), &plan.neighbours), (vec!["a", "b", "c"], &None));
+}
+
+#[test]
+fn experts_are_among_the_plans_of_auto() {
+    let ranking = rank(&granite(), &cabled(2, &[[0, 1]]), &options(json!({"nodes": 2})));
+    assert!(ranking.plans.iter().any(|plan| plan.split == Split::Expert));
+}
+
+#[test]
 fn a_chain_serves_pipeline_but_neither_tensor_nor_experts() {
     let topology = cabled(4, &RING[1..]);
     let plan = best(&granite(), &topology, json!({"nodes": 4, "transport": "rdma"}));
