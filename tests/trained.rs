@@ -9,7 +9,7 @@ pub fn is_trained(checkpoint: &Path) -> bool {
     if is_stand_in {
         let (thread, model) = (std::thread::current(), checkpoint.display());
         let test = thread.name().unwrap_or("a test");
-        writeln!(std::io::stderr(), "skipped in {test}: what needs the real {model}").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped in {test}: what needs the real {model}");
     }
     !is_stand_in
 }

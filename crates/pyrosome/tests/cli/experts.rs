@@ -51,7 +51,7 @@ fn granite_matches_one_node() {
 fn the_planner_offers_it_for_experts_and_refuses_it_without() {
     let home = Home::new();
     let nodes = home.cluster(2);
-    assert!(items(&nodes[0].plan("granite", &["--nodes=2"])["plans"]).iter().any(|plan| plan["split"] == "expert"));
+    assert_eq!(nodes[0].plan("granite", &["--split=expert"])["plans"][0]["shape"], "expert over 2");
     assert_has(&failure(nodes[0].cli(&["load", "llama-9x3", "--split=expert"])), &["this model is dense"]);
 }
 

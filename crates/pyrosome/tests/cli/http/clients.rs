@@ -30,7 +30,7 @@ fn the_official_clients_work_against_two_nodes() {
     symlink(fixture("libllama/bert.gguf"), folder.join("bert.gguf")).unwrap();
 
     let nodes = home.cluster_with(2, folder.to_str().unwrap());
-    nodes[0].load("SmolLM2:Q8_0", &["--split=tensor", "--on=a,b", "--context=512", "--alias=smol"]);
+    nodes[0].load("SmolLM2:Q8_0", &["--split=tensor", "--on=a,b", "--context=1024", "--alias=smol"]);
     nodes[0].load("puppet", &["--split=pipeline", "--on=a,b"]);
     for client in ["openai", "anthropic", "ollama"] {
         let mut python = Command::new(peers.join("env/bin/python"));

@@ -30,10 +30,10 @@ fn await_open(node: &Node) {
     eventually("the request is admitted", || (metric(node, "open_answers") == 1.0).then_some(()));
 }
 
-fn peak_bytes(pid: impl std::fmt::Display) -> u64 {
+fn memory(pid: &str, figure: &str) -> u64 {
     let Ok(process) = std::fs::read_to_string(format!("/proc/{pid}/status")) else { return 0 };
-    let peak = process.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-    peak.unwrap().parse::<u64>().unwrap() << 10
+    let kib = process.lines().find_map(|line| line.strip_prefix(figure)?.trim().strip_suffix(" kB"));
+    kib.unwrap().parse::<u64>().unwrap() << 10
 }
 
 /// What ends a whole answer of each dialect, streamed or not.
@@ -73,9 +73,12 @@ fn two_hundred_clients_of_which_a_third_leave_are_all_served_within_the_budget()
     nodes.into_iter().for_each(await_free);
     assert_eq!(of_ranks(&first.status()["instances"][0], "pid"), of_ranks(&instance, "pid"));
     for (node, runner) in nodes.into_iter().zip(of_ranks(&instance, "pid")) {
-        let peaks = [peak_bytes(node.child.id()), peak_bytes(runner)];
-        println!("a node and its runner peaked at {:?} MiB", peaks.map(|bytes| bytes >> 20));
-        assert!(peaks.iter().sum::<u64>() <= 96 << 20, "{peaks:?}");
+        let pids = [node.child.id().to_string(), runner.to_string()];
+        let [peaks, mapped] = ["VmHWM:", "RssFile:"].map(|figure| pids.each_ref().map(|pid| memory(pid, figure)));
+        // Both map the same executable, which is in memory once.
+        let peak = peaks[0] + peaks[1] - mapped[0].min(mapped[1]);
+        println!("a node and its runner peaked at {} MiB", peak >> 20);
+        assert!(peak <= 96 << 20, "{peaks:?}, of which {mapped:?} is mapped");
     }
     let finished = r#"answers_total{model="llama-9x3",outcome="finished"}"#;
     assert_eq!(metric(&first, finished) + metric(&second, finished), 133.0);

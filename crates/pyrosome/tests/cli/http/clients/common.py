@@ -13,7 +13,7 @@ CITY_TOKEN, TWO_TOKENS, UP_TO_SEVEN = {
     "trained": (" Paris", " 5", " 5, 6, "),
     "puppet": ("Paris", "Paris 5, 6", "Paris 5, 6, "),
 }[sys.argv[2]]
-TOO_LONG = [{"role": "user", "content": "word " * 600}]
+TOO_LONG = [{"role": "user", "content": "word " * 1200}]
 
 WEATHER = [{"role": "user", "content": "How is the weather?"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

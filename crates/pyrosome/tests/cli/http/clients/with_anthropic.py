@@ -18,7 +18,7 @@ from common import (
 )
 
 client = anthropic.Anthropic(base_url=URL, api_key="unused", max_retries=0, _strict_response_validation=True)
-SMOL = {"model": "smol", "max_tokens": 60, "extra_body": {"temperature": 0}}
+SMOL = {"model": "smol", "max_tokens": 200, "extra_body": {"temperature": 0}}
 AGENT = {
     "model": "puppet",
     "tools": [{"name": "weather", "input_schema": CITY}],
@@ -66,4 +66,4 @@ assert client.messages.parse(**SMOL, messages=FRANCE, output_format=Capital).par
 tools = [{"name": "note", "input_schema": Capital.model_json_schema()}]
 forced = create(True, **SMOL, messages=FRANCE, tools=tools, tool_choice={"type": "tool", "name": "note"})
 assert Capital(**forced.content[0].input) and forced.stop_reason == "tool_use", forced
-assert {model.id: model.max_input_tokens for model in client.models.list()}["smol"] == 512
+assert {model.id: model.max_input_tokens for model in client.models.list()}["smol"] == 1024

@@ -51,7 +51,7 @@ for streams in (False, True):
 
     with refused(ollama.ResponseError, "absent", "404"):
         chat(streams, model="absent", messages=FRANCE)
-    with refused(ollama.ResponseError, "the context holds 512", "400"):
+    with refused(ollama.ResponseError, "the context holds 1024", "400"):
         chat(streams, **SMOL, messages=TOO_LONG)
 
 pieces = client.generate(**SMOL, prompt=FRANCE[0]["content"], stream=True)

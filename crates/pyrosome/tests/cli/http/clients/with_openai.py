@@ -94,7 +94,7 @@ for streams in (False, True):
     check_responses(streams)
 
 assert {"smol", "puppet", "bert"} <= {model.id for model in client.models.list()}
-assert client.models.retrieve("smol").context_length == 512
+assert client.models.retrieve("smol").context_length == 1024
 
 assert client.chat.completions.parse(**SMOL, messages=FRANCE, response_format=Capital).choices[0].message.parsed
 assert client.responses.parse(**SMOL, input=FRANCE, text_format=Capital).output_parsed
