@@ -16,7 +16,17 @@ fn add<'h>(nodes: &mut Vec<Node<'h>>, home: &'h Home, devices: &[usize], wrapper
     flags.extend(nodes.last().into_iter().flat_map(|node| ["--peer", &node.listen]));
     let name = ["a", "b", "c", "d"][nodes.len()];
     let node = home.serve_under(&[&["env", &variable], wrapper].concat(), Place::default(), name, &flags);
+    // The emulator is so slow that nodes which measure themselves at once take longer than `load` waits.
+    await_plan(&node, &["--on", name]);
     nodes.push(node);
+}
+
+fn await_plan(node: &Node, flags: &[&str]) {
+    eventually("all is measured", || {
+        let preview: Value =
+            serde_json::from_slice(&node.cli(&[&["plan", MODEL, "--json"], flags].concat()).stdout).ok()?;
+        preview["plans"].get(0).map(drop)
+    });
 }
 
 /// Gives the instance and its answer.
@@ -38,6 +48,7 @@ fn every_split_matches_one_node_over_rdma_and_a_ring_of_cables_is_enough() {
     let (home, mut nodes) = (Home::new(), Vec::new());
     (0..4).for_each(|rank| add(&mut nodes, &home, &[2 * rank, (2 * rank + 7) % 8], &[]));
     nodes.iter().for_each(|node| node.await_members(4));
+    await_plan(&nodes[0], &["--transport=rdma", "--split=tensor"]);
     let (_, alone) = run(&nodes[0], &["--on=a"]);
     for (split, on, shape) in [
         ("tensor", "a,b", "tensor over 2"),
@@ -73,6 +84,7 @@ fn broken_rdma_is_explained_and_inference_still_runs() {
         add(&mut nodes, &home, &[0], &[]);
         add(&mut nodes, &home, &[1], wrapper);
         nodes[0].await_members(2);
+        await_plan(&nodes[0], &["--split=tensor"]);
         let (instance, text) = run(&nodes[0], &["--split=tensor"]);
         assert!(!text.is_empty() && !of_ranks(&instance, "transports").contains(&json!(["rdma"])));
         let cause = nodes[0].status()["links"][0]["no_rdma"].as_str().unwrap().to_owned();
