@@ -16,6 +16,7 @@ const GPU_SLAB_BYTES: usize = 16 << 20;
 /// How long idle workers spin before they sleep, in ggml's units of about 2 ms: enough to bridge a collective.
 const POLL_LEVEL: u32 = 2;
 
+const AMX_BLOCK: usize = 32;
 /// ggml's own limit.
 const MAX_THREADS: usize = 512;
 
@@ -241,6 +242,10 @@ impl Device {
 
     /// Asks the back end whether it could multiply by such a weight if it lay in `buffer_type`.
     fn repacks(&self, buffer_type: BufferType, kind: Kind, shape: [usize; 3], usage: Usage) -> bool {
+        // For rows of one block, ggml's AMX kernel adds its result to whatever the output held.
+        if shape[0] <= AMX_BLOCK {
+            return false;
+        }
         let Ok(empty) = Buffer::new(buffer_type, 0) else { return false };
         let context = Context::for_tensors(4);
         // SAFETY: the context has room for these descriptions, which are inspected and never computed.
