@@ -1,15 +1,19 @@
 //! The few things that every part of the store does to files.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Error;
+
+pub(crate) const LOCK_POLL: Duration = Duration::from_millis(100);
+const LONGEST_REMOVAL: Duration = Duration::from_secs(10);
 
 /// The space of the file system that holds the store.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +27,17 @@ pub(crate) fn space(path: &Path) -> Option<Space> {
     let figures = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
     let bytes = |blocks: u64| blocks.saturating_mul(figures.f_frsize);
     (figures.f_blocks > 0).then(|| Space { free_bytes: bytes(figures.f_bavail), total_bytes: bytes(figures.f_blocks) })
+}
+
+/// Takes a reader's lock, after whoever removes the file or only finds out whether it could. It may be gone by then.
+pub(crate) fn lock_as_reader(file: &File) -> bool {
+    let start = Instant::now();
+    loop {
+        match file.try_lock_shared() {
+            Err(TryLockError::WouldBlock) if start.elapsed() < LONGEST_REMOVAL => std::thread::sleep(LOCK_POLL),
+            outcome => return outcome.is_ok(),
+        }
+    }
 }
 
 pub(crate) fn size_of_file(path: &Path) -> Option<u64> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, TryLockError};
 
 use serde::{Deserialize, Serialize};
 
@@ -50,7 +50,7 @@ impl Hashes {
     }
 
     /// The record, from reading the file if need be. `None` if the file is not the `expected` one.
-    /// `advance` is told of the bytes as they are read.
+    /// `advance` is told of the bytes as they are read, and its error also ends the wait for another reader.
     pub(crate) fn learn(
         &self,
         path: &Path,
@@ -58,7 +58,13 @@ impl Hashes {
         advance: impl Fn(u64) -> Result<(), Error>,
     ) -> Result<Option<Record>, Error> {
         let reader = lock(&self.readers).entry(path.to_owned()).or_default().clone();
-        let _turn = lock(&reader);
+        let _turn = loop {
+            match reader.try_lock() {
+                Ok(turn) => break turn,
+                Err(TryLockError::Poisoned(turn)) => break turn.into_inner(),
+                Err(TryLockError::WouldBlock) => advance(0).map(|()| std::thread::sleep(disk::LOCK_POLL))?,
+            }
+        };
         if let Some(record) = self.known(path, expected) {
             return Ok(Some(record));
         }
@@ -122,4 +128,21 @@ fn read(
     }
     let hash = whole.map_or_else(|| of_chunks(size, &chunks), hash::finish);
     Ok(Record { stamp, file: StoredFile { size, hash }, chunks })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_for_another_reader_can_be_cancelled() {
+        let folder = tempfile::tempdir().unwrap();
+        let (hashes, path) = (Hashes::new(folder.path().into()), folder.path().join("weights"));
+        std::fs::write(&path, "weights").unwrap();
+        let meanwhile = |_| {
+            assert!(matches!(hashes.learn(&path, None, |_| Err(Error::Cancelled)), Err(Error::Cancelled)));
+            Ok(())
+        };
+        assert_eq!(hashes.learn(&path, None, meanwhile).unwrap().unwrap().file.size, 7);
+    }
 }

@@ -144,9 +144,9 @@ impl Shelf {
     }
 
     fn rank_files(&self, shard: PathBuf) -> Option<RankFiles> {
-        let lock = File::open(&shard).ok().filter(|file| file.try_lock_shared().is_ok() && shard.exists())?;
-        touch(&shard);
         let mut in_use = self.hold();
+        let lock = File::open(&shard).ok().filter(|file| disk::lock_as_reader(file) && shard.exists())?;
+        touch(&shard);
         in_use.add(lock);
         Some(RankFiles { weights: LocalModel { path: shard, quantize: None }, _in_use: in_use })
     }

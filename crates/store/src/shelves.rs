@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::hash::fingerprint;
 use crate::manifest::Manifest;
@@ -12,7 +12,6 @@ use crate::{Error, ModelName, Progress, disk, folders, hub, partial};
 
 const FORMAT: u32 = 1;
 const CHECKPOINT: &str = "safetensors";
-const LOCK_POLL: Duration = Duration::from_millis(100);
 /// More than the holder of a lock spends on all its retries.
 const STALLS_BEFORE_STUCK: u32 = 40;
 
@@ -230,14 +229,14 @@ impl Shelf {
             } else if last_change.elapsed() > patience {
                 return Err(Error::StuckDownload { path: self.lock_path(purpose) });
             }
-            std::thread::sleep(LOCK_POLL);
+            std::thread::sleep(disk::LOCK_POLL);
             progress.go_on()?;
         }
     }
 
     /// Where the lock cannot be made the store is read-only, so that nothing is removed anyway.
     pub(crate) fn hold(&self) -> InUse {
-        let lock = disk::open(&self.lock_path(Lock::Use)).ok().filter(|file| file.try_lock_shared().is_ok());
+        let lock = disk::open(&self.lock_path(Lock::Use)).ok().filter(disk::lock_as_reader);
         InUse { locks: lock.into_iter().collect() }
     }
 

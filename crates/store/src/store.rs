@@ -70,10 +70,10 @@ impl Store {
     /// The files of a whole model and their stamp. They cannot be removed while they are held.
     pub fn hold(&self, name: &ModelName) -> Result<Option<(RankFiles, String)>, Error> {
         let hold = |found: Found| {
-            let (stamp, in_use) = (found.stamp(), found.hold());
-            (RankFiles { weights: found.local, _in_use: in_use }, stamp)
+            let (in_use, stamp) = (found.hold(), found.stamp());
+            found.local.path.exists().then_some((RankFiles { weights: found.local, _in_use: in_use }, stamp))
         };
-        Ok(self.locate(name)?.map(hold))
+        Ok(self.locate(name)?.and_then(hold))
     }
 
     pub(crate) fn locate(&self, name: &ModelName) -> Result<Option<Found>, Error> {

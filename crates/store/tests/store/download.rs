@@ -83,6 +83,22 @@ async fn a_tag_picks_one_gguf() {
 }
 
 #[tokio::test]
+async fn a_hold_that_meets_a_rehearsed_removal_still_protects_the_files() {
+    let (_hub, store, home) = set_up(&CHECKPOINT);
+    fetch(&store, REPO).await.unwrap();
+    let rehearsal = fs::File::create(home.path().join("models/hub/acme/tiny/locks/safetensors.use")).unwrap();
+    rehearsal.lock().unwrap();
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(200));
+        drop(rehearsal);
+    });
+    let held = store.hold(&name(REPO)).unwrap().unwrap();
+    std::thread::sleep(Duration::from_millis(300));
+    assert!(matches!(store.remove(&name(REPO), false), Err(Error::InUse { .. })));
+    drop(held);
+}
+
+#[tokio::test]
 async fn a_lone_gguf_needs_no_tag() {
     let (_hub, store, _home) = set_up(&["config.json", "sub/tiny.gguf"]);
     let model = fetch(&store, REPO).await.unwrap();
