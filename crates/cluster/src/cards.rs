@@ -124,6 +124,10 @@ impl Node {
             match self.ask(&node, call()).await {
                 Ok(answer) => return Ok((node, answer)),
                 Err(damage @ Error::Files { .. }) => failure = damage,
+                // That node may well have the model.
+                Err(silence @ Error::Unreachable { .. }) if matches!(failure, Error::UnknownModel(_)) => {
+                    failure = silence
+                }
                 Err(_) => {}
             }
         }
