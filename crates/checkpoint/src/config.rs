@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 const MAX_LAYERS: usize = 1024;
 pub(crate) const MAX_HEAD_SIZE: usize = 1024;
+/// A layout names a rank for every expert of every layer.
+const MAX_EXPERTS: usize = 1 << 14;
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_COUNT: usize = 1 << 24;
 
@@ -216,7 +218,7 @@ impl Config {
             ("value size", latent.value_size, MAX_HEAD_SIZE),
             ("sliding window", self.window.as_ref().map_or(1, |window| window.tokens), MAX_COUNT),
             ("feed-forward size", self.ffn, MAX_WIDTH),
-            ("expert count", experts.count, MAX_WIDTH),
+            ("expert count", experts.count, MAX_EXPERTS),
             ("expert size", experts.ffn, MAX_WIDTH),
             ("shared expert size", experts.shared_ffn.max(1), MAX_WIDTH),
             ("count of expert groups", experts.groups, experts.count),

@@ -33,4 +33,5 @@ fn a_config_alone_is_checked_too() {
     assert_eq!(older.tensors[&Weight::Embedding].held, DataType::BF16);
     assert!(describe("float32", "int8").unwrap_err().contains("its dtype is \"int8\""));
     assert!(describe(r#"layers": 3"#, r#"layers": 99999999999"#).unwrap_err().contains("layer count"));
+    assert!(describe(r#"local_experts": "#, r#"local_experts": 9999"#).unwrap_err().contains("expert count"));
 }
