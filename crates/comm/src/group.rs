@@ -112,6 +112,9 @@ impl Group {
             return Err(Error::ZeroDeadline { setting: "timeout" });
         }
         self.service.turn().set_timeout(timeout);
+        if let Some(origin) = &mut self.origin {
+            origin.config.timeout = timeout;
+        }
         Ok(())
     }
 

@@ -99,6 +99,28 @@ fn two_lost_ranks_rejoin_one_after_the_other() {
 }
 
 #[test]
+fn a_rank_that_rejoins_gets_the_timeout_of_the_moment() {
+    let (mailbox, meeting) = (Mutex::new(Vec::new()), Barrier::new(2));
+    with_masking(2, |mut group| {
+        if group.rank() == 0 {
+            verify_all(&mut group, &[1]);
+            group.set_timeout(Duration::from_millis(300)).unwrap();
+            let invitation = group.invite(1).unwrap();
+            *mailbox.lock().unwrap() = invitation.bytes().to_vec();
+            meeting.wait();
+            group.admit(invitation).unwrap();
+            meeting.wait();
+        } else {
+            drop(group);
+            meeting.wait();
+            let outcome = Group::rejoin(&mailbox.lock().unwrap()).unwrap().receive(0, 0);
+            meeting.wait();
+            assert!(matches!(outcome, Err(Error::Timeout { timeout, .. }) if timeout.as_millis() == 300));
+        }
+    });
+}
+
+#[test]
 fn an_invited_rank_that_never_comes_does_no_harm() {
     let configure =
         |config: &mut GroupConfig| (config.masking, config.connect_timeout) = (true, Duration::from_secs(5));
