@@ -1,6 +1,7 @@
 //! A group that Python threads share: waits release the GIL and heed signals.
 
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -82,8 +83,9 @@ impl Group {
         if IN_CALL.replace(true) {
             return Err(fail("a signal handler cannot use a buffer during a wait; it may only destroy it"));
         }
-        let outcome = py.detach(|| lock(&self.group).as_mut().map(work));
+        let outcome = catch_unwind(AssertUnwindSafe(|| py.detach(|| lock(&self.group).as_mut().map(work))));
         IN_CALL.set(false);
+        let outcome = outcome.unwrap_or_else(|panic| resume_unwind(panic));
         let closing = self.interruption.closing.load(Ordering::SeqCst);
         if closing {
             self.close(py);
