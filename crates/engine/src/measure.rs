@@ -142,11 +142,10 @@ impl Block {
 /// At least one block, and as many as `bytes` and the time allow.
 fn fill(device: &Device, hidden: usize, bytes: usize) -> Result<Vec<Block>, Error> {
     let start = Instant::now();
-    let kind = Kind::from_id(DataType::Q8_0.id()).expect("ggml has Q8_0");
     let mut piece = Vec::new();
-    kind.encode(&values(hidden * PIECE_ROWS), hidden, &mut piece);
+    Kind::Q8_0.encode(&values(hidden * PIECE_ROWS), hidden, &mut piece);
     let matrix = |columns: usize, rows: usize| {
-        let matrix = device.weight(kind, [columns, rows, 1], Usage::Matrix)?;
+        let matrix = device.weight(Kind::Q8_0, [columns, rows, 1], Usage::Matrix)?;
         let mut upload = matrix.upload();
         (0..matrix.bytes() / piece.len()).for_each(|_| upload.push(&piece));
         upload.finish();

@@ -2,7 +2,7 @@
 
 use crate::context::{Context, RawTensor, new_tensor};
 use crate::tensor::Buffer;
-use crate::{Error, Kind, Tensor};
+use crate::{Error, Kind, Tensor, own_kernels};
 use llama_cpp_sys_2 as sys;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -28,6 +28,8 @@ pub enum Usage {
     Plain,
     /// Only ever the matrix of `Node::project`.
     Matrix,
+    /// That, and its rows are looked up with `Tensor::read_row`.
+    Table,
     /// Only ever the matrices of `Node::project_experts`.
     Experts,
 }
@@ -211,7 +213,8 @@ impl Device {
         }
         let slab = &mut slabs[index];
         slab.used += bytes;
-        let tensor = self.place(context, raw, buffer_type, slab.buffer.clone(), slab.used - bytes)?;
+        let mut tensor = self.place(context, raw, buffer_type, slab.buffer.clone(), slab.used - bytes)?;
+        tensor.interleaved = repacking.is_none() && self.interleaves(kind, shape, usage);
         self.weight_bytes.set(self.weight_bytes.get() + tensor.bytes() as u64);
         Ok(tensor)
     }
@@ -235,9 +238,15 @@ impl Device {
         Ok(Tensor {
             raw,
             repacked: buffer_type != self.plain,
+            interleaved: false,
             on_gpu: self.is_gpu(),
             _owner: Rc::new((context, buffer)),
         })
+    }
+
+    fn interleaves(&self, kind: Kind, shape: [usize; 3], usage: Usage) -> bool {
+        let is_multiplied = usage == Usage::Experts || (usage != Usage::Plain && shape[2] == 1);
+        kind == Kind::Q8_0 && is_multiplied && !self.is_gpu() && own_kernels::is_usable()
     }
 
     /// Asks the back end whether it could multiply by such a weight if it lay in `buffer_type`.
@@ -253,7 +262,7 @@ impl Device {
             let weight = new_tensor(context.0, kind, shape);
             (*weight).buffer = empty.0;
             let product = match usage {
-                Usage::Plain => return false,
+                Usage::Plain | Usage::Table => return false,
                 Usage::Matrix => {
                     sys::ggml_mul_mat(context.0, weight, new_tensor(context.0, Kind::F32, [shape[0], 8, 1]))
                 }

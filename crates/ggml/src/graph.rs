@@ -72,9 +72,13 @@ impl Builder {
         tensor.raw
     }
 
+    pub(crate) fn is_in_ram(&self) -> bool {
+        self.parts.borrow().used.last().is_some_and(|tensor| !tensor.on_gpu)
+    }
+
     /// A lasting tensor as an operand in the open segment.
     pub fn node(&self, tensor: &Tensor) -> Node<'_> {
-        assert!(!tensor.repacked, "a repacked tensor can only be multiplied by");
+        assert!(!tensor.is_repacked(), "a repacked tensor can only be multiplied by");
         self.wrap(self.keep(tensor))
     }
 

@@ -8,10 +8,14 @@ mod device;
 mod fallback;
 mod gpu;
 mod graph;
+mod interleaved;
 mod kind;
 mod llama;
 mod log;
 mod ops;
+#[cfg_attr(target_arch = "x86_64", path = "avx2/mod.rs")]
+#[cfg_attr(not(target_arch = "x86_64"), path = "no_own_kernels.rs")]
+mod own_kernels;
 mod simd;
 mod tensor;
 mod vocabulary;
@@ -21,7 +25,7 @@ pub use gpu::{GPU_BACK_ENDS, Gpu, gpus};
 pub use graph::{Builder, Graph, Input, Output, Segment};
 pub use kind::Kind;
 pub use llama::{Links, LlamaContext, LlamaError, LlamaModel, LlamaRoom, LlamaRun, RemoteLayers, Rpc};
-pub use ops::{Indices, Node, Rope};
+pub use ops::{Indices, Node, Pairs, Rope};
 pub use simd::{kernels, unused_cpu_features};
 pub use tensor::{Tensor, Upload};
 pub use vocabulary::{LlamaVocabulary, VocabularyError};

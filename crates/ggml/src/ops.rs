@@ -1,7 +1,7 @@
 //! The operations that graphs are made of. Shapes list the innermost dimension first.
 
 use crate::context::RawTensor;
-use crate::{Builder, Kind, Tensor};
+use crate::{Builder, Kind, Tensor, own_kernels};
 use llama_cpp_sys_2 as sys;
 use std::ops::{Add, Div, Mul, Range};
 use std::ptr::null_mut;
@@ -25,6 +25,22 @@ impl<'g> Indices<'g> {
     pub fn node(self) -> Node<'g> {
         self.node
     }
+}
+
+/// Tokens, each with an expert that it takes. Both lists are `[1, pairs]`, and run fastest in order of experts.
+#[derive(Clone, Copy)]
+pub struct Pairs<'g> {
+    pub tokens: Indices<'g>,
+    pub experts: Indices<'g>,
+}
+
+/// Which inputs of a product meet which of its matrices.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for x86 read it"))]
+pub(crate) enum Pairing<'g> {
+    None,
+    ByRow(Indices<'g>),
+    Spread(Pairs<'g>),
+    Sum(Pairs<'g>, Node<'g>),
 }
 
 /// Rotary position embedding.
@@ -56,7 +72,7 @@ impl<'g> Node<'g> {
         self.raw
     }
 
-    fn beside(self, other: Node<'_>) -> RawTensor {
+    pub(crate) fn beside(self, other: Node<'_>) -> RawTensor {
         assert!(std::ptr::eq(self.builder, other.builder), "a node of another graph");
         other.operand()
     }
@@ -79,8 +95,12 @@ impl<'g> Node<'g> {
         op!(self, ggml_view_3d(self.operand(), columns, rows, count, strides[0], strides[1], offset))
     }
 
+    pub(crate) fn kind(self) -> Kind {
+        Kind(self.description().type_)
+    }
+
     fn bytes(self, values: usize) -> usize {
-        Kind(self.description().type_).bytes(values)
+        self.kind().bytes(values)
     }
 
     /// A view of `range` along `axis`.
@@ -174,7 +194,8 @@ impl<'g> Node<'g> {
 
     /// Multiplies each row by `matrix`. A stack that is not repacked has a matrix for each outermost index.
     pub fn project(self, matrix: &Tensor) -> Self {
-        op!(self, ggml_mul_mat(self.builder.keep(matrix), self.operand()))
+        own_kernels::project(self, matrix, Pairing::None)
+            .unwrap_or_else(|| op!(self, ggml_mul_mat(self.builder.keep(matrix), self.operand())))
     }
 
     /// Multiplies each row by one of a stack of matrices, which must not be repacked.
@@ -183,11 +204,24 @@ impl<'g> Node<'g> {
         op!(self, ggml_mul_mat(matrix.raw, self.operand()))
     }
 
-    /// Multiplies `[columns, 1 or chosen, tokens]` by the matrices that `[chosen, tokens]` indices name.
+    /// Multiplies `[columns, 1 or chosen, tokens]` by the matrices that `[chosen, tokens]` indices name. On a
+    /// CPU the input must have `chosen` rows.
     pub fn project_experts(self, matrices: &Tensor, experts: Indices<'g>) -> Self {
-        let matrices = self.builder.wrap(self.builder.keep(matrices));
-        assert!(experts.bound <= matrices.shape()[2], "indices may name an absent expert");
-        op!(self, ggml_mul_mat_id(matrices.raw, self.operand(), self.beside(experts.node)))
+        let stack = self.builder.wrap(self.builder.keep(matrices));
+        assert!(experts.bound <= stack.shape()[2], "indices may name an absent expert");
+        own_kernels::project(self, matrices, Pairing::ByRow(experts))
+            .unwrap_or_else(|| op!(self, ggml_mul_mat_id(stack.raw, self.operand(), self.beside(experts.node))))
+    }
+
+    /// Multiplies `[columns, tokens]` by matrices that take pairs, and gives `[rows, 1, pairs]`.
+    pub fn project_to_pairs(self, matrices: &Tensor, pairs: Pairs<'g>) -> Self {
+        own_kernels::project(self, matrices, Pairing::Spread(pairs)).expect("the matrices take pairs")
+    }
+
+    /// Multiplies `[columns, 1, pairs]` by matrices that take pairs, and gives each token's sum as `[rows, tokens]`.
+    /// `weights` is `[1, 1, pairs]`.
+    pub fn project_from_pairs(self, matrices: &Tensor, pairs: Pairs<'g>, weights: Self) -> Self {
+        own_kernels::project(self, matrices, Pairing::Sum(pairs, weights)).expect("the matrices take pairs")
     }
 
     /// Adds to `[columns, chosen, tokens]` those of `[columns, 1, experts]` that `[chosen, tokens]` indices name.
@@ -220,6 +254,9 @@ impl<'g> Node<'g> {
     pub fn attend(self, keys: Self, values: Self, mask: Self, sinks: Option<Self>, scale: f32) -> Self {
         assert_eq!(mask.shape(), [keys.shape()[1], self.shape()[1], 1], "the mask does not cover the window");
         assert_eq!(keys.shape()[1..], values.shape()[1..], "keys and values differ in shape");
+        if let Some(result) = own_kernels::attend([self, keys, values, mask], sinks, scale) {
+            return result;
+        }
         let (keys, values, mask) = (self.beside(keys), self.beside(values), self.beside(mask));
         let result = op!(self, ggml_flash_attn_ext(self.operand(), keys, values, mask, scale, 0.0, 0.0));
         let sinks = sinks.map_or(null_mut(), |sinks| self.beside(sinks));

@@ -1,7 +1,7 @@
 //! Tensors that outlive a graph: weights, caches and shared inputs.
 
 use crate::context::{Context, RawTensor};
-use crate::{Error, Kind};
+use crate::{Error, Kind, interleaved};
 use llama_cpp_sys_2 as sys;
 use std::ops::Range;
 use std::rc::Rc;
@@ -39,7 +39,9 @@ impl Drop for Buffer {
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) raw: RawTensor,
+    /// Whether it has a layout of ggml's, or ours.
     pub(crate) repacked: bool,
+    pub(crate) interleaved: bool,
     pub(crate) on_gpu: bool,
     pub(crate) _owner: Rc<(Context, Rc<Buffer>)>,
 }
@@ -64,11 +66,16 @@ impl Tensor {
 
     /// A repacked tensor multiplies faster, but cannot be read back.
     pub fn is_repacked(&self) -> bool {
-        self.repacked
+        self.repacked || self.interleaved
+    }
+
+    /// Whether products with it can gather their inputs and sum their outputs by themselves.
+    pub fn takes_pairs(&self) -> bool {
+        self.interleaved
     }
 
     fn check(&self, offset: usize, length: usize) {
-        assert!(!self.repacked, "a repacked tensor only takes an upload");
+        assert!(!self.is_repacked(), "a repacked tensor only takes an upload");
         assert!(offset + length <= self.bytes(), "access past the end of a tensor");
     }
 
@@ -82,6 +89,17 @@ impl Tensor {
         self.check(offset, bytes.len());
         // SAFETY: the range lies inside the allocated tensor.
         unsafe { sys::ggml_backend_tensor_get(self.raw, bytes.as_mut_ptr().cast(), offset, bytes.len()) }
+    }
+
+    /// One row of a plain matrix or of a table.
+    pub fn read_row(&self, row: usize, bytes: &mut [u8]) {
+        assert_eq!(bytes.len(), self.row_bytes());
+        if !self.interleaved {
+            return self.read(row * bytes.len(), bytes);
+        }
+        // SAFETY: an interleaved tensor lies in RAM, and nothing writes to it during this call.
+        let matrix = unsafe { std::slice::from_raw_parts(self.description().data.cast(), self.description().nb[2]) };
+        interleaved::read_row(matrix, row, bytes);
     }
 
     pub fn zero(&self, bytes: Range<usize>) {
@@ -122,7 +140,7 @@ impl Tensor {
     }
 }
 
-/// Fills a tensor from its start, piece by piece. Only a repacked tensor is staged whole in host memory.
+/// Fills a tensor from its start, piece by piece. Only one that ggml repacks is staged whole in host memory.
 pub struct Upload<'t> {
     tensor: &'t Tensor,
     written: usize,
@@ -131,10 +149,12 @@ pub struct Upload<'t> {
 
 impl Upload<'_> {
     pub fn push(&mut self, bytes: &[u8]) {
+        assert!(self.written + bytes.len() <= self.tensor.bytes(), "access past the end of a tensor");
         if self.tensor.repacked {
             self.staged.extend_from_slice(bytes);
         } else {
-            self.tensor.write(self.written, bytes);
+            // SAFETY: the range lies inside the allocated tensor.
+            unsafe { sys::ggml_backend_tensor_set(self.tensor.raw, bytes.as_ptr().cast(), self.written, bytes.len()) }
         }
         self.written += bytes.len();
     }
@@ -144,6 +164,11 @@ impl Upload<'_> {
         if self.tensor.repacked {
             // SAFETY: `staged` is exactly the tensor's size, the one kind of write that repacking takes.
             unsafe { sys::ggml_backend_tensor_set(self.tensor.raw, self.staged.as_ptr().cast(), 0, self.written) }
+        } else if self.tensor.interleaved {
+            let &sys::ggml_tensor { data, ne, nb, .. } = self.tensor.description();
+            // SAFETY: an interleaved tensor lies in RAM, it has just been filled, and no graph runs during this call.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(data.cast(), self.written) };
+            interleaved::interleave(bytes, nb[1], ne[1] as usize);
         }
     }
 }

@@ -26,9 +26,9 @@ impl ShardModel {
         let rotary = Rotary::load(loader)?;
         // The largest tensors come first, so that staging them for repacking adds nothing to peak memory.
         let head_weight = loader.checkpoint.model().head();
-        // A repacked head could not serve as the embedding, and the largest weight would be held twice.
+        // A head that ggml has repacked could not serve as the embedding, and the largest weight would be held twice.
         let shared = head_weight == Weight::Embedding && !shard.embedding.is_empty();
-        let usage = if shared { Usage::Plain } else { Usage::Matrix };
+        let usage = if shared { Usage::Table } else { Usage::Matrix };
         let head = if shard.head.is_empty() { None } else { loader.load(head_weight, usage)? };
         let embedding = Embedding::load(loader, shard.embedding.clone(), head.as_ref().filter(|_| shared))?;
         let blocks = shard.layers.iter().map(|layer| Block::load(loader, layer, &rotary));

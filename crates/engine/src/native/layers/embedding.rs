@@ -31,7 +31,7 @@ impl Embedding {
             let start = states.len();
             states.resize(start + self.hidden, 0.0);
             if let Some(table) = self.table.as_ref().filter(|_| self.tokens.contains(&token)) {
-                table.read((token - self.tokens.start) * bytes.len(), &mut bytes);
+                table.read_row(token - self.tokens.start, &mut bytes);
                 table.kind().decode(&bytes, &mut states[start..]);
                 states[start..].iter_mut().for_each(|value| *value *= self.scale);
             }

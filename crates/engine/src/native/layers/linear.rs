@@ -1,11 +1,8 @@
 use crate::Error;
-use crate::native::loader::{Loader, kind};
-use pyrosome_checkpoint::{DataType, Part, Weight};
-use pyrosome_ggml::{Builder, Indices, Node, Tensor, Usage};
+use crate::native::loader::Loader;
+use pyrosome_checkpoint::{Part, Weight};
+use pyrosome_ggml::{Builder, Indices, Node, Pairs, Tensor, Usage};
 use std::ops::Range;
-
-/// Up to this length, several rows of a matrix share a page of memory.
-const SHORT_ROW_BYTES: usize = 2048;
 
 /// Which of a stack of matrices, and of their biases, the rows of an input take.
 #[derive(Clone, Copy)]
@@ -13,6 +10,9 @@ pub(super) enum Choice<'g> {
     Only,
     Expert(usize),
     ByRow(Indices<'g>),
+    /// For a layer that takes pairs: from a row per token to one per pair, and back to each token's weighted sum.
+    ToPairs(Pairs<'g>),
+    FromPairs(Pairs<'g>, Node<'g>),
 }
 
 struct Projection {
@@ -53,12 +53,8 @@ impl<const N: usize> Linear<N> {
         self.matrices.iter().any(Tensor::is_repacked)
     }
 
-    /// For several tokens, ggml reads Q8_0 four rows at a time. Where those share a page the CPU fails to prefetch
-    /// them, and memory gives a quarter of what it gives the kernel for one token, which reads in order.
-    pub fn defeats_prefetching(&self) -> bool {
-        let is_affected =
-            |matrix: &Tensor| matrix.kind() == kind(DataType::Q8_0) && matrix.row_bytes() <= SHORT_ROW_BYTES;
-        self.matrices.iter().all(is_affected)
+    pub fn takes_pairs(&self) -> bool {
+        self.matrices.iter().all(Tensor::takes_pairs) && self.projections.iter().all(|one| one.bias.is_none())
     }
 
     pub fn forward<'g>(&self, graph: &'g Builder, input: Node<'g>) -> [Node<'g>; N] {
@@ -70,6 +66,8 @@ impl<const N: usize> Linear<N> {
             Choice::Only => input.project(matrices),
             Choice::Expert(expert) => input.project_by(matrices, expert),
             Choice::ByRow(experts) => input.project_experts(matrices, experts),
+            Choice::ToPairs(pairs) => input.project_to_pairs(matrices, pairs),
+            Choice::FromPairs(pairs, weights) => input.project_from_pairs(matrices, pairs, weights),
         };
         let products: Vec<_> = self.matrices.iter().map(multiply).collect();
         std::array::from_fn(|index| {
@@ -79,6 +77,7 @@ impl<const N: usize> Linear<N> {
                 Choice::Only => output + graph.node(bias),
                 Choice::Expert(expert) => output + graph.node(bias).slice(2, expert..expert + 1),
                 Choice::ByRow(experts) => output.add_expert_biases(bias, experts),
+                Choice::ToPairs(_) | Choice::FromPairs(..) => unreachable!("a layer with biases takes no pairs"),
             })
         })
     }

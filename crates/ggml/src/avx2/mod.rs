@@ -1,0 +1,71 @@
+//! Our own kernels for x86, where profiles show ggml's to be slow. They run as custom operations on its threads.
+
+mod attention;
+mod product;
+#[cfg(test)]
+mod tests;
+mod tiles;
+
+pub(crate) use attention::attend;
+pub(crate) use product::project;
+
+use crate::context::RawTensor;
+use crate::{Kind, Node};
+use llama_cpp_sys_2 as sys;
+use std::ffi::{c_int, c_void};
+
+const ALL_THREADS: c_int = -1;
+
+/// ggml calls it on every thread with the result, the thread's index, their number and the operation's word.
+type Kernel = unsafe extern "C" fn(RawTensor, c_int, c_int, *mut c_void);
+
+/// It goes by what ggml is compiled for, so that ranks which name the same kernels round alike.
+pub(crate) fn is_usable() -> bool {
+    // SAFETY: the queries return constants.
+    let is_compiled = unsafe { sys::ggml_cpu_has_avx2() & sys::ggml_cpu_has_fma() & sys::ggml_cpu_has_f16c() != 0 };
+    is_compiled && is_x86_feature_detected!("avx2")
+}
+
+/// `kernel` must stay inside the result and these operands, which it finds in their order in the result's `src`.
+unsafe fn custom<'g>(kernel: Kernel, word: usize, kind: Kind, shape: [usize; 3], operands: &[Node<'g>]) -> Node<'g> {
+    let builder = operands[0].builder;
+    let mut raw: Vec<_> = operands.iter().map(|&operand| operands[0].beside(operand)).collect();
+    let ([columns, rows, count], word) = (shape.map(|size| size as i64), std::ptr::without_provenance_mut(word));
+    let (context, list, length) = (builder.context(), raw.as_mut_ptr(), raw.len() as c_int);
+    // SAFETY: the context has room, ggml copies the list, and the builder keeps every operand alive.
+    builder.wrap(unsafe {
+        sys::ggml_custom_4d(context, kind.0, columns, rows, count, 1, list, length, Some(kernel), ALL_THREADS, word)
+    })
+}
+
+/// A tensor as a kernel sees it.
+#[derive(Clone, Copy)]
+struct Operand {
+    data: *mut u8,
+    shape: [usize; 3],
+    strides: [usize; 2],
+}
+
+impl Operand {
+    /// `tensor` must be live.
+    unsafe fn new(tensor: RawTensor) -> Self {
+        // SAFETY: the caller vouches for it, and no thread writes to descriptions while a graph runs.
+        let sys::ggml_tensor { data, ne, nb, .. } = unsafe { &*tensor };
+        Self { data: data.cast(), shape: [ne[0], ne[1], ne[2]].map(|size| size as usize), strides: [nb[1], nb[2]] }
+    }
+
+    /// The operand at `index` of the live operation `result`, if it has so many.
+    unsafe fn of(result: RawTensor, index: usize) -> Option<Self> {
+        // SAFETY: an operation's operands live as long as it does.
+        unsafe { Some((*result).src[index]).filter(|operand| !operand.is_null()).map(|operand| Self::new(operand)) }
+    }
+
+    fn row<T>(&self, row: usize, matrix: usize) -> *mut T {
+        self.data.wrapping_add(row * self.strides[0] + matrix * self.strides[1]).cast()
+    }
+}
+
+/// One of so many even `parts` of `count` things.
+fn share(count: usize, part: usize, parts: usize) -> std::ops::Range<usize> {
+    count * part / parts..count * (part + 1) / parts
+}

@@ -1,0 +1,124 @@
+//! Products with interleaved Q8_0 weights as operations, and how threads divide them.
+
+use super::tiles::{BLOCK_VALUES, Product, Rounded, Run, round};
+use super::{Operand, custom, share};
+use crate::context::RawTensor;
+use crate::interleaved::GROUP_ROWS;
+use crate::ops::Pairing;
+use crate::{Indices, Kind, Node, Tensor};
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// Threads take work as they come free, so that a slow core does not hold up the others.
+const TASKS_PER_THREAD: usize = 8;
+/// A task with fewer blocks of weights would read memory in streams too short for its full speed.
+const TASK_BLOCKS: usize = 16 << 10;
+/// Rounded inputs follow a cache line that counts the tasks taken.
+const COUNTER_BYTES: usize = 64;
+/// The word of an operation whose tokens name rows of its result, and not of its input.
+const SUMS: usize = 1;
+
+/// `None` unless the matrices are interleaved.
+pub(crate) fn project<'g>(input: Node<'g>, matrices: &Tensor, pairing: Pairing<'g>) -> Option<Node<'g>> {
+    let matrices = matrices.interleaved.then(|| input.builder.wrap(input.builder.keep(matrices)))?;
+    let ([columns, rows, count], [width, outputs, stacked]) = (input.shape(), matrices.shape());
+    assert!(input.kind() == Kind::F32 && columns == width, "an input does not fit its matrix");
+    let list = |Indices { node, bound }: Indices<'g>, most: usize, shape: [usize; 3]| {
+        assert!(bound <= most && node.shape() == shape, "indices do not fit a product");
+        if node.is_view() { node.contiguous() } else { node }
+    };
+    let mut unrounded = vec![input];
+    let (word, shape, lists) = match pairing {
+        Pairing::None => (0, [outputs, rows, count], Vec::new()),
+        Pairing::ByRow(experts) => (0, [outputs, rows, count], vec![list(experts, stacked, [rows, count, 1])]),
+        Pairing::Spread(pairs) => {
+            let shape @ [_, length, _] = pairs.experts.node.shape();
+            assert_eq!(shape, [1, length, 1]);
+            (
+                0,
+                [outputs, 1, length],
+                vec![list(pairs.experts, stacked, shape), list(pairs.tokens, rows * count, shape)],
+            )
+        }
+        Pairing::Sum(pairs, weights) => {
+            assert!(weights.kind() == Kind::F32 && weights.shape() == [1, rows, count], "each pair has a weight");
+            unrounded.push(weights);
+            let (shape, tokens) = ([rows, count, 1], pairs.tokens.bound);
+            (SUMS, [outputs, tokens, 1], vec![list(pairs.experts, stacked, shape), list(pairs.tokens, tokens, shape)])
+        }
+    };
+    let bytes = COUNTER_BYTES + rows * count * columns / BLOCK_VALUES * size_of::<Rounded>();
+    // SAFETY: both results have the sizes that the kernels write, and what they read has just been checked.
+    unsafe {
+        let rounded = custom(round_inputs, 0, Kind::I32, [bytes / 4, 1, 1], &unrounded);
+        Some(custom(multiply, word, Kind::F32, shape, &[&[rounded, matrices], &lists[..]].concat()))
+    }
+}
+
+#[target_feature(enable = "avx2")]
+unsafe extern "C" fn round_inputs(result: RawTensor, thread: c_int, threads: c_int, _: *mut c_void) {
+    // SAFETY: `project` made this operation, and each thread writes rows of its own. ggml aligns every tensor.
+    unsafe {
+        let [Some(input), weights] = [0, 1].map(|at| Operand::of(result, at)) else { return };
+        let result = Operand::new(result);
+        let ([columns, rows, count], rounded) = (input.shape, result.data.add(COUNTER_BYTES).cast::<Rounded>());
+        if thread == 0 {
+            result.data.cast::<usize>().write(0);
+        }
+        for row in share(rows * count, thread as usize, threads as usize) {
+            let blocks = std::slice::from_raw_parts(input.row(row % rows, row / rows), columns / BLOCK_VALUES);
+            let weight = weights.map_or(1.0, |weights| *weights.row(row % rows, row / rows));
+            for (index, block) in blocks.iter().enumerate() {
+                rounded.add(row * blocks.len() + index).write(round(block, weight));
+            }
+        }
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+unsafe extern "C" fn multiply(result: RawTensor, thread: c_int, threads: c_int, word: *mut c_void) {
+    // SAFETY: `project` made this operation, and ggml's barrier has made the rounded inputs and the counter visible.
+    // Each part of the result is written by one thread: that of its columns, or the one that has taken its task.
+    unsafe {
+        let [Some(rounded), Some(matrices), experts, tokens] = [0, 1, 2, 3].map(|at| Operand::of(result, at)) else {
+            return;
+        };
+        let (result, thread, threads) = (Operand::new(result), thread as usize, threads as usize);
+        let list = |list: Operand| std::slice::from_raw_parts(list.row::<i32>(0, 0), list.shape[0] * list.shape[1]);
+        let ([columns, rows, _], outputs) = (matrices.shape, result.shape[1] * result.shape[2]);
+        let (tokens, sums, groups) = (tokens.map(list), word.addr() == SUMS, rows.div_ceil(GROUP_ROWS));
+        let product = Product {
+            inputs: rounded.data.add(COUNTER_BYTES).cast(),
+            outputs: result.row(0, 0),
+            sources: tokens.filter(|_| !sums),
+            targets: tokens.filter(|_| sums),
+            rows,
+            blocks: columns / BLOCK_VALUES,
+        };
+        // Neighbours that take the same expert share the reading of its weights.
+        let (experts, rows_each) = experts.map_or((&[0][..], outputs), |experts| (list(experts), 1));
+        let runs = experts.chunk_by(i32::eq).scan(0, |end, run| {
+            let (first, count) = (*end, run.len() * rows_each);
+            *end += count;
+            Some(Run { matrix: matrices.row(0, run[0] as usize), first, count })
+        });
+
+        if sums {
+            let own = share(groups, thread, threads);
+            let [start, end] = [own.start, own.end].map(|group| rows.min(group * GROUP_ROWS));
+            (0..outputs).for_each(|token| result.row::<f32>(token, 0).add(start).write_bytes(0, end - start));
+            return runs.for_each(|run| product.compute(run, own.clone()));
+        }
+        let (count, blocks) = (runs.clone().count(), rows * product.blocks);
+        let each = (count * blocks / TASK_BLOCKS / threads).clamp(1, TASKS_PER_THREAD);
+        // A task is a stretch of the groups of all runs, one after another.
+        let (taken, tasks, mut task) = (AtomicUsize::from_ptr(rounded.data.cast()), each * threads, thread);
+        while task < tasks {
+            let own = share(count * groups, task, tasks);
+            for (index, run) in runs.clone().enumerate().take(own.end.div_ceil(groups)).skip(own.start / groups) {
+                product.compute(run, own.start.saturating_sub(index * groups)..groups.min(own.end - index * groups));
+            }
+            task = threads + taken.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Both kernels against ggml's, which get the same values as F32.
+
+use crate::{Builder, Device, Indices, Kind, Node, Pairs, Tensor, Usage};
+use bytemuck::cast_slice;
+
+fn noise(count: usize, seed: u32) -> Vec<f32> {
+    let mut state = seed.wrapping_mul(2_654_435_761) | 1;
+    let next = || {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        (state >> 8) as f32 / (1 << 23) as f32 - 1.0
+    };
+    std::iter::repeat_with(next).take(count).collect()
+}
+
+/// The same values as `kind` and as F32.
+fn twins(device: &Device, kind: Kind, shape: [usize; 3], usage: Usage, mut values: Vec<f32>) -> [Tensor; 2] {
+    let mut bytes = Vec::new();
+    kind.encode(&values, shape[0], &mut bytes);
+    kind.decode(&bytes, &mut values);
+    [(kind, usage, &bytes[..]), (Kind::F32, Usage::Plain, cast_slice(&values))].map(|(kind, usage, bytes)| {
+        let tensor = device.weight(kind, shape, usage).unwrap();
+        let mut upload = tensor.upload();
+        upload.push(bytes);
+        upload.finish();
+        tensor
+    })
+}
+
+fn plain(device: &Device, shape: [usize; 3], values: Vec<f32>) -> Tensor {
+    twins(device, Kind::F32, shape, Usage::Plain, values)[0].clone()
+}
+
+fn compute(device: &Device, experts: &[i32], make: impl for<'g> Fn(&'g Builder, Indices<'g>) -> Node<'g>) -> Vec<f32> {
+    let builder = Builder::default();
+    let (input, indices) = builder.index_input([1, experts.len(), 1], 3);
+    let (output, mut values) = (builder.output(make(&builder, indices)), Vec::new());
+    let (segment, graph) = (builder.cut(), builder.finish());
+    // The second run finds what the first has left in the scratch memory.
+    (0..2).for_each(|_| graph.run(device, segment, &[(input, cast_slice(experts))]).unwrap());
+    graph.read(device, output, &mut values);
+    values
+}
+
+fn assert_close([ours, theirs]: [Vec<f32>; 2], bound: f32, case: impl std::fmt::Debug) {
+    let largest = theirs.iter().fold(0f32, |most, value| most.max(value.abs()));
+    assert!(largest > 0.0 && ours.len() == theirs.len(), "{case:?}");
+    assert!(ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= bound * largest), "{case:?}: {ours:?} {theirs:?}");
+}
+
+fn devices() -> impl Iterator<Item = Device> {
+    [1, 3].into_iter().filter(|_| super::is_usable()).map(|threads| Device::cpu(threads).unwrap())
+}
+
+#[test]
+fn products_match_for_any_rows_inputs_and_experts() {
+    for device in devices() {
+        for case @ (columns, rows, inputs) in
+            [(32, 5, 1), (64, 16, 2), (96, 35, 7), (256, 600, 13), (1024, 48, 1), (2048, 1700, 6)]
+        {
+            let experts: Vec<i32> = (0..inputs as i32).map(|input| (2 + input / 5 * 2 + input / 12) % 3).collect();
+            let mut values = noise(columns * inputs, 1);
+            values[..32].iter_mut().filter(|_| columns > 32).for_each(|value| *value = 0.0);
+            let input = plain(&device, [columns, 1, inputs], values);
+            let one = twins(&device, Kind::Q8_0, [columns, rows, 1], Usage::Table, noise(columns * rows, 2));
+            let stack = twins(&device, Kind::Q8_0, [columns, rows, 3], Usage::Experts, noise(columns * rows * 3, 3));
+            assert!(one[0].interleaved && stack[0].interleaved);
+            let by_one = |matrix| compute(&device, &experts, |graph, _| graph.node(&input).project(matrix));
+            assert_close(one.each_ref().map(by_one), 1e-4, case);
+            let by_stack = |matrices| {
+                compute(&device, &experts, |graph, chosen| graph.node(&input).project_experts(matrices, chosen))
+            };
+            assert_close(stack.each_ref().map(by_stack), 1e-4, case);
+        }
+    }
+}
+
+#[test]
+fn pairs_gather_their_tokens_and_sum_into_them() {
+    // Token 1 has no expert, and token 3 has one twice.
+    let (tokens, experts) = ([0, 2, 3, 3, 4, 0, 4], [0, 0, 0, 0, 0, 2, 2]);
+    for device in devices() {
+        let input = plain(&device, [64, 5, 1], noise(64 * 5, 1));
+        let up = twins(&device, Kind::Q8_0, [64, 96, 3], Usage::Experts, noise(64 * 96 * 3, 2));
+        let down = twins(&device, Kind::Q8_0, [96, 37, 3], Usage::Experts, noise(96 * 37 * 3, 3));
+        let weights = plain(&device, [1, 1, 7], noise(7, 4));
+        let list = device.tensor(Kind::I32, [7, 1, 1]).unwrap();
+        list.write(0, cast_slice(&tokens));
+        let ours = compute(&device, &experts, |graph, experts| {
+            let pairs = Pairs { tokens: Indices { node: graph.node(&list).reshape([1, 7, 1]), bound: 5 }, experts };
+            graph.node(&input).project_to_pairs(&up[0], pairs).project_from_pairs(&down[0], pairs, graph.node(&weights))
+        });
+        let by_pair = compute(&device, &experts, |graph, experts| {
+            let rows = graph.node(&input).rows(graph.node(&list)).reshape([64, 1, 7]);
+            rows.project_experts(&up[1], experts).project_experts(&down[1], experts) * graph.node(&weights)
+        });
+        let mut sums = vec![0.0; 37 * 5];
+        by_pair.iter().enumerate().for_each(|(at, value)| sums[tokens[at / 37] as usize * 37 + at % 37] += value);
+        assert_close([ours, sums], 1e-4, "pairs");
+    }
+}
+
+#[test]
+fn an_input_that_is_not_finite_spoils_its_own_products_only() {
+    for device in devices() {
+        let [matrix, _] = twins(&device, Kind::Q8_0, [64, 19, 1], Usage::Table, noise(64 * 19, 1));
+        let mut values = noise(3 * 64, 2);
+        (values[40], values[64]) = (f32::NAN, f32::INFINITY);
+        let input = plain(&device, [64, 3, 1], values);
+        let products = compute(&device, &[0], |graph, _| graph.node(&input).project(&matrix));
+        assert!(products.iter().enumerate().all(|(index, product)| product.is_finite() == (index >= 2 * 19)));
+    }
+}
+
+#[test]
+fn interleaved_rows_read_back() {
+    for device in devices() {
+        let tables =
+            [Usage::Table, Usage::Plain].map(|usage| twins(&device, Kind::Q8_0, [96, 37, 1], usage, noise(96 * 37, 1)));
+        for row in 0..37 {
+            let [ours, plain] = tables.each_ref().map(|[table, _]| {
+                let mut bytes = vec![0; table.row_bytes()];
+                table.read_row(row, &mut bytes);
+                bytes
+            });
+            assert_eq!(ours, plain);
+        }
+    }
+}
+
+#[test]
+fn attention_matches_for_any_groups_windows_and_sinks() {
+    for device in devices() {
+        for case @ ([size, value_size], [heads, kv_heads], tokens, [first, end], has_sinks) in [
+            ([64, 64], [4, 2], 1, [0, 1], false),
+            ([64, 64], [15, 5], 1, [0, 700], true),
+            ([72, 32], [3, 1], 5, [0, 130], false),
+            ([128, 128], [2, 2], 3, [94, 225], true),
+            ([32, 32], [6, 2], 63, [30, 256], false),
+        ] {
+            let window = usize::next_multiple_of(end, 256);
+            let queries = plain(&device, [size, heads, tokens], noise(size * heads * tokens, 1));
+            let cache = |size: usize, seed| {
+                twins(&device, Kind::F16, [size, kv_heads, window], Usage::Plain, noise(size * kv_heads * window, seed))
+            };
+            let (keys, values, sinks) =
+                (cache(size, 2), cache(value_size, 3), plain(&device, [heads, 1, 1], noise(heads, 4)));
+            let is_seen = |at: usize| (first + at / window..=end - tokens + at / window).contains(&(at % window));
+            let mask = (0..window * tokens).map(|at| if is_seen(at) { 0.0 } else { f32::NEG_INFINITY }).collect();
+            let [mask, _] = twins(&device, Kind::F16, [window, tokens, 1], Usage::Plain, mask);
+            let attended = [0, 1].map(|twin| {
+                compute(&device, &[0], |graph, _| {
+                    let [queries, keys, values] =
+                        [&queries, &keys[twin], &values[twin]].map(|one| graph.node(one).swap_outer());
+                    queries.attend(keys, values, graph.node(&mask), has_sinks.then(|| graph.node(&sinks)), 1.5)
+                })
+            });
+            // ggml's own F16 kernel is a hundred times further off.
+            assert_close(attended, 1e-5, case);
+        }
+    }
+}
