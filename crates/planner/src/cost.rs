@@ -213,7 +213,7 @@ impl Cost<'_> {
         let attention = |part: &LayerShard, pace: &Pace| {
             let speed = &pace.own;
             let Amount { bytes, values } = sizes.layers[part.index].attention(part);
-            // ggml goes through the cache once for each query head.
+            // ggml goes through the cache once for each query head. Our x86 kernel beats that.
             let reach = config.window_at(part.index).map_or(step.position, |tokens| step.position.min(tokens as f64));
             let pairs = part.heads.len() as f64 * reach;
             seconds(bytes, values, speed)
