@@ -186,7 +186,13 @@ impl Device {
 
     /// A tensor that stays for the life of the device, in the fastest layout that `usage` allows.
     pub fn weight(&self, kind: Kind, shape: [usize; 3], usage: Usage) -> Result<Tensor, Error> {
-        let repacking = self.repacking.iter().copied().find(|&candidate| self.repacks(candidate, kind, shape, usage));
+        let interleaves = self.interleaves(kind, shape, usage);
+        // SAFETY: the query returns a constant.
+        let is_wide = unsafe { sys::ggml_cpu_has_avx512() != 0 };
+        // ggml's layouts have AVX-512 and AMX kernels for many tokens, but give experts one token at a time.
+        let mut layouts =
+            self.repacking.iter().copied().filter(|_| !interleaves || (is_wide && usage == Usage::Matrix));
+        let repacking = layouts.find(|&candidate| self.repacks(candidate, kind, shape, usage));
         let buffer_type = repacking.unwrap_or(self.plain);
         let context = Context::for_tensors(1);
         // SAFETY: the context is new and has room for one tensor.
@@ -214,7 +220,7 @@ impl Device {
         let slab = &mut slabs[index];
         slab.used += bytes;
         let mut tensor = self.place(context, raw, buffer_type, slab.buffer.clone(), slab.used - bytes)?;
-        tensor.interleaved = repacking.is_none() && self.interleaves(kind, shape, usage);
+        tensor.interleaved = interleaves && repacking.is_none();
         self.weight_bytes.set(self.weight_bytes.get() + tensor.bytes() as u64);
         Ok(tensor)
     }
@@ -246,7 +252,7 @@ impl Device {
 
     fn interleaves(&self, kind: Kind, shape: [usize; 3], usage: Usage) -> bool {
         let is_multiplied = usage == Usage::Experts || (usage != Usage::Plain && shape[2] == 1);
-        kind == Kind::Q8_0 && is_multiplied && !self.is_gpu() && own_kernels::is_usable()
+        is_multiplied && !self.is_gpu() && own_kernels::multiplies(kind)
     }
 
     /// Asks the back end whether it could multiply by such a weight if it lay in `buffer_type`.

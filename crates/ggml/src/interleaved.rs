@@ -1,4 +1,4 @@
-//! The layout of Q8_0 weights for our product: each lane of a vector follows one row, so no sum crosses lanes.
+//! The layout of quantized weights for our product: each lane of a vector follows one row, so no sum crosses lanes.
 //!
 //! The rows of a group take turns, two bytes at a time. It takes the same room as ggml's layout, and rows past a
 //! matrix's last whole group stay as they are.

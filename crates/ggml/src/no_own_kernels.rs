@@ -1,9 +1,9 @@
 //! Processors other than x86 use ggml's kernels throughout.
 
 use crate::ops::Pairing;
-use crate::{Node, Tensor};
+use crate::{Kind, Node, Tensor};
 
-pub(crate) fn is_usable() -> bool {
+pub(crate) fn multiplies(_: Kind) -> bool {
     false
 }
 

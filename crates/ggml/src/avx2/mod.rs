@@ -1,13 +1,16 @@
 //! Our own kernels for x86, where profiles show ggml's to be slow. They run as custom operations on its threads.
 
 mod attention;
+mod format;
+mod k_quants;
 mod product;
+mod q8;
 #[cfg(test)]
 mod tests;
 mod tiles;
 
 pub(crate) use attention::attend;
-pub(crate) use product::project;
+pub(crate) use product::{multiplies, project};
 
 use crate::context::RawTensor;
 use crate::{Kind, Node};
@@ -20,7 +23,7 @@ const ALL_THREADS: c_int = -1;
 type Kernel = unsafe extern "C" fn(RawTensor, c_int, c_int, *mut c_void);
 
 /// It goes by what ggml is compiled for, so that ranks which name the same kernels round alike.
-pub(crate) fn is_usable() -> bool {
+fn is_usable() -> bool {
     // SAFETY: the queries return constants.
     let is_compiled = unsafe { sys::ggml_cpu_has_avx2() & sys::ggml_cpu_has_fma() & sys::ggml_cpu_has_f16c() != 0 };
     is_compiled && is_x86_feature_detected!("avx2")

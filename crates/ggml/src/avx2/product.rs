@@ -1,26 +1,49 @@
-//! Products with interleaved Q8_0 weights as operations, and how threads divide them.
+//! Products with interleaved weights as operations, and how threads divide them.
 
-use super::tiles::{BLOCK_VALUES, Product, Rounded, Run, round};
-use super::{Operand, custom, share};
+use super::format::Format;
+use super::k_quants::{Q6, WithMinima};
+use super::q8::Q8;
+use super::tiles::{Product, Run};
+use super::{Kernel, Operand, custom, is_usable, share};
 use crate::context::RawTensor;
 use crate::interleaved::GROUP_ROWS;
 use crate::ops::Pairing;
 use crate::{Indices, Kind, Node, Tensor};
+use llama_cpp_sys_2 as sys;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// Threads take work as they come free, so that a slow core does not hold up the others.
 const TASKS_PER_THREAD: usize = 8;
-/// A task with fewer blocks of weights would read memory in streams too short for its full speed.
-const TASK_BLOCKS: usize = 16 << 10;
+/// A task with fewer bytes of weights would read memory in streams too short for its full speed.
+const TASK_BYTES: usize = 512 << 10;
 /// Rounded inputs follow a cache line that counts the tasks taken.
 const COUNTER_BYTES: usize = 64;
 /// The word of an operation whose tokens name rows of its result, and not of its input.
 const SUMS: usize = 1;
 
+/// The two operations of a product, and the bytes of a block that the first hands to the second.
+fn kernels(kind: Kind) -> Option<(Kernel, Kernel, usize)> {
+    fn of<F: Format>() -> Option<(Kernel, Kernel, usize)> {
+        Some((round_inputs::<F>, multiply::<F>, size_of::<F::Rounded>()))
+    }
+    match kind.0 {
+        sys::GGML_TYPE_Q8_0 => of::<Q8>(),
+        sys::GGML_TYPE_Q4_K => of::<WithMinima<4>>(),
+        sys::GGML_TYPE_Q5_K => of::<WithMinima<5>>(),
+        sys::GGML_TYPE_Q6_K => of::<Q6>(),
+        _ => None,
+    }
+}
+
+pub(crate) fn multiplies(kind: Kind) -> bool {
+    is_usable() && kernels(kind).is_some()
+}
+
 /// `None` unless the matrices are interleaved.
 pub(crate) fn project<'g>(input: Node<'g>, matrices: &Tensor, pairing: Pairing<'g>) -> Option<Node<'g>> {
     let matrices = matrices.interleaved.then(|| input.builder.wrap(input.builder.keep(matrices)))?;
+    let (round_inputs, multiply, rounded_bytes) = kernels(matrices.kind())?;
     let ([columns, rows, count], [width, outputs, stacked]) = (input.shape(), matrices.shape());
     assert!(input.kind() == Kind::F32 && columns == width, "an input does not fit its matrix");
     let list = |Indices { node, bound }: Indices<'g>, most: usize, shape: [usize; 3]| {
@@ -47,7 +70,7 @@ pub(crate) fn project<'g>(input: Node<'g>, matrices: &Tensor, pairing: Pairing<'
             (SUMS, [outputs, tokens, 1], vec![list(pairs.experts, stacked, shape), list(pairs.tokens, tokens, shape)])
         }
     };
-    let bytes = COUNTER_BYTES + rows * count * columns / BLOCK_VALUES * size_of::<Rounded>();
+    let bytes = COUNTER_BYTES + rows * count * columns / matrices.kind().block_values() * rounded_bytes;
     // SAFETY: both results have the sizes that the kernels write, and what they read has just been checked.
     unsafe {
         let rounded = custom(round_inputs, 0, Kind::I32, [bytes / 4, 1, 1], &unrounded);
@@ -56,27 +79,27 @@ pub(crate) fn project<'g>(input: Node<'g>, matrices: &Tensor, pairing: Pairing<'
 }
 
 #[target_feature(enable = "avx2")]
-unsafe extern "C" fn round_inputs(result: RawTensor, thread: c_int, threads: c_int, _: *mut c_void) {
+unsafe extern "C" fn round_inputs<F: Format>(result: RawTensor, thread: c_int, threads: c_int, _: *mut c_void) {
     // SAFETY: `project` made this operation, and each thread writes rows of its own. ggml aligns every tensor.
     unsafe {
         let [Some(input), weights] = [0, 1].map(|at| Operand::of(result, at)) else { return };
         let result = Operand::new(result);
-        let ([columns, rows, count], rounded) = (input.shape, result.data.add(COUNTER_BYTES).cast::<Rounded>());
+        let ([columns, rows, count], rounded) = (input.shape, result.data.add(COUNTER_BYTES).cast::<F::Rounded>());
         if thread == 0 {
             result.data.cast::<usize>().write(0);
         }
         for row in share(rows * count, thread as usize, threads as usize) {
-            let blocks = std::slice::from_raw_parts(input.row(row % rows, row / rows), columns / BLOCK_VALUES);
+            let values = std::slice::from_raw_parts(input.row(row % rows, row / rows), columns);
             let weight = weights.map_or(1.0, |weights| *weights.row(row % rows, row / rows));
-            for (index, block) in blocks.iter().enumerate() {
-                rounded.add(row * blocks.len() + index).write(round(block, weight));
+            for (index, block) in values.chunks_exact(F::BLOCK_VALUES).enumerate() {
+                rounded.add(row * columns / F::BLOCK_VALUES + index).write(F::round(block, weight));
             }
         }
     }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe extern "C" fn multiply(result: RawTensor, thread: c_int, threads: c_int, word: *mut c_void) {
+unsafe extern "C" fn multiply<F: Format>(result: RawTensor, thread: c_int, threads: c_int, word: *mut c_void) {
     // SAFETY: `project` made this operation, and ggml's barrier has made the rounded inputs and the counter visible.
     // Each part of the result is written by one thread: that of its columns, or the one that has taken its task.
     unsafe {
@@ -87,13 +110,13 @@ unsafe extern "C" fn multiply(result: RawTensor, thread: c_int, threads: c_int, 
         let list = |list: Operand| std::slice::from_raw_parts(list.row::<i32>(0, 0), list.shape[0] * list.shape[1]);
         let ([columns, rows, _], outputs) = (matrices.shape, result.shape[1] * result.shape[2]);
         let (tokens, sums, groups) = (tokens.map(list), word.addr() == SUMS, rows.div_ceil(GROUP_ROWS));
-        let product = Product {
+        let product = Product::<F> {
             inputs: rounded.data.add(COUNTER_BYTES).cast(),
             outputs: result.row(0, 0),
             sources: tokens.filter(|_| !sums),
             targets: tokens.filter(|_| sums),
             rows,
-            blocks: columns / BLOCK_VALUES,
+            blocks: columns / F::BLOCK_VALUES,
         };
         // Neighbours that take the same expert share the reading of its weights.
         let (experts, rows_each) = experts.map_or((&[0][..], outputs), |experts| (list(experts), 1));
@@ -109,8 +132,8 @@ unsafe extern "C" fn multiply(result: RawTensor, thread: c_int, threads: c_int, 
             (0..outputs).for_each(|token| result.row::<f32>(token, 0).add(start).write_bytes(0, end - start));
             return runs.for_each(|run| product.compute(run, own.clone()));
         }
-        let (count, blocks) = (runs.clone().count(), rows * product.blocks);
-        let each = (count * blocks / TASK_BLOCKS / threads).clamp(1, TASKS_PER_THREAD);
+        let count = runs.clone().count();
+        let each = (count * matrices.strides[1] / TASK_BYTES / threads).clamp(1, TASKS_PER_THREAD);
         // A task is a stretch of the groups of all runs, one after another.
         let (taken, tasks, mut task) = (AtomicUsize::from_ptr(rounded.data.cast()), each * threads, thread);
         while task < tasks {

@@ -2,6 +2,9 @@
 
 use crate::{Builder, Device, Indices, Kind, Node, Pairs, Tensor, Usage};
 use bytemuck::cast_slice;
+use llama_cpp_sys_2 as sys;
+
+const K_QUANTS: [Kind; 3] = [Kind(sys::GGML_TYPE_Q4_K), Kind(sys::GGML_TYPE_Q5_K), Kind(sys::GGML_TYPE_Q6_K)];
 
 fn noise(count: usize, seed: u32) -> Vec<f32> {
     let mut state = seed.wrapping_mul(2_654_435_761) | 1;
@@ -47,30 +50,60 @@ fn assert_close([ours, theirs]: [Vec<f32>; 2], bound: f32, case: impl std::fmt::
     assert!(ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= bound * largest), "{case:?}: {ours:?} {theirs:?}");
 }
 
-fn devices() -> impl Iterator<Item = Device> {
+fn devices() -> impl Iterator<Item = Device> + Clone {
     [1, 3].into_iter().filter(|_| super::is_usable()).map(|threads| Device::cpu(threads).unwrap())
+}
+
+/// The products of a matrix and of a stack of three.
+fn assert_products_match(kind: Kind, [columns, rows, inputs]: [usize; 3], weights: &[f32], input: &[f32]) {
+    for device in devices() {
+        let case = (kind, columns, rows, inputs);
+        let experts: Vec<i32> = (0..inputs as i32).map(|input| (2 + input / 5 * 2 + input / 12) % 3).collect();
+        let input = plain(&device, [columns, 1, inputs], input.to_vec());
+        let one = twins(&device, kind, [columns, rows, 1], Usage::Table, weights[..columns * rows].to_vec());
+        let stack = twins(&device, kind, [columns, rows, 3], Usage::Experts, weights.to_vec());
+        assert!(one[0].interleaved && stack[0].interleaved);
+        let by_one = |matrix| compute(&device, &experts, |graph, _| graph.node(&input).project(matrix));
+        assert_close(one.each_ref().map(by_one), 1e-4, case);
+        let by_stack =
+            |matrices| compute(&device, &experts, |graph, chosen| graph.node(&input).project_experts(matrices, chosen));
+        assert_close(stack.each_ref().map(by_stack), 1e-4, case);
+    }
 }
 
 #[test]
 fn products_match_for_any_rows_inputs_and_experts() {
-    for device in devices() {
-        for case @ (columns, rows, inputs) in
-            [(32, 5, 1), (64, 16, 2), (96, 35, 7), (256, 600, 13), (1024, 48, 1), (2048, 1700, 6)]
-        {
-            let experts: Vec<i32> = (0..inputs as i32).map(|input| (2 + input / 5 * 2 + input / 12) % 3).collect();
-            let mut values = noise(columns * inputs, 1);
-            values[..32].iter_mut().filter(|_| columns > 32).for_each(|value| *value = 0.0);
-            let input = plain(&device, [columns, 1, inputs], values);
-            let one = twins(&device, Kind::Q8_0, [columns, rows, 1], Usage::Table, noise(columns * rows, 2));
-            let stack = twins(&device, Kind::Q8_0, [columns, rows, 3], Usage::Experts, noise(columns * rows * 3, 3));
-            assert!(one[0].interleaved && stack[0].interleaved);
-            let by_one = |matrix| compute(&device, &experts, |graph, _| graph.node(&input).project(matrix));
-            assert_close(one.each_ref().map(by_one), 1e-4, case);
-            let by_stack = |matrices| {
-                compute(&device, &experts, |graph, chosen| graph.node(&input).project_experts(matrices, chosen))
-            };
-            assert_close(stack.each_ref().map(by_stack), 1e-4, case);
+    for shape @ [columns, rows, inputs] in
+        [[32, 5, 1], [64, 16, 2], [96, 35, 7], [256, 600, 13], [1024, 48, 1], [2048, 1700, 6]]
+    {
+        let mut input = noise(columns * inputs, 1);
+        input[..32].iter_mut().filter(|_| columns > 32).for_each(|value| *value = 0.0);
+        assert_products_match(Kind::Q8_0, shape, &noise(columns * rows * 3, 2), &input);
+    }
+}
+
+#[test]
+fn k_quants_match_where_rounding_an_input_loses_nothing() {
+    for kind in K_QUANTS {
+        for shape @ [columns, rows, inputs] in [[256, 5, 1], [512, 16, 2], [768, 83, 7], [256, 200, 13]] {
+            let whole = |(at, value): (usize, f32)| if at % 256 == 9 { 127.0 } else { (127.0 * value).round() };
+            let mut input: Vec<_> = noise(columns * inputs, 1).into_iter().enumerate().map(whole).collect();
+            input[..256].iter_mut().filter(|_| columns > 256).for_each(|value| *value = 0.0);
+            // Each run gets a scale of its own.
+            let (mut weights, scales) = (noise(columns * rows * 3, 2), noise(columns * rows, 3));
+            weights.iter_mut().enumerate().for_each(|(at, weight)| *weight *= scales[at / 32]);
+            assert_products_match(kind, shape, &weights, &input);
         }
+    }
+}
+
+#[test]
+fn the_largest_sums_of_k_quants_do_not_overflow() {
+    // Every run of 16 is at one end of its range, but for one weight at the other.
+    let weight = |at: usize| if (at % 16 == 0) == (at / 256 % 2 == 0) { -1.0 } else { 1.0 };
+    let weights: Vec<_> = (0..256 * 16 * 3).map(weight).collect();
+    for kind in K_QUANTS {
+        assert_products_match(kind, [256, 16, 2], &weights, [[1.0; 256], [-1.0; 256]].as_flattened());
     }
 }
 
@@ -101,11 +134,11 @@ fn pairs_gather_their_tokens_and_sum_into_them() {
 
 #[test]
 fn an_input_that_is_not_finite_spoils_its_own_products_only() {
-    for device in devices() {
-        let [matrix, _] = twins(&device, Kind::Q8_0, [64, 19, 1], Usage::Table, noise(64 * 19, 1));
-        let mut values = noise(3 * 64, 2);
-        (values[40], values[64]) = (f32::NAN, f32::INFINITY);
-        let input = plain(&device, [64, 3, 1], values);
+    for (device, kind) in devices().cycle().zip(K_QUANTS.into_iter().chain([Kind::Q8_0])) {
+        let [matrix, _] = twins(&device, kind, [512, 19, 1], Usage::Table, noise(512 * 19, 1));
+        let mut values = noise(3 * 512, 2);
+        (values[300], values[512]) = (f32::NAN, f32::INFINITY);
+        let input = plain(&device, [512, 3, 1], values);
         let products = compute(&device, &[0], |graph, _| graph.node(&input).project(&matrix));
         assert!(products.iter().enumerate().all(|(index, product)| product.is_finite() == (index >= 2 * 19)));
     }
