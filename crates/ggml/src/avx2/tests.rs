@@ -100,7 +100,7 @@ fn k_quants_match_where_rounding_an_input_loses_nothing() {
 #[test]
 fn the_largest_sums_of_k_quants_do_not_overflow() {
     // Every run of 16 is at one end of its range, but for one weight at the other.
-    let weight = |at: usize| if (at % 16 == 0) == (at / 256 % 2 == 0) { -1.0 } else { 1.0 };
+    let weight = |at: usize| if at.is_multiple_of(16) == (at / 256).is_multiple_of(2) { -1.0 } else { 1.0 };
     let weights: Vec<_> = (0..256 * 16 * 3).map(weight).collect();
     for kind in K_QUANTS {
         assert_products_match(kind, [256, 16, 2], &weights, [[1.0; 256], [-1.0; 256]].as_flattened());
