@@ -94,11 +94,11 @@ fn answers_stay_right_and_nothing_leaks_through_kills_freezes_partitions_and_res
     let mut nodes: Vec<Node> = (0..4).map(start).collect();
     nodes.iter().for_each(|node| node.await_members(4));
     let (count, mut state) = (setting("SOAK_FAULTS", 6) as usize, setting("SOAK_SEED", 1));
+    let split = format!("--split={}", ["pipeline", "expert", "tensor"][state as usize % 3]);
     let mut random = |below: usize| {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (state >> 33) as usize % below
     };
-    let split = format!("--split={}", ["pipeline", "tensor", "expert"][random(3)]);
     nodes[0].load(MODEL, &[&split, "--transport=tcp", "--kv-type=f32"]);
     let expected: Vec<_> = (0..4).map(|index| ask(&hosts[index], &question(index)).unwrap().0).collect();
     assert!(expected.iter().all(|text| text.len() > 20));
