@@ -72,6 +72,7 @@ impl Builder {
         tensor.raw
     }
 
+    #[cfg(target_arch = "x86_64")]
     pub(crate) fn is_in_ram(&self) -> bool {
         self.parts.borrow().used.last().is_some_and(|tensor| !tensor.on_gpu)
     }
