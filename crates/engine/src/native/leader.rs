@@ -7,7 +7,7 @@ use super::{GRANULE, Rank, RankConfig};
 use crate::runner::PATIENCE;
 use crate::sampling::best_first;
 use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Limits, Output, SequenceId, Want};
-use crate::{Error, PoolUse};
+use crate::{Error, PoolUse, Work};
 use std::collections::VecDeque;
 use std::iter::repeat_n;
 use std::ops::Range;
@@ -84,7 +84,9 @@ impl Leader {
         self.submit(vec![Feed::new(0, 0, vec![0], Want::Logits)])?;
         self.lanes[0].extents = Extents::new(self.rank.config.slots());
         self.take_expert_load();
-        match self.poll(PATIENCE)?.as_deref() {
+        let outputs = self.poll(PATIENCE)?;
+        self.rank.meter.update(|figures| figures.work = Work::default());
+        match outputs.as_deref() {
             Some([Output::Logits(logits)]) if logits.iter().all(|logit| logit.is_finite()) => Ok(()),
             _ => Err(Error::NotFinite),
         }

@@ -47,6 +47,8 @@ pub(crate) struct Rank {
     pub(super) buffers: Buffers,
     pub weight_bytes: u64,
     pub meter: Meter,
+    /// Its first order is the warm-up, which is no request's work.
+    is_warm: bool,
 }
 
 impl Rank {
@@ -118,6 +120,7 @@ impl Rank {
             buffers: Buffers::new(&model.config),
             weight_bytes: loaded_bytes,
             meter,
+            is_warm: false,
         })
     }
 
@@ -149,7 +152,10 @@ impl Rank {
         let start = Instant::now();
         self.buffers.work.tokens = order.tokens().count() as u64;
         let outputs = self.run_stage(order);
-        self.meter.add_step(start, std::mem::take(&mut self.buffers.work));
+        let work = std::mem::take(&mut self.buffers.work);
+        if std::mem::replace(&mut self.is_warm, true) {
+            self.meter.add_step(start, work);
+        }
         outputs
     }
 

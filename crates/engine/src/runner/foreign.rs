@@ -1,7 +1,6 @@
 //! A runner's life under libllama.
 
-use super::{FromRunner, Loaded, ToNode, ToRunner, lead};
-use crate::figures::Meter;
+use super::{Loaded, ToNode, ToRunner, lead};
 use crate::llama::{Decoder, Encoder, Share};
 use crate::native::Leader;
 use crate::{Error, RankConfig};
@@ -23,26 +22,25 @@ pub(super) struct ForeignRank<'r> {
 }
 
 impl ForeignRank<'_> {
-    pub fn run(self, commands: &Receiver<ToRunner>, node: &ToNode, meter: &Meter) -> Result<(), Error> {
+    pub fn run(self, commands: &Receiver<ToRunner>, node: &ToNode) -> Result<(), Error> {
         let Self { checkpoint, config, group, device, threads, links, draft } = self;
         let (leads, reporter) = (group.rank() == 0, node.clone());
         let last_words = Box::new(move |error| reporter.fail(&error));
-        let share = Share::agree(&config, group, &device, meter.clone())?;
+        let share = Share::agree(&config, group, &device, node.meter.clone())?;
         let (weight_bytes, read_bytes) = (share.weight_bytes(), share.read_bytes());
         let gpu_bytes = if device.is_gpu() { share.device_bytes() } else { 0 };
-        let ready = FromRunner::Ready(Loaded { weight_bytes, gpu_bytes, read_bytes, links });
+        let loaded = Loaded { weight_bytes, gpu_bytes, read_bytes, links };
         if !leads {
             // Its weights are still to come, but the instance waits for rank 0, which sends them.
-            node.send(&ready)?;
+            node.send_ready(loaded)?;
             return share.follow(&device, last_words);
         }
         let checkpoint = checkpoint.filter(|own| *own.model() == config.model).ok_or(Error::DifferentModel)?;
         let llama = share.lead(&first_gguf_part(checkpoint.path()), &device, threads, last_words)?;
-        node.send(&ready)?;
         if config.model.foreign.as_ref().is_some_and(|foreign| foreign.pooling.is_some()) {
-            lead(Encoder::new(llama), None, commands, node, meter)
+            lead(Encoder::new(llama), None, loaded, commands, node)
         } else {
-            lead(Decoder::new(llama), draft, commands, node, meter)
+            lead(Decoder::new(llama), draft, loaded, commands, node)
         }
     }
 }

@@ -33,13 +33,32 @@ const IDLE_WAIT: Duration = Duration::from_millis(250);
 const FIGURES_PERIOD: Duration = Duration::from_millis(100);
 const QUEUED_COMMANDS: usize = 1024;
 
-/// Standard output without its line buffering, which would split frames.
 #[derive(Clone)]
-struct ToNode(Arc<Mutex<File>>);
+struct ToNode {
+    /// Standard output without its line buffering, which would split frames, and the figures last sent on it.
+    output: Arc<Mutex<(File, Figures)>>,
+    meter: Meter,
+}
 
 impl ToNode {
     fn send(&self, message: &FromRunner) -> io::Result<()> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&encode(message)?)
+        self.output.lock().unwrap_or_else(PoisonError::into_inner).0.write_all(&encode(message)?)
+    }
+
+    /// They are read under the lock, so that older ones never follow newer ones.
+    fn send_figures(&self) -> io::Result<()> {
+        let (file, sent) = &mut *self.output.lock().unwrap_or_else(PoisonError::into_inner);
+        let figures = self.meter.update(|figures| *figures);
+        if std::mem::replace(sent, figures) == figures {
+            return Ok(());
+        }
+        file.write_all(&encode(&FromRunner::Figures(figures))?)
+    }
+
+    /// The figures go first, so that a ready rank never shows as partly loaded.
+    fn send_ready(&self, loaded: Loaded) -> io::Result<()> {
+        self.send_figures()?;
+        self.send(&FromRunner::Ready(loaded))
     }
 
     fn fail(&self, error: &Error) {
@@ -51,7 +70,7 @@ impl ToNode {
 /// Serves as a runner on standard input and output. The process ends as soon as its input closes.
 pub fn main() -> ExitCode {
     let Ok(output) = io::stdout().as_fd().try_clone_to_owned() else { return ExitCode::FAILURE };
-    let node = ToNode(Arc::new(Mutex::new(output.into())));
+    let node = ToNode { output: Arc::new(Mutex::new((output.into(), Figures::default()))), meter: Meter::default() };
     let Err(error) = run(&node) else { return ExitCode::SUCCESS };
     node.fail(&error);
     ExitCode::FAILURE
@@ -59,8 +78,7 @@ pub fn main() -> ExitCode {
 
 fn run(node: &ToNode) -> Result<(), Error> {
     let setup: Setup = protocol::read(&mut io::stdin())?;
-    let meter = Meter::default();
-    let commands = watch_node(node.clone(), meter.clone());
+    let commands = watch_node(node.clone());
     let has_files = !setup.path.as_os_str().is_empty();
     let checkpoint = has_files.then(|| Checkpoint::open(&setup.path, setup.quantize.as_deref())).transpose()?;
     let mut listener = Listener::bind(setup.listen)?;
@@ -86,20 +104,19 @@ fn run(node: &ToNode) -> Result<(), Error> {
     let draft = setup.draft.map(|draft| load_draft(draft, &seat, setup.key)).transpose()?;
     if config.model.foreign.is_some() {
         let (checkpoint, device, threads) = (checkpoint.as_ref(), seat.device, setup.threads);
-        return ForeignRank { checkpoint, config, group, device, threads, links, draft }.run(&commands, node, &meter);
+        return ForeignRank { checkpoint, config, group, device, threads, links, draft }.run(&commands, node);
     }
     let checkpoint = checkpoint.ok_or(Error::Plan)?;
-    let mut shard = Rank::load(&checkpoint, config, group, Seat { meter: meter.clone(), ..seat })?;
+    let mut shard = Rank::load(&checkpoint, config, group, Seat { meter: node.meter.clone(), ..seat })?;
     let (weight_bytes, gpu_bytes) = (shard.weight_bytes, shard.gpu_bytes());
-    let ready = FromRunner::Ready(Loaded { weight_bytes, gpu_bytes, read_bytes: checkpoint.bytes_read(), links });
+    let loaded = Loaded { weight_bytes, gpu_bytes, read_bytes: checkpoint.bytes_read(), links };
     if rank > 0 {
-        node.send(&ready)?;
+        node.send_ready(loaded)?;
         return shard.follow();
     }
     let mut leader = Leader::new(shard);
     leader.warm_up()?;
-    node.send(&ready)?;
-    lead(leader, draft, &commands, node, &meter)
+    lead(leader, draft, loaded, &commands, node)
 }
 
 /// It shares the rank's device, so that two pools of threads do not compete for the cores.
@@ -116,7 +133,7 @@ fn load_draft(
 }
 
 /// Starts the threads that read commands and send heartbeats and figures. Either ends the process when the node is gone.
-fn watch_node(node: ToNode, meter: Meter) -> Receiver<ToRunner> {
+fn watch_node(node: ToNode) -> Receiver<ToRunner> {
     let (sender, commands) = mpsc::sync_channel(QUEUED_COMMANDS);
     std::thread::spawn(move || {
         while let Ok(command) = protocol::read(&mut io::stdin()) {
@@ -128,19 +145,16 @@ fn watch_node(node: ToNode, meter: Meter) -> Receiver<ToRunner> {
         std::process::exit(0);
     });
     std::thread::spawn(move || {
-        let Err(_) = report(&node, &meter);
+        let Err(_) = report(&node);
         std::process::exit(0);
     });
     commands
 }
 
-fn report(node: &ToNode, meter: &Meter) -> io::Result<std::convert::Infallible> {
-    let (mut reported, mut next_beat) = (Figures::default(), Instant::now());
+fn report(node: &ToNode) -> io::Result<std::convert::Infallible> {
+    let mut next_beat = Instant::now();
     loop {
-        let figures = meter.update(|figures| *figures);
-        if std::mem::replace(&mut reported, figures) != figures {
-            node.send(&FromRunner::Figures(figures))?;
-        }
+        node.send_figures()?;
         if Instant::now() >= next_beat {
             next_beat = Instant::now() + HEARTBEAT;
             node.send(&FromRunner::Alive)?;
@@ -152,12 +166,18 @@ fn report(node: &ToNode, meter: &Meter) -> io::Result<std::convert::Infallible> 
 fn lead<E: Engine>(
     engine: E,
     draft: Option<Leader>,
+    loaded: Loaded,
     commands: &Receiver<ToRunner>,
     node: &ToNode,
-    meter: &Meter,
 ) -> Result<(), Error> {
     let (mut scheduler, mut next_load_report) = (Scheduler::new(engine), Instant::now());
     draft.into_iter().for_each(|draft| scheduler.set_draft(Box::new(draft)));
+    let publish = |scheduler: &mut Scheduler<E>| {
+        let load = (scheduler.running(), scheduler.engine().pool_use(), scheduler.guesses);
+        node.meter.update(|figures| (figures.running, figures.pool, figures.guesses) = load);
+    };
+    publish(&mut scheduler);
+    node.send_ready(loaded)?;
     loop {
         let first = if scheduler.is_idle() { commands.recv_timeout(IDLE_WAIT).ok() } else { None };
         for command in first.into_iter().chain(commands.try_iter()) {
@@ -172,10 +192,6 @@ fn lead<E: Engine>(
                 ToRunner::Join(_) => return Err(Error::Plan),
             }
         }
-        let publish = |scheduler: &mut Scheduler<E>| {
-            let load = (scheduler.running(), scheduler.engine().pool_use(), scheduler.guesses);
-            meter.update(|figures| (figures.running, figures.pool, figures.guesses) = load);
-        };
         // Before a step too, so that a cancellation shows without waiting for it.
         publish(&mut scheduler);
         let events = scheduler.advance(BUSY_WAIT)?;
@@ -184,11 +200,13 @@ fn lead<E: Engine>(
         if !compiled.is_empty() {
             node.send(&FromRunner::Compiled(compiled))?;
         }
-        if events.iter().any(|(_, event)| matches!(event, Ok(Token { finish: Some(_), .. })))
-            && Instant::now() >= next_load_report
-        {
-            next_load_report = Instant::now() + HEARTBEAT;
-            node.send(&FromRunner::ExpertLoad(scheduler.engine().take_expert_load()))?;
+        if events.iter().any(|(_, event)| matches!(event, Ok(Token { finish: Some(_), .. }))) {
+            // A client that has its whole answer then finds it counted.
+            node.send_figures()?;
+            if Instant::now() >= next_load_report {
+                next_load_report = Instant::now() + HEARTBEAT;
+                node.send(&FromRunner::ExpertLoad(scheduler.engine().take_expert_load()))?;
+            }
         }
         if !events.is_empty() {
             node.send(&FromRunner::Events(events))?;

@@ -78,7 +78,7 @@ pub enum FromRunner {
     /// The grammars of these requests are usable.
     Compiled(Vec<u64>),
     Events(Vec<(u64, Event)>),
-    /// Sent a few times a second while they change.
+    /// Sent a few times a second while they change, and before `Ready` and the end of an answer.
     Figures(Figures),
     /// By layer and expert: how many tokens have chosen it since the last such message.
     ExpertLoad(Vec<Vec<u32>>),

@@ -70,6 +70,22 @@ fn an_answer_is_the_same_cached_among_others_evicted_and_after_a_failover() {
 }
 
 #[test]
+fn figures_are_final_once_a_load_or_an_answer_has_returned() {
+    in_every_split("256", |node, _| {
+        let now = || node.status()["instances"][0].clone();
+        let loaded = now();
+        assert_eq!(of_ranks(&loaded, "loaded_bytes"), of_ranks(&loaded, "bytes"));
+        for field in ["tokens", "compute_s", "network_s", "wait_s"] {
+            assert!(of_ranks(&loaded, field).iter().all(|value| value.as_f64() == Some(0.0)), "{loaded}");
+        }
+        let (_, computed) = answer(ask(node, "Hello", 1, false));
+        let answered = now();
+        assert_eq!([&answered["ranks"][0]["tokens"], &answered["running_requests"]], [computed, 0]);
+        assert_eq!(answered["kv_pool_tokens"], loaded["kv_pool_tokens"]);
+    });
+}
+
+#[test]
 fn a_client_that_leaves_in_its_prompt_or_its_answer_stops_every_rank_and_frees_its_room() {
     const LENGTH: usize = 3900;
     in_every_split("4096", |node, instance| {
