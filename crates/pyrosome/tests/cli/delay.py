@@ -39,7 +39,11 @@ while True:
     if sys.stdin in readable:
         break
     for device in readable:
-        target, packet = far if device == near else near, os.read(device, 65536)
+        try:
+            target, packet = far if device == near else near, os.read(device, 65536)
+        except OSError:
+            # The interface has gone with its namespace.
+            sys.exit()
         free[target] = max(free[target], time.monotonic()) + len(packet) * 8e-9 / gigabits
         under_way[target].append((free[target] + delay, packet))
     for device, queue in under_way.items():
