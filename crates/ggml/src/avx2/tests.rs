@@ -1,4 +1,4 @@
-//! Both kernels against ggml's, which get the same values as F32.
+//! Our kernels against ggml's, which get the same values as F32.
 
 use crate::{Builder, Device, Indices, Kind, Node, Pairs, Tensor, Usage};
 use bytemuck::cast_slice;
@@ -168,7 +168,11 @@ fn attention_matches_for_any_groups_windows_and_sinks() {
             ([64, 64], [15, 5], 1, [0, 700], true),
             ([72, 32], [3, 1], 5, [0, 130], false),
             ([128, 128], [2, 2], 3, [94, 225], true),
+            ([32, 32], [18, 2], 15, [30, 256], false),
             ([32, 32], [6, 2], 63, [30, 256], false),
+            ([64, 64], [1, 1], 24, [0, 24], false),
+            ([72, 32], [3, 3], 41, [0, 700], true),
+            ([64, 96], [15, 5], 130, [101, 520], true),
         ] {
             let window = usize::next_multiple_of(end, 256);
             let queries = plain(&device, [size, heads, tokens], noise(size * heads * tokens, 1));

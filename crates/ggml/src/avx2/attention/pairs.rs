@@ -1,48 +1,14 @@
-//! Attention of a few tokens over an F16 cache. ggml's goes through the cache once for each query head, one position
-//! at a time. This goes through it once, in blocks.
+//! Attention of a few tokens. ggml's goes through the cache once for each query head, one position at a time. This
+//! goes through it once.
 
-use super::{Operand, custom, is_usable, share};
+use super::{Attention, BLOCK, LANES, MASKED, Query, exp, normalizer, widen};
 use crate::context::RawTensor;
-use crate::{Kind, Node};
+use crate::own_kernels::{Operand, share};
 use std::arch::x86_64::*;
 use std::ffi::{c_int, c_void};
 
-/// From here on ggml has a kernel of tiles.
-const MANY_TOKENS: usize = 64;
-const LANES: usize = 8;
-/// The positions whose softmax is taken together, and the channels of values that are summed together.
-const BLOCK: usize = 4 * LANES;
-const MASKED: [u16; BLOCK] = [0xFC00; BLOCK];
 /// So many pairs of queries go through the cache side by side.
 const PAIRS_AT_ONCE: usize = 32;
-
-/// As `Node::attend`. `None` where ggml's kernel must serve.
-pub(crate) fn attend<'g>(operands: [Node<'g>; 4], sinks: Option<Node<'g>>, scale: f32) -> Option<Node<'g>> {
-    let [[size, tokens, heads], [key_size, window, kv_heads], [value_size, ..], _] = operands.map(Node::shape);
-    let suits = is_usable()
-        && operands[0].builder.is_in_ram()
-        && operands.map(Node::kind) == [Kind::F32, Kind::F16, Kind::F16, Kind::F16]
-        && operands[2].shape()[1..] == [window, kv_heads]
-        && operands[3].shape() == [window, tokens, 1]
-        && sinks.is_none_or(|sinks| sinks.kind() == Kind::F32 && sinks.shape() == [heads, 1, 1])
-        && size == key_size
-        && tokens < MANY_TOKENS
-        && [(size, LANES), (value_size, BLOCK), (window, BLOCK), (heads, kv_heads)].iter().all(|(a, b)| a % b == 0);
-    let operands: Vec<_> = operands.into_iter().chain(sinks).collect();
-    // SAFETY: every type and shape that the kernel counts on has just been checked.
-    suits
-        .then(|| unsafe { custom(kernel, scale.to_bits() as usize, Kind::F32, [value_size, heads, tokens], &operands) })
-}
-
-/// One head of one token, with its softmax so far.
-#[derive(Clone, Copy)]
-struct Query {
-    channels: *const f32,
-    mask: *const [u16; BLOCK],
-    output: *mut f32,
-    best: f32,
-    total: f32,
-}
 
 /// Two queries of one KV head, which share the widening of its keys and values. An odd one out is there twice.
 struct Pair {
@@ -51,36 +17,22 @@ struct Pair {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe extern "C" fn kernel(result: RawTensor, thread: c_int, threads: c_int, scale: *mut c_void) {
+pub(super) unsafe extern "C" fn kernel(result: RawTensor, thread: c_int, threads: c_int, word: *mut c_void) {
     // SAFETY: `attend` made this operation, and each query's output is written by the one thread that has its pair.
     unsafe {
-        let [Some(queries), Some(keys), Some(values), Some(mask), sinks] =
-            [0, 1, 2, 3, 4].map(|at| Operand::of(result, at))
-        else {
-            return;
-        };
-        let (result, scale) = (Operand::new(result), f32::from_bits(scale.addr() as u32));
-        let ([_, tokens, heads], [value_size, window, kv_heads]) = (queries.shape, values.shape);
-        let per_kv_head = heads / kv_heads * tokens;
-        let query = |index: usize| {
-            let (head, token) = (index / tokens, index % tokens);
-            let output = result.row::<f32>(head, token);
-            let (best, total) = sinks.map_or((f32::MIN, 0.0), |sinks| (*sinks.row::<f32>(0, 0).add(head), 1.0));
-            Query { channels: queries.row(token, head), mask: mask.row(token, 0), output, best, total }
-        };
-        let own = share(per_kv_head.div_ceil(2) * kv_heads, thread as usize, threads as usize);
+        let Some(attention @ Attention { keys, values, scale, .. }) = Attention::new(result, word) else { return };
+        let (value_size, per_kv_head) = (values.shape[0], attention.queries_per_kv_head().div_ceil(2));
+        let own = share(per_kv_head * attention.kv_heads(), thread as usize, threads as usize);
         for first in own.clone().step_by(PAIRS_AT_ONCE) {
             let mut pairs: [_; PAIRS_AT_ONCE] = std::array::from_fn(|index| {
                 own.contains(&(first + index)).then(|| {
-                    let (kv_head, at) =
-                        ((first + index) / per_kv_head.div_ceil(2), (first + index) % per_kv_head.div_ceil(2));
-                    let queries =
-                        [2 * at, (2 * at + 1).min(per_kv_head - 1)].map(|at| query(kv_head * per_kv_head + at));
+                    let (kv_head, at) = ((first + index) / per_kv_head, (first + index) % per_kv_head);
+                    let queries = [2 * at, 2 * at + 1].map(|at| attention.query(kv_head, at));
                     queries.iter().for_each(|query| query.output.write_bytes(0, value_size));
                     Pair { queries, kv_head }
                 })
             });
-            for block in 0..window / BLOCK {
+            for block in 0..attention.blocks() {
                 for pair in pairs.iter_mut().map_while(Option::as_mut) {
                     if pair.queries.iter().any(|query| *query.mask.add(block) != MASKED) {
                         let mut weights = pair.products(&keys, block);
@@ -91,7 +43,7 @@ unsafe extern "C" fn kernel(result: RawTensor, thread: c_int, threads: c_int, sc
             }
             for Pair { queries, .. } in pairs.iter().flatten() {
                 for Query { output, total, .. } in queries.chunk_by(|a, b| a.output == b.output).map(|same| same[0]) {
-                    let factor = if total == 0.0 { 0.0 } else { total.recip() };
+                    let factor = normalizer(total);
                     std::slice::from_raw_parts_mut(output, value_size).iter_mut().for_each(|value| *value *= factor);
                 }
             }
@@ -182,25 +134,4 @@ impl Query {
 #[inline]
 fn prefetch(cache: &Operand, channels: *mut u16) {
     _mm_prefetch::<_MM_HINT_T1>(channels.wrapping_byte_add(BLOCK.wrapping_mul(cache.strides[0])).cast());
-}
-
-/// `halves` must point to a vector's worth.
-#[target_feature(enable = "avx2,f16c")]
-#[inline]
-unsafe fn widen(halves: *const u16) -> __m256 {
-    // SAFETY: the caller vouches for it.
-    _mm256_cvtph_ps(unsafe { _mm_loadu_si128(halves.cast()) })
-}
-
-/// For exponents up to zero. Results too small to matter are zero, since subnormal numbers are slow.
-#[target_feature(enable = "avx2,fma")]
-#[inline]
-fn exp(exponents: __m256) -> __m256 {
-    use std::f32::consts::{LN_2, LOG2_E};
-    let twos = _mm256_cvtps_epi32(_mm256_mul_ps(exponents, _mm256_set1_ps(LOG2_E)));
-    let rest = _mm256_fnmadd_ps(_mm256_cvtepi32_ps(twos), _mm256_set1_ps(LN_2), exponents);
-    let terms = [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0].into_iter();
-    let series = terms.fold(_mm256_set1_ps(1.0 / 720.0), |sum, term| _mm256_fmadd_ps(sum, rest, _mm256_set1_ps(term)));
-    let power = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_add_epi32(twos, _mm256_set1_epi32(127))));
-    _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(exponents, _mm256_set1_ps(-60.0)), _mm256_mul_ps(series, power))
 }
