@@ -37,6 +37,7 @@ function instance(model, split, shape, groups, gibibytes, seconds) {
     reserved_bytes: gibibytes * GIB,
     gpu_bytes: Math.min(gibibytes, 20) * GIB,
     loaded_bytes: gibibytes * GIB * 0.3,
+    transports: ["rdma", "tcp"],
     fallbacks: [],
     compute_s: (100 + seconds) * (index === 1 ? 0.8 : 0.5),
     network_s: (100 + seconds) * (index === 1 ? 0.1 : 0.4),

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { after, before, it } from "node:test";
-import { imaginedAnswer } from "./imagined.js";
+import { imaginedAnswer, imaginedStatus } from "./imagined.js";
 import { fixture, openPage, say, serve, showView } from "./support.js";
 
 /** The pairs of things on the map that cover each other, and whatever reaches past the map or the window. */
@@ -69,6 +69,19 @@ export function scriptedAnswers(browser) {
         assert.deepEqual(await page.evaluate(collisions), [], `${count} machines in ${width} pixels`);
       }
     }
+  });
+
+  it("draws the link that an instance was told to use, and not the best one", async () => {
+    const status = imaginedStatus(2);
+    status.links.push(...status.links.map((link) => ({ ...link, kind: "tcp", preferred: false })));
+    scripts.set("/v1/cluster", (route) => route.fulfill({ json: status }));
+    for (const kind of ["tcp", "rdma"]) {
+      for (const rank of status.instances.flatMap(({ ranks }) => ranks)) rank.transports = [kind];
+      await refresh();
+      await page.waitForFunction((name) => document.querySelector(`.wire.${name}:only-child`), kind);
+    }
+    scripts.clear();
+    await refresh();
   });
 
   it("fits every other view on a phone, and points at missing cables and the slow machine", async () => {

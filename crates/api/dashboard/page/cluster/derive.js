@@ -103,13 +103,22 @@ export function memoryOf(status, node) {
 export const pairOf = (...names) => JSON.stringify(names.sort());
 
 /**
- * For each pair of machines, the link that ranks would take.
+ * For each pair of machines, the link that their ranks use, or else the one that ranks would take.
  * @param {Status} status
  */
 export function linksOf(status) {
   /** @type {Map<string, Link>} */
   const links = new Map();
-  for (const link of status.links.filter((one) => one.preferred)) {
+  const traffic = trafficOf(status);
+  /** An instance may have been asked for a transport that is not the best. */
+  const inUse = (/** @type {Link} */ best) => {
+    const kinds = traffic.get(pairOf(best.from, best.to))?.ranks.find(({ node }) => node === best.from)?.transports;
+    if (!kinds || kinds.includes(best.kind)) return best;
+    return (
+      status.links.find(({ from, to, kind }) => from === best.from && to === best.to && kinds.includes(kind)) ?? best
+    );
+  };
+  for (const link of status.links.filter((one) => one.preferred).map(inUse)) {
     const known = links.get(pairOf(link.from, link.to));
     if (!known || link.one_way || (known.bytes_per_s === null && !known.one_way && link.bytes_per_s !== null)) {
       links.set(pairOf(link.from, link.to), link);

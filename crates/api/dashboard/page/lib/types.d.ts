@@ -71,6 +71,7 @@ export interface Rank {
   reserved_bytes: number;
   gpu_bytes?: number;
   loaded_bytes: number;
+  transports: Transport[];
   fallbacks: string[];
   compute_s: number;
   network_s: number;
