@@ -6,6 +6,7 @@ the machine's speed drifts more between rounds than within one.
 
 import argparse
 import json
+import math
 import os
 import re
 import secrets
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -116,17 +118,25 @@ def ends(stack: ExitStack, slow: bool) -> tuple[list[list[str]], list[str]]:
 
 
 def pyrosome(
-    binary: Path, nodes: int, threads: int, flags: Sequence[str], model: Path, pin: bool = True, slow: bool = False
+    binary: Path,
+    nodes: int,
+    threads: int,
+    flags: Sequence[str],
+    model: Path,
+    pin: bool = True,
+    slow: bool = False,
+    first: int = 0,
 ) -> Result:
-    url = "--url=http://127.0.0.1:7000"
+    """`first` is the number of the first node, which gives its ports and its core."""
+    url = f"--url=http://127.0.0.1:{7000 + first}"
     # The nodes then measure themselves anew, as the machine is now.
     Path(os.environ["PYROSOME_HOME"], "devices.json").unlink(missing_ok=True)
     with ExitStack() as stack:
         prefixes, hosts = ends(stack, slow)
-        for node in range(nodes):
+        for node in range(first, first + nodes):
             command: list[object] = [*prefixes[node], binary, "serve", "--no-discovery", "--offline", f"--name={node}"]
             command += [f"--port={7000 + node}", f"--listen={hosts[node]}:{7100 + node}", f"--threads={threads}"]
-            command += [f"--peer={hosts[0]}:7100", f"--host={hosts[1]}", "--no-auth"] * node
+            command += [f"--peer={hosts[0]}:7100", f"--host={hosts[1]}", "--no-auth"] * (node - first)
             cores = CORES[node : node + threads] if pin else CORES
             stack.enter_context(server(command, cores, 7000 + node, hosts[1] if node else "127.0.0.1"))
         wait_until(
@@ -138,6 +148,14 @@ def pyrosome(
         peak = max(peak_memory(rank["pid"]) for rank in instance["ranks"])
         speeds = report["prefill_tokens_per_s"], report["decode_tokens_per_s"]
         return Result(*speeds, peak, instance["predicted_decode_tokens_per_s"], instance["shape"])
+
+
+def separate_nodes(binary: Path, model: Path) -> Result:
+    """Two nodes that exchange nothing, at once: the most that a second core of this machine can add to prefill."""
+    with ThreadPoolExecutor(2) as pool:
+        one, other = pool.map(lambda first: pyrosome(binary, 1, 1, [], model, first=first), range(2))
+    # They seldom decode at the same moment, so a sum would hide that they share the memory's bandwidth.
+    return Result(one.prefill + other.prefill, math.nan)
 
 
 def llama(binaries: Path, threads: int, flags: Sequence[str], model: Path, prefix: Sequence[str] = ()) -> Result:
@@ -160,22 +178,23 @@ def llama_rpc(binaries: Path, split: str, model: Path, slow: bool = False) -> Re
 
 
 def setups(binary: Path, binaries: Path) -> dict[str, Callable[[Path], Result]]:
-    """Those that are compared stand next to each other."""
+    """The closer a ratio is to its target, the closer its two set-ups stand."""
     return {
         "llama.cpp, 1 thread": partial(llama, binaries, 1, ["-fa", "off"]),
         "llama.cpp, 1 thread, flash attention": partial(llama, binaries, 1, ["-fa", "on"]),
+        "Slow link: two nodes, auto": partial(pyrosome, binary, 2, 1, [], slow=True),
         "One node, 1 thread": partial(pyrosome, binary, 1, 1, []),
-        "Two nodes, auto": partial(pyrosome, binary, 2, 1, [], pin=False),
-        "Two nodes, expert, shared memory": partial(pyrosome, binary, 2, 1, ["--split=expert"], pin=False),
+        "Two separate nodes, added up": partial(separate_nodes, binary),
+        "Two nodes, tensor, TCP": partial(pyrosome, binary, 2, 1, ["--split=tensor", "--transport=tcp"]),
+        "One node, 2 threads": partial(pyrosome, binary, 1, 2, []),
         "llama.cpp, 2 threads": partial(llama, binaries, 2, ["-fa", "off"]),
         "llama.cpp, 2 threads, flash attention": partial(llama, binaries, 2, ["-fa", "on"]),
-        "One node, 2 threads": partial(pyrosome, binary, 1, 2, []),
-        "Two nodes, tensor, TCP": partial(pyrosome, binary, 2, 1, ["--split=tensor", "--transport=tcp"]),
         "llama.cpp RPC, tensor": partial(llama_rpc, binaries, "tensor"),
         "llama.cpp RPC, layer": partial(llama_rpc, binaries, "layer"),
         "Two nodes, tensor, shared memory": partial(pyrosome, binary, 2, 1, ["--split=tensor", "--transport=shm"]),
         "Two nodes, pipeline, TCP": partial(pyrosome, binary, 2, 1, ["--split=pipeline", "--transport=tcp"]),
-        "Slow link: two nodes, auto": partial(pyrosome, binary, 2, 1, [], slow=True),
+        "Two nodes, auto": partial(pyrosome, binary, 2, 1, [], pin=False),
+        "Two nodes, expert, shared memory": partial(pyrosome, binary, 2, 1, ["--split=expert"], pin=False),
         "Slow link: llama.cpp RPC, tensor": partial(llama_rpc, binaries, "tensor", slow=True),
         "Slow link: llama.cpp RPC, layer": partial(llama_rpc, binaries, "layer", slow=True),
         "In context: llama.cpp, 2 threads": partial(llama, binaries, 2, ["-fa", "off", "-d", str(DEPTH)]),
@@ -194,6 +213,8 @@ RATIOS = [
     ("Two nodes, expert, shared memory", "One node, 1 thread"),
     ("Two nodes, tensor, TCP", "One node, 2 threads"),
     ("Two nodes, tensor, TCP", "One node, 1 thread"),
+    ("Two separate nodes, added up", "One node, 1 thread"),
+    ("Two nodes, tensor, TCP", "Two separate nodes"),
     ("Two nodes, tensor, TCP", "llama.cpp RPC"),
     ("Two nodes, pipeline, TCP", "One node, 1 thread"),
     ("Slow link: two nodes, auto", "One node, 1 thread"),
@@ -203,6 +224,8 @@ RATIOS = [
 
 
 def spread(values: Sequence[float], digits: int) -> str:
+    if any(map(math.isnan, values)):
+        return ""
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
