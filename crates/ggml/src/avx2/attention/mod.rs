@@ -9,6 +9,8 @@ use crate::{Kind, Node};
 use std::arch::x86_64::*;
 use std::ffi::c_void;
 
+/// From here on tiles are three quarters full, and so faster than pairs.
+const MANY_TOKENS: usize = 64;
 const LANES: usize = 8;
 /// The positions whose softmax is taken together, and the channels of values that are summed together.
 const BLOCK: usize = 4 * LANES;
@@ -26,7 +28,7 @@ pub(crate) fn attend<'g>(operands: [Node<'g>; 4], sinks: Option<Node<'g>>, scale
         && size == key_size
         && [(size, LANES), (value_size, BLOCK), (window, BLOCK), (heads, kv_heads)].iter().all(|(a, b)| a % b == 0);
     let operands: Vec<_> = operands.into_iter().chain(sinks).collect();
-    let kernel = if tiles::pay(tokens, heads / kv_heads) { tiles::kernel } else { pairs::kernel };
+    let kernel = if tokens < MANY_TOKENS { pairs::kernel } else { tiles::kernel };
     // SAFETY: every type and shape that the kernels count on has just been checked.
     suits
         .then(|| unsafe { custom(kernel, scale.to_bits() as usize, Kind::F32, [value_size, heads, tokens], &operands) })

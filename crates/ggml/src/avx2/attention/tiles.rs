@@ -16,8 +16,6 @@ const ROWS: usize = 4;
 const QUERIES: usize = VECTORS * LANES;
 /// So many tiles go through the cache side by side.
 const TILES_AT_ONCE: usize = 8;
-/// Fewer make too few tiles for the threads.
-const LEAST_TOKENS: usize = 16;
 
 /// A value for each query of a tile.
 type Each = [__m256; VECTORS];
@@ -30,12 +28,6 @@ struct Tile {
     sums: Vec<Each>,
     best: Each,
     total: Each,
-}
-
-/// Full tiles are about 1.4 times as fast as pairs, so they must be three quarters full.
-pub(super) fn pay(tokens: usize, heads_per_kv_head: usize) -> bool {
-    let queries = tokens * heads_per_kv_head;
-    tokens >= LEAST_TOKENS && 4 * queries >= 3 * queries.next_multiple_of(QUERIES)
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
