@@ -245,14 +245,15 @@ impl Store {
         progress.set(partial.filled(), cut.bytes);
         let item = Item::Shard { slices: cut.slices.clone(), key: cut.key.clone() };
         receiver.fill(&item, &mut partial, None)?;
+        // Taken now: the thread below may start late, and must not vouch for a change made until then.
+        let stamp = disk::stamp(&path).map_err(Error::disk(&path))?;
         record.finished = true;
         disk::write_json(&record_of(&path), &record)?;
         let files = shelf.rank_files(path).ok_or_else(|| Error::Vanished { model: name.to_string() })?;
         // The rank loads from memory meanwhile. If the power fails first, the journal shows what is missing.
         let _ = std::thread::Builder::new().spawn(move || {
-            let stamp = disk::stamp(partial.path()).ok().filter(|_| partial.sync().is_ok());
-            if stamp.is_some() && stamp == disk::stamp(partial.path()).ok() {
-                let _ = disk::write_json(&record_of(partial.path()), &Record { stamp, ..record });
+            if partial.sync().is_ok() && disk::stamp(partial.path()).is_ok_and(|now| now == stamp) {
+                let _ = disk::write_json(&record_of(partial.path()), &Record { stamp: Some(stamp), ..record });
             }
         });
         Ok(files)
