@@ -1,6 +1,7 @@
 //! Model file headers to one model description, and the geometry of its shards.
 
 mod bind;
+pub mod capacity;
 mod checkpoint;
 mod config;
 mod data_type;
@@ -24,6 +25,7 @@ mod source;
 mod view;
 mod weight;
 
+pub use capacity::Capacity;
 pub use checkpoint::Checkpoint;
 pub use config::{Clamp, Config, Experts, Latent, Scoring, Window};
 pub use data_type::DataType;

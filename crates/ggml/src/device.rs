@@ -1,24 +1,20 @@
 //! A back end with its memory for weights and its scratch memory for graphs. A GPU has a CPU beside it.
 
 use crate::context::{Context, RawTensor, new_tensor};
+use crate::cpu::Cpu;
 use crate::tensor::Buffer;
 use crate::{Error, Kind, Tensor, own_kernels};
 use llama_cpp_sys_2 as sys;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
-use std::ptr::null_mut;
 use std::rc::Rc;
 
 /// Weights are packed into slabs, so that they can lie on huge pages. An unused tail is never touched.
 const SLAB_BYTES: usize = 256 << 20;
 /// A GPU takes a whole slab at once, so its slabs are small, and a weight past an eighth of one lies apart.
 const GPU_SLAB_BYTES: usize = 16 << 20;
-/// How long idle workers spin before they sleep, in ggml's units of about 2 ms: enough to bridge a collective.
-const POLL_LEVEL: u32 = 2;
 
 const AMX_BLOCK: usize = 32;
-/// ggml's own limit.
-const MAX_THREADS: usize = 512;
 
 type BufferType = sys::ggml_backend_buffer_type_t;
 
@@ -57,8 +53,7 @@ pub struct Device {
     kernels: String,
     /// A GPU's CPU.
     host: Option<Box<Device>>,
-    /// Null on a GPU.
-    pool: sys::ggml_threadpool_t,
+    cpu: Option<Cpu>,
     plain: BufferType,
     repacking: Vec<BufferType>,
     slabs: RefCell<Vec<Slab>>,
@@ -84,7 +79,7 @@ impl Device {
             name: name.to_owned(),
             kernels,
             host: None,
-            pool: null_mut(),
+            cpu: None,
             plain,
             repacking: Vec::new(),
             slabs: RefCell::default(),
@@ -93,25 +88,11 @@ impl Device {
     }
 
     pub fn cpu(threads: usize) -> Result<Self, Error> {
-        crate::log::install();
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(Error::Backend { threads });
-        }
-        // SAFETY: each handle is checked before use, and `Drop` frees them in reverse order.
-        unsafe {
-            let backend = sys::ggml_backend_cpu_init();
-            if backend.is_null() {
-                return Err(Error::Backend { threads });
-            }
-            let mut device = Self::new(backend, "CPU", crate::kernels());
-            let mut params = sys::ggml_threadpool_params_default(threads as i32);
-            params.poll = POLL_LEVEL;
-            device.pool = sys::ggml_threadpool_new(&mut params);
-            sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
-            sys::ggml_backend_cpu_set_threadpool(backend, device.pool);
-            device.repacking = repacking_types(sys::ggml_backend_get_device(backend));
-            Ok(device)
-        }
+        let (backend, cpu) = Cpu::start(threads)?;
+        // SAFETY: the back end is new.
+        let mut device = unsafe { Self::new(backend, "CPU", crate::kernels()) };
+        (device.repacking, device.cpu) = (cpu.repacking_types(), Some(cpu));
+        Ok(device)
     }
 
     /// The GPU that `gpus` lists as `name`, with a CPU of `threads` beside it.
@@ -187,8 +168,7 @@ impl Device {
     /// A tensor that stays for the life of the device, in the fastest layout that `usage` allows.
     pub fn weight(&self, kind: Kind, shape: [usize; 3], usage: Usage) -> Result<Tensor, Error> {
         let interleaves = self.interleaves(kind, shape, usage);
-        // SAFETY: the query returns a constant.
-        let is_wide = unsafe { sys::ggml_cpu_has_avx512() != 0 };
+        let is_wide = self.cpu.as_ref().is_some_and(Cpu::has_avx512);
         // ggml's layouts have AVX-512 and AMX kernels for many tokens, but give experts one token at a time.
         let mut layouts =
             self.repacking.iter().copied().filter(|_| !interleaves || (is_wide && usage == Usage::Matrix));
@@ -290,32 +270,12 @@ fn padded_size(buffer_type: BufferType, tensor: RawTensor) -> usize {
     bytes.max(1).next_multiple_of(alignment.max(64))
 }
 
-/// The device's buffer types that rearrange weights for its kernels. `device` must be live.
-unsafe fn repacking_types(device: sys::ggml_backend_dev_t) -> Vec<BufferType> {
-    let mut types = Vec::new();
-    // SAFETY: ggml documents this name as a function of this type, which returns a null-terminated static list.
-    unsafe {
-        let registry = sys::ggml_backend_dev_backend_reg(device);
-        let address = sys::ggml_backend_reg_get_proc_address(registry, c"ggml_backend_dev_get_extra_bufts".as_ptr());
-        let list: sys::ggml_backend_dev_get_extra_bufts_t = std::mem::transmute(address);
-        let mut entry = list.map_or(null_mut(), |list| list(device));
-        while !entry.is_null() && !(*entry).is_null() {
-            types.push(*entry);
-            entry = entry.add(1);
-        }
-    }
-    types
-}
-
 impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: nothing is computing, and graphs reach the scratch memory only through a borrow of `self`.
         unsafe {
             sys::ggml_gallocr_free(self.scratch);
             sys::ggml_backend_free(self.backend);
-            if !self.pool.is_null() {
-                sys::ggml_threadpool_free(self.pool);
-            }
         }
     }
 }

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod context;
+mod cpu;
 mod device;
 mod fallback;
 mod gpu;

@@ -1,7 +1,7 @@
 //! What the planner answers.
 
 use crate::Split;
-use pyrosome_checkpoint::{KvType, Layout};
+use pyrosome_checkpoint::{Capacity, KvType, Layout};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::ops::Range;
@@ -90,6 +90,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub fn capacity(&self) -> Capacity {
+        let Self { context, pool_tokens, step_tokens, .. } = *self;
+        Capacity { context, pool_tokens, step_tokens, sequences: 32 }
+    }
+
     /// "single node", "tensor over 3", "expert over 3", "pipeline over 2" or "2 stages of 2+2".
     pub fn shape(&self) -> String {
         let widths: Vec<_> = self.layout.stages.iter().map(|stage| stage.shares.len().to_string()).collect();

@@ -116,7 +116,7 @@ async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, launch: &Launch) -> R
 
 /// Tells every rank the ports of the others. Its own node fills in their addresses.
 async fn introduce(run: &Run, ranks: &mut Ranks, model: &Model, ports: &[u16]) {
-    let Plan { layout, neighbours, kv_type, context, pool_tokens, step_tokens, ranks: planned, .. } = run.plan.clone();
+    let Plan { layout, neighbours, kv_type, ranks: planned, .. } = run.plan.clone();
     let (nodes, names): (Vec<_>, _) = planned.into_iter().map(|rank| (rank.id, rank.name)).unzip();
     let join = Join {
         rank: 0,
@@ -127,7 +127,7 @@ async fn introduce(run: &Run, ranks: &mut Ranks, model: &Model, ports: &[u16]) {
         names,
         epoch: run.epoch,
         transport: forced_transport(run.transport),
-        config: RankConfig { model: model.clone(), layout, kv_type, context, pool_tokens, step_tokens },
+        config: RankConfig { model: model.clone(), layout, kv_type, capacity: run.plan.capacity() },
     };
     for rank in 0..nodes.len() {
         ranks.send(rank, &ToHost::Join(Box::new(Join { rank, ..join.clone() }), nodes.clone())).await;

@@ -69,8 +69,9 @@ impl Draft {
                 Err(_) => too_little = middle,
             }
         }
-        let Plan { layout, kv_type, context, pool_tokens, step_tokens, ranks, .. } = plan;
-        let config = RankConfig { model: draft, layout, kv_type, context, pool_tokens, step_tokens };
+        let capacity = plan.capacity();
+        let Plan { layout, kv_type, ranks, .. } = plan;
+        let config = RankConfig { model: draft, layout, kv_type, capacity };
         Ok(Self { name, config, bytes: ranks[0].bytes })
     }
 }

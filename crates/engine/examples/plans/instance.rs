@@ -66,9 +66,9 @@ impl Instance {
             addresses.push(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
             runners.push(runner);
         }
-        let Plan { kv_type, context, pool_tokens, step_tokens, .. } = *plan;
+        let (kv_type, capacity) = (plan.kv_type, plan.capacity());
         let (model, layout) = (subject.model.clone(), plan.layout.clone());
-        let config = RankConfig { model, layout, kv_type, context, pool_tokens, step_tokens };
+        let config = RankConfig { model, layout, kv_type, capacity };
         let names = plan.ranks.iter().map(|rank| rank.name.clone()).collect();
         let join = Join {
             rank: 0,

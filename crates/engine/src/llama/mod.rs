@@ -52,7 +52,8 @@ impl<'c> Share<'c> {
         let foreign = config.model.foreign.as_ref().filter(|_| config.model.is_valid()).ok_or(Error::Plan)?;
         let on_gpus = group.all().all_gather(&[u8::from(LlamaModel::holds_last_layers(device))])?;
         let layers = foreign.runs(&config.layout, on_gpus[0] == [1]).filter(|layers| layers.len() == group.size());
-        let is_sane = config.step_tokens > 0 && config.pool_tokens.max(config.context) <= i32::MAX as usize / 2;
+        let is_sane = config.capacity.step_tokens > 0
+            && config.capacity.pool_tokens.max(config.capacity.context) <= i32::MAX as usize / 2;
         Ok(Self { config, foreign, layers: layers.filter(|_| is_sane).ok_or(Error::Plan)?, group, meter })
     }
 
@@ -93,14 +94,15 @@ impl<'c> Share<'c> {
             return Err(Error::LayerCount { listed: foreign.layers.len(), run: model.layers() });
         }
 
-        let slots = config.pool_tokens.max(config.context).next_multiple_of(GRANULE);
+        let slots = config.capacity.pool_tokens.max(config.capacity.context).next_multiple_of(GRANULE);
         let (sequences, vocabulary) = (foreign.sequences(slots), model.vocabulary());
         let room = LlamaRoom {
             cache: Kind::from_id(config.kv_type.data_type().id()).ok_or(Error::Plan)?,
             slots,
             sequences,
             // A text that is pooled goes through in one piece.
-            step_tokens: if foreign.pooling.is_some() { config.context } else { config.step_tokens }.max(sequences),
+            step_tokens: if foreign.pooling.is_some() { config.capacity.context } else { config.capacity.step_tokens }
+                .max(sequences),
             threads,
             pooling: foreign.pooling,
         };
@@ -110,8 +112,8 @@ impl<'c> Share<'c> {
         if foreign.pooling.is_some() { context.hidden(&first, check) } else { context.logits(&first, check) }?;
         context.truncate(0, 0);
 
-        let step_tokens = config.step_tokens.min(slots);
-        let limits = Limits { vocabulary, context: config.context, step_tokens, depth: 1, lanes: 1 };
+        let step_tokens = config.capacity.step_tokens.min(slots);
+        let limits = Limits { vocabulary, context: config.capacity.context, step_tokens, depth: 1, lanes: 1 };
         meter.update(|figures| figures.work = Work::default());
         let llama = Llama { meter, context, limits, slots, sequences, links: linked.map(|(links, _)| links) };
         is_finite.then_some(llama).ok_or(Error::NotFinite)

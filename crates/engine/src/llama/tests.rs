@@ -9,7 +9,8 @@ fn decoder(name: &str) -> Decoder {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/fixtures/libllama/{name}.gguf"));
     let model = Checkpoint::open(&path, None).unwrap().model().clone();
     let (layout, pool_tokens) = (Layout::pipeline(&model, &[1]), if name == "gemma3" { 768 } else { 2048 });
-    let config = RankConfig { model, layout, kv_type: KvType::F32, context: 256, pool_tokens, step_tokens: 256 };
+    let capacity = pyrosome_checkpoint::Capacity { context: 256, pool_tokens, step_tokens: 256, sequences: 32 };
+    let config = RankConfig { model, layout, kv_type: KvType::F32, capacity };
     let device = Device::cpu(1).unwrap();
     let share = Share::agree(&config, Group::solo(), &device, Meter::default()).unwrap();
     Decoder::new(share.lead(&path, &device, 1, Box::new(drop)).unwrap())

@@ -66,7 +66,7 @@ pub(crate) struct Leader {
 impl Leader {
     pub fn new(rank: Rank) -> Self {
         let (layout, everyone) = (&rank.config.layout, 0..rank.group.size());
-        let lane = |ranks, answering| Lane { extents: Extents::new(rank.config.slots()), ranks, answering };
+        let lane = |ranks, answering| Lane { extents: Extents::new(rank.config.capacity.slots()), ranks, answering };
         let lanes = match layout.expert_ranks {
             Some(_) => everyone.map(|own| lane(own..own + 1, own..own + 1)).collect(),
             None => vec![lane(everyone, layout.teams().pop().unwrap_or_default())],
@@ -82,7 +82,7 @@ impl Leader {
     pub fn warm_up(&mut self) -> Result<(), Error> {
         self.reserve(0, 1);
         self.submit(vec![Feed::new(0, 0, vec![0], Want::Logits)])?;
-        self.lanes[0].extents = Extents::new(self.rank.config.slots());
+        self.lanes[0].extents = Extents::new(self.rank.config.capacity.slots());
         self.take_expert_load();
         let outputs = self.poll(PATIENCE)?;
         self.rank.meter.update(|figures| figures.work = Work::default());
@@ -95,7 +95,8 @@ impl Leader {
 
 impl Engine for Leader {
     fn limits(&self) -> Limits {
-        let RankConfig { ref model, ref layout, context, step_tokens, .. } = self.rank.config;
+        let RankConfig { ref model, ref layout, capacity, .. } = self.rank.config;
+        let pyrosome_checkpoint::Capacity { context, step_tokens, .. } = capacity;
         Limits {
             vocabulary: model.config.vocabulary,
             context,
@@ -108,7 +109,7 @@ impl Engine for Leader {
     fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
         let mut lanes = self.lane_of(sequence).map_or_else(|| Vec::from_iter(0..self.lanes.len()), |lane| vec![lane]);
         lanes.sort_by_key(|&lane| self.lanes[lane].extents.sequences());
-        tokens <= self.rank.config.context
+        tokens <= self.rank.config.capacity.context
             && lanes.into_iter().any(|lane| self.lanes[lane].extents.reserve(sequence, tokens))
     }
 
@@ -144,7 +145,7 @@ impl Engine for Leader {
             orders[lane].1.extend(outputs.by_ref().take(feed.outputs()));
             orders[lane].0.feeds.push(Placed { offset, feed });
         }
-        if !(1..=self.rank.config.step_tokens).contains(&tokens)
+        if !(1..=self.rank.config.capacity.step_tokens).contains(&tokens)
             || !orders.iter().all(|(order, _)| self.rank.accepts(order))
         {
             return Err(Error::Step("it is empty, too large or has an unknown token"));
@@ -185,7 +186,7 @@ impl Engine for Leader {
 
     /// The planner counts the logits of as many sequences as the pool can hold.
     fn most_outputs(&self) -> usize {
-        CACHED_TOKENS.min(self.rank.config.slots() / GRANULE)
+        CACHED_TOKENS.min(self.rank.config.capacity.slots() / GRANULE)
     }
 
     fn pool_use(&self) -> PoolUse {

@@ -18,11 +18,9 @@ mod shard_model;
 pub(crate) use leader::Leader;
 pub(crate) use rank::Rank;
 
-use pyrosome_checkpoint::{KvType, Layout, Model};
+use pyrosome_checkpoint::capacity::GRANULE;
+use pyrosome_checkpoint::{Capacity, KvType, Layout, Model};
 use serde::{Deserialize, Serialize};
-
-/// Extents and attention windows grow by this many tokens, and a decode graph is reused for as long.
-const GRANULE: usize = 256;
 
 /// What all ranks of an instance agree on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,18 +28,7 @@ pub struct RankConfig {
     pub model: Model,
     pub layout: Layout,
     pub kv_type: KvType,
-    /// The longest sequence.
-    pub context: usize,
-    /// The tokens of all sequences together. The pool holds at least one context.
-    pub pool_tokens: usize,
-    /// The most tokens in one step. It bounds the compute buffers.
-    pub step_tokens: usize,
-}
-
-impl RankConfig {
-    fn slots(&self) -> usize {
-        self.pool_tokens.max(self.context).next_multiple_of(GRANULE)
-    }
+    pub capacity: Capacity,
 }
 
 #[cfg(test)]

@@ -43,7 +43,7 @@ impl Order {
     }
 
     pub fn is_valid(&self, config: &RankConfig) -> bool {
-        let (slots, vocabulary) = (config.slots(), config.model.config.vocabulary);
+        let (slots, vocabulary) = (config.capacity.slots(), config.model.config.vocabulary);
         let inside = |start: usize, count: usize| start.checked_add(count).is_some_and(|end| end <= slots);
         let placed = |Placed { offset, feed }: &Placed| {
             offset.is_multiple_of(super::GRANULE)
@@ -53,7 +53,8 @@ impl Order {
         };
         self.moves.iter().all(|step| inside(step.from.max(step.to), step.count))
             && self.feeds.iter().all(placed)
-            && (usize::from(config.layout.expert_ranks.is_none())..=config.step_tokens).contains(&self.tokens().count())
+            && (usize::from(config.layout.expert_ranks.is_none())..=config.capacity.step_tokens)
+                .contains(&self.tokens().count())
             && self.tokens().all(|token| (token as usize) < vocabulary)
     }
 }

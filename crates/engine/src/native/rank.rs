@@ -65,7 +65,9 @@ impl Rank {
         }
         let shard =
             config.layout.shard(model, rank).filter(|_| config.layout.ranks() == group.size()).ok_or(Error::Plan)?;
-        if config.pool_tokens.max(config.context) > i32::MAX as usize / 2 || config.step_tokens == 0 {
+        if config.capacity.pool_tokens.max(config.capacity.context) > i32::MAX as usize / 2
+            || config.capacity.step_tokens == 0
+        {
             return Err(Error::Plan);
         }
         let block = config.kv_type.data_type().block_values();
@@ -95,7 +97,7 @@ impl Rank {
             checkpoint,
             config: &model.config,
             slices: shard.slices(model),
-            cache: Cache::new(kind(config.kv_type.data_type()), config.slots()),
+            cache: Cache::new(kind(config.kv_type.data_type()), config.capacity.slots()),
             mixed_kernels: all_kernels.iter().any(|other| other != kernels.as_bytes()),
             placements: placements.map(|placements| (rank, placements)),
             exchanges: Vec::new(),
@@ -208,7 +210,7 @@ impl Rank {
         if let Some(index) = self.programs.iter().position(|program| spans().eq(program.batch.spans.iter().copied())) {
             return Ok(self.programs.remove(index));
         }
-        let most_tokens = CACHED_TOKENS.min(self.config.slots() / GRANULE);
+        let most_tokens = CACHED_TOKENS.min(self.config.capacity.slots() / GRANULE);
         let tokens = |programs: &[Program]| programs.iter().map(|program| program.batch.tokens()).sum::<usize>();
         self.programs.retain(|program| program.batch.tokens() <= most_tokens);
         while self.programs.len() >= CACHED_PROGRAMS || tokens(&self.programs) > most_tokens {

@@ -68,7 +68,7 @@ fn answers_are_the_same_alone_and_in_a_crowd_that_overflows_the_pool() {
     assert!(alone.iter().all(|answer| answer.len() == 30));
     for ((split, divide), step_tokens) in SPLITS.into_iter().flat_map(|split| [(split, 512), (split, 16)]) {
         let mut trial = Trial::new(tiny("llama-9x3"), None, divide, &[1; 3]);
-        trial.config.step_tokens = step_tokens;
+        trial.config.capacity.step_tokens = step_tokens;
         assert_eq!(trial.run(|engine| generate(engine, &requests, true)), alone, "{split}, steps of {step_tokens}");
     }
 }

@@ -107,7 +107,7 @@ fn each_rank_holds_what_was_planned() {
 /// Three sequences of the same tokens, each a round behind the last. So one step holds prefills and decoding, at
 /// positions on both sides of a window, and extents move as they grow.
 fn error_in_shared_steps(mut trial: Trial, expected: &Logits) -> f32 {
-    (trial.config.pool_tokens, trial.config.step_tokens) = (4096, 1024);
+    (trial.config.capacity.pool_tokens, trial.config.capacity.step_tokens) = (4096, 1024);
     trial.run(|mut engine| {
         let (rows, mut worst) = (&expected.logits, 0f32);
         for round in 0..rows.len() + 2 {

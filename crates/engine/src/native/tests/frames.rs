@@ -14,7 +14,7 @@ use std::time::Duration;
 
 fn granite() -> Trial {
     let mut trial = Trial::new(tiny("granite"), None, Layout::tensor, &[1]);
-    trial.config.pool_tokens = 4096;
+    trial.config.capacity.pool_tokens = 4096;
     trial
 }
 

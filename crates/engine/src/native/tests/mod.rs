@@ -69,9 +69,7 @@ impl Trial {
             layout: divide(&model, shares),
             model,
             kv_type: KvType::F32,
-            context: 1024,
-            pool_tokens: 0,
-            step_tokens: 512,
+            capacity: Capacity { context: 1024, pool_tokens: 0, step_tokens: 512, sequences: 128 },
         };
         Self {
             path,

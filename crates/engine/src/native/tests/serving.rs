@@ -71,7 +71,7 @@ fn a_greedy_answer_is_the_same_alone_and_among_fifteen_others() {
     let expected = alone(granite(), &requests);
     for pool_tokens in [1024, 8192] {
         for (split, mut trial) in every_split() {
-            trial.config.pool_tokens = pool_tokens;
+            trial.config.capacity.pool_tokens = pool_tokens;
             let answers = trial.run(|engine| serve(&mut Scheduler::new(engine), &requests));
             assert_eq!(Vec::from_iter(answers.iter().map(|answer| ids(answer))), expected, "{split}, {pool_tokens}");
         }
@@ -188,7 +188,7 @@ fn every_slot_is_free_after_many_cancellations_and_what_they_leave_in_the_cache_
     let probes = [103, 104, 111].map(request);
     let expected = alone(granite(), &probes);
     for (split, mut trial) in every_split() {
-        trial.config.step_tokens = 48;
+        trial.config.capacity.step_tokens = 48;
         trial.run(|engine| {
             let (mut scheduler, base) = (Scheduler::new(engine), 1 << 32);
             for round in 0..60 {

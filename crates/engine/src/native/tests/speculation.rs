@@ -44,7 +44,7 @@ fn every_split_gives_the_same_tokens_with_right_and_wrong_guesses() {
     let (expected, none) = answers(&Trial::new(tiny("granite"), None, Layout::tensor, &[1]), false, None);
     assert_eq!(none, Guesses::default());
     for (split, mut trial) in every_split() {
-        trial.config.pool_tokens = 8192;
+        trial.config.capacity.pool_tokens = 8192;
         let [lookup, twin, stranger] = [None, Some("granite"), Some("llama-9x3")].map(|draft| {
             let (found, guesses) = answers(&trial, true, draft);
             assert_eq!(found, expected, "{split} with {draft:?}");

@@ -1,0 +1,107 @@
+//! The limits of an instance, and the sizes that follow from them. The engine allocates by these, and the planner
+//! counts by them.
+
+use crate::Config;
+use serde::{Deserialize, Serialize};
+
+/// Room in the KV pool, and the lengths that attention reads, come in granules of this many tokens.
+pub const GRANULE: usize = 256;
+/// The most sequences that an instance runs at once.
+pub const MAX_SEQUENCES: usize = 128;
+/// The most tokens that a plan gives one step.
+pub const MAX_STEP_TOKENS: usize = 512;
+/// Slots are counted in `i32`.
+pub const MAX_SLOTS: usize = 1 << 29;
+/// GPU kernels address a tensor with 32 bits, so a layer's keys or values take at most this, unless one context does.
+pub const MAX_CACHE_TENSOR_BYTES: usize = (2 << 30) - (16 << 20);
+/// How many recorded forward passes a rank keeps.
+pub const CACHED_GRAPHS: usize = 8;
+/// Experts that are routed through the host run at most this many (token, expert) pairs at a time.
+pub const MAX_PAIRS: usize = 4096;
+/// A GPU keeps this much room for the experts that it borrows from RAM to read a prompt, or room for one if that is more.
+pub const BORROWED_EXPERT_BYTES: usize = 64 << 20;
+/// A pipeline cuts a prompt into about so many chunks for each stage, so that they overlap.
+pub const CHUNKS_PER_STAGE: usize = 4;
+/// Smaller chunks would overlap better, but run the kernels less efficiently.
+pub const MIN_CHUNK: usize = 32;
+
+/// However few the sequences, a step has this many outputs for draft tokens.
+const DRAFT_OUTPUTS: usize = 32;
+/// Sequences share an attention operation up to this many slots.
+const SHARED_ATTENTION_SLOTS: usize = 1 << 17;
+
+/// The choices that a rank's memory depends on, besides its shard. Under the expert split they hold for each rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    /// The longest sequence.
+    pub context: usize,
+    /// The tokens of all sequences together. The pool holds at least one context.
+    pub pool_tokens: usize,
+    /// The most tokens in one step.
+    pub step_tokens: usize,
+    /// The most sequences at once.
+    pub sequences: usize,
+}
+
+/// The cache of the layers with a sliding window: a ring for each sequence, which it writes round and round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rings {
+    pub count: usize,
+    /// Of each: the window, and the step that follows it.
+    pub slots: usize,
+}
+
+/// `tokens`, rounded up to whole granules.
+pub fn granules(tokens: usize) -> usize {
+    tokens.div_ceil(GRANULE).saturating_mul(GRANULE)
+}
+
+impl Capacity {
+    pub fn is_valid(&self) -> bool {
+        (1..=MAX_SLOTS).contains(&self.context)
+            && self.pool_tokens <= MAX_SLOTS
+            && (1..=8 * MAX_STEP_TOKENS).contains(&self.step_tokens)
+            && (1..=MAX_SEQUENCES).contains(&self.sequences)
+    }
+
+    /// The size of the KV pool.
+    pub fn slots(&self) -> usize {
+        granules(self.pool_tokens.max(self.context))
+    }
+
+    /// How many sequences can run at once. Each takes at least a granule.
+    pub fn running(&self) -> usize {
+        self.sequences.min(self.slots() / GRANULE)
+    }
+
+    /// The most tokens of one step that have logits.
+    pub fn outputs(&self) -> usize {
+        self.sequences.max(DRAFT_OUTPUTS).min(self.slots() / GRANULE).min(self.step_tokens)
+    }
+
+    /// `None` if no layer has a window, or if rings would be no smaller than the pool. Such layers then use the pool.
+    pub fn rings(&self, config: &Config) -> Option<Rings> {
+        let slots = granules(config.window.as_ref()?.tokens.saturating_add(self.step_tokens));
+        // One more keeps the prefix that the last sequence starts from.
+        let count = self.running() + 1;
+        (count.saturating_mul(slots) < self.slots()).then_some(Rings { count, slots })
+    }
+
+    /// The rows of one layer's cache. The last takes the keys of the tokens that only pad a step.
+    pub fn cache_rows(&self, config: &Config, layer: usize) -> usize {
+        let rings = self.rings(config).filter(|_| config.window_at(layer).is_some());
+        rings.map_or(self.slots(), |rings| rings.count * rings.slots) + 1
+    }
+
+    /// The most slots that one attention operation reads. CUDA widens that many to F16 if the cache has another type.
+    pub fn attended_slots(&self) -> usize {
+        granules(self.context).max(SHARED_ATTENTION_SLOTS).min(self.slots())
+    }
+
+    /// The most F16 values in a step's masks. Padding at most doubles those of the sequences that decode.
+    pub fn mask_values(&self, config: &Config) -> usize {
+        let (context, rows) = (granules(self.context), self.step_tokens.min(self.slots()) + self.running());
+        let windowed = self.rings(config).map_or(context, |rings| rings.slots);
+        rows.saturating_mul(context.saturating_add(config.window.as_ref().map_or(0, |_| windowed)))
+    }
+}
