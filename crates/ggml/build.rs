@@ -4,7 +4,7 @@
 use std::error::Error;
 use std::path::Path;
 
-const SOURCES: [&str; 2] = ["src/llama/glue.cpp", "src/llama/load.cpp"];
+const SOURCES: [&str; 3] = ["src/graph.cpp", "src/llama/glue.cpp", "src/llama/load.cpp"];
 const AMX: &str = "src/amx.cpp";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -16,6 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let setting = |key: &str| cache.lines().find_map(|line| line.strip_prefix(key));
     let home = setting("CMAKE_HOME_DIRECTORY:INTERNAL=");
     let home = Path::new(home.ok_or("the build of llama-cpp-sys-2 does not name its source folder")?);
+    println!("cargo::metadata=source={}", home.join("ggml").display());
     let includes = ["ggml/include", "ggml/src", "ggml/src/ggml-rpc", "include", "src"].map(|folder| home.join(folder));
     let mut build = cc::Build::new();
     build.cpp(true).std("c++17").warnings(false).includes(includes);

@@ -18,8 +18,11 @@ pub const MAX_CACHE_TENSOR_BYTES: usize = (2 << 30) - (16 << 20);
 pub const CACHED_GRAPHS: usize = 8;
 /// Experts that are routed through the host run at most this many (token, expert) pairs at a time.
 pub const MAX_PAIRS: usize = 4096;
-/// A GPU keeps this much room for the experts that it borrows from RAM to read a prompt, or room for one if that is more.
+/// A GPU keeps this much room for the experts that it borrows from RAM to read a prompt, or room for two if that is more.
 pub const BORROWED_EXPERT_BYTES: usize = 64 << 20;
+/// It borrows them for a step with this many tokens, and this many pairs for each expert that is used.
+pub const BORROWING_TOKENS: usize = 32;
+pub const BORROWING_PAIRS: usize = 4;
 /// A pipeline cuts a prompt into about so many chunks for each stage, so that they overlap.
 pub const CHUNKS_PER_STAGE: usize = 4;
 /// Smaller chunks would overlap better, but run the kernels less efficiently.

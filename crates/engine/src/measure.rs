@@ -4,7 +4,7 @@
 //! the mean of runs short enough that most fall between two interruptions, without those that did not.
 
 use pyrosome_checkpoint::DataType;
-use pyrosome_ggml::{Builder, Device, Error, Graph, Input, Kind, Segment, Tensor, Usage};
+use pyrosome_ggml::{Builder, Device, Error, Field, Graph, Kind, Segment, Tensor, Usage};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 
@@ -38,6 +38,8 @@ pub struct Measurement {
     pub flops: f64,
     /// What a graph segment costs when it has next to nothing to compute, and nothing is in the caches.
     pub segment_s: f64,
+    /// What it costs on top of that to fetch a segment's result from a GPU, wait for it and send the next input.
+    pub wait_s: f64,
 }
 
 /// Takes about 0.6 s, and about `memory_limit` bytes at most. ggml may abort, so call it in a child process.
@@ -60,7 +62,8 @@ fn gpu_rounds(device: &Device, bytes: usize) -> Result<Measurement, Error> {
             break;
         }
         hidden = wider;
-        let mut prompt = Trials::new(vec![Trial::new(fill(device, hidden, 0)?.first(), hidden, GPU_PROMPT_TOKENS)]);
+        let mut prompt =
+            Trials::new(vec![Trial::new(device, fill(device, hidden, 0)?.first(), hidden, GPU_PROMPT_TOKENS)?], 1);
         (0..2).try_for_each(|_| round(device, &mut [&mut prompt], Duration::ZERO))?;
         if prompt.best_s > GPU_BUSY_S {
             break;
@@ -89,19 +92,30 @@ fn time(
     let blocks = fill(device, hidden, bytes)?;
 
     // Taking the blocks in turn evicts each from the caches before it is read again.
-    let stream = || Trials::new(blocks.iter().map(|block| Trial::new(Some(block), hidden, 1)).collect());
-    let (mut own, mut pool) = (stream(), stream());
-    let mut prompt = Trials::new(vec![Trial::new(Some(&blocks[0]), hidden, tokens)]);
-    let mut segment = Trials::new((0..SMALL_TRIALS).map(|_| Trial::new(None, hidden, 1)).collect());
+    let trials = |blocks: &[Option<&Block>], tokens| -> Result<Vec<_>, Error> {
+        blocks.iter().map(|&block| Trial::new(device, block, hidden, tokens)).collect()
+    };
+    let all: Vec<_> = blocks.iter().map(Some).collect();
+    // A GPU is timed as a step uses it, with much work queued before each wait.
+    let queued = if device.is_gpu() { SMALL_TRIALS } else { 1 };
+    let mut own = Trials::new(trials(&all, 1)?, queued);
+    let on_all_cores = |device| all.iter().map(|&block| Trial::new(device, block, hidden, 1)).collect::<Result<_, _>>();
+    let mut pool = Trials::new(all_cores.map(on_all_cores).transpose()?.unwrap_or_default(), 1);
+    let mut prompt = Trials::new(trials(&all[..1], tokens)?, 1);
+    let mut segment = Trials::new(trials(&[None; SMALL_TRIALS], 1)?, queued);
+    let mut round_trip = Trials::new(trials(&[None], 1)?, 1);
     if device.is_gpu() {
         // The first run of a kernel compiles it.
-        round(device, &mut [&mut own, &mut segment, &mut prompt], Duration::ZERO)?;
+        round(device, &mut [&mut own, &mut segment, &mut prompt, &mut round_trip], Duration::ZERO)?;
         start = Instant::now();
     }
     loop {
         // As in a real step, small operations follow weights that have just flushed the caches.
         round(device, &mut [&mut own, &mut segment], STREAM_TIME)?;
         round(device, &mut [&mut prompt], PROMPT_TIME)?;
+        if device.is_gpu() {
+            round(device, &mut [&mut round_trip], PROMPT_TIME)?;
+        }
         if let Some(device) = all_cores {
             pool.next = own.next;
             round(device, &mut [&mut pool], STREAM_TIME)?;
@@ -116,6 +130,7 @@ fn time(
         pool_bytes_per_s: Block::bytes(hidden) as f64 / pool.best_s.min(own.best_s),
         flops: (2 * Block::values(hidden) * tokens) as f64 / prompt.best_s,
         segment_s: segment.best_s,
+        wait_s: if device.is_gpu() { (round_trip.best_s - segment.best_s).max(0.0) } else { 0.0 },
     })
 }
 
@@ -163,22 +178,25 @@ fn fill(device: &Device, hidden: usize, bytes: usize) -> Result<Vec<Block>, Erro
 struct Trial {
     graph: Graph,
     segment: Segment,
-    input: Input,
-    states: Vec<f32>,
+    input: Field,
+    output: Field,
 }
 
 impl Trial {
     /// Without a block, only the small operations around its matrix products remain.
-    fn new(block: Option<&Block>, hidden: usize, tokens: usize) -> Self {
-        let builder = Builder::default();
-        let (input, states) = builder.input([hidden, tokens, 1]);
+    fn new(device: &Device, block: Option<&Block>, hidden: usize, tokens: usize) -> Result<Self, Error> {
+        let (builder, field) = (Builder::new(device), || device.field(Kind::F32, [hidden, tokens, 1]));
+        let (input, output) = (field()?, field()?);
+        input.host(device).copy_from_slice(&values(hidden * tokens));
+        input.upload_all(device);
+        let states = builder.node(&input);
         let normed = states.rms_norm(1e-6) * states;
         let branch = block.map_or(normed.swiglu(states), |Block { gate_up, down }| {
             let both = normed.project(gate_up);
             both.slice(0, 0..2 * hidden).swiglu(both.slice(0, 2 * hidden..4 * hidden)).project(down)
         });
-        builder.output(states + branch);
-        Self { segment: builder.cut(), graph: builder.finish(), input, states: values(hidden * tokens) }
+        builder.store(states + branch, builder.node(&output));
+        Ok(Self { segment: builder.cut(), graph: builder.finish(), input, output })
     }
 }
 
@@ -186,20 +204,28 @@ impl Trial {
 struct Trials {
     trials: Vec<Trial>,
     next: usize,
+    /// So many run between an upload and the download that the host waits for.
+    queued: usize,
     times: Vec<Duration>,
     best_s: f64,
 }
 
 impl Trials {
-    fn new(trials: Vec<Trial>) -> Self {
-        Self { trials, next: 0, times: Vec::new(), best_s: f64::MAX }
+    fn new(trials: Vec<Trial>, queued: usize) -> Self {
+        Self { trials, next: 0, queued, times: Vec::new(), best_s: f64::MAX }
     }
 
     fn run_next(&mut self, device: &Device) -> Result<(), Error> {
-        let (Trial { graph, segment, input, states }, start) = (&self.trials[self.next], Instant::now());
-        graph.run(device, *segment, &[(*input, bytemuck::cast_slice(states))])?;
-        self.times.push(start.elapsed().max(Duration::from_nanos(1)));
-        self.next = (self.next + 1) % self.trials.len();
+        let (Trial { input, output, .. }, start) = (&self.trials[self.next], Instant::now());
+        input.upload(device, 0..input.row_bytes());
+        for _ in 0..self.queued {
+            let Trial { graph, segment, .. } = &self.trials[self.next];
+            graph.run(device, *segment)?;
+            self.next = (self.next + 1) % self.trials.len();
+        }
+        output.download(device, 0..output.row_bytes());
+        device.wait();
+        self.times.push((start.elapsed() / self.queued as u32).max(Duration::from_nanos(1)));
         Ok(())
     }
 
@@ -231,14 +257,15 @@ mod tests {
     #[test]
     fn any_memory_limit_gives_finite_figures_and_is_kept() {
         for limit in [0, 64 << 20] {
-            let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s } = measure(1, limit).unwrap();
+            let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s, wait_s } = measure(1, limit).unwrap();
             assert!([bytes_per_s, flops, segment_s].iter().all(|figure| figure.is_normal() && *figure > 0.0));
-            assert!(pool_bytes_per_s >= bytes_per_s && segment_s < 1.0);
+            assert!(pool_bytes_per_s >= bytes_per_s && segment_s < 1.0 && wait_s == 0.0);
         }
         let blocks = fill(&Device::cpu(1).unwrap(), 256, 3 << 20).unwrap();
         assert!(blocks.iter().map(|block| block.gate_up.bytes() + block.down.bytes()).sum::<usize>() <= 3 << 20);
         assert!(measure(0, 1 << 20).unwrap_err().contains("--threads"));
-        assert!(gpu_rounds(&Device::simulated_gpu(&[]).unwrap(), 3 << 20).unwrap().flops.is_normal());
+        let on_gpu = gpu_rounds(&pyrosome_counting::gpu(Default::default()), 3 << 20).unwrap();
+        assert!(on_gpu.flops.is_normal() && (0.0..1.0).contains(&on_gpu.wait_s));
         assert!(measure_gpu("CUDA99", 1 << 20).unwrap_err().contains("CUDA99"));
     }
 }

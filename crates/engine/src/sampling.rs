@@ -1,21 +1,27 @@
 //! Choosing a token, as a pure function of the logits, the request and its tokens so far.
 //!
-//! The order is penalties, bias, grammar, temperature, top-k, top-p, min-p. The draw adds Gumbel noise that is hashed from
-//! seed, position and token. So it does not depend on the order of the candidates, and the rounding that
-//! differs between splits changes it only at near ties.
+//! The order is penalties, bias, grammar, temperature, top-k, top-p, min-p. The draw adds Gumbel noise that depends only
+//! on seed, position and token. So it does not depend on the order of the candidates, and the rounding that differs
+//! between splits changes it only at near ties.
+
+mod edits;
+mod noise;
+mod shortlist;
+
+pub(crate) use shortlist::{Ask, CANDIDATES, MAX_PROBES, Shortlist};
 
 use crate::grammar::Mask;
 use crate::step::{Output, Want};
 use crate::{Failure, Logprobs, Request, Sampling};
+use edits::Edits;
+use noise::{Noise, NoiseKey};
+use shortlist::MAX_RAISED;
 use std::cmp::Ordering;
-use std::collections::HashMap;
 
-/// Past this many, whole logits are cheaper than each rank's best.
-const MAX_TOP: usize = 256;
-/// The noise lies between -2.9 and 17.4, so a token this far behind the best can never be drawn.
+/// A token this far behind the best has less than a billionth of its chance, and is never drawn.
 const OUT_OF_REACH: f32 = 21.0;
 
-type Candidate = (u32, f32);
+pub(crate) type Candidate = (u32, f32);
 
 pub(crate) fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
@@ -50,108 +56,127 @@ impl Sampling {
         if self.temperature == 0.0 { Some(1) } else { Some(self.top_k).filter(|&count| count > 0) }
     }
 
-    pub(crate) fn want(&self) -> Want {
+    /// Whether the draw is likely to reach past the best candidates.
+    fn needs_luckiest(&self) -> bool {
+        self.shortlist().is_none_or(|count| count > CANDIDATES / 2)
+    }
+
+    /// Scores are logits less the best, over the temperature.
+    fn least_score(&self) -> f32 {
+        self.min_p.ln().max(-OUT_OF_REACH)
+    }
+
+    /// The least output that lets `sample` draw, or nearly always does.
+    pub(crate) fn want(&self, vocabulary: usize, has_mask: bool) -> Want {
+        let is_plain = !self.penalizes() && self.logit_bias.is_empty() && self.logprobs.is_none() && !has_mask;
+        let raised = self.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|&(token, _)| token);
         match self.shortlist() {
-            Some(count @ ..=MAX_TOP) if !self.penalizes() && self.logit_bias.is_empty() && self.logprobs.is_none() => {
-                Want::Top(count)
-            }
-            _ => Want::Logits,
+            Some(count @ ..=CANDIDATES) if is_plain => Want::Top(count),
+            _ if self.logprobs > Some(CANDIDATES) => Want::Logits,
+            _ => Want::Shortlist(Ask {
+                noise: self.needs_luckiest().then(|| NoiseKey::new(self.seed, vocabulary)),
+                raised: raised.take(MAX_RAISED).collect(),
+                temperatures: [
+                    (self.temperature > 0.0 && self.top_p < 1.0).then_some(self.temperature),
+                    self.logprobs.map(|_| 1.0),
+                ],
+            }),
         }
     }
 }
 
-/// Picks the token that follows `request.tokens`, from an output of the kind that `want` asked for.
-/// A mask needs whole logits.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Draw {
+    Token(u32, Option<Logprobs>),
+    /// The shortlist did not settle it. This is the hidden state whose logits will.
+    NeedsLogits(Vec<f32>),
+}
+
+/// Picks the token that follows `request.tokens`, from logits or from an output of the kind that `want` asked for.
 pub(crate) fn sample(
     request: &Request,
+    vocabulary: usize,
     output: Output,
     mask: Option<&Mask>,
-) -> Result<(u32, Option<Logprobs>), Failure> {
-    let sampling = &request.sampling;
+) -> Result<Draw, Failure> {
+    let (sampling, position) = (&request.sampling, request.tokens.len());
+    let key = NoiseKey::new(sampling.seed, vocabulary);
     match output {
         Output::Top(candidates) if candidates.iter().all(|(_, logit)| logit.is_finite()) => {
-            Ok((draw(candidates, sampling, request.tokens.len())?, None))
+            Ok(Draw::Token(draw(candidates, sampling, key, position)?, None))
         }
-        Output::Logits(mut logits) if logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) => {
+        Output::Shortlist(mut list) if list.is_finite() => {
+            let Some(token) = list.draw(sampling, &Edits::new(request, mask), key, position) else {
+                return Ok(Draw::NeedsLogits(list.state));
+            };
+            let report = |count: usize| {
+                list.candidates.sort_unstable_by(best_first);
+                let &(_, chosen) = list.candidates.iter().find(|(candidate, _)| *candidate == token)?;
+                Some(logprobs(chosen, &list.candidates[..count.min(list.candidates.len())], list.log_masses[1]?))
+            };
+            Ok(Draw::Token(token, sampling.logprobs.and_then(report)))
+        }
+        Output::Logits(mut logits) if is_finite(&logits) => {
             let original = sampling.logprobs.map(|count| (logits.clone(), count));
-            if sampling.penalizes() {
-                penalize(&mut logits, request);
-            }
-            for &(token, bias) in &sampling.logit_bias {
-                let Some(logit) = logits.get_mut(token as usize) else { continue };
-                *logit = (*logit + bias).clamp(f32::MIN, f32::MAX);
-            }
-            if let Some(mask) = mask {
-                let forbidden = logits.iter_mut().zip(0..).filter(|&(_, token)| !mask.is_allowed(token));
-                forbidden.for_each(|(logit, _)| *logit = f32::NEG_INFINITY);
-            }
+            Edits::new(request, mask).apply_to_row(&mut logits);
             let candidates = match sampling.shortlist() {
                 Some(count) => top(&logits, 0, count.min(logits.len())),
                 None => (0..).zip(logits).collect(),
             };
-            let token = draw(candidates, sampling, request.tokens.len())?;
-            Ok((token, original.map(|(logits, count)| logprobs(&logits, token, count))))
+            let token = draw(candidates, sampling, key, position)?;
+            let report = |(logits, count): (Vec<f32>, usize)| {
+                let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+                logprobs(logits[token as usize], &top(&logits, 0, count.min(logits.len())), log_sum(&logits, best, 1.0))
+            };
+            Ok(Draw::Token(token, original.map(report)))
         }
         _ => Err(Failure::NotFinite),
     }
 }
 
-fn penalize(logits: &mut [f32], request: &Request) {
-    let sampling = &request.sampling;
-    let mut generated: HashMap<u32, u32> = HashMap::new();
-    for (position, &token) in request.tokens.iter().enumerate() {
-        *generated.entry(token).or_default() += u32::from(position >= request.prompt_length);
-    }
-    for (token, count) in generated {
-        let Some(logit) = logits.get_mut(token as usize) else { continue };
-        *logit *= if *logit > 0.0 { sampling.repetition_penalty.recip() } else { sampling.repetition_penalty };
-        if count > 0 {
-            *logit -= sampling.presence_penalty + sampling.frequency_penalty * count as f32;
-        }
-    }
+fn is_finite(logits: &[f32]) -> bool {
+    logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
 }
 
-fn draw(mut candidates: Vec<Candidate>, sampling: &Sampling, position: usize) -> Result<u32, Failure> {
+/// The logarithm of the sum of `exp(logit / temperature)`, given the best logit.
+fn log_sum(logits: &[f32], best: f32, temperature: f32) -> f64 {
+    let scores = logits.iter().map(|logit| (logit - best) / temperature).filter(|&score| score > -2.0 * OUT_OF_REACH);
+    f64::from(best) / f64::from(temperature) + scores.map(|score| f64::from(score.exp())).sum::<f64>().ln()
+}
+
+fn draw(mut candidates: Vec<Candidate>, sampling: &Sampling, key: NoiseKey, position: usize) -> Result<u32, Failure> {
     let &(best_token, best) = candidates.iter().min_by(|a, b| best_first(a, b)).ok_or(Failure::NotFinite)?;
     if sampling.temperature == 0.0 {
         return Ok(best_token);
     }
     candidates.retain_mut(|(_, logit)| {
         *logit = (*logit - best) / sampling.temperature;
-        *logit > -OUT_OF_REACH
+        *logit >= -OUT_OF_REACH
     });
     if sampling.top_p < 1.0 {
         keep_nucleus(&mut candidates, sampling.top_p);
     }
-    let floor = sampling.min_p.ln();
-    let stream = mix(mix(sampling.seed) ^ position as u64);
+    let (noise, floor) = (Noise::new(key, position), sampling.least_score());
     let mut winner = (best_token, f32::NEG_INFINITY);
     for &(token, score) in candidates.iter().filter(|(_, score)| *score >= floor) {
-        let hash = mix(stream ^ u64::from(token));
-        // The noise is below ln 2 for each leading one and one more, which spares nearly all the logarithms.
-        if score + 0.7 * (hash.leading_ones() + 1) as f32 >= winner.1 {
-            winner = std::cmp::min_by(winner, (token, score + noise(hash)), best_first);
+        if let Some(noisy) = noise.add(token, score, winner.1) {
+            winner = std::cmp::min_by(winner, (token, noisy), best_first);
         }
     }
     Ok(winner.0)
 }
 
-fn noise(hash: u64) -> f32 {
-    let uniform = ((hash >> 40) as f64 + 0.5) / f64::from(1 << 24);
-    -(-uniform.ln() as f32).ln()
-}
-
 /// Keeps the fewest best candidates that hold `mass` of the probability.
 fn keep_nucleus(candidates: &mut Vec<Candidate>, mass: f32) {
-    let total: f32 = candidates.iter().map(|(_, score)| score.exp()).sum();
+    let total = candidates.iter().map(|(_, score)| f64::from(score.exp())).sum::<f64>() as f32;
     // Those below this floor cannot add up to the mass that is left out, so they need no sorting.
     let floor = ((1.0 - mass) * total / candidates.len() as f32).ln().min(0.0);
     candidates.retain(|(_, score)| *score >= floor);
     candidates.sort_unstable_by(best_first);
     let mut held = 0.0;
     let enough = candidates.iter().position(|(_, score)| {
-        held += score.exp();
-        held >= mass * total
+        held += f64::from(score.exp());
+        held >= f64::from(mass * total)
     });
     candidates.truncate(enough.map_or(usize::MAX, |last| last + 1));
 }
@@ -164,13 +189,11 @@ pub(crate) fn mix(value: u64) -> u64 {
     value ^ (value >> 31)
 }
 
-fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Logprobs {
-    let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let normalizer = best + logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
-    let likeliest = top(logits, 0, count.min(logits.len())).into_iter();
+fn logprobs(chosen: f32, likeliest: &[Candidate], log_mass: f64) -> Logprobs {
+    let normalized = |logit: f32| (f64::from(logit) - log_mass).min(0.0) as f32;
     Logprobs {
-        chosen: logits[chosen as usize] - normalizer,
-        top: likeliest.map(|(token, logit)| (token, logit - normalizer)).collect(),
+        chosen: normalized(chosen),
+        top: likeliest.iter().map(|&(token, logit)| (token, normalized(logit))).collect(),
     }
 }
 

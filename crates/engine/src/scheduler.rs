@@ -8,18 +8,15 @@ use crate::grammar::{Grammars, Lexicon};
 use crate::step::{Engine, Feed, Limits, Output, SequenceId, shared_prefix};
 use crate::{Error, Event, Failure, Guesses, MAX_REQUESTS, Request, Token};
 use pace::{Pace, STEP_TIME};
+use pyrosome_checkpoint::capacity::{CHUNKS_PER_STAGE, MIN_CHUNK};
 use sequence::Sequence;
 use speculation::{MOST_ANSWERS, Room, Speculation};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-const MAX_RUNNING: usize = 32;
 /// While others are decoding, prompts go in pieces of this size, so that they do not stall them for long.
 const SHARED_CHUNK: usize = 128;
-/// Smaller pieces would overlap pipeline stages better, but run the kernels less efficiently.
-const MIN_CHUNK: usize = 32;
-const CHUNKS_PER_STAGE: usize = 4;
 /// A request waits for an earlier prompt that is about to put this many more of its tokens in the cache.
 const WORTH_WAITING: usize = 64;
 /// How long all sequences wait for late masks, so that a step keeps its shape. After that they go on without.
@@ -106,7 +103,7 @@ impl<E: Engine> Scheduler<E> {
             (Some(_), Some(grammars)) => Some(grammars.constrain(&mut request)?),
             (Some(_), None) => return Err(Failure::Grammar("the runner lacks the model's vocabulary".to_owned())),
         };
-        self.sequences.push(Sequence::new(id, request, constraint));
+        self.sequences.push(Sequence::new(id, request, constraint, self.limits.vocabulary));
         Ok(())
     }
 
@@ -148,7 +145,7 @@ impl<E: Engine> Scheduler<E> {
                 }
             }
         }
-        Ok(self.sample(only_grammars_work))
+        self.sample(only_grammars_work)
     }
 
     fn add_guesses(&mut self, step: &mut [Feed]) -> Result<(), Error> {
@@ -173,13 +170,13 @@ impl<E: Engine> Scheduler<E> {
     }
 
     /// Gives each sequence the tokens that it can have, and ends those that are done.
-    fn sample(&mut self, only_grammars_work: bool) -> Vec<(SequenceId, Event)> {
+    fn sample(&mut self, only_grammars_work: bool) -> Result<Vec<(SequenceId, Event)>, Error> {
         let (deadline, mut events) = (Instant::now() + MASK_WAIT, Vec::new());
         for sequence in self.sequences.iter_mut().filter(|sequence| sequence.compiling || !sequence.outputs.is_empty())
         {
             let (was_compiling, waits) = (sequence.compiling, only_grammars_work || !sequence.compiling);
             let wait = if waits { deadline.saturating_duration_since(Instant::now()) } else { Duration::ZERO };
-            while let Some(event) = sequence.next_token(self.limits.context, wait).transpose() {
+            while let Some(event) = sequence.next_event(&mut self.engine, wait)? {
                 let was_guessed = matches!(event, Ok(Token { finish: None, .. })) && !sequence.outputs.is_empty();
                 events.push((sequence.id, event));
                 if !was_guessed {
@@ -192,7 +189,7 @@ impl<E: Engine> Scheduler<E> {
         for (id, _) in events.iter().filter(|(_, event)| !matches!(event, Ok(Token { finish: None, .. }))) {
             self.cancel(*id);
         }
-        events
+        Ok(events)
     }
 
     /// Gives running sequences room for their next token, in order of age. When it runs out, the youngest wait, and
@@ -212,7 +209,7 @@ impl<E: Engine> Scheduler<E> {
     fn admit(&mut self) {
         let mut running = self.running();
         for index in 0..self.sequences.len() {
-            if running >= MAX_RUNNING {
+            if running >= self.limits.sequences {
                 return;
             }
             let Sequence { id, ref request, .. } = self.sequences[index];

@@ -1,5 +1,6 @@
 //! The seam between the scheduler and an engine.
 
+use crate::sampling::{Ask, Shortlist};
 use crate::{Error, PoolUse};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -10,11 +11,13 @@ pub(crate) type SequenceId = u64;
 pub(crate) const EFFICIENT_CHUNK: usize = 64;
 
 /// What a step returns for a sequence's last token.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Want {
     Nothing,
     /// The best candidates alone, which spares sending whole logits between ranks.
     Top(usize),
+    /// What settles nearly every draw. An engine may give logits instead.
+    Shortlist(Ask),
     Logits,
     Hidden,
 }
@@ -24,6 +27,7 @@ pub(crate) enum Output {
     Nothing,
     /// Tokens with their logits, best first.
     Top(Vec<(u32, f32)>),
+    Shortlist(Shortlist),
     Logits(Vec<f32>),
     Hidden(Vec<f32>),
 }
@@ -55,6 +59,8 @@ pub(crate) struct Limits {
     /// The longest sequence. An empty cache has room for one.
     pub context: usize,
     pub step_tokens: usize,
+    /// How many may run at once.
+    pub sequences: usize,
     /// How many steps in flight keep every rank busy.
     pub depth: usize,
     /// How many sequences of one step can attend at the same time, each on other ranks.
@@ -87,6 +93,11 @@ pub(crate) trait Engine {
 
     /// The outputs of each feed of the oldest step in flight, if that step ends within `wait`.
     fn poll(&mut self, wait: Duration) -> Result<Option<Vec<Output>>, Error>;
+
+    /// The whole row behind a shortlist, from its hidden state. Steps in flight are not disturbed.
+    fn logits(&mut self, _state: &[f32]) -> Result<Vec<f32>, Error> {
+        Err(Error::Step("this engine gives no shortlists"))
+    }
 
     /// Prompts are not cut finer than this just to keep steps short, since that would cost too much speed.
     fn efficient_chunk(&self) -> usize {

@@ -1,68 +1,51 @@
-//! A back end with its memory for weights and its scratch memory for graphs. A GPU has a CPU beside it.
+//! A back end, and the queue of work that it has been given. A GPU has a CPU beside it.
+//!
+//! A GPU works while the host goes on, and stopping to wait for it is costly. So nothing here waits unless the host
+//! needs memory that queued work still uses.
 
-use crate::context::{Context, RawTensor, new_tensor};
 use crate::cpu::Cpu;
-use crate::tensor::Buffer;
-use crate::{Error, Kind, Tensor, own_kernels};
+use crate::memory::{BufferType, Memory};
+use crate::{Error, Gpu};
 use llama_cpp_sys_2 as sys;
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-/// Weights are packed into slabs, so that they can lie on huge pages. An unused tail is never touched.
-const SLAB_BYTES: usize = 256 << 20;
-/// A GPU takes a whole slab at once, so its slabs are small, and a weight past an eighth of one lies apart.
-const GPU_SLAB_BYTES: usize = 16 << 20;
-
-const AMX_BLOCK: usize = 32;
-
-type BufferType = sys::ggml_backend_buffer_type_t;
-
-/// What a weight is used for, which decides whether it may be repacked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Usage {
-    Plain,
-    /// Only ever the matrix of `Node::project`.
-    Matrix,
-    /// That, and its rows are looked up with `Tensor::read_row`.
-    Table,
-    /// Only ever the matrices of `Node::project_experts`.
-    Experts,
-}
-
-struct Slab {
-    buffer_type: BufferType,
-    buffer: Rc<Buffer>,
-    used: usize,
-    size: usize,
+/// What building a graph needs to know of the device that will run it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Target {
+    pub backend: sys::ggml_backend_t,
+    pub buffer_type: BufferType,
+    pub is_gpu: bool,
+    /// What the offset of a view must be a multiple of, for operations that care.
+    pub view_alignment: usize,
 }
 
 pub struct Device {
     pub(crate) backend: sys::ggml_backend_t,
+    pub(crate) memory: Memory,
     pub(crate) scratch: sys::ggml_gallocr_t,
     /// Replaced whenever the scratch memory moves. A graph placed under another token is stale.
     pub(crate) scratch_token: RefCell<Rc<()>>,
-    /// Counts computed segments: an output is valid until the next one.
-    pub(crate) runs: Cell<u64>,
-    /// What the offset of a view must be a multiple of, for operations that care.
-    pub(crate) view_alignment: usize,
-    /// The operations that a simulated GPU lacks.
-    pub(crate) lacks: &'static [&'static str],
     pub(crate) fallbacks: RefCell<BTreeSet<String>>,
+    pub(crate) cpu: Option<Cpu>,
+    /// Whether the host can read and write its memory in place.
+    pub(crate) is_addressable: bool,
+    threads: usize,
+    view_alignment: usize,
+    /// Whatever queued work still needs, and how often the host has waited for such work.
+    queued: RefCell<Vec<Rc<dyn Any>>>,
+    waits: Cell<u64>,
     name: String,
     kernels: String,
     /// A GPU's CPU.
     host: Option<Box<Device>>,
-    cpu: Option<Cpu>,
-    plain: BufferType,
-    repacking: Vec<BufferType>,
-    slabs: RefCell<Vec<Slab>>,
-    weight_bytes: Cell<u64>,
 }
 
 impl Device {
     /// Takes over `backend`, which must be live.
-    unsafe fn new(backend: sys::ggml_backend_t, name: &str, kernels: String) -> Self {
+    unsafe fn new(backend: sys::ggml_backend_t, name: &str, kernels: String, threads: usize) -> Self {
         // SAFETY: the caller vouches for the back end, and buffer types are statics of ggml.
         let (plain, scratch) = unsafe {
             let plain = sys::ggml_backend_get_default_buffer_type(backend);
@@ -70,57 +53,65 @@ impl Device {
         };
         Self {
             backend,
+            memory: Memory::new(plain),
             scratch,
             scratch_token: RefCell::default(),
-            runs: Cell::new(0),
-            view_alignment: 1,
-            lacks: &[],
             fallbacks: RefCell::default(),
+            cpu: None,
+            is_addressable: true,
+            threads,
+            view_alignment: 1,
+            queued: RefCell::default(),
+            waits: Cell::new(0),
             name: name.to_owned(),
             kernels,
             host: None,
-            cpu: None,
-            plain,
-            repacking: Vec::new(),
-            slabs: RefCell::default(),
-            weight_bytes: Cell::new(0),
         }
     }
 
     pub fn cpu(threads: usize) -> Result<Self, Error> {
         let (backend, cpu) = Cpu::start(threads)?;
         // SAFETY: the back end is new.
-        let mut device = unsafe { Self::new(backend, "CPU", crate::kernels()) };
-        (device.repacking, device.cpu) = (cpu.repacking_types(), Some(cpu));
+        let mut device = unsafe { Self::new(backend, "CPU", crate::kernels(), threads) };
+        (device.memory.repacking, device.cpu) = (cpu.repacking_types(), Some(cpu));
         Ok(device)
     }
 
     /// The GPU that `gpus` lists as `name`, with a CPU of `threads` beside it.
     pub fn gpu(name: &str, threads: usize) -> Result<Self, Error> {
-        let (host, missing) = (Self::cpu(threads)?, || Error::Gpu(name.to_owned()));
-        let gpu = crate::gpu::named(name).ok_or_else(missing)?;
-        // SAFETY: devices and buffer types are statics of ggml, and the back end is checked before use.
+        let host = Self::cpu(threads)?;
+        Self::beside(host, &crate::gpu::named(name).ok_or_else(|| Error::Gpu(name.to_owned()))?)
+    }
+
+    /// A GPU that is in no list, with a CPU of `threads` beside it.
+    ///
+    /// # Safety
+    ///
+    /// `handle` must be a `ggml_backend_dev_t` that stays valid for the life of the process.
+    pub unsafe fn unlisted_gpu(handle: *mut std::ffi::c_void, threads: usize) -> Result<Self, Error> {
+        Self::beside(Self::cpu(threads)?, &crate::gpu::describe(handle.cast()))
+    }
+
+    fn beside(host: Self, gpu: &Gpu) -> Result<Self, Error> {
+        // SAFETY: devices, buffer types and their names are statics of ggml, and the back end is checked before use.
         unsafe {
             let backend = sys::ggml_backend_dev_init(gpu.raw, std::ptr::null());
             if backend.is_null() {
-                return Err(missing());
+                return Err(Error::Gpu(gpu.name.clone()));
             }
-            let mut device = Self::new(backend, name, format!("{} on {}", gpu.back_end, gpu.description));
+            let kernels = format!("{} on {}", gpu.back_end, gpu.description);
+            let mut device = Self::new(backend, &gpu.name, kernels, host.threads);
+            let plain = device.memory.plain;
             if gpu.back_end == "Vulkan" {
-                device.view_alignment = sys::ggml_backend_buft_get_alignment(device.plain);
+                device.view_alignment = sys::ggml_backend_buft_get_alignment(plain);
             }
+            // Metal's shared buffers are plain RAM, though it does not say so. It gives the others a longer name.
+            let is_shared = gpu.back_end == "Metal"
+                && crate::gpu::owned(sys::ggml_backend_buft_name(plain)) == Some(gpu.name.clone());
+            device.is_addressable = is_shared || sys::ggml_backend_buft_is_host(plain);
             device.host = Some(Box::new(host));
             Ok(device)
         }
-    }
-
-    /// For tests: a CPU that takes a GPU's paths, and lacks the operations that ggml names in `lacks`.
-    #[doc(hidden)]
-    pub fn simulated_gpu(lacks: &'static [&'static str]) -> Result<Self, Error> {
-        let mut device = Self::cpu(1)?;
-        (device.name, device.kernels) = ("Simulated0".to_owned(), "Simulated".to_owned());
-        (device.host, device.lacks, device.repacking) = (Some(Box::new(Self::cpu(1)?)), lacks, Vec::new());
-        Ok(device)
     }
 
     pub fn name(&self) -> &str {
@@ -132,6 +123,11 @@ impl Device {
         &self.kernels
     }
 
+    /// Of the CPU.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
     pub fn is_gpu(&self) -> bool {
         self.host.is_some()
     }
@@ -141,137 +137,46 @@ impl Device {
         self.host.as_deref().unwrap_or(self)
     }
 
-    /// The size of its weights, without those of a GPU's CPU.
-    pub fn weight_bytes(&self) -> u64 {
-        self.weight_bytes.get()
-    }
-
     /// The operations that have had to run on the CPU so far.
     pub fn fallbacks(&self) -> Vec<String> {
         self.fallbacks.borrow().iter().cloned().collect()
     }
 
-    fn buffer(&self, buffer_type: BufferType, bytes: usize) -> Result<Buffer, Error> {
-        let on_gpu = || Error::GpuMemory { device: self.name.clone(), bytes };
-        Buffer::new(buffer_type, bytes).map_err(|error| if self.is_gpu() { on_gpu() } else { error })
+    pub(crate) fn target(&self) -> Target {
+        let Self { backend, view_alignment, .. } = *self;
+        Target { backend, buffer_type: self.memory.plain, is_gpu: self.is_gpu(), view_alignment }
     }
 
-    /// A tensor in memory of its own, with unspecified contents. Host pages are taken only when written.
-    pub fn tensor(&self, kind: Kind, shape: [usize; 3]) -> Result<Tensor, Error> {
-        let context = Context::for_tensors(1);
-        // SAFETY: the context is new and has room for one tensor.
-        let raw = unsafe { new_tensor(context.0, kind, shape) };
-        let buffer = Rc::new(self.buffer(self.plain, padded_size(self.plain, raw))?);
-        self.place(context, raw, self.plain, buffer, 0)
-    }
-
-    /// A tensor that stays for the life of the device, in the fastest layout that `usage` allows.
-    pub fn weight(&self, kind: Kind, shape: [usize; 3], usage: Usage) -> Result<Tensor, Error> {
-        let interleaves = self.interleaves(kind, shape, usage);
-        let is_wide = self.cpu.as_ref().is_some_and(Cpu::has_avx512);
-        // ggml's layouts have AVX-512 and AMX kernels for many tokens, but give experts one token at a time.
-        let mut layouts =
-            self.repacking.iter().copied().filter(|_| !interleaves || (is_wide && usage == Usage::Matrix));
-        let repacking = layouts.find(|&candidate| self.repacks(candidate, kind, shape, usage));
-        let buffer_type = repacking.unwrap_or(self.plain);
-        let context = Context::for_tensors(1);
-        // SAFETY: the context is new and has room for one tensor.
-        let raw = unsafe { new_tensor(context.0, kind, shape) };
-        let bytes = padded_size(buffer_type, raw);
-
-        let mut slabs = self.slabs.borrow_mut();
-        let fits = |slab: &Slab| slab.buffer_type == buffer_type && slab.size - slab.used >= bytes;
-        let index = slabs.iter().position(fits).unwrap_or(slabs.len());
-        if index == slabs.len() {
-            let size = match self.is_gpu() {
-                true if bytes > GPU_SLAB_BYTES / 8 => bytes,
-                true => GPU_SLAB_BYTES,
-                false => bytes.max(SLAB_BYTES),
-            };
-            let buffer = self.buffer(buffer_type, size)?;
-            if self.is_gpu() {
-                // SAFETY: the buffer is live, and this only labels it.
-                unsafe { sys::ggml_backend_buffer_set_usage(buffer.0, sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS) };
-            } else {
-                buffer.prefer_huge_pages();
-            }
-            slabs.push(Slab { buffer_type, buffer: Rc::new(buffer), used: 0, size });
+    /// Notes work that has been queued, and keeps `needed` until it is done. Gives what `is_done` takes.
+    pub(crate) fn note_queued(&self, needed: Rc<dyn Any>) -> u64 {
+        if self.is_gpu() {
+            self.queued.borrow_mut().push(needed);
         }
-        let slab = &mut slabs[index];
-        slab.used += bytes;
-        let mut tensor = self.place(context, raw, buffer_type, slab.buffer.clone(), slab.used - bytes)?;
-        tensor.interleaved = interleaves && repacking.is_none();
-        self.weight_bytes.set(self.weight_bytes.get() + tensor.bytes() as u64);
-        Ok(tensor)
+        self.waits.get() + u64::from(self.is_gpu())
     }
 
-    fn place(
-        &self,
-        context: Context,
-        raw: RawTensor,
-        buffer_type: BufferType,
-        buffer: Rc<Buffer>,
-        offset: usize,
-    ) -> Result<Tensor, Error> {
-        // SAFETY: callers set aside the tensor's padded size at `offset`, and ggml checks the bounds again.
-        let status = unsafe {
-            let address = sys::ggml_backend_buffer_get_base(buffer.0).wrapping_byte_add(offset);
-            sys::ggml_backend_tensor_alloc(buffer.0, raw, address)
-        };
-        if status != sys::GGML_STATUS_SUCCESS {
-            return Err(Error::OutOfMemory { bytes: padded_size(buffer_type, raw) });
-        }
-        Ok(Tensor {
-            raw,
-            repacked: buffer_type != self.plain,
-            interleaved: false,
-            on_gpu: self.is_gpu(),
-            _owner: Rc::new((context, buffer)),
-        })
+    pub(crate) fn is_done(&self, work: u64) -> bool {
+        work <= self.waits.get()
     }
 
-    fn interleaves(&self, kind: Kind, shape: [usize; 3], usage: Usage) -> bool {
-        let is_multiplied = usage == Usage::Experts || (usage != Usage::Plain && shape[2] == 1);
-        is_multiplied && !self.is_gpu() && own_kernels::multiplies(kind)
+    pub(crate) fn is_busy(&self) -> bool {
+        !self.queued.borrow().is_empty()
     }
 
-    /// Asks the back end whether it could multiply by such a weight if it lay in `buffer_type`.
-    fn repacks(&self, buffer_type: BufferType, kind: Kind, shape: [usize; 3], usage: Usage) -> bool {
-        // For rows of one block, ggml's AMX kernel adds its result to whatever the output held.
-        if shape[0] <= AMX_BLOCK {
-            return false;
-        }
-        let Ok(empty) = Buffer::new(buffer_type, 0) else { return false };
-        let context = Context::for_tensors(4);
-        // SAFETY: the context has room for these descriptions, which are inspected and never computed.
-        unsafe {
-            let weight = new_tensor(context.0, kind, shape);
-            (*weight).buffer = empty.0;
-            let product = match usage {
-                Usage::Plain | Usage::Table => return false,
-                Usage::Matrix => {
-                    sys::ggml_mul_mat(context.0, weight, new_tensor(context.0, Kind::F32, [shape[0], 8, 1]))
-                }
-                Usage::Experts => {
-                    let rows = new_tensor(context.0, Kind::F32, [shape[0], 1, 8]);
-                    sys::ggml_mul_mat_id(context.0, weight, rows, new_tensor(context.0, Kind::I32, [1, 8, 1]))
-                }
-            };
-            sys::ggml_backend_supports_op(self.backend, product)
+    /// Returns once all queued work is done.
+    pub fn wait(&self) {
+        let queued = self.queued.take();
+        if !queued.is_empty() {
+            // SAFETY: the back end is live.
+            unsafe { sys::ggml_backend_synchronize(self.backend) };
+            self.waits.set(self.waits.get() + 1);
         }
     }
-}
-
-fn padded_size(buffer_type: BufferType, tensor: RawTensor) -> usize {
-    // SAFETY: both pointers are live, and the calls only read them.
-    let (bytes, alignment) = unsafe {
-        (sys::ggml_backend_buft_get_alloc_size(buffer_type, tensor), sys::ggml_backend_buft_get_alignment(buffer_type))
-    };
-    bytes.max(1).next_multiple_of(alignment.max(64))
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
+        self.wait();
         // SAFETY: nothing is computing, and graphs reach the scratch memory only through a borrow of `self`.
         unsafe {
             sys::ggml_gallocr_free(self.scratch);

@@ -11,7 +11,8 @@ const MAX_COPIED_BYTES: usize = 16 << 20;
 const VIEWS: [sys::ggml_op; 5] =
     [sys::GGML_OP_NONE, sys::GGML_OP_VIEW, sys::GGML_OP_RESHAPE, sys::GGML_OP_PERMUTE, sys::GGML_OP_TRANSPOSE];
 /// Vulkan claims to support the others whatever their operands' addresses, and then aborts on a misaligned view.
-const TAKE_ANY_ADDRESS: [sys::ggml_op; 11] = [
+const TAKE_ANY_ADDRESS: [sys::ggml_op; 12] = [
+    sys::GGML_OP_CPY,
     sys::GGML_OP_ADD,
     sys::GGML_OP_MUL,
     sys::GGML_OP_DIV,
@@ -25,9 +26,18 @@ const TAKE_ANY_ADDRESS: [sys::ggml_op; 11] = [
     sys::GGML_OP_SET_ROWS,
 ];
 
-/// A part of a segment that has such operations.
+unsafe extern "C" {
+    fn pyrosome_graph_part(
+        context: *mut sys::ggml_context,
+        graph: *mut sys::ggml_cgraph,
+        first: i32,
+        end: i32,
+    ) -> *mut sys::ggml_cgraph;
+}
+
+/// A run of a segment's operations that its device computes, or one that it lacks.
 pub(crate) enum Stretch {
-    Gpu { graph: *mut sys::ggml_cgraph, _owner: Context },
+    Own { graph: *mut sys::ggml_cgraph, _owner: Context },
     Cpu(RawTensor),
 }
 
@@ -41,15 +51,15 @@ unsafe fn operands(node: RawTensor) -> impl Iterator<Item = RawTensor> {
 unsafe fn is_supported(device: &Device, node: RawTensor) -> bool {
     // SAFETY: these only read the descriptions.
     unsafe {
-        let is_aligned = |operand: RawTensor| (*operand).view_offs.is_multiple_of(device.view_alignment);
-        VIEWS.contains(&(*node).op)
+        let is_aligned = |operand: RawTensor| (*operand).view_offs.is_multiple_of(device.target().view_alignment);
+        !device.is_gpu()
+            || VIEWS.contains(&(*node).op)
             || (sys::ggml_backend_supports_op(device.backend, node)
-                && (TAKE_ANY_ADDRESS.contains(&(*node).op) || operands(node).all(is_aligned))
-                && !device.lacks.iter().any(|&name| owned(sys::ggml_op_name((*node).op)).as_deref() == Some(name)))
+                && (TAKE_ANY_ADDRESS.contains(&(*node).op) || operands(node).all(is_aligned)))
     }
 }
 
-/// Refuses an operation on a large weight or on a whole cache, and says of any other that it will be slow.
+/// Refuses an operation on a large weight or on much of a cache, and says of any other that it will be slow.
 /// `node` must be live and placed.
 unsafe fn admit(device: &Device, node: RawTensor) -> Result<(), Error> {
     // SAFETY: these only read the descriptions, and give static strings.
@@ -57,13 +67,12 @@ unsafe fn admit(device: &Device, node: RawTensor) -> Result<(), Error> {
         let describe = |operand: RawTensor| {
             format!("{} rows of {}", owned(sys::ggml_type_name((*operand).type_)).unwrap_or_default(), (*operand).ne[0])
         };
-        let is_weight = |operand: RawTensor| {
-            sys::ggml_backend_buffer_get_usage((*operand).buffer) == sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS
+        let is_lasting = |&tensor: &RawTensor| {
+            sys::ggml_backend_buffer_get_usage((*tensor).buffer) != sys::GGML_BACKEND_BUFFER_USAGE_COMPUTE
         };
-        let mut lasting =
-            operands(node).filter(|&operand| is_weight(operand)).chain((!(*node).view_src.is_null()).then_some(node));
+        let mut lasting = operands(node).filter(is_lasting);
         let name = owned(sys::ggml_op_desc(node)).unwrap_or_default();
-        let first = if (*node).view_src.is_null() { operands(node).next() } else { Some(node) };
+        let first = if (*node).op == sys::GGML_OP_SET_ROWS { Some(node) } else { operands(node).next() };
         (
             format!("{name} on {}", first.map(describe).unwrap_or_default()),
             lasting.any(|tensor| sys::ggml_nbytes(tensor) > MAX_COPIED_BYTES),
@@ -78,23 +87,23 @@ unsafe fn admit(device: &Device, node: RawTensor) -> Result<(), Error> {
     Ok(())
 }
 
-/// Cuts a segment around what the device lacks. Empty if it lacks nothing. `graph` must be live and placed.
+/// Cuts a segment around what the device lacks. `graph` must be live and placed.
 pub(crate) unsafe fn stretches(device: &Device, graph: *mut sys::ggml_cgraph) -> Result<Vec<Stretch>, Error> {
-    // SAFETY: the caller vouches for the graph, and each new one is sized for the nodes that it gets.
+    // SAFETY: the caller vouches for the graph, and each context has room for a part of it.
     unsafe {
         let nodes = (0..sys::ggml_graph_n_nodes(graph)).map(|index| sys::ggml_graph_node(graph, index));
         let nodes: Vec<_> = nodes.map(|node| (node, is_supported(device, node))).collect();
-        if nodes.iter().all(|&(_, is_supported)| is_supported) {
-            return Ok(Vec::new());
-        }
+        let mut end = 0;
         let stretch = |run: &[(RawTensor, bool)]| {
+            end += run.len() as i32;
             if let [(node, false)] = *run {
                 return admit(device, node).map(|()| Stretch::Cpu(node));
             }
-            let context = Context::new(sys::ggml_graph_overhead_custom(run.len(), false));
-            let graph = sys::ggml_new_graph_custom(context.0, run.len(), false);
-            run.iter().for_each(|&(node, _)| sys::ggml_graph_add_node(graph, node));
-            Ok(Stretch::Gpu { graph, _owner: context })
+            let context = Context::new(sys::ggml_graph_overhead_custom(1, false));
+            Ok(Stretch::Own {
+                graph: pyrosome_graph_part(context.0, graph, end - run.len() as i32, end),
+                _owner: context,
+            })
         };
         nodes.chunk_by(|a, b| a.1 && b.1).map(stretch).collect()
     }
@@ -106,8 +115,11 @@ impl Stretch {
         // SAFETY: the caller vouches for the nodes.
         unsafe {
             match *self {
-                Self::Gpu { graph, .. } => sys::ggml_backend_graph_compute(device.backend, graph),
-                Self::Cpu(node) => compute_on_copies(device.host(), node),
+                Self::Own { graph, .. } => sys::ggml_backend_graph_compute_async(device.backend, graph),
+                Self::Cpu(node) => {
+                    device.wait();
+                    compute_on_copies(device.host(), node)
+                }
             }
         }
     }
@@ -138,32 +150,5 @@ unsafe fn compute_on_copies(cpu: &Device, node: RawTensor) -> sys::ggml_status {
         let status = sys::ggml_backend_graph_compute(cpu.backend, graph);
         sys::ggml_backend_tensor_set(node, (*result).data, 0, sys::ggml_nbytes(node));
         status
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::{Builder, Device, Error, Kind, Usage};
-
-    fn product(device: &Device, rows: usize) -> Result<Vec<f32>, Error> {
-        let matrix = device.weight(Kind::F32, [64, rows, 1], Usage::Matrix)?;
-        matrix.write(0, bytemuck::cast_slice(&vec![0.5f32; 64 * rows]));
-        let builder = Builder::default();
-        let (input, states) = builder.input([64, 1, 1]);
-        let output = builder.output(states.scale(2.0).project(&matrix).scale(3.0));
-        let (segment, graph, mut values) = (builder.cut(), builder.finish(), Vec::new());
-        graph.run(device, segment, &[(input, bytemuck::cast_slice(&[1.0f32; 64]))])?;
-        graph.read(device, output, &mut values);
-        Ok(values)
-    }
-
-    #[test]
-    fn a_missing_operation_runs_on_the_cpu_unless_it_would_copy_a_large_weight() {
-        let device = Device::simulated_gpu(&["MUL_MAT"]).unwrap();
-        assert_eq!(product(&device, 3).unwrap(), [192.0; 3]);
-        assert_eq!(device.fallbacks(), ["MUL_MAT on f32 rows of 64"]);
-        let refusal = product(&device, 1 << 17).unwrap_err().to_string();
-        assert!(refusal.contains("cannot compute MUL_MAT on f32") && refusal.contains("--device cpu"), "{refusal}");
-        assert!(Device::gpu("CUDA99", 1).err().unwrap().to_string().contains("CUDA99"));
     }
 }

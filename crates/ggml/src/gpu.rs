@@ -68,7 +68,7 @@ fn handles() -> impl Iterator<Item = sys::ggml_backend_dev_t> {
     })
 }
 
-fn describe(raw: sys::ggml_backend_dev_t) -> Gpu {
+pub(crate) fn describe(raw: sys::ggml_backend_dev_t) -> Gpu {
     // SAFETY: zeros are valid properties, and ggml fills them with numbers and with strings that the device owns.
     unsafe {
         let mut properties: sys::ggml_backend_dev_props = std::mem::zeroed();

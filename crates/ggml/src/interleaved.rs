@@ -29,3 +29,26 @@ pub(crate) fn read_row(matrix: &[u8], row: usize, out: &mut [u8]) {
         *pair = pairs[row % GROUP_ROWS];
     }
 }
+
+/// Gives whole rows of a matrix back in ggml's layout, from the start of a group on.
+pub(crate) fn deinterleave(rows: &[u8], row_bytes: usize, out: &mut [u8]) {
+    const RUN: usize = 8;
+    for (group, out) in rows.chunks(GROUP_ROWS * row_bytes).zip(out.chunks_mut(GROUP_ROWS * row_bytes)) {
+        if group.len() < GROUP_ROWS * row_bytes {
+            return out.copy_from_slice(group);
+        }
+        // Squares of a fixed size, which the compiler turns into vector shuffles.
+        let (runs, rest) = cast_slice::<_, [[u8; 2]; GROUP_ROWS]>(group).as_chunks::<RUN>();
+        let out: &mut [[u8; 2]] = cast_slice_mut(out);
+        for (index, run) in runs.iter().enumerate() {
+            let run: [[u16; GROUP_ROWS]; RUN] = bytemuck::cast(*run);
+            let turned: [[u16; RUN]; GROUP_ROWS] = std::array::from_fn(|row| run.map(|column| column[row]));
+            for (row, values) in turned.iter().enumerate() {
+                out[row * row_bytes / 2 + index * RUN..][..RUN].copy_from_slice(cast_slice(values));
+            }
+        }
+        for (column, pairs) in (runs.len() * RUN..).zip(rest) {
+            pairs.iter().enumerate().for_each(|(row, &pair)| out[row * row_bytes / 2 + column] = pair);
+        }
+    }
+}

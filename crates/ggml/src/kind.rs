@@ -10,6 +10,7 @@ impl Kind {
     pub const F32: Self = Self(sys::GGML_TYPE_F32);
     pub const F16: Self = Self(sys::GGML_TYPE_F16);
     pub const Q8_0: Self = Self(sys::GGML_TYPE_Q8_0);
+    pub const I64: Self = Self(sys::GGML_TYPE_I64);
     pub const I32: Self = Self(sys::GGML_TYPE_I32);
 
     /// The type that GGUF files number `id`, if this ggml has it.

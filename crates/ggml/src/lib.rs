@@ -3,7 +3,10 @@
 //! ggml aborts the process when shapes do not fit an operation, so callers run in a child process.
 #![allow(unsafe_code)]
 
+mod attention;
+mod builder;
 mod context;
+mod copy;
 mod cpu;
 mod device;
 mod fallback;
@@ -13,20 +16,27 @@ mod interleaved;
 mod kind;
 mod llama;
 mod log;
+mod memory;
 mod ops;
 #[cfg_attr(target_arch = "x86_64", path = "avx2/mod.rs")]
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_own_kernels.rs")]
 mod own_kernels;
+mod port;
 mod simd;
 mod tensor;
 mod vocabulary;
 
-pub use device::{Device, Usage};
+pub use attention::{Cached, Cells, Span};
+pub use builder::{Builder, Segment};
+pub use copy::RowCopy;
+pub use device::Device;
 pub use gpu::{GPU_BACK_ENDS, Gpu, gpus};
-pub use graph::{Builder, Graph, Input, Output, Segment};
+pub use graph::Graph;
 pub use kind::Kind;
 pub use llama::{Links, LlamaContext, LlamaError, LlamaModel, LlamaRoom, LlamaRun, RemoteLayers, Rpc};
+pub use memory::{Contents, Usage};
 pub use ops::{Indices, Node, Pairs, Rope};
+pub use port::{Field, Port};
 pub use simd::{kernels, unused_cpu_features};
 pub use tensor::{Tensor, Upload};
 pub use vocabulary::{LlamaVocabulary, VocabularyError};

@@ -1,7 +1,7 @@
 //! Processors other than x86 use ggml's kernels throughout.
 
 use crate::ops::Pairing;
-use crate::{Kind, Node, Tensor};
+use crate::{Cached, Kind, Node, Tensor};
 
 pub(crate) fn multiplies(_: Kind) -> bool {
     false
@@ -11,6 +11,10 @@ pub(crate) fn project<'g>(_: Node<'g>, _: &Tensor, _: Pairing<'g>) -> Option<Nod
     None
 }
 
-pub(crate) fn attend<'g>(_: [Node<'g>; 4], _: Option<Node<'g>>, _: f32) -> Option<Node<'g>> {
-    None
+pub(crate) fn attends(_: Kind, _: [usize; 2]) -> bool {
+    false
+}
+
+pub(crate) fn attend<'g>(_: Node<'g>, _: Cached<'g>, _: Node<'g>, _: Node<'g>) -> Node<'g> {
+    unreachable!("`attends` is false for every cache")
 }

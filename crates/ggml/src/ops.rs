@@ -65,6 +65,7 @@ macro_rules! op {
         builder.wrap(unsafe { sys::$function(builder.context(), $($argument),*) })
     }};
 }
+pub(crate) use op;
 
 impl<'g> Node<'g> {
     pub(crate) fn operand(self) -> RawTensor {
@@ -77,7 +78,7 @@ impl<'g> Node<'g> {
         other.operand()
     }
 
-    fn description(&self) -> &sys::ggml_tensor {
+    pub(crate) fn description(&self) -> &sys::ggml_tensor {
         // SAFETY: the builder keeps the description alive, and callers copy fields out before the next operation.
         unsafe { &*self.raw }
     }
@@ -121,6 +122,27 @@ impl<'g> Node<'g> {
         self.view([size, columns / size, rows], [self.bytes(size), self.description().nb[1]], 0)
     }
 
+    /// Views contiguous `[size, heads, rows]` as `[heads * size, rows]`. Unlike `reshape`, it fuses with what is around it.
+    pub fn merge_heads(self) -> Self {
+        let ([size, heads, rows], strides) = (self.shape(), self.description().nb);
+        assert_eq!(strides[1], self.bytes(size), "the heads lie apart");
+        self.view([size * heads, rows, 1], [strides[2], strides[2] * rows], 0)
+    }
+
+    /// Adds up `[columns, terms, rows]` to `[columns, rows]`, in the order of nodes that back ends fuse.
+    pub fn sum_terms(self) -> Self {
+        let ([columns, terms, rows], strides) = (self.shape(), self.description().nb);
+        if terms == 1 {
+            return self.reshape([columns, rows, 1]);
+        }
+        let term = |index: usize| self.view([columns, rows, 1], [strides[2], strides[2] * rows], index * strides[1]);
+        let terms: Vec<_> = (0..terms).map(term).collect();
+        terms.iter().for_each(|&term| self.builder.compute(term));
+        let sum = terms[1..].iter().fold(terms[0], |sum, &term| sum + term);
+        self.builder.compute(sum);
+        sum
+    }
+
     /// Views `[columns, rows, count]` as `[columns, count, rows]`.
     pub fn swap_outer(self) -> Self {
         op!(self, ggml_permute(self.operand(), 0, 2, 1, 3))
@@ -135,6 +157,10 @@ impl<'g> Node<'g> {
         op!(self, ggml_cont(self.operand()))
     }
 
+    pub(crate) fn copy_to(self, target: Self) -> Self {
+        op!(self, ggml_cpy(self.operand(), self.beside(target)))
+    }
+
     pub fn concat(self, other: Self, axis: usize) -> Self {
         op!(self, ggml_concat(self.operand(), self.beside(other), axis as i32))
     }
@@ -143,8 +169,8 @@ impl<'g> Node<'g> {
         if factor == 1.0 { self } else { op!(self, ggml_scale(self.operand(), factor)) }
     }
 
-    pub fn offset(self, addend: f32) -> Self {
-        op!(self, ggml_scale_bias(self.operand(), 1.0, addend))
+    pub fn clamp(self, least: f32, most: f32) -> Self {
+        op!(self, ggml_clamp(self.operand(), least, most))
     }
 
     /// Nothing but `value`, in this shape.
@@ -181,6 +207,23 @@ impl<'g> Node<'g> {
     /// The columns of each row's `count` largest values, largest first.
     pub fn top_k(self, count: usize) -> Indices<'g> {
         Indices { node: op!(self, ggml_argsort_top_k(self.operand(), count as i32)), bound: self.shape()[0] }
+    }
+
+    /// The same in any order, which is faster for long rows.
+    pub fn largest(self, count: usize) -> Indices<'g> {
+        let [bound, rows, _] = self.shape();
+        let node = match count {
+            1 => op!(self, ggml_argmax(self.operand())).reshape([1, rows, 1]),
+            _ => op!(self, ggml_top_k(self.operand(), count as i32)),
+        };
+        Indices { node, bound }
+    }
+
+    /// The values of each row of `[columns, rows]` at that row's `[count, rows]` columns, as `[1, count, rows]`.
+    pub fn gather(self, columns: Indices<'g>) -> Self {
+        let [width, rows, _] = self.shape();
+        assert!(columns.bound <= width, "indices may name an absent column");
+        self.reshape([1, width, rows]).rows(columns.node)
     }
 
     pub fn rows(self, rows: Self) -> Self {
@@ -226,10 +269,9 @@ impl<'g> Node<'g> {
 
     /// Adds to `[columns, chosen, tokens]` those of `[columns, 1, experts]` that `[chosen, tokens]` indices name.
     pub fn add_expert_biases(self, biases: &Tensor, experts: Indices<'g>) -> Self {
-        let biases = self.builder.node(biases);
         let [columns, _, count] = biases.shape();
         assert!(experts.bound <= count, "indices may name an absent expert");
-        let biases = biases.reshape([columns, count, 1]);
+        let biases = self.builder.node(&biases.part(biases.kind(), [columns, count, 1], 0));
         op!(self, ggml_add_id(self.operand(), biases.raw, self.beside(experts.node)))
     }
 
@@ -247,25 +289,6 @@ impl<'g> Node<'g> {
             self,
             ggml_rope_ext(values, positions, factors, size, mode, 0, base, position_scale, 0.0, magnitude, 32.0, 1.0)
         )
-    }
-
-    /// Flash attention of `[size, tokens, heads]` over `[size, window, kv_heads]`, giving `[size, heads, tokens]`.
-    /// Values may be narrower than keys. Each head's entry in `sinks` joins its softmax, and has no value.
-    pub fn attend(self, keys: Self, values: Self, mask: Self, sinks: Option<Self>, scale: f32) -> Self {
-        assert_eq!(mask.shape(), [keys.shape()[1], self.shape()[1], 1], "the mask does not cover the window");
-        assert_eq!(keys.shape()[1..], values.shape()[1..], "keys and values differ in shape");
-        if let Some(result) = own_kernels::attend([self, keys, values, mask], sinks, scale) {
-            return result;
-        }
-        let (keys, values, mask) = (self.beside(keys), self.beside(values), self.beside(mask));
-        let result = op!(self, ggml_flash_attn_ext(self.operand(), keys, values, mask, scale, 0.0, 0.0));
-        let sinks = sinks.map_or(null_mut(), |sinks| self.beside(sinks));
-        // SAFETY: these complete the operation just described. ggml checks that each head has a sink, if any has.
-        unsafe {
-            sys::ggml_prec_set_acc(result.raw, sys::GGML_PREC_F32);
-            sys::ggml_flash_attn_ext_add_sinks(result.raw, sinks);
-        }
-        result
     }
 }
 

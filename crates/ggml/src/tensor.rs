@@ -1,10 +1,14 @@
-//! Tensors that outlive a graph: weights, caches and shared inputs.
+//! Tensors that outlive a graph: weights, caches, and the fields of ports.
 
-use crate::context::{Context, RawTensor};
+use crate::context::{Context, RawTensor, new_tensor};
+use crate::port::Access;
 use crate::{Error, Kind, interleaved};
 use llama_cpp_sys_2 as sys;
 use std::ops::Range;
 use std::rc::Rc;
+
+/// Less is not worth a thread.
+const LEAST_PIECE_BYTES: usize = 256 << 10;
 
 pub(crate) struct Buffer(pub(crate) sys::ggml_backend_buffer_t);
 
@@ -43,12 +47,50 @@ pub struct Tensor {
     pub(crate) repacked: bool,
     pub(crate) interleaved: bool,
     pub(crate) on_gpu: bool,
-    pub(crate) _owner: Rc<(Context, Rc<Buffer>)>,
+    /// Set if it lies in a port.
+    pub(crate) access: Option<Rc<Access>>,
+    pub(crate) owner: Rc<(Context, Rc<Buffer>)>,
 }
 
 impl Tensor {
+    /// ggml aborts unless the tensor fits the buffer at `offset`.
+    pub(crate) fn new(buffer: Rc<Buffer>, offset: usize, kind: Kind, shape: [usize; 3], on_gpu: bool) -> Self {
+        let context = Context::for_tensors(1);
+        // SAFETY: the context is new and has room for one tensor, and ggml checks its bounds.
+        let (raw, status) = unsafe {
+            let raw = new_tensor(context.0, kind, shape);
+            let address = sys::ggml_backend_buffer_get_base(buffer.0).wrapping_byte_add(offset);
+            (raw, sys::ggml_backend_tensor_alloc(buffer.0, raw, address))
+        };
+        assert_eq!(status, sys::GGML_STATUS_SUCCESS, "a back end refused a tensor");
+        Self { raw, repacked: false, interleaved: false, on_gpu, access: None, owner: Rc::new((context, buffer)) }
+    }
+
+    /// The bytes from `offset` on, as another tensor. Unlike a view it is no operation, so it breaks no fusion, and
+    /// back ends do not know that the two overlap.
+    pub fn part(&self, kind: Kind, shape: [usize; 3], offset: usize) -> Self {
+        self.check(offset, kind.bytes(shape[0]) * shape[1] * shape[2]);
+        let buffer = self.owner.1.clone();
+        // SAFETY: the buffer is live.
+        let start = self.address().addr() - unsafe { sys::ggml_backend_buffer_get_base(buffer.0) }.addr();
+        Self { access: self.access.clone(), ..Self::new(buffer, start + offset, kind, shape, self.on_gpu) }
+    }
+
+    /// In the address space of its device.
+    pub(crate) fn address(&self) -> *mut u8 {
+        self.description().data.cast()
+    }
+
+    pub fn shape(&self) -> [usize; 3] {
+        std::array::from_fn(|axis| self.description().ne[axis] as usize)
+    }
+
+    pub fn matrix_bytes(&self) -> usize {
+        self.description().nb[2]
+    }
+
     fn description(&self) -> &sys::ggml_tensor {
-        // SAFETY: `_owner` keeps the description alive, and nothing changes it after allocation.
+        // SAFETY: `owner` keeps the description alive, and nothing changes it after allocation.
         unsafe { &*self.raw }
     }
 
@@ -79,6 +121,7 @@ impl Tensor {
         assert!(offset + length <= self.bytes(), "access past the end of a tensor");
     }
 
+    /// This, `read` and `zero` stop the host until they are done, and do not wait for queued work.
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         self.check(offset, bytes.len());
         // SAFETY: the range lies inside the allocated tensor.
@@ -104,34 +147,34 @@ impl Tensor {
 
     pub fn zero(&self, bytes: Range<usize>) {
         self.check(bytes.start, bytes.len());
-        // Vulkan fills whole words only.
-        if self.on_gpu && !(bytes.start | bytes.end).is_multiple_of(4) {
-            return self.write(bytes.start, &vec![0; bytes.len()]);
-        }
+        assert!(!self.on_gpu, "a GPU's tensors start as zeros");
         // SAFETY: the range lies inside the allocated tensor.
         unsafe { sys::ggml_backend_tensor_memset(self.raw, 0, bytes.start, bytes.len()) }
     }
 
-    /// Copies `count` rows within the tensor, on its device. The two ranges may overlap.
-    pub fn copy_rows(&self, from: usize, to: usize, count: usize) {
-        self.check(from.max(to) * self.row_bytes(), count * self.row_bytes());
-        let (columns, most) = (self.description().ne[0], from.abs_diff(to));
-        let pieces = if most == 0 { 0 } else { count.div_ceil(most) };
-        for piece in 0..pieces {
-            // No piece overlaps its own copy, and each is read before another lands on it.
-            let start = if to > from { pieces - 1 - piece } else { piece } * most;
-            let (context, rows) = (Context::for_tensors(2), most.min(count - start) as i64);
-            // SAFETY: the context has room for both views, which lie apart inside the allocated tensor.
-            unsafe {
-                let [source, target] = [from, to].map(|row| {
-                    let offset = (row + start) * self.row_bytes();
-                    let view = sys::ggml_view_2d(context.0, self.raw, columns, rows, self.row_bytes(), offset);
-                    sys::ggml_backend_view_init(view);
-                    view
-                });
-                sys::ggml_backend_tensor_copy(source, target);
+    /// Copies these matrices of a stack in RAM to `out`, in ggml's layout, on so many threads.
+    pub fn read_matrices(&self, matrices: &[usize], out: &mut [u8], threads: usize) {
+        assert!(!self.on_gpu && !self.repacked, "only a stack in RAM can be lent, and ggml's layouts cannot");
+        assert_eq!(out.len(), matrices.len() * self.matrix_bytes());
+        // SAFETY: the tensor lies in RAM, and nothing writes to it during this call.
+        let stack = unsafe { std::slice::from_raw_parts(self.address(), self.bytes()) };
+        let (size, row_bytes, is_interleaved) = (self.matrix_bytes(), self.row_bytes(), self.interleaved);
+        let piece = (out.len() / threads).clamp(LEAST_PIECE_BYTES, size.max(LEAST_PIECE_BYTES));
+        let piece = piece.next_multiple_of(interleaved::GROUP_ROWS * row_bytes);
+        let pairs = matrices.iter().map(|&matrix| &stack[matrix * size..][..size]).zip(out.chunks_mut(size));
+        let mut pieces: Vec<_> = pairs.flat_map(|(from, to)| from.chunks(piece).zip(to.chunks_mut(piece))).collect();
+        let copy = |pieces: &mut [(&[u8], &mut [u8])]| {
+            for (from, to) in pieces {
+                if is_interleaved { interleaved::deinterleave(from, row_bytes, to) } else { to.copy_from_slice(from) }
             }
-        }
+        };
+        let each = pieces.len().div_ceil(threads).max(LEAST_PIECE_BYTES.div_ceil(size));
+        std::thread::scope(|scope| {
+            let mut shares = pieces.chunks_mut(each);
+            let own = shares.next();
+            shares.for_each(|share| drop(scope.spawn(move || copy(share))));
+            own.into_iter().for_each(copy);
+        });
     }
 
     pub fn upload(&self) -> Upload<'_> {

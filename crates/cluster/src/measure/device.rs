@@ -43,7 +43,9 @@ impl Entry {
         (is_sound && u128::from(clock().abs_diff(entry.time)) < SHELF_LIFE.as_micros()).then_some(entry)
     }
 
-    fn print(Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s }: Measurement) -> Result<String, String> {
+    fn print(
+        Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s, .. }: Measurement,
+    ) -> Result<String, String> {
         let speed = Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s };
         serde_json::to_string(&Self { speed, time: clock() }).map_err(|error| error.to_string())
     }

@@ -45,7 +45,7 @@ struct Subject<'a> {
 
 impl Setup {
     fn topology(self, measured: Measurement, free_bytes: u64) -> Result<Topology> {
-        let (Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s }, cores) =
+        let (Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s, .. }, cores) =
             (measured, std::thread::available_parallelism()?);
         let machine = |index: usize| Machine {
             id: index.to_string(),
@@ -109,8 +109,10 @@ fn speed(subject: &Subject, setup: Setup) -> Result<()> {
 /// Runs a whole context in full steps, and then fills the pool with sequences that want all their logits.
 fn memory(subject: &Subject, setup: Setup) -> Result<()> {
     let model = &subject.model;
-    let topology = setup
-        .topology(Measurement { bytes_per_s: 1e10, pool_bytes_per_s: 2e10, flops: 1e11, segment_s: 1e-6 }, u64::MAX)?;
+    let topology = setup.topology(
+        Measurement { bytes_per_s: 1e10, pool_bytes_per_s: 2e10, flops: 1e11, segment_s: 1e-6, wait_s: 0.0 },
+        u64::MAX,
+    )?;
     for (context, pool_tokens, step_tokens) in [(256, 256, 16), (768, SEQUENCES * 256, 512)] {
         let plan = Plan { context, pool_tokens, step_tokens, ..setup.plan(model, &topology)? };
         let plan = reassess(&plan, model, &topology, &Options::default()).ok_or("the model's context is too short")?;

@@ -148,7 +148,7 @@ impl Engine for Decoder {
         }
         // libllama gives hidden states for all tokens of a call or for none, so last tokens get a call of their own.
         let (mut runs, mut lasts) = (Vec::new(), Vec::new());
-        let wants: Vec<Want> = step.iter().flat_map(|feed| repeat_n(feed.want, feed.outputs())).collect();
+        let wants: Vec<Want> = step.iter().flat_map(|feed| repeat_n(feed.want.clone(), feed.outputs())).collect();
         let mut index = 0;
         for Feed { sequence, position, tokens, want, guesses } in &step {
             let seat = self.seat_of(*sequence).ok_or(Error::Step("it has no room"))?;
@@ -160,7 +160,7 @@ impl Engine for Decoder {
             cached.extend(tokens);
             let (tokens, guesses) = tokens.split_at(tokens.len() - guesses);
             let (body, last) = tokens.split_at(tokens.len() - usize::from(*want == Want::Hidden));
-            let answers = matches!(want, Want::Top(_) | Want::Logits);
+            let answers = matches!(want, Want::Top(_) | Want::Shortlist(_) | Want::Logits);
             if !body.is_empty() {
                 runs.push((index, LlamaRun { sequence: seat, position: *position, tokens: body, answers }));
             }

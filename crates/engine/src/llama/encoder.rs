@@ -45,7 +45,9 @@ impl Engine for Encoder {
                 _ if !(1..=context).contains(&text.len()) => return Err(Error::Step("it lies outside its room")),
                 Want::Nothing => {}
                 Want::Hidden => complete.push(index),
-                Want::Top(_) | Want::Logits => return Err(Error::Step("the model gives no logits")),
+                Want::Top(_) | Want::Shortlist(_) | Want::Logits => {
+                    return Err(Error::Step("the model gives no logits"));
+                }
             }
         }
         // Short texts share a call. Attention costs the square of its tokens, so long ones do not.

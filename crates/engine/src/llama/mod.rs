@@ -113,7 +113,8 @@ impl<'c> Share<'c> {
         context.truncate(0, 0);
 
         let step_tokens = config.capacity.step_tokens.min(slots);
-        let limits = Limits { vocabulary, context: config.capacity.context, step_tokens, depth: 1, lanes: 1 };
+        let limits =
+            Limits { vocabulary, context: config.capacity.context, step_tokens, sequences, depth: 1, lanes: 1 };
         meter.update(|figures| figures.work = Work::default());
         let llama = Llama { meter, context, limits, slots, sequences, links: linked.map(|(links, _)| links) };
         is_finite.then_some(llama).ok_or(Error::NotFinite)

@@ -1,130 +1,167 @@
-//! The shape of a step, and the inputs that all layers of its graph share.
+//! The inputs that all layers of a step share. They lie in one port, and go to the device in one copy.
 
-use super::GRANULE;
+use super::cache::{Cache, CacheKind};
 use super::order::{Order, Placed};
+use super::shape::{Place, Shape, Tiling};
 use crate::Error;
-use crate::step::Want;
-use pyrosome_checkpoint::Config;
-use pyrosome_ggml::{Device, Kind, Tensor};
-use std::collections::BTreeSet;
-use std::ops::Range;
+use pyrosome_checkpoint::{Capacity, Config};
+use pyrosome_ggml::{Device, Field, Kind, Port, Span};
 
 const F16_MINUS_INFINITY: u16 = 0xFC00;
-const WRITE_BYTES: usize = 256 << 10;
+/// Besides masks, the port has at most so many fields, of at most so many bytes for each query.
+const LISTS: usize = 16;
+const LIST_BYTES: usize = Span::WORDS * 4;
 
-/// All that a graph depends on for one sequence. Steps with equal spans share a graph.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Span {
-    pub tokens: usize,
-    /// The cache slots that it attends over.
-    pub offset: usize,
-    pub window: usize,
-    /// So many of the first have left the reach of layers with a sliding window.
-    pub passed: usize,
-    /// So many of its last tokens have an output.
-    pub wanted: usize,
+/// How attention finds each sequence in one kind of layer.
+pub(super) enum Reading {
+    Spans { table: Field, masks: Field },
+    Tiles { tiling: Tiling, masks: Vec<Field>, gather: Option<Gather> },
 }
 
-impl Span {
-    pub fn of(Placed { offset, feed }: &Placed, config: &Config) -> Self {
-        let tokens = feed.tokens.len();
-        let window = (feed.position + tokens).next_multiple_of(GRANULE);
-        let first = config.window.as_ref().map_or(0, |sliding| (feed.position + 1).saturating_sub(sliding.tokens));
-        let wanted = if feed.want == Want::Nothing { 0 } else { feed.outputs() };
-        Self { tokens, offset: *offset, window, passed: first / GRANULE * GRANULE, wanted }
-    }
-
-    /// The positions that a layer reads, given its sliding window.
-    pub fn attended(&self, sliding: Option<usize>) -> Range<usize> {
-        sliding.map_or(0, |_| self.passed)..self.window
-    }
+pub(super) struct Gather {
+    pub row_of_query: Field,
+    pub query_of_row: Field,
 }
 
-/// For the layers with this sliding window: one `[attended positions, tokens]` mask per span.
-struct Masks {
-    sliding: Option<usize>,
-    by_span: Vec<Tensor>,
+/// The inputs of one kind of layer.
+pub(super) struct CacheInputs {
+    /// Where each token's keys and values go.
+    pub slots: Field,
+    pub reading: Reading,
 }
 
 pub(super) struct Batch {
-    pub spans: Vec<Span>,
-    pub positions: Tensor,
-    /// The cache slot of each token.
-    pub slots: Tensor,
-    masks: Vec<Masks>,
-    /// The wanted tokens, or just the first token if there is none.
-    pub wanted_rows: Tensor,
+    pub shape: Shape,
+    pub positions: Field,
+    /// For an embedding on the device: each token's row there, and what to multiply that by.
+    pub token_rows: Field,
+    pub token_factors: Field,
+    pub kept_rows: Option<Field>,
+    /// In the order of `Cache::layers`.
+    pub caches: Vec<CacheInputs>,
+    all: Field,
+}
+
+/// Fills a field with `values`, and the rest of it with `padding`.
+pub(super) fn write<T: bytemuck::Pod>(device: &Device, field: &Field, values: impl IntoIterator<Item = T>, padding: T) {
+    let values = values.into_iter().chain(std::iter::repeat(padding));
+    field.host(device).iter_mut().zip(values).for_each(|(slot, value)| *slot = value);
+}
+
+/// Fills the `[length, tokens]` mask of a feed, which starts after `passed` slots of its reach.
+fn write_mask(mask: &mut [u16], kind: CacheKind, Placed { feed, .. }: &Placed, passed: usize) {
+    for (position, row) in (feed.position..).zip(mask.chunks_exact_mut(mask.len() / feed.tokens.len())) {
+        row.fill(F16_MINUS_INFINITY);
+        for seen in kind.seen(position).into_iter().filter(|seen| !seen.is_empty()) {
+            row[seen.start - passed..seen.end - passed].fill(0);
+        }
+    }
 }
 
 impl Batch {
-    pub fn new(device: &Device, spans: Vec<Span>, config: &Config) -> Result<Self, Error> {
-        let (mut tokens, mut rows) = (0, Vec::new());
-        for span in &spans {
-            tokens += span.tokens;
-            rows.extend((tokens - span.wanted..tokens).map(|row| row as i32));
-        }
-        rows.resize(rows.len().max(1), 0);
-        let wanted_rows = device.tensor(Kind::I32, [rows.len(), 1, 1])?;
-        wanted_rows.write(0, bytemuck::cast_slice(&rows));
-        let windows: BTreeSet<_> = (0..config.layers).map(|layer| config.window_at(layer)).collect();
-        let masks = |sliding| {
-            let mask = |span: &Span| device.tensor(Kind::F16, [span.attended(sliding).len(), span.tokens, 1]);
-            spans.iter().map(mask).collect::<Result<_, _>>().map(|by_span| Masks { sliding, by_span })
+    /// A port that holds the inputs of any step.
+    pub fn port(device: &Device, config: &Config, capacity: &Capacity) -> Result<Port, Error> {
+        let lists = LISTS * LIST_BYTES * (capacity.step_tokens + capacity.running());
+        Ok(device.port(2 * capacity.mask_values(config) + lists, LISTS + 2 * capacity.running())?)
+    }
+
+    pub fn new(mut port: Port, shape: Shape, cache: &Cache, config: &Config, capacity: &Capacity) -> Self {
+        let rows = [shape.rows, 1, 1];
+        let span_masks = cache.has_spans.then(|| port.field(Kind::F16, [capacity.mask_values(config), 1, 1]));
+        let inputs = |index: usize| CacheInputs {
+            // RoPE fuses with the store only if these have 64 bits.
+            slots: port.field(Kind::I64, rows),
+            reading: match (&span_masks, shape.tilings.get(index)) {
+                (_, Some(tiling)) => Reading::Tiles {
+                    masks: tiling
+                        .tiles
+                        .iter()
+                        .map(|tile| port.field(Kind::F16, [tile.cells.length, tile.tokens, tile.cells.count]))
+                        .collect(),
+                    gather: tiling.is_gathered.then(|| Gather {
+                        row_of_query: port.field(Kind::I32, [tiling.queries(), 1, 1]),
+                        query_of_row: port.field(Kind::I32, rows),
+                    }),
+                    tiling: tiling.clone(),
+                },
+                (masks, None) => Reading::Spans {
+                    table: port.field(Kind::I32, [Span::WORDS, capacity.running(), 1]),
+                    masks: masks.clone().expect("a cache without tilings has spans"),
+                },
+            },
         };
-        Ok(Self {
-            positions: device.tensor(Kind::I32, [tokens, 1, 1])?,
-            slots: device.tensor(Kind::I32, [tokens, 1, 1])?,
-            masks: windows.into_iter().map(masks).collect::<Result<_, _>>()?,
-            wanted_rows,
-            spans,
-        })
+        Self {
+            caches: (0..cache.layers.len()).map(inputs).collect(),
+            positions: port.field(Kind::I32, rows),
+            token_rows: port.field(Kind::I32, rows),
+            token_factors: port.field(Kind::F32, [1, shape.rows, 1]),
+            kept_rows: shape.kept_rows.map(|rows| port.field(Kind::I32, [rows, 1, 1])),
+            all: port.fields(),
+            shape,
+        }
     }
 
-    pub fn tokens(&self) -> usize {
-        self.spans.iter().map(|span| span.tokens).sum()
-    }
-
-    pub fn wanted(&self) -> usize {
-        self.spans.iter().map(|span| span.wanted).sum()
-    }
-
-    /// By span, for a layer with this sliding window.
-    pub fn masks(&self, sliding: Option<usize>) -> &[Tensor] {
-        &self.masks.iter().find(|masks| masks.sliding == sliding).expect("every layer's window has masks").by_span
-    }
-
-    /// Writes the positions, slots and causal masks of an order with these spans.
-    pub fn fill(&self, order: &Order) {
-        let (mut positions, mut slots) = (Vec::new(), Vec::new());
-        for Placed { offset, feed } in &order.feeds {
-            for position in (feed.position..).take(feed.tokens.len()) {
-                positions.push(position as i32);
-                slots.push((offset + position) as i32);
+    /// Writes the inputs of an order with this shape, but for those of the embedding, and queues the copy of all.
+    pub fn fill(&self, device: &Device, order: &Order, places: &[Vec<Place>], cache: &mut Cache) {
+        let tokens =
+            || order.feeds.iter().flat_map(|placed| placed.positions().map(move |position| (placed, position)));
+        write(device, &self.positions, tokens().map(|(_, position)| position as i32), 0);
+        if let Some(kept_rows) = &self.kept_rows {
+            write(device, kept_rows, order.wanted_rows().map(|row| row as i32), 0);
+        }
+        let mut mask_end = 0;
+        for (index, (CacheInputs { slots, reading }, layers)) in self.caches.iter().zip(&mut cache.layers).enumerate() {
+            let kind = layers.kind;
+            let slot = |(placed, position)| (kind.reach(placed).offset + kind.slot(position)) as i64;
+            write(device, slots, tokens().map(slot), layers.slots as i64);
+            match reading {
+                Reading::Spans { table, masks } => {
+                    let mut span = |(first_token, placed): (usize, &Placed)| {
+                        let (reach, passed, tokens) =
+                            (kind.reach(placed), kind.passed(placed.feed.position), placed.feed.tokens.len());
+                        let (offset, length, mask) = (reach.offset + passed, reach.length - passed, mask_end);
+                        mask_end += tokens * length;
+                        write_mask(&mut masks.host(device)[mask..mask_end], kind, placed, passed);
+                        layers.expose(offset + length);
+                        Span { first_token, tokens, offset, length, mask }.words()
+                    };
+                    write(device, table, order.rows().map(&mut span).collect::<Vec<_>>(), [0; Span::WORDS]);
+                }
+                Reading::Tiles { tiling, masks, gather } => {
+                    layers.expose(tiling.tiles.iter().map(|tile| tile.cells.end()).max().unwrap_or(0));
+                    write_tiles(device, order, kind, &places[index], masks, gather.as_ref());
+                }
             }
         }
-        self.positions.write(0, bytemuck::cast_slice(&positions));
-        self.slots.write(0, bytemuck::cast_slice(&slots));
-        for Masks { sliding, by_span } in &self.masks {
-            for ((placed, span), mask) in order.feeds.iter().zip(&self.spans).zip(by_span) {
-                fill_mask(mask, span, placed.feed.position, *sliding);
-            }
-        }
+        self.all.upload_all(device);
     }
 }
 
-fn fill_mask(mask: &Tensor, span: &Span, first_position: usize, sliding: Option<usize>) {
-    let attended = span.attended(sliding);
-    // A write to a GPU costs a round trip, so rows go together.
-    let rows_per_write = (WRITE_BYTES / mask.row_bytes()).max(1);
-    let mut rows: Vec<u16> = Vec::new();
-    for first_row in (0..span.tokens).step_by(rows_per_write) {
-        rows.clear();
-        for row in (first_row..span.tokens).take(rows_per_write) {
-            let (start, seen) = (rows.len(), first_position + row + 1 - attended.start);
-            rows.resize(start + sliding.map_or(0, |tokens| seen.saturating_sub(tokens)), F16_MINUS_INFINITY);
-            rows.resize(start + seen, 0);
-            rows.resize(start + attended.len(), F16_MINUS_INFINITY);
+fn write_tiles(
+    device: &Device,
+    order: &Order,
+    kind: CacheKind,
+    places: &[Place],
+    masks: &[Field],
+    gather: Option<&Gather>,
+) {
+    if let Some(Gather { row_of_query, query_of_row }) = gather {
+        let feeds = order.feeds.iter().zip(places);
+        let queries = || feeds.clone().flat_map(|(placed, place)| (place.first_query..).take(placed.feed.tokens.len()));
+        write(device, query_of_row, queries().map(|query| query as i32), 0);
+        let mut rows = row_of_query.host::<i32>(device);
+        rows.fill(0);
+        (0..).zip(queries()).for_each(|(row, query)| rows[query] = row);
+        drop(rows);
+        // A cell that takes no part sees one slot, since seeing none gives NaN on some back ends.
+        for mask in masks.iter().filter(|mask| mask.shape()[2] > 1) {
+            let mut values = mask.host::<u16>(device);
+            values.fill(F16_MINUS_INFINITY);
+            values.iter_mut().step_by(mask.shape()[0]).for_each(|first| *first = 0);
         }
-        mask.write(first_row * mask.row_bytes(), bytemuck::cast_slice(&rows));
+    }
+    for (placed, &Place { tile, cell, passed, .. }) in order.feeds.iter().zip(places) {
+        let [length, tokens, _] = masks[tile].shape();
+        write_mask(&mut masks[tile].host(device)[cell * length * tokens..][..length * tokens], kind, placed, passed);
     }
 }

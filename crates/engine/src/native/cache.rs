@@ -1,28 +1,94 @@
-//! A rank's part of the KV pool: for each layer with heads here, one row of keys and one of values per slot.
+//! A rank's part of the KV cache: for each layer with heads here, one row of keys and one of values per slot.
 
-use super::order::Move;
+use super::RankConfig;
+use super::groups::Reach;
+use super::loader::kind;
+use super::order::{Move, Placed, Region};
 use crate::Error;
-use pyrosome_ggml::{Device, Kind, Tensor};
+use pyrosome_checkpoint::capacity::{GRANULE, granules};
+use pyrosome_checkpoint::{Capacity, Config};
+use pyrosome_ggml::{Device, Kind, RowCopy, Tensor};
+use std::ops::Range;
 
-pub(super) struct Cache {
-    kind: Kind,
-    slots: usize,
+/// A move onto itself of this many bytes needs all the scratch memory that any does.
+const LARGE_MOVE_BYTES: usize = 16 << 20;
+
+/// How a layer keeps a sequence's tokens, and which of them a token sees.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum CacheKind {
+    /// All of them, in its extent of the pool.
+    Full,
+    /// The same, of which a token sees its window. It serves where rings would save no memory.
+    Masked { window: usize },
+    /// The latest, in a ring of `slots`.
+    Ring { window: usize, slots: usize },
+}
+
+impl CacheKind {
+    fn of(config: &Config, capacity: &Capacity, layer: usize) -> Self {
+        match (config.window_at(layer), capacity.rings(config)) {
+            (None, _) => Self::Full,
+            (Some(window), None) => Self::Masked { window },
+            (Some(window), Some(rings)) => Self::Ring { window, slots: rings.slots },
+        }
+    }
+
+    fn region(self) -> Region {
+        if matches!(self, Self::Ring { .. }) { Region::Rings } else { Region::Pool }
+    }
+
+    /// The slots that hold a feed's sequence.
+    pub fn reach(self, Placed { offset, ring, feed }: &Placed) -> Reach {
+        let length = granules(feed.position + feed.tokens.len());
+        match self {
+            Self::Ring { slots, .. } => Reach { offset: ring * slots, length: length.min(slots) },
+            _ => Reach { offset: *offset, length },
+        }
+    }
+
+    /// So many of the first of those are seen by no token from `position` on.
+    pub fn passed(self, position: usize) -> usize {
+        if let Self::Masked { window } = self { (position + 1).saturating_sub(window) / GRANULE * GRANULE } else { 0 }
+    }
+
+    /// Where in its reach a sequence keeps a position.
+    pub fn slot(self, position: usize) -> usize {
+        if let Self::Ring { slots, .. } = self { position % slots } else { position }
+    }
+
+    /// The slots of its reach that the token at `position` sees.
+    pub fn seen(self, position: usize) -> [Range<usize>; 2] {
+        let first = match self {
+            Self::Full => 0,
+            Self::Masked { window } | Self::Ring { window, .. } => (position + 1).saturating_sub(window),
+        };
+        let (start, end) = (self.slot(first), self.slot(position) + 1);
+        match self {
+            Self::Ring { slots, .. } if end <= start => [start..slots, 0..end],
+            _ => [start..end, 0..0],
+        }
+    }
+}
+
+/// The tensors of all layers of one kind.
+pub(super) struct Layers {
+    pub kind: CacheKind,
+    /// Each tensor has one more row, for the tokens that only pad a step.
+    pub slots: usize,
     tensors: Vec<Tensor>,
-    /// Slots below this have been zeroed or written. The rest are untouched, and take no memory yet.
+    /// In RAM, slots below this have been zeroed or written. The rest are untouched, and take no memory yet.
     exposed: usize,
 }
 
-impl Cache {
-    pub fn new(kind: Kind, slots: usize) -> Self {
-        Self { kind, slots, tensors: Vec::new(), exposed: 0 }
-    }
+pub(super) struct Cache {
+    element: Kind,
+    capacity: Capacity,
+    pub layers: Vec<Layers>,
+    /// Whether one attention operation takes all sequences, wherever they lie.
+    pub has_spans: bool,
+}
 
-    pub fn add_tensor(&mut self, device: &Device, width: usize) -> Result<Tensor, Error> {
-        let tensor = device.tensor(self.kind, [width, self.slots, 1])?;
-        self.tensors.push(tensor.clone());
-        Ok(tensor)
-    }
-
+impl Layers {
     /// Attention multiplies masked slots by zero, which only works if they do not hold NaN.
     pub fn expose(&mut self, slots: usize) {
         if slots > self.exposed {
@@ -32,9 +98,63 @@ impl Cache {
             self.exposed = slots;
         }
     }
+}
 
-    pub fn apply(&mut self, step: Move) {
-        self.expose(step.to + step.count);
-        self.tensors.iter().for_each(|tensor| tensor.copy_rows(step.from, step.to, step.count));
+impl Cache {
+    pub fn new(device: &Device, config: &RankConfig) -> Self {
+        let element = kind(config.kv_type.data_type());
+        let has_spans = device.attends_spans(element, config.model.config.attended_sizes());
+        Self { element, capacity: config.capacity, layers: Vec::new(), has_spans }
+    }
+
+    /// The size of a layer's tensor with rows of `width`.
+    pub fn tensor_bytes(&self, config: &Config, layer: usize, width: usize) -> usize {
+        self.element.bytes(width) * self.capacity.cache_rows(config, layer)
+    }
+
+    /// A tensor for a layer's keys or values, and the index of its kind in `layers`.
+    pub fn add_tensor(
+        &mut self,
+        device: &Device,
+        config: &Config,
+        layer: usize,
+        width: usize,
+    ) -> Result<(Tensor, usize), Error> {
+        let (kind, rows) = (CacheKind::of(config, &self.capacity, layer), self.capacity.cache_rows(config, layer));
+        let tensor = device.tensor(self.element, [width, rows, 1])?;
+        let index = self.layers.iter().position(|layers| layers.kind == kind).unwrap_or(self.layers.len());
+        if index == self.layers.len() {
+            let exposed = if device.is_gpu() { rows } else { 0 };
+            self.layers.push(Layers { kind, slots: rows - 1, tensors: Vec::new(), exposed });
+        }
+        self.layers[index].tensors.push(tensor.clone());
+        Ok((tensor, index))
+    }
+
+    /// Queues the moves.
+    pub fn apply(&mut self, device: &Device, moves: &[Move]) -> Result<(), Error> {
+        // Two rows of any type are whole words. The row after an odd count belongs to the same sequence.
+        let even = |step: &Move| step.count.next_multiple_of(2);
+        for layers in &mut self.layers {
+            let own = moves.iter().filter(|step| step.region == layers.kind.region());
+            layers.expose(own.map(|step| step.from.max(step.to) + even(step)).max().unwrap_or(0));
+        }
+        let mut copies = Vec::new();
+        for step @ &Move { region, from, to, .. } in moves {
+            let tensors =
+                self.layers.iter().filter(|layers| layers.kind.region() == region).flat_map(|layers| &layers.tensors);
+            copies.extend(tensors.map(|tensor| RowCopy { tensor, from, to, count: even(step) }));
+        }
+        if copies.is_empty() { Ok(()) } else { Ok(device.copy_rows(&copies)?) }
+    }
+
+    /// Reserves the scratch memory of any move.
+    pub fn prepare_moves(&self, device: &Device) -> Result<(), Error> {
+        let mut copies = Vec::new();
+        for Layers { slots, tensors, .. } in &self.layers {
+            let count = |tensor: &Tensor| granules(LARGE_MOVE_BYTES / tensor.row_bytes()).min(slots - GRANULE);
+            copies.extend(tensors.iter().map(|tensor| RowCopy { tensor, from: 0, to: GRANULE, count: count(tensor) }));
+        }
+        Ok(device.prepare_copies(&copies)?)
     }
 }

@@ -1,13 +1,14 @@
 //! Rank 0 as an `Engine`: it places sequences in the pool, sends out orders and merges the outputs.
 
-use super::extents::Extents;
-use super::order::{self, ORDERS, OUTPUTS, Order, Placed};
-use super::rank::CACHED_TOKENS;
-use super::{GRANULE, Rank, RankConfig};
+use super::order::{self, COMMANDS, Command, LOGITS, OUTPUTS, Order};
+use super::pool::Pool;
+use super::{Rank, RankConfig};
 use crate::runner::PATIENCE;
 use crate::sampling::best_first;
 use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Limits, Output, SequenceId, Want};
 use crate::{Error, PoolUse, Work};
+use pyrosome_checkpoint::capacity::MAX_SEQUENCES;
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::iter::repeat_n;
 use std::ops::Range;
@@ -31,14 +32,17 @@ impl InFlight {
     fn merge(&mut self, parts: Vec<Output>) -> Option<()> {
         let (_, feeds) = self.awaited.pop_front().filter(|(_, feeds)| feeds.len() == parts.len())?;
         for (feed, part) in feeds.into_iter().zip(parts) {
-            match (self.wants[feed], &mut self.outputs[feed], part) {
+            match (&self.wants[feed], &mut self.outputs[feed], part) {
                 (Want::Top(count), Output::Top(best), Output::Top(more)) => {
                     best.extend(more);
                     best.sort_unstable_by(best_first);
-                    best.truncate(count);
+                    best.truncate(*count);
                 }
                 (Want::Logits, Output::Logits(logits), Output::Logits(more)) => logits.extend(more),
-                (Want::Nothing, output, part @ Output::Nothing)
+                (Want::Shortlist(_), Output::Shortlist(list), Output::Shortlist(more)) => list.merge(more),
+                // Only the first rank of a stage gives them.
+                (Want::Hidden, Output::Hidden(_), Output::Hidden(_)) => {}
+                (Want::Shortlist(_), output, part @ Output::Shortlist(_))
                 | (Want::Top(_), output, part @ Output::Top(_))
                 | (Want::Logits, output, part @ Output::Logits(_))
                 | (Want::Hidden, output, part @ Output::Hidden(_)) => *output = part,
@@ -51,7 +55,7 @@ impl InFlight {
 
 /// A KV pool, and the ranks that work on its sequences. The expert split has one per rank, and the others have one.
 struct Lane {
-    extents: Extents,
+    pool: Pool,
     ranks: Range<usize>,
     /// Those of its ranks that give outputs.
     answering: Range<usize>,
@@ -66,7 +70,8 @@ pub(crate) struct Leader {
 impl Leader {
     pub fn new(rank: Rank) -> Self {
         let (layout, everyone) = (&rank.config.layout, 0..rank.group.size());
-        let lane = |ranks, answering| Lane { extents: Extents::new(rank.config.capacity.slots()), ranks, answering };
+        let pool = |ranks: &Range<usize>| Pool::new(&rank.config, rank.stage.has_gpu(ranks.clone()));
+        let lane = |ranks, answering| Lane { pool: pool(&ranks), ranks, answering };
         let lanes = match layout.expert_ranks {
             Some(_) => everyone.map(|own| lane(own..own + 1, own..own + 1)).collect(),
             None => vec![lane(everyone, layout.teams().pop().unwrap_or_default())],
@@ -75,14 +80,14 @@ impl Leader {
     }
 
     fn lane_of(&self, sequence: SequenceId) -> Option<usize> {
-        self.lanes.iter().position(|lane| lane.extents.holds(sequence))
+        self.lanes.iter().position(|lane| lane.pool.holds(sequence))
     }
 
     /// Runs one token through every rank, so that broken weights fail the load and not the first request.
     pub fn warm_up(&mut self) -> Result<(), Error> {
         self.reserve(0, 1);
         self.submit(vec![Feed::new(0, 0, vec![0], Want::Logits)])?;
-        self.lanes[0].extents = Extents::new(self.rank.config.capacity.slots());
+        self.lanes[0].pool = Pool::new(&self.rank.config, self.rank.stage.has_gpu(self.lanes[0].ranks.clone()));
         self.take_expert_load();
         let outputs = self.poll(PATIENCE)?;
         self.rank.meter.update(|figures| figures.work = Work::default());
@@ -96,11 +101,11 @@ impl Leader {
 impl Engine for Leader {
     fn limits(&self) -> Limits {
         let RankConfig { ref model, ref layout, capacity, .. } = self.rank.config;
-        let pyrosome_checkpoint::Capacity { context, step_tokens, .. } = capacity;
         Limits {
             vocabulary: model.config.vocabulary,
-            context,
-            step_tokens,
+            context: capacity.context,
+            step_tokens: capacity.step_tokens.min(capacity.slots()),
+            sequences: MAX_SEQUENCES.min(capacity.running() * self.lanes.len()),
             depth: layout.stages.len(),
             lanes: self.lanes.len(),
         }
@@ -108,15 +113,15 @@ impl Engine for Leader {
 
     fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
         let mut lanes = self.lane_of(sequence).map_or_else(|| Vec::from_iter(0..self.lanes.len()), |lane| vec![lane]);
-        lanes.sort_by_key(|&lane| self.lanes[lane].extents.sequences());
+        lanes.sort_by_key(|&lane| self.lanes[lane].pool.sequences());
         tokens <= self.rank.config.capacity.context
-            && lanes.into_iter().any(|lane| self.lanes[lane].extents.reserve(sequence, tokens))
+            && lanes.into_iter().any(|lane| self.lanes[lane].pool.reserve(sequence, tokens))
     }
 
     fn admit(&mut self, sequence: SequenceId, tokens: &[u32]) -> Option<usize> {
-        let fitting = self.lanes.iter_mut().map(|lane| &mut lane.extents).filter(|pool| pool.has_room(tokens.len()));
+        let fitting = self.lanes.iter_mut().map(|lane| &mut lane.pool).filter(|pool| pool.has_room(tokens.len()));
         // Rounding keeps a template's first few tokens from drawing every request to one lane.
-        let cost = |pool: &Extents| {
+        let cost = |pool: &Pool| {
             let saved = pool.cached(tokens) / EFFICIENT_CHUNK * EFFICIENT_CHUNK;
             (tokens.len() - saved + SEQUENCE_WEIGHT * pool.sequences(), pool.usage().cached / SEQUENCE_WEIGHT)
         };
@@ -128,36 +133,49 @@ impl Engine for Leader {
     }
 
     fn release(&mut self, sequence: SequenceId) {
-        self.lanes.iter_mut().for_each(|lane| lane.extents.release(sequence));
+        self.lanes.iter_mut().for_each(|lane| lane.pool.release(sequence));
     }
 
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {
-        let wants: Vec<Want> = step.iter().flat_map(|feed| repeat_n(feed.want, feed.outputs())).collect();
+        let wants: Vec<Want> = step.iter().flat_map(|feed| repeat_n(feed.want.clone(), feed.outputs())).collect();
         let tokens: usize = step.iter().map(|feed| feed.tokens.len()).sum();
-        let start = |lane: &mut Lane| (Order { moves: lane.extents.take_moves(), feeds: Vec::new() }, Vec::new());
-        let mut orders: Vec<(Order, Vec<usize>)> = self.lanes.iter_mut().map(start).collect();
-        let mut outputs = 0..;
+        self.lanes.iter_mut().for_each(|lane| lane.pool.pack(&step));
+        // By lane: its feeds, each with its first output.
+        let (mut placed, mut outputs): (Vec<Vec<_>>, _) = (self.lanes.iter().map(|_| Vec::new()).collect(), 0);
         for feed in step {
-            let lane = self.lane_of(feed.sequence);
-            let store =
-                |lane: usize| Some((lane, self.lanes[lane].extents.store(feed.sequence, feed.position, &feed.tokens)?));
-            let (lane, offset) = lane.and_then(store).ok_or(Error::Step("it lies outside its room"))?;
-            orders[lane].1.extend(outputs.by_ref().take(feed.outputs()));
-            orders[lane].0.feeds.push(Placed { offset, feed });
-        }
-        if !(1..=self.rank.config.capacity.step_tokens).contains(&tokens)
-            || !orders.iter().all(|(order, _)| self.rank.accepts(order))
-        {
-            return Err(Error::Step("it is empty, too large or has an unknown token"));
+            let (lane, count) = (self.lane_of(feed.sequence), feed.outputs());
+            let (lane, feed) = lane
+                .and_then(|lane| Some((lane, self.lanes[lane].pool.store(feed)?)))
+                .ok_or(Error::Step("it lies outside its room"))?;
+            placed[lane].push((feed, outputs));
+            outputs += count;
         }
 
-        let mut awaited = VecDeque::new();
-        for (lane, (order, feeds)) in self.lanes.iter().zip(&orders) {
-            order::send(&mut self.rank.group, lane.ranks.clone().filter(|&rank| rank > 0), ORDERS, &Some(order))?;
-            awaited.extend(lane.answering.clone().filter(|_| !feeds.is_empty()).map(|rank| (rank, feeds.clone())));
+        let (mut orders, mut awaited) = (Vec::new(), VecDeque::new());
+        for (lane, mut placed) in self.lanes.iter_mut().zip(placed) {
+            // The order in which attention takes them, so that it need not gather its queries.
+            placed.sort_by_key(|(placed, _)| (placed.feed.tokens.len() > 1, placed.offset));
+            let wanted: Vec<usize> =
+                placed.iter().flat_map(|(placed, first)| *first..first + placed.wanted()).collect();
+            awaited.extend(lane.answering.clone().filter(|_| !placed.is_empty()).map(|rank| (rank, wanted.clone())));
+            orders.push(Order {
+                moves: lane.pool.take_moves(),
+                feeds: placed.into_iter().map(|(placed, _)| placed).collect(),
+            });
+        }
+        if !(1..=self.limits().step_tokens).contains(&tokens) || !orders.iter().all(|order| self.rank.accepts(order)) {
+            return Err(Error::Step("it is empty, too large or has an unknown token"));
+        }
+        for (lane, order) in self.lanes.iter().zip(&orders) {
+            order::send(
+                &mut self.rank.group,
+                lane.ranks.clone().filter(|&rank| rank > 0),
+                COMMANDS,
+                &Command::Step(Cow::Borrowed(order)),
+            )?;
         }
         let mut step = InFlight { outputs: vec![Output::Nothing; wants.len()], wants, awaited, since: Instant::now() };
-        if let Some(own) = self.rank.execute(&orders[0].0)? {
+        if let Some(own) = self.rank.execute(&orders[0])? {
             step.merge(own).ok_or(Error::Malformed(0))?;
         }
         self.in_flight.push_back(step);
@@ -179,18 +197,36 @@ impl Engine for Leader {
         Ok(self.in_flight.pop_front().map(|step| step.outputs))
     }
 
+    /// Under the expert split every rank has the whole head, so the first lane serves.
+    fn logits(&mut self, state: &[f32]) -> Result<Vec<f32>, Error> {
+        let ranks = self.lanes[0].answering.clone();
+        order::send(
+            &mut self.rank.group,
+            ranks.clone().filter(|&rank| rank > 0),
+            COMMANDS,
+            &Command::Logits(state.into()),
+        )?;
+        let mut logits = Vec::new();
+        for rank in ranks {
+            logits.extend(match rank {
+                0 => self.rank.logits(state)?,
+                _ => order::decode::<Vec<f32>>(rank, &self.rank.group.receive(rank, LOGITS)?)?,
+            });
+        }
+        Ok(logits)
+    }
+
     fn efficient_chunk(&self) -> usize {
         let experts = self.rank.config.model.config.experts.as_ref();
         experts.map_or(0, |experts| TOKENS_PER_EXPERT * experts.count / experts.per_token).max(EFFICIENT_CHUNK)
     }
 
-    /// The planner counts the logits of as many sequences as the pool can hold.
     fn most_outputs(&self) -> usize {
-        CACHED_TOKENS.min(self.rank.config.capacity.slots() / GRANULE)
+        self.rank.config.capacity.outputs()
     }
 
     fn pool_use(&self) -> PoolUse {
-        self.lanes.iter().map(|lane| lane.extents.usage()).fold(PoolUse::default(), |sum, lane| PoolUse {
+        self.lanes.iter().map(|lane| lane.pool.usage()).fold(PoolUse::default(), |sum, lane| PoolUse {
             used: sum.used + lane.used,
             cached: sum.cached + lane.cached,
             size: sum.size + lane.size,
@@ -207,6 +243,6 @@ impl Drop for Leader {
     fn drop(&mut self) {
         // A follower that cannot be told finds its link closed.
         let followers = 1..self.rank.group.size();
-        let _ = order::send(&mut self.rank.group, followers, ORDERS, &None::<Order>);
+        let _ = order::send(&mut self.rank.group, followers, COMMANDS, &Command::End);
     }
 }

@@ -1,15 +1,18 @@
 //! Brings a rank's slices from the checkpoint to the device, converting and fusing them on the way.
 
 use super::cache::Cache;
-use super::layers::ExpertExchange;
+use super::layers::{ExpertExchange, ExpertPorts};
 use crate::Error;
 use crate::figures::Meter;
-use pyrosome_checkpoint::{Checkpoint, Config, DataType, Slice, TensorInfo, Weight};
+use pyrosome_checkpoint::{Capacity, Checkpoint, Config, DataType, LayerShard, Slice, TensorInfo, Weight};
 use pyrosome_comm::ep::Placement;
-use pyrosome_ggml::{Device, Kind, Tensor, Usage};
-use std::collections::BTreeMap;
+use pyrosome_ggml::{Contents, Device, Kind, Tensor, Usage};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
+
+/// A GPU keeps the weights of several layers in one buffer, and their caches in another, of up to this size.
+const BUFFER_BYTES: usize = 1 << 30;
 
 pub(super) fn kind(data_type: DataType) -> Kind {
     Kind::from_id(data_type.id()).expect("checkpoints list only types that ggml has")
@@ -23,8 +26,9 @@ pub(super) struct Loader<'a> {
     pub config: &'a Config,
     pub slices: BTreeMap<Weight, Slice>,
     pub cache: Cache,
-    /// Whether ranks of this stage could choose different experts at a near tie.
-    pub mixed_kernels: bool,
+    pub capacity: Capacity,
+    pub layers_with_shared_routing: BTreeSet<usize>,
+    pub expert_ports: ExpertPorts,
     /// Under the expert split: this rank, and by layer with experts which rank holds each expert.
     pub placements: Option<(usize, BTreeMap<usize, Placement>)>,
     /// Those of the layers loaded so far.
@@ -41,6 +45,52 @@ impl Loader<'_> {
         let loaded = load(self);
         self.device = own;
         loaded
+    }
+
+    /// This rank's slices of a layer: their sizes, and whether they lie in RAM beside a GPU.
+    fn sizes(&self, layer: usize) -> impl Iterator<Item = (usize, bool)> {
+        let of_layer = move |weight: &Weight| matches!(*weight, Weight::Layer(index, _) | Weight::Bias(index, _) if index == layer);
+        self.slices.iter().filter(move |(weight, _)| of_layer(weight)).map(move |(weight, slice)| {
+            let is_lent = weight.expert_layer(self.config).is_some() && self.ram_expert_layers.contains(&layer);
+            (slice.bytes(self.checkpoint.model().tensors[weight].held), is_lent)
+        })
+    }
+
+    /// The most that one expert in RAM weighs.
+    pub fn largest_lent_expert(&self) -> usize {
+        let mut by_layer = BTreeMap::<usize, usize>::new();
+        for (weight, slice) in &self.slices {
+            if let Some(layer) = weight.expert_layer(self.config).filter(|layer| self.ram_expert_layers.contains(layer))
+            {
+                *by_layer.entry(layer).or_default() +=
+                    slice.bytes(self.checkpoint.model().tensors[weight].held) / slice.shape()[2];
+            }
+        }
+        by_layer.into_values().max().unwrap_or(0)
+    }
+
+    /// Sets a GPU's buffers aside for as many of the first `layers` as suit one, and gives how many those are.
+    pub fn set_aside(&self, layers: &[LayerShard]) -> Result<usize, Error> {
+        if !self.device.is_gpu() {
+            return Ok(layers.len());
+        }
+        let most = BUFFER_BYTES.min(self.device.largest_buffer() / 8 * 7);
+        let (mut weights, mut caches, mut count) = (Vec::new(), Vec::new(), 0);
+        for layer in layers {
+            let own: Vec<_> = self.sizes(layer.index).filter(|(_, is_lent)| !is_lent).map(|(bytes, _)| bytes).collect();
+            let cache =
+                self.cache.tensor_bytes(self.config, layer.index, layer.kv_heads.len() * self.config.cached_values());
+            if count > 0 && weights.iter().chain(&own).sum::<usize>().max(caches.iter().sum::<usize>() + cache) > most {
+                break;
+            }
+            weights.extend(own);
+            // Keys and values are two tensors, each with its padding.
+            caches.extend([cache, 0]);
+            count += 1;
+        }
+        self.device.set_aside(Contents::Weights, weights)?;
+        self.device.set_aside(Contents::Variables, caches)?;
+        Ok(count)
     }
 
     /// The type and row count of this rank's slice of `weight`, if it has one.

@@ -5,20 +5,24 @@
 mod batch;
 mod block;
 mod cache;
-mod extents;
+mod groups;
+mod head;
 mod layers;
 mod leader;
 mod loader;
 mod order;
 mod pass;
+mod pool;
 mod program;
 mod rank;
+mod shape;
 mod shard_model;
+mod stage;
+mod workspace;
 
 pub(crate) use leader::Leader;
 pub(crate) use rank::Rank;
 
-use pyrosome_checkpoint::capacity::GRANULE;
 use pyrosome_checkpoint::{Capacity, KvType, Layout, Model};
 use serde::{Deserialize, Serialize};
 

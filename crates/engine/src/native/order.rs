@@ -3,33 +3,67 @@
 use super::RankConfig;
 use crate::Error;
 use crate::step::{Feed, Want};
+use pyrosome_checkpoint::capacity::GRANULE;
 use pyrosome_comm::Group;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
+use std::ops::Range;
 
-/// An `Option<Order>` from the leader, where `None` ends the instance.
-pub(super) const ORDERS: u16 = 1;
+/// A `Command` from the leader.
+pub(super) const COMMANDS: u16 = 1;
 /// Hidden states, from one stage to the next.
 pub(super) const ACTIVATIONS: u16 = 2;
 /// Each last-stage rank's part of the outputs, to the leader.
 pub(super) const OUTPUTS: u16 = 3;
+/// Its answer to `Command::Logits`.
+pub(super) const LOGITS: u16 = 4;
 
-/// A copy of cache slots. The two ranges may overlap.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Command<'o> {
+    Step(Cow<'o, Order>),
+    /// Asks the last stage for the logits of this hidden state.
+    Logits(Vec<f32>),
+    End,
+}
+
+/// The two ranges of slots that a cache has.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Region {
+    Pool,
+    Rings,
+}
+
+/// A copy of cache slots. The two ranges start at granules, and may overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Move {
+    pub region: Region,
     pub from: usize,
     pub to: usize,
     pub count: usize,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Placed {
-    /// The first cache slot of the sequence.
+    /// The first slot of the sequence in the pool.
     pub offset: usize,
+    /// Its ring, if there are any.
+    pub ring: usize,
     pub feed: Feed,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+impl Placed {
+    pub fn positions(&self) -> Range<usize> {
+        self.feed.position..self.feed.position + self.feed.tokens.len()
+    }
+
+    /// So many of its last tokens have an output.
+    pub fn wanted(&self) -> usize {
+        if self.feed.want == Want::Nothing { 0 } else { self.feed.outputs() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Order {
     /// Done in order, before the feeds.
     pub moves: Vec<Move>,
@@ -42,20 +76,56 @@ impl Order {
         self.feeds.iter().flat_map(|placed| placed.feed.tokens.iter().copied())
     }
 
-    pub fn is_valid(&self, config: &RankConfig) -> bool {
-        let (slots, vocabulary) = (config.capacity.slots(), config.model.config.vocabulary);
-        let inside = |start: usize, count: usize| start.checked_add(count).is_some_and(|end| end <= slots);
-        let placed = |Placed { offset, feed }: &Placed| {
-            offset.is_multiple_of(super::GRANULE)
-                && feed.guesses < feed.tokens.len()
-                && inside(offset.saturating_add(feed.position), feed.tokens.len())
+    /// Each feed, with the row of its first token.
+    pub fn rows(&self) -> impl Iterator<Item = (usize, &Placed)> {
+        self.feeds.iter().scan(0, |end, placed| {
+            *end += placed.feed.tokens.len();
+            Some((*end - placed.feed.tokens.len(), placed))
+        })
+    }
+
+    /// The rows that have an output.
+    pub fn wanted_rows(&self) -> impl Iterator<Item = usize> {
+        self.rows().flat_map(|(first, placed)| {
+            first + placed.feed.tokens.len() - placed.wanted()..first + placed.feed.tokens.len()
+        })
+    }
+
+    /// For each of those: what is wanted, and the position of the token that it predicts.
+    pub fn wants(&self) -> impl Iterator<Item = (&Want, usize)> {
+        self.feeds.iter().flat_map(|placed| {
+            let end = placed.positions().end + 1;
+            (end - placed.wanted()..end).map(|position| (&placed.feed.want, position))
+        })
+    }
+
+    pub fn is_valid(&self, RankConfig { model, layout, capacity, .. }: &RankConfig) -> bool {
+        let rings = capacity.rings(&model.config);
+        let inside = |region: Region, start: usize, count: usize| {
+            let slots = if region == Region::Pool {
+                capacity.slots()
+            } else {
+                rings.map_or(0, |rings| rings.count * rings.slots)
+            };
+            start.is_multiple_of(GRANULE) && start.checked_add(count).is_some_and(|end| end <= slots)
+        };
+        let placed = |&Placed { offset, ring, ref feed }: &Placed| {
+            let end = feed.position.saturating_add(feed.tokens.len());
+            feed.guesses < feed.tokens.len()
+                && end <= capacity.context
+                && inside(Region::Pool, offset, end)
+                && ring < rings.map_or(1, |rings| rings.count)
                 && !matches!(feed.want, Want::Top(count) if count > u32::MAX as usize)
         };
-        self.moves.iter().all(|step| inside(step.from.max(step.to), step.count))
+        let tokens = usize::from(layout.expert_ranks.is_none())..=capacity.step_tokens.min(capacity.slots());
+        self.moves
+            .iter()
+            .all(|step| [step.from, step.to].into_iter().all(|start| inside(step.region, start, step.count)))
+            && self.feeds.len() <= capacity.running()
             && self.feeds.iter().all(placed)
-            && (usize::from(config.layout.expert_ranks.is_none())..=config.capacity.step_tokens)
-                .contains(&self.tokens().count())
-            && self.tokens().all(|token| (token as usize) < vocabulary)
+            && tokens.contains(&self.tokens().count())
+            && self.wanted_rows().count() <= capacity.outputs()
+            && self.tokens().all(|token| (token as usize) < model.config.vocabulary)
     }
 }
 

@@ -1,90 +1,109 @@
-//! Records one forward pass as a program. Layers describe their maths, and this cuts it where ranks must meet.
+//! Records one forward pass as a program. Layers describe their maths, and this cuts it where the host must act.
 //!
-//! Each segment maps the hidden states to new ones. In a shared stage the first rank adds the residual and
-//! the others only their part of a branch, so that one all-reduce yields the next hidden states.
+//! At a cut the hidden states stay on the device. Only the layer's branch goes to the host, which sums it over the ranks
+//! or adds experts to it, and the next segment adds it to the states.
 
 use super::batch::Batch;
 use super::layers::Routing;
-use super::program::Op;
-use pyrosome_ggml::{Builder, Input, Node};
+use super::program::{Choices, Op, RoutingFields};
+use super::workspace::Workspace;
+use pyrosome_ggml::{Builder, Field, Kind, Node, Port, Tensor};
 
-/// A rank's place among those that share its stage.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
-    Alone,
-    First,
-    Other,
+/// A rank's place among the others.
+#[derive(Clone, Copy)]
+pub(super) struct Role {
+    pub shares_stage: bool,
+    pub leads: bool,
 }
 
 pub(super) struct Pass<'g> {
     pub graph: &'g Builder,
     pub batch: &'g Batch,
+    pub workspace: &'g Workspace,
     role: Role,
-    input: Input,
+    branch: &'g Field,
+    residuals: [Tensor; 2],
     ops: Vec<Op>,
-    /// Those that read outputs of the open segment.
-    waiting: Vec<Op>,
+    chosen: Port,
+    choices: Vec<Choices>,
     /// Set for the model's last layer, after whose attention only the wanted tokens matter.
     pub last_layer: bool,
-    narrowed: bool,
+    is_narrowed: bool,
 }
 
 impl<'g> Pass<'g> {
-    /// A new pass, and the hidden states that enter it.
-    pub fn begin(graph: &'g Builder, batch: &'g Batch, role: Role, hidden: usize) -> (Self, Node<'g>) {
-        let (input, states) = graph.input([hidden, batch.tokens(), 1]);
-        (
-            Self {
-                graph,
-                batch,
-                role,
-                input,
-                ops: Vec::new(),
-                waiting: Vec::new(),
-                last_layer: false,
-                narrowed: false,
-            },
-            states,
-        )
-    }
-
-    fn resume(&mut self, shape: [usize; 3]) -> Node<'g> {
-        let (input, states) = self.graph.input(shape);
-        self.input = input;
-        states
-    }
-
-    fn compute(&mut self, result: Node<'g>) {
-        let output = self.graph.output(result);
-        self.ops.push(Op::Compute { input: self.input, output, segment: self.graph.cut() });
-        self.ops.append(&mut self.waiting);
-    }
-
-    /// Counts a routing once its segment has run. A lone token is not worth a copy from the GPU for each layer.
-    pub fn count_later(&mut self, layer: usize, routing: Routing<'g>) {
-        if self.batch.tokens() > 1 {
-            self.waiting.push(Op::CountChosen { layer, experts: self.graph.output(routing.experts.node()) });
+    pub fn new(graph: &'g Builder, batch: &'g Batch, workspace: &'g Workspace, branch: &'g Field, role: Role) -> Self {
+        let (residuals, chosen) = (workspace.residuals.clone(), workspace.chosen.anew());
+        let (ops, choices) = (Vec::new(), Vec::new());
+        Self {
+            graph,
+            batch,
+            workspace,
+            role,
+            branch,
+            residuals,
+            ops,
+            chosen,
+            choices,
+            last_layer: false,
+            is_narrowed: false,
         }
     }
 
-    /// What this rank puts into the next hidden states.
-    fn addend(&self, states: Node<'g>, branch: Option<Node<'g>>) -> Option<Node<'g>> {
-        if self.role == Role::Other { branch } else { Some(branch.map_or(states, |branch| states + branch)) }
+    /// As many of the first rows of `tensor` as `like` has.
+    fn rows_of(&self, tensor: &Tensor, like: Node<'g>) -> Node<'g> {
+        self.graph.node(tensor).slice(1, 0..like.shape()[1])
+    }
+
+    fn cut(&mut self, branch: Option<Node<'g>>, routing: Option<RoutingFields>) {
+        if let Some(branch) = branch {
+            self.graph.store(branch, self.rows_of(self.branch, branch));
+        }
+        self.ops.push(Op::Compute(self.graph.cut()));
+        self.ops.push(Op::Fetch { has_branch: branch.is_some(), routing, is_narrowed: self.is_narrowed });
+    }
+
+    fn hand_back(&mut self) {
+        self.ops.extend(self.role.shares_stage.then_some(Op::AllReduce));
+        self.ops.push(Op::Upload);
+    }
+
+    /// The hidden states that enter the stage. The host supplies them, unless this rank's part is `looked_up`.
+    pub fn enter(&mut self, looked_up: Option<Node<'g>>, is_first_stage: bool) -> Node<'g> {
+        match looked_up {
+            Some(states) if !self.role.shares_stage => return states,
+            Some(part) => self.cut(Some(part), None),
+            None => {}
+        }
+        self.ops.extend((is_first_stage && self.role.shares_stage).then_some(Op::AllReduce));
+        self.ops.push(if looked_up.is_some() { Op::Upload } else { Op::UploadPadded });
+        self.graph.node(self.branch)
+    }
+
+    /// Ends the segment, has the host work on the branch, and gives `states` plus what it makes of that.
+    fn add_on_host(
+        &mut self,
+        states: Node<'g>,
+        branch: Option<Node<'g>>,
+        routing: Option<RoutingFields>,
+        work: &[Op],
+    ) -> Node<'g> {
+        let rows = 0..states.shape()[1];
+        self.residuals.reverse();
+        self.graph.store(states, self.rows_of(&self.residuals[0], states));
+        self.cut(branch, routing);
+        self.ops.extend_from_slice(work);
+        self.hand_back();
+        self.graph.node(&self.residuals[0]).slice(1, rows.clone()) + self.graph.node(self.branch).slice(1, rows)
     }
 
     /// `states` plus the sum of every rank's `branch`. A rank with no share of the layer has none.
     pub fn add(&mut self, states: Node<'g>, branch: Option<Node<'g>>) -> Node<'g> {
-        let shape = states.shape();
-        match self.addend(states, branch) {
-            Some(sum) if self.role == Role::Alone => return sum,
-            Some(addend) => self.compute(addend),
-            None => {
-                self.graph.cut();
-                self.ops.push(Op::Clear { values: shape[0] * shape[1] });
-            }
+        if self.role.shares_stage {
+            self.add_on_host(states, branch, None, &[])
+        } else {
+            branch.map_or(states, |branch| states + branch)
         }
-        self.ops.push(Op::AllReduce);
-        self.resume(shape)
     }
 
     /// Like `add`, for experts. The routing is read back, so that a rank runs only the pairs whose expert it holds.
@@ -95,32 +114,40 @@ impl<'g> Pass<'g> {
         shared: Option<Node<'g>>,
         input: Node<'g>,
         routing: Routing<'g>,
-        ops: &[Op],
+        work: &[Op],
     ) -> Node<'g> {
-        let shape = states.shape();
-        let addend = self.addend(states, shared).map(|node| self.graph.output(node));
-        let routing = [input, routing.experts.node(), routing.weights].map(|node| self.graph.output(node));
-        self.ops.push(Op::Route { input: self.input, addend, routing, segment: self.graph.cut() });
-        self.ops.append(&mut self.waiting);
-        self.ops.extend_from_slice(ops);
-        self.ops.extend((self.role != Role::Alone).then_some(Op::AllReduce));
-        self.resume(shape)
+        let mut port = self.workspace.routing.anew();
+        let nodes = [(Kind::F32, input), (Kind::I32, routing.experts.node()), (Kind::F32, routing.weights)];
+        let [input, experts, weights] = nodes.map(|(kind, node)| {
+            let field = port.field(kind, node.shape());
+            self.graph.store(node, self.graph.node(&field));
+            field
+        });
+        self.add_on_host(states, shared, Some(RoutingFields { input, experts, weights, all: port.fields() }), work)
+    }
+
+    /// Has a routing counted at the end of the step. A lone token is not worth one more operation in each layer.
+    pub fn count_later(&mut self, layer: usize, routing: Routing<'g>) {
+        if self.role.leads && self.batch.shape.rows > 1 {
+            let experts = self.chosen.field(Kind::I32, routing.experts.node().shape());
+            self.graph.store(routing.experts.node(), self.graph.node(&experts));
+            self.choices.push(Choices { layer, experts, is_narrowed: self.is_narrowed });
+        }
     }
 
     /// Drops the tokens whose output nobody wants, once no later attention needs them.
     pub fn narrow(&mut self, states: Node<'g>) -> Node<'g> {
-        if !self.last_layer || self.narrowed || self.batch.wanted() == self.batch.tokens() {
+        let Some(kept_rows) = self.batch.kept_rows.as_ref().filter(|_| self.last_layer && !self.is_narrowed) else {
             return states;
-        }
-        self.narrowed = true;
-        states.rows(self.graph.node(&self.batch.wanted_rows))
+        };
+        self.is_narrowed = true;
+        states.rows(self.graph.node(kept_rows))
     }
 
-    /// Ends with `states` as the hidden states, and the logits of this rank's tokens if there are any.
-    pub fn end(mut self, states: Node<'g>, logits: Option<Node<'g>>) -> Vec<Op> {
-        let logits = logits.map(|logits| self.graph.output(logits));
-        self.compute(states);
-        self.ops.extend(logits.map(Op::ReadLogits));
-        self.ops
+    /// Ends with `states` in `head`, the input of the last stage's head, or else on the host for the next stage.
+    pub fn end(mut self, states: Node<'g>, head: Option<&Tensor>) -> (Vec<Op>, Vec<Choices>, Field) {
+        self.graph.store(states, self.rows_of(head.unwrap_or(self.branch), states));
+        self.ops.push(Op::Compute(self.graph.cut()));
+        (self.ops, self.choices, self.chosen.fields())
     }
 }

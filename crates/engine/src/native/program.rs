@@ -1,58 +1,57 @@
-//! A recorded forward pass: graph segments, and what the host does between them.
+//! A recorded forward pass: graph segments, and what the host does between them. It waits once for each such stop.
 
 use super::batch::Batch;
-use super::layers::{ExpertExchange, ExpertStack, Routed, Transit};
+use super::layers::{ExpertExchange, PairedExperts, Routed, Transit};
+use super::order::Order;
 use crate::figures::timed;
 use crate::{Error, Work};
-use bytemuck::cast_slice;
 use pyrosome_checkpoint::Config;
 use pyrosome_comm::Group;
-use pyrosome_ggml::{Device, Graph, Input, Output, Segment};
+use pyrosome_ggml::{Device, Field, Graph, Segment};
 use std::rc::Rc;
 
 #[derive(Clone)]
+pub(super) struct RoutingFields {
+    pub input: Field,
+    pub experts: Field,
+    pub weights: Field,
+    pub all: Field,
+}
+
+/// The experts that a device has chosen in a layer, and followed by itself.
+pub(super) struct Choices {
+    pub layer: usize,
+    pub experts: Field,
+    pub is_narrowed: bool,
+}
+
+#[derive(Clone)]
 pub(super) enum Op {
-    /// Replaces the hidden states with a segment's result.
-    Compute {
-        segment: Segment,
-        input: Input,
-        output: Output,
-    },
-    /// Stands in for a segment in which this rank has nothing to add.
-    Clear {
-        values: usize,
-    },
-    AllReduce,
-    Route {
-        segment: Segment,
-        input: Input,
-        /// What the experts' output is added to, unless that is zero.
-        addend: Option<Output>,
-        /// The experts' input, the chosen experts and their weights.
-        routing: [Output; 3],
+    Compute(Segment),
+    /// Brings the branch to the host, where it is zeros if this rank has none. The operations that follow work on it.
+    Fetch {
+        has_branch: bool,
+        routing: Option<RoutingFields>,
+        is_narrowed: bool,
     },
     CountRouting {
         layer: usize,
     },
-    /// Counts a routing that the device has followed by itself.
-    CountChosen {
-        layer: usize,
-        experts: Output,
-    },
     /// Makes every rank follow the first one's routing.
     ShareRouting,
-    /// Adds the output of this rank's experts to the hidden states.
-    Experts(Rc<ExpertStack>),
+    /// Adds the output of this rank's experts.
+    Experts(Rc<PairedExperts>),
     /// Adds the output of experts on any rank.
     Exchange(Rc<ExpertExchange>),
-    ReadLogits(Output),
+    AllReduce,
+    Upload,
+    /// The same with zeros for the rows that pad the step, so that all which follows from them is finite.
+    UploadPadded,
 }
 
 /// The host memory that programs work in. It is reused from step to step.
 #[derive(Default)]
 pub(super) struct Buffers {
-    pub hidden: Vec<f32>,
-    pub logits: Vec<f32>,
     /// By layer and expert: how many of this rank's tokens chose it.
     pub expert_load: Vec<Vec<u32>>,
     routed: Routed,
@@ -72,6 +71,10 @@ pub(super) struct Program {
     pub batch: Batch,
     pub graph: Graph,
     pub ops: Vec<Op>,
+    /// `[hidden, rows]`.
+    pub branch: Field,
+    pub choices: Vec<Choices>,
+    pub all_choices: Field,
 }
 
 #[cfg(test)]
@@ -80,50 +83,80 @@ thread_local! {
     pub(super) static SKIP_ALL_REDUCE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
+/// The rows that are no padding. Ranks pad differently, so only these pass between them.
+fn live_rows(order: &Order, is_narrowed: bool) -> usize {
+    if is_narrowed { order.wanted_rows().count().max(1) } else { order.tokens().count() }
+}
+
 impl Program {
-    pub fn run(&self, device: &Device, group: &mut Group, team: &[usize], buffers: &mut Buffers) -> Result<(), Error> {
-        let Buffers { hidden, logits, expert_load, routed, transit, work: Work { collectives, .. } } = buffers;
-        let graph = &self.graph;
+    /// Runs up to the last segment, which it only queues.
+    pub fn run(
+        &self,
+        device: &Device,
+        order: &Order,
+        group: &mut Group,
+        team: &[usize],
+        buffers: &mut Buffers,
+    ) -> Result<(), Error> {
+        let Buffers { expert_load, routed, transit, work: Work { collectives, .. } } = buffers;
+        let (branch, [hidden, ..]) = (&self.branch, self.branch.shape());
+        let rows = [false, true].map(|is_narrowed| live_rows(order, is_narrowed));
+        let mut values = rows[0] * hidden;
         for op in &self.ops {
-            match *op {
-                Op::Compute { segment, input, output } => {
-                    graph.run(device, segment, &[(input, cast_slice(hidden))])?;
-                    graph.read(device, output, hidden);
+            match op {
+                Op::Compute(segment) => self.graph.run(device, *segment)?,
+                Op::Fetch { has_branch, routing, is_narrowed } => {
+                    let rows = rows[usize::from(*is_narrowed)];
+                    values = rows * hidden;
+                    routing.iter().for_each(|routing| routing.all.download_all(device));
+                    if *has_branch {
+                        branch.download(device, 0..4 * values);
+                    } else {
+                        branch.host(device)[..values].fill(0f32);
+                    }
+                    if let Some(RoutingFields { input, experts, weights, .. }) = routing {
+                        let choices = rows * experts.shape()[0];
+                        input.host(device)[..values].clone_into(&mut routed.input);
+                        experts.host(device)[..choices].clone_into(&mut routed.experts);
+                        weights.host(device)[..choices].clone_into(&mut routed.weights);
+                    }
                 }
-                Op::Clear { values } => {
-                    hidden.clear();
-                    hidden.resize(values, 0.0);
+                Op::CountRouting { layer } => count(&mut expert_load[*layer], &routed.experts),
+                Op::ShareRouting => timed(collectives, || share_routing(group, team, routed))?,
+                Op::Experts(experts) => experts.add_routed(device, routed, &mut branch.host(device)[..values])?,
+                Op::Exchange(exchange) => {
+                    exchange.add_routed(
+                        device,
+                        group,
+                        routed,
+                        &mut branch.host(device)[..values],
+                        transit,
+                        collectives,
+                    )?;
                 }
                 #[cfg(test)]
                 Op::AllReduce if SKIP_ALL_REDUCE.get() => {}
-                Op::AllReduce => timed(collectives, || group.among(team)?.all_reduce(hidden))?,
-                Op::Route { segment, input, addend, routing: [normed, experts, weights] } => {
-                    graph.run(device, segment, &[(input, cast_slice(hidden))])?;
-                    graph.read(device, normed, &mut routed.input);
-                    graph.read(device, experts, &mut routed.experts);
-                    graph.read(device, weights, &mut routed.weights);
-                    if let Some(addend) = addend {
-                        graph.read(device, addend, hidden);
-                    } else {
-                        hidden.clear();
-                        hidden.resize(routed.input.len(), 0.0);
-                    }
+                Op::AllReduce => {
+                    let mut sums = branch.host(device);
+                    timed(collectives, || group.among(team)?.all_reduce(&mut sums[..values]))?;
                 }
-                Op::CountRouting { layer } => count(&mut expert_load[layer], &routed.experts),
-                Op::CountChosen { layer, experts } => {
-                    let mut chosen = Vec::new();
-                    graph.read(device, experts, &mut chosen);
-                    count(&mut expert_load[layer], &chosen);
+                Op::Upload => branch.upload(device, 0..4 * values),
+                Op::UploadPadded => {
+                    branch.host(device)[values..].fill(0f32);
+                    branch.upload_all(device);
                 }
-                Op::Exchange(ref exchange) => {
-                    exchange.add_routed(device, group, routed, hidden, transit, collectives)?
-                }
-                Op::ShareRouting => timed(collectives, || share_routing(group, team, routed))?,
-                Op::Experts(ref stack) => stack.add_routed(device, routed, hidden)?,
-                Op::ReadLogits(output) => graph.read(device, output, logits),
             }
         }
+        self.all_choices.download_all(device);
         Ok(())
+    }
+
+    /// Adds the routings that the device has followed by itself, once the step is done.
+    pub fn count_choices(&self, device: &Device, order: &Order, buffers: &mut Buffers) {
+        for Choices { layer, experts, is_narrowed } in &self.choices {
+            let choices = live_rows(order, *is_narrowed) * experts.shape()[0];
+            count(&mut buffers.expert_load[*layer], &experts.host(device)[..choices]);
+        }
     }
 }
 

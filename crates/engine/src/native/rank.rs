@@ -1,48 +1,42 @@
 //! One rank: it loads its shard, and carries out orders on it.
 
-use super::batch::{Batch, Span};
+use super::RankConfig;
+use super::batch::Batch;
 use super::cache::Cache;
-use super::layers::{ExpertExchange, Routed};
-use super::loader::{Loader, kind};
-use super::order::{self, ACTIVATIONS, ORDERS, OUTPUTS, Order};
+use super::layers::{ExpertExchange, ExpertPorts, Routed};
+use super::loader::Loader;
+use super::order::{self, ACTIVATIONS, COMMANDS, Command, LOGITS, OUTPUTS, Order, Placed};
 use super::pass::Role;
 use super::program::{Buffers, Program};
-use super::shard_model::ShardModel;
-use super::{GRANULE, RankConfig};
+use super::shape::Shape;
+use super::shard_model::{Ends, ShardModel};
+use super::stage::Stage;
+use super::workspace::Workspace;
+use crate::Error;
 use crate::device::Seat;
 use crate::figures::{Meter, timed};
-use crate::step::{Output, Want};
-use crate::{Error, sampling};
+use crate::step::{Feed, Output, Want};
 use pyrosome_checkpoint::Checkpoint;
+use pyrosome_checkpoint::capacity::{CACHED_GRAPHS, GRANULE};
 use pyrosome_comm::Group;
 use pyrosome_comm::ep::Placement;
 use pyrosome_ggml::Device;
-use std::iter::repeat_n;
-use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-const CACHED_PROGRAMS: usize = 8;
-/// Masks and graphs grow with a program's tokens. Besides the newest, the cache holds enough for every sequence to
-/// decode one, and the planner counts on that.
-pub(super) const CACHED_TOKENS: usize = 32;
 /// An idle follower just waits again. The links' heartbeats tell it when the leader is gone.
 const IDLE_WAIT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Rank {
     pub(super) group: Group,
     pub(super) config: RankConfig,
-    device: Rc<Device>,
+    pub(super) stage: Stage,
+    pub(super) device: Rc<Device>,
     model: ShardModel,
     cache: Cache,
-    /// The ranks of this stage, and who feeds it or is fed by it in the neighbouring ones.
-    team: Vec<usize>,
-    upstream: Option<usize>,
-    downstream: Vec<usize>,
-    /// The tokens whose logits this rank computes, if it is in the last stage.
-    head: Option<Range<usize>>,
+    workspace: Workspace,
     /// The most recently used last.
-    pub(super) programs: Vec<Program>,
+    programs: Vec<Program>,
     exchanges: Vec<Rc<ExpertExchange>>,
     pub(super) buffers: Buffers,
     pub weight_bytes: u64,
@@ -52,24 +46,15 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    /// Loads this rank's shard, and returns once every rank has.
-    pub fn load(
-        checkpoint: &Checkpoint,
-        config: RankConfig,
-        mut group: Group,
-        Seat { device, ram_expert_layers, kernels, meter }: Seat,
-    ) -> Result<Self, Error> {
+    /// Loads this rank's shard with all the memory that its steps will need, and returns once every rank has.
+    pub fn load(checkpoint: &Checkpoint, config: RankConfig, mut group: Group, seat: Seat) -> Result<Self, Error> {
         let (model, rank) = (checkpoint.model(), group.rank());
         if *model != config.model {
             return Err(Error::DifferentModel);
         }
-        let shard =
-            config.layout.shard(model, rank).filter(|_| config.layout.ranks() == group.size()).ok_or(Error::Plan)?;
-        if config.capacity.pool_tokens.max(config.capacity.context) > i32::MAX as usize / 2
-            || config.capacity.step_tokens == 0
-        {
-            return Err(Error::Plan);
-        }
+        let shards =
+            config.layout.shards(model).filter(|shards| shards.len() == group.size() && config.capacity.is_valid());
+        let shards = shards.ok_or(Error::Plan)?;
         let block = config.kv_type.data_type().block_values();
         if let Some(head_size) = model.config.attended_sizes().into_iter().find(|size| !size.is_multiple_of(block)) {
             return Err(Error::KvType { kv_type: config.kv_type, block, head_size });
@@ -81,49 +66,71 @@ impl Rank {
         };
         let layers = config.layout.expert_ranks.as_ref();
         let placements = layers.map(|layers| layers.iter().enumerate().filter_map(placement).collect()).transpose()?;
-        // Under the expert split a rank shares no layer but the experts.
-        let teams =
-            if placements.is_some() { Vec::from_iter(std::iter::once(rank..rank + 1)) } else { config.layout.teams() };
-        let stage = teams.iter().position(|team| team.contains(&rank)).ok_or(Error::Plan)?;
-        let team: Vec<usize> = teams[stage].clone().collect();
-        let feeder =
-            |stage: usize, rank: usize| teams[stage - 1].start + (rank - teams[stage].start) % teams[stage - 1].len();
-        let next = teams.get(stage + 1).cloned().unwrap_or_default();
-        let all_kernels = group.among(&team)?.all_gather(kernels.as_bytes())?;
+        let stage = Stage::meet(&mut group, &config, &seat)?;
+        let Seat { device, ram_expert_layers, borrowed_bytes, meter, .. } = seat;
 
         let mut loader = Loader {
             device: &device,
             ram_expert_layers,
             checkpoint,
             config: &model.config,
-            slices: shard.slices(model),
-            cache: Cache::new(kind(config.kv_type.data_type()), config.capacity.slots()),
-            mixed_kernels: all_kernels.iter().any(|other| other != kernels.as_bytes()),
+            capacity: config.capacity,
+            slices: shards[rank].slices(model),
+            cache: Cache::new(&device, &config),
+            layers_with_shared_routing: stage.layers_with_shared_routing(&config, &shards),
             placements: placements.map(|placements| (rank, placements)),
+            expert_ports: ExpertPorts::new(borrowed_bytes),
             exchanges: Vec::new(),
             loaded_bytes: 0,
             meter: &meter,
         };
-        let shard_model = ShardModel::load(&mut loader, &shard)?;
+        let ends = Ends { is_first_stage: stage.upstream.is_none(), is_first_of_stage: stage.team[0] == rank };
+        let shard_model = ShardModel::load(&mut loader, &shards[rank], ends)?;
         let Loader { cache, exchanges, loaded_bytes, .. } = loader;
-        group.all().barrier()?;
-        Ok(Self {
+        let mut loaded = Self {
+            workspace: Workspace::new(&device, &model.config, &config.capacity, &shards[rank])?,
             group,
             config,
+            stage,
             device,
             model: shard_model,
             cache,
-            team,
-            upstream: (stage > 0).then(|| feeder(stage, rank)),
-            downstream: next.filter(|&other| feeder(stage + 1, other) == rank).collect(),
-            head: shard.last.then_some(shard.head),
             programs: Vec::new(),
             exchanges,
             buffers: Buffers::new(&model.config),
             weight_bytes: loaded_bytes,
             meter,
             is_warm: false,
-        })
+        };
+        loaded.reserve_scratch()?;
+        loaded.group.all().barrier()?;
+        Ok(loaded)
+    }
+
+    /// Places the graphs of the largest steps, which also shows whether the device can compute them.
+    fn reserve_scratch(&self) -> Result<(), Error> {
+        let capacity = &self.config.capacity;
+        let tokens = capacity.step_tokens.min(capacity.slots());
+        // The most tokens at the end of the context, alone and beside the largest group of sequences that decode.
+        for decoding in [0, capacity.running().min(capacity.outputs()) - 1] {
+            let length = (capacity.attended_slots() / decoding.max(1) / GRANULE * GRANULE).min(capacity.context);
+            let decoder = |at: usize| Placed {
+                offset: at * length.next_multiple_of(GRANULE),
+                ring: at,
+                feed: Feed::new(0, length - 1, vec![0], Want::Logits),
+            };
+            let count = (tokens - decoding).min(capacity.context);
+            let guesses = (capacity.outputs() - decoding).min(count) - 1;
+            let feed = Feed { guesses, ..Feed::new(0, capacity.context - count, vec![0; count], Want::Logits) };
+            // A prompt that comes first has the queries gathered.
+            let feeds =
+                std::iter::once(Placed { offset: 0, ring: 0, feed }).chain((0..decoding).map(decoder)).collect();
+            let (shape, _) = Shape::of(&Order { moves: Vec::new(), feeds }, &self.device, &self.cache, capacity);
+            self.record(shape).graph.place(&self.device)?;
+        }
+        self.cache.prepare_moves(&self.device)?;
+        self.device.settle_scratch()?;
+        if self.device.is_gpu() { Ok(self.device.host().settle_scratch()?) } else { Ok(()) }
     }
 
     /// The size of the weights that lie on its GPU.
@@ -131,16 +138,22 @@ impl Rank {
         if self.device.is_gpu() { self.device.weight_bytes() } else { 0 }
     }
 
-    /// Carries out the leader's orders until it ends the instance.
+    /// Carries out the leader's commands until it ends the instance.
     pub fn follow(&mut self) -> Result<(), Error> {
         loop {
-            let Some(bytes) = self.group.receive_within(0, ORDERS, IDLE_WAIT)? else { continue };
-            let Some(order) = order::decode::<Option<Order>>(0, &bytes)? else { return Ok(()) };
-            if !self.accepts(&order) {
-                return Err(Error::Malformed(0));
-            }
-            if let Some(outputs) = self.execute(&order)? {
-                order::send(&mut self.group, [0], OUTPUTS, &outputs)?;
+            let Some(bytes) = self.group.receive_within(0, COMMANDS, IDLE_WAIT)? else { continue };
+            match order::decode(0, &bytes)? {
+                Command::Step(order) if self.accepts(&order) => {
+                    if let Some(outputs) = self.execute(&order)? {
+                        order::send(&mut self.group, [0], OUTPUTS, &outputs)?;
+                    }
+                }
+                Command::Step(_) => return Err(Error::Malformed(0)),
+                Command::Logits(state) => {
+                    let logits = self.logits(&state)?;
+                    order::send(&mut self.group, [0], LOGITS, &logits)?;
+                }
+                Command::End => return Ok(()),
             }
         }
     }
@@ -149,11 +162,18 @@ impl Rank {
         order.is_valid(&self.config)
     }
 
-    /// Runs this rank's stage. In the last stage, gives this rank's part of each feed's output.
+    /// In the last stage: this rank's part of the logits of a hidden state.
+    pub(super) fn logits(&mut self, state: &[f32]) -> Result<Vec<f32>, Error> {
+        let head = self.model.head.as_mut().filter(|_| state.len() == self.config.model.config.hidden);
+        head.ok_or(Error::Malformed(0))?.logits(&self.device, state)
+    }
+
+    /// Runs this rank's stage. In the last stage, gives this rank's part of each wanted output.
     pub(super) fn execute(&mut self, order: &Order) -> Result<Option<Vec<Output>>, Error> {
         let start = Instant::now();
         self.buffers.work.tokens = order.tokens().count() as u64;
-        let outputs = self.run_stage(order);
+        let outputs =
+            if order.feeds.is_empty() { self.serve_experts(order).map(|()| None) } else { self.run_stage(order) };
         let work = std::mem::take(&mut self.buffers.work);
         if std::mem::replace(&mut self.is_warm, true) {
             self.meter.add_step(start, work);
@@ -161,82 +181,74 @@ impl Rank {
         outputs
     }
 
+    /// A step of the expert split in which this rank has no tokens of its own.
+    fn serve_experts(&mut self, order: &Order) -> Result<(), Error> {
+        self.cache.apply(&self.device, &order.moves)?;
+        let Buffers { transit, work, .. } = &mut self.buffers;
+        for exchange in &self.exchanges {
+            exchange.add_routed(
+                &self.device,
+                &mut self.group,
+                &Routed::default(),
+                &mut [],
+                transit,
+                &mut work.collectives,
+            )?;
+        }
+        Ok(())
+    }
+
     fn run_stage(&mut self, order: &Order) -> Result<Option<Vec<Output>>, Error> {
-        order.moves.iter().for_each(|&step| self.cache.apply(step));
-        if order.feeds.is_empty() {
-            let Self { device, group, buffers, .. } = self;
-            for exchange in &self.exchanges {
-                let Buffers { transit, work, .. } = buffers;
-                exchange.add_routed(
-                    device,
-                    group,
-                    &Routed::default(),
-                    &mut Vec::new(),
-                    transit,
-                    &mut work.collectives,
-                )?;
-            }
-            return Ok(None);
-        }
-        let program = self.program(order)?;
-        self.cache.expose(program.batch.spans.iter().map(|span| span.offset + span.window).max().unwrap_or(0));
-        program.batch.fill(order);
+        let (shape, places) = Shape::of(order, &self.device, &self.cache, &self.config.capacity);
+        self.choose_program(shape)?;
+        let Self { device, group, stage, model, cache, programs, buffers, .. } = self;
+        let program = &programs[programs.len() - 1];
+        let bytes = 0..order.tokens().count() * program.branch.row_bytes();
 
-        let Buffers { hidden, work, .. } = &mut self.buffers;
-        if let Some(upstream) = self.upstream {
-            hidden.resize(program.batch.tokens() * self.config.model.config.hidden, 0.0);
-            timed(&mut work.waiting, || {
-                self.group.receive_into(upstream, ACTIVATIONS, bytemuck::cast_slice_mut(hidden))
+        cache.apply(device, &order.moves)?;
+        model.embedding.iter().for_each(|embedding| embedding.supply(device, order, &program.batch, &program.branch));
+        program.batch.fill(device, order, &places, cache);
+        if let Some(upstream) = stage.upstream {
+            let mut states = program.branch.host(device);
+            timed(&mut buffers.work.waiting, || group.receive_into(upstream, ACTIVATIONS, &mut states[bytes.clone()]))?;
+        }
+        program.run(device, order, group, &stage.team, buffers)?;
+        if !stage.downstream.is_empty() {
+            program.branch.download(device, bytes.clone());
+        }
+        let outputs =
+            model.head.as_mut().map(|head| head.outputs(device, &order.wants().collect::<Vec<_>>())).transpose()?;
+        device.wait();
+        for &rank in &stage.downstream {
+            timed(&mut buffers.work.sending, || {
+                group.send(rank, ACTIVATIONS, &program.branch.host(device)[bytes.clone()])
             })?;
-        } else {
-            self.model.embedding.look_up(order.tokens(), hidden);
-            if self.team.len() > 1 {
-                timed(&mut work.collectives, || self.group.among(&self.team)?.all_reduce(hidden))?;
-            }
         }
-        program.run(&self.device, &mut self.group, &self.team, &mut self.buffers)?;
+        program.count_choices(device, order, buffers);
+        Ok(outputs)
+    }
+
+    /// Makes the program for this shape the last of `programs`, and records it if it is new.
+    fn choose_program(&mut self, shape: Shape) -> Result<(), Error> {
+        if let Some(index) = self.programs.iter().position(|program| program.batch.shape == shape) {
+            self.programs[index..].rotate_left(1);
+            return Ok(());
+        }
+        if self.programs.len() >= CACHED_GRAPHS {
+            // The shape of a step with a prompt seldom comes again.
+            let has_prompt = |program: &Program| program.batch.shape.kept_rows.is_some();
+            self.programs.remove(self.programs.iter().position(has_prompt).unwrap_or(0));
+        }
+        let program = self.record(shape);
+        program.graph.place(&self.device)?;
         self.programs.push(program);
-        for &rank in &self.downstream {
-            let Buffers { hidden, work, .. } = &mut self.buffers;
-            timed(&mut work.sending, || self.group.send(rank, ACTIVATIONS, bytemuck::cast_slice(hidden)))?;
-        }
-        Ok(self.head.as_ref().map(|tokens| self.outputs(order, tokens)))
+        Ok(())
     }
 
-    /// Takes the program for this order's shape out of the cache, or records it.
-    fn program(&mut self, order: &Order) -> Result<Program, Error> {
-        let config = &self.config.model.config;
-        let spans = || order.feeds.iter().map(|placed| Span::of(placed, config));
-        if let Some(index) = self.programs.iter().position(|program| spans().eq(program.batch.spans.iter().copied())) {
-            return Ok(self.programs.remove(index));
-        }
-        let most_tokens = CACHED_TOKENS.min(self.config.capacity.slots() / GRANULE);
-        let tokens = |programs: &[Program]| programs.iter().map(|program| program.batch.tokens()).sum::<usize>();
-        self.programs.retain(|program| program.batch.tokens() <= most_tokens);
-        while self.programs.len() >= CACHED_PROGRAMS || tokens(&self.programs) > most_tokens {
-            self.programs.remove(0);
-        }
-        let role = match self.team[..] {
-            [_] => Role::Alone,
-            [first, ..] if first == self.group.rank() => Role::First,
-            _ => Role::Other,
-        };
-        Ok(self.model.record(Batch::new(&self.device, spans().collect(), config)?, role))
-    }
-
-    fn outputs(&self, order: &Order, tokens: &Range<usize>) -> Vec<Output> {
-        let (hidden, mut row) = (self.config.model.config.hidden, 0);
-        let output = |want: Want| {
-            let logits = || &self.buffers.logits[row * tokens.len()..][..tokens.len()];
-            let output = match want {
-                Want::Nothing => return Output::Nothing,
-                Want::Top(count) => Output::Top(sampling::top(logits(), tokens.start as u32, count)),
-                Want::Logits => Output::Logits(logits().to_vec()),
-                Want::Hidden => Output::Hidden(self.buffers.hidden[row * hidden..][..hidden].to_vec()),
-            };
-            row += 1;
-            output
-        };
-        order.feeds.iter().flat_map(|placed| repeat_n(placed.feed.want, placed.feed.outputs())).map(output).collect()
+    fn record(&self, shape: Shape) -> Program {
+        let RankConfig { model, capacity, .. } = &self.config;
+        let batch = Batch::new(self.workspace.inputs.anew(), shape, &self.cache, &model.config, capacity);
+        let role = Role { shares_stage: self.stage.team.len() > 1, leads: self.group.rank() == 0 };
+        self.model.record(&self.device, &self.workspace, batch, role)
     }
 }

@@ -2,11 +2,16 @@
 
 use super::speculation::Lookup;
 use crate::grammar::Constraint;
-use crate::sampling::sample;
-use crate::step::{Feed, Output, SequenceId, Want};
-use crate::{Failure, Finish, Request, Token};
+use crate::sampling::{Draw, sample};
+use crate::step::{Engine, Feed, Limits, Output, SequenceId, Want};
+use crate::{Error, Event, Failure, Finish, Logprobs, Request, Token};
 use std::collections::VecDeque;
 use std::time::Duration;
+
+/// A shortlist that does not settle a draw adds this to its sequence's debt, and each token takes one off.
+const MISS_DEBT: u32 = 16;
+/// Past this debt, as with top-p on a flat distribution, asking for whole logits at once is cheaper.
+const MOST_DEBT: u32 = 24;
 
 pub(super) struct Sequence {
     pub id: SequenceId,
@@ -24,6 +29,8 @@ pub(super) struct Sequence {
     cached: Option<usize>,
     /// Whether its next token is in flight, or waits for its mask.
     sampling: bool,
+    debt: u32,
+    vocabulary: usize,
     /// For its last token, and then for each guess.
     pub outputs: VecDeque<Output>,
     pub guesses: VecDeque<u32>,
@@ -31,7 +38,7 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, request: Request, constraint: Option<Constraint>) -> Self {
+    pub fn new(id: SequenceId, request: Request, constraint: Option<Constraint>, vocabulary: usize) -> Self {
         let compiling = constraint.is_some();
         Self {
             id,
@@ -43,6 +50,8 @@ impl Sequence {
             turn: 0,
             cached: None,
             sampling: false,
+            debt: 0,
+            vocabulary,
             outputs: VecDeque::new(),
             guesses: VecDeque::new(),
             lookup: Lookup::default(),
@@ -81,32 +90,52 @@ impl Sequence {
         let want = match self.sampling {
             false => Want::Nothing,
             true if self.request.embed => Want::Hidden,
-            true if self.constraint.is_some() => Want::Logits,
-            true => self.request.sampling.want(),
+            true if self.debt > MOST_DEBT => Want::Logits,
+            true => self.request.sampling.want(self.vocabulary, self.constraint.is_some()),
         };
         Feed::new(self.id, position, self.request.tokens[position..self.fed].to_vec(), want)
     }
 
-    /// Its next token, once the model's output and the grammar's mask are both there. Waits only for the mask.
-    pub fn next_token(&mut self, context: usize, wait: Duration) -> Result<Option<Token>, Failure> {
-        let mask = match &mut self.constraint {
-            Some(constraint) => match constraint.mask(wait)? {
-                None => return Ok(None),
-                mask => mask,
-            },
+    /// Its next token, once the model's output and the grammar's mask are both there. Waits only for the mask, and for
+    /// the engine if the draw needs whole logits.
+    pub fn next_event(&mut self, engine: &mut impl Engine, wait: Duration) -> Result<Option<Event>, Error> {
+        let Limits { context, .. } = engine.limits();
+        let mask = match self.constraint.as_mut().map(|constraint| constraint.mask(wait)) {
+            Some(Err(failure)) => return Ok(Some(Err(failure))),
+            Some(Ok(None)) => return Ok(None),
+            Some(Ok(mask)) => mask,
             None => None,
         };
         self.compiling = false;
-        let Some(output) = self.outputs.pop_front() else { return Ok(None) };
+        let Some(mut output) = self.outputs.pop_front() else { return Ok(None) };
         self.sampling = false;
+        if let Output::Hidden(values) = output {
+            let (position, cached) = (self.request.tokens.len(), self.cached.unwrap_or(0));
+            let embedding = Some(values).filter(|values| values.iter().all(|value| value.is_finite()));
+            let token = |values| Token {
+                id: 0,
+                position,
+                logprobs: None,
+                finish: Some(Finish::End),
+                cached,
+                embedding: Some(values),
+            };
+            return Ok(Some(embedding.map(token).ok_or(Failure::NotFinite)));
+        }
+        loop {
+            output = match sample(&self.request, self.vocabulary, output, mask) {
+                Ok(Draw::Token(id, logprobs)) => return Ok(Some(Ok(self.take(id, logprobs, context)))),
+                Ok(Draw::NeedsLogits(state)) => Output::Logits(engine.logits(&state)?),
+                Err(failure) => return Ok(Some(Err(failure))),
+            };
+            self.debt += MISS_DEBT;
+        }
+    }
+
+    fn take(&mut self, id: u32, logprobs: Option<Logprobs>, context: usize) -> Token {
         let (request, cached) = (&mut self.request, self.cached.unwrap_or(0));
         let position = request.tokens.len();
-        if let Output::Hidden(values) = output {
-            let embedding = Some(values).filter(|values| values.iter().all(|value| value.is_finite()));
-            let (embedding, finish) = (Some(embedding.ok_or(Failure::NotFinite)?), Some(Finish::End));
-            return Ok(Some(Token { id: 0, position, logprobs: None, finish, cached, embedding }));
-        }
-        let (id, logprobs) = sample(request, output, mask)?;
+        self.debt = self.debt.saturating_sub(1);
         request.tokens.push(id);
         self.lookup.note(id);
         if self.guesses.pop_front() == Some(id) {
@@ -120,6 +149,6 @@ impl Sequence {
         if let Some(constraint) = self.constraint.as_mut().filter(|_| finish.is_none()) {
             constraint.advance(id);
         }
-        Ok(Some(Token { id, position, logprobs, finish, cached, embedding: None }))
+        Token { id, position, logprobs, finish, cached, embedding: None }
     }
 }

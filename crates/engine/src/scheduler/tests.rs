@@ -20,7 +20,7 @@ struct Summing {
 fn scheduler(slots: usize, depth: usize) -> Scheduler<Summing> {
     let mut scheduler = Scheduler::new(Summing {
         is_quick: false,
-        limits: Limits { vocabulary: 101, context: slots, step_tokens: 512, depth, lanes: 1 },
+        limits: Limits { vocabulary: 101, context: slots, step_tokens: 512, sequences: 32, depth, lanes: 1 },
         slots,
         reserved: BTreeMap::new(),
         cache: BTreeMap::new(),

@@ -9,7 +9,7 @@ mod q8;
 mod tests;
 mod tiles;
 
-pub(crate) use attention::attend;
+pub(crate) use attention::{attend, attends};
 pub(crate) use product::{multiplies, project};
 
 use crate::context::RawTensor;
@@ -61,6 +61,15 @@ impl Operand {
     unsafe fn of(result: RawTensor, index: usize) -> Option<Self> {
         // SAFETY: an operation's operands live as long as it does.
         unsafe { Some((*result).src[index]).filter(|operand| !operand.is_null()).map(|operand| Self::new(operand)) }
+    }
+
+    fn matrices(self, first: usize, count: usize) -> Self {
+        Self { data: self.row(0, first), shape: [self.shape[0], self.shape[1], count], ..self }
+    }
+
+    fn swap_outer(self) -> Self {
+        let Self { data, shape: [columns, rows, count], strides: [row, matrix] } = self;
+        Self { data, shape: [columns, count, rows], strides: [matrix, row] }
     }
 
     fn row<T>(&self, row: usize, matrix: usize) -> *mut T {

@@ -1,6 +1,6 @@
 //! Our kernels against ggml's, which get the same values as F32.
 
-use crate::{Builder, Device, Indices, Kind, Node, Pairs, Tensor, Usage};
+use crate::{Builder, Cached, Cells, Device, Indices, Kind, Node, Pairs, Span, Tensor, Usage};
 use bytemuck::cast_slice;
 use llama_cpp_sys_2 as sys;
 
@@ -34,14 +34,15 @@ fn plain(device: &Device, shape: [usize; 3], values: Vec<f32>) -> Tensor {
 }
 
 fn compute(device: &Device, experts: &[i32], make: impl for<'g> Fn(&'g Builder, Indices<'g>) -> Node<'g>) -> Vec<f32> {
-    let builder = Builder::default();
-    let (input, indices) = builder.index_input([1, experts.len(), 1], 3);
-    let (output, mut values) = (builder.output(make(&builder, indices)), Vec::new());
+    let (builder, list) = (Builder::new(device), device.field(Kind::I32, [1, experts.len(), 1]).unwrap());
+    list.host(device).copy_from_slice(experts);
+    let result = make(&builder, builder.indices(&list, 3));
+    let output = device.field(Kind::F32, result.shape()).unwrap();
+    builder.store(result, builder.node(&output));
     let (segment, graph) = (builder.cut(), builder.finish());
-    // The second run finds what the first has left in the scratch memory.
-    (0..2).for_each(|_| graph.run(device, segment, &[(input, cast_slice(experts))]).unwrap());
-    graph.read(device, output, &mut values);
-    values
+    // The second run finds what the first has left in the memory.
+    (0..2).for_each(|_| graph.run(device, segment).unwrap());
+    output.host(device).to_vec()
 }
 
 fn assert_close([ours, theirs]: [Vec<f32>; 2], bound: f32, case: impl std::fmt::Debug) {
@@ -157,6 +158,18 @@ fn interleaved_rows_read_back() {
             });
             assert_eq!(ours, plain);
         }
+        for shape @ [columns, rows, _] in [[96, 37, 3], [512, 1000, 3]] {
+            let stacks = [Usage::LentExperts, Usage::Plain]
+                .map(|usage| twins(&device, Kind::Q8_0, shape, usage, noise(columns * rows * 3, 1)));
+            let [ours, plain] = stacks.each_ref().map(|[stack, _]| {
+                let mut bytes = vec![0; 2 * stack.matrix_bytes()];
+                stack.read_matrices(&[2, 0], &mut bytes, 3);
+                bytes
+            });
+            let mut last = vec![0; stacks[1][0].matrix_bytes()];
+            stacks[1][0].read(2 * last.len(), &mut last);
+            assert!(stacks[0][0].interleaved && ours == plain && plain.starts_with(&last));
+        }
     }
 }
 
@@ -173,21 +186,40 @@ fn attention_matches_for_any_groups_windows_and_sinks() {
             ([72, 32], [3, 3], 64, [0, 700], true),
             ([64, 96], [15, 5], 130, [101, 520], true),
         ] {
-            let window = usize::next_multiple_of(end, 256);
-            let queries = plain(&device, [size, heads, tokens], noise(size * heads * tokens, 1));
+            // Two such sequences, the first of which lies behind the second.
+            let (length, slots) = (usize::next_multiple_of(end, 256), 2048 + 32);
+            let offsets = [1024 + 32, 32];
+            let queries = plain(&device, [size, heads, 2 * tokens], noise(size * heads * 2 * tokens, 1));
             let cache = |size: usize, seed| {
-                twins(&device, Kind::F16, [size, kv_heads, window], Usage::Plain, noise(size * kv_heads * window, seed))
+                twins(&device, Kind::F16, [size, kv_heads, slots], Usage::Plain, noise(size * kv_heads * slots, seed))
             };
             let (keys, values, sinks) =
                 (cache(size, 2), cache(value_size, 3), plain(&device, [heads, 1, 1], noise(heads, 4)));
-            let is_seen = |at: usize| (first + at / window..=end - tokens + at / window).contains(&(at % window));
-            let mask = (0..window * tokens).map(|at| if is_seen(at) { 0.0 } else { f32::NEG_INFINITY }).collect();
-            let [mask, _] = twins(&device, Kind::F16, [window, tokens, 1], Usage::Plain, mask);
+            let is_seen = |at: usize| (first + at / length..=end - tokens + at / length).contains(&(at % length));
+            let mask = (0..length * tokens).map(|at| if is_seen(at) { 0.0 } else { f32::NEG_INFINITY }).collect();
+            let [mask, _] = twins(&device, Kind::F16, [length * tokens, 1, 1], Usage::Plain, mask);
+            let table = device.field(Kind::I32, [Span::WORDS, 3, 1]).unwrap();
+            let span =
+                |at: usize| Span { first_token: at * tokens, tokens, offset: offsets[at], length, mask: 0 }.words();
+            table.host(&device).copy_from_slice(&[span(0), span(1), [0; Span::WORDS]]);
             let attended = [0, 1].map(|twin| {
                 compute(&device, &[0], |graph, _| {
-                    let [queries, keys, values] =
-                        [&queries, &keys[twin], &values[twin]].map(|one| graph.node(one).swap_outer());
-                    queries.attend(keys, values, graph.node(&mask), has_sinks.then(|| graph.node(&sinks)), 1.5)
+                    let [queries, keys, values, mask] =
+                        [&queries, &keys[twin], &values[twin], &mask].map(|one| graph.node(one));
+                    let cached = Cached { keys, values, sinks: has_sinks.then(|| graph.node(&sinks)), scale: 1.5 };
+                    let by_ggml = |at: usize| {
+                        let cells = Cells { offset: offsets[at], length, stride: length, count: 1 };
+                        queries.slice(2, at * tokens..(at + 1) * tokens).attend(
+                            cached,
+                            cells,
+                            mask.reshape([length, tokens, 1]),
+                        )
+                    };
+                    if twin == 0 {
+                        queries.attend_spans(cached, graph.node(&table), mask)
+                    } else {
+                        by_ggml(0).concat(by_ggml(1), 2)
+                    }
                 })
             });
             // ggml's own F16 kernel is a hundred times further off.

@@ -42,7 +42,7 @@ impl Attention {
             let heads = rows.split_heads(self.size);
             self.rotary.forward(pass, norm.as_ref().map_or(heads, |norm| norm.forward(pass, heads)))
         };
-        let key = rotate(key, &self.key_norm).reshape(key.shape());
+        let key = rotate(key, &self.key_norm).merge_heads();
         let attended = self.heads.attend(pass, rotate(query, &self.query_norm), key, Some(value));
         let [output] = self.output.forward(pass.graph, attended.reshape(query.shape()));
         output

@@ -1,10 +1,11 @@
 //! The core of every kind of attention: a rank's heads, over its cached keys and values.
 
 use crate::Error;
+use crate::native::batch::{CacheInputs, Gather, Reading};
 use crate::native::loader::Loader;
 use crate::native::pass::Pass;
 use pyrosome_checkpoint::{LayerShard, Part, Weight};
-use pyrosome_ggml::{Node, Tensor, Usage};
+use pyrosome_ggml::{Cached, Node, Tensor, Usage};
 use std::ops::Range;
 
 pub(super) struct CachedHeads {
@@ -14,7 +15,8 @@ pub(super) struct CachedHeads {
     key_size: usize,
     value_size: usize,
     sinks: Option<Tensor>,
-    sliding: Option<usize>,
+    /// Its kind of layer, as an index into the inputs of a batch.
+    kind: usize,
     runs: Vec<Run>,
     scale: f32,
 }
@@ -38,60 +40,83 @@ fn runs(shard: &LayerShard, group: usize) -> Vec<Run> {
     groups.chunk_by(|a, b| a.1.len() == b.1.len()).map(run).collect()
 }
 
-/// Joins in a balanced tree, so that no piece is copied more than a few times.
-fn join<'g>(pieces: &[Node<'g>], axis: usize) -> Node<'g> {
-    match pieces.split_at(pieces.len() / 2) {
-        ([], [only]) => *only,
-        (left, right) => join(left, axis).concat(join(right, axis), axis),
-    }
-}
-
 impl CachedHeads {
     pub fn load(loader: &mut Loader, shard: &LayerShard) -> Result<Self, Error> {
         let config = loader.config;
         let [key_size, value_size] = config.attended_sizes();
-        let mut cache = |size: usize| loader.cache.add_tensor(loader.device, shard.kv_heads.len() * size);
+        let mut cache =
+            |size: usize| loader.cache.add_tensor(loader.device, config, shard.index, shard.kv_heads.len() * size);
+        let (keys, kind) = cache(key_size)?;
         Ok(Self {
-            keys: cache(key_size)?,
-            values: config.latent.is_none().then(|| cache(value_size)).transpose()?,
-            key_size,
-            value_size,
+            values: config.latent.is_none().then(|| cache(value_size)).transpose()?.map(|(values, _)| values),
             sinks: loader.load(Weight::Layer(shard.index, Part::Sinks), Usage::Plain)?,
-            sliding: config.window_at(shard.index),
             runs: runs(shard, config.group_size()),
             scale: config.attention_scale,
+            keys,
+            key_size,
+            value_size,
+            kind,
         })
     }
 
-    /// Stores a row of `key` and of `value` per token, and attends. Queries and result are `[size, heads, tokens]`.
+    /// Stores a row of `key` and of `value` per token, and attends. Queries and result are `[size, heads, tokens]`, and
+    /// contiguous.
     pub fn attend<'g>(&self, pass: &Pass<'g>, queries: Node<'g>, key: Node<'g>, value: Option<Node<'g>>) -> Node<'g> {
-        let (graph, batch) = (pass.graph, pass.batch);
-        let store = |cache: &Tensor, rows| graph.node(cache).store_rows(graph.node(&batch.slots), rows);
-        let keys = store(&self.keys, key);
-        let values = self.values.as_ref().zip(value).map(|(cache, value)| store(cache, value));
-        let sinks_of = |run: &Run| {
-            let sinks = graph.node(self.sinks.as_ref()?).slice(0, run.heads.clone());
-            // A view that starts at any head is not aligned as Vulkan needs.
-            Some(if run.heads.start == 0 { sinks } else { sinks.contiguous() })
+        let (graph, CacheInputs { slots, reading }) = (pass.graph, &pass.batch.caches[self.kind]);
+        let store =
+            |cache: &Tensor, rows, size| graph.node(cache).store_rows(graph.node(slots), rows).split_heads(size);
+        let keys = store(&self.keys, key, self.key_size);
+        let values = self.values.as_ref().zip(value).map(|(cache, value)| store(cache, value, self.value_size));
+        let values = values.unwrap_or_else(|| keys.slice(0, 0..self.value_size));
+        let by_run = |queries: Node<'g>, attend: &dyn Fn(Node<'g>, Cached<'g>) -> Node<'g>| {
+            let results = self.runs.iter().map(|Run { heads, kv_heads }| {
+                let [keys, values] = [keys, values].map(|cache| cache.slice(1, kv_heads.clone()));
+                let sinks = self.sinks.as_ref().map(|sinks| graph.node(sinks).slice(0, heads.clone()));
+                let (queries, cached) =
+                    (queries.slice(1, heads.clone()), Cached { keys, values, sinks, scale: self.scale });
+                // CUDA has no kernel for a lone latent head.
+                if heads.len() == 1 && self.values.is_none() && graph.is_for_gpu() {
+                    return attend(queries.concat(queries, 1), cached).slice(1, 0..1).contiguous();
+                }
+                attend(queries, cached)
+            });
+            results.reduce(|joined, result| joined.concat(result, 1)).expect("a shard with heads has a run")
         };
-        let sinks: Vec<_> = self.runs.iter().map(sinks_of).collect();
+        let (tiling, masks, gather) = match reading {
+            Reading::Spans { table, masks } => {
+                return by_run(queries, &|queries, cached| {
+                    queries.attend_spans(cached, graph.node(table), graph.node(masks))
+                });
+            }
+            Reading::Tiles { tiling, masks, gather } => (tiling, masks, gather),
+        };
 
-        let (mut first_token, mut sequences) = (0, Vec::new());
-        for (span, mask) in batch.spans.iter().zip(batch.masks(self.sliding)) {
-            let queries = queries.slice(2, first_token..first_token + span.tokens);
-            first_token += span.tokens;
-            let Range { start, end } = span.attended(self.sliding);
-            let window =
-                |cache: Node<'g>, size| cache.slice(1, span.offset + start..span.offset + end).split_heads(size);
-            let keys = window(keys, self.key_size);
-            let values = values.map_or_else(|| keys.slice(0, 0..self.value_size), |all| window(all, self.value_size));
-            let attend = |(run, &sinks): (&Run, _)| {
-                let cached = |window: Node<'g>| window.slice(1, run.kv_heads.clone()).swap_outer();
-                let queries = queries.slice(1, run.heads.clone()).swap_outer();
-                queries.attend(cached(keys), cached(values), graph.node(mask), sinks, self.scale)
-            };
-            sequences.push(join(&self.runs.iter().zip(&sinks).map(attend).collect::<Vec<_>>(), 1));
-        }
-        join(&sequences, 2)
+        let reordered =
+            |heads: Node<'g>, rows| heads.merge_heads().rows(graph.node(rows)).split_heads(heads.shape()[0]);
+        let queries = gather.as_ref().map_or(queries, |Gather { row_of_query, .. }| reordered(queries, row_of_query));
+        let mut end = 0;
+        let results = tiling.tiles.iter().zip(masks).map(|(tile, mask)| {
+            end += tile.queries();
+            let rows = end - tile.queries()..end;
+            (
+                by_run(queries.slice(2, rows.clone()), &|queries, cached| {
+                    queries.attend(cached, tile.cells, graph.node(mask))
+                }),
+                rows,
+            )
+        });
+        let attended = match &results.collect::<Vec<_>>()[..] {
+            [(only, _)] => *only,
+            results => {
+                // Side by side in one tensor, which joins them at no cost.
+                let all = graph.node(&pass.workspace.attended);
+                let all = all.reshape([all.shape().iter().product(), 1, 1]);
+                let [size, heads, _] = results[0].0.shape();
+                let part = |rows: &Range<usize>| all.slice(0, rows.start * heads * size..rows.end * heads * size);
+                results.iter().for_each(|(result, rows)| graph.store(*result, part(rows)));
+                part(&(0..tiling.queries())).reshape([size, heads, tiling.queries()])
+            }
+        };
+        gather.as_ref().map_or(attended, |Gather { query_of_row, .. }| reordered(attended, query_of_row))
     }
 }

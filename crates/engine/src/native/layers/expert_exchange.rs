@@ -1,6 +1,6 @@
 //! One layer under the expert split: tokens travel to the ranks of their experts, and the weighted sums come back.
 
-use super::{ExpertStack, Routed};
+use super::{PairedExperts, Routed};
 use crate::Error;
 use bytemuck::{cast_slice, cast_slice_mut};
 use pyrosome_comm::Group;
@@ -20,7 +20,7 @@ pub(in crate::native) struct Transit {
 pub(in crate::native) struct ExpertExchange {
     pub placement: Placement,
     /// `None` if this rank holds no expert of the layer.
-    pub stack: Option<Rc<ExpertStack>>,
+    pub stack: Option<Rc<PairedExperts>>,
     pub hidden: usize,
     pub per_token: usize,
 }
@@ -32,7 +32,7 @@ impl ExpertExchange {
         device: &Device,
         group: &mut Group,
         routed: &Routed,
-        states: &mut Vec<f32>,
+        states: &mut [f32],
         Transit { arrived, sums, result }: &mut Transit,
         in_collectives: &mut Duration,
     ) -> Result<(), Error> {
@@ -57,7 +57,7 @@ impl ExpertExchange {
         let combine = ep::combine(group, &handle, Sum::new(Element::F32, self.hidden), cast_slice(sums))?;
         combine.receive(group, &[cast_slice(states)], cast_slice_mut(result))?;
         *in_collectives += start.elapsed();
-        std::mem::swap(states, result);
+        states.copy_from_slice(result);
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
+use super::expert_stack::ExpertStack;
 use super::router::Router;
-use super::{ExpertExchange, ExpertStack};
+use super::{ExpertExchange, PairedExperts};
 use crate::Error;
 use crate::native::loader::Loader;
 use crate::native::pass::Pass;
@@ -25,12 +26,13 @@ enum Follower {
 impl Experts {
     pub fn load(loader: &mut Loader, shard: &LayerShard, rules: pyrosome_checkpoint::Experts) -> Result<Self, Error> {
         let router = Router::load(loader, shard.index, rules)?;
-        let is_on_its_own = loader.placements.is_none() && !loader.mixed_kernels;
+        let shares_routing = loader.layers_with_shared_routing.contains(&shard.index);
+        let is_on_its_own = loader.placements.is_none() && !shares_routing;
         let stack = match ExpertStack::load(loader, shard)? {
-            Some(stack) if is_on_its_own && stack.is_whole_on_gpu(rules.count) => {
+            Some(stack) if is_on_its_own && stack.on_gpu && stack.experts == (0..rules.count) => {
                 return Ok(Self { router, layer: shard.index, follower: Follower::Gpu(stack.into()) });
             }
-            stack => stack.map(Rc::new),
+            stack => stack.map(|stack| PairedExperts::new(loader, stack)).transpose()?.map(Rc::new),
         };
         let mut ops = vec![Op::CountRouting { layer: shard.index }];
         if let Some((_, placements)) = &loader.placements {
@@ -39,7 +41,7 @@ impl Experts {
             loader.exchanges.push(exchange.clone());
             ops.push(Op::Exchange(exchange));
         } else {
-            ops.extend(loader.mixed_kernels.then_some(Op::ShareRouting));
+            ops.extend(shares_routing.then_some(Op::ShareRouting));
             ops.extend(stack.map(Op::Experts));
         }
         Ok(Self { router, layer: shard.index, follower: Follower::Host(ops) })
@@ -59,7 +61,7 @@ impl Experts {
             Follower::Gpu(stack) => {
                 let mixed = stack.mix(pass.graph, input, routing);
                 pass.count_later(self.layer, routing);
-                pass.add(states, Some(shared.map_or(mixed, |shared| shared + mixed)))
+                pass.add(states, Some(shared.map_or(mixed, |shared| mixed + shared)))
             }
         }
     }

@@ -17,7 +17,7 @@ pub(in crate::native) struct FeedForward {
 
 impl FeedForward {
     pub fn load(loader: &mut Loader, layer: usize, [gate, up, down]: [Part; 3]) -> Result<Self, Error> {
-        let gate_up = Linear::load(loader, layer, [gate, up], Usage::Matrix)?;
+        let gate_up = Linear::load_gate_up(loader, layer, [gate, up], Usage::Matrix)?;
         Ok(Self { share: gate_up.zip(Linear::load(loader, layer, [down], Usage::Matrix)?), clamp: loader.config.clamp })
     }
 

@@ -30,13 +30,35 @@ pub(super) struct Linear<const N: usize> {
     projections: Vec<Projection>,
 }
 
+impl Linear<2> {
+    /// A GPU runs gate, up and their activation as one kernel, but only if they are two matrices.
+    pub fn load_gate_up(
+        loader: &mut Loader,
+        layer: usize,
+        parts: [Part; 2],
+        usage: Usage,
+    ) -> Result<Option<Self>, Error> {
+        Self::load_fusing(loader, layer, parts, usage, !loader.device.is_gpu())
+    }
+}
+
 impl<const N: usize> Linear<N> {
     /// `None` if this rank's share is empty.
     pub fn load(loader: &mut Loader, layer: usize, parts: [Part; N], usage: Usage) -> Result<Option<Self>, Error> {
+        Self::load_fusing(loader, layer, parts, usage, true)
+    }
+
+    fn load_fusing(
+        loader: &mut Loader,
+        layer: usize,
+        parts: [Part; N],
+        usage: Usage,
+        fuses: bool,
+    ) -> Result<Option<Self>, Error> {
         let held = |part| loader.held(Weight::Layer(layer, part)).map(|(data_type, rows)| (part, data_type, rows));
         let Some(held) = parts.into_iter().map(held).collect::<Option<Vec<_>>>() else { return Ok(None) };
         let (mut matrices, mut projections) = (Vec::new(), Vec::new());
-        for run in held.chunk_by(|a, b| a.1 == b.1) {
+        for run in held.chunk_by(|a, b| fuses && a.1 == b.1) {
             let mut start = 0;
             for &(part, _, rows) in run {
                 let bias = loader.load(Weight::Bias(layer, part), Usage::Plain)?;
@@ -49,12 +71,19 @@ impl<const N: usize> Linear<N> {
         Ok(Some(Self { matrices, projections }))
     }
 
-    pub fn is_repacked(&self) -> bool {
-        self.matrices.iter().any(Tensor::is_repacked)
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.matrices.iter().chain(self.projections.iter().filter_map(|projection| projection.bias.as_ref()))
     }
 
-    pub fn takes_pairs(&self) -> bool {
-        self.matrices.iter().all(Tensor::takes_pairs) && self.projections.iter().all(|one| one.bias.is_none())
+    /// The same projections, with what `replace` gives for each of `tensors` in turn.
+    pub fn map(&self, replace: &mut impl FnMut(&Tensor) -> Tensor) -> Self {
+        let matrices = self.matrices.iter().map(&mut *replace).collect();
+        let projection = |own: &Projection| Projection {
+            rows: own.rows.clone(),
+            bias: own.bias.as_ref().map(&mut *replace),
+            ..*own
+        };
+        Self { matrices, projections: self.projections.iter().map(projection).collect() }
     }
 
     pub fn forward<'g>(&self, graph: &'g Builder, input: Node<'g>) -> [Node<'g>; N] {

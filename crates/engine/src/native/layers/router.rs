@@ -10,7 +10,7 @@ use pyrosome_ggml::{Indices, Node, Tensor, Usage};
 /// Keeps scores that are all zero from being divided by zero.
 const LEAST_SUM: f32 = 1e-20;
 
-/// For each token, its chosen experts and their weights, both `[per_token, tokens]`.
+/// For each token, its chosen experts as `[per_token, tokens]`, and their weights as `[1, per_token, tokens]`.
 #[derive(Clone, Copy)]
 pub(in crate::native) struct Routing<'g> {
     pub experts: Indices<'g>,
@@ -22,12 +22,6 @@ pub(super) struct Router {
     selection_bias: Option<Tensor>,
     rules: Experts,
     scale: f32,
-}
-
-/// The values of each row of `[columns, rows]` at that row's `columns`.
-fn gather<'g>(values: Node<'g>, columns: Indices<'g>) -> Node<'g> {
-    let [width, rows, _] = values.shape();
-    values.reshape([1, width, rows]).rows(columns.node()).reshape(columns.node().shape())
 }
 
 impl Router {
@@ -44,10 +38,15 @@ impl Router {
         let Experts { scoring, normalized, per_token, groups, chosen_groups, .. } = self.rules;
         let [logits] = self.logits.forward(pass.graph, input);
         let (bias, limited) = (self.selection_bias.as_ref(), chosen_groups < groups);
-        // A normalized part of a softmax is the softmax of that part.
-        if scoring == Scoring::Softmax && normalized && bias.is_none() && !limited {
+        let [_, tokens, _] = logits.shape();
+        let (flat, by_row) = ([per_token, tokens, 1], [1, per_token, tokens]);
+        // A normalized part of a softmax is the softmax of that part. GPUs fuse the longer form below, node for node.
+        if scoring == Scoring::Softmax && normalized && bias.is_none() && !limited && !pass.graph.is_for_gpu() {
             let experts = logits.top_k(per_token);
-            return Routing { experts, weights: gather(logits, experts).softmax().scale(self.scale) };
+            return Routing {
+                experts,
+                weights: logits.gather(experts).reshape(flat).softmax().scale(self.scale).reshape(by_row),
+            };
         }
         let scores = match scoring {
             Scoring::Softmax => logits.softmax(),
@@ -55,16 +54,22 @@ impl Router {
         };
         let merits = bias.map_or(scores, |bias| scores + pass.graph.node(bias));
         let experts = if limited { self.in_best_groups(merits) } else { merits }.top_k(per_token);
-        let chosen = gather(scores, experts);
-        let weights = if normalized { chosen / chosen.row_sums().offset(LEAST_SUM) } else { chosen };
-        Routing { experts, weights: weights.scale(self.scale) }
+        let mut weights = scores.gather(experts);
+        if normalized {
+            let chosen = weights.reshape(flat);
+            weights = (chosen / chosen.row_sums().clamp(LEAST_SUM, f32::INFINITY)).reshape(by_row);
+        }
+        let weights = weights.scale(self.scale);
+        pass.graph.compute(weights);
+        Routing { experts, weights }
     }
 
     /// `merits`, with minus infinity outside each token's best groups.
     fn in_best_groups<'g>(&self, merits: Node<'g>) -> Node<'g> {
         let ([count, tokens, _], groups) = (merits.shape(), self.rules.groups);
         let by_group = merits.reshape([count / groups, groups * tokens, 1]);
-        let totals = gather(by_group, by_group.top_k(self.rules.scores_per_group())).row_sums();
+        let counted = by_group.top_k(self.rules.scores_per_group());
+        let totals = by_group.gather(counted).reshape(counted.node().shape()).row_sums();
         let best = totals.reshape([groups, tokens, 1]).top_k(self.rules.chosen_groups).node();
         let by_token = merits.reshape([count / groups, groups, tokens]);
         by_token.filled(f32::NEG_INFINITY).store_rows(best, by_token.rows(best)).reshape(merits.shape())

@@ -72,21 +72,3 @@ fn answers_are_the_same_alone_and_in_a_crowd_that_overflows_the_pool() {
         assert_eq!(trial.run(|engine| generate(engine, &requests, true)), alone, "{split}, steps of {step_tokens}");
     }
 }
-
-#[test]
-fn overlapping_moves_copy_in_the_right_direction() {
-    let (slots, width) = (3000, 256);
-    let device = pyrosome_ggml::Device::cpu(1).unwrap();
-    let mut cache = cache::Cache::new(pyrosome_ggml::Kind::F32, slots);
-    let tensor = cache.add_tensor(&device, width).unwrap();
-    let mut expected: Vec<f32> = (0..slots * width).map(|value| value as f32).collect();
-    cache.expose(slots);
-    tensor.write(0, bytemuck::cast_slice(&expected));
-    for (from, to) in [(0, 256), (400, 100)] {
-        cache.apply(order::Move { from, to, count: 2500 });
-        expected.copy_within(from * width..(from + 2500) * width, to * width);
-        let mut actual = vec![0f32; expected.len()];
-        tensor.read(0, bytemuck::cast_slice_mut(&mut actual));
-        assert!(actual == expected, "from {from} to {to}");
-    }
-}

@@ -1,36 +1,50 @@
-//! A GPU's paths, on a simulated one. `scripts/test-vulkan` runs the last two on a real back end.
+//! A GPU's paths, on the counting one. `scripts/test-vulkan` runs the last three on a real back end.
 
+use super::serving::{greedy, ids, serve, text};
 use super::*;
-use crate::native::program::Op;
+use crate::scheduler::Scheduler;
+use crate::{Request, Sampling};
+use pyrosome_counting::{Counter, Quirks};
 use std::ops::Range;
 
-type SeatOf = fn(usize) -> Seat;
+pub(super) type SeatOf = fn(usize) -> Seat;
 
-fn gpu(lacks: &'static [&'static str], ram_expert_layers: Range<usize>) -> Seat {
-    Seat::new(Device::simulated_gpu(lacks).unwrap(), ram_expert_layers)
+pub(super) fn gpu(ram_expert_layers: Range<usize>) -> Seat {
+    Seat::new(pyrosome_counting::gpu(Quirks::default()), ram_expert_layers)
+}
+
+pub(super) fn like_metal(_: usize) -> Seat {
+    Seat::new(pyrosome_counting::gpu(Quirks { is_like_metal: true, ..Quirks::default() }), 0..0)
+}
+
+fn cpu(_: usize) -> Seat {
+    Seat::open(None, 1).unwrap()
 }
 
 #[test]
 fn ranks_on_gpus_match_with_experts_anywhere_and_beside_cpus() {
-    let seatings: [(&str, SeatOf); 3] = [
-        ("all on the GPU", |_| gpu(&[], 0..0)),
-        ("some experts in RAM", |rank| gpu(&[], 0..rank + 1)),
-        ("beside a CPU", |rank| if rank == 0 { gpu(&[], 0..0) } else { Seat::open(None, 1).unwrap() }),
+    let seatings: [(&str, SeatOf); 4] = [
+        ("all on the GPU", |_| gpu(0..0)),
+        ("in shared memory", like_metal),
+        ("some experts in RAM", |rank| gpu(0..rank + 1)),
+        ("beside a CPU", |rank| if rank == 0 { gpu(0..0) } else { cpu(rank) }),
     ];
     let all_splits = [SPLITS[0], SPLITS[1], ("expert", Layout::expert)];
     for (model, splits) in [("llama-9x3", &all_splits[..2]), ("granite", &all_splits)] {
         let expected = reference(model);
         for (seating, seat) in seatings {
             for &(split, divide) in splits {
-                let error = Trial { seat, ..Trial::new(tiny(model), None, divide, &[1, 1]) }.error(&expected);
-                assert!(error < TOLERANCE, "{model}, {seating}, {split}: {error}");
+                for shares in [&[1, 1][..], &[0, 1]] {
+                    let error = Trial { seat, ..Trial::new(tiny(model), None, divide, shares) }.error(&expected);
+                    assert!(error < TOLERANCE, "{model}, {seating}, {split} as {shares:?}: {error}");
+                }
             }
         }
     }
 }
 
 /// A model with F32 weights, from either folder of fixtures.
-fn model(name: &str, divide: Divide, shares: &[u64]) -> Trial {
+pub(super) fn model(name: &str, divide: Divide, shares: &[u64]) -> Trial {
     let path = Some(fixture("families").join(name)).filter(|path| path.exists()).unwrap_or_else(|| tiny(name));
     Trial::new(path, Some("F32"), divide, shares)
 }
@@ -39,7 +53,7 @@ fn model(name: &str, divide: Divide, shares: &[u64]) -> Trial {
 fn only_routed_experts_and_the_embedding_stay_in_ram() {
     for name in ["gpt-oss", "deepseek-v3"] {
         let trial = |seat: SeatOf| Trial { seat, ..model(name, Layout::tensor, &[1]) };
-        let (whole, spilled) = (trial(|_| gpu(&[], 0..0)), trial(|_| gpu(&[], 0..usize::MAX)));
+        let (whole, spilled) = (trial(|_| gpu(0..0)), trial(|_| gpu(0..usize::MAX)));
         let described = &whole.config.model;
         let slices = whole.config.layout.shard(described, 0).unwrap().slices(described);
         let routed = slices.iter().filter(|(weight, _)| weight.expert_layer(&described.config).is_some());
@@ -54,38 +68,144 @@ fn only_routed_experts_and_the_embedding_stay_in_ram() {
 }
 
 #[test]
-fn a_gpu_follows_its_own_routing_in_one_graph_and_counts_it_as_a_cpu_does() {
-    let trial = |seat: SeatOf| Trial { seat, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) };
-    let observe = |seat: SeatOf| {
-        trial(seat).run(|mut engine| {
-            feed(&mut engine, 0, &[1, 2, 3, 4, 5], Want::Top(1));
-            let reads_back = |op: &&Op| matches!(op, Op::Route { .. });
-            (engine.rank.programs[0].ops.iter().filter(reads_back).count(), engine.take_expert_load())
-        })
-    };
-    let (layers, load) = observe(|_| Seat::open(None, 1).unwrap());
-    assert_eq!(layers, 3);
-    assert_eq!(observe(|_| gpu(&[], 0..0)), (0, load.clone()));
-    assert_eq!(observe(|_| gpu(&[], 1..2)), (1, load));
-    for name in ["gpt-oss", "deepseek-v3"] {
-        for shares in [&[1][..], &[1, 1]] {
-            let error =
-                Trial { seat: |_| gpu(&[], 0..0), ..model(name, Layout::tensor, shares) }.error(&reference(name));
-            assert!(error < TOLERANCE, "{name} on {shares:?}: {error}");
-        }
+fn experts_in_ram_read_prompts_on_the_gpu_and_decode_on_the_cpu() {
+    static COUNTER: Counter = Counter::new();
+    // With the least room, the experts go one by one.
+    let seats: [SeatOf; 2] = [
+        |_| Seat::new(COUNTER.open(Quirks::default()), 0..usize::MAX),
+        |_| Seat { borrowed_bytes: 0, ..Seat::new(COUNTER.open(Quirks::default()), 0..usize::MAX) },
+    ];
+    let tokens = text(1, 200);
+    for (path, quantize) in [(fixture("families/gpt-oss"), "F32"), (tiny("granite"), "Q8_0")] {
+        let run = |seat: SeatOf| {
+            Trial { seat, ..Trial::new(path.clone(), Some(quantize), Layout::tensor, &[1]) }.run(|mut engine| {
+                [0..199, 199..200].map(|range| {
+                    let before = COUNTER.counts();
+                    (feed(&mut engine, range.start, &tokens[range], Want::Hidden), COUNTER.counts() - before)
+                })
+            })
+        };
+        let [(Output::Hidden(expected), _), _] = run(|_| gpu(0..0)) else { panic!() };
+        let products = seats.map(|seat| {
+            let [(output, prompt), (_, decoding)] = run(seat);
+            // The last layer has one token, so the CPU runs it, and rounds quantized products in its own way.
+            assert!(relative_error(&output, &expected) < if quantize == "F32" { 1e-5 } else { 0.02 }, "{quantize}");
+            assert_eq!((decoding.expert_products, prompt.allocations), (0, 0));
+            prompt.expert_products
+        });
+        assert!(0 < products[0] && products[0] < products[1], "{products:?}");
     }
 }
 
 #[test]
+fn a_gpu_follows_its_own_routing_with_one_wait_and_counts_it_as_a_cpu_does() {
+    static COUNTER: Counter = Counter::new();
+    let observe = |seat: SeatOf| {
+        Trial { seat, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) }.run(|mut engine| {
+            let before = COUNTER.counts();
+            feed(&mut engine, 0, &[1, 2, 3, 4, 5], Want::Top(1));
+            ((COUNTER.counts() - before).waits, engine.take_expert_load())
+        })
+    };
+    let (_, load) = observe(cpu);
+    assert_eq!(observe(|_| Seat::new(COUNTER.open(Quirks::default()), 0..0)), (1, load.clone()));
+    assert_eq!(observe(|_| Seat::new(COUNTER.open(Quirks::default()), 1..2)), (2, load));
+}
+
+#[test]
+fn unlike_gpus_each_follow_their_own_routing_and_a_cpu_makes_them_agree() {
+    static COUNTER: Counter = Counter::new();
+    let waits = |seat: SeatOf, mixed_kernels| {
+        let trial = Trial { seat, mixed_kernels, ..model("qwen3-moe", Layout::tensor, &[1, 1]) };
+        assert!(trial.error(&reference("qwen3-moe")) < TOLERANCE);
+        trial.run(|mut engine| {
+            let before = COUNTER.counts();
+            feed(&mut engine, 0, &[1], Want::Top(1));
+            (COUNTER.counts() - before).waits
+        })
+    };
+    let gpus: SeatOf = |rank| if rank == 0 { Seat::new(COUNTER.open(Quirks::default()), 0..0) } else { gpu(0..0) };
+    let beside_a_cpu: SeatOf =
+        |rank| if rank == 0 { Seat::new(COUNTER.open(Quirks::default()), 0..0) } else { cpu(rank) };
+    let alike = waits(gpus, false);
+    assert!(waits(gpus, true) == alike && waits(beside_a_cpu, false) > alike);
+}
+
+#[test]
 fn operations_that_a_gpu_lacks_give_the_same_numbers() {
-    let lacking: [SeatOf; 2] = [
-        |_| gpu(&["FLASH_ATTN_EXT", "ARGSORT", "GLU"], 0..0),
-        |_| gpu(&["SET_ROWS", "ROPE", "GET_ROWS", "MUL_MAT_ID", "ADD"], 0..0),
-    ];
-    for seat in lacking {
+    fn lacking(lacks: &'static str) -> Seat {
+        Seat::new(pyrosome_counting::gpu(Quirks { lacks, ..Quirks::default() }), 0..0)
+    }
+    let seats: [SeatOf; 2] =
+        [|_| lacking("FLASH_ATTN_EXT,ARGSORT,GLU"), |_| lacking("SET_ROWS,ROPE,GET_ROWS,MUL_MAT_ID,ADD")];
+    for seat in seats {
         let trial = Trial { seat, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) };
         assert!(trial.error(&reference("granite")) < TOLERANCE);
     }
+}
+
+#[test]
+fn a_lone_latent_head_stays_on_the_gpu() {
+    let mut trial = Trial { seat: |_| gpu(0..0), ..model("deepseek-v3", Layout::tensor, &[1]) };
+    let RankConfig { model, layout, .. } = &mut trial.config;
+    *layout = Layout::tensor(model, &[1, model.config.heads as u64 - 1]);
+    assert_eq!(layout.shard(model, 0).unwrap().layers[0].heads, 0..1);
+    assert!(trial.error(&reference("deepseek-v3")) < TOLERANCE);
+    assert_eq!(trial.run(|leader| leader.rank.device.fallbacks()), [""; 0]);
+}
+
+/// Requests of many lengths with every kind of sampling, which start and end at different times.
+fn crowd(count: usize, longest: usize) -> Vec<Request> {
+    let request = |index: usize| {
+        let plain = Sampling { seed: index as u64, ..Sampling::default() };
+        let sampling = match index % 6 {
+            0 => Sampling { temperature: 0.0, ..plain },
+            1 => Sampling { temperature: 0.7, top_p: 0.6, logprobs: Some(3), ..plain },
+            2 => Sampling { top_k: 20, ..plain },
+            3 => Sampling { repetition_penalty: 1.3, min_p: 0.05, logit_bias: vec![(7, 3.0)], ..plain },
+            4 => Sampling { temperature: 2.0, top_p: 0.95, ..plain },
+            _ => plain,
+        };
+        let prompt = text(index as u64 % 3, 1 + crate::sampling::mix(index as u64) as usize % longest);
+        Request { sampling, ..greedy(&prompt, 10 + index * 7 % 30) }
+    };
+    (0..count).map(request).collect()
+}
+
+/// The tokens of each answer, and the log-probabilities that it reports.
+fn answers(mut trial: Trial, requests: &[Request], sequences: usize) -> (Vec<Vec<u32>>, Vec<f32>) {
+    trial.config.capacity = Capacity { pool_tokens: 1 << 17, step_tokens: 200, sequences, ..trial.config.capacity };
+    let answers = trial.run(|engine| serve(&mut Scheduler::new(engine), requests));
+    let reports = answers.iter().flatten().filter_map(|token| token.logprobs.as_ref());
+    let logprobs = reports.flat_map(|report| report.top.iter().map(|top| top.1).chain([report.chosen]));
+    (answers.iter().map(|answer| ids(answer)).collect(), logprobs.collect())
+}
+
+fn assert_answers_as_alone(name: &str, requests: &[Request], setups: &[(Divide, &[u64], SeatOf)]) {
+    let (tokens, logprobs) = answers(model(name, Layout::tensor, &[1]), requests, 1);
+    for (index, &(divide, shares, seat)) in setups.iter().enumerate() {
+        let found = answers(Trial { seat, ..model(name, divide, shares) }, requests, 128);
+        assert_eq!((&found.0, found.1.len()), (&tokens, logprobs.len()), "{name}, set-up {index}");
+        assert!(
+            !logprobs.is_empty() && found.1.iter().zip(&logprobs).all(|(a, b)| (a - b).abs() < TOLERANCE),
+            "{name}, set-up {index}"
+        );
+    }
+}
+
+#[test]
+fn a_crowd_on_gpus_gets_the_answers_that_each_request_gets_alone_on_a_cpu() {
+    let beside_a_cpu: SeatOf = |rank| if rank == 0 { cpu(rank) } else { gpu(0..0) };
+    let setups: [(Divide, &[u64], SeatOf); 5] = [
+        (Layout::tensor, &[1], like_metal),
+        (Layout::tensor, &[1, 2], |_| gpu(0..0)),
+        (Layout::tensor, &[1, 1], beside_a_cpu),
+        (Layout::pipeline, &[1, 1], |_| gpu(0..1)),
+        (Layout::expert, &[1, 1], |_| gpu(0..0)),
+    ];
+    assert_answers_as_alone("gpt-oss", &crowd(45, 900), &setups);
+    assert_answers_as_alone("deepseek-v3", &crowd(21, 600), &setups[..2]);
+    assert_answers_as_alone("llama-9x3", &crowd(150, 300), &setups[1..2]);
 }
 
 fn vulkan(ram_expert_layers: Range<usize>) -> Seat {
@@ -124,4 +244,13 @@ fn vulkan_chooses_the_tokens_of_a_q4_k_file_with_a_rounded_cache() {
         let (_, decisive) = quantized::check_choices(&trial, &reference::<Vec<_>>("llama-q4k"), &kv_type.to_string());
         assert!(decisive >= 20, "{decisive} choices prove too little");
     }
+}
+
+#[test]
+#[ignore = "needs a Vulkan back end and a driver; run scripts/test-vulkan"]
+fn vulkan_gives_a_crowd_the_answers_that_each_request_gets_alone_on_a_cpu() {
+    let beside_a_cpu: SeatOf = |rank| if rank == 0 { vulkan(0..1) } else { cpu(rank) };
+    let setups: [(Divide, &[u64], SeatOf); 2] =
+        [(Layout::tensor, &[1], |_| vulkan(0..0)), (Layout::tensor, &[1, 1], beside_a_cpu)];
+    assert_answers_as_alone("gpt-oss", &crowd(14, 600), &setups);
 }

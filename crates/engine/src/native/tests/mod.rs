@@ -2,6 +2,7 @@
 
 mod batching;
 mod constrained;
+mod counts;
 mod expert;
 mod families;
 mod formats;
@@ -131,6 +132,11 @@ impl Trial {
         self.run(|mut engine| {
             let (mut fed, mut worst) = (0, 0f32);
             for (position, expected) in &reference.logits {
+                let most = engine.limits().step_tokens;
+                while position - fed >= most {
+                    feed(&mut engine, fed, &reference.tokens[fed..fed + most], Want::Nothing);
+                    fed += most;
+                }
                 let output = feed(&mut engine, fed, &reference.tokens[fed..=*position], Want::Logits);
                 worst = worst.max(relative_error(&output, expected));
                 fed = position + 1;

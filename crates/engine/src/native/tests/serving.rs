@@ -15,7 +15,7 @@ pub(super) fn greedy(prompt: &[u32], max_tokens: usize) -> Request {
     Request::new(prompt.to_vec(), max_tokens, Vec::new(), Sampling { temperature: 0.0, ..Sampling::default() })
 }
 
-fn text(seed: u64, length: usize) -> Vec<u32> {
+pub(super) fn text(seed: u64, length: usize) -> Vec<u32> {
     (0..length as u64).map(|index| (crate::sampling::mix(seed << 32 | index) % 300) as u32).collect()
 }
 

@@ -4,7 +4,7 @@
 use super::{Sequence, blend};
 use crate::Error;
 use crate::runner::PATIENCE;
-use crate::sampling::sample;
+use crate::sampling::{Draw, sample};
 use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Output, SequenceId, Want, shared_prefix};
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -76,10 +76,11 @@ impl Draft {
             }
         } else if self.engine.reserve(id, length + count) {
             for _ in 0..count {
-                let output = self.step(id, fed, &request.tokens[fed..], request.sampling.want())?;
+                let output =
+                    self.step(id, fed, &request.tokens[fed..], request.sampling.want(self.vocabulary, false))?;
                 fed = request.tokens.len();
-                match sample(request, output, None) {
-                    Ok((token, _)) if (token as usize) < self.vocabulary => request.tokens.push(token),
+                match sample(request, self.vocabulary, output, None) {
+                    Ok(Draw::Token(token, _)) if (token as usize) < self.vocabulary => request.tokens.push(token),
                     _ => break,
                 }
             }

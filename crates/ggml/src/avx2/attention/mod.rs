@@ -5,9 +5,9 @@ mod tiles;
 
 use super::{Operand, custom, is_usable};
 use crate::context::RawTensor;
-use crate::{Kind, Node};
+use crate::{Cached, Kind, Node, Span};
 use std::arch::x86_64::*;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 
 /// From here on tiles are three quarters full, and so faster than pairs.
 const MANY_TOKENS: usize = 64;
@@ -16,25 +16,70 @@ const LANES: usize = 8;
 const BLOCK: usize = 4 * LANES;
 const MASKED: [u16; BLOCK] = [0xFC00; BLOCK];
 
-/// As `Node::attend`. `None` where ggml's kernel must serve.
-pub(crate) fn attend<'g>(operands: [Node<'g>; 4], sinks: Option<Node<'g>>, scale: f32) -> Option<Node<'g>> {
-    let [[size, tokens, heads], [key_size, window, kv_heads], [value_size, ..], _] = operands.map(Node::shape);
-    let suits = is_usable()
-        && operands[0].builder.is_in_ram()
-        && operands.map(Node::kind) == [Kind::F32, Kind::F16, Kind::F16, Kind::F16]
-        && operands[2].shape()[1..] == [window, kv_heads]
-        && operands[3].shape() == [window, tokens, 1]
-        && sinks.is_none_or(|sinks| sinks.kind() == Kind::F32 && sinks.shape() == [heads, 1, 1])
-        && size == key_size
-        && [(size, LANES), (value_size, BLOCK), (window, BLOCK), (heads, kv_heads)].iter().all(|(a, b)| a % b == 0);
-    let operands: Vec<_> = operands.into_iter().chain(sinks).collect();
-    let kernel = if tokens < MANY_TOKENS { pairs::kernel } else { tiles::kernel };
-    // SAFETY: every type and shape that the kernels count on has just been checked.
-    suits
-        .then(|| unsafe { custom(kernel, scale.to_bits() as usize, Kind::F32, [value_size, heads, tokens], &operands) })
+pub(crate) fn attends(cache: Kind, [key_size, value_size]: [usize; 2]) -> bool {
+    is_usable() && cache == Kind::F16 && key_size.is_multiple_of(LANES) && value_size.is_multiple_of(BLOCK)
 }
 
-/// The operation as a kernel sees it.
+/// As `Node::attend_spans`.
+pub(crate) fn attend<'g>(queries: Node<'g>, cached: Cached<'g>, table: Node<'g>, masks: Node<'g>) -> Node<'g> {
+    let Cached { keys, values, sinks, scale } = cached;
+    let operands = [queries, keys, values, masks, table];
+    let [[size, heads, tokens], [key_size, kv_heads, slots], [value_size, ..], ..] = operands.map(Node::shape);
+    let suits = attends(keys.kind(), [size, value_size])
+        && !queries.builder.is_for_gpu()
+        && operands.map(Node::kind) == [Kind::F32, Kind::F16, Kind::F16, Kind::F16, Kind::I32]
+        && values.shape()[1..] == [kv_heads, slots]
+        && table.shape()[0] == Span::WORDS
+        && sinks.is_none_or(|sinks| sinks.kind() == Kind::F32 && sinks.shape() == [heads, 1, 1])
+        && size == key_size
+        && heads.is_multiple_of(kv_heads);
+    assert!(suits, "the operands do not suit our attention");
+    let operands: Vec<_> = operands.into_iter().chain(sinks).collect();
+    // SAFETY: every type and shape that the kernel counts on has just been checked, and it checks the spans.
+    unsafe { custom(kernel, scale.to_bits() as usize, Kind::F32, [value_size, heads, tokens], &operands) }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+unsafe extern "C" fn kernel(result: RawTensor, thread: c_int, threads: c_int, word: *mut c_void) {
+    // SAFETY: `attend` made this operation. Each span is checked to lie inside the operands and after the last one, so
+    // threads write apart.
+    unsafe {
+        let [Some(queries), Some(keys), Some(values), Some(masks), Some(table), sinks] =
+            [0, 1, 2, 3, 4, 5].map(|at| Operand::of(result, at))
+        else {
+            return;
+        };
+        let (result, scale, mut end) = (Operand::new(result), f32::from_bits(word.addr() as u32), 0);
+        for index in 0..table.shape[1] {
+            let [first, tokens, offset, length, mask] =
+                table.row::<[u32; Span::WORDS]>(index, 0).read().map(|word| word as usize);
+            if tokens == 0 {
+                return;
+            }
+            let is_inside = first >= end && first + tokens <= queries.shape[2] && offset + length <= keys.shape[2];
+            assert!(is_inside && length.is_multiple_of(BLOCK) && mask + tokens * length <= masks.shape[0]);
+            end = first + tokens;
+            let attention = Attention {
+                queries: queries.matrices(first, tokens).swap_outer(),
+                keys: keys.matrices(offset, length).swap_outer(),
+                values: values.matrices(offset, length).swap_outer(),
+                mask: Operand { data: masks.data.add(2 * mask), shape: [length, tokens, 1], strides: [2 * length, 0] },
+                sinks,
+                result: result.matrices(first, tokens),
+                scale,
+            };
+            // Threads take turns at the larger share.
+            let (thread, threads) = ((thread as usize + index) % threads as usize, threads as usize);
+            if tokens < MANY_TOKENS {
+                pairs::attend(&attention, thread, threads)
+            } else {
+                tiles::attend(&attention, thread, threads)
+            }
+        }
+    }
+}
+
+/// One span as a kernel sees it. Queries, keys and values are `[size, tokens or slots, heads]`.
 struct Attention {
     queries: Operand,
     keys: Operand,
@@ -56,15 +101,6 @@ struct Query {
 }
 
 impl Attention {
-    /// `result` must be a live operation that `attend` has made, and `word` its word.
-    unsafe fn new(result: RawTensor, word: *mut c_void) -> Option<Self> {
-        // SAFETY: the caller vouches for it.
-        let ([queries, keys, values, mask, sinks], result) =
-            unsafe { ([0, 1, 2, 3, 4].map(|at| Operand::of(result, at)), Operand::new(result)) };
-        let scale = f32::from_bits(word.addr() as u32);
-        Some(Self { queries: queries?, keys: keys?, values: values?, mask: mask?, sinks, result, scale })
-    }
-
     fn kv_heads(&self) -> usize {
         self.keys.shape[2]
     }

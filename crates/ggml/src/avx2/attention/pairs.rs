@@ -2,10 +2,8 @@
 //! goes through it once.
 
 use super::{Attention, BLOCK, LANES, MASKED, Query, exp, normalizer, widen};
-use crate::context::RawTensor;
 use crate::own_kernels::{Operand, share};
 use std::arch::x86_64::*;
-use std::ffi::{c_int, c_void};
 
 /// So many pairs of queries go through the cache side by side.
 const PAIRS_AT_ONCE: usize = 32;
@@ -16,13 +14,14 @@ struct Pair {
     kv_head: usize,
 }
 
+/// The operands must be live, and each thread must have its own number.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe extern "C" fn kernel(result: RawTensor, thread: c_int, threads: c_int, word: *mut c_void) {
-    // SAFETY: `attend` made this operation, and each query's output is written by the one thread that has its pair.
+pub(super) unsafe fn attend(attention: &Attention, thread: usize, threads: usize) {
+    // SAFETY: the caller vouches for the operands, and each query's output is written by the one thread that has its pair.
     unsafe {
-        let Some(attention @ Attention { keys, values, scale, .. }) = Attention::new(result, word) else { return };
+        let Attention { keys, values, scale, .. } = *attention;
         let (value_size, per_kv_head) = (values.shape[0], attention.queries_per_kv_head().div_ceil(2));
-        let own = share(per_kv_head * attention.kv_heads(), thread as usize, threads as usize);
+        let own = share(per_kv_head * attention.kv_heads(), thread, threads);
         for first in own.clone().step_by(PAIRS_AT_ONCE) {
             let mut pairs: [_; PAIRS_AT_ONCE] = std::array::from_fn(|index| {
                 own.contains(&(first + index)).then(|| {

@@ -2,12 +2,10 @@
 //! across lanes. A block of the cache is widened once for several tiles.
 
 use super::{Attention, BLOCK, LANES, MASKED, Query, exp, normalizer, widen};
-use crate::context::RawTensor;
 use crate::own_kernels::{Operand, share};
 use bytemuck::{cast, cast_slice};
 use std::arch::x86_64::*;
 use std::array::from_fn;
-use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 /// Three vectors by four rows of sums, with their operands, fill the 16 registers.
@@ -30,17 +28,16 @@ struct Tile {
     total: Each,
 }
 
+/// The operands must be live, and each thread must have its own number.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe extern "C" fn kernel(result: RawTensor, thread: c_int, threads: c_int, word: *mut c_void) {
-    // SAFETY: `attend` made this operation.
-    let Some(attention) = (unsafe { Attention::new(result, word) }) else { return };
+pub(super) unsafe fn attend(attention: &Attention, thread: usize, threads: usize) {
     let per_kv_head = attention.queries_per_kv_head().div_ceil(QUERIES);
-    let mut own = share(per_kv_head * attention.kv_heads(), thread as usize, threads as usize);
+    let mut own = share(per_kv_head * attention.kv_heads(), thread, threads);
     while !own.is_empty() {
         let (kv_head, first) = (own.start / per_kv_head, own.start % per_kv_head);
         let count = own.len().min(per_kv_head - first).min(TILES_AT_ONCE);
         // SAFETY: no other thread has these tiles.
-        unsafe { run(&attention, kv_head, first..first + count) };
+        unsafe { run(attention, kv_head, first..first + count) };
         own.start += count;
     }
 }

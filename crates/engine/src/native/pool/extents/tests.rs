@@ -1,5 +1,7 @@
 use super::*;
+use crate::native::pool::tests::{hashes, text};
 use crate::sampling::mix;
+use pyrosome_checkpoint::capacity::GRANULE;
 use std::collections::BTreeMap;
 
 /// A pool whose slots each hold a hash of their token and all before it, as keys and values depend on those.
@@ -7,14 +9,6 @@ struct Pool {
     extents: Extents,
     slots: Vec<u64>,
     moved: usize,
-}
-
-fn hashes(tokens: &[u32]) -> Vec<u64> {
-    let chain = |hash: &mut u64, &token: &u32| {
-        *hash = mix(*hash ^ u64::from(token));
-        Some(*hash)
-    };
-    tokens.iter().scan(0, chain).collect()
 }
 
 impl Pool {
@@ -50,10 +44,6 @@ impl Pool {
         }
         assert!(end <= self.slots.len());
     }
-}
-
-fn text(seed: u64, length: usize) -> Vec<u32> {
-    (0..length as u64).map(|index| mix(seed << 32 | index) as u32).collect()
 }
 
 #[test]

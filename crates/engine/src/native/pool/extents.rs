@@ -1,16 +1,15 @@
-//! Who owns which slots of the KV pool, and which tokens they hold. It tells the ranks what to move.
+//! Who owns which slots of the KV pool, and which tokens they hold.
 //!
 //! ggml's attention has no block table, so each sequence owns one contiguous extent, which grows by moving. The extent
 //! of a finished sequence stays, idle, as the prefix cache. A new sequence adopts one, or copies the start of any.
 
-use super::GRANULE;
-use super::order::Move;
+use super::REWRITTEN_TOKENS;
 use crate::PoolUse;
+use crate::native::order::{Move, Region};
 use crate::step::{SequenceId, shared_prefix};
+use pyrosome_checkpoint::capacity::granules;
 use std::ops::RangeInclusive;
 
-/// A template may write the last few tokens of a prompt differently once an answer follows them.
-const REWRITTEN_TOKENS: usize = 4;
 /// To make contiguous room, up to twice a sequence's own tokens and this many more are moved without a second thought.
 const CHEAP_MOVE: usize = 4096;
 /// Past that, old tokens are evicted instead, until this part of the pool is free.
@@ -23,6 +22,8 @@ struct Extent {
     stamp: u64,
     offset: usize,
     capacity: usize,
+    /// So much of that is padding, which keeps it at its distance from a neighbour until the room is needed.
+    padding: usize,
     /// Those stored so far.
     tokens: Vec<u32>,
     /// How many of them its client sent.
@@ -32,6 +33,10 @@ struct Extent {
 impl Extent {
     fn end(&self) -> usize {
         self.offset + self.capacity
+    }
+
+    fn reserved(&self) -> usize {
+        self.capacity - self.padding
     }
 
     /// Whether a prompt with this many of its tokens is its next turn or a repeat, so that nobody will miss the rest.
@@ -54,10 +59,6 @@ pub(super) struct Extents {
     extents: Vec<Extent>,
     moves: Vec<Move>,
     clock: u64,
-}
-
-fn granules(tokens: usize) -> usize {
-    tokens.next_multiple_of(GRANULE)
 }
 
 impl Extents {
@@ -86,6 +87,10 @@ impl Extents {
         self.index(sequence).is_some()
     }
 
+    pub fn offset(&self, sequence: SequenceId) -> Option<usize> {
+        self.index(sequence).map(|index| self.extents[index].offset)
+    }
+
     pub fn sequences(&self) -> usize {
         self.extents.iter().filter(|extent| extent.sequence.is_some()).count()
     }
@@ -93,7 +98,8 @@ impl Extents {
     pub fn usage(&self) -> PoolUse {
         let idle = self.extents.iter().filter(|extent| extent.sequence.is_none());
         let cached = idle.map(|extent| extent.tokens.len()).sum();
-        PoolUse { used: self.capacity_of(|extent| extent.sequence.is_some()), cached, size: self.slots }
+        let running = self.extents.iter().filter(|extent| extent.sequence.is_some());
+        PoolUse { used: running.map(Extent::reserved).sum(), cached, size: self.slots }
     }
 
     /// Whether running sequences leave this much room.
@@ -133,7 +139,12 @@ impl Extents {
         let index = self.grow(sequence, capacity, copied);
         if let Some(source) = copied.and_then(|prefix| self.extents.iter().find(|extent| extent.stamp == prefix.stamp))
         {
-            self.moves.push(Move { from: source.offset, to: self.extents[index].offset, count: shared });
+            self.moves.push(Move {
+                region: Region::Pool,
+                from: source.offset,
+                to: self.extents[index].offset,
+                count: shared,
+            });
             self.extents[index].tokens = prompt[..shared].to_vec();
         }
         self.extents[index].prompt_length = prompt.len();
@@ -150,18 +161,54 @@ impl Extents {
 
     pub fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
         let capacity = granules(tokens.max(1));
-        let held = self.index(sequence).map_or(0, |index| self.extents[index].capacity);
-        let is_granted = capacity <= held || self.has_room(capacity - held);
-        if is_granted && capacity > held {
-            self.grow(sequence, capacity, None);
+        let own = self.index(sequence).map(|index| &mut self.extents[index]);
+        let held = own.as_ref().map_or(0, |own| own.reserved());
+        if let Some(own) = own.filter(|own| capacity <= own.capacity) {
+            own.padding = own.padding.min(own.capacity - capacity);
+            return true;
         }
-        is_granted
+        self.has_room(capacity - held).then(|| self.grow(sequence, capacity, None)).is_some()
+    }
+
+    /// Lays running sequences side by side, at the first of `strides` for which there is room. If there is none for all
+    /// of them, it does so for as many at a time as it can.
+    pub fn pack(&mut self, mut sequences: &[SequenceId], strides: [usize; 2]) {
+        self.unpad(|extent| extent.sequence.is_some_and(|sequence| sequences.contains(&sequence)));
+        let indices = sequences.iter().filter_map(|&sequence| self.index(sequence));
+        let widest = indices.map(|index| self.extents[index].capacity).max().unwrap_or(0);
+        let [ample, least] = strides.map(|stride| stride.max(widest));
+        loop {
+            let room = self.slots - self.capacity_of(|extent| extent.sequence.is_some());
+            let stride = if sequences.len() * ample <= room { ample } else { least };
+            let count = sequences.len().min(room / stride);
+            let Some(unused) = (0..).find(|&id| !self.holds(id)).filter(|_| count > 1) else { return };
+            let index = self.grow(unused, count * stride, None);
+            let first = self.extents.remove(index).offset;
+            for (cell, &sequence) in sequences[..count].iter().enumerate() {
+                let Some(index) = self.index(sequence) else { continue };
+                self.relocate(index, first + cell * stride);
+                let extent = &mut self.extents[index];
+                (extent.padding, extent.capacity) = (stride - extent.capacity, stride);
+            }
+            self.extents.sort_by_key(|extent| extent.offset);
+            sequences = &sequences[count..];
+        }
+    }
+
+    fn unpad(&mut self, is_chosen: impl Fn(&Extent) -> bool) {
+        for extent in self.extents.iter_mut().filter(|extent| is_chosen(extent)) {
+            (extent.capacity, extent.padding) = (extent.reserved(), 0);
+        }
     }
 
     /// Gives a sequence, which may be new, `capacity` slots that running ones do not need. Returns its index.
     fn grow(&mut self, sequence: SequenceId, capacity: usize, spared: Option<Prefix>) -> usize {
+        self.unpad(|extent| extent.sequence == Some(sequence));
         let more = capacity - self.index(sequence).map_or(0, |index| self.extents[index].capacity);
         while self.free() < more && self.evict(more - self.free(), spared) {}
+        if self.free() < more {
+            self.unpad(|_| true);
+        }
         let index = loop {
             let index = self.index(sequence).unwrap_or_else(|| self.insert(sequence));
             if !self.extents[index].tokens.is_empty() && self.gap_before(index + 1) >= more {
@@ -188,8 +235,10 @@ impl Extents {
     fn insert(&mut self, sequence: SequenceId) -> usize {
         let index = (0..=self.extents.len()).max_by_key(|&index| self.gap_before(index)).unwrap_or(0);
         let (sequence, stamp, offset) = (Some(sequence), self.tick(), self.end_before(index));
-        self.extents
-            .insert(index, Extent { sequence, stamp, offset, capacity: 0, tokens: Vec::new(), prompt_length: 0 });
+        self.extents.insert(
+            index,
+            Extent { sequence, stamp, offset, capacity: 0, padding: 0, tokens: Vec::new(), prompt_length: 0 },
+        );
         index
     }
 
@@ -257,7 +306,7 @@ impl Extents {
     fn relocate(&mut self, index: usize, offset: usize) {
         let extent = &mut self.extents[index];
         if !extent.tokens.is_empty() && extent.offset != offset {
-            self.moves.push(Move { from: extent.offset, to: offset, count: extent.tokens.len() });
+            self.moves.push(Move { region: Region::Pool, from: extent.offset, to: offset, count: extent.tokens.len() });
         }
         extent.offset = offset;
     }
@@ -265,6 +314,7 @@ impl Extents {
     /// Leaves a sequence's tokens in the cache. No idle extent is kept whose tokens all start another idle one.
     pub fn release(&mut self, sequence: SequenceId) {
         let Some(index) = self.index(sequence) else { return };
+        self.extents[index].padding = 0;
         let (mut released, stamp) = (self.extents.remove(index), self.tick());
         let mut idle = self.extents.iter_mut().filter(|extent| extent.sequence.is_none());
         if released.tokens.is_empty() {
@@ -283,7 +333,7 @@ impl Extents {
     /// `None` if that would leave a hole or pass the reserved room.
     pub fn store(&mut self, sequence: SequenceId, position: usize, tokens: &[u32]) -> Option<usize> {
         let extent = self.extents.iter_mut().find(|extent| extent.sequence == Some(sequence))?;
-        (position <= extent.tokens.len() && position + tokens.len() <= extent.capacity).then(|| {
+        (position <= extent.tokens.len() && position + tokens.len() <= extent.reserved()).then(|| {
             extent.tokens.truncate(position);
             extent.tokens.extend_from_slice(tokens);
             extent.offset

@@ -1,0 +1,137 @@
+//! The leader's account of a KV pool. It decides where each sequence lies, and tells the ranks what to move.
+
+mod extents;
+mod rings;
+#[cfg(test)]
+mod tests;
+
+use super::RankConfig;
+use super::groups::{self, LAUNCH_SLOTS, Reach};
+use super::order::{Move, Placed};
+use crate::PoolUse;
+use crate::step::{Feed, SequenceId};
+use extents::Extents;
+use pyrosome_checkpoint::Capacity;
+use pyrosome_checkpoint::capacity::{GRANULE, granules};
+use rings::Rings;
+
+/// A template may write the last few tokens of a prompt differently once an answer follows them.
+const REWRITTEN_TOKENS: usize = 4;
+/// Sequences are taken to go on together for at most this many steps.
+const LONGEST_PAYBACK: usize = 256;
+/// Beside prompts, which take most of a step, packing must spare this many launches.
+const WORTH_PACKING_BESIDE_PROMPTS: usize = 8;
+
+pub(super) struct Pool {
+    capacity: Capacity,
+    extents: Extents,
+    rings: Option<Rings>,
+    /// The steps since it last packed in one without prompts, and in one with. `None` if no rank gains by packing.
+    unpacked_steps: Option<[usize; 2]>,
+}
+
+impl Pool {
+    pub fn new(RankConfig { model, capacity, .. }: &RankConfig, has_gpu: bool) -> Self {
+        let windows = capacity.rings(&model.config).zip(model.config.window.as_ref());
+        Self {
+            capacity: *capacity,
+            extents: Extents::new(capacity.slots()),
+            rings: windows.map(|(sizes, window)| Rings::new(sizes, window.tokens)),
+            unpacked_steps: has_gpu.then_some([LONGEST_PAYBACK; 2]),
+        }
+    }
+
+    pub fn holds(&self, sequence: SequenceId) -> bool {
+        self.extents.holds(sequence)
+    }
+
+    pub fn sequences(&self) -> usize {
+        self.extents.sequences()
+    }
+
+    pub fn usage(&self) -> PoolUse {
+        self.extents.usage()
+    }
+
+    /// Whether one more sequence of this length can run.
+    pub fn has_room(&self, tokens: usize) -> bool {
+        self.sequences() < self.capacity.running() && self.extents.has_room(tokens.max(1))
+    }
+
+    /// How many tokens of a prompt every layer has. The last is left, since its output is needed.
+    pub fn cached(&self, prompt: &[u32]) -> usize {
+        let shared = self.extents.cached(prompt);
+        self.rings.as_ref().map_or(shared, |rings| rings.cached(&prompt[..shared]))
+    }
+
+    /// Makes room for a new sequence, and gives how many of its tokens are in it already.
+    pub fn admit(&mut self, sequence: SequenceId, prompt: &[u32]) -> Option<usize> {
+        self.has_room(prompt.len()).then_some(())?;
+        let shared = self.extents.admit(sequence, prompt)?;
+        let Some(rings) = &mut self.rings else { return Some(shared) };
+        let cached = rings.cached(&prompt[..shared]);
+        rings.admit(sequence, &prompt[..shared], prompt.len());
+        self.extents.store(sequence, cached, &[]).map(|_| cached)
+    }
+
+    pub fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
+        let is_new = !self.holds(sequence);
+        let is_granted = (!is_new || self.has_room(tokens)) && self.extents.reserve(sequence, tokens);
+        if let Some(rings) = self.rings.as_mut().filter(|_| is_new && is_granted) {
+            rings.admit(sequence, &[], 0);
+        }
+        is_granted
+    }
+
+    pub fn release(&mut self, sequence: SequenceId) {
+        self.extents.release(sequence);
+        self.rings.iter_mut().for_each(|rings| rings.release(sequence));
+    }
+
+    /// Records a feed's tokens. `None` if that would leave a hole, pass the reserved room or need a forgotten window.
+    pub fn store(&mut self, feed: Feed) -> Option<Placed> {
+        let Feed { sequence, position, ref tokens, .. } = feed;
+        let ring = self.rings.as_mut().map_or(Some(0), |rings| rings.store(sequence, position, tokens))?;
+        Some(Placed { offset: self.extents.store(sequence, position, tokens)?, ring, feed })
+    }
+
+    pub fn take_moves(&mut self) -> Vec<Move> {
+        let mut moves = self.extents.take_moves();
+        self.rings.iter_mut().for_each(|rings| moves.append(&mut rings.moves));
+        moves
+    }
+
+    /// Moves the sequences that decode in this step to equal distances, so that a few attention operations serve them
+    /// all. It does so when what that would have saved since the last time pays for the moves.
+    pub fn pack(&mut self, step: &[Feed]) {
+        let Some(clocks) = &mut self.unpacked_steps else { return };
+        clocks.iter_mut().for_each(|steps| *steps = LONGEST_PAYBACK.min(*steps + 1));
+        let decoding = |feed: &Feed| {
+            let offset = self.extents.offset(feed.sequence).filter(|_| feed.tokens.len() == 1)?;
+            Some((feed.sequence, Reach { offset, length: granules(feed.position + 1) }))
+        };
+        let mut members: Vec<_> = step.iter().filter_map(decoding).collect();
+        members.sort_by_key(|&(sequence, reach)| (std::cmp::Reverse(reach.length), sequence));
+        let (sequences, reaches): (Vec<_>, Vec<_>) = members.into_iter().unzip();
+        let (slots, most) = (self.capacity.slots(), self.capacity.attended_slots());
+        let cost = |reaches: &[Reach]| {
+            groups::find(reaches, slots, most).iter().map(|group| groups::cost(&group.cells)).sum::<usize>()
+        };
+        let (classes, least) = groups::best_classes(&reaches, most);
+        let saving = cost(&reaches).saturating_sub(least);
+        let has_prompts = step.iter().any(|feed| feed.tokens.len() > 1);
+        // Keys and values are each a launch, and are read and written.
+        let price = 2 * reaches.iter().map(|reach| LAUNCH_SLOTS + reach.length).sum::<usize>();
+        let steps = &mut clocks[usize::from(has_prompts)];
+        if saving < LAUNCH_SLOTS * if has_prompts { WORTH_PACKING_BESIDE_PROMPTS } else { 1 } || saving * *steps < price
+        {
+            return;
+        }
+        *steps = 0;
+        for class in classes.into_iter().filter(|class| class.len() > 1) {
+            let length = reaches[class.start].length;
+            // Room to grow spares them the next packing for a long time.
+            self.extents.pack(&sequences[class], [granules(length + (length / 4).max(2 * GRANULE)), length]);
+        }
+    }
+}

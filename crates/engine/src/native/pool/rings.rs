@@ -1,0 +1,127 @@
+//! Who owns which ring of the layers with a sliding window, and which tokens each has seen.
+//!
+//! A ring forgets, so a prompt can start only from a point whose window some ring still has. Rings without an owner are
+//! snapshots of such points: where a sequence ended, where its prompt did, and where it left another's tokens.
+
+use super::REWRITTEN_TOKENS;
+use crate::native::order::{Move, Region};
+use crate::step::{SequenceId, shared_prefix};
+
+#[derive(Clone, Default)]
+struct Ring {
+    owner: Option<SequenceId>,
+    /// When it was last of use. 0 if it is empty.
+    stamp: u64,
+    tokens: Vec<u32>,
+    /// Those before this position have been overwritten.
+    first_kept: usize,
+    /// The points that get a snapshot before they are lost.
+    marks: Vec<usize>,
+}
+
+pub(super) struct Rings {
+    /// There is always one more than there are owners.
+    rings: Vec<Ring>,
+    slots: usize,
+    window: usize,
+    clock: u64,
+    pub moves: Vec<Move>,
+}
+
+impl Rings {
+    pub fn new(sizes: pyrosome_checkpoint::capacity::Rings, window: usize) -> Self {
+        Self { rings: vec![Ring::default(); sizes.count], slots: sizes.slots, window, clock: 0, moves: Vec::new() }
+    }
+
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    fn index(&self, sequence: SequenceId) -> Option<usize> {
+        self.rings.iter().position(|ring| ring.owner == Some(sequence))
+    }
+
+    /// Whether the token at `position` finds its window in a ring that keeps tokens from `first_kept` on.
+    fn has_window(&self, first_kept: usize, position: usize) -> bool {
+        first_kept <= (position + 1).saturating_sub(self.window)
+    }
+
+    /// The longest start of `prefix` after which a sequence can go on, and the ring with its window.
+    fn best_source(&self, prefix: &[u32]) -> Option<(usize, usize)> {
+        let offers = self.rings.iter().enumerate().map(|(index, ring)| (shared_prefix(&ring.tokens, prefix), index));
+        offers.filter(|&(shared, index)| shared > 0 && self.has_window(self.rings[index].first_kept, shared)).max()
+    }
+
+    pub fn cached(&self, prefix: &[u32]) -> usize {
+        self.best_source(prefix).map_or(0, |(shared, _)| shared)
+    }
+
+    /// The snapshot that will be missed least. Of empty rings it takes the last, since owners take the first.
+    fn victim(&self, spared: Option<usize>) -> Option<usize> {
+        let idle =
+            (0..self.rings.len()).rev().filter(|&index| self.rings[index].owner.is_none() && Some(index) != spared);
+        idle.min_by_key(|&index| self.rings[index].stamp)
+    }
+
+    fn copy(&mut self, from: usize, to: usize) {
+        if from != to {
+            self.rings[to] = Ring { owner: None, marks: Vec::new(), ..self.rings[from].clone() };
+            self.moves.push(Move {
+                region: Region::Rings,
+                from: from * self.slots,
+                to: to * self.slots,
+                count: self.slots,
+            });
+        }
+    }
+
+    /// Gives a new sequence a ring with the window after `self.cached(prefix)`. `prefix` is what the other layers have of
+    /// its prompt. It gets the first ring that is free, so that those in use lie together and share their attention.
+    pub fn admit(&mut self, sequence: SequenceId, prefix: &[u32], prompt_length: usize) {
+        let seat = self.rings.iter().position(|ring| ring.owner.is_none()).expect("the pool limits the owners");
+        let (source, stamp) = (self.best_source(prefix), self.tick());
+        if let Some((_, index)) = source {
+            self.rings[index].stamp = stamp;
+        }
+        let refuge = self.victim(source.map(|(_, index)| index));
+        if let Some(refuge) = refuge.filter(|_| self.rings[seat].stamp > 0) {
+            self.copy(seat, refuge);
+        }
+        match source {
+            Some((_, index)) => self.copy(index, seat),
+            None => self.rings[seat] = Ring::default(),
+        }
+        let ring = &mut self.rings[seat];
+        ring.tokens.truncate(source.map_or(0, |(shared, _)| shared));
+        let marks = [prefix.len(), prompt_length.saturating_sub(REWRITTEN_TOKENS)];
+        ring.marks = marks.into_iter().filter(|&mark| mark > ring.tokens.len()).collect();
+        (ring.owner, ring.stamp) = (Some(sequence), stamp);
+    }
+
+    pub fn release(&mut self, sequence: SequenceId) {
+        if let Some(index) = self.index(sequence) {
+            let stamp = if self.rings[index].tokens.is_empty() { 0 } else { self.tick() };
+            (self.rings[index].owner, self.rings[index].stamp) = (None, stamp);
+        }
+    }
+
+    /// Records that `tokens` are stored from `position` on, and gives the ring. `None` if it lacks the window before them.
+    pub fn store(&mut self, sequence: SequenceId, position: usize, tokens: &[u32]) -> Option<usize> {
+        let index = self.index(sequence)?;
+        let kept = if position == 0 { 0 } else { self.rings[index].first_kept };
+        let first_kept = kept.max((position + tokens.len()).saturating_sub(self.slots));
+        (position <= self.rings[index].tokens.len() && self.has_window(first_kept, position)).then_some(())?;
+        if self.rings[index].marks.iter().any(|&mark| !self.has_window(first_kept, mark)) {
+            let (snapshot, stamp) = (self.victim(None)?, self.tick());
+            self.copy(index, snapshot);
+            self.rings[snapshot].stamp = stamp;
+            self.rings[index].marks.retain(|&mark| mark > position);
+        }
+        let ring = &mut self.rings[index];
+        ring.tokens.truncate(position);
+        ring.tokens.extend_from_slice(tokens);
+        ring.first_kept = first_kept;
+        Some(index)
+    }
+}

@@ -1,0 +1,146 @@
+use super::*;
+use crate::native::cache::CacheKind;
+use crate::native::order::Region;
+use crate::sampling::mix;
+use crate::step::Want;
+use std::collections::BTreeMap;
+
+const WINDOW: usize = 100;
+const STEP_TOKENS: usize = 128;
+const RING_SLOTS: usize = 256;
+
+/// A cache whose slots each hold a hash of their token and all before it, as keys and values depend on those.
+struct Model {
+    pool: Pool,
+    /// Of the pool, and of the rings.
+    slots: [Vec<u64>; 2],
+}
+
+pub(super) fn hashes(tokens: &[u32]) -> Vec<u64> {
+    let chain = |hash: &mut u64, &token: &u32| {
+        *hash = mix(*hash ^ u64::from(token));
+        Some(*hash)
+    };
+    tokens.iter().scan(0, chain).collect()
+}
+
+pub(super) fn text(seed: u64, length: usize) -> Vec<u32> {
+    (0..length as u64).map(|index| mix(seed << 32 | index) as u32).collect()
+}
+
+impl Model {
+    fn new(granules: usize, sequences: usize) -> Self {
+        let capacity = Capacity { context: 4096, pool_tokens: granules * GRANULE, step_tokens: STEP_TOKENS, sequences };
+        let rings = pyrosome_checkpoint::capacity::Rings { count: sequences + 1, slots: RING_SLOTS };
+        let (extents, unpacked_steps) = (Extents::new(capacity.slots()), Some([LONGEST_PAYBACK; 2]));
+        Self {
+            pool: Pool { capacity, extents, rings: Some(Rings::new(rings, WINDOW)), unpacked_steps },
+            slots: [capacity.slots(), rings.count * RING_SLOTS].map(|slots| vec![0; slots]),
+        }
+    }
+
+    /// Feeds each sequence its tokens from a position on, and checks that each of those sees just what it should.
+    fn step(&mut self, step: &[(SequenceId, &[u32], usize)]) -> Vec<Placed> {
+        let feeds: Vec<_> =
+            step.iter().map(|&(id, tokens, at)| Feed::new(id, at, tokens[at..].to_vec(), Want::Nothing)).collect();
+        self.pool.pack(&feeds);
+        let placed: Vec<_> = feeds.into_iter().map(|feed| self.pool.store(feed).unwrap()).collect();
+        for Move { region, from, to, count } in self.pool.take_moves() {
+            self.slots[usize::from(region == Region::Rings)].copy_within(from..from + count, to);
+        }
+        let kinds = [(CacheKind::Full, usize::MAX), (CacheKind::Ring { window: WINDOW, slots: RING_SLOTS }, WINDOW)];
+        for (placed, hashes) in placed.iter().zip(step.iter().map(|(_, tokens, _)| hashes(tokens))) {
+            for ((kind, window), slots) in kinds.into_iter().zip(&mut self.slots) {
+                let Reach { offset, length } = kind.reach(placed);
+                let slots = &mut slots[offset..offset + length];
+                placed.positions().for_each(|position| slots[kind.slot(position)] = hashes[position]);
+                for position in [placed.positions().start, placed.positions().end - 1] {
+                    let seen = kind.seen(position).map(|seen| &slots[seen]).concat();
+                    assert!(seen == hashes[(position + 1).saturating_sub(window)..=position], "{kind:?} at {position}");
+                }
+            }
+        }
+        placed
+    }
+
+    fn feed(&mut self, sequence: SequenceId, tokens: &[u32], from: usize) {
+        for start in (from..tokens.len()).step_by(STEP_TOKENS) {
+            self.step(&[(sequence, &tokens[..tokens.len().min(start + STEP_TOKENS)], start)]);
+        }
+    }
+
+    /// Runs a request to its end, and gives how much of its prompt was cached.
+    fn serve(&mut self, prompt: &[u32], answer: &[u32]) -> usize {
+        let (cached, whole) = (self.pool.admit(1, prompt).unwrap(), [prompt, answer].concat());
+        assert!(self.pool.reserve(1, whole.len()));
+        self.feed(1, &whole, cached);
+        self.pool.release(1);
+        cached
+    }
+}
+
+#[test]
+fn every_token_sees_its_own_past_however_sequences_come_go_and_are_packed() {
+    let (mut reused, mut shared) = (0, 0);
+    for (seed, granules, sequences) in [(0, 16, 1), (1, 24, 5), (2, 60, 12), (3, 400, 24)] {
+        let mut model = Model::new(granules, sequences);
+        let (mut running, mut history) = (BTreeMap::<u64, Vec<u32>>::new(), vec![Vec::new()]);
+        for round in seed * 1000..seed * 1000 + 400 {
+            let random = |salt: u64| mix(round * 8 + salt) as usize;
+            let sequence = random(0) as u64 % (sequences as u64 + 2);
+            if !running.contains_key(&sequence) {
+                let earlier: Vec<_> = history.iter().rev().take(5).chain(running.values()).collect();
+                let old = earlier[random(1) % earlier.len()];
+                let prompt =
+                    [&old[..old.len().saturating_sub(random(2) % 300).min(900)], &text(round, 1 + random(3) % 400)]
+                        .concat();
+                let expected = model.pool.cached(&prompt);
+                if let Some(cached) = model.pool.admit(sequence, &prompt) {
+                    assert_eq!(cached, expected);
+                    reused += usize::from(cached > WINDOW);
+                    model.feed(sequence, &prompt, cached);
+                    running.insert(sequence, prompt);
+                }
+            } else if random(4) % 2 == 0 {
+                model.pool.release(sequence);
+                history.extend(running.remove(&sequence));
+            }
+            assert!(running.len() <= sequences);
+            running.retain(|&id, tokens| {
+                tokens.push(round as u32);
+                model.pool.reserve(id, tokens.len()) || (model.pool.release(id), false).1
+            });
+            let used: usize = running.values().map(|tokens| super::granules(tokens.len())).sum();
+            assert_eq!(model.pool.usage().used, used, "padding is no sequence's room");
+            let placed =
+                model.step(&Vec::from_iter(running.iter().map(|(&id, tokens)| (id, &tokens[..], tokens.len() - 1))));
+            let reaches: Vec<_> = placed.iter().map(|placed| CacheKind::Full.reach(placed)).collect();
+            shared += reaches.len() - groups::find(&reaches, granules * GRANULE, usize::MAX).len();
+        }
+    }
+    assert!(reused > 100 && shared > 4000, "{reused} prefixes and {shared} shared operations prove too little");
+}
+
+#[test]
+fn the_next_turn_finds_its_window_whether_or_not_it_keeps_the_answer() {
+    let (mut model, prompt, answer) = (Model::new(64, 8), text(1, 1000), text(2, 900));
+    model.serve(&prompt, &answer);
+    assert_eq!(model.serve(&[&prompt[..998], &text(3, 50)].concat(), &[]), 998);
+    assert_eq!(model.serve(&[prompt, answer, text(4, 50)].concat(), &[]), 1900);
+}
+
+#[test]
+fn a_shared_prefix_whose_window_was_forgotten_is_computed_once_more_and_then_kept() {
+    let mut model = Model::new(64, 8);
+    let cached = [2, 3, 4].map(|seed| model.serve(&[text(1, 700), text(seed, 800)].concat(), &text(9, 300)));
+    assert_eq!(cached, [0, 0, 700]);
+}
+
+#[test]
+fn a_token_whose_window_was_overwritten_is_refused() {
+    let (mut model, tokens) = (Model::new(16, 1), text(1, 1000));
+    assert!(model.pool.reserve(1, 1000));
+    model.feed(1, &tokens, 0);
+    let mut store = |position: usize| model.pool.store(Feed::new(1, position, vec![1], Want::Nothing)).is_some();
+    assert_eq!([store(842), store(843), store(0)], [false, true, true]);
+}

@@ -1,0 +1,101 @@
+//! All that a step's graph depends on. Steps with equal shapes share one, and differ only in their inputs.
+
+use super::cache::{Cache, Layers};
+use super::groups::{self, Group};
+use super::order::Order;
+use pyrosome_checkpoint::Capacity;
+use pyrosome_ggml::{Cells, Device};
+
+/// Rounds up by less than a quarter, so that a GPU meets few sizes. A CPU would pay for every row of padding.
+pub(super) fn bucket(device: &Device, count: usize, most: usize) -> usize {
+    let step = if device.is_gpu() { (count.next_power_of_two() / 8).max(1) } else { 1 };
+    count.next_multiple_of(step).min(most).max(count)
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Shape {
+    /// The step's tokens, and after them any that pad it.
+    pub rows: usize,
+    /// The rows that the last layer keeps, unless all have an output.
+    pub kept_rows: Option<usize>,
+    /// For each kind of layer in the cache, unless it has spans.
+    pub tilings: Vec<Tiling>,
+}
+
+/// One attention operation. Its queries follow those of the one before.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Tile {
+    pub cells: Cells,
+    /// Of each cell.
+    pub tokens: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Tiling {
+    pub tiles: Vec<Tile>,
+    /// Whether the queries are in another order than the rows, or some stand for cells that take no part.
+    pub is_gathered: bool,
+}
+
+/// Where a feed is in a tiling.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place {
+    pub tile: usize,
+    pub cell: usize,
+    pub first_query: usize,
+    /// So many slots of its reach lie before the cell.
+    pub passed: usize,
+}
+
+impl Tile {
+    pub fn queries(&self) -> usize {
+        self.cells.count * self.tokens
+    }
+}
+
+impl Tiling {
+    pub fn queries(&self) -> usize {
+        self.tiles.iter().map(Tile::queries).sum()
+    }
+
+    /// Sequences that decode come first and share tiles. Each other has its own.
+    fn new(&Layers { kind, slots, .. }: &Layers, order: &Order, rows: usize, most: usize) -> (Self, Vec<Place>) {
+        let feeds = &order.feeds;
+        let (decoding, others): (Vec<usize>, Vec<usize>) =
+            (0..feeds.len()).partition(|&feed| feeds[feed].feed.tokens.len() == 1);
+        let group = |some: &[usize]| {
+            let reaches: Vec<_> = some.iter().map(|&feed| kind.reach(&feeds[feed])).collect();
+            let mut found = groups::find(&reaches, slots, most);
+            found.iter_mut().flat_map(|group| &mut group.members).for_each(|member| *member = some[*member]);
+            found
+        };
+        let (mut tiles, mut places, mut queries) = (Vec::new(), vec![Place::default(); feeds.len()], 0);
+        for Group { cells, members } in std::iter::once(&decoding[..]).chain(others.chunks(1)).flat_map(group) {
+            let tokens = feeds[members[0]].feed.tokens.len();
+            let passed = members.iter().map(|&feed| kind.passed(feeds[feed].feed.position)).min().unwrap_or(0);
+            for feed in members {
+                let cell = (kind.reach(&feeds[feed]).offset - cells.offset) / cells.stride;
+                places[feed] = Place { tile: tiles.len(), cell, first_query: queries + cell * tokens, passed };
+            }
+            tiles.push(Tile {
+                cells: Cells { offset: cells.offset + passed, length: cells.length - passed, ..cells },
+                tokens,
+            });
+            queries += cells.count * tokens;
+        }
+        let is_in_order = order.rows().zip(&places).all(|((first_row, _), place)| first_row == place.first_query);
+        (Self { tiles, is_gathered: queries != rows || order.tokens().count() != rows || !is_in_order }, places)
+    }
+}
+
+impl Shape {
+    /// Also gives, for each tiling, the place of each feed.
+    pub fn of(order: &Order, device: &Device, cache: &Cache, capacity: &Capacity) -> (Self, Vec<Vec<Place>>) {
+        let (tokens, wanted) = (order.tokens().count(), order.wanted_rows().count());
+        let rows = if tokens == order.feeds.len() { bucket(device, tokens, capacity.outputs()) } else { tokens };
+        let kept_rows = (wanted < tokens).then(|| bucket(device, wanted.max(1), rows.min(capacity.outputs())));
+        let tiled = cache.layers.iter().filter(|_| !cache.has_spans);
+        let (tilings, places) = tiled.map(|layers| Tiling::new(layers, order, rows, capacity.attended_slots())).unzip();
+        (Self { rows, kept_rows, tilings }, places)
+    }
+}

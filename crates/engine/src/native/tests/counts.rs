@@ -1,0 +1,138 @@
+//! What a decoding step costs a GPU. Counts are exact, so they are tests.
+
+use super::gpu::{SeatOf, gpu, model};
+use super::serving::{greedy, text};
+use super::*;
+use crate::scheduler::Scheduler;
+use crate::{Request, Sampling};
+use pyrosome_counting::{Counter, Counts, Quirks};
+use std::time::Duration;
+
+/// Rank 0 counts, and the others do not.
+macro_rules! counted {
+    ($counter:ident, $seat:ident) => {
+        static $counter: Counter = Counter::new();
+        let $seat: SeatOf =
+            |rank| if rank == 0 { Seat::new($counter.open(Quirks::default()), 0..0) } else { gpu(0..0) };
+    };
+}
+
+struct Cost {
+    /// Of each step in which all requests decode.
+    steps: Vec<Counts>,
+    /// Since the load.
+    allocations: u64,
+}
+
+impl Cost {
+    fn most(&self, count: fn(&Counts) -> u64) -> u64 {
+        self.steps.iter().map(count).max().unwrap()
+    }
+
+    fn total(&self, count: fn(&Counts) -> u64) -> u64 {
+        self.steps.iter().map(count).sum()
+    }
+}
+
+/// The prompts start alike, so that only the longest is computed. The first `skipped` steps do not count.
+fn decode(
+    trial: &Trial,
+    counter: &Counter,
+    lengths: &[usize],
+    sampling: &Sampling,
+    [skipped, steps]: [usize; 2],
+) -> Cost {
+    trial.run(|engine| {
+        let (mut scheduler, loaded) = (Scheduler::new(engine), counter.counts());
+        let all = text(1, *lengths.iter().max().unwrap());
+        let advance = |scheduler: &mut Scheduler<Leader>| scheduler.advance(Duration::from_secs(1)).unwrap().len();
+        scheduler.add(u64::MAX, greedy(&all, 1)).unwrap();
+        while advance(&mut scheduler) == 0 {}
+        for (id, &length) in (0..).zip(lengths) {
+            scheduler.add(id, Request { sampling: sampling.clone(), ..greedy(&all[..length], 1000) }).unwrap();
+        }
+        (0..200).find(|_| advance(&mut scheduler) == lengths.len()).unwrap();
+        let step = |_| {
+            let before = counter.counts();
+            assert_eq!(advance(&mut scheduler), lengths.len());
+            counter.counts() - before
+        };
+        let steps = (0..skipped + steps).map(step).collect::<Vec<_>>().split_off(skipped);
+        Cost { steps, allocations: (counter.counts() - loaded).allocations }
+    })
+}
+
+fn greedily() -> Sampling {
+    Sampling { temperature: 0.0, ..Sampling::default() }
+}
+
+fn unequal(streams: usize, longest: usize) -> Vec<usize> {
+    (0..streams).map(|stream| 20 + (stream * 13 % streams) * longest / streams).collect()
+}
+
+/// A model with the depth and vocabulary of a real one.
+fn check_thin_model(name: &str, seat: SeatOf, counter: &Counter) {
+    let (folder, script) = (tempfile::tempdir().unwrap(), fixture("../../benchmarks/shapes.py"));
+    assert!(std::process::Command::new("python3").arg(script).arg(folder.path()).arg(name).status().unwrap().success());
+    let trial = |shares: &[u64]| {
+        let mut trial =
+            Trial { seat, ..Trial::new(folder.path().join(format!("{name}.gguf")), None, Layout::tensor, shares) };
+        trial.config.kv_type = KvType::F16;
+        trial.config.capacity = Capacity { context: 4096, pool_tokens: 1 << 17, step_tokens: 512, sequences: 32 };
+        trial
+    };
+    let config = trial(&[1]).config.model.config;
+    let layers = config.layers as u64;
+    let one = decode(&trial(&[1]), counter, &[20], &greedily(), [1, 3]);
+    let many = decode(&trial(&[1]), counter, &unequal(32, 900), &greedily(), [2, 6]);
+    let shared = decode(&trial(&[1, 1]), counter, &[20], &greedily(), [1, 3]);
+    println!("{name}:\n{:?}\n{:?}\n{:?}", one.steps[0], many.steps[0], shared.steps[0]);
+
+    assert!(4 * many.most(|counts| counts.operations) <= 5 * one.most(|counts| counts.operations));
+    for (cost, streams, waits) in [(&one, 1, 1), (&many, 32, 1), (&shared, 1, 2 * layers + 1)] {
+        assert_eq!(
+            (cost.total(|counts| counts.unreplayed), cost.allocations, cost.most(|counts| counts.waits)),
+            (0, 0, waits)
+        );
+        assert!(cost.most(|counts| counts.bytes_down) <= streams * 8000 + (waits - 1) * 4 * config.hidden as u64);
+    }
+    let routed = config.experts.map_or(0, |_| layers);
+    let Counts { fused_routers, fused_stores, fused_gates, fused_sums, .. } = one.steps[0];
+    assert_eq!([fused_routers, fused_stores, fused_gates, fused_sums], [routed, layers, layers, routed]);
+}
+
+#[test]
+fn a_step_of_llama_is_cheap() {
+    counted!(COUNTER, seat);
+    check_thin_model("llama-8b-thin", seat, &COUNTER);
+}
+
+#[test]
+fn a_step_of_qwen_is_cheap() {
+    counted!(COUNTER, seat);
+    check_thin_model("qwen3-30b-thin", seat, &COUNTER);
+}
+
+#[test]
+fn a_step_of_gpt_oss_is_cheap() {
+    counted!(COUNTER, seat);
+    check_thin_model("gpt-oss-20b-thin", seat, &COUNTER);
+}
+
+#[test]
+fn over_a_long_answer_graphs_are_replayed_and_padding_at_most_doubles_what_is_read() {
+    counted!(COUNTER, seat);
+    for (streams, longest, steps) in [(32, 1500, 700), (128, 300, 60)] {
+        let mut trial = Trial { seat, ..model("llama-8x2", Layout::tensor, &[1]) };
+        trial.config.capacity = Capacity { context: 4096, pool_tokens: 1 << 18, ..trial.config.capacity };
+        let (lengths, layers) = (unequal(streams, longest), trial.config.model.config.layers);
+        let cost = decode(&trial, &COUNTER, &lengths, &greedily(), [0, steps]);
+        let (unreplayed, operations) = (cost.total(|counts| counts.unreplayed), cost.total(|counts| counts.operations));
+        println!("{streams} streams: {unreplayed} of {operations} operations are not replayed");
+        assert!(20 * unreplayed < operations && cost.allocations == 0 && cost.most(|counts| counts.waits) == 1);
+        for (step, counts) in cost.steps.iter().enumerate() {
+            let needed: usize = lengths.iter().map(|length| (length + step + 2).next_multiple_of(256)).sum();
+            assert!(counts.attended_slots as usize <= 2 * layers * needed, "step {step}");
+        }
+    }
+}

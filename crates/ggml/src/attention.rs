@@ -1,0 +1,101 @@
+//! Attention over a cache that many sequences share.
+
+use crate::ops::op;
+use crate::{Device, Kind, Node, own_kernels};
+use llama_cpp_sys_2 as sys;
+use std::ptr::null_mut;
+
+/// Equal stretches of a cache, one for each sequence, at equal distances. ggml's attention has no block table, but it
+/// takes these in one operation. All are counted in slots.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cells {
+    pub offset: usize,
+    pub length: usize,
+    pub stride: usize,
+    pub count: usize,
+}
+
+impl Cells {
+    pub fn end(&self) -> usize {
+        self.offset + (self.count - 1) * self.stride + self.length
+    }
+}
+
+/// One sequence's entry in the table of `Node::attend_spans`.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub first_token: usize,
+    pub tokens: usize,
+    /// The slots that it reads, which are a multiple of 32.
+    pub offset: usize,
+    pub length: usize,
+    /// Where its `[length, tokens]` mask starts among the masks.
+    pub mask: usize,
+}
+
+impl Span {
+    pub const WORDS: usize = 5;
+
+    pub fn words(self) -> [u32; Self::WORDS] {
+        [self.first_token, self.tokens, self.offset, self.length, self.mask].map(|value| value as u32)
+    }
+}
+
+/// What a layer's queries attend over.
+#[derive(Clone, Copy)]
+pub struct Cached<'g> {
+    /// Both are `[size, kv_heads, slots]`. Values may be narrower than keys.
+    pub keys: Node<'g>,
+    pub values: Node<'g>,
+    /// Each head's entry joins its softmax, and has no value.
+    pub sinks: Option<Node<'g>>,
+    pub scale: f32,
+}
+
+impl Device {
+    /// Whether it has `Node::attend_spans` for such a cache, with keys and values of these sizes.
+    pub fn attends_spans(&self, cache: Kind, sizes: [usize; 2]) -> bool {
+        !self.is_gpu() && own_kernels::attends(cache, sizes)
+    }
+}
+
+impl<'g> Node<'g> {
+    /// Views `[size, heads, rows]` as `[size, length, heads, count]`.
+    fn batched(self, Cells { offset, length, stride, count }: Cells) -> Self {
+        let ([size, heads, rows], [_, head, row, _]) = (self.shape(), self.description().nb);
+        assert!(offset + (count - 1) * stride + length <= rows && length <= stride, "cells lie outside their tensor");
+        let [size, length, heads, count] = [size, length, heads, count].map(|size| size as i64);
+        op!(self, ggml_view_4d(self.operand(), size, length, heads, count, row, head, stride * row, offset * row))
+    }
+
+    /// Flash attention of `[size, heads, tokens]`, whose tokens are divided evenly among the cells. The mask is
+    /// `[length, tokens of a cell, cells]`. Gives `[value size, heads, tokens]`.
+    pub fn attend(self, Cached { keys, values, sinks, scale }: Cached<'g>, cells: Cells, mask: Self) -> Self {
+        let ([_, heads, tokens], value_size) = (self.shape(), values.shape()[0]);
+        let each = tokens / cells.count;
+        assert_eq!(mask.shape(), [cells.length, each, cells.count], "the mask does not cover the cells");
+        assert_eq!(keys.shape()[1..], values.shape()[1..], "keys and values differ in shape");
+        let aligned = |node: Self| {
+            let is_aligned = node.description().view_offs.is_multiple_of(self.builder.target.view_alignment);
+            if is_aligned { node } else { node.contiguous() }
+        };
+        let queries = aligned(self).batched(Cells { offset: 0, length: each, stride: each, count: cells.count });
+        let [keys, values] = [keys, values].map(|cache| self.beside(cache.batched(cells)));
+        let [length, each, count] = mask.shape().map(|size| size as i64);
+        let mask = op!(self, ggml_reshape_4d(self.beside(mask), length, each, 1, count));
+        let result = op!(self, ggml_flash_attn_ext(queries.raw, keys, values, mask.raw, scale, 0.0, 0.0));
+        let sinks = sinks.map_or(null_mut(), |sinks| self.beside(aligned(sinks)));
+        // SAFETY: these complete the operation just described. ggml checks that each head has a sink, if any has.
+        unsafe {
+            sys::ggml_prec_set_acc(result.raw, sys::GGML_PREC_F32);
+            sys::ggml_flash_attn_ext_add_sinks(result.raw, sinks);
+        }
+        result.reshape([value_size, heads, tokens])
+    }
+
+    /// The same for sequences that lie anywhere, as a table of `Span`s says each time it runs. The table ends early at a
+    /// span without tokens. The device must have said that it `attends_spans`.
+    pub fn attend_spans(self, cached: Cached<'g>, table: Self, masks: Self) -> Self {
+        own_kernels::attend(self, cached, table, masks)
+    }
+}
