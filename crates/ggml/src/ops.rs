@@ -113,7 +113,8 @@ impl<'g> Node<'g> {
         }
         shape[axis] = range.len();
         let offset = if axis == 0 { self.bytes(range.start) } else { range.start * strides[axis] };
-        self.view(shape, [strides[1], strides[2]], offset)
+        // Some operations insist on the stride of a lone matrix, though they never take it.
+        self.view(shape, [strides[1], if shape[2] == 1 { strides[1] * shape[1] } else { strides[2] }], offset)
     }
 
     /// Views `[heads * size, rows]` as `[size, heads, rows]`.

@@ -33,7 +33,7 @@ impl NoiseKey {
     /// The token of each arrival, and a hash for its time.
     fn arrivals(self, position: usize) -> impl Iterator<Item = (u32, u64)> {
         let stream = self.stream(position);
-        (0..ARRIVALS as u64)
+        (0..self.span().min(ARRIVALS as u64))
             .map(move |index| mix(stream ^ (1 << 32 | index)))
             .map(move |hash| ((hash % self.span()) as u32, mix(hash)))
     }

@@ -123,10 +123,12 @@ fn every_token_sees_its_own_past_however_sequences_come_go_and_are_packed() {
 
 #[test]
 fn the_next_turn_finds_its_window_whether_or_not_it_keeps_the_answer() {
-    let (mut model, prompt, answer) = (Model::new(64, 8), text(1, 1000), text(2, 900));
-    model.serve(&prompt, &answer);
-    assert_eq!(model.serve(&[&prompt[..998], &text(3, 50)].concat(), &[]), 998);
-    assert_eq!(model.serve(&[prompt, answer, text(4, 50)].concat(), &[]), 1900);
+    let (prompt, answer) = (text(1, 1000), text(2, 900));
+    for kept in [998, 1900] {
+        let mut model = Model::new(64, 8);
+        model.serve(&prompt, &answer);
+        assert_eq!(model.serve(&[&[&prompt[..], &answer].concat()[..kept], &text(3, 50)].concat(), &[]), kept);
+    }
 }
 
 #[test]
