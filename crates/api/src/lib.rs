@@ -2,6 +2,7 @@
 
 mod answer;
 mod anthropic;
+mod bench;
 mod body;
 mod connections;
 mod dashboard;
@@ -24,8 +25,9 @@ mod templates;
 mod time;
 mod tokenize;
 
+pub use bench::{BenchRequest, BenchResult};
 pub use guard::Access;
-pub use manage::{BenchRequest, BenchResult, CommBenchRequest, LoadRequest, OWNER_HEADER, PlanRequest};
+pub use manage::{CommBenchRequest, LoadRequest, OWNER_HEADER, PlanRequest};
 pub use preview::{Preview, PreviewNode, PreviewPlan};
 
 use axum::http::StatusCode;

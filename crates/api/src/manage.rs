@@ -1,8 +1,8 @@
 //! The routes behind `status`, `logs`, `plan`, `load`, `unload` and `bench`.
 
+use crate::bench::bench;
 use crate::body::Body;
 use crate::guard::is_secret;
-use crate::question::random;
 use crate::routes::Routes;
 use crate::{ApiError, App, Preview};
 use axum::Json;
@@ -10,13 +10,10 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use pyrosome_checkpoint::Model;
-use pyrosome_cluster::{CommBench, InstanceStatus, Inventories, Options, Session, Status};
-use pyrosome_engine::{Request, Sampling};
+use pyrosome_cluster::{CommBench, InstanceStatus, Inventories, Options, Status};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::time::Instant;
 
 /// Carries the proof that lets the command line load a model by its path.
 pub const OWNER_HEADER: &str = "x-pyrosome-owner";
@@ -58,29 +55,11 @@ pub(crate) struct UnloadRequest {
 
 #[derive(Default, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct BenchRequest {
-    pub model: String,
-    pub prompt_tokens: usize,
-    pub decode_tokens: usize,
-    /// The tokens of context before both, which are computed once and then cached.
-    #[serde(default)]
-    pub depth: usize,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct CommBenchRequest {
     #[serde(default)]
     pub tokens: Option<Vec<usize>>,
     #[serde(flatten)]
     pub options: Options,
-}
-
-#[derive(Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct BenchResult {
-    pub prefill_tokens_per_s: f64,
-    pub decode_tokens_per_s: f64,
 }
 
 pub(crate) fn routes(routes: &mut Routes) {
@@ -166,44 +145,4 @@ pub(crate) async fn bench_comm(
     Body(request): Body<CommBenchRequest>,
 ) -> Result<Json<CommBench>, ApiError> {
     Ok(Json(app.node.bench_comm(&request.options, request.tokens).await?))
-}
-
-/// Times a prefill, and then decoding, as the tokens arrive at this node.
-pub(crate) async fn bench(
-    State(app): State<App>,
-    Body(request): Body<BenchRequest>,
-) -> Result<Json<BenchResult>, ApiError> {
-    let session = app.node.open(&request.model).await?;
-    let BenchRequest { prompt_tokens, decode_tokens, depth, .. } = request;
-    let most = session.status().context.saturating_sub(2).saturating_sub(depth);
-    if !(1..=most).contains(&prompt_tokens) || !(1..=most).contains(&decode_tokens) {
-        return Err(ApiError::invalid(format!("token counts must be from 1 to {most}; or pass a larger --context")));
-    }
-    if depth > 0 {
-        time(&session, depth, 1, 1).await?;
-    }
-    let (prefill_seconds, _) = time(&session, depth, prompt_tokens, 1).await?;
-    let (_, decode_seconds) = time(&session, depth, 1, 1 + decode_tokens).await?;
-    Ok(Json(BenchResult {
-        prefill_tokens_per_s: prompt_tokens as f64 / prefill_seconds,
-        decode_tokens_per_s: decode_tokens as f64 / decode_seconds,
-    }))
-}
-
-/// The seconds until the first token, and from then until the last. The prompt is random tokens, of which the
-/// first `depth` are always the same.
-async fn time(session: &Session, depth: usize, prompt_tokens: usize, tokens: usize) -> Result<(f64, f64), ApiError> {
-    let size = session.vocabulary().size().max(1) as u64;
-    let fixed = (0..depth).map(|index| BuildHasherDefault::<DefaultHasher>::new().hash_one(index));
-    let prompt = fixed.chain((0..prompt_tokens).map(|_| random())).map(|number| (number % size) as u32).collect();
-    let mut sampling = Sampling::default();
-    sampling.temperature = 0.0;
-    let start = Instant::now();
-    let mut generation = session.generate(Request::new(prompt, tokens, Vec::new(), sampling))?;
-    let mut token = generation.next().await?;
-    let first = start.elapsed();
-    while token.finish.is_none() {
-        token = generation.next().await?;
-    }
-    Ok((first.as_secs_f64(), (start.elapsed() - first).as_secs_f64()))
 }

@@ -29,4 +29,12 @@ impl Model {
             Ok(gguf::open(files, path, recipe.as_ref())?.model(None))
         }
     }
+
+    /// This model, which lies at `path`, as libllama would run it. libllama reads only GGUF, so any other stays native.
+    pub fn for_libllama(self, files: &dyn Files, path: &Path) -> Result<Self, Error> {
+        if self.foreign.is_some() || path.is_dir() || is_json(path) {
+            return Ok(self);
+        }
+        Ok(gguf::open_for_libllama(files, path)?.model(None))
+    }
 }

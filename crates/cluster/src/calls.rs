@@ -8,7 +8,7 @@ use crate::ledger::Version;
 use crate::measure::Probe;
 use crate::mesh::{Gossip, Path, PathStream};
 use crate::wire::{Channel, read_opening, write_frame};
-use crate::{Error, Node};
+use crate::{EngineChoice, Error, Node};
 use futures_util::future::{BoxFuture, join_all};
 use pyrosome_engine::Request;
 use pyrosome_engine::runner::HEARTBEAT;
@@ -49,7 +49,7 @@ pub(crate) enum Call {
     /// Gives `Vec<String>`.
     Log,
     /// Gives `Holding`.
-    Inspect(ModelName, Look),
+    Inspect(ModelName, Look, EngineChoice),
     Files(FilesCall),
     /// Gives the port of the callee's rank, or `None` if it is being measured already.
     Probe(Probe),
@@ -207,7 +207,9 @@ impl Node {
                 Call::Vocabulary(model) => reply(&mut channel, self.own_vocabulary(model)).await,
                 Call::Encode(model, spans) => reply(&mut channel, self.own_encoding(model, spans)).await,
                 Call::Log => reply(&mut channel, async { Ok(self.0.config.log.lines()) }).await,
-                Call::Inspect(model, look) => reply::<Holding>(&mut channel, self.inspect(&model, look)).await,
+                Call::Inspect(model, look, engine) => {
+                    reply::<Holding>(&mut channel, self.inspect(&model, look, engine)).await
+                }
                 Call::Files(call) => self.answer_files(&mut channel, call).await,
                 Call::Probe(probe) => self.answer_probe(&mut channel, probe).await,
                 Call::BenchComm => self.answer_bench(&mut channel).await,

@@ -33,7 +33,8 @@ impl Record {
             options.on.iter().any(|name| name.trim() == rank.id || name.trim().eq_ignore_ascii_case(&rank.name))
         };
         let count = options.nodes.or(Some(options.on.len()).filter(|&count| count > 0));
-        (options.split == Split::Auto || options.split == plan.split)
+        options.engine.allows(plan.engine)
+            && (options.split == Split::Auto || options.split == plan.split)
             && (options.transport == TransportChoice::Auto || options.transport == self.spec.options.transport)
             && count.is_none_or(|count| count == plan.nodes().count())
             && (options.on.is_empty() || plan.ranks.iter().all(is_named))

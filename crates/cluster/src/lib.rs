@@ -44,7 +44,7 @@ pub use lexicon::Lexicon;
 pub use log::Log;
 pub use measure::{measure_device, measure_gpu};
 pub use node::{Node, NodeConfig};
-pub use pyrosome_planner::{Options, Split, TransportChoice, size};
+pub use pyrosome_planner::{EngineChoice, Options, Split, TransportChoice, size};
 pub use session::{Generation, Session};
 pub use status::{GpuStatus, InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status};
 

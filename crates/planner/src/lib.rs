@@ -21,7 +21,7 @@ mod units;
 mod wiring;
 
 pub use description::{DescriptionError, MAX_DESCRIPTION_BYTES};
-pub use options::{Options, Split, TransportChoice};
+pub use options::{EngineChoice, Options, Split, TransportChoice};
 pub use plan::{Cause, EngineKind, GpuShare, Plan, PlannedRank, Ranking, Rejection};
 pub use ranking::{displaces, rank, reassess};
 pub use topology::{Gpu, Link, LinkKind, Machine, Speed, Topology};

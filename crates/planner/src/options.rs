@@ -1,5 +1,6 @@
 //! What a user may choose about an instance. An explicit choice is obeyed or refused, never swapped.
 
+use crate::EngineKind;
 use pyrosome_checkpoint::KvType;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -37,13 +38,26 @@ macro_rules! choice {
     };
 }
 
+choice!(EngineChoice { Auto = "auto", Native = "native", Libllama = "libllama" });
 choice!(Split { Auto = "auto", Pipeline = "pipeline", Tensor = "tensor", Expert = "expert" });
 choice!(TransportChoice { Auto = "auto", Shm = "shm", Tcp = "tcp", Rdma = "rdma" });
+
+impl EngineChoice {
+    pub fn allows(self, engine: EngineKind) -> bool {
+        match self {
+            Self::Auto => true,
+            Self::Native => engine == EngineKind::Native,
+            Self::Libllama => engine == EngineKind::Libllama,
+        }
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Options {
+    /// For `Libllama`, whoever plans describes the model with `Model::for_libllama`.
+    pub engine: EngineChoice,
     pub split: Split,
     /// Exactly this many nodes.
     pub nodes: Option<usize>,

@@ -1,6 +1,7 @@
 //! What the planner answers.
 
 use crate::Split;
+use pyrosome_checkpoint::capacity::MAX_SEQUENCES;
 use pyrosome_checkpoint::{Capacity, KvType, Layout};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -84,15 +85,29 @@ pub struct Plan {
     pub context: usize,
     pub pool_tokens: usize,
     pub step_tokens: usize,
+    /// How many run at once. Under the expert split, this and the pool are each rank's.
+    #[serde(default = "sequences_of_stored_plans")]
+    pub sequences: usize,
     /// For one sequence, early in its context.
     pub decode_tokens_per_s: f64,
     pub prefill_tokens_per_s: f64,
 }
 
+/// A stored plan that names no count was sized for this many.
+fn sequences_of_stored_plans() -> usize {
+    32
+}
+
 impl Plan {
     pub fn capacity(&self) -> Capacity {
-        let Self { context, pool_tokens, step_tokens, .. } = *self;
-        Capacity { context, pool_tokens, step_tokens, sequences: 32 }
+        let Self { context, pool_tokens, step_tokens, sequences, .. } = *self;
+        Capacity { context, pool_tokens, step_tokens, sequences }
+    }
+
+    /// How many sequences all ranks together run at once.
+    pub fn total_sequences(&self) -> usize {
+        let pools = if self.layout.expert_ranks.is_some() { self.ranks.len() } else { 1 };
+        self.capacity().running().saturating_mul(pools).min(MAX_SEQUENCES)
     }
 
     /// "single node", "tensor over 3", "expert over 3", "pipeline over 2" or "2 stages of 2+2".

@@ -237,6 +237,7 @@ impl<'a> Planner<'a> {
             context,
             pool_tokens,
             step_tokens,
+            sequences: self.model.foreign.as_ref().map_or(32, |foreign| foreign.sequences(capacity.slots() as usize)),
             decode_tokens_per_s,
             prefill_tokens_per_s,
             layout,

@@ -5,7 +5,8 @@ use crate::planner::Planner;
 use crate::search::{arrangements, subsets};
 use crate::seats::seatings;
 use crate::{
-    Cause, MAX_RANKS, Machine, Options, Plan, PlannedRank, Ranking, Rejection, Split, Topology, foreign, wiring,
+    Cause, EngineChoice, MAX_RANKS, Machine, Options, Plan, PlannedRank, Ranking, Rejection, Split, Topology, foreign,
+    wiring,
 };
 use pyrosome_checkpoint::Model;
 use std::collections::BTreeSet;
@@ -53,7 +54,9 @@ pub fn reassess(plan: &Plan, model: &Model, topology: &Topology, options: &Optio
         None => cluster.unlinked(&members).is_none(),
     };
     let possible = is_linked && plan.context <= model.config.context;
-    (possible && planner.fits(&placement, capacity)).then(|| planner.assess(placement, plan.split, capacity))
+    let assessed =
+        (possible && planner.fits(&placement, capacity)).then(|| planner.assess(placement, plan.split, capacity));
+    assessed.filter(|assessed| assessed.engine == plan.engine)
 }
 
 /// Whether `challenger` is enough faster to be worth moving shards for.
@@ -131,6 +134,12 @@ fn check(model: &Model, options: &Options) -> Result<(), String> {
     let block = kv_type.data_type().block_values();
     if !model.is_valid() {
         Err("the model's description is not valid; run the same version of Pyrosome on every node".into())
+    } else if let Some(foreign) = model.foreign.as_ref().filter(|_| options.engine == EngineChoice::Native) {
+        Err(format!("--engine native cannot run it, because {}; use --engine auto", foreign.reason))
+    } else if options.engine == EngineChoice::Libllama && model.foreign.is_none() {
+        Err("--engine libllama reads only GGUF files, and this model is in safetensors or MLX format; choose a GGUF \
+             of it, or use --engine auto"
+            .into())
     } else if options.split == Split::Expert && model.config.experts.is_none() && model.foreign.is_none() {
         Err("--split expert needs a mixture of experts, and this model is dense; use --split tensor".into())
     } else if let Some(context) = options.context.filter(|context| !(2..=limit).contains(context)) {

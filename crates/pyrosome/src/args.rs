@@ -4,8 +4,10 @@ use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
+use pyrosome_checkpoint::capacity::MAX_SEQUENCES;
 use pyrosome_cluster::{
-    LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND, TransportChoice,
+    EngineChoice, LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND,
+    TransportChoice,
 };
 use pyrosome_engine::KvType;
 use std::net::{IpAddr, SocketAddr};
@@ -83,6 +85,9 @@ pub struct NodeUrl {
 
 #[derive(Args)]
 pub struct Placement {
+    /// What runs the model: auto, native, or libllama for a GGUF file
+    #[arg(long, default_value_t)]
+    engine: EngineChoice,
     /// How to divide the model: auto, pipeline, tensor or expert
     #[arg(long, default_value_t)]
     split: Split,
@@ -109,7 +114,7 @@ pub struct Placement {
 impl Placement {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
-        (options.split, options.transport) = (self.split, self.transport);
+        (options.engine, options.split, options.transport) = (self.engine, self.split, self.transport);
         (options.nodes, options.on) = (self.nodes, self.on.clone());
         (options.kv_type, options.context) = (self.kv_type, self.context);
         options.draft.clone_from(&self.draft);
@@ -181,6 +186,9 @@ pub struct BenchArgs {
     /// Tokens of context before the prompt, and before decoding
     #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
     pub depth: Option<usize>,
+    /// Sequences at once, with prompts from half to one and a half times --prompt-tokens [default: 1]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_SEQUENCES as u64))]
+    pub streams: Option<usize>,
     /// Timed runs, after one to warm up
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1..=1000))]
     pub repeats: usize,

@@ -78,10 +78,16 @@ impl Store {
     /// The description of a hub model. It stores nothing.
     pub async fn describe_remote(&self, name: &ModelName) -> Result<Model, Error> {
         let (store, name) = (self.clone(), name.clone());
-        Progress::default().apart(move |progress| store.read_headers(&name, progress)).await
+        Progress::default().apart(move |progress| store.read_headers(&name, false, progress)).await
     }
 
-    fn read_headers(self, name: &ModelName, progress: &Progress) -> Result<Model, Error> {
+    /// The same as `Model::for_libllama` gives it.
+    pub async fn describe_remote_for_libllama(&self, name: &ModelName) -> Result<Model, Error> {
+        let (store, name) = (self.clone(), name.clone());
+        Progress::default().apart(move |progress| store.read_headers(&name, true, progress)).await
+    }
+
+    fn read_headers(self, name: &ModelName, for_libllama: bool, progress: &Progress) -> Result<Model, Error> {
         let repo = self.repository_of(name)?.to_owned();
         let (repository, runtime) = (Repository::new(&self.0.config, &repo)?, progress.runtime()?);
         let (revision, sizes) = runtime.block_on(repository.sizes())?;
@@ -92,7 +98,11 @@ impl Store {
             Arc::new(Remote { store: self, repo, repository, revision, sizes, runtime, failure: Mutex::default() });
         let (folder, tag) = (Path::new(&remote.repo), name.tag());
         let described = match variant {
-            Variant::Gguf(file) => Model::describe_files(&*remote, &folder.join(file), None),
+            Variant::Gguf(file) => {
+                let path = folder.join(file);
+                let model = Model::describe_files(&*remote, &path, None);
+                if for_libllama { model.and_then(|model| model.for_libllama(&*remote, &path)) } else { model }
+            }
             Variant::Checkpoint if (1..=MAX_HEADERS).contains(&variant::weight_files(&files).len()) => {
                 let checkpoint = Checkpoint::open_files(remote.clone(), &folder.join(variant::CONFIG), tag);
                 checkpoint.map(|checkpoint| checkpoint.model().clone())

@@ -29,6 +29,12 @@ pub(crate) fn open(files: &dyn Files, path: &Path, recipe: Option<&Recipe>) -> R
     Ok(Source { paths, ..source.map_err(|problem| problem.at(path))? })
 }
 
+/// The same as libllama would run it, though the native engine could.
+pub(crate) fn open_for_libllama(files: &dyn Files, path: &Path) -> Result<Source, Error> {
+    let (header, _) = parts::read(files, path)?;
+    foreign::describe(&header, "--engine libllama was given".to_owned()).map_err(|problem| problem.at(path))
+}
+
 fn native(header: &header::Header) -> Result<Source, Problem> {
     let mut entries = header.entries.clone();
     let config = keys::config(&header.values, &mut entries)?;

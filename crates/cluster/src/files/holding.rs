@@ -4,8 +4,8 @@ use super::blocking;
 use super::jobs::{Job, Task};
 use crate::expert_load::ExpertLoad;
 use crate::ledger::key_of;
-use crate::{Error, Node};
-use pyrosome_checkpoint::{Checkpoint, Model};
+use crate::{EngineChoice, Error, Node};
+use pyrosome_checkpoint::{Checkpoint, Disk, Model};
 use pyrosome_store::{Content, LocalModel, ModelName, Shards, Whole};
 use serde::{Deserialize, Serialize};
 
@@ -52,7 +52,7 @@ impl Node {
         job.watch(async { examined.await.map_err(|error| self.store_error(error)) }).await
     }
 
-    pub(crate) async fn inspect(&self, model: &ModelName, look: Look) -> Result<Holding, Error> {
+    pub(crate) async fn inspect(&self, model: &ModelName, look: Look, engine: EngineChoice) -> Result<Holding, Error> {
         let whole = if look == Look::Description {
             let (store, name) = (self.0.store.clone(), model.clone());
             let found = blocking(move || store.find(&name)).await.map_err(|error| self.store_error(error))?;
@@ -62,16 +62,20 @@ impl Node {
         };
         let (node, name, load) =
             (self.clone(), model.clone(), self.peek(|state| state.expert_loads.get(&key_of(model))));
+        let for_libllama = engine == EngineChoice::Libllama;
         blocking(move || {
             let describe = |Whole { local: LocalModel { path, quantize }, is_original, stamp, content }| {
                 let model = match look {
                     Look::Description => Model::describe(&path, quantize.as_deref()),
                     _ => Checkpoint::open(&path, quantize.as_deref()).map(|checkpoint| checkpoint.model().clone()),
                 };
+                let model = if for_libllama { model.and_then(|model| model.for_libllama(&Disk, &path)) } else { model };
                 let model = model.map_err(|error| node.files_error(error))?;
                 Ok::<_, Error>(WholeCopy { model, is_original, stamp: node.stamp_here(&stamp), content })
             };
-            Ok(Holding { whole: whole.map(describe).transpose()?, shards: node.0.store.shards(&name), load })
+            // libllama reads only whole files.
+            let shards = node.0.store.shards(&name).filter(|_| !for_libllama);
+            Ok(Holding { whole: whole.map(describe).transpose()?, shards, load })
         })
         .await
     }

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 /// Raised whenever a message between nodes or ranks changes.
-pub(super) const PROTOCOL: u32 = 3;
+pub(super) const PROTOCOL: u32 = 4;
 const DEADLINE: Duration = Duration::from_secs(5);
 
 pub(super) const WRONG_KEY: &str = "it has a different cluster key; print the key with `pyrosome key` on one node, \

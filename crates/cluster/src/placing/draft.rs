@@ -2,7 +2,7 @@
 
 use crate::files::{Look, blocking};
 use crate::measure::ASSUMED_SPEED;
-use crate::{Error, Node, Options};
+use crate::{EngineChoice, Error, Node, Options};
 use pyrosome_checkpoint::Model;
 use pyrosome_engine::RankConfig;
 use pyrosome_engine::runner::DraftSetup;
@@ -87,7 +87,8 @@ impl Node {
         let Some(draft) = name_of(options) else { return Ok(None) };
         let find = async {
             let draft = draft?;
-            let survey = self.survey(&draft, Look::Weights).await.map_err(|error| error.to_string())?;
+            let survey =
+                self.survey(&draft, Look::Weights, EngineChoice::Auto).await.map_err(|error| error.to_string())?;
             survey.wholes().next().ok_or("no node has all of it")?;
             let (model, options) = (model.clone(), options.clone());
             blocking(move || Draft::new(draft, survey.model, &model, &options)).await

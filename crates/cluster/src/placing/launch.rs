@@ -16,9 +16,9 @@ const PLANNING_ROUNDS: usize = 3;
 impl Node {
     /// `None` if a review finds nothing that is worth a restart.
     pub(crate) async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
-        let Spec { model, download, .. } = &order.record.spec;
+        let Spec { model, options, download, .. } = &order.record.spec;
         self.await_measurements().await;
-        let (revision, failure) = match self.survey(model, Look::Weights).await {
+        let (revision, failure) = match self.survey(model, Look::Weights, options.engine).await {
             Ok(survey) if survey.wholes().next().is_some() => return self.prepare(order, survey).await,
             Ok(survey) => {
                 let revision = survey.shard_sets().next().map(|(_, shards)| shards.content.revision.clone());
@@ -37,7 +37,7 @@ impl Node {
             // Every node is offline.
             Err(Error::UnknownModel(_)) => Err(failure),
             Err(error) => Err(error),
-            Ok(()) => self.prepare(order, self.survey(model, Look::Weights).await?).await,
+            Ok(()) => self.prepare(order, self.survey(model, Look::Weights, options.engine).await?).await,
         }
     }
 
@@ -70,7 +70,7 @@ impl Node {
             let Some(plan) = picked.as_ref().and_then(Placement::plan) else { break };
             if survey.lacks_contents(plan) {
                 let draft = survey.draft.take();
-                survey = self.survey(&spec.model, Look::Content).await?;
+                survey = self.survey(&spec.model, Look::Content, spec.options.engine).await?;
                 survey.draft = draft;
             }
             survey.agree(plan);

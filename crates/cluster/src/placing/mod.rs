@@ -13,7 +13,7 @@ use crate::calls::Call;
 use crate::files::{Look, blocking};
 use crate::ledger::{Placement, Spec, key_of};
 use crate::state::State;
-use crate::{Error, Node};
+use crate::{EngineChoice, Error, Node};
 use choice::Chooser;
 use pyrosome_checkpoint::Model;
 use pyrosome_planner::{Options, Ranking};
@@ -72,7 +72,7 @@ impl Node {
         options: &Options,
     ) -> Result<Ranking, Error> {
         self.await_measurements().await;
-        let mut survey = match (self.survey(model, Look::Description).await, description) {
+        let mut survey = match (self.survey(model, Look::Description, options.engine).await, description) {
             (Err(Error::UnknownModel(_)), Some(description)) if description.is_valid() => Survey::imagined(description),
             (survey, _) => survey?,
         };
@@ -83,7 +83,7 @@ impl Node {
     /// The model's description, from the hub if no node has it, and a ranking for each of `wishes`.
     pub async fn plan_each(&self, model: &ModelName, wishes: Vec<Options>) -> Result<(Model, Vec<Ranking>), Error> {
         self.await_measurements().await;
-        let survey = match self.survey(model, Look::Description).await {
+        let survey = match self.survey(model, Look::Description, EngineChoice::Auto).await {
             Err(Error::UnknownModel(_)) if matches!(model, ModelName::Hub { .. }) => {
                 Survey::imagined(self.0.store.describe_remote(model).await.map_err(|error| self.store_error(error))?)
             }
@@ -109,7 +109,7 @@ impl Node {
     /// The placement of a new instance.
     pub(crate) async fn first_placement(&self, spec: &Spec, earlier: &Placement) -> Result<Placement, Error> {
         self.await_measurements().await;
-        let mut survey = self.survey(&spec.model, Look::Weights).await?;
+        let mut survey = self.survey(&spec.model, Look::Weights, spec.options.engine).await?;
         survey.draft = self.find_draft(&spec.model, &survey.model, &spec.options).await?;
         match self.choose(spec, &survey, earlier, &[]).await {
             Err(_) if survey.wholes().next().is_none() => Err(Error::UnknownModel(spec.model.to_string())),

@@ -7,7 +7,7 @@ use crate::files::{Holding, Look, WholeCopy};
 use crate::measure::ASSUMED_SPEED;
 use crate::report::{Rate, Report};
 use crate::state::State;
-use crate::{Error, Node};
+use crate::{EngineChoice, Error, Node};
 use futures_util::future::join_all;
 use pyrosome_checkpoint::Model;
 use pyrosome_comm::Transport;
@@ -85,10 +85,11 @@ impl Survey {
 }
 
 impl Node {
-    /// Asks every node for its copy of the model.
-    pub(super) async fn survey(&self, name: &ModelName, look: Look) -> Result<Survey, Error> {
+    /// Asks every node for its copy of the model, as `engine` would run it.
+    pub(super) async fn survey(&self, name: &ModelName, look: Look, engine: EngineChoice) -> Result<Survey, Error> {
         let nodes = self.peek(|state| state.members.staying_ids());
-        let inspect = async |node: String| (node.clone(), self.ask(&node, Call::Inspect(name.clone(), look)).await);
+        let inspect =
+            async |node: String| (node.clone(), self.ask(&node, Call::Inspect(name.clone(), look, engine)).await);
         let holdings: BTreeMap<_, Result<Holding, _>> =
             join_all(nodes.into_iter().map(inspect).collect::<Vec<_>>()).await.into_iter().collect();
         // An original outranks a copy, and that a shard.

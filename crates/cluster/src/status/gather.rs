@@ -38,6 +38,7 @@ impl State {
             error: error.map(ToString::to_string),
             state,
             context: plan.map_or(0, |plan| plan.context),
+            sequences: plan.map_or(0, |plan| plan.total_sequences()),
             kv_type: plan.map_or(spec.options.kv_type.unwrap_or_default(), |plan| plan.kv_type),
             predicted_decode_tokens_per_s: plan.map(|plan| plan.decode_tokens_per_s),
             measured_decode_tokens_per_s: run.and_then(|run| run.sample.decode_tokens_per_s),

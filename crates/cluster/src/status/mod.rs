@@ -115,6 +115,8 @@ pub struct InstanceStatus {
     pub error: Option<String>,
     pub state: InstanceState,
     pub context: usize,
+    /// How many requests it can run at once.
+    pub sequences: usize,
     pub kv_type: KvType,
     pub predicted_decode_tokens_per_s: Option<f64>,
     /// Over the last few hundred tokens of requests that ran alone.

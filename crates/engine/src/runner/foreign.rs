@@ -4,7 +4,7 @@ use super::{Loaded, ToNode, ToRunner, lead};
 use crate::llama::{Decoder, Encoder, Share};
 use crate::native::Leader;
 use crate::{Error, RankConfig};
-use pyrosome_checkpoint::{Checkpoint, first_gguf_part};
+use pyrosome_checkpoint::{Checkpoint, Disk, first_gguf_part};
 use pyrosome_comm::{Group, Transport};
 use pyrosome_ggml::Device;
 use std::rc::Rc;
@@ -35,7 +35,10 @@ impl ForeignRank<'_> {
             node.send_ready(loaded)?;
             return share.follow(&device, last_words);
         }
-        let checkpoint = checkpoint.filter(|own| *own.model() == config.model).ok_or(Error::DifferentModel)?;
+        let checkpoint = checkpoint.ok_or(Error::DifferentModel)?;
+        if checkpoint.model().clone().for_libllama(&Disk, checkpoint.path())? != config.model {
+            return Err(Error::DifferentModel);
+        }
         let llama = share.lead(&first_gguf_part(checkpoint.path()), &device, threads, last_words)?;
         if config.model.foreign.as_ref().is_some_and(|foreign| foreign.pooling.is_some()) {
             lead(Encoder::new(llama), None, loaded, commands, node)

@@ -6,6 +6,7 @@ use serde_json::json;
 
 pub async fn main(args: BenchArgs) -> Result<()> {
     if args.target.model.trim().eq_ignore_ascii_case("comm") {
+        ensure!(args.streams.is_none(), "--streams is for a model; `bench comm` takes --tokens");
         return super::bench_comm::main(args).await;
     }
     ensure!(args.tokens.is_none(), "--tokens is for `bench comm`; a model takes --prompt-tokens and --max-tokens");
@@ -13,7 +14,7 @@ pub async fn main(args: BenchArgs) -> Result<()> {
         let mut request = BenchRequest::default();
         (request.model, request.prompt_tokens, request.decode_tokens) =
             (instance.model.clone(), args.prompt_tokens, args.max_tokens);
-        request.depth = args.depth.unwrap_or(0);
+        (request.depth, request.streams) = (args.depth.unwrap_or(0), args.streams);
         let mut runs: Vec<BenchResult> = Vec::new();
         for _ in 0..=args.repeats {
             runs.push(client.post("v1/cluster/bench", &request).await?);
@@ -23,14 +24,19 @@ pub async fn main(args: BenchArgs) -> Result<()> {
         let prefill = Spread::of(runs.iter().map(|run| run.prefill_tokens_per_s));
         let decode = Spread::of(runs.iter().map(|run| run.decode_tokens_per_s));
         let (prompt_tokens, decode_tokens) = (request.prompt_tokens, request.decode_tokens);
+        let streams = args.streams.unwrap_or(1);
         super::print(if args.json {
             serde_json::to_string_pretty(&json!({
                 "prefill_tokens_per_s": prefill.median, "decode_tokens_per_s": decode.median,
-                "prompt_tokens": prompt_tokens, "decode_tokens": decode_tokens, "runs": runs, "instance": instance,
+                "prompt_tokens": prompt_tokens, "decode_tokens": decode_tokens, "streams": streams,
+                "runs": runs, "instance": instance,
             }))?
         } else {
             let instance = super::status::describe(&instance);
-            format!("{instance}\nprefill of {prompt_tokens}: {prefill}\ndecode of {decode_tokens}: {decode}")
+            let each = if streams > 1 { format!("{streams} x ") } else { String::new() };
+            format!(
+                "{instance}\nprefill of {each}{prompt_tokens}: {prefill}\ndecode of {each}{decode_tokens}: {decode}"
+            )
         })
     })
     .await

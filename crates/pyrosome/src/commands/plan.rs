@@ -5,8 +5,8 @@ use crate::private::with_client;
 use crate::table::{sections, table};
 use anyhow::{Context, Result};
 use pyrosome_api::{PlanRequest, Preview, PreviewNode, PreviewPlan};
-use pyrosome_checkpoint::Model;
-use pyrosome_cluster::Status;
+use pyrosome_checkpoint::{Disk, Model};
+use pyrosome_cluster::{EngineChoice, Status};
 use pyrosome_planner::{MAX_DESCRIPTION_BYTES, Machine, Topology, rank, size};
 use pyrosome_store::{ModelName, Store, StoreConfig};
 use reqwest::StatusCode;
@@ -54,12 +54,16 @@ async fn ask(client: &Client, name: &ModelName, target: &Target) -> Result<Previ
 }
 
 /// The model as this machine's files describe it, or else as its headers on the hub do.
-async fn description(name: &ModelName, Target { private, .. }: &Target, memory_bytes: u64) -> Result<Model> {
+async fn description(name: &ModelName, Target { private, placement, .. }: &Target, memory_bytes: u64) -> Result<Model> {
     let store = Store::new(StoreConfig::from_env(environment::home()?, private.models_dir.clone(), private.offline))?;
+    let for_libllama = placement.options().engine == EngineChoice::Libllama;
     if let Some(files) = store.find(name)? {
-        return Ok(Model::describe(&files.path, files.quantize.as_deref())?);
+        let model = Model::describe(&files.path, files.quantize.as_deref())?;
+        return Ok(if for_libllama { model.for_libllama(&Disk, &files.path)? } else { model });
     }
-    Ok(store.describe_remote(name).await.map_err(|error| error.with_memory(memory_bytes))?)
+    let model =
+        if for_libllama { store.describe_remote_for_libllama(name).await } else { store.describe_remote(name).await };
+    Ok(model.map_err(|error| error.with_memory(memory_bytes))?)
 }
 
 fn memory_of(PreviewNode { name, device, bytes, gpu_bytes, ram_bytes, ram_expert_layers, .. }: &PreviewNode) -> String {

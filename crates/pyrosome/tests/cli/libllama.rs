@@ -188,3 +188,37 @@ fn a_real_model_too_big_for_either_node_stays_within_each_rank_s_planned_memory(
         assert!(peak <= planned, "{rank}");
     }
 }
+
+#[test]
+fn a_chosen_engine_is_obeyed_or_refused() {
+    let home = Home::new();
+    let (nodes, model) = (home.cluster(2), "granite-f32");
+    let steps = || {
+        let answer = nodes[1].chat(model, json!({"max_tokens": 4, "logprobs": true, "top_logprobs": 5})).json();
+        let tops =
+            items(&answer["choices"][0]["logprobs"]["content"]).iter().flat_map(|step| items(&step["top_logprobs"]));
+        tops.map(|top| top["logprob"].as_f64().unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(nodes[0].load(model, &["--engine=native", "--kv-type=f32"])["engine"], "native");
+    let native = steps();
+    assert_has(&failure(nodes[0].cli(&["load", model, "--engine=libllama"])), &["unload"]);
+    assert_eq!(nodes[0].plan(model, &["--engine=libllama"])["plans"][0]["engine"], "libllama");
+    stdout(nodes[0].cli(&["unload", model]));
+
+    let instance = nodes[0].load(model, &["--engine= LibLlama", "--kv-type=f32", "--nodes=2"]);
+    assert_eq!((&instance["engine"], items(&instance["ranks"]).len()), (&json!("libllama"), 2));
+    assert_eq!(native.len(), 20);
+    assert_near(&steps(), &native, 2e-3, "libllama beside the native engine");
+    assert_eq!(nodes[1].load(model, &[])["id"], instance["id"]);
+    stdout(nodes[0].cli(&["unload", model]));
+
+    let gemma = format!("{}/gemma3.gguf", folder());
+    for (arguments, expected) in [
+        (["granite", "--engine=libllama", "--split=auto"], ["reads only GGUF", "--engine auto"]),
+        ([model, "--engine=libllama", "--split=tensor"], ["--engine libllama was given", "--split pipeline"]),
+        ([&gemma, "--engine=native", "--split=auto"], ["--engine native cannot run it", "gemma3"]),
+    ] {
+        assert_has(&failure(nodes[0].cli(&[&["load"], &arguments[..]].concat())), &expected);
+    }
+    assert_eq!(nodes[0].status()["instances"], json!([]));
+}

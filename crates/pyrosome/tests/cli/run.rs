@@ -114,6 +114,19 @@ fn bench_reports_speeds_of_the_placement_asked_for() {
 }
 
 #[test]
+fn bench_times_several_streams_on_either_engine_or_says_why_they_do_not_fit() {
+    let home = Home::new();
+    let nodes = home.cluster(1);
+    let bench = |flags: &[&str]| nodes[0].cli(&[&["bench", "granite-f32", "--repeats=1", "--json"], flags].concat());
+    for engine in ["native", "libllama"] {
+        let report: Value = serde_json::from_str(&stdout(bench(&["--streams=5", "--engine", engine]))).unwrap();
+        assert!(report["streams"] == 5 && report["instance"]["engine"] == engine, "{report}");
+        assert!(["prefill_tokens_per_s", "decode_tokens_per_s"].iter().all(|key| report[key].as_f64() > Some(0.0)));
+    }
+    assert_has(&failure(bench(&["--streams=4", "--context=200"])), &["a context of 209 tokens", "--context"]);
+}
+
+#[test]
 fn run_downloads_with_progress_once_and_then_works_offline() {
     let home = Home::new();
     let file = fs::read(tiny("granite-f32.gguf")).unwrap();
