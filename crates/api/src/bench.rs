@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::State;
 use futures_util::future::try_join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use pyrosome_checkpoint::capacity::{MAX_SEQUENCES, granules};
+use pyrosome_checkpoint::capacity::{MAX_SEQUENCES, MIN_CHUNK, granules};
 use pyrosome_cluster::{Generation, InstanceStatus, Session};
 use pyrosome_engine::{Request, Sampling};
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,8 @@ use std::time::Instant;
 
 /// A small model may run through one stream's whole context while the last is still being sent.
 const DECODE_ATTEMPTS: usize = 4;
+/// How far the first stream may run ahead for that, besides the steps that read the others' prompts.
+const HEAD_START_TOKENS: usize = 4096;
 
 #[derive(Default, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -109,7 +111,9 @@ fn longest_answer(instance: &InstanceStatus, depth: usize, prompts: &[usize], le
              pass a larger --pool"
         )
     } else {
-        let answers = (least..=context - longest).take_while(|&answer| pool(answer) <= kv_pool_tokens);
+        let head_start = HEAD_START_TOKENS + pool(0) / MIN_CHUNK;
+        let answers =
+            (least..=(context - longest).min(least + head_start)).take_while(|&answer| pool(answer) <= kv_pool_tokens);
         return Ok(answers.last().unwrap_or(least));
     };
     Err(ApiError::invalid(refusal))

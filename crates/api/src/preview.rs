@@ -23,6 +23,11 @@ pub struct PreviewPlan {
     pub decode_tokens_per_s: f64,
     pub prefill_tokens_per_s: f64,
     pub context: usize,
+    /// Under the expert split, of each rank.
+    pub pool_tokens: usize,
+    /// How many requests can run at once.
+    pub sequences: usize,
+    pub step_tokens: usize,
     pub kv_type: KvType,
     pub nodes: Vec<PreviewNode>,
 }
@@ -61,6 +66,9 @@ impl From<Ranking> for Preview {
             decode_tokens_per_s: plan.decode_tokens_per_s,
             prefill_tokens_per_s: plan.prefill_tokens_per_s,
             context: plan.context,
+            pool_tokens: plan.pool_tokens,
+            sequences: plan.total_sequences(),
+            step_tokens: plan.step_tokens,
             kv_type: plan.kv_type,
             nodes: plan.ranks.into_iter().map(node).collect(),
         };

@@ -1,16 +1,16 @@
 //! The description of a model that libllama runs: not its maths, only what its layers weigh.
 
-use crate::{Layout, Model};
+use crate::{Capacity, Layout, Model};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 /// libllama's own limit.
 const MAX_LAYERS: usize = 512;
 const MAX_SIZE: usize = 1 << 24;
-/// A pool has room for a sequence per so many tokens, and for at most so many. A recurrent state costs as much as
-/// thousands of tokens, and is set aside whether or not it is used.
-const SEQUENCES: (usize, usize) = (256, 32);
-const RECURRENT_SEQUENCES: (usize, usize) = (1024, 8);
+/// A recurrent state costs as much as thousands of tokens, and is set aside whether or not it is used. So a pool has one
+/// for every so many tokens, and only a few.
+const TOKENS_PER_STATE: usize = 1024;
+const MAX_STATES: usize = 8;
 
 /// Some tensors. Floats, since a header's sizes may add up past any integer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,11 +54,11 @@ pub struct Foreign {
 }
 
 impl Foreign {
-    /// How many sequences may be in a pool of this many tokens at once.
-    pub fn sequences(&self, slots: usize) -> usize {
+    /// How many sequences can run at once.
+    pub fn sequences(&self, capacity: Capacity) -> usize {
         let is_recurrent = self.layers.iter().any(|layer| layer.state_values > 0.0);
-        let (tokens, most) = if is_recurrent { RECURRENT_SEQUENCES } else { SEQUENCES };
-        (slots / tokens).clamp(1, most)
+        let states = (capacity.slots() / TOKENS_PER_STATE).clamp(1, MAX_STATES);
+        if is_recurrent { capacity.running().min(states) } else { capacity.running() }
     }
 
     /// The layers of each rank, or `None` unless the layout is a pipeline over all of them.

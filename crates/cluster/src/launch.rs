@@ -3,6 +3,7 @@
 use crate::ledger::{MAX_INSTANCES, Placement, Record, Spec, key_of};
 use crate::state::{State, clock};
 use crate::{Error, InstanceState, InstanceStatus, Node, Options, Split, TransportChoice};
+use pyrosome_checkpoint::capacity::granules;
 use pyrosome_store::ModelName;
 use std::time::Duration;
 
@@ -41,6 +42,7 @@ impl Record {
             && (options.draft.is_none() || options.draft == self.spec.options.draft)
             && options.kv_type.is_none_or(|kv_type| kv_type == plan.kv_type)
             && options.context.is_none_or(|context| context == plan.context)
+            && options.pool.is_none_or(|pool| granules(pool) == plan.pool_tokens)
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Measurement {
     pub flops: f64,
     /// What a graph segment costs when it has next to nothing to compute, and nothing is in the caches.
     pub segment_s: f64,
+    /// What a GPU's round trip costs beyond `segment_s`. Zero on a CPU.
+    pub wait_s: f64,
 }
 
 /// Takes about 0.6 s, and about `memory_limit` bytes at most. ggml may abort, so call it in a child process.
@@ -116,6 +118,7 @@ fn time(
         pool_bytes_per_s: Block::bytes(hidden) as f64 / pool.best_s.min(own.best_s),
         flops: (2 * Block::values(hidden) * tokens) as f64 / prompt.best_s,
         segment_s: segment.best_s,
+        wait_s: 0.0,
     })
 }
 
@@ -231,7 +234,7 @@ mod tests {
     #[test]
     fn any_memory_limit_gives_finite_figures_and_is_kept() {
         for limit in [0, 64 << 20] {
-            let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s } = measure(1, limit).unwrap();
+            let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s, .. } = measure(1, limit).unwrap();
             assert!([bytes_per_s, flops, segment_s].iter().all(|figure| figure.is_normal() && *figure > 0.0));
             assert!(pool_bytes_per_s >= bytes_per_s && segment_s < 1.0);
         }

@@ -52,6 +52,7 @@ fn level(mut speeds: Vec<&mut Speed>) {
     level(|one| sane_rate(one.pool_bytes_per_s).recip(), |one, cost| one.pool_bytes_per_s = cost.recip());
     level(|one| sane_rate(one.flops).recip(), |one, cost| one.flops = cost.recip());
     level(|one| sane_seconds(one.segment_s), |one, cost| one.segment_s = cost);
+    level(|one| sane_seconds(one.wait_s), |one, cost| one.wait_s = cost);
 }
 
 /// These two keep every prediction finite, whatever a peer reports. What is not a number counts as the worst.

@@ -4,15 +4,13 @@ use crate::cluster::Cluster;
 use crate::pools::RamExperts;
 use crate::sizes::{Amount, Sizes};
 use crate::{Link, LinkKind, Speed};
+use pyrosome_checkpoint::capacity::{CHUNKS_PER_STAGE, MIN_CHUNK};
 use pyrosome_checkpoint::{Config, LayerShard, Layout, Shard};
 use std::ops::Range;
 
 /// Predictions are for decoding at this position, and for a prompt of this length.
 const DECODE_POSITION: usize = 128;
 pub(crate) const PROMPT_TOKENS: usize = 512;
-/// How the scheduler cuts a prompt for a pipeline.
-const CHUNKS_PER_STAGE: usize = 4;
-const MIN_CHUNK: usize = 32;
 /// `comm` sends up to this much to every rank at once, and more in two exchanges of one part each.
 const DIRECT_BYTES: f64 = 32_768.0;
 /// Threads that outnumber their cores spin at ggml's barriers until the system's scheduler turns to another.
@@ -21,6 +19,11 @@ const TIME_SLICE_S: f64 = 2e-3;
 pub(crate) const WAKE_S: f64 = 100e-6;
 /// An estimate of what a GPU takes to launch a matrix product and the small kernels around it.
 const GPU_START_S: f64 = 10e-6;
+/// A GPU borrows experts from RAM for a step of so many tokens, with so many (token, expert) pairs for each that is used.
+const BORROWING_TOKENS: f64 = 32.0;
+const BORROWING_PAIRS: f64 = 4.0;
+/// An estimate of how fast they get there: about what 16 lanes of PCIe 3 carry.
+const BUS_BYTES_PER_S: f64 = 12e9;
 
 /// The processor time of one more message to send and one to receive, which cannot overlap with the others.
 fn message_seconds(link: &Link) -> f64 {
@@ -197,15 +200,18 @@ impl Cost<'_> {
             }
         };
 
-        // A segment ends at each all-reduce, and where a routing is read back. A GPU follows a routing by itself,
-        // unless experts are elsewhere or the ranks must agree on it.
+        // A segment ends at each all-reduce, and where a routing is read back. A GPU is waited for at both.
         let attention_segments = f64::from(team.len() > 1);
-        let is_alike = |(_, pace): &(_, Pace)| {
-            pace.is_gpu
-                && pace.own == ranks[0].1.own
-                && pace.ram_expert_layers.is_empty() == ranks[0].1.ram_expert_layers.is_empty()
+        let all_reduce_waits = f64::from(team.len() > 1 && self.layout.expert_ranks.is_none());
+        // GPUs follow a routing by themselves if each has some columns of every expert.
+        let routes_on_gpu = |index: usize| {
+            let has_all = |(shard, pace): &(&Shard, Pace)| {
+                let part = &shard.layers[index];
+                let is_by_columns = config.experts.is_some_and(|experts| part.experts.len() == experts.count);
+                pace.is_gpu && is_by_columns && !pace.ram_expert_layers.contains(&part.index)
+            };
+            self.layout.expert_ranks.is_none() && ranks.iter().all(has_all)
         };
-        let routes_on_gpu = self.layout.expert_ranks.is_none() && ranks.iter().all(is_alike);
         let seconds = |read: f64, multiplied: f64, speed: &Speed| {
             (read / speed.bytes_per_s).max(2.0 * multiplied * step.tokens / speed.flops)
         };
@@ -223,9 +229,10 @@ impl Cost<'_> {
                     speed,
                 )
                 + attention_segments * speed.segment_s
+                + all_reduce_waits * speed.wait_s
                 + 3.0 * pace.start_s()
         };
-        let ffn = |part: &LayerShard, pace: &Pace| {
+        let ffn = |part: &LayerShard, pace: &Pace, routes_on_gpu: bool| {
             let (layer, experts) = (&sizes.layers[part.index], config.experts_at(part.index));
             let chosen = experts.map_or(1.0, |experts| experts.per_token as f64 / experts.count as f64);
             let touched = 1.0 - (1.0 - chosen).powf(step.tokens);
@@ -233,21 +240,32 @@ impl Cost<'_> {
             let (read, multiplied, matrices) =
                 (bytes * touched, values * chosen, 2.0 * touched * part.experts.len() as f64);
             let Amount { bytes: common_bytes, values: common_values } = layer.common + layer.shared_experts(part);
-            if experts.is_some() && pace.ram_expert_layers.contains(&part.index) {
+            let in_ram = experts.is_some() && pace.ram_expert_layers.contains(&part.index);
+            let pairs_per_expert = chosen * step.tokens / touched;
+            let borrows = in_ram && step.tokens >= BORROWING_TOKENS && pairs_per_expert >= BORROWING_PAIRS;
+            if in_ram && !borrows {
                 let on_gpu = seconds(common_bytes, common_values, &pace.own) + pace.own.segment_s + pace.start_s();
-                return on_gpu + seconds(read, multiplied, &pace.cpu) + (1.0 + matrices) * pace.cpu.segment_s;
+                let on_cpu = seconds(read, multiplied, &pace.cpu) + (1.0 + matrices) * pace.cpu.segment_s;
+                return on_gpu + on_cpu + (1.0 + all_reduce_waits) * pace.own.wait_s;
             }
-            let segments = if experts.is_some() && !routes_on_gpu { 2.0 } else { attention_segments };
+            let (segments, waits) = match experts.is_some() && !routes_on_gpu {
+                true => (2.0, 2.0 + all_reduce_waits),
+                false => (attention_segments, all_reduce_waits),
+            };
+            let copy = if borrows { read / BUS_BYTES_PER_S.min(pace.cpu.bytes_per_s) } else { 0.0 };
             // A GPU takes all experts in one launch.
             let starts = 1.0 + if pace.is_gpu { 2.0 } else { matrices };
             seconds(read + common_bytes, multiplied + common_values, &pace.own)
+                + copy
                 + segments * pace.own.segment_s
+                + waits * pace.own.wait_s
                 + starts * pace.start_s()
         };
         let layer = |index: usize| {
-            let halves = ranks
-                .iter()
-                .map(|(shard, pace)| (attention(&shard.layers[index], pace), ffn(&shard.layers[index], pace)));
+            let routes_on_gpu = routes_on_gpu(index);
+            let halves = ranks.iter().map(|(shard, pace)| {
+                (attention(&shard.layers[index], pace), ffn(&shard.layers[index], pace, routes_on_gpu))
+            });
             let (first, second) = halves.fold((0f64, 0f64), |most, half| (most.0.max(half.0), most.1.max(half.1)));
             first + second + 2.0 * all_reduce
         };
@@ -255,7 +273,7 @@ impl Cost<'_> {
             let Amount { bytes, values } = sizes.head_row * shard.head.len() as f64;
             // Only a prompt's last token needs logits.
             let wanted = if step.tokens > 1.0 { step.tokens / PROMPT_TOKENS as f64 } else { 1.0 };
-            wanted * seconds(bytes, values / step.tokens, speed) + speed.segment_s
+            wanted * seconds(bytes, values / step.tokens, speed) + speed.segment_s + speed.wait_s
         };
         let layers: f64 = (0..self.layout.stages[stage].layers.len()).map(layer).sum();
         arrival + layers + ranks.iter().map(head).fold(0.0, f64::max)

@@ -12,9 +12,11 @@ const LAN: Link = Link { between: [0; 2], kind: LinkKind::Lan, latency_s: 200e-6
 const MAX_GPUS: usize = 64;
 const MAX_LINKS: usize = 3 * MAX_NODES * MAX_NODES / 2;
 const MAX_NAME_BYTES: usize = 100;
-/// A file gives no cost per graph segment, so these are a CPU's and an estimate of a GPU's, with its copies.
+/// A file gives no cost per graph segment, so these are a CPU's and an estimate of a GPU's.
 const SEGMENT_S: f64 = 5e-6;
-const GPU_SEGMENT_S: f64 = 50e-6;
+const GPU_SEGMENT_S: f64 = 10e-6;
+/// An estimate, for a GPU whose `wait` is not given.
+const GPU_WAIT_S: f64 = 40e-6;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{path} {problem}")]
@@ -98,18 +100,19 @@ fn text(bytes: &[u8]) -> Option<String> {
     }
 }
 
-fn speed(bandwidth: &Field, compute: &Field, segment_s: f64) -> Result<Speed, DescriptionError> {
+fn speed(bandwidth: &Field, compute: &Field, segment_s: f64, wait_s: f64) -> Result<Speed, DescriptionError> {
     let bytes_per_s = bandwidth.read(parse_bandwidth)?;
-    Ok(Speed { bytes_per_s, pool_bytes_per_s: bytes_per_s, flops: compute.read(parse_flops)?, segment_s })
+    Ok(Speed { bytes_per_s, pool_bytes_per_s: bytes_per_s, flops: compute.read(parse_flops)?, segment_s, wait_s })
 }
 
 fn gpu((index, field): (usize, &Field)) -> Result<Gpu, DescriptionError> {
-    let [_, memory, bandwidth, compute, unified] =
-        field.fields(["name", "memory", "bandwidth", "compute", "unified"])?;
+    let [_, memory, bandwidth, compute, wait, unified] =
+        field.fields(["name", "memory", "bandwidth", "compute", "wait", "unified"])?;
+    let wait_s = if wait.value.is_null() { GPU_WAIT_S } else { wait.read(parse_seconds)? };
     Ok(Gpu {
         name: format!("GPU{index}"),
         free_bytes: memory.read(parse_size)?,
-        speed: speed(&bandwidth, &compute, GPU_SEGMENT_S)?,
+        speed: speed(&bandwidth, &compute, GPU_SEGMENT_S, wait_s)?,
         unified: match unified.value {
             Value::Null => false,
             value => value.as_bool().ok_or_else(|| unified.wrong("give true or false"))?,
@@ -121,7 +124,7 @@ fn machine(name: String, [memory, bandwidth, compute, gpus]: [Field; 4]) -> Resu
     let gpus: Vec<Gpu> = gpus.items(MAX_GPUS)?.iter().enumerate().map(gpu).collect::<Result<_, _>>()?;
     Ok(Machine {
         free_bytes: memory.read(parse_size)?,
-        speed: speed(&bandwidth, &compute, SEGMENT_S)?,
+        speed: speed(&bandwidth, &compute, SEGMENT_S, 0.0)?,
         id: name.clone(),
         core_pool: name.clone(),
         name,

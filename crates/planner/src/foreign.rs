@@ -3,18 +3,15 @@
 use crate::balance::Load;
 use crate::cluster::Cluster;
 use crate::cost::{PROMPT_TOKENS, WAKE_S};
-use crate::memory::{Capacity, GRANULE, MIB};
+use crate::memory::MIB;
 use crate::search::Arrangement;
 use crate::sizes::bytes_per_value;
 use crate::{Options, Split};
-use pyrosome_checkpoint::{Bulk, Config, Foreign, ForeignLayer, KvType};
+use pyrosome_checkpoint::{Bulk, Capacity, Config, Foreign, ForeignLayer, KvType};
 use std::ops::Range;
 
 /// ggml schedules 16 back ends, and rank 0 may have three.
 const MAX_RANKS: usize = 14;
-/// libllama takes all of its cache at once, so a default context stops here and the pool holds little more.
-const LONGEST_DEFAULT: usize = 32_768;
-const SHARED_POOL_TOKENS: usize = 16_384;
 
 /// The executable's pages, and the queues of a link.
 const RUNNER_BYTES: f64 = 24.0 * MIB;
@@ -73,20 +70,10 @@ impl ForeignModel<'_> {
         }
     }
 
-    pub fn longest_default_context(self) -> usize {
-        self.config.context.min(LONGEST_DEFAULT)
-    }
-
-    pub fn trim(self, capacity: Capacity) -> Capacity {
-        let shared = if self.foreign.pooling.is_some() { 0 } else { capacity.pool_tokens.min(SHARED_POOL_TOKENS) };
-        Capacity { pool_tokens: shared.max(capacity.context.next_multiple_of(GRANULE)), ..capacity }
-    }
-
     /// A layer's weights, cache and states.
     fn layer_bytes(self, layer: &ForeignLayer, capacity: Capacity) -> f64 {
-        let (slots, sequences) = (capacity.slots(), self.foreign.sequences(capacity.slots() as usize) as f64);
-        let cached = if self.foreign.pooling.is_some() { capacity.context as f64 } else { slots };
-        let cache = layer.cache_values * bytes_per_value(self.kv_type.data_type()) * cached;
+        let sequences = self.foreign.sequences(capacity) as f64;
+        let cache = layer.cache_values * bytes_per_value(self.kv_type.data_type()) * capacity.slots() as f64;
         layer.weights.bytes + cache + 4.0 * layer.state_values * sequences
     }
 
@@ -102,11 +89,11 @@ impl ForeignModel<'_> {
         let layers = &foreign.layers[runs[rank].clone()];
         let most = |size: fn(&ForeignLayer) -> f64| layers.iter().map(size).fold(0.0, f64::max);
         let (hidden, vocabulary) = (config.hidden as f64, config.vocabulary as f64);
-        let sequences = foreign.sequences(capacity.slots() as usize) as f64;
+        let (slots, sequences) = (capacity.slots() as f64, foreign.sequences(capacity) as f64);
         // A pooled text goes through at once, and libllama keeps a row of logits for each of its tokens.
         let (step, attended, logit_rows) = match foreign.pooling {
             Some(_) => (capacity.context as f64, capacity.context as f64, capacity.context as f64),
-            None => (capacity.slots().min(capacity.step_tokens as f64), capacity.slots(), LOGIT_COPIES * sequences),
+            None => (slots.min(capacity.step_tokens as f64), slots, LOGIT_COPIES * sequences),
         };
         let held: f64 = layers.iter().map(|layer| self.layer_bytes(layer, capacity)).sum();
         let pairs = if foreign.layers.iter().any(|layer| layer.cache_values > 0.0) { step * attended } else { 0.0 };
@@ -148,7 +135,7 @@ impl ForeignModel<'_> {
                 Some(link) => 2.0 * (link.seconds(4.0 * self.config.hidden as f64 * tokens) + WAKE_S),
                 None => work(&self.foreign.tables, 1.0),
             };
-            layers + starts * speed.segment_s + ends
+            layers + starts * speed.segment_s + speed.wait_s + ends
         };
         [1.0, step_tokens.clamp(1, PROMPT_TOKENS) as f64].map(|tokens| {
             tokens / members.iter().zip(runs).map(|(&seat, run)| rank_seconds(seat, run, tokens)).sum::<f64>()

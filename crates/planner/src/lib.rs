@@ -2,6 +2,7 @@
 //! reasoned refusals.
 
 mod balance;
+mod capacity;
 mod cluster;
 mod cost;
 mod description;

@@ -1,24 +1,15 @@
-//! What a runner takes at its peak, and how much context and how large a step that leaves room for.
+//! What a runner takes at its peak.
 //!
 //! The counts follow the engine's buffers. Its `plans` example compares them with real runs.
 
 use crate::sizes::Sizes;
-use pyrosome_checkpoint::{Config, LayerShard, Shard};
+use pyrosome_checkpoint::capacity::{BORROWED_EXPERT_BYTES, CACHED_GRAPHS, MAX_PAIRS};
+use pyrosome_checkpoint::{Capacity, Config, KvType, LayerShard, Shard};
 
 const KIB: f64 = 1024.0;
 pub(crate) const MIB: f64 = 1024.0 * KIB;
-
-/// The engine's KV pool comes in granules of this many tokens, and a sequence takes at least one.
-pub(crate) const GRANULE: usize = 256;
-const MAX_SEQUENCES: usize = 32;
-/// Largest first. A smaller step needs smaller buffers, and prefills more slowly.
-const STEPS: [usize; 6] = [512, 256, 128, 64, 32, 16];
-/// A default context takes all the room up to this, and beyond it leaves half to other models.
-pub(crate) const AMPLE_CONTEXT: usize = 8192;
-/// A default context is shorter than this only if no plan has room for it.
-pub(crate) const USEFUL_CONTEXT: usize = 2048;
-/// Beyond one context, the KV pool takes up to this many tokens, and up to half of the room.
-const SHARED_POOL_TOKENS: usize = 65_536;
+const F16_BYTES: f64 = 2.0;
+const F32_BYTES: f64 = 4.0;
 
 /// The executable's pages, its threads, the checkpoint's tables and the buffers of loading.
 const RUNNER_BYTES: f64 = 20.0 * MIB;
@@ -29,126 +20,11 @@ const SLAB_WASTE: f64 = 2.0 / 256.0;
 /// Two shared-memory rings or TLS buffers per peer. Rings shrink in groups of more than `FULL_RINGS` peers.
 const PEER_BYTES: f64 = 2.5 * MIB;
 const FULL_RINGS: usize = 12;
-/// ggml's descriptions of one layer's operations, and of those that it repeats for each sequence.
+/// ggml's descriptions of one layer's operations.
 const LAYER_GRAPH_BYTES: f64 = 32.0 * KIB;
-const SEQUENCE_GRAPH_BYTES: f64 = 16.0 * KIB;
-const CACHED_GRAPHS: usize = 8;
-/// Logits lie in the graph, in the host's buffer, in the output, in its message and in the sampler.
-const LOGIT_COPIES: f64 = 5.0;
-
-/// The choices that a runner's memory depends on, besides its shard.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Capacity {
-    pub context: usize,
-    pub pool_tokens: usize,
-    pub step_tokens: usize,
-}
-
-impl Capacity {
-    pub fn roomy(context: usize) -> Self {
-        Self { context, pool_tokens: context, step_tokens: STEPS[0] }
-    }
-
-    pub fn frugal(context: usize) -> Self {
-        Self { context, pool_tokens: context, step_tokens: STEPS[STEPS.len() - 1] }
-    }
-
-    pub fn slots(&self) -> f64 {
-        whole_granules(self.pool_tokens.max(self.context))
-    }
-}
-
-fn whole_granules(tokens: usize) -> f64 {
-    tokens.div_ceil(GRANULE) as f64 * GRANULE as f64
-}
-
-/// One rank's memory, by what it grows with.
-pub(crate) struct Footprint {
-    pub weights: f64,
-    fixed: f64,
-    /// A matrix is staged whole while it is repacked, before the pool and the step's buffers are touched.
-    staging: f64,
-    per_slot: f64,
-    per_step_token: f64,
-    per_graph: f64,
-    per_sequence: f64,
-    /// The sliding window, whose layers have masks of their own.
-    window: Option<usize>,
-}
-
-impl Footprint {
-    pub fn new(config: &Config, sizes: &Sizes, shard: &Shard, place: Place) -> Self {
-        let most = |size: &dyn Fn(&LayerShard) -> f64| shard.layers.iter().map(size).fold(0.0, f64::max);
-        let (hidden, layers) = (config.hidden as f64, shard.layers.len() as f64);
-        let weights = sizes.weight_bytes(shard);
-
-        let head_size = config.head_size.max(config.attended_sizes()[0]);
-        let channels = most(&|layer| (layer.heads.len() + layer.kv_heads.len()) as f64) * head_size as f64;
-        let is_routed = |layer: &LayerShard| config.experts_at(layer.index).is_some();
-        let columns = most(&|layer| if is_routed(layer) { layer.ffn.len() as f64 } else { 0.0 });
-        let dense = most(&|layer| if is_routed(layer) { layer.shared_ffn.len() } else { layer.ffn.len() } as f64);
-        let (in_graph, on_host) = match config.experts {
-            // Each chosen expert has its own copy of the token, on the host and as the graph's input and output.
-            Some(experts) => {
-                let chosen = experts.per_token as f64;
-                (chosen * (2.5 * hidden + 3.5 * columns), chosen * hidden + hidden + 3.0 * experts.count as f64)
-            }
-            None => (0.0, 0.0),
-        };
-        let in_graph = in_graph.max(3.0 * hidden + 3.5 * dense);
-        // A later stage may have every step in flight waiting in its inbox.
-        let in_transit = if place.ranks > 1 { (2 + place.stages) as f64 * hidden } else { 0.0 };
-        // Under the expert split a token's row is queued for each of its ranks, and its sums come back from each.
-        let copies =
-            config.experts.filter(|_| place.by_experts).map(|experts| 4 + 2 * experts.per_token.min(place.ranks));
-        let in_transit = copies.map_or(in_transit, |copies| copies as f64 * hidden);
-        let step_values = in_graph.max(3.0 * hidden + 4.0 * channels) + on_host + 2.0 * hidden + in_transit;
-
-        let logits = if place.leads { config.vocabulary } else { shard.head.len() };
-        // Only the last matrices of a shard are staged on top of nearly all its weights. The head comes first.
-        let last_matrix = most(&|part| sizes.layers[part.index].staged_bytes(part));
-        let repacked_rows = if sizes.tied && !shard.embedding.is_empty() { 0 } else { shard.head.len() };
-        let staging = last_matrix.max(2.0 * sizes.head_row.bytes * repacked_rows as f64 - weights);
-        Self {
-            weights,
-            fixed: RUNNER_BYTES
-                + weights * SLAB_WASTE
-                + THREAD_BYTES * place.threads as f64
-                + PEER_BYTES * (place.ranks - 1).min(FULL_RINGS) as f64,
-            staging: if sizes.quantized { staging } else { 0.0 },
-            per_slot: shard.layers.iter().map(|layer| layer.kv_heads.len() as f64).sum::<f64>() * sizes.kv_head_bytes,
-            per_step_token: 4.0 * step_values,
-            per_graph: layers * LAYER_GRAPH_BYTES,
-            per_sequence: 2.0 * layers * SEQUENCE_GRAPH_BYTES + LOGIT_COPIES * 4.0 * logits as f64,
-            window: config.window.as_ref().map(|window| window.tokens),
-        }
-    }
-
-    /// The cache, and the buffers of a step.
-    fn running_bytes(&self, capacity: Capacity) -> (f64, f64) {
-        let slots = capacity.slots();
-        let sequences = (slots / GRANULE as f64).min(MAX_SEQUENCES as f64);
-        let step = slots.min(capacity.step_tokens as f64);
-        let reach = |tokens: usize| capacity.step_tokens.saturating_add(tokens + GRANULE);
-        let sliding = self.window.map_or(0, |tokens| capacity.context.min(reach(tokens)));
-        let masks = 2.0 * (whole_granules(capacity.context) + whole_granules(sliding)) * (step + sequences);
-        let graphs = self.per_graph * (sequences + 1.0).min(CACHED_GRAPHS as f64);
-        (self.per_slot * slots, self.per_step_token * step + self.per_sequence * sequences + masks + graphs)
-    }
-
-    pub fn bytes(&self, capacity: Capacity) -> f64 {
-        let (cache, buffers) = self.running_bytes(capacity);
-        (self.weights + self.fixed + self.staging.max(cache + buffers)).ceil()
-    }
-
-    /// What lies on a rank's GPU and on its host, if `in_ram` bytes of the weights stay there. A step's buffers count
-    /// in both, and only weights that the CPU multiplies by are repacked.
-    pub fn bytes_with_gpu(&self, capacity: Capacity, in_ram: f64, repacks: bool) -> (f64, f64) {
-        let ((cache, buffers), on_gpu) = (self.running_bytes(capacity), self.weights - in_ram);
-        let staging = if repacks { self.staging } else { 0.0 };
-        (on_gpu + cache + buffers, in_ram + self.fixed - on_gpu * SLAB_WASTE + staging.max(buffers))
-    }
-}
+const SCRATCH_MARGIN: f64 = 1.125;
+/// Sampling on a GPU works on this many copies of the logits.
+const SAMPLING_COPIES: f64 = 2.0;
 
 /// Where a rank stands in its instance.
 #[derive(Clone, Copy)]
@@ -156,32 +32,171 @@ pub(crate) struct Place {
     pub leads: bool,
     pub ranks: usize,
     pub stages: usize,
+    /// Whether its stage has other ranks too.
+    pub shares_stage: bool,
     pub by_experts: bool,
     pub threads: usize,
 }
 
-/// The capacity for a model whose context is at most `limit`, given that the least one fits.
-pub(crate) fn choose(limit: usize, context: Option<usize>, fits: impl Fn(Capacity) -> bool) -> Capacity {
-    let longest = context.unwrap_or(limit);
-    let room = |step_tokens: usize| {
-        let (mut granules, mut too_many) = (0, 2 * longest.max(SHARED_POOL_TOKENS).div_ceil(GRANULE) + 1);
-        while too_many - granules > 1 {
-            let middle = granules.midpoint(too_many);
-            let pool_tokens = middle * GRANULE;
-            let capacity = Capacity { context: longest.min(pool_tokens), pool_tokens, step_tokens };
-            *(if fits(capacity) { &mut granules } else { &mut too_many }) = middle;
-        }
-        granules * GRANULE
-    };
-    // A larger step may cost a default context an eighth of its room, but never its being useful.
-    let most = room(Capacity::frugal(0).step_tokens);
-    let wanted = context.unwrap_or((most - most / 8).max(most.min(USEFUL_CONTEXT)).min(limit).min(AMPLE_CONTEXT));
-    let with_room = STEPS.into_iter().map(|step| (step, room(step))).find(|&(_, room)| room >= wanted);
-    let (step_tokens, room) = with_room.expect("the smallest step has the most room");
+/// One rank's memory, by what it grows with.
+pub(crate) struct Footprint {
+    pub weights: f64,
+    place: Place,
+    /// What the process takes whatever its capacity, with the descriptions of its graphs.
+    process: f64,
+    /// A matrix is staged whole while it is repacked, before the pool and the step's buffers are touched.
+    staging: f64,
+    /// For the layers without a window and for those with one: any of them, and the bytes of a row in all of them.
+    caches: [(usize, f64); 2],
+    /// The values that one token of a step has in each kind of buffer.
+    attention_output: f64,
+    attention_scratch: f64,
+    ffn_scratch: f64,
+    routing: f64,
+    in_transit: f64,
+    /// Its share of the head.
+    head_rows: f64,
+    /// One slot of one layer in F16, if the cache has another type.
+    widened_slot_bytes: f64,
+    /// Its share of the largest routed expert. Zero if it has no layer with experts.
+    expert_bytes: f64,
+}
 
-    let half = room / 2 / GRANULE * GRANULE;
-    let context = context.unwrap_or(limit.min(half.max(room.min(AMPLE_CONTEXT))));
-    let slots = context.next_multiple_of(GRANULE);
-    let pool_tokens = slots.max(half.min(SHARED_POOL_TOKENS).min(MAX_SEQUENCES * slots));
-    Capacity { context, pool_tokens, step_tokens }
+/// The bytes of each buffer at one capacity.
+struct Buffers {
+    cache: f64,
+    masks: f64,
+    /// Each of the three tensors of hidden states.
+    state: f64,
+    attention_output: f64,
+    logits: f64,
+    /// Both tensors of (token, expert) pairs.
+    pairs: f64,
+    /// These three share one buffer.
+    attention_scratch: f64,
+    ffn_scratch: f64,
+    sampling_scratch: f64,
+    /// What CUDA adds to attention's scratch.
+    widened_cache: f64,
+    /// These three always lie in RAM.
+    routing: f64,
+    in_transit: f64,
+    leader_logits: f64,
+}
+
+impl Buffers {
+    fn lasting_on_device(&self) -> f64 {
+        self.cache + self.masks + 3.0 * self.state + self.attention_output + self.logits
+    }
+
+    fn on_host(&self) -> f64 {
+        self.routing + self.in_transit + self.leader_logits
+    }
+}
+
+impl Footprint {
+    pub fn new(config: &Config, sizes: &Sizes, kv_type: KvType, shard: &Shard, place: Place) -> Self {
+        let most = |size: &dyn Fn(&LayerShard) -> f64| shard.layers.iter().map(size).fold(0.0, f64::max);
+        let (hidden, weights) = (config.hidden as f64, sizes.weight_bytes(shard));
+
+        let [key_size, value_size] = config.attended_sizes();
+        let all_heads = most(&|layer| (layer.heads.len() + layer.kv_heads.len()) as f64);
+        let is_routed = |layer: &LayerShard| config.experts_at(layer.index).is_some();
+        let columns = most(&|layer| if is_routed(layer) { layer.ffn.len() as f64 } else { 0.0 });
+        let dense = most(&|layer| if is_routed(layer) { layer.shared_ffn.len() } else { layer.ffn.len() } as f64);
+        // Each chosen expert has its own copy of the token. This is for all pairs of a step, as our x86 product takes
+        // them, and so is more than enough for `MAX_PAIRS` at a time.
+        let routed = config.experts.map_or(0.0, |experts| experts.per_token as f64 * (2.5 * hidden + 3.5 * columns));
+        // A later stage may have every step in flight waiting in its inbox.
+        let in_transit = if place.ranks > 1 { (2 + place.stages) as f64 * hidden } else { 0.0 };
+        // Under the expert split a token's row is queued for each of its ranks, and its sums come back from each.
+        let copies =
+            config.experts.filter(|_| place.by_experts).map(|experts| 4 + 2 * experts.per_token.min(place.ranks));
+
+        let mut caches = [(0, 0.0); 2];
+        for layer in &shard.layers {
+            let (index, bytes) = &mut caches[usize::from(config.window_at(layer.index).is_some())];
+            (*index, *bytes) = (layer.index, *bytes + layer.kv_heads.len() as f64 * sizes.kv_head_bytes);
+        }
+        let slot_values = most(&|layer| layer.kv_heads.len() as f64) * (key_size + value_size) as f64;
+        let one_expert =
+            |part: &LayerShard| sizes.layers[part.index].ffn(part).bytes / part.experts.len().max(1) as f64;
+
+        // Only the last matrices of a shard are staged on top of nearly all its weights. The head comes first.
+        let last_matrix = most(&|part| sizes.layers[part.index].staged_bytes(part));
+        let repacked_rows = if sizes.tied && !shard.embedding.is_empty() { 0 } else { shard.head.len() };
+        let staging = last_matrix.max(2.0 * sizes.head_row.bytes * repacked_rows as f64 - weights);
+        Self {
+            weights,
+            place,
+            process: RUNNER_BYTES
+                + THREAD_BYTES * place.threads as f64
+                + PEER_BYTES * (place.ranks - 1).min(FULL_RINGS) as f64
+                + LAYER_GRAPH_BYTES * (shard.layers.len() * CACHED_GRAPHS) as f64,
+            staging: if sizes.quantized { staging } else { 0.0 },
+            caches,
+            attention_output: most(&|layer| layer.heads.len() as f64) * value_size as f64,
+            attention_scratch: 3.0 * hidden + 4.0 * all_heads * config.head_size.max(key_size) as f64,
+            ffn_scratch: routed.max(3.0 * hidden + 3.5 * dense),
+            routing: config.experts.map_or(0.0, |experts| hidden + 3.0 * experts.count as f64),
+            in_transit: copies.map_or(in_transit, |copies| copies as f64 * hidden),
+            head_rows: shard.head.len() as f64,
+            widened_slot_bytes: if kv_type == KvType::F16 { 0.0 } else { F16_BYTES * slot_values },
+            expert_bytes: most(&|layer| if is_routed(layer) { one_expert(layer) } else { 0.0 }),
+        }
+    }
+
+    fn buffers(&self, config: &Config, capacity: Capacity) -> Buffers {
+        let (step, hidden) = (capacity.step_tokens.min(capacity.slots()), config.hidden as f64);
+        let (of_step, of_outputs) = (F32_BYTES * step as f64, F32_BYTES * capacity.outputs() as f64);
+        let pairs = config.experts.map_or(0, |experts| (step * experts.per_token).min(MAX_PAIRS));
+        Buffers {
+            cache: self.caches.iter().map(|&(layer, row)| row * capacity.cache_rows(config, layer) as f64).sum(),
+            masks: F16_BYTES * capacity.mask_values(config) as f64,
+            state: of_step * hidden,
+            attention_output: of_step * self.attention_output,
+            logits: of_outputs * self.head_rows,
+            pairs: 2.0 * F32_BYTES * hidden * pairs as f64,
+            attention_scratch: of_step * self.attention_scratch,
+            ffn_scratch: of_step * self.ffn_scratch,
+            sampling_scratch: SAMPLING_COPIES * of_outputs * self.head_rows,
+            widened_cache: self.widened_slot_bytes * capacity.attended_slots() as f64,
+            routing: of_step * self.routing,
+            in_transit: of_step * self.in_transit,
+            leader_logits: if self.place.leads { of_outputs * config.vocabulary as f64 } else { 0.0 },
+        }
+    }
+
+    /// What a rank on a CPU takes.
+    pub fn bytes(&self, config: &Config, capacity: Capacity) -> f64 {
+        let buffers = self.buffers(config, capacity);
+        let scratch = SCRATCH_MARGIN * buffers.attention_scratch.max(buffers.ffn_scratch);
+        let running = buffers.lasting_on_device() + buffers.pairs + scratch + buffers.on_host();
+        (self.weights * (1.0 + SLAB_WASTE) + self.process + self.staging.max(running)).ceil()
+    }
+
+    /// What lies on a rank's GPU and on its host, if `in_ram` bytes of the weights stay there.
+    pub fn bytes_with_gpu(
+        &self,
+        config: &Config,
+        capacity: Capacity,
+        in_ram: f64,
+        has_ram_experts: bool,
+    ) -> (f64, f64) {
+        let buffers = self.buffers(config, capacity);
+        // Another rank of the stage may be why routing goes through the host.
+        let pairs = if has_ram_experts || self.place.shares_stage { buffers.pairs } else { 0.0 };
+        let attention_scratch = buffers.attention_scratch + buffers.widened_cache;
+        let scratch = SCRATCH_MARGIN * attention_scratch.max(buffers.ffn_scratch).max(buffers.sampling_scratch);
+        // Only weights that the CPU multiplies by are repacked.
+        let (borrowed_experts, cpu_scratch, staging) = match has_ram_experts {
+            true => (self.expert_bytes.max(BORROWED_EXPERT_BYTES as f64), buffers.ffn_scratch, self.staging),
+            false => (0.0, 0.0, 0.0),
+        };
+        let pinned = buffers.masks + 2.0 * buffers.state + pairs + 2.0 * borrowed_experts;
+        (
+            self.weights - in_ram + buffers.lasting_on_device() + pairs + scratch + borrowed_experts,
+            in_ram * (1.0 + SLAB_WASTE) + self.process + staging.max(pinned + cpu_scratch + buffers.on_host()),
+        )
+    }
 }

@@ -66,6 +66,8 @@ pub struct Options {
     pub transport: TransportChoice,
     pub kv_type: Option<KvType>,
     pub context: Option<usize>,
+    /// The tokens of the KV pool, which all sequences share.
+    pub pool: Option<usize>,
     /// The name of a small model that guesses tokens. Whoever plans sets its memory aside.
     pub draft: Option<String>,
 }

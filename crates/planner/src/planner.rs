@@ -1,15 +1,17 @@
 //! Turns one arrangement of machines into a plan that fits their memory, or into how far it misses.
 
 use crate::balance::{Claim, Load, balance};
+use crate::capacity::{AMPLE_CONTEXT, Capacities, USEFUL_CONTEXT};
 use crate::cluster::Cluster;
 use crate::cost::Cost;
 use crate::foreign::ForeignModel;
-use crate::memory::{self, AMPLE_CONTEXT, Capacity, Footprint, GRANULE, Place, USEFUL_CONTEXT};
+use crate::memory::{Footprint, Place};
 use crate::pools::{Demand, Need, RamExperts};
 use crate::search::Arrangement;
 use crate::sizes::Sizes;
 use crate::{Cause, EngineKind, GpuShare, Options, Plan, PlannedRank, Rejection, Split, Topology, size};
-use pyrosome_checkpoint::{KvType, Layout, Model, Shard};
+use pyrosome_checkpoint::capacity::GRANULE;
+use pyrosome_checkpoint::{Capacity, KvType, Layout, Model, Shard};
 use std::ops::Range;
 
 /// How often shares are corrected for what rounding and buffers add.
@@ -21,6 +23,7 @@ pub(crate) struct Planner<'a> {
     pub foreign: Option<ForeignModel<'a>>,
     options: &'a Options,
     kv_type: KvType,
+    pub capacities: Capacities<'a>,
     pub sizes: Sizes,
     pub cluster: Cluster,
 }
@@ -51,12 +54,8 @@ impl<'a> Planner<'a> {
     pub fn new(model: &'a Model, topology: &Topology, options: &'a Options, kv_type: KvType) -> Self {
         let cluster = Cluster::new(topology, options.transport, 4.0 * model.config.hidden as f64);
         let foreign = model.foreign.as_ref().map(|foreign| ForeignModel { foreign, config: &model.config, kv_type });
-        Self { model, foreign, options, kv_type, sizes: Sizes::new(model, kv_type), cluster }
-    }
-
-    /// The user's context, or `default` within the model's limit.
-    pub fn context(&self, default: usize) -> usize {
-        self.options.context.unwrap_or(self.model.config.context.min(default))
+        let capacities = Capacities::new(model, options, kv_type);
+        Self { model, foreign, options, kv_type, capacities, sizes: Sizes::new(model, kv_type), cluster }
     }
 
     pub fn split(&self, widths: &[usize]) -> Split {
@@ -78,11 +77,13 @@ impl<'a> Planner<'a> {
             None => (Vec::new(), layout.shards(self.model)?),
         };
         (layout.ranks() == members.len()).then_some(())?;
+        let teams = layout.teams();
         let footprint = |(rank, shard): (usize, &Shard)| {
             let threads = self.cluster.machine(members[rank]).threads;
             let (ranks, stages, by_experts) = (members.len(), layout.stages.len(), layout.expert_ranks.is_some());
-            let place = Place { leads: rank == 0, ranks, stages, by_experts, threads };
-            Footprint::new(&self.model.config, &self.sizes, shard, place)
+            let shares_stage = teams.iter().any(|team| team.contains(&rank) && team.len() > 1);
+            let place = Place { leads: rank == 0, ranks, stages, shares_stage, by_experts, threads };
+            Footprint::new(&self.model.config, &self.sizes, self.kv_type, shard, place)
         };
         let footprints = shards.iter().enumerate().map(footprint).collect();
         let ram_experts = vec![RamExperts::default(); members.len()];
@@ -96,7 +97,8 @@ impl<'a> Planner<'a> {
         let config = &self.model.config;
         let rows = |held: bool| if held { config.vocabulary } else { 0 };
         let tables = |stage: usize| self.sizes.table_bytes(rows(stage == 0), rows(stage + 1 == stages));
-        let cache = config.kv_heads as f64 * self.sizes.kv_head_bytes * capacity.slots();
+        let cache_rows: f64 = (0..config.layers).map(|layer| capacity.cache_rows(config, layer) as f64).sum();
+        let cache = config.kv_heads as f64 * self.sizes.kv_head_bytes * cache_rows / config.layers as f64;
         Load {
             layers: config.layers,
             layer_bytes: self.sizes.mean_layer_bytes + cache,
@@ -105,8 +107,8 @@ impl<'a> Planner<'a> {
     }
 
     /// Whether these machines together have the memory for the weights and the cache, let alone the buffers.
-    pub fn might_hold(&self, members: &[usize], context: usize) -> bool {
-        let load = self.load(1, Capacity::frugal(context));
+    pub fn might_hold(&self, members: &[usize], capacity: Capacity) -> bool {
+        let load = self.load(1, capacity);
         let free: f64 = self.cluster.nodes(members).into_iter().map(|node| self.cluster.all_memory(node) as f64).sum();
         load.layers as f64 * load.layer_bytes + load.table_bytes[0] <= free
     }
@@ -116,22 +118,20 @@ impl<'a> Planner<'a> {
     pub fn plan(&self, arrangement: &Arrangement) -> Result<Plan, Miss> {
         let members = &arrangement.members;
         let (roomy, may_spill) =
-            (Capacity::roomy(self.context(AMPLE_CONTEXT)), members.iter().any(|&seat| self.may_spill(seat)));
+            (self.capacities.roomy(AMPLE_CONTEXT), members.iter().any(|&seat| self.may_spill(seat)));
         let attempts = [
             Some((roomy, true, false)),
             may_spill.then_some((roomy, true, true)),
-            Some((Capacity::frugal(self.context(USEFUL_CONTEXT)), false, may_spill)),
+            Some((self.capacities.frugal(USEFUL_CONTEXT), false, may_spill)),
         ];
-        let least = Capacity::frugal(self.context(GRANULE));
+        let least = self.capacities.frugal(GRANULE);
         let placement = attempts
             .into_iter()
             .flatten()
-            .filter(|&(capacity, ..)| capacity != least && self.might_hold(members, capacity.context))
+            .filter(|&(capacity, ..)| capacity != least && self.might_hold(members, capacity))
             .find_map(|(capacity, by_speed, spills)| self.solve(arrangement, capacity, by_speed, spills).ok())
             .map_or_else(|| self.solve(arrangement, least, false, may_spill), Ok)?;
-        let limit = self.foreign.map_or(self.model.config.context, ForeignModel::longest_default_context);
-        let capacity = memory::choose(limit, self.options.context, |capacity| self.fits(&placement, capacity));
-        let capacity = self.foreign.map_or(capacity, |foreign| foreign.trim(capacity));
+        let capacity = self.capacities.choose(|capacity| self.fits(&placement, capacity));
         Ok(self.assess(placement, self.split_of(arrangement), capacity))
     }
 
@@ -222,7 +222,7 @@ impl<'a> Planner<'a> {
             layout: &layout,
             neighbours: neighbours.as_deref(),
         };
-        let Capacity { context, pool_tokens, step_tokens } = capacity;
+        let Capacity { context, pool_tokens, step_tokens, sequences } = capacity;
         let (engine, [decode_tokens_per_s, prefill_tokens_per_s]) = match self.foreign {
             Some(foreign) => (EngineKind::Libllama, foreign.speeds(cluster, &members, &runs, step_tokens)),
             None => (EngineKind::Native, [cost.decode_tokens_per_s(), cost.prefill_tokens_per_s(step_tokens)]),
@@ -237,7 +237,7 @@ impl<'a> Planner<'a> {
             context,
             pool_tokens,
             step_tokens,
-            sequences: self.model.foreign.as_ref().map_or(32, |foreign| foreign.sequences(capacity.slots() as usize)),
+            sequences: self.model.foreign.as_ref().map_or(sequences, |foreign| foreign.sequences(capacity)),
             decode_tokens_per_s,
             prefill_tokens_per_s,
             layout,
@@ -255,10 +255,13 @@ impl<'a> Planner<'a> {
         let mut needs: Vec<String> = pools.iter().take(NAMED_NODES).map(describe).collect();
         needs
             .extend((pools.len() > NAMED_NODES).then(|| format!("shares of {} more nodes", pools.len() - NAMED_NODES)));
-        let context = self.context(GRANULE);
-        let lower = if context > GRANULE { "lower --context, " } else { "" };
+        let context = self.capacities.context(GRANULE);
+        let (pool, lower) = match self.options.pool {
+            Some(pool) => (format!(" and a pool of {pool}"), "lower --pool, "),
+            None => (String::new(), if context > GRANULE { "lower --context, " } else { "" }),
+        };
         let reason = format!(
-            "needs {} ({} short with a context of {context}); {lower}unload another model, add a node, or choose a \
+            "needs {} ({} short with a context of {context}{pool}); {lower}unload another model, add a node, or choose a \
              smaller quantization",
             needs.join(", and "),
             size(short),

@@ -2,9 +2,9 @@
 
 use crate::Gpu;
 use crate::balance::Claim;
-use crate::memory::{Capacity, MIB};
+use crate::memory::MIB;
 use crate::planner::{Placement, Planner};
-use pyrosome_checkpoint::{LayerShard, Part, Weight};
+use pyrosome_checkpoint::{Capacity, LayerShard, Part, Weight};
 use std::ops::Range;
 
 /// A driver's context, its kernels and its workspaces, on the GPU and on the host. These are estimates.
@@ -55,10 +55,10 @@ impl Planner<'_> {
             return gpu.map_or(on_cpu, |gpu| Need::with_driver(gpu, bytes, layers.len()));
         }
         let (footprint, shard) = (&placement.footprints[rank], &placement.shards[rank]);
-        let Some(gpu) = gpu else { return Need { ram: footprint.bytes(capacity), gpu: 0.0 } };
+        let Some(gpu) = gpu else { return Need { ram: footprint.bytes(&self.model.config, capacity), gpu: 0.0 } };
         let embedding = if self.sizes.tied { 0.0 } else { self.sizes.table_bytes(shard.embedding.len(), 0) };
         let experts = placement.ram_experts[rank].bytes;
-        let bytes = footprint.bytes_with_gpu(capacity, embedding + experts, experts > 0.0);
+        let bytes = footprint.bytes_with_gpu(&self.model.config, capacity, embedding + experts, experts > 0.0);
         Need::with_driver(gpu, bytes, shard.layers.len())
     }
 
@@ -103,8 +103,13 @@ impl Planner<'_> {
         for rank in 0..placement.members.len() {
             let seat = placement.members[rank];
             let Some(gpu) = self.cluster.gpu(seat).filter(|_| self.may_spill(seat)) else { continue };
-            let mut excess = self.need(placement, rank, capacity).gpu - gpu.free_bytes as f64;
-            let mut layers = 0..0;
+            if self.need(placement, rank, capacity).gpu <= gpu.free_bytes as f64 {
+                continue;
+            }
+            // The GPU then needs room for the experts that it borrows, so this starts from all of them in RAM.
+            self.keep_in_ram(placement, rank, 0..self.model.config.layers);
+            let whole = self.need(placement, rank, capacity).gpu + placement.ram_experts[rank].bytes;
+            let (mut excess, mut layers) = (whole - gpu.free_bytes as f64, 0..0);
             for part in &placement.shards[rank].layers {
                 let bytes = self.routed_bytes(part);
                 if excess > 0.0 && bytes > 0.0 {

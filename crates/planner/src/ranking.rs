@@ -1,6 +1,6 @@
 //! The planner's entry points: what the options allow, and which of the plans that fit comes first.
 
-use crate::memory::{Capacity, GRANULE, USEFUL_CONTEXT};
+use crate::capacity::USEFUL_CONTEXT;
 use crate::planner::Planner;
 use crate::search::{arrangements, subsets};
 use crate::seats::seatings;
@@ -9,6 +9,7 @@ use crate::{
     wiring,
 };
 use pyrosome_checkpoint::Model;
+use pyrosome_checkpoint::capacity::GRANULE;
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
@@ -45,7 +46,7 @@ pub fn reassess(plan: &Plan, model: &Model, topology: &Topology, options: &Optio
     for (rank, planned) in plan.ranks.iter().enumerate() {
         planner.keep_in_ram(&mut placement, rank, planned.ram_expert_layers());
     }
-    let capacity = Capacity { context: plan.context, pool_tokens: plan.pool_tokens, step_tokens: plan.step_tokens };
+    let capacity = Some(plan.capacity()).filter(|capacity| capacity.is_valid())?;
     let cluster = &planner.cluster;
     let is_cabled =
         |&[a, b]: &[usize; 2]| members.get(a).zip(members.get(b)).is_some_and(|(&a, &b)| cluster.link(a, b).is_some());
@@ -67,6 +68,7 @@ pub fn displaces(challenger: &Plan, standing: &Plan) -> bool {
 fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Ranking, String> {
     check(model, options)?;
     let planner = Planner::new(model, topology, options, options.kv_type.unwrap_or_default());
+    planner.capacities.check()?;
     planner.foreign.map_or(Ok(()), |foreign| foreign.check(options))?;
     let cluster = &planner.cluster;
     let mut unfit: Vec<_> = topology.machines.iter().filter(|_| options.on.is_empty()).filter_map(unfit).collect();
@@ -76,7 +78,7 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
 
     let (mut plans, mut misses, mut unlinked) = (Vec::new(), Vec::new(), Vec::new());
     let (mut named_pairs, mut undivided) = (BTreeSet::new(), None);
-    let might_hold = |members: &[usize]| planner.might_hold(members, planner.context(GRANULE));
+    let might_hold = |members: &[usize]| planner.might_hold(members, planner.capacities.frugal(GRANULE));
     let mut sets: Vec<_> = subsets(cluster, &pool, counts, might_hold).into_iter().collect();
     sets.sort_by_key(Vec::len);
     for nodes in sets {
@@ -114,7 +116,7 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
         misses.extend(near.into_iter().min_by(|a, b| a.ratio.total_cmp(&b.ratio)).filter(|_| plans.len() == known));
     }
 
-    let (plans, passed_over) = order(plans, planner.context(USEFUL_CONTEXT));
+    let (plans, passed_over) = order(plans, planner.capacities.context(USEFUL_CONTEXT));
     misses.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
     if let [_nearest, others @ ..] = &mut misses[..] {
         others.sort_by_key(|miss| miss.members.len());

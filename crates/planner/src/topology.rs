@@ -11,8 +11,11 @@ pub struct Speed {
     pub pool_bytes_per_s: f64,
     /// Operations per second in a prompt's matrix products.
     pub flops: f64,
-    /// The fixed cost of one graph segment.
+    /// The fixed cost of one graph segment. On a GPU it is only queued.
     pub segment_s: f64,
+    /// What it costs besides when the host waits for a GPU's result. Zero on a CPU.
+    #[serde(default)]
+    pub wait_s: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -106,6 +106,9 @@ pub struct Placement {
     /// The longest prompt plus answer [default: the model's limit, or what fits]
     #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
     context: Option<usize>,
+    /// The KV pool that all running requests and the prefix cache share [default: up to half of the free memory]
+    #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
+    pool: Option<usize>,
     /// A small model of the same family, to guess tokens for speculative decoding
     #[arg(long, value_name = "MODEL", value_parser = units::model_or_path)]
     draft: Option<String>,
@@ -116,7 +119,7 @@ impl Placement {
         let mut options = Options::default();
         (options.engine, options.split, options.transport) = (self.engine, self.split, self.transport);
         (options.nodes, options.on) = (self.nodes, self.on.clone());
-        (options.kv_type, options.context) = (self.kv_type, self.context);
+        (options.kv_type, options.context, options.pool) = (self.kv_type, self.context, self.pool);
         options.draft.clone_from(&self.draft);
         options
     }

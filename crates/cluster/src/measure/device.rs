@@ -25,7 +25,7 @@ const LEAST_POOL_GAIN: f64 = 1.25;
 const AMPLE_MEMORY: u64 = 1 << 30;
 /// A slow machine, for a device that cannot be measured. The node then reports a problem.
 pub(crate) const ASSUMED_SPEED: Speed =
-    Speed { bytes_per_s: 5e9, pool_bytes_per_s: 5e9, flops: 20e9, segment_s: 20e-6 };
+    Speed { bytes_per_s: 5e9, pool_bytes_per_s: 5e9, flops: 20e9, segment_s: 20e-6, wait_s: 0.0 };
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
@@ -38,13 +38,20 @@ impl Entry {
     /// `None` if it is stale or of another shape.
     fn read(value: &Value) -> Option<Self> {
         let entry = Self::deserialize(value).ok()?;
-        let Speed { bytes_per_s, flops, segment_s, .. } = entry.speed;
-        let is_sound = [bytes_per_s, flops, segment_s].iter().all(|value| value.is_normal() && *value > 0.0);
+        let Speed { bytes_per_s, flops, segment_s, wait_s, .. } = entry.speed;
+        let is_sound =
+            [bytes_per_s, flops, segment_s].iter().all(|value| value.is_normal() && *value > 0.0) && wait_s >= 0.0;
         (is_sound && u128::from(clock().abs_diff(entry.time)) < SHELF_LIFE.as_micros()).then_some(entry)
     }
 
-    fn print(Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s }: Measurement) -> Result<String, String> {
-        let speed = Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s };
+    /// A GPU's entry serves only if it has the cost of a wait.
+    fn read_for(value: &Value, is_gpu: bool) -> Option<Self> {
+        Self::read(value).filter(|_| !is_gpu || value["speed"]["wait_s"].is_number())
+    }
+
+    fn print(measured: Measurement) -> Result<String, String> {
+        let Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s, wait_s } = measured;
+        let speed = Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s, wait_s };
         serde_json::to_string(&Self { speed, time: clock() }).map_err(|error| error.to_string())
     }
 }
@@ -120,7 +127,7 @@ impl Node {
         // With little memory the test fits in the caches, so its result does not hold for a larger node.
         let [offered, memory] = [offered, free].map(|bytes| 1u64 << bytes.clamp(1, AMPLE_MEMORY).ilog2());
         let key = format!("{device}, {offered} bytes");
-        let cached = || Entry::read(stored::read::<Devices>(&path).ok()??.devices.get(&key)?);
+        let cached = || Entry::read_for(stored::read::<Devices>(&path).ok()??.devices.get(&key)?, gpu.is_some());
         if let Some(entry) = cached().filter(|_| !check) {
             return Ok(entry);
         }
@@ -153,5 +160,21 @@ impl Node {
             () = self.leaving() => return std::future::pending().await,
         };
         Entry::read(&printed).ok_or_else(|| format!("its figures make no sense: {printed}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_without_a_wait_serves_a_cpu_and_not_a_gpu() {
+        let speed =
+            serde_json::json!({"bytes_per_s": 1e10, "pool_bytes_per_s": 1e10, "flops": 1e11, "segment_s": 1e-5});
+        let mut entry = serde_json::json!({"speed": speed, "time": clock()});
+        let wait = |entry: &Value, is_gpu| Entry::read_for(entry, is_gpu).map(|entry| entry.speed.wait_s);
+        assert_eq!([wait(&entry, false), wait(&entry, true)], [Some(0.0), None]);
+        entry["speed"]["wait_s"] = 1e-4.into();
+        assert_eq!(wait(&entry, true), Some(1e-4));
     }
 }

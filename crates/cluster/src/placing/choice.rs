@@ -22,15 +22,17 @@ impl Chooser<'_> {
         placement
     }
 
-    /// The user's options with less and less of them left: without the placement, the transport, and the context.
-    fn concessions(&self) -> [Options; 3] {
+    /// The user's options with less and less of them left: without the placement, the transport, the pool and the context.
+    fn concessions(&self) -> [Options; 4] {
         let mut options = self.options.clone();
         (options.split, options.nodes, options.on) = (Split::Auto, None, Vec::new());
         let anywhere = options.clone();
         options.transport = TransportChoice::Auto;
         let anyhow = options.clone();
+        options.pool = None;
+        let any_pool = options.clone();
         options.context = None;
-        [anywhere, anyhow, options]
+        [anywhere, anyhow, any_pool, options]
     }
 
     /// The standing plan or fallback as it would run now.

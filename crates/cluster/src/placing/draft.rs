@@ -39,8 +39,14 @@ impl Draft {
             return Err(format!("it has {} tokens and the model {}", sizes[0], sizes[1]));
         }
         let mut own = Options::default();
-        let context = options.context.unwrap_or(model.config.context).min(draft.config.context).min(MOST_CONTEXT);
-        own.context = Some(context);
+        let context = options
+            .context
+            .or(options.pool)
+            .unwrap_or(model.config.context)
+            .max(2)
+            .min(draft.config.context)
+            .min(MOST_CONTEXT);
+        (own.context, own.pool) = (Some(context), Some(context));
         let machine = Machine {
             id: String::new(),
             name: String::new(),
@@ -54,21 +60,8 @@ impl Draft {
             gpus: Vec::new(),
             gpus_only: false,
         };
-        let mut topology = Topology { machines: vec![machine], links: Vec::new() };
-        let mut plan_within = |bytes: u64| {
-            topology.machines[0].free_bytes = bytes;
-            let ranking = rank(&draft, &topology, &own);
-            ranking.plans.first().cloned().ok_or_else(|| ranking.refusal())
-        };
-        // A pool takes what room there is, so the least room that will do gives it one context.
-        let (mut plan, mut too_little) = (plan_within(1 << 40)?, 0u64);
-        while plan.ranks[0].bytes.saturating_sub(too_little) > 1 << 20 {
-            let middle = too_little.midpoint(plan.ranks[0].bytes);
-            match plan_within(middle) {
-                Ok(smaller) => plan = smaller,
-                Err(_) => too_little = middle,
-            }
-        }
+        let ranking = rank(&draft, &Topology { machines: vec![machine], links: Vec::new() }, &own);
+        let plan = ranking.plans.first().cloned().ok_or_else(|| ranking.refusal())?;
         let capacity = plan.capacity();
         let Plan { layout, kv_type, ranks, .. } = plan;
         let config = RankConfig { model: draft, layout, kv_type, capacity };

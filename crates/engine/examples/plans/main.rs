@@ -7,6 +7,7 @@ mod link;
 
 use instance::Instance;
 use pyrosome_checkpoint::Model;
+use pyrosome_checkpoint::capacity::{GRANULE, MAX_SEQUENCES, MAX_STEP_TOKENS};
 use pyrosome_comm::Transport;
 use pyrosome_engine::{Measurement, Request, Sampling, measure};
 use pyrosome_planner::{Machine, Options, Plan, Speed, Split, Topology, rank, reassess};
@@ -19,7 +20,6 @@ const FREE_BYTES: u64 = 16_384 * MIB;
 const ROUNDS: usize = 5;
 const PROMPT_TOKENS: usize = 512;
 const DECODE_TOKENS: usize = 32;
-const SEQUENCES: usize = 32;
 
 #[derive(Clone, Copy)]
 struct Setup {
@@ -45,13 +45,13 @@ struct Subject<'a> {
 
 impl Setup {
     fn topology(self, measured: Measurement, free_bytes: u64) -> Result<Topology> {
-        let (Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s }, cores) =
+        let (Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s, wait_s }, cores) =
             (measured, std::thread::available_parallelism()?);
         let machine = |index: usize| Machine {
             id: index.to_string(),
             name: index.to_string(),
             free_bytes,
-            speed: Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s },
+            speed: Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s, wait_s },
             threads: self.threads,
             core_pool: "host".into(),
             cores: cores.get(),
@@ -109,22 +109,24 @@ fn speed(subject: &Subject, setup: Setup) -> Result<()> {
 /// Runs a whole context in full steps, and then fills the pool with sequences that want all their logits.
 fn memory(subject: &Subject, setup: Setup) -> Result<()> {
     let model = &subject.model;
-    let topology = setup
-        .topology(Measurement { bytes_per_s: 1e10, pool_bytes_per_s: 2e10, flops: 1e11, segment_s: 1e-6 }, u64::MAX)?;
-    for (context, pool_tokens, step_tokens) in [(256, 256, 16), (768, SEQUENCES * 256, 512)] {
-        let plan = Plan { context, pool_tokens, step_tokens, ..setup.plan(model, &topology)? };
+    let topology = setup.topology(
+        Measurement { bytes_per_s: 1e10, pool_bytes_per_s: 2e10, flops: 1e11, segment_s: 1e-6, wait_s: 0.0 },
+        u64::MAX,
+    )?;
+    for (context, sequences, step_tokens) in [(GRANULE, 1, 16), (3 * GRANULE, MAX_SEQUENCES, MAX_STEP_TOKENS)] {
+        let pool_tokens = sequences * GRANULE;
+        let plan = Plan { context, pool_tokens, step_tokens, sequences, ..setup.plan(model, &topology)? };
         let plan = reassess(&plan, model, &topology, &Options::default()).ok_or("the model's context is too short")?;
         let mut instance = Instance::start(subject, setup, &plan)?;
         instance.generate(vec![request(model, context - 2, 1, None)])?;
-        let sequences = 1..=pool_tokens / 256;
-        instance.generate(sequences.map(|index| request(model, 16, 4 + index / 4, Some(5))).collect())?;
+        instance.generate((1..=sequences).map(|index| request(model, 16, 4 + index / 4, Some(5))).collect())?;
         let describe = |(rank, peak): (&pyrosome_planner::PlannedRank, u64)| {
             let [weights, planned, real] = [rank.weight_bytes, rank.bytes, peak].map(|bytes| bytes as f64 / MIB as f64);
             let verdict = if peak > rank.bytes { " OVER" } else { "" };
             format!("{weights:6.1} of weights, {planned:6.1} planned, {real:6.1} real{verdict}")
         };
         let ranks: Vec<_> = plan.ranks.iter().zip(instance.peak_bytes()?).map(describe).collect();
-        println!("  {} pool {pool_tokens:4}, step {step_tokens:3}, MiB: {}", setup.label(&plan), ranks.join("; "));
+        println!("  {} pool {pool_tokens:5}, step {step_tokens:3}, MiB: {}", setup.label(&plan), ranks.join("; "));
     }
     Ok(())
 }

@@ -23,9 +23,6 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// libllama rounds its cache up to this many tokens.
-const GRANULE: usize = 256;
-
 /// One rank's place in an instance.
 pub(crate) struct Share<'c> {
     config: &'c RankConfig,
@@ -52,8 +49,7 @@ impl<'c> Share<'c> {
         let foreign = config.model.foreign.as_ref().filter(|_| config.model.is_valid()).ok_or(Error::Plan)?;
         let on_gpus = group.all().all_gather(&[u8::from(LlamaModel::holds_last_layers(device))])?;
         let layers = foreign.runs(&config.layout, on_gpus[0] == [1]).filter(|layers| layers.len() == group.size());
-        let is_sane = config.capacity.step_tokens > 0
-            && config.capacity.pool_tokens.max(config.capacity.context) <= i32::MAX as usize / 2;
+        let is_sane = config.capacity.is_valid();
         Ok(Self { config, foreign, layers: layers.filter(|_| is_sane).ok_or(Error::Plan)?, group, meter })
     }
 
@@ -94,8 +90,8 @@ impl<'c> Share<'c> {
             return Err(Error::LayerCount { listed: foreign.layers.len(), run: model.layers() });
         }
 
-        let slots = config.capacity.pool_tokens.max(config.capacity.context).next_multiple_of(GRANULE);
-        let (sequences, vocabulary) = (foreign.sequences(slots), model.vocabulary());
+        let slots = config.capacity.slots();
+        let (sequences, vocabulary) = (foreign.sequences(config.capacity), model.vocabulary());
         let room = LlamaRoom {
             cache: Kind::from_id(config.kv_type.data_type().id()).ok_or(Error::Plan)?,
             slots,

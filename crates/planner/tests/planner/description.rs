@@ -18,6 +18,11 @@ fn a_description_gives_machines_and_links() {
     let ranking = rank(&llama(), &topology, &Options::default());
     let gpu = &topology.machines[1].gpus[0];
     assert_eq!((gpu.free_bytes, gpu.speed.bytes_per_s, gpu.speed.flops, gpu.unified), (24 * GIB, 1e12, 80e12, false));
+    let waiting = Topology::from_description(FILE.replace(r#""24GB","#, r#""24GB", "wait": "0.5ms","#).as_bytes());
+    assert_eq!(
+        [a.speed.wait_s, gpu.speed.wait_s, waiting.unwrap().machines[1].gpus[0].speed.wait_s],
+        [0.0, 40e-6, 5e-4]
+    );
     assert!(ranking.plans[0].ranks.iter().any(|rank| (rank.name.as_str(), rank.device()) == ("b", "GPU0")));
 }
 

@@ -1,11 +1,11 @@
 use super::*;
 
 fn gpu(index: usize, free_bytes: u64) -> Gpu {
-    let speed = Speed { bytes_per_s: 900e9, pool_bytes_per_s: 900e9, flops: 80e12, segment_s: 50e-6 };
+    let speed = Speed { bytes_per_s: 900e9, pool_bytes_per_s: 900e9, flops: 80e12, segment_s: 10e-6, wait_s: 40e-6 };
     Gpu { name: format!("CUDA{index}"), free_bytes, speed, unified: false }
 }
 
-fn host(name: &str, ram: u64, gpus: &[u64]) -> Machine {
+pub fn host(name: &str, ram: u64, gpus: &[u64]) -> Machine {
     Machine { gpus: gpus.iter().enumerate().map(|(index, &bytes)| gpu(index, bytes)).collect(), ..machine(name, ram) }
 }
 
@@ -94,4 +94,42 @@ fn a_plan_falls_with_its_gpu_and_any_mix_of_sizes_keeps_its_budgets() {
         placed += checked(&model, &mesh(hosts, 20e-6), json!({"split": split})).plans.len().min(1);
     }
     assert!(placed >= 12, "{placed}");
+}
+
+#[test]
+fn a_gpu_is_waited_for_at_each_collective_at_its_end_and_where_the_host_routes() {
+    let waits = |model: &Model, gpus: &[u64], choices: Value| {
+        let plan_with = |wait_s: f64| {
+            let mut host = Machine { gpus_only: true, ..host("a", 64 * GIB, gpus) };
+            host.gpus.iter_mut().for_each(|gpu| gpu.speed.wait_s = wait_s);
+            // GPUs need not be alike to follow their own routing.
+            host.gpus[0].speed.flops *= 2.0;
+            first(model, [host], choices.clone())
+        };
+        let (quick, slow) = (plan_with(1e-4), plan_with(2e-4));
+        let added = slow.decode_tokens_per_s.recip() - quick.decode_tokens_per_s.recip();
+        ((added / 1e-4).round() as usize, slow.ranks[0].ram_expert_layers().len())
+    };
+    let (two, split) = ([24 * GIB; 2], |split: &str| json!({"split": split}));
+    assert_eq!(waits(&llama(), &two[..1], json!({})).0, 1);
+    assert_eq!(waits(&llama(), &two, split("pipeline")).0, 2);
+    assert_eq!(waits(&llama(), &two, split("tensor")).0, 2 * 32 + 1);
+    assert_eq!(waits(&granite(), &two, split("tensor")).0, 2 * 24 + 1);
+    assert_eq!(waits(&granite(), &two, split("expert")).0, 2 * 24 + 1);
+    let (count, in_ram) = waits(&granite(), &[1400 * MIB], json!({"context": 2048}));
+    assert!(in_ram > 0 && count == in_ram + 1, "{count} waits with {in_ram} layers in RAM");
+}
+
+#[test]
+fn experts_in_ram_prefill_at_the_speed_of_the_bus_and_not_of_the_cpu() {
+    let prefill = |flops: f64| {
+        let mut host = host("a", 8 * GIB, &[1400 * MIB]);
+        host.speed.flops = flops;
+        let plan = first(&granite(), [Machine { gpus_only: true, ..host }], json!({"context": 2048}));
+        (plan.prefill_tokens_per_s, plan.ranks[0].ram_expert_layers().len())
+    };
+    let (speed, layers) = prefill(100e9);
+    assert_eq!(prefill(10e9), (speed, layers));
+    let copying_s = (layers as u64 * 51 * MIB) as f64 / 12e9;
+    assert!((0.7..1.0).contains(&(speed * copying_s / 512.0)), "{speed} with {layers} layers in RAM");
 }

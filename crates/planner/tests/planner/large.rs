@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn published(name: &str, quantize: Option<&str>) -> Model {
-    Model::describe(&tiny("../configs").join(name), quantize).unwrap()
-}
-
 /// Equal nodes with a link between every two, as `plan --cluster` reads them.
 fn imagined(count: usize, node: Value, link: Value) -> Topology {
     let with = |object: &Value, key: &str, value: Value| {
@@ -43,7 +39,11 @@ fn two_and_four_macs_hold_them_at_their_arithmetic_sizes() {
             ("DeepSeek-V3", None, 671.0 * 8.5, latent),
             ("Kimi-K2", Some("Q4_K"), 1026.0 * 4.5, latent),
         ] {
-            let plan = best(&published(name, quantize), &macs(count), json!({"nodes": count, "context": 2048}));
+            let plan = best(
+                &published(name, quantize),
+                &macs(count),
+                json!({"nodes": count, "context": 2048, "pool": 16_384}),
+            );
             assert_eq!(plan.shape(), format!("tensor over {count}"), "{name}");
             assert_within_budgets(&plan, &macs(count));
             assert_arithmetic(&plan, gigabits, cached);

@@ -1,3 +1,4 @@
+mod capacity;
 mod description;
 mod gpus;
 mod large;
@@ -46,6 +47,10 @@ fn granite() -> Model {
     described(config, Some("Q8_0"))
 }
 
+fn published(name: &str, quantize: Option<&str>) -> Model {
+    Model::describe(&tiny("../configs").join(name), quantize).unwrap()
+}
+
 fn weight_bytes(model: &Model) -> u64 {
     model.tensors.iter().map(|(&weight, info)| model.whole(weight).bytes(info.held) as u64).sum()
 }
@@ -55,7 +60,7 @@ fn machine(name: &str, free_bytes: u64) -> Machine {
         id: format!("id-{name}"),
         name: name.to_owned(),
         free_bytes,
-        speed: Speed { bytes_per_s: 20e9, pool_bytes_per_s: 40e9, flops: 100e9, segment_s: 5e-6 },
+        speed: Speed { bytes_per_s: 20e9, pool_bytes_per_s: 40e9, flops: 100e9, segment_s: 5e-6, wait_s: 0.0 },
         threads: 1,
         core_pool: name.to_owned(),
         cores: 1,

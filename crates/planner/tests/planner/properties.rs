@@ -41,6 +41,7 @@ impl Random {
             "nodes": self.pick(&[None, None, None, Some(2), Some(3)]),
             "transport": self.pick(&["auto", "auto", "auto", "rdma"]),
             "context": self.pick(&[None, None, Some(100), Some(4096)]),
+            "pool": self.pick(&[None, None, None, Some(4096)]),
         }))
     }
 }
@@ -66,6 +67,7 @@ fn every_plan_can_run_and_every_rejection_has_a_reason() {
             assert_within_budgets(plan, &topology);
             assert!(options.nodes.is_none_or(|count| count == plan.ranks.len()));
             assert!(options.context.is_none_or(|context| context == plan.context) && plan.context <= plan.pool_tokens);
+            assert!(options.pool.is_none_or(|pool| pool == plan.pool_tokens) && plan.capacity().is_valid());
             assert!(plan.split != Split::Auto && [Split::Auto, plan.split].contains(&options.split));
             for (rank, shard) in plan.ranks.iter().zip(plan.layout.shards(model).unwrap()) {
                 let cache = shard.kv_bytes(model, plan.kv_type.data_type()) * plan.pool_tokens as u64;

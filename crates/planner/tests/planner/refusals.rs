@@ -24,6 +24,11 @@ fn refusals_give_a_reason_to_act_on() {
         (json!({"on": ["a", "A"]}), "twice"),
         (json!({"on": ["b"]}), "several nodes are named"),
         (json!({"context": usize::MAX}), "outside the model's range"),
+        (json!({"pool": 4096}), "short with a context of 256 and a pool of 4096); lower --pool"),
+        (json!({"pool": 4096, "context": 8192}), "--pool 4096 cannot hold one --context of 8192"),
+        (json!({"pool": 0}), "--pool 0 is outside the range"),
+        (json!({"pool": usize::MAX}), "outside the range of 1 to 1040128 tokens"),
+        (json!({"engine": "libllama"}), "--engine libllama reads only GGUF"),
         (json!({"split": "expert"}), "--split expert needs a mixture of experts"),
         (json!({"split": "tensor", "transport": "rdma"}), "no RDMA link between a and b; use --transport auto"),
     ] {
@@ -71,7 +76,8 @@ fn nonsense_from_a_peer_gives_finite_answers() {
     let mut huge = llama();
     (huge.config.hidden, huge.config.ffn, huge.config.vocabulary) = (1 << 20, 1 << 20, 1 << 24);
     for figure in [f64::NAN, f64::INFINITY, -1.0, 0.0, f64::MAX] {
-        let speed = Speed { bytes_per_s: figure, pool_bytes_per_s: figure, flops: figure, segment_s: figure };
+        let speed =
+            Speed { bytes_per_s: figure, pool_bytes_per_s: figure, flops: figure, segment_s: figure, wait_s: figure };
         let odd = Machine { speed, threads: 0, cores: 0, ..machine("a", u64::MAX) };
         let mut topology =
             mesh([odd, Machine { threads: usize::MAX, ..machine("b", 0) }, machine("c", u64::MAX)], figure);

@@ -85,9 +85,13 @@ fn describe(preview: &Preview) -> String {
         let nodes: Vec<_> = plan.nodes.iter().map(memory_of).collect();
         let (decode, prefill) =
             (format!("{:.1}", plan.decode_tokens_per_s), format!("{:.0}", plan.prefill_tokens_per_s));
-        vec![plan.shape.clone(), decode, prefill, plan.context.to_string(), plan.engine.to_string(), nodes.join(", ")]
+        let counts = [plan.context, plan.pool_tokens, plan.sequences].map(|count| count.to_string());
+        let beside_weights = plan.nodes.iter().map(|node| node.bytes.saturating_sub(node.weight_bytes));
+        let rest = [plan.engine.to_string(), size(beside_weights.fold(0, u64::saturating_add)), nodes.join(", ")];
+        [[plan.shape.clone(), decode, prefill], counts, rest].concat()
     };
-    let header = ["Split", "Decode", "Prefill", "Context", "Engine", "Memory"].map(str::to_owned).to_vec();
+    let header = ["Split", "Decode", "Prefill", "Context", "Pool", "Sequences", "Engine", "Beside weights", "Memory"];
+    let header = header.map(str::to_owned).to_vec();
     let plans = match &preview.plans[..] {
         [] => "none".to_owned(),
         plans => table([header].into_iter().chain(plans.iter().map(row))),

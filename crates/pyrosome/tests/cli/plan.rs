@@ -33,7 +33,7 @@ fn imagined_machines_are_planned_for_from_a_config_alone() {
     assert!((9.0..11.6).contains(&best["decode_tokens_per_s"].as_f64().unwrap()), "{best}");
     assert!(items(&best["nodes"]).iter().all(|node| (65 << 30..96 << 30).contains(&node["bytes"].as_u64().unwrap())));
     assert!(items(&preview["rejected"]).iter().all(|one| one["split"].is_string() && one["nodes"].is_array()));
-    assert_has(&stdout(plan(&[])), &["tensor over 2", "Rejected", "on a, which has 96.0 GiB free"]);
+    assert_has(&stdout(plan(&[])), &["tensor over 2", "Beside weights", "Rejected", "on a, which has 96.0 GiB free"]);
     assert_has(&stdout(plan(&["--split=tensor", "--transport=rdma"])), &["none", "no RDMA link between a and c"]);
 
     fs::write(&file, cluster.to_string().replace("96GiB", "lots")).unwrap();
@@ -52,5 +52,8 @@ fn running_nodes_are_planned_for_without_loading_anything() {
     assert_eq!(nodes[0].status()["instances"], json!([]));
     let reserved: Vec<_> = items(&best["nodes"]).iter().map(|node| node["bytes"].clone()).collect();
     assert_eq!(of_ranks(&nodes[0].load("granite", &["--split=pipeline"]), "reserved_bytes"), reserved);
+    assert_has(&failure(nodes[0].cli(&["load", "granite", "--pool=1k"])), &["unload"]);
+    let small = nodes[0].plan("granite", &["--pool=1k"])["plans"][0].clone();
+    assert_eq!([&small["context"], &small["pool_tokens"], &small["sequences"]], [1024, 1024, 4]);
     assert_has(&failure(nodes[0].cli(&["plan", "absent"])), &["no model folder holds absent"]);
 }

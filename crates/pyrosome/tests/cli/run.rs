@@ -124,6 +124,8 @@ fn bench_times_several_streams_on_either_engine_or_says_why_they_do_not_fit() {
         assert!(["prefill_tokens_per_s", "decode_tokens_per_s"].iter().all(|key| report[key].as_f64() > Some(0.0)));
     }
     assert_has(&failure(bench(&["--streams=4", "--context=200"])), &["a context of 209 tokens", "--context"]);
+    assert_has(&failure(bench(&["--streams=5", "--pool=1k"])), &["at most 4 sequences at once", "--pool"]);
+    assert_has(&failure(bench(&["--streams=4", "--pool=1k", "--depth=256"])), &["a KV pool of 2048 tokens"]);
 }
 
 #[test]

@@ -13,7 +13,8 @@ fn in_every_split(context: &str, check: impl Fn(&Node, &Value)) {
     let nodes = home.cluster(2);
     for split in ["tensor", "pipeline", "expert"] {
         println!("{split}");
-        check(&nodes[1], &nodes[1].load(MODEL, &["--split", split, "--on=a,b", "--kv-type=f32", "--context", context]));
+        let flags = ["--split", split, "--on=a,b", "--kv-type=f32", "--context", context, "--pool=8k"];
+        check(&nodes[1], &nodes[1].load(MODEL, &flags));
         stdout(nodes[1].cli(&["unload", MODEL]));
     }
 }

@@ -38,6 +38,8 @@ fn state_of_format_one_opens_whole() {
     let instance = nodes[0].await_instance("it is back", |instance| instance["state"] == "ready");
     assert_eq!(summary(&nodes[0]), json!([["granite", ["small"], "ready", false, ["a"]]]));
     assert_eq!([&instance["context"], &instance["kv_type"]], [&json!(1024), &json!("f32")]);
+    assert_eq!([&instance["kv_pool_tokens"], &instance["sequences"]], [32_768, 32]);
+    assert_eq!(nodes[0].chat("small", json!({})).status, 200);
     let stored: Value = serde_json::from_slice(&fs::read(fixture("state/1.json")).unwrap()).unwrap();
     assert_eq!(nodes[0].status()["nodes"][0]["id"], stored["id"]);
 }
