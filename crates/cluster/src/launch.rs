@@ -3,6 +3,7 @@
 use crate::ledger::{MAX_INSTANCES, Placement, Record, Spec, key_of};
 use crate::state::{State, clock};
 use crate::{Error, InstanceState, InstanceStatus, Node, Options, Split, TransportChoice};
+use pyrosome_checkpoint::capacity::granules;
 use pyrosome_store::ModelName;
 use std::time::Duration;
 
@@ -33,13 +34,15 @@ impl Record {
             options.on.iter().any(|name| name.trim() == rank.id || name.trim().eq_ignore_ascii_case(&rank.name))
         };
         let count = options.nodes.or(Some(options.on.len()).filter(|&count| count > 0));
-        (options.split == Split::Auto || options.split == plan.split)
+        options.engine.allows(plan.engine)
+            && (options.split == Split::Auto || options.split == plan.split)
             && (options.transport == TransportChoice::Auto || options.transport == self.spec.options.transport)
             && count.is_none_or(|count| count == plan.nodes().count())
             && (options.on.is_empty() || plan.ranks.iter().all(is_named))
             && (options.draft.is_none() || options.draft == self.spec.options.draft)
             && options.kv_type.is_none_or(|kv_type| kv_type == plan.kv_type)
             && options.context.is_none_or(|context| context == plan.context)
+            && options.pool.is_none_or(|pool| granules(pool) == plan.pool_tokens)
     }
 }
 

@@ -5,8 +5,8 @@ use crate::private::with_client;
 use crate::table::{sections, table};
 use anyhow::{Context, Result};
 use pyrosome_api::{PlanRequest, Preview, PreviewNode, PreviewPlan};
-use pyrosome_checkpoint::Model;
-use pyrosome_cluster::Status;
+use pyrosome_checkpoint::{Disk, Model};
+use pyrosome_cluster::{EngineChoice, Status};
 use pyrosome_planner::{MAX_DESCRIPTION_BYTES, Machine, Topology, rank, size};
 use pyrosome_store::{ModelName, Store, StoreConfig};
 use reqwest::StatusCode;
@@ -54,12 +54,16 @@ async fn ask(client: &Client, name: &ModelName, target: &Target) -> Result<Previ
 }
 
 /// The model as this machine's files describe it, or else as its headers on the hub do.
-async fn description(name: &ModelName, Target { private, .. }: &Target, memory_bytes: u64) -> Result<Model> {
+async fn description(name: &ModelName, Target { private, placement, .. }: &Target, memory_bytes: u64) -> Result<Model> {
     let store = Store::new(StoreConfig::from_env(environment::home()?, private.models_dir.clone(), private.offline))?;
+    let for_libllama = placement.options().engine == EngineChoice::Libllama;
     if let Some(files) = store.find(name)? {
-        return Ok(Model::describe(&files.path, files.quantize.as_deref())?);
+        let model = Model::describe(&files.path, files.quantize.as_deref())?;
+        return Ok(if for_libllama { model.for_libllama(&Disk, &files.path)? } else { model });
     }
-    Ok(store.describe_remote(name).await.map_err(|error| error.with_memory(memory_bytes))?)
+    let model =
+        if for_libllama { store.describe_remote_for_libllama(name).await } else { store.describe_remote(name).await };
+    Ok(model.map_err(|error| error.with_memory(memory_bytes))?)
 }
 
 fn memory_of(PreviewNode { name, device, bytes, gpu_bytes, ram_bytes, ram_expert_layers, .. }: &PreviewNode) -> String {
@@ -81,9 +85,13 @@ fn describe(preview: &Preview) -> String {
         let nodes: Vec<_> = plan.nodes.iter().map(memory_of).collect();
         let (decode, prefill) =
             (format!("{:.1}", plan.decode_tokens_per_s), format!("{:.0}", plan.prefill_tokens_per_s));
-        vec![plan.shape.clone(), decode, prefill, plan.context.to_string(), plan.engine.to_string(), nodes.join(", ")]
+        let counts = [plan.context, plan.pool_tokens, plan.sequences].map(|count| count.to_string());
+        let beside_weights = plan.nodes.iter().map(|node| node.bytes.saturating_sub(node.weight_bytes));
+        let rest = [plan.engine.to_string(), size(beside_weights.fold(0, u64::saturating_add)), nodes.join(", ")];
+        [[plan.shape.clone(), decode, prefill], counts, rest].concat()
     };
-    let header = ["Split", "Decode", "Prefill", "Context", "Engine", "Memory"].map(str::to_owned).to_vec();
+    let header = ["Split", "Decode", "Prefill", "Context", "Pool", "Sequences", "Engine", "Beside weights", "Memory"];
+    let header = header.map(str::to_owned).to_vec();
     let plans = match &preview.plans[..] {
         [] => "none".to_owned(),
         plans => table([header].into_iter().chain(plans.iter().map(row))),
