@@ -3,6 +3,8 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export PYROSOME_PEERS=${PYROSOME_PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/pyrosome-peers}
+target=${CARGO_TARGET_DIR:-target}
+[[ $target == /* ]] || target=$root/$target
 # Cargo's profile for tests and lints.
 # shellcheck disable=SC2034
 profile=${PYROSOME_PROFILE:-release}
@@ -16,6 +18,11 @@ fail() {
 
 has() {
     command -v "$1" >/dev/null
+}
+
+# What a user typed, in lower case and without spaces. The bash of macOS cannot change a word's case.
+lower_word() {
+    tr '[:upper:]' '[:lower:]' <<<"${1//[[:space:]]/}"
 }
 
 is_present() {
@@ -89,17 +96,45 @@ need_build_tools() {
     need c++ make cmake libclang
 }
 
-# build [FEATURE]: builds the release binary and prints its path.
+# Prints the folder of the package that holds ggml's source, be it a registry's or a vendored one.
+ggml_package() {
+    local manifest
+    manifest=$(cd "$root" && cargo metadata --locked --format-version 1 --filter-platform "$(rustc --print host-tuple)" |
+        grep -o '"manifest_path":"[^"]*/llama-cpp-sys-2[^"/]*/Cargo.toml"') || fail "Cargo cannot find llama-cpp-sys-2"
+    manifest=${manifest#*:\"}
+    echo "${manifest%/*}"
+}
+
+# build [GPUS]: builds the release binary and prints its path. Beside it are the modules of these GPUs, and of no others.
 build() {
     need_build_tools
-    local binary=${CARGO_TARGET_DIR:-target}/release/pyrosome quiet=--quiet
-    [[ $binary == /* ]] || binary=$root/$binary
+    local binary=$target/release/pyrosome quiet=--quiet name module
     if [[ ! -x $binary ]]; then
         quiet=
         echo "The first build compiles ggml, and takes several minutes." >&2
     fi
     # Cargo finds its settings from the working folder.
-    (cd "$root" && cargo build --release --locked --workspace $quiet ${1:+--features "pyrosome/$1"} >&2) && echo "$binary"
+    (cd "$root" && cargo build --release --locked --workspace $quiet >&2) || return
+    for name in cuda rocm vulkan; do
+        module=$target/release/libggml-${name/rocm/hip}.so
+        if [[ " ${1:-} " != *" $name "* ]]; then
+            [[ ! -e $module ]] || rm "$module"
+        elif [[ $root/Cargo.lock -nt $module || $root/crates/ggml/modules/CMakeLists.txt -nt $module ]]; then
+            "$root/scripts/back-ends" "$name" >/dev/null || return
+        fi
+    done
+    echo "$binary"
+}
+
+# Lets the next build run on any x86-64 CPU with AVX2, or on any Apple chip, unless RUSTFLAGS names another.
+aim_at_any_cpu() {
+    local cpu
+    case $(uname -sm) in
+    'Darwin arm64') cpu=apple-m1 ;;
+    *x86_64) cpu=x86-64-v3 ;;
+    *) cpu=generic ;;
+    esac
+    export RUSTFLAGS=${RUSTFLAGS:--C target-cpu=$cpu}
 }
 
 # Builds the Python package as users do, and sets $python to an interpreter that finds it, PyTorch and pytest.

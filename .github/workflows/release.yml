@@ -1,4 +1,4 @@
-# NOT YET RUN: only its Linux steps have been tried, by hand.
+# NOT YET RUN.
 name: Release
 on:
   push:
@@ -9,38 +9,57 @@ permissions:
   contents: read
 
 jobs:
-  build:
+  archive:
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { name: linux, runner: ubuntu-22.04, gpu: none }
-          - { name: macos, runner: macos-15, gpu: none }
-          - { name: cuda, runner: ubuntu-22.04, gpu: cuda, container: "nvidia/cuda:12.8.1-devel-ubuntu22.04" }
+          - { name: linux, runner: ubuntu-22.04, gpu: "cuda,vulkan", container: "nvidia/cuda:12.8.1-devel-ubuntu22.04" }
+          - { name: macos, runner: macos-15, gpu: metal }
     runs-on: ${{ matrix.runner }}
     container: ${{ matrix.container }}
-    timeout-minutes: 240
+    timeout-minutes: 300
     env:
       PYROSOME_GPU: ${{ matrix.gpu }}
       PYROSOME_COMMIT: ${{ github.sha }}
       CMAKE_CUDA_ARCHITECTURES: 75;80;86;89;90;120
     steps:
       - if: matrix.container
-        run: apt-get update && apt-get install -y curl git perl
+        run: apt-get update && apt-get install -y bzip2 curl git perl
       - uses: actions/checkout@v4
       - uses: dtolnay/rust-toolchain@1.95.0
-      - run: scripts/release dist
-      - if: matrix.gpu == 'none'
-        # Without flags the wheel would be for the builder's own CPU.
-        run: RUSTFLAGS=' ' pipx run maturin build --release --out dist
+      # ggml needs newer Vulkan tools than this Ubuntu has.
+      - if: matrix.container
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: vulkan
+          create-args: shaderc libvulkan-headers libvulkan-loader spirv-headers
+      - run: VULKAN_SDK=$MAMBA_ROOT_PREFIX/envs/vulkan scripts/release dist
       - uses: actions/upload-artifact@v4
         with:
-          name: ${{ matrix.name }}
+          name: archive-${{ matrix.name }}
+          path: dist
+
+  wheel:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-22.04, macos-15]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: dtolnay/rust-toolchain@1.95.0
+      # Without flags the wheel would be for the builder's own CPU.
+      - run: RUSTFLAGS=' ' pipx run maturin build --release --out dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.runner }}
           path: dist
 
   publish:
     if: github.ref_type == 'tag'
-    needs: build
+    needs: [archive, wheel]
     runs-on: ubuntu-22.04
     permissions:
       contents: write

@@ -1,8 +1,9 @@
 //! Compiles ggml's RPC back end, which `llama-cpp-sys-2` ships but does not build, against our own transport,
-//! our use of libllama's classes, and a mended copy of the AMX kernels.
+//! our use of libllama's classes, and a mended copy of the AMX kernels. Says how to link for modules.
 
 use std::error::Error;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 const SOURCES: [&str; 2] = ["src/llama/glue.cpp", "src/llama/load.cpp"];
 const AMX: &str = "src/amx.cpp";
@@ -32,5 +33,38 @@ fn main() -> Result<(), Box<dyn Error>> {
             .file(AMX)
             .try_compile("amx")?;
     }
+
+    let manifest = std::fs::read_to_string(home.join("../Cargo.toml"))?;
+    let version = manifest.lines().find_map(|line| line.strip_prefix("version = "));
+    println!("cargo::rustc-env=GGML_PACKAGE={}", version.ok_or("llama-cpp-sys-2 has no version")?.trim_matches('"'));
+
+    // Cargo gives them to this crate's tests only, so the build scripts of the engine and the program repeat them.
+    let arguments = exporting(Path::new(&root), setting("CMAKE_NM:FILEPATH=").unwrap_or("nm"))?;
+    arguments.iter().for_each(|argument| println!("cargo::rustc-link-arg={argument}"));
+    println!("cargo::metadata=link_args={}", arguments.join("\t"));
     Ok(())
+}
+
+/// The linker's arguments that let modules use a program's own ggml-base and registry.
+fn exporting(root: &Path, nm: &str) -> Result<Vec<String>, Box<dyn Error>> {
+    // There a module always calls its own functions, so exporting all does no harm.
+    if std::env::var("CARGO_CFG_TARGET_VENDOR")? == "apple" {
+        return Ok(vec!["-Wl,-export_dynamic".to_owned()]);
+    }
+    // Not those of the CPU back end, which a variant would call in place of its own. No pattern tells them apart.
+    let archives = ["libggml-base.a", "libggml.a"].map(|name| root.join("build/ggml/src").join(name));
+    let listed = Command::new(nm).args(["-g", "-P"]).args(archives).output()?;
+    if !listed.status.success() {
+        return Err(format!("{nm} cannot list ggml's symbols: {}", String::from_utf8_lossy(&listed.stderr)).into());
+    }
+    let defined = |line: &str| {
+        let (name, rest) = line.split_once(' ')?;
+        rest.starts_with(['T', 'D', 'B', 'R']).then(|| format!("{name};\n"))
+    };
+    let names: String = String::from_utf8(listed.stdout)?.lines().filter_map(defined).collect();
+    let list = PathBuf::from(std::env::var("OUT_DIR")?).join("exports.txt");
+    std::fs::write(&list, format!("{{\n{names}}};\n"))?;
+    // A module from llama.cpp's own build asks for this library. Under its name, the program is what the loader finds.
+    let name = "-Wl,-soname,libggml-base.so.0".to_owned();
+    Ok(vec!["-Xlinker".to_owned(), format!("--dynamic-list={}", list.display()), name])
 }

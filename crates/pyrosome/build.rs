@@ -1,4 +1,4 @@
-//! Finds the commit that `--version` shows.
+//! Finds the commit that `--version` shows, and lets the program load ggml's modules.
 
 use std::process::Command;
 
@@ -8,6 +8,9 @@ fn git(arguments: &[&str]) -> Option<String> {
 }
 
 fn main() {
+    let arguments = std::env::var("DEP_PYROSOME_ENGINE_LINK_ARGS").unwrap_or_default();
+    arguments.split_terminator('\t').for_each(|argument| println!("cargo::rustc-link-arg-bins={argument}"));
+
     println!("cargo::rerun-if-env-changed=PYROSOME_COMMIT");
     // Unpacked source may lie inside some other repository.
     let is_tracked = git(&["ls-files", "--error-unmatch", "build.rs"]).is_some();

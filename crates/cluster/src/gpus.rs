@@ -5,7 +5,7 @@
 use crate::report::{Profile, Report};
 use crate::state::State;
 use crate::{GpuStatus, LIST_GPUS_COMMAND, NodeConfig};
-use pyrosome_engine::GPU_BACK_ENDS;
+use pyrosome_engine::gpu_back_ends;
 use pyrosome_planner::Gpu;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,16 @@ pub(crate) struct Listed {
     pub bus: Option<String>,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Listing {
+    pub gpus: Vec<Listed>,
+    /// Why modules were not loaded, as where their driver is missing.
+    #[serde(default)]
+    pub module_failures: Vec<String>,
+    /// Why the module that the user named was not.
+    pub error: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NodeGpu {
     pub listed: Listed,
@@ -53,6 +63,7 @@ pub(crate) struct Devices {
     pub is_off: bool,
     /// Why the GPUs could not be listed.
     pub error: Option<String>,
+    pub module_failures: Vec<String>,
 }
 
 /// What `LIST_GPUS_COMMAND` prints.
@@ -66,7 +77,10 @@ pub fn list_gpus() -> String {
         unified: gpu.unified,
         bus: gpu.bus,
     });
-    serde_json::to_string(&listed.collect::<Vec<_>>()).unwrap_or_default()
+    let failures = pyrosome_engine::gpu_module_failures();
+    let error = failures.as_ref().err().map(ToString::to_string);
+    let listing = Listing { gpus: listed.collect(), module_failures: failures.unwrap_or_default(), error };
+    serde_json::to_string(&listing).unwrap_or_default()
 }
 
 /// Runs a child that may crash, and reads the JSON on its last line. Drivers print lines of their own.
@@ -84,15 +98,15 @@ pub(crate) async fn ask_child<T: DeserializeOwned>(command: &mut Command, deadli
     })
 }
 
-pub(crate) async fn listed(executable: &Path) -> Result<Vec<Listed>, String> {
+pub(crate) async fn listed(executable: &Path) -> Result<Listing, String> {
     let mock = std::env::var_os(MOCK_LISTER);
-    if mock.is_none() && GPU_BACK_ENDS.is_empty() {
-        return Ok(Vec::new());
+    if mock.is_none() && gpu_back_ends().is_empty() {
+        return Ok(Listing::default());
     }
     let mut command = Command::new(mock.as_deref().unwrap_or(executable.as_os_str()));
-    let mut gpus: Vec<Listed> = ask_child(command.arg(LIST_GPUS_COMMAND), LIST_DEADLINE).await?;
-    gpus.truncate(MAX_GPUS);
-    Ok(gpus)
+    let mut listing: Listing = ask_child(command.arg(LIST_GPUS_COMMAND), LIST_DEADLINE).await?;
+    listing.gpus.truncate(MAX_GPUS);
+    Ok(listing)
 }
 
 impl Listed {
@@ -113,8 +127,9 @@ impl NodeGpu {
 }
 
 impl Devices {
-    /// Fails only if the user named a device that is not here.
+    /// Fails only if the user named a device or a module that is not here.
     pub async fn find(config: &NodeConfig) -> Result<Self, String> {
+        pyrosome_engine::check_back_end_settings().map_err(|error| error.to_string())?;
         let is_off = !config.worker || (!config.devices.is_empty() && config.devices.iter().all(|name| is_cpu(name)));
         if is_off {
             return Ok(Self { is_off, ..Self::default() });
@@ -122,16 +137,19 @@ impl Devices {
         Self::choose(listed(&config.executable).await, &config.devices, config.gpu_memory_bytes)
     }
 
-    pub fn choose(listed: Result<Vec<Listed>, String>, names: &[String], memory: Option<u64>) -> Result<Self, String> {
-        let (error, listed) = (listed.as_ref().err().cloned(), listed.unwrap_or_default());
+    pub fn choose(listed: Result<Listing, String>, names: &[String], memory: Option<u64>) -> Result<Self, String> {
+        let error = listed.as_ref().err().cloned();
+        let Listing { gpus: listed, module_failures, error: named_module_error } = listed.unwrap_or_default();
+        named_module_error.map_or(Ok(()), Err)?;
         let names: Vec<&str> = names.iter().map(|name| name.trim()).collect();
         if let Some(name) = names.iter().find(|name| !is_cpu(name) && !listed.iter().any(|gpu| gpu.answers_to(name))) {
             let known: String = listed.iter().map(|gpu| format!(", {}", gpu.name)).collect();
             let why = match &error {
                 Some(error) => format!(" (the GPUs cannot be listed: {error})"),
+                None if !module_failures.is_empty() => format!(" ({})", module_failures.join("; ")),
                 None if !listed.is_empty() => String::new(),
-                None if GPU_BACK_ENDS.is_empty() => " (this build has no GPU back end)".to_owned(),
-                None => format!(" ({} finds no GPU)", GPU_BACK_ENDS.join(" or ")),
+                None if gpu_back_ends().is_empty() => " (no GPU back end is built in or installed)".to_owned(),
+                None => format!(" ({} finds no GPU)", gpu_back_ends().join(" or ")),
             };
             return Err(format!("--device {name} is not here{why}; choose from cpu{known}"));
         }
@@ -144,7 +162,7 @@ impl Devices {
             listed: gpu,
         };
         let cpu = (!names.is_empty()).then(|| names.iter().any(|name| is_cpu(name)));
-        Ok(Self { gpus: listed.into_iter().map(offer).collect(), cpu, is_off: false, error })
+        Ok(Self { gpus: listed.into_iter().map(offer).collect(), cpu, is_off: false, error, module_failures })
     }
 
     pub fn offered(&self) -> impl Iterator<Item = &NodeGpu> {

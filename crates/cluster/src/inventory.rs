@@ -29,11 +29,12 @@ pub fn take_inventory(name: String) -> Inventory {
     Inventory::take(name, build(&Devices::default(), |_| None), pyrosome_comm::rdma_survey)
 }
 
-/// The same, with the GPUs that a node started from `executable` would find.
-pub async fn inventory_without_node(name: String, executable: &Path) -> Inventory {
-    let devices = Devices::choose(listed(executable).await, &[], None).unwrap_or_default();
+/// The same, with the GPUs that a node started from `executable` would find. It fails where that would not start.
+pub async fn inventory_without_node(name: String, executable: &Path) -> Result<Inventory, String> {
+    let settings = pyrosome_engine::check_back_end_settings().map_err(|error| error.to_string());
+    let devices = settings.and(Devices::choose(listed(executable).await, &[], None))?;
     let build = build(&devices, |gpu| gpu.obstacle().map(str::to_owned));
-    blocking(move || Inventory::take(name, build, pyrosome_comm::rdma_survey)).await
+    Ok(blocking(move || Inventory::take(name, build, pyrosome_comm::rdma_survey)).await)
 }
 
 fn build(devices: &Devices, unused: impl Fn(&NodeGpu) -> Option<String>) -> Build {
@@ -49,7 +50,8 @@ fn build(devices: &Devices, unused: impl Fn(&NodeGpu) -> Option<String>) -> Buil
         version: env!("CARGO_PKG_VERSION").to_owned(),
         kernels: pyrosome_engine::kernels(),
         unused_cpu_features: owned(&pyrosome_engine::unused_cpu_features()),
-        gpu_back_ends: owned(pyrosome_engine::GPU_BACK_ENDS),
+        gpu_back_ends: pyrosome_engine::gpu_back_ends(),
+        module_failures: [pyrosome_engine::cpu_variant_failures(), &devices.module_failures].concat(),
         gpus: devices.gpus.iter().map(gpu).collect(),
         gpu_error: devices.error.clone(),
         gpus_off: devices.is_off,

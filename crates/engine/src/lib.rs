@@ -19,7 +19,8 @@ pub use grammar::Lexicon;
 pub use measure::{Measurement, measure, measure_gpu};
 pub use native::RankConfig;
 pub use pyrosome_checkpoint::KvType;
-pub use pyrosome_ggml::{GPU_BACK_ENDS, gpus, kernels, unused_cpu_features};
+pub use pyrosome_ggml::{check_back_end_settings, cpu_variant_failures, gpu_back_ends, gpu_module_failures};
+pub use pyrosome_ggml::{gpus, kernels, unused_cpu_features};
 pub use request::{Event, Failure, Finish, Logprobs, MAX_REQUESTS, Request, Sampling, Token};
 
 use error::Error;

@@ -1,45 +1,82 @@
-//! ggml's CPU back end, and its threads.
+//! ggml's CPU back end, and its threads. They are reached through the variant in use, never through linked functions.
 
-use crate::Error;
+use crate::{Error, registry, simd};
 use llama_cpp_sys_2 as sys;
-use std::ptr::null_mut;
+use std::ffi::CStr;
+use std::ptr::{null, null_mut};
 
 /// How long idle workers spin before they sleep, in ggml's units of about 2 ms: enough to bridge a collective.
 const POLL_LEVEL: u32 = 2;
 /// ggml's own limit.
-const MAX_THREADS: usize = 512;
+pub(crate) const MAX_THREADS: usize = 512;
+
+type NewPool = unsafe extern "C" fn(*mut sys::ggml_threadpool_params) -> sys::ggml_threadpool_t;
+type FreePool = unsafe extern "C" fn(sys::ggml_threadpool_t);
+type SetPool = unsafe extern "C" fn(sys::ggml_backend_t, sys::ggml_threadpool_t);
+
+/// `F` must be the type of the function that ggml's CPU back end offers under `name`.
+unsafe fn function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the caller vouches for the type, and the variant has been started.
+    unsafe { registry::function(simd::in_use().back_end, name) }
+}
+
+/// Worker threads. They must outlive whatever computes on them.
+pub(crate) struct ThreadPool {
+    pub raw: sys::ggml_threadpool_t,
+    free: FreePool,
+}
+
+impl ThreadPool {
+    pub(crate) fn new(threads: usize, poll_level: u32) -> Option<Self> {
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return None;
+        }
+        // SAFETY: the types are those of ggml-cpu.h, and the parameters are copied.
+        unsafe {
+            let (new, free) = (function::<NewPool>(c"ggml_threadpool_new")?, function(c"ggml_threadpool_free")?);
+            let mut parameters = sys::ggml_threadpool_params_default(threads as i32);
+            parameters.poll = poll_level;
+            Some(Self { raw: new(&mut parameters), free })
+        }
+    }
+}
+
+impl Drop for ThreadPool {
+    fn drop(&mut self) {
+        // SAFETY: what used the pool is gone.
+        unsafe { (self.free)(self.raw) }
+    }
+}
 
 /// The threads of a CPU back end. They must outlive it.
 pub(crate) struct Cpu {
     device: sys::ggml_backend_dev_t,
-    pool: sys::ggml_threadpool_t,
+    _pool: ThreadPool,
 }
 
 impl Cpu {
     /// A back end, which the caller must free, and its threads.
     pub(crate) fn start(threads: usize) -> Result<(sys::ggml_backend_t, Self), Error> {
-        crate::log::install();
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(Error::Backend { threads });
-        }
-        // SAFETY: the back end is checked before use.
+        simd::check_back_end_settings()?;
+        Self::try_start(threads).ok_or(Error::Backend { threads })
+    }
+
+    fn try_start(threads: usize) -> Option<(sys::ggml_backend_t, Self)> {
+        let pool = ThreadPool::new(threads, POLL_LEVEL)?;
+        // SAFETY: the types are ggml's, a CPU back end has one device, and the new back end is checked before use.
         unsafe {
-            let backend = sys::ggml_backend_cpu_init();
-            if backend.is_null() {
-                return Err(Error::Backend { threads });
-            }
-            let mut params = sys::ggml_threadpool_params_default(threads as i32);
-            params.poll = POLL_LEVEL;
-            let pool = sys::ggml_threadpool_new(&mut params);
-            sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
-            sys::ggml_backend_cpu_set_threadpool(backend, pool);
-            Ok((backend, Self { device: sys::ggml_backend_get_device(backend), pool }))
+            let set_threads: sys::ggml_backend_set_n_threads_t = function(c"ggml_backend_set_n_threads");
+            let (set_threads, set_pool) = (set_threads?, function::<SetPool>(c"ggml_backend_cpu_set_threadpool")?);
+            let device = sys::ggml_backend_reg_dev_get(simd::in_use().back_end, 0);
+            let backend = Some(sys::ggml_backend_dev_init(device, null())).filter(|backend| !backend.is_null())?;
+            set_threads(backend, threads as i32);
+            set_pool(backend, pool.raw);
+            Some((backend, Self { device, _pool: pool }))
         }
     }
 
     pub(crate) fn has_avx512(&self) -> bool {
-        // SAFETY: the query returns a constant.
-        unsafe { sys::ggml_cpu_has_avx512() != 0 }
+        simd::in_use().has("AVX512")
     }
 
     /// The buffer types that rearrange weights for its kernels.
@@ -47,10 +84,7 @@ impl Cpu {
         let mut types = Vec::new();
         // SAFETY: ggml documents this name as a function of this type, which returns a null-terminated static list.
         unsafe {
-            let registry = sys::ggml_backend_dev_backend_reg(self.device);
-            let address =
-                sys::ggml_backend_reg_get_proc_address(registry, c"ggml_backend_dev_get_extra_bufts".as_ptr());
-            let list: sys::ggml_backend_dev_get_extra_bufts_t = std::mem::transmute(address);
+            let list: sys::ggml_backend_dev_get_extra_bufts_t = function(c"ggml_backend_dev_get_extra_bufts");
             let mut entry = list.map_or(null_mut(), |list| list(self.device));
             while !entry.is_null() && !(*entry).is_null() {
                 types.push(*entry);
@@ -58,12 +92,5 @@ impl Cpu {
             }
         }
         types
-    }
-}
-
-impl Drop for Cpu {
-    fn drop(&mut self) {
-        // SAFETY: the back end that used the pool is gone.
-        unsafe { sys::ggml_threadpool_free(self.pool) }
     }
 }

@@ -13,21 +13,23 @@ mod interleaved;
 mod kind;
 mod llama;
 mod log;
+mod module;
 mod ops;
 #[cfg_attr(target_arch = "x86_64", path = "avx2/mod.rs")]
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_own_kernels.rs")]
 mod own_kernels;
+mod registry;
 mod simd;
 mod tensor;
 mod vocabulary;
 
 pub use device::{Device, Usage};
-pub use gpu::{GPU_BACK_ENDS, Gpu, gpus};
+pub use gpu::{Gpu, gpu_back_ends, gpu_module_failures, gpus};
 pub use graph::{Builder, Graph, Input, Output, Segment};
 pub use kind::Kind;
 pub use llama::{Links, LlamaContext, LlamaError, LlamaModel, LlamaRoom, LlamaRun, RemoteLayers, Rpc};
 pub use ops::{Indices, Node, Pairs, Rope};
-pub use simd::{kernels, unused_cpu_features};
+pub use simd::{check_back_end_settings, cpu_variant_failures, kernels, unused_cpu_features};
 pub use tensor::{Tensor, Upload};
 pub use vocabulary::{LlamaVocabulary, VocabularyError};
 
@@ -35,6 +37,8 @@ pub use vocabulary::{LlamaVocabulary, VocabularyError};
 pub enum Error {
     #[error("ggml could not start its CPU back end with {threads} threads; pass a smaller --threads")]
     Backend { threads: usize },
+    #[error("{0}")]
+    Module(String),
     #[error("the GPU {0} cannot be opened; `pyrosome doctor` checks its driver, and --device cpu does without it")]
     Gpu(String),
     #[error(

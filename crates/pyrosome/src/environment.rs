@@ -63,7 +63,8 @@ pub fn warn_of_unused_simd() {
     if !unused.is_empty() {
         let unused = unused.join(", ");
         note(format!(
-            "warning: this CPU has {unused}, which this build does not use; build with RUSTFLAGS=\"-C target-cpu=native\""
+            "warning: this CPU has {unused}, which this build does not use; keep the archive's modules beside the \
+             program, or build with RUSTFLAGS=\"-C target-cpu=native\""
         ));
     }
 }

@@ -24,8 +24,7 @@ type Kernel = unsafe extern "C" fn(RawTensor, c_int, c_int, *mut c_void);
 
 /// It goes by what ggml is compiled for, so that ranks which name the same kernels round alike.
 fn is_usable() -> bool {
-    // SAFETY: the queries return constants.
-    let is_compiled = unsafe { sys::ggml_cpu_has_avx2() & sys::ggml_cpu_has_fma() & sys::ggml_cpu_has_f16c() != 0 };
+    let is_compiled = ["AVX2", "FMA", "F16C"].iter().all(|feature| crate::simd::in_use().has(feature));
     is_compiled && is_x86_feature_detected!("avx2")
 }
 

@@ -1,12 +1,10 @@
 //! A model's cache, and running tokens through it.
 
 use super::{LlamaError, LlamaModel};
+use crate::cpu::{MAX_THREADS, ThreadPool};
 use crate::{Kind, log};
 use llama_cpp_sys_2 as sys;
 use std::ptr::{NonNull, null_mut};
-
-/// ggml's own limit.
-const MAX_THREADS: usize = 512;
 
 /// What a context has room for. All of it is taken at once.
 pub struct LlamaRoom {
@@ -32,7 +30,7 @@ pub struct LlamaRun<'t> {
 
 pub struct LlamaContext {
     raw: NonNull<sys::llama_context>,
-    pool: sys::ggml_threadpool_t,
+    _pool: ThreadPool,
     pooled: bool,
     sequences: usize,
     step_tokens: usize,
@@ -45,7 +43,10 @@ fn narrow(count: usize) -> i32 {
 
 impl LlamaContext {
     pub fn new(model: LlamaModel, room: &LlamaRoom) -> Result<Self, LlamaError> {
-        let threads = narrow(room.threads.clamp(1, MAX_THREADS));
+        let threads = room.threads.clamp(1, MAX_THREADS);
+        // Spinning would take cores from other ranks on this host, which work while this one waits.
+        let pool = ThreadPool::new(threads, 0).ok_or_else(|| LlamaError::Context("its threads do not start".into()))?;
+        let threads = narrow(threads);
         let [slots, sequences, step_tokens] =
             [room.slots, room.sequences, room.step_tokens].map(|count| narrow(count) as u32);
         log::take_error();
@@ -69,13 +70,9 @@ impl LlamaContext {
             parameters.op_offload = false;
             let raw = NonNull::new(sys::llama_init_from_model(model.0.as_ptr(), parameters))
                 .ok_or_else(|| LlamaError::Context(log::take_error()))?;
-            let mut pool_parameters = sys::ggml_threadpool_params_default(threads);
-            // Spinning would take cores from other ranks on this host, which work while this one waits.
-            pool_parameters.poll = 0;
-            let pool = sys::ggml_threadpool_new(&mut pool_parameters);
-            sys::llama_attach_threadpool(raw.as_ptr(), pool, pool);
+            sys::llama_attach_threadpool(raw.as_ptr(), pool.raw, pool.raw);
             let step_tokens = sys::llama_n_batch(raw.as_ptr()) as usize;
-            Ok(Self { raw, pool, pooled: room.pooling.is_some(), sequences: room.sequences, step_tokens, model })
+            Ok(Self { raw, _pool: pool, pooled: room.pooling.is_some(), sequences: room.sequences, step_tokens, model })
         }
     }
 
@@ -184,10 +181,7 @@ impl LlamaContext {
 
 impl Drop for LlamaContext {
     fn drop(&mut self) {
-        // SAFETY: both are live, and nothing is computing once the context is gone.
-        unsafe {
-            sys::llama_free(self.raw.as_ptr());
-            sys::ggml_threadpool_free(self.pool);
-        }
+        // SAFETY: it is live, and its pool and its model are dropped after it.
+        unsafe { sys::llama_free(self.raw.as_ptr()) }
     }
 }

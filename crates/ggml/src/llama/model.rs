@@ -1,7 +1,7 @@
 //! Loading a model's weights onto this rank's device and those of others.
 
 use super::{LlamaError, Rpc};
-use crate::{Device, log};
+use crate::{Device, log, registry};
 use llama_cpp_sys_2 as sys;
 use std::ffi::{CStr, CString, c_char};
 use std::path::Path;
@@ -70,6 +70,8 @@ impl LlamaModel {
         let offloaded = if on_cpu { counts.iter().sum::<f32>() as i32 } else { -1 };
 
         log::take_error();
+        // libllama takes its CPU from there.
+        drop(registry::lock());
         // SAFETY: the path and the lists are terminated or of the length that libllama reads, and outlive the call.
         // It keeps the pointer to the overrides and later reads their first entry, so those are leaked.
         let model = unsafe {

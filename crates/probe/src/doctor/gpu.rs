@@ -60,12 +60,14 @@ fn unseen(host: &Host, build: &Build) -> Option<Finding> {
     } else if back_ends.is_empty() && build.gpu_error.is_none() {
         let feature = if host.gpus.iter().any(|gpu| gpu.is_nvidia) { "cuda" } else { "vulkan" };
         finding(Warning, format!("this build does not use the {names}"))
-            .seen(format!("it was built for: {}", build.kernels))
+            .seen("it has no GPU back end, built in or as a module")
             .fix(format!(
-                "install the toolkit and build with `--features {feature}`; scripts/pyrosome does that by itself"
+                "keep the archive's modules beside the program, or install the toolkit and build with \
+                 scripts/pyrosome or `--features {feature}`"
             ))
     } else {
         let found = format!("{back_ends} finds {} of {}", build.gpus.len(), cards.max(1));
+        let found = [&[found], &*build.module_failures].concat().join("; ");
         finding(Warning, format!("the driver does not offer every GPU of this host ({names})"))
             .seen(build.gpu_error.as_ref().map_or(found, |error| format!("listing them failed: {error}")))
             .fix("install the driver for this build's back end, and unset variables such as CUDA_VISIBLE_DEVICES")

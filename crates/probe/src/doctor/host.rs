@@ -50,9 +50,11 @@ fn tool(host: &Host, Failure { command, cause }: &Failure) -> Finding {
 fn unused_cpu_features(host: &Host) -> Option<Finding> {
     let build = host.inventory.build.as_ref().filter(|build| !build.unused_cpu_features.is_empty())?;
     let message = format!("the CPU has {}, which this build does not use", list(&build.unused_cpu_features));
-    let fix = "build on this host with `scripts/pyrosome`, with RUSTFLAGS unset or holding `-C target-cpu=native`";
+    let fix = "keep the archive's modules beside the program, or build on this host with `scripts/pyrosome`, with \
+               RUSTFLAGS unset or holding `-C target-cpu=native`";
     let finding = Finding::new(Code::CpuFeaturesUnused, Warning, &host.name, message);
-    Some(finding.seen(format!("it was built for: {}", build.kernels)).fix(fix))
+    let seen = [&[format!("it uses: {}", build.kernels)], &*build.module_failures].concat();
+    Some(finding.seen(seen.join("; ")).fix(fix))
 }
 
 fn sleep(host: &Host) -> Option<Finding> {

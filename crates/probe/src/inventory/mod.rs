@@ -77,7 +77,7 @@ pub(crate) enum Cause {
     Failed(String),
 }
 
-/// What the program was compiled to use.
+/// What the program and its modules can use.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Build {
@@ -85,6 +85,8 @@ pub struct Build {
     /// The CPU's instruction sets, as words.
     pub kernels: String,
     pub unused_cpu_features: Vec<String>,
+    /// Why modules at hand were not loaded.
+    pub module_failures: Vec<String>,
     pub gpu_back_ends: Vec<String>,
     /// What those find, or why they could not be asked.
     pub gpus: Vec<BuildGpu>,

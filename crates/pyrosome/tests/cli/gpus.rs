@@ -22,7 +22,8 @@ fn printing(memories: &[Option<u64>]) -> String {
         let (name, free) = (format!("Mock{index}"), memory.map(|bytes| bytes - GIB));
         json!({"name": name, "description": "Card", "back_end": "Mock", "memory_bytes": memory, "free_bytes": free})
     };
-    format!("echo a driver chatters; echo '{}'", Value::from_iter(memories.iter().enumerate().map(gpu)))
+    let gpus = Value::from_iter(memories.iter().enumerate().map(gpu));
+    format!("echo a driver chatters; echo '{}'", json!({"gpus": gpus}))
 }
 
 #[test]
@@ -92,23 +93,28 @@ fn the_launcher_builds_for_the_toolkit_that_it_finds() {
     let script = r#"
         cd "$1" && mkdir -p tools target/release
         add() { for file; do mkdir -p "${file%/*}" && printf '#!/bin/sh\n' >"$file" && chmod +x "$file"; done; }
-        for tool in bash dirname realpath uname mkdir ln; do ln -s "$(command -v $tool)" tools; done
-        add tools/{c++,make,cmake,cargo} target/release/pyrosome
-        echo 'echo "${7:-none}"' >>tools/cargo
+        for tool in bash cksum cp cut dirname getconf grep mkdir mv realpath rm tr uname; do
+            ln -s "$(command -v $tool)" tools
+        done
+        add tools/{c++,make,cmake,cargo,rustc} target/release/pyrosome
+        echo '[ $1 != metadata ] || echo \"manifest_path\":\"/llama-cpp-sys-2/Cargo.toml\"' >>tools/cargo
+        echo '[ $1 != --build ] || { mkdir -p "$2/bin" && : >"$2/bin/lib$4.so"; }' >>tools/cmake
+        echo 'cd "${0%/*}" && echo *' >>target/release/pyrosome
         launch() {
             env -i PATH="$PWD/tools" HOME="$PWD" LIBCLANG_PATH=. CARGO_TARGET_DIR="$PWD/target" PYROSOME_GPU="$2" \
                 CUDA_PATH="$PWD/cuda" ROCM_PATH="$PWD/rocm" VULKAN_SDK="$PWD/sdk" "$1" 2>&1
         }
         launch "$0"; launch "$0" rocm; launch "$0" glide
         add sdk/{bin/glslc,include/vulkan/vulkan.hpp,include/spirv/unified1/spirv.hpp}; launch "$0"
-        add rocm/{llvm/bin/clang,lib/libhipblas.so} cuda/{bin/nvcc,lib64/libcublas_static.a}; launch "$0"
-        add tools/nvidia-smi; launch "$0"; launch "$0" ' Vulkan'; launch "$0" none
+        add rocm/{llvm/bin/clang,lib/libhipblas.so} cuda/{bin/nvcc,include/cublas_v2.h}; launch "$0"
+        add tools/nvidia-smi; launch "$0"; launch "$0" ' Vulkan, cuda'; launch "$0" none
     "#;
     let launcher = fixture("../../scripts/pyrosome");
     let output = std::process::Command::new("bash").args(["-c", script]).arg(launcher).arg(home.0.path()).output();
     let printed = stdout(output.unwrap());
-    let starts = ["none", "error: ROCm is not here", "error: PYROSOME_GPU", "pyrosome/vulkan", "pyrosome/rocm"];
-    let starts = [&starts[..], &["pyrosome/cuda", "pyrosome/vulkan", "none"]].concat();
+    let starts = ["pyrosome", "error: ROCm is not here", "error: PYROSOME_GPU", "libggml-vulkan.so pyrosome"];
+    let others = ["libggml-hip.so pyrosome", "libggml-cuda.so pyrosome", "libggml-cuda.so libggml-vulkan.so pyrosome"];
+    let starts = [&starts[..], &others, &["pyrosome"]].concat();
     assert_eq!(printed.lines().count(), starts.len(), "{printed}");
     assert!(printed.lines().zip(starts).all(|(line, start)| line.starts_with(start)), "{printed}");
 }

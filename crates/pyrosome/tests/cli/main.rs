@@ -18,6 +18,7 @@ mod instances;
 mod libllama;
 mod membership;
 mod memory;
+mod modules;
 mod namespaces;
 mod networks;
 mod peers;

@@ -11,8 +11,9 @@ use tempfile::TempDir;
 
 /// Only a hang takes this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
-/// What a build for Vulkan needs to find its driver.
-const PASSED_ON: [&str; 4] = ["LD_LIBRARY_PATH", "VK_DRIVER_FILES", "GGML_VK_VISIBLE_DEVICES", "MESA_SHADER_CACHE_DIR"];
+/// What finds Vulkan's module and its driver.
+const PASSED_ON: [&str; 5] =
+    ["GGML_BACKEND_PATH", "LD_LIBRARY_PATH", "VK_DRIVER_FILES", "GGML_VK_VISIBLE_DEVICES", "MESA_SHADER_CACHE_DIR"];
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name).canonicalize().unwrap()

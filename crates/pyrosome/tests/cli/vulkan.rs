@@ -1,4 +1,4 @@
-//! The Vulkan build against the CPU, through real nodes. It needs two Vulkan devices, or one that is listed twice.
+//! The Vulkan module against the CPU, through real nodes. It needs two Vulkan devices, or one that is listed twice.
 
 use crate::support::*;
 use pyrosome_checkpoint::{KvType, Model};
@@ -78,7 +78,7 @@ impl Verdicts {
 }
 
 #[test]
-#[ignore = "needs the vulkan feature and a driver; run scripts/test-vulkan"]
+#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
 fn vulkan_matches_the_cpu_alone_with_experts_in_ram_beside_a_cpu_and_twice_on_a_node() {
     let (home, mut verdicts) = (Home::new(), Verdicts::default());
     let gpu = serve(&home, "gpu", &["--device=Vulkan0", "--gpu-memory=1G"]);

@@ -197,6 +197,10 @@ fn gpus_are_listed_with_or_without_their_driver() {
     assert_eq!((unused(3, false), unused(0, false).unwrap()), (None, "warning: CUDA finds 0 of 2".into()));
     assert_eq!(unused(1, false).unwrap(), "warning: CUDA finds 1 of 2");
     assert!(unused(0, true).unwrap().starts_with("info: it runs with --device cpu"));
+
+    let build = inventory.build.as_mut().unwrap();
+    (build.gpus_off, build.module_failures) = (false, vec!["libggml-cuda.so cannot be loaded".into()]);
+    assert_eq!(judge(inventory)[0].evidence, "CUDA finds 0 of 2; libggml-cuda.so cannot be loaded");
 }
 
 #[test]
