@@ -1,6 +1,6 @@
 //! The description of a model that libllama runs: not its maths, only what its layers weigh.
 
-use crate::{Layout, Model};
+use crate::{DataType, Layout, Model};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -46,6 +46,9 @@ pub struct Foreign {
     /// The embedding's size if it doubles as the head. A GPU or a repacked layout then needs a copy.
     pub tied_bytes: f64,
     pub quantized: bool,
+    /// The types of its tensors, each once.
+    #[serde(default)]
+    pub types: Vec<DataType>,
     pub only_embeds: bool,
     /// GGUF's number for how it pools hidden states, if it needs a whole text at once.
     pub pooling: Option<u8>,

@@ -2,6 +2,7 @@
 //!
 //! Drivers crash and hang, so only child processes ever call one.
 
+use crate::check::CPU;
 use crate::report::{Profile, Report};
 use crate::state::State;
 use crate::{GpuStatus, LIST_GPUS_COMMAND, NodeConfig};
@@ -115,11 +116,16 @@ impl NodeGpu {
 impl Devices {
     /// Fails only if the user named a device that is not here.
     pub async fn find(config: &NodeConfig) -> Result<Self, String> {
-        let is_off = !config.worker || (!config.devices.is_empty() && config.devices.iter().all(|name| is_cpu(name)));
-        if is_off {
-            return Ok(Self { is_off, ..Self::default() });
+        let names = if config.worker { &config.devices[..] } else { &[CPU.to_owned()] };
+        Self::named(&config.executable, names, config.gpu_memory_bytes).await
+    }
+
+    /// The CPU alone calls no driver.
+    pub async fn named(executable: &Path, names: &[String], memory: Option<u64>) -> Result<Self, String> {
+        if !names.is_empty() && names.iter().all(|name| is_cpu(name)) {
+            return Ok(Self { is_off: true, ..Self::default() });
         }
-        Self::choose(listed(&config.executable).await, &config.devices, config.gpu_memory_bytes)
+        Self::choose(listed(executable).await, names, memory)
     }
 
     pub fn choose(listed: Result<Vec<Listed>, String>, names: &[String], memory: Option<u64>) -> Result<Self, String> {
@@ -160,14 +166,28 @@ impl Report {
     /// Why this GPU of the node takes no rank.
     pub fn unused(&self, gpu: &NodeGpu) -> Option<String> {
         let failure = self.gpu_speeds.get(&gpu.listed.name).and_then(|speed| speed.as_ref().err());
-        gpu.obstacle().map(str::to_owned).or_else(|| Some(format!("it failed its test: {}", failure?)))
+        let known = gpu.obstacle().map(str::to_owned).or_else(|| self.basic_failure(&gpu.listed.name));
+        known.or_else(|| Some(format!("it failed its test: {}", failure?)))
     }
 
-    /// Apple's CPU has neither memory nor bandwidth to add to its GPU's.
-    pub fn is_gpus_only(&self) -> bool {
-        let is_apple =
-            |gpu: &NodeGpu| gpu.listed.back_end == "Metal" && gpu.listed.unified && self.unused(gpu).is_none();
-        self.profile.devices.cpu.map_or_else(|| self.profile.devices.gpus.iter().any(is_apple), |cpu| !cpu)
+    /// Whether the CPU takes no rank of a model that needs these cases. Apple's has neither memory nor bandwidth to add
+    /// to its GPU's.
+    pub fn is_gpus_only(&self, cases: &[String]) -> bool {
+        let is_apple = |gpu @ NodeGpu { listed, .. }: &NodeGpu| {
+            let is_usable = self.unused(gpu).is_none() && self.failure(&listed.name, cases).is_none();
+            listed.back_end == "Metal" && listed.unified && is_usable
+        };
+        self.failure(CPU, cases).is_some()
+            || self.profile.devices.cpu.map_or_else(|| self.profile.devices.gpus.iter().any(is_apple), |cpu| !cpu)
+    }
+
+    /// Why a node whose CPU and GPUs are all ruled out for such a model takes no rank, worded to follow its name.
+    pub fn why_no_device(&self, cases: &[String]) -> String {
+        let of_gpu = |gpu: &NodeGpu| Some(format!("{} {}", gpu.listed.name, self.failure(&gpu.listed.name, cases)?));
+        let gpus = self.profile.devices.offered().find_map(of_gpu).map(|cause| format!(" ({cause})"));
+        let cpu = self.failure(CPU, cases).filter(|_| self.profile.devices.cpu != Some(false));
+        let cpu = cpu.map_or_else(|| "--device leaves out its CPU".to_owned(), |cause| format!("its CPU {cause}"));
+        format!("can use no GPU{}, and {cpu}", gpus.unwrap_or_default())
     }
 
     /// What keeps GPUs from working that the user did not leave out.
@@ -194,8 +214,8 @@ impl State {
         gpu.map_or(0, |gpu| self.offered_gpu_bytes(gpu)).saturating_sub(taken.fold(0, u64::saturating_add))
     }
 
-    /// Those that a plan may use.
-    pub(crate) fn usable_gpus(&self, report: &Report, apart: &[String]) -> Vec<Gpu> {
+    /// Those that a plan may use for a model that needs these cases.
+    pub(crate) fn usable_gpus(&self, report: &Report, apart: &[String], cases: &[String]) -> Vec<Gpu> {
         let usable = |NodeGpu { listed, .. }: &NodeGpu| {
             Some(Gpu {
                 speed: *report.gpu_speeds.get(&listed.name)?.as_ref().ok()?,
@@ -204,7 +224,8 @@ impl State {
                 unified: listed.unified,
             })
         };
-        report.profile.devices.offered().filter_map(usable).collect()
+        let is_right = |gpu: &&NodeGpu| report.failure(&gpu.listed.name, cases).is_none();
+        report.profile.devices.offered().filter(is_right).filter_map(usable).collect()
     }
 
     pub(crate) fn gpu_statuses(&self, report: &Report) -> Vec<GpuStatus> {

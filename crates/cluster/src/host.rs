@@ -46,6 +46,8 @@ pub(crate) struct Lodging {
     pub rank: PlannedRank,
     /// Among how many ranks of this run the node divides its threads.
     pub cpu_sharers: usize,
+    /// The names of the known answers that its device must give first.
+    pub cases: Vec<String>,
 }
 
 pub(crate) struct Hosted {
@@ -124,6 +126,7 @@ impl Node {
                 None => None,
             };
             let reservation = self.reserve(lodging).await?;
+            self.check_rank(&lodging.rank, &lodging.cases).await?;
             let runner = self.spawn_runner().map_err(|error| format!("its runner cannot be started: {error}"))?;
             Ok::<_, String>((files, draft.unzip(), reservation, runner))
         };

@@ -2,6 +2,7 @@
 
 mod calls;
 mod cards;
+mod check;
 mod comm_bench;
 mod deployment;
 mod embedding;
@@ -33,6 +34,7 @@ mod stored;
 mod wire;
 
 pub use cards::ModelCard;
+pub use check::{DeviceCheck, DeviceReport, EngineSpeeds, answer_cases, time_engine};
 pub use comm_bench::CommBench;
 pub use deployment::Deployment;
 pub use error::Error;
@@ -49,11 +51,13 @@ pub use session::{Generation, Session};
 pub use status::{GpuStatus, InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status};
 
 /// The arguments with which a node starts its own executable: as a runner, as a tokenizer for GGUF files, to
-/// measure a device, and to list the GPUs.
+/// measure a device, to list the GPUs, to check a device against known answers, and to time an engine on it.
 pub const RUNNER_COMMAND: &str = "internal-runner";
 pub const TOKENIZER_COMMAND: &str = "internal-tokenizer";
 pub const MEASURE_COMMAND: &str = "internal-measure";
 pub const LIST_GPUS_COMMAND: &str = "internal-list-gpus";
+pub const CHECK_COMMAND: &str = "internal-check";
+pub const TIME_COMMAND: &str = "internal-time";
 
 /// Locks shared state that stays consistent even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

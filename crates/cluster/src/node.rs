@@ -34,7 +34,7 @@ const SAVE_RETRY: Duration = Duration::from_secs(10);
 pub struct NodeConfig {
     pub home: PathBuf,
     pub key: ClusterKey,
-    /// Started with `RUNNER_COMMAND`, `TOKENIZER_COMMAND`, `MEASURE_COMMAND` and `LIST_GPUS_COMMAND`.
+    /// Started with `RUNNER_COMMAND`, `TOKENIZER_COMMAND`, `MEASURE_COMMAND`, `LIST_GPUS_COMMAND` and `CHECK_COMMAND`.
     pub executable: PathBuf,
     pub name: String,
     pub listen: SocketAddr,
@@ -268,6 +268,7 @@ fn initial_state(profile: &Profile, stored: &NodeState) -> State {
         links: Links::new(profile, stored.links.clone()),
         speed: None,
         gpu_speeds: BTreeMap::new(),
+        failed_checks: BTreeMap::new(),
         leaving: false,
         runs: BTreeMap::new(),
         hosted: BTreeMap::new(),

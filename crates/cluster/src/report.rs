@@ -1,5 +1,6 @@
 //! All that a node says about itself. Only the node writes its report, and the others pass it on.
 
+use crate::check::Failures;
 use crate::gpus::Devices;
 use crate::instance::Traffic;
 use crate::ledger::Record;
@@ -47,6 +48,7 @@ pub(crate) struct Report {
     pub speed: Option<Speed>,
     /// By name, or why the GPU failed its test.
     pub gpu_speeds: BTreeMap<String, Result<Speed, String>>,
+    pub failed_checks: Failures,
     pub addresses: Vec<IpAddr>,
     /// The nodes to which it has a connection, whoever dialed.
     pub neighbours: BTreeSet<String>,
@@ -76,6 +78,7 @@ impl Report {
             leaving: false,
             speed: None,
             gpu_speeds: BTreeMap::new(),
+            failed_checks: BTreeMap::new(),
             addresses: Vec::new(),
             neighbours: BTreeSet::new(),
             links: Vec::new(),

@@ -1,5 +1,6 @@
 //! All that a node's tasks share, behind one lock, and the report that the node derives from it.
 
+use crate::check::Failures;
 use crate::expert_load::ExpertLoads;
 use crate::files::Files;
 use crate::host::Hosted;
@@ -28,6 +29,7 @@ pub(crate) struct State {
     pub links: Links,
     pub speed: Option<Speed>,
     pub gpu_speeds: BTreeMap<String, Result<Speed, String>>,
+    pub failed_checks: Failures,
     pub leaving: bool,
     /// By epoch: the instances that this node leads.
     pub runs: BTreeMap<u64, Arc<Run>>,
@@ -98,6 +100,7 @@ impl State {
             leaving: self.leaving,
             speed: self.speed,
             gpu_speeds: self.gpu_speeds.clone(),
+            failed_checks: self.failed_checks.clone(),
             addresses: self.mesh.own_addresses(own.profile.listen),
             neighbours: self.mesh.neighbours(),
             problems: self.mesh.stranger_problems(own, |id| self.members.get(id).is_some()),
@@ -113,7 +116,8 @@ impl State {
                 report.hosted_on_gpus.entry(gpu.name.clone()).or_default().insert(key.clone(), gpu.bytes);
             }
         }
-        report.problems.extend(report.gpu_problems().into_iter().map(|(subject, error)| problem(&subject, error)));
+        let of_devices = report.gpu_problems().into_iter().chain(report.check_problems());
+        report.problems.extend(of_devices.map(|(subject, error)| problem(&subject, error)));
         report.problems.extend(self.faults.iter().map(|(subject, error)| problem(subject, error.clone())));
         for member in self.members.others().filter(|member| self.members.is_up(&member.profile.id)) {
             let Profile { id, name, .. } = &member.profile;

@@ -25,6 +25,8 @@ pub(crate) enum Error {
     Late { rank: usize, seconds: u64 },
     #[error("{}", crate::Failure::NotFinite)]
     NotFinite,
+    #[error("a temporary file cannot be written: {0}; set TMPDIR to a writable folder")]
+    TemporaryFile(std::io::Error),
     #[error("the runner lost its node: {0}")]
     Node(#[from] std::io::Error),
 }

@@ -1,5 +1,6 @@
 //! What a runner process runs: layers, model families, the KV pool, the scheduler and sampling.
 
+pub mod check;
 mod device;
 mod error;
 mod figures;

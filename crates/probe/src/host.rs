@@ -17,6 +17,12 @@ pub fn host_name() -> String {
     System::host_name().unwrap_or_else(|| "localhost".to_owned())
 }
 
+/// Its name and version, its kernel and the architecture.
+pub fn operating_system() -> String {
+    let name = System::long_os_version().unwrap_or_else(|| std::env::consts::OS.to_owned());
+    format!("{name}, kernel {}, {}", System::kernel_version().unwrap_or_default(), std::env::consts::ARCH)
+}
+
 /// Equal for processes under one running kernel.
 pub(crate) fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id")

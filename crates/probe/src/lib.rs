@@ -16,7 +16,7 @@ mod parent;
 
 pub use affinity::confine;
 pub use doctor::{Cable, CableEnd, Code, Diagnosis, Finding, HostSummary, Severity, diagnose};
-pub use host::{Cores, cores, host_name, machine_id};
+pub use host::{Cores, cores, host_name, machine_id, operating_system};
 pub use inventory::{Build, BuildGpu, ClusterView, Examination, Inventory, SavedError};
 pub use memory::{Memory, memory};
 pub use network::{Interface, interfaces, network_id};

@@ -1,5 +1,6 @@
 //! What users type.
 
+use crate::commands::check::{CheckArgs, ChildDevice};
 use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
 use crate::units;
 use clap::builder::RangedU64ValueParser;
@@ -34,6 +35,8 @@ pub enum Command {
     Plan(PlanArgs),
     /// Check this host, and the cluster if a node answers, and say how to fix what is wrong
     Doctor(DoctorArgs),
+    /// Prove this machine's devices on built-in tiny models, and print a report to paste into a bug
+    Check(CheckArgs),
     /// Print a node's log, with its runners' error output
     Logs(LogsArgs),
     /// Load and pin a model, and return once it is ready or has failed
@@ -68,6 +71,19 @@ pub enum Command {
     },
     #[command(name = LIST_GPUS_COMMAND, hide = true)]
     ListGpus,
+    #[command(name = pyrosome_cluster::CHECK_COMMAND, hide = true)]
+    AnswerCases {
+        #[command(flatten)]
+        device: ChildDevice,
+        cases: Vec<String>,
+    },
+    #[command(name = pyrosome_cluster::TIME_COMMAND, hide = true)]
+    TimeEngine {
+        #[command(flatten)]
+        device: ChildDevice,
+        model: String,
+        engine: String,
+    },
 }
 
 fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {

@@ -13,8 +13,8 @@ mod units;
 
 use args::{Cli, Command};
 use clap::Parser;
-use commands::{bench, doctor, files, instances, key, logs, plan, run, serve, status};
-use pyrosome_cluster::{list_gpus, measure_device, measure_gpu};
+use commands::{bench, check, doctor, files, instances, key, logs, plan, run, serve, status};
+use pyrosome_cluster::{answer_cases, list_gpus, measure_device, measure_gpu, time_engine};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
@@ -30,6 +30,15 @@ fn main() -> ExitCode {
             measured.map_err(anyhow::Error::msg).and_then(commands::print)
         }
         Command::ListGpus => commands::print(list_gpus()),
+        Command::AnswerCases { device, cases } => {
+            pyrosome_probe::end_with_parent();
+            answer_cases(&cases, device.gpu.as_deref(), device.threads).map_err(Into::into)
+        }
+        Command::TimeEngine { device, model, engine } => {
+            pyrosome_probe::end_with_parent();
+            let timed = time_engine(&model, &engine, device.gpu.as_deref(), device.threads);
+            timed.map_err(anyhow::Error::msg).and_then(commands::print)
+        }
         Command::Key(args) => key::main(args),
         Command::Serve(args) => config::complete(args).and_then(|args| block_on(serve::main(args))),
         Command::Completions { shell } => commands::print_completions(shell),
@@ -38,6 +47,7 @@ fn main() -> ExitCode {
         Command::Status(args) => block_on(status::main(args)),
         Command::Plan(args) => block_on(plan::main(args)),
         Command::Doctor(args) => block_on(doctor::main(args)),
+        Command::Check(args) => block_on(check::main(args)),
         Command::Logs(args) => block_on(logs::main(args)),
         Command::Load(args) => block_on(instances::load(args)),
         Command::Pull(args) => block_on(files::pull(args)),

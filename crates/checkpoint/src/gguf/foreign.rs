@@ -162,6 +162,7 @@ pub(super) fn describe(header: &Header, reason: String) -> Result<Source, Proble
         }
     }
     let (hidden, heads) = (keys.size("embedding_length", None)?, (keys.amount("attention.head_count") as usize).max(1));
+    let types = BTreeMap::from_iter(header.entries.values().map(|entry| (entry.data_type.id(), entry.data_type)));
     let foreign = Foreign {
         architecture: architecture.clone(),
         reason,
@@ -170,6 +171,7 @@ pub(super) fn describe(header: &Header, reason: String) -> Result<Source, Proble
         tables,
         tied_bytes: if head == "output.weight" || pooling.is_some() { 0.0 } else { embedding.bytes() as f64 },
         quantized: embedding.data_type.block_values() > 1,
+        types: types.into_values().collect(),
         only_embeds: pooling.is_some() || keys.amount("pooling_type") > 0.0,
         pooling,
         indivisible: keys.indivisible().map(str::to_owned),

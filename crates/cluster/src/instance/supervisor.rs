@@ -32,7 +32,9 @@ pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mps
             let more = draft.as_ref().map_or(0, |draft| draft.bytes);
             share.bytes += more;
             share.gpu.iter_mut().for_each(|gpu| gpu.bytes += more);
-            let lodging = Lodging { model: model.clone(), need, draft, epoch: run.epoch, rank: share, cpu_sharers };
+            let cases = crate::check::cases_of_rank(&launch.model, run.plan.kv_type, draft.as_ref());
+            let lodging =
+                Lodging { model: model.clone(), need, draft, epoch: run.epoch, rank: share, cpu_sharers, cases };
             let called = node.call(&planned.id, &Call::Host(Box::new(lodging))).await;
             called.map_err(|error| Fault { rank: Some(rank), cause: error.to_string() })
         };

@@ -50,9 +50,12 @@ impl Entry {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Devices {
+pub(crate) struct Devices {
     /// By all that the figures depend on.
     devices: BTreeMap<String, Value>,
+    /// The known answers that each has given, by all that they depend on.
+    #[serde(default)]
+    pub checks: BTreeMap<String, Value>,
 }
 
 /// What `MEASURE_COMMAND` prints.
@@ -71,7 +74,7 @@ pub fn measure_gpu(name: &str, memory_bytes: u64) -> Result<String, String> {
 
 impl Node {
     pub(crate) async fn keep_device_measured(self) {
-        for gpu in self.0.profile.devices.offered() {
+        for gpu in self.check_devices().await {
             let speed = self.device_entry(Some(gpu), false).await.map(|entry| entry.speed);
             self.update(|state| state.gpu_speeds.insert(gpu.listed.name.clone(), speed));
         }

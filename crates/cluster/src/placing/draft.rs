@@ -18,7 +18,7 @@ const PADDING_DIVISOR: usize = 100;
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Draft {
     name: ModelName,
-    config: RankConfig,
+    pub config: RankConfig,
     /// What it adds to its runner.
     pub bytes: u64,
 }

@@ -7,7 +7,7 @@ use crate::files::{Holding, Look, WholeCopy};
 use crate::measure::ASSUMED_SPEED;
 use crate::report::{Rate, Report};
 use crate::state::State;
-use crate::{Error, Node};
+use crate::{Error, Node, check};
 use futures_util::future::join_all;
 use pyrosome_checkpoint::Model;
 use pyrosome_comm::Transport;
@@ -147,8 +147,9 @@ impl State {
         reports.sort_by_key(|report| (&report.profile.name, &report.profile.id));
         // Any device may come to lead, so each keeps room for the draft.
         let less_draft = |bytes: u64| bytes.saturating_sub(survey.draft.as_ref().map_or(0, |draft| draft.bytes));
+        let cases = check::cases_of_rank(&survey.model, Default::default(), None);
         let machine = |report @ Report { profile, speed, .. }: &Report| {
-            let (mut gpus, gpus_only) = (self.usable_gpus(report, terms.apart), report.is_gpus_only());
+            let (mut gpus, gpus_only) = (self.usable_gpus(report, terms.apart, &cases), report.is_gpus_only(&cases));
             gpus.iter_mut().for_each(|gpu| gpu.free_bytes = less_draft(gpu.free_bytes));
             Machine {
                 id: profile.id.clone(),
@@ -163,7 +164,7 @@ impl State {
                     _ if !profile.worker => Some("runs with --no-worker".to_owned()),
                     _ if terms.avoid.contains(&profile.id) => Some("keeps failing".to_owned()),
                     None => Some("is still measuring its speed".to_owned()),
-                    _ if gpus_only && gpus.is_empty() => Some("can use no GPU, and --device leaves out its CPU".into()),
+                    _ if gpus_only && gpus.is_empty() => Some(report.why_no_device(&cases)),
                     Some(_) => survey.objection(&profile.id, terms.download),
                 },
                 gpus,

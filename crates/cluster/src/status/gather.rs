@@ -2,6 +2,7 @@
 
 use super::{InstanceState, InstanceStatus, LinkStatus, NodeStatus, RankStatus, Status};
 use crate::calls::Call;
+use crate::check::CPU;
 use crate::ledger::Record;
 use crate::report::{Rate, Report};
 use crate::state::State;
@@ -81,6 +82,8 @@ impl State {
             bytes_per_s: speed.map(|speed| speed.bytes_per_s.round()),
             flops: speed.map(|speed| speed.flops.round()),
             segment_us: speed.map(|speed| microseconds(speed.segment_s)),
+            cpu_unused: report.basic_failure(CPU),
+            failed_checks: report.failed_checks.clone(),
             gpus: self.gpu_statuses(report),
         }
     }

@@ -5,8 +5,10 @@ mod gather;
 use crate::{DownloadStatus, SoleCopy};
 use pyrosome_checkpoint::{KvType, Stage};
 use pyrosome_comm::Transport;
+use pyrosome_engine::check::Outcome;
 use pyrosome_planner::{EngineKind, PlannedRank, Split};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::fmt;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -42,6 +44,11 @@ pub struct NodeStatus {
     pub flops: Option<f64>,
     /// The measured cost of starting a graph segment.
     pub segment_us: Option<f64>,
+    /// Why its CPU takes no rank, if it failed the known answers that every model needs.
+    pub cpu_unused: Option<String>,
+    /// By device, the known answers that it has failed. It takes no rank of a model that needs one of them.
+    #[serde(default)]
+    pub failed_checks: BTreeMap<String, Vec<Outcome>>,
     pub gpus: Vec<GpuStatus>,
 }
 

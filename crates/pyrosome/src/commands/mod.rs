@@ -2,6 +2,7 @@
 
 pub mod bench;
 mod bench_comm;
+pub mod check;
 pub mod doctor;
 pub mod files;
 pub mod instances;

@@ -13,7 +13,11 @@ pub async fn main(args: StatusArgs) -> Result<()> {
     let status: Status = client.status().await?;
     let nodes = status.nodes.iter().map(|node| {
         let memory = format!("{} of {} free", size(node.free_bytes), size(node.memory_bytes));
-        let threads = if node.worker { format!("threads: {}", node.threads) } else { "no worker".to_owned() };
+        let threads = match node.cpu_unused {
+            _ if !node.worker => "no worker".to_owned(),
+            Some(_) => "CPU not used".to_owned(),
+            None => format!("threads: {}", node.threads),
+        };
         let speed = speed(node.bytes_per_s, node.flops);
         vec![node.name.clone(), node.state.clone(), node.address.clone(), memory, threads, speed, node.kernels.clone()]
     });

@@ -86,6 +86,22 @@ fn a_node_starts_and_lists_its_gpus_whatever_the_driver_does() {
 }
 
 #[test]
+fn check_takes_the_names_of_serve_and_fails_a_gpu_that_does_not_open() {
+    let home = Home::new();
+    let assignment = lister(&home, "two", &printing(&[Some(8 * GIB), None]));
+    let (variable, script) = assignment.split_once('=').unwrap();
+    let check = |device| home.command(&["check", "--device", device]).env(variable, script).output().unwrap();
+    assert_has(&failure(check("Mock7")), &["--device Mock7", "cpu, Mock0, Mock1"]);
+
+    let output = check(" mock1 ");
+    let [report, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(output.status.code(), Some(1));
+    assert_has(&errors, &["error: Mock1 did not pass"]);
+    assert_has(&report, &["Mock1 (Card", "): 0 of ", "not run", "cannot be opened"]);
+    assert!(!report.contains("Mock0") && !report.contains("CPU ("), "{report}");
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn the_launcher_builds_for_the_toolkit_that_it_finds() {
     let home = Home::new();

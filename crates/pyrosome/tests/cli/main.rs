@@ -1,6 +1,7 @@
 //! The product as users meet it: real processes, on loopback or in network namespaces of their own.
 
 mod chat;
+mod check;
 mod cluster;
 mod doctor;
 mod downloads;

@@ -1,0 +1,146 @@
+//! The tiny models in the program, with the logits that transformers gives for them.
+
+use crate::device::Seat;
+use crate::native::{Leader, Rank};
+use crate::{Error, KvType, RankConfig};
+use pyrosome_checkpoint::{Capacity, Checkpoint, Family, Files, Layout, Model};
+use pyrosome_comm::Group;
+use serde::Deserialize;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+/// Room for the longest reference, several times over.
+const CAPACITY: Capacity = Capacity { context: 768, pool_tokens: 4096, step_tokens: 512, sequences: 16 };
+
+/// Names and contents. The first is the one to open.
+#[derive(Clone, Copy)]
+pub(super) struct Embedded(pub &'static [(&'static str, &'static [u8])]);
+
+/// The models whose operations a tiny one has.
+#[derive(Clone, Copy)]
+enum Likeness {
+    Family(Family),
+    /// A GPU has an attention kernel for each width of keys, and none for the narrow heads of the families' models.
+    KeySize(usize),
+}
+
+pub(super) struct TinyModel {
+    pub name: &'static str,
+    likeness: Likeness,
+    pub files: Embedded,
+    reference: &'static [u8],
+}
+
+#[derive(Deserialize)]
+pub(super) struct Reference {
+    pub tokens: Vec<u32>,
+    /// By position.
+    pub logits: Vec<(usize, Vec<f32>)>,
+}
+
+macro_rules! fixture {
+    ($($part:expr),+) => {
+        include_bytes!(concat!("../../../../tests/fixtures/", $($part),+))
+    };
+}
+
+macro_rules! safetensors {
+    ($folder:literal, $name:literal, $likeness:expr) => {
+        TinyModel {
+            name: $name,
+            likeness: $likeness,
+            files: Embedded(&[
+                ("config.json", fixture!($folder, "/", $name, "/config.json")),
+                ("model.safetensors", fixture!($folder, "/", $name, "/model.safetensors")),
+            ]),
+            reference: fixture!("references/", $name, ".json"),
+        }
+    };
+}
+
+macro_rules! gguf {
+    ($folder:literal, $name:literal, $likeness:expr) => {
+        TinyModel {
+            name: $name,
+            likeness: $likeness,
+            files: Embedded(&[("model.gguf", fixture!($folder, "/", $name, "-f32.gguf"))]),
+            reference: fixture!("references/", $name, ".json"),
+        }
+    };
+}
+
+pub(super) static HEAD_64: TinyModel = gguf!("check", "head-64", Likeness::KeySize(64));
+pub(super) static HEAD_128: TinyModel = safetensors!("check", "head-128", Likeness::KeySize(128));
+pub(super) static Q4_K_LLAMA: Embedded = Embedded(&[("model.gguf", fixture!("models/llama-q4k.gguf"))]);
+
+pub(super) static MODELS: [&TinyModel; 15] = [
+    &gguf!("models", "llama-8x2", Likeness::Family(Family::Llama)),
+    &safetensors!("families", "mistral", Likeness::Family(Family::Mistral)),
+    &safetensors!("families", "mixtral", Likeness::Family(Family::Mixtral)),
+    &safetensors!("families", "qwen2", Likeness::Family(Family::Qwen2)),
+    &safetensors!("families", "qwen3", Likeness::Family(Family::Qwen3)),
+    &safetensors!("families", "qwen3-moe", Likeness::Family(Family::Qwen3Moe)),
+    &gguf!("models", "granite", Likeness::Family(Family::GraniteMoe)),
+    &safetensors!("families", "gpt-oss", Likeness::Family(Family::GptOss)),
+    &safetensors!("families", "deepseek-v2", Likeness::Family(Family::DeepSeek)),
+    &safetensors!("families", "deepseek-v3", Likeness::Family(Family::DeepSeek)),
+    &safetensors!("families", "kimi-k2", Likeness::Family(Family::DeepSeek)),
+    &safetensors!("families", "glm4-moe", Likeness::Family(Family::Glm4Moe)),
+    &HEAD_64,
+    &HEAD_128,
+    &safetensors!("check", "head-576", Likeness::KeySize(576)),
+];
+
+impl Embedded {
+    fn find(&self, path: &Path) -> io::Result<&'static [u8]> {
+        let found = self.0.iter().find(|(name, _)| path.ends_with(name));
+        found.map(|&(_, bytes)| bytes).ok_or_else(|| io::ErrorKind::NotFound.into())
+    }
+
+    /// Safetensors are held as F32, in which transformers computed.
+    pub fn open(self) -> Result<Checkpoint, Error> {
+        let name = self.0[0].0;
+        Ok(Checkpoint::open_files(Arc::new(self), Path::new(name), name.ends_with(".json").then_some("F32"))?)
+    }
+
+    pub fn load(self, seat: Seat, kv_type: KvType, capacity: Capacity) -> Result<Leader, Error> {
+        let checkpoint = self.open()?;
+        let model = checkpoint.model().clone();
+        let config = RankConfig { layout: Layout::tensor(&model, &[1]), model, kv_type, capacity };
+        Ok(Leader::new(Rank::load(&checkpoint, config, Group::solo(), seat)?))
+    }
+}
+
+impl Files for Embedded {
+    fn size(&self, path: &Path) -> io::Result<u64> {
+        Ok(self.find(path)?.len() as u64)
+    }
+
+    fn read_at(&self, path: &Path, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let mut rest = self.find(path)?.get(offset as usize..).unwrap_or_default();
+        io::Read::read_exact(&mut rest, bytes)
+    }
+}
+
+impl TinyModel {
+    pub fn stands_for(&self, Model { config, foreign, .. }: &Model) -> bool {
+        // GGUF calls Mixtral a Llama.
+        let family = match config.family {
+            Family::Llama if config.experts.is_some() => Family::Mixtral,
+            family => family,
+        };
+        match self.likeness {
+            Likeness::Family(own) => own == family && foreign.is_none(),
+            Likeness::KeySize(size) => size == config.attended_sizes()[0],
+        }
+    }
+
+    pub fn reference(&self) -> Reference {
+        serde_json::from_slice(self.reference).expect("the tests read every built-in reference")
+    }
+
+    pub fn load(&self, seat: Seat, kv_type: KvType) -> Result<Leader, Error> {
+        self.files.load(seat, kv_type, CAPACITY)
+    }
+}
