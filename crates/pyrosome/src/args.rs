@@ -1,6 +1,6 @@
 //! What users type.
 
-use crate::commands::check::{CheckArgs, ChildDevice};
+use crate::commands::check::CheckArgs;
 use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
 use crate::units;
 use clap::builder::RangedU64ValueParser;
@@ -75,14 +75,14 @@ pub enum Command {
     ListGpus,
     #[command(name = pyrosome_cluster::CHECK_COMMAND, hide = true)]
     AnswerCases {
-        #[command(flatten)]
-        device: ChildDevice,
+        #[arg(long)]
+        gpu: Option<String>,
         cases: Vec<String>,
     },
     #[command(name = pyrosome_cluster::TIME_COMMAND, hide = true)]
     TimeEngine {
-        #[command(flatten)]
-        device: ChildDevice,
+        #[arg(long)]
+        gpu: Option<String>,
         model: String,
         engine: String,
     },

@@ -30,14 +30,13 @@ fn main() -> ExitCode {
             measured.map_err(anyhow::Error::msg).and_then(commands::print)
         }
         Command::ListGpus => commands::print(list_gpus()),
-        Command::AnswerCases { device, cases } => {
+        Command::AnswerCases { gpu, cases } => {
             pyrosome_probe::end_with_parent();
-            answer_cases(&cases, device.gpu.as_deref(), device.threads).map_err(Into::into)
+            answer_cases(&cases, gpu.as_deref()).map_err(Into::into)
         }
-        Command::TimeEngine { device, model, engine } => {
+        Command::TimeEngine { gpu, model, engine } => {
             pyrosome_probe::end_with_parent();
-            let timed = time_engine(&model, &engine, device.gpu.as_deref(), device.threads);
-            timed.map_err(anyhow::Error::msg).and_then(commands::print)
+            time_engine(&model, &engine, gpu.as_deref()).map_err(anyhow::Error::msg).and_then(commands::print)
         }
         Command::Key(args) => key::main(args),
         Command::Serve(args) => config::complete(args).and_then(|args| block_on(serve::main(args))),

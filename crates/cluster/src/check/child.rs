@@ -17,33 +17,30 @@ use tokio::time::timeout;
 const CPU_DEADLINE: Duration = Duration::from_secs(60);
 const GPU_DEADLINE: Duration = Duration::from_secs(180);
 const EXIT_DEADLINE: Duration = Duration::from_secs(5);
-/// Enough to divide the work as a rank does. More would only wait for each other on such small models.
-const MAX_THREADS: usize = 4;
 const MAX_LINE_BYTES: u64 = 1 << 16;
 /// These come from outside: from a user, or from a system that is short of memory.
 const STOP_SIGNALS: [i32; 4] = [1, 2, 9, 15];
 
 /// What `CHECK_COMMAND` does: it prints a line of JSON as each case ends.
-pub fn answer_cases(cases: &[String], gpu: Option<&str>, threads: usize) -> io::Result<()> {
+pub fn answer_cases(cases: &[String], gpu: Option<&str>) -> io::Result<()> {
     for name in cases {
         let case = Case::named(name).ok_or_else(|| io::Error::other(format!("no check is named {name:?}")))?;
         // A driver may have left a line of its own open.
-        writeln!(io::stdout(), "\n{}", serde_json::to_string(&case.run(gpu, threads))?)?;
+        writeln!(io::stdout(), "\n{}", serde_json::to_string(&case.run(gpu))?)?;
     }
     Ok(())
 }
 
 /// What `TIME_COMMAND` prints.
-pub fn time_engine(model: &str, engine: &str, gpu: Option<&str>, threads: usize) -> Result<String, String> {
+pub fn time_engine(model: &str, engine: &str, gpu: Option<&str>) -> Result<String, String> {
     let timing = Timing::all().into_iter().find(|timing| (timing.model, timing.engine) == (model, engine));
-    let speeds = timing.ok_or_else(|| format!("{engine} has no timing on {model}"))?.run(gpu, threads)?;
+    let speeds = timing.ok_or_else(|| format!("{engine} has no timing on {model}"))?.run(gpu)?;
     serde_json::to_string(&speeds).map_err(|error| error.to_string())
 }
 
 pub(super) struct Checker<'c> {
     executable: &'c Path,
     gpu: Option<&'c str>,
-    pub threads: usize,
     deadline: Duration,
 }
 
@@ -63,15 +60,15 @@ async fn last_line(errors: impl AsyncRead + Unpin) -> Option<String> {
 }
 
 impl<'c> Checker<'c> {
-    pub fn new(executable: &'c Path, device: &'c str, threads: usize) -> Self {
+    pub fn new(executable: &'c Path, device: &'c str) -> Self {
         let gpu = Some(device).filter(|&device| device != CPU);
         let deadline = gpu.map_or(CPU_DEADLINE, |_| GPU_DEADLINE);
-        Self { executable, gpu, threads: threads.min(MAX_THREADS), deadline }
+        Self { executable, gpu, deadline }
     }
 
     fn command(&self, name: &str) -> Command {
         let mut command = Command::new(self.executable);
-        command.args([name, &format!("--threads={}", self.threads)]).args(self.gpu.map(|gpu| format!("--gpu={gpu}")));
+        command.arg(name).args(self.gpu.map(|gpu| format!("--gpu={gpu}")));
         command
     }
 
@@ -143,11 +140,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (path, passed) = (folder.path().join("child"), Outcome::unanswered("%s", Verdict::Passed, String::new()));
         let answer = format!("echo a driver chatters; printf '{}\\n' $case", serde_json::to_string(&passed).unwrap());
-        let script = format!("#!/bin/sh\nshift 2; for case; do [ $case != two ] || {{ {fault}; }}; {answer}; done");
+        let script = format!("#!/bin/sh\nshift; for case; do [ $case != two ] || {{ {fault}; }}; {answer}; done");
         // Written by a child, so that no process that another test is starting holds it open.
         let write = ["-c", "printf %s \"$1\" >\"$0\"; chmod +x \"$0\"", path.to_str().unwrap(), &script];
         assert!(Command::new("sh").args(write).status().await.unwrap().success());
-        Checker { deadline, ..Checker::new(&path, CPU, 1) }.run(&["one", "two", "three"].map(str::to_owned)).await
+        Checker { deadline, ..Checker::new(&path, CPU) }.run(&["one", "two", "three"].map(str::to_owned)).await
     }
 
     fn verdicts(outcomes: &[Outcome]) -> Vec<Verdict> {

@@ -96,7 +96,7 @@ impl Node {
         }
         // On a CPU it would disturb a measurement, and the node whose turn it was may have checked just these.
         let turn = if device == CPU { self.measuring_turn().await } else { None };
-        let checker = Checker::new(&self.0.config.executable, device, self.0.profile.threads);
+        let checker = Checker::new(&self.0.config.executable, device);
         let outcomes = checker.run(&passes.missing(cases)).await;
         let (passed, missed): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(|one| one.verdict == Verdict::Passed);
         let _turn = if turn.is_none() { self.measuring_turn().await } else { turn };

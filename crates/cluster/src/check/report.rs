@@ -23,8 +23,6 @@ pub struct DeviceReport {
     pub description: String,
     pub back_end: String,
     pub memory_bytes: Option<u64>,
-    /// Of the CPU, which a GPU uses for what it lacks.
-    pub threads: usize,
     pub passed: bool,
     /// What to do about its first failure.
     pub fix: Option<String>,
@@ -62,7 +60,7 @@ impl DeviceCheck {
     /// Runs every case, whatever has passed before. Only a device that passes is timed.
     pub async fn run(self) -> DeviceReport {
         let Self { name, description, back_end, memory_bytes, executable } = self;
-        let checker = Checker::new(&executable, &name, pyrosome_probe::cores().count);
+        let checker = Checker::new(&executable, &name);
         let (cases, mut speeds) = (checker.run(&names(Case::all())).await, Vec::new());
         let passed = cases.iter().all(|outcome| outcome.verdict == Verdict::Passed);
         for timing in Timing::all().into_iter().filter(|_| passed) {
@@ -70,7 +68,6 @@ impl DeviceCheck {
             speeds.push(EngineSpeeds { model, engine, tokens_per_s: timed.clone().ok(), error: timed.err() });
         }
         let fix = cases.iter().find(|outcome| outcome.is_failure()).map(|outcome| remedy(&name, outcome));
-        let threads = checker.threads;
-        DeviceReport { name, description, back_end, memory_bytes, threads, passed, fix, cases, speeds }
+        DeviceReport { name, description, back_end, memory_bytes, passed, fix, cases, speeds }
     }
 }

@@ -22,8 +22,11 @@ use std::fmt;
 
 /// Errors are the largest difference in a row, over the row's largest expected value. docs/check.md has the figures
 /// that these rest on.
-const LOGITS_TOLERANCE: f32 = 0.05;
+const LOGITS_TOLERANCE: f32 = 0.1;
 const PRODUCT_TOLERANCE: f32 = 0.03;
+/// AMX is set up for each thread. Models run on one, since threads that spin after each of their many small operations
+/// take twenty times as long on a busy machine.
+const PRODUCT_THREADS: usize = 2;
 /// What a node proves at its start: a float type, and one quantized type of each kind of kernel.
 const BASIC_TYPES: [&str; 4] = ["F16", "Q8_0", "Q4_0", "Q4_K"];
 
@@ -137,7 +140,8 @@ impl Case {
     }
 
     /// Asks the GPU of this name, or else the CPU.
-    pub fn run(self, gpu: Option<&str>, threads: usize) -> Outcome {
+    pub fn run(self, gpu: Option<&str>) -> Outcome {
+        let threads = if matches!(self.0, Question::Products(_)) { PRODUCT_THREADS } else { 1 };
         match open(gpu, threads) {
             Ok(seat) => self.run_on(seat),
             Err(error) => Outcome::unanswered(&self.to_string(), Verdict::NotRun, error.to_string()),

@@ -16,15 +16,6 @@ pub struct CheckArgs {
     json: bool,
 }
 
-/// The device of a child process that checks or times it.
-#[derive(Args)]
-pub struct ChildDevice {
-    #[arg(long)]
-    pub threads: usize,
-    #[arg(long)]
-    pub gpu: Option<String>,
-}
-
 /// It is meant to be published, so it names no host and no user.
 #[derive(Serialize)]
 struct Report {
@@ -70,9 +61,9 @@ fn describe(Report { version, commit, os, kernels, gpu_error, devices, .. }: &Re
 }
 
 fn describe_device(device: &DeviceReport) -> String {
-    let DeviceReport { name, description, threads, cases, speeds, .. } = device;
+    let DeviceReport { name, description, cases, speeds, .. } = device;
     let passed = cases.iter().filter(|outcome| outcome.verdict == Verdict::Passed).count();
-    let extent = device.memory_bytes.map_or_else(|| format!("threads: {threads}"), size);
+    let memory = device.memory_bytes.map(|bytes| format!(", {}", size(bytes))).unwrap_or_default();
     let header = ["Known answer", "Result", "Error", "Limit", ""].map(str::to_owned).to_vec();
     let mut parts = vec![table([header].into_iter().chain(cases.iter().map(case_row)))];
     let on_cpu: BTreeSet<&str> = cases.iter().flat_map(|outcome| &outcome.on_cpu).map(String::as_str).collect();
@@ -82,10 +73,13 @@ fn describe_device(device: &DeviceReport) -> String {
     if !speeds.is_empty() {
         let header = ["Model", "Engine", "Prefill", "Decode", "32 streams", ""].map(str::to_owned).to_vec();
         let rows = table([header].into_iter().chain(speeds.iter().map(speed_row)));
-        parts.push(format!("Tokens/s on tiny models. They show the overhead of a step, not real speed.\n{rows}"));
+        parts.push(format!(
+            "Tokens/s on tiny models, with one CPU thread. They show the overhead of a step, not real speed.\n{rows}"
+        ));
     }
     parts.extend(device.fix.iter().map(|fix| format!("Fix: {fix}")));
-    format!("{name} ({description}, {extent}): {passed} of {} passed\n{}", cases.len(), indent(&parts.join("\n\n")))
+    let body = Vec::from_iter(parts.iter().map(|part| indent(part))).join("\n\n");
+    format!("{name} ({description}{memory}): {passed} of {} passed\n{body}", cases.len())
 }
 
 fn case_row(Outcome { case, verdict, error, tolerance, detail, .. }: &Outcome) -> Vec<String> {
