@@ -1,6 +1,6 @@
 //! The description of a model that libllama runs: not its maths, only what its layers weigh.
 
-use crate::{DataType, Layout, Model};
+use crate::{Layout, Model};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -48,7 +48,7 @@ pub struct Foreign {
     pub quantized: bool,
     /// The types of its tensors, each once.
     #[serde(default)]
-    pub types: Vec<DataType>,
+    pub types: Vec<crate::DataType>,
     pub only_embeds: bool,
     /// GGUF's number for how it pools hidden states, if it needs a whole text at once.
     pub pooling: Option<u8>,

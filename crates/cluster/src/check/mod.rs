@@ -12,6 +12,7 @@ use crate::Node;
 use crate::gpus::NodeGpu;
 use crate::placing::Draft;
 use crate::report::Report;
+use crate::state::State;
 use child::Checker;
 use futures_util::future::join_all;
 use pyrosome_checkpoint::{KvType, Model};
@@ -131,6 +132,17 @@ impl Node {
             }
         }
         passed
+    }
+
+    /// A GPU's first check can be slow, since its driver compiles kernels. While no worker is ready, nothing can be
+    /// placed, and so nothing is lost by waiting for that.
+    pub(crate) async fn await_first_worker(&self) {
+        let is_over = |state: &State| {
+            let workers = || state.members.staying().filter(|report| report.profile.worker);
+            let has_gpus = workers().any(|report| report.profile.devices.offered().next().is_some());
+            (!has_gpus || workers().any(|report| report.speed.is_some())).then_some(())
+        };
+        self.until(child::GPU_DEADLINE, is_over).await;
     }
 
     /// Checks what a rank is to compute on: its device, and the CPU too if experts stay in RAM.

@@ -60,6 +60,7 @@ impl State {
 impl Node {
     pub(crate) async fn await_measurements(&self) {
         self.refresh(None).await;
+        self.await_first_worker().await;
         self.until(MEASURING_DEADLINE, |state| state.is_measured().then_some(())).await;
     }
 
