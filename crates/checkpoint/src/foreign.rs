@@ -46,6 +46,9 @@ pub struct Foreign {
     /// The embedding's size if it doubles as the head. A GPU or a repacked layout then needs a copy.
     pub tied_bytes: f64,
     pub quantized: bool,
+    /// The types of its tensors, each once.
+    #[serde(default)]
+    pub types: Vec<crate::DataType>,
     pub only_embeds: bool,
     /// GGUF's number for how it pools hidden states, if it needs a whole text at once.
     pub pooling: Option<u8>,
