@@ -18,9 +18,7 @@ pub const MAX_CACHE_TENSOR_BYTES: usize = (2 << 30) - (16 << 20);
 pub const CACHED_GRAPHS: usize = 8;
 /// Experts that are routed through the host run at most this many (token, expert) pairs at a time.
 pub const MAX_PAIRS: usize = 4096;
-/// A GPU keeps this much room for the experts that it borrows from RAM to read a prompt, or room for two if that is more.
-pub const BORROWED_EXPERT_BYTES: usize = 64 << 20;
-/// It borrows them for a step with this many tokens, and this many pairs for each expert that is used.
+/// A GPU borrows experts from RAM for a step with this many tokens, and this many pairs for each expert that is used.
 pub const BORROWING_TOKENS: usize = 32;
 pub const BORROWING_PAIRS: usize = 4;
 /// A pipeline cuts a prompt into about so many chunks for each stage, so that they overlap.
@@ -28,6 +26,8 @@ pub const CHUNKS_PER_STAGE: usize = 4;
 /// Smaller chunks would overlap better, but run the kernels less efficiently.
 pub const MIN_CHUNK: usize = 32;
 
+/// Borrowed experts cross the bus in pieces of about this size.
+const BORROWED_BYTES: usize = 32 << 20;
 /// However few the sequences, a step has this many outputs for draft tokens.
 const DRAFT_OUTPUTS: usize = 32;
 /// Sequences share an attention operation up to this many slots.
@@ -57,6 +57,12 @@ pub struct Rings {
 /// `tokens`, rounded up to whole granules.
 pub fn granules(tokens: usize) -> usize {
     tokens.div_ceil(GRANULE).saturating_mul(GRANULE)
+}
+
+/// The size of each of the two rooms in which a GPU takes borrowed experts, where a layer has `count` of `expert_bytes`.
+/// Each has a pinned twin in RAM.
+pub fn borrowing_room(expert_bytes: usize, count: usize) -> usize {
+    (expert_bytes.saturating_mul(count) / 4).min(BORROWED_BYTES).max(expert_bytes)
 }
 
 impl Capacity {

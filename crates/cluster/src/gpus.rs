@@ -254,6 +254,7 @@ impl State {
                 offered_bytes: self.offered_gpu_bytes(gpu),
                 free_bytes: self.free_gpu_bytes(&report.profile, &name, &[]),
                 bytes_per_s: speed.map(|speed| speed.bytes_per_s.round()),
+                wait_us: speed.map(|speed| (speed.wait_s * 1e8).round() / 100.0),
                 flops: speed.map(|speed| speed.flops.round()),
                 unused: report.unused(gpu),
                 name,

@@ -1,7 +1,6 @@
 //! Where a rank computes.
 
 use crate::figures::Meter;
-use pyrosome_checkpoint::capacity::BORROWED_EXPERT_BYTES;
 use pyrosome_ggml::{Device, Error};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -20,8 +19,6 @@ pub(crate) struct Seat {
     /// A draft model shares it.
     pub device: Rc<Device>,
     pub ram_expert_layers: Range<usize>,
-    /// The room on a GPU for those of them that it borrows.
-    pub borrowed_bytes: usize,
     /// Ranks that differ here round differently.
     pub kernels: String,
     /// Where the rank counts its work, from loading on.
@@ -31,13 +28,7 @@ pub(crate) struct Seat {
 impl Seat {
     pub fn new(device: impl Into<Rc<Device>>, ram_expert_layers: Range<usize>) -> Self {
         let device = device.into();
-        Self {
-            kernels: device.kernels().to_owned(),
-            device,
-            ram_expert_layers,
-            borrowed_bytes: BORROWED_EXPERT_BYTES,
-            meter: Meter::default(),
-        }
+        Self { kernels: device.kernels().to_owned(), device, ram_expert_layers, meter: Meter::default() }
     }
 
     /// `threads` are the CPU's, which a rank on a GPU uses for what stays in RAM.

@@ -4,7 +4,7 @@ use crate::cluster::Cluster;
 use crate::pools::RamExperts;
 use crate::sizes::{Amount, Sizes};
 use crate::{Link, LinkKind, Speed};
-use pyrosome_checkpoint::capacity::{CHUNKS_PER_STAGE, MIN_CHUNK};
+use pyrosome_checkpoint::capacity::{BORROWING_PAIRS, BORROWING_TOKENS, CHUNKS_PER_STAGE, MIN_CHUNK};
 use pyrosome_checkpoint::{Config, LayerShard, Layout, Shard};
 use std::ops::Range;
 
@@ -19,10 +19,7 @@ const TIME_SLICE_S: f64 = 2e-3;
 pub(crate) const WAKE_S: f64 = 100e-6;
 /// An estimate of what a GPU takes to launch a matrix product and the small kernels around it.
 const GPU_START_S: f64 = 10e-6;
-/// A GPU borrows experts from RAM for a step of so many tokens, with so many (token, expert) pairs for each that is used.
-const BORROWING_TOKENS: f64 = 32.0;
-const BORROWING_PAIRS: f64 = 4.0;
-/// An estimate of how fast they get there: about what 16 lanes of PCIe 3 carry.
+/// An estimate of how fast borrowed experts get to a GPU: about what 16 lanes of PCIe 3 carry.
 const BUS_BYTES_PER_S: f64 = 12e9;
 
 /// The processor time of one more message to send and one to receive, which cannot overlap with the others.
@@ -242,7 +239,8 @@ impl Cost<'_> {
             let Amount { bytes: common_bytes, values: common_values } = layer.common + layer.shared_experts(part);
             let in_ram = experts.is_some() && pace.ram_expert_layers.contains(&part.index);
             let pairs_per_expert = chosen * step.tokens / touched;
-            let borrows = in_ram && step.tokens >= BORROWING_TOKENS && pairs_per_expert >= BORROWING_PAIRS;
+            let borrows =
+                in_ram && step.tokens >= BORROWING_TOKENS as f64 && pairs_per_expert >= BORROWING_PAIRS as f64;
             if in_ram && !borrows {
                 let on_gpu = seconds(common_bytes, common_values, &pace.own) + pace.own.segment_s + pace.start_s();
                 let on_cpu = seconds(read, multiplied, &pace.cpu) + (1.0 + matrices) * pace.cpu.segment_s;

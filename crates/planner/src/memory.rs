@@ -3,7 +3,7 @@
 //! The counts follow the engine's buffers. Its `plans` example compares them with real runs.
 
 use crate::sizes::Sizes;
-use pyrosome_checkpoint::capacity::{BORROWED_EXPERT_BYTES, CACHED_GRAPHS, MAX_PAIRS};
+use pyrosome_checkpoint::capacity::{CACHED_GRAPHS, MAX_PAIRS, borrowing_room};
 use pyrosome_checkpoint::{Capacity, Config, KvType, LayerShard, Shard};
 
 const KIB: f64 = 1024.0;
@@ -154,7 +154,7 @@ impl Footprint {
             cache: self.caches.iter().map(|&(layer, row)| row * capacity.cache_rows(config, layer) as f64).sum(),
             masks: F16_BYTES * capacity.mask_values(config) as f64,
             state: of_step * hidden,
-            attention_output: of_step * self.attention_output,
+            attention_output: F32_BYTES * (step + capacity.running()) as f64 * self.attention_output,
             logits: of_outputs * self.head_rows,
             pairs: 2.0 * F32_BYTES * hidden * pairs as f64,
             attention_scratch: of_step * self.attention_scratch,
@@ -188,12 +188,13 @@ impl Footprint {
         let pairs = if has_ram_experts || self.place.shares_stage { buffers.pairs } else { 0.0 };
         let attention_scratch = buffers.attention_scratch + buffers.widened_cache;
         let scratch = SCRATCH_MARGIN * attention_scratch.max(buffers.ffn_scratch).max(buffers.sampling_scratch);
+        let room = borrowing_room(self.expert_bytes as usize, config.experts.map_or(1, |experts| experts.count));
         // Only weights that the CPU multiplies by are repacked.
         let (borrowed_experts, cpu_scratch, staging) = match has_ram_experts {
-            true => (self.expert_bytes.max(BORROWED_EXPERT_BYTES as f64), buffers.ffn_scratch, self.staging),
+            true => (2.0 * room as f64, buffers.ffn_scratch, self.staging),
             false => (0.0, 0.0, 0.0),
         };
-        let pinned = buffers.masks + 2.0 * buffers.state + pairs + 2.0 * borrowed_experts;
+        let pinned = buffers.masks + 2.0 * buffers.state + buffers.logits + pairs + borrowed_experts;
         (
             self.weights - in_ram + buffers.lasting_on_device() + pairs + scratch + borrowed_experts,
             in_ram * (1.0 + SLAB_WASTE) + self.process + staging.max(pinned + cpu_scratch + buffers.on_host()),

@@ -67,6 +67,8 @@ pub struct GpuStatus {
     pub unified: bool,
     pub bytes_per_s: Option<f64>,
     pub flops: Option<f64>,
+    /// The measured cost of stopping for it.
+    pub wait_us: Option<f64>,
     /// Why it takes no rank.
     pub unused: Option<String>,
 }

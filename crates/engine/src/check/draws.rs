@@ -2,7 +2,7 @@
 
 use super::models::Reference;
 use super::{Worst, largest_magnitude};
-use crate::sampling::sample;
+use crate::sampling::{Draw, sample};
 use crate::scheduler::Scheduler;
 use crate::step::{Engine, Output};
 use crate::{Error, Request, Sampling};
@@ -31,7 +31,8 @@ fn settings(favourite: u32) -> [(&'static str, Sampling); 8] {
 }
 
 fn draw(request: &Request, logits: &[f32]) -> Option<u32> {
-    sample(request, Output::Logits(logits.to_vec()), None).ok().map(|(token, _)| token)
+    let drawn = sample(request, logits.len(), Output::Logits(logits.to_vec()), None);
+    if let Ok(Draw::Token(token, _)) = drawn { Some(token) } else { None }
 }
 
 /// Whether `token` is the draw from `logits`, or would be if a near tie fell its way.

@@ -3,7 +3,6 @@
 use super::Worst;
 use crate::Error;
 use crate::sampling::mix;
-use bytemuck::cast_slice;
 use pyrosome_checkpoint::DataType;
 use pyrosome_ggml::{Builder, Device, Kind, Usage};
 
@@ -43,24 +42,26 @@ struct Inputs {
     experts: Option<Vec<i32>>,
 }
 
-/// The one place that builds and runs a graph.
 fn multiply(device: &Device, weights: &pyrosome_ggml::Tensor, inputs: &Inputs) -> Result<Vec<f32>, Error> {
-    let (builder, rows) = (Builder::default(), inputs.rows.len() / COLUMNS);
+    let (builder, rows) = (Builder::new(device), inputs.rows.len() / COLUMNS);
     let shape = if inputs.experts.is_some() { [COLUMNS, CHOSEN, rows / CHOSEN] } else { [COLUMNS, rows, 1] };
-    let (input, states) = builder.input(shape);
-    let mut supplied = vec![(input, cast_slice(&inputs.rows))];
-    let output = builder.output(match &inputs.experts {
+    let (input, chosen) = (device.field(Kind::F32, shape)?, device.field(Kind::I32, [CHOSEN, shape[2], 1])?);
+    input.host(device).copy_from_slice(&inputs.rows);
+    let product = match &inputs.experts {
         Some(experts) => {
-            let (input, chosen) = builder.index_input([CHOSEN, rows / CHOSEN, 1], EXPERTS);
-            supplied.push((input, cast_slice(experts)));
-            states.project_experts(weights, chosen)
+            chosen.host(device).copy_from_slice(experts);
+            chosen.upload_all(device);
+            builder.node(&input).project_experts(weights, builder.indices(&chosen, EXPERTS))
         }
-        None => states.project(weights),
-    });
-    let (segment, graph, mut values) = (builder.cut(), builder.finish(), Vec::new());
-    graph.run(device, segment, &supplied)?;
-    graph.read(device, output, &mut values);
-    Ok(values)
+        None => builder.node(&input).project(weights),
+    };
+    let output = device.field(Kind::F32, product.shape())?;
+    builder.store(product, builder.node(&output));
+    let (segment, graph) = (builder.cut(), builder.finish());
+    input.upload_all(device);
+    graph.run(device, segment)?;
+    output.download_all(device);
+    Ok(output.host(device).to_vec())
 }
 
 /// Quantizing to these takes an importance matrix or seconds, but any bits are a valid block.

@@ -67,7 +67,7 @@ impl Rank {
         let layers = config.layout.expert_ranks.as_ref();
         let placements = layers.map(|layers| layers.iter().enumerate().filter_map(placement).collect()).transpose()?;
         let stage = Stage::meet(&mut group, &config, &seat)?;
-        let Seat { device, ram_expert_layers, borrowed_bytes, meter, .. } = seat;
+        let Seat { device, ram_expert_layers, meter, .. } = seat;
 
         let mut loader = Loader {
             device: &device,
@@ -79,7 +79,7 @@ impl Rank {
             cache: Cache::new(&device, &config),
             layers_with_shared_routing: stage.layers_with_shared_routing(&config, &shards),
             placements: placements.map(|placements| (rank, placements)),
-            expert_ports: ExpertPorts::new(borrowed_bytes),
+            expert_ports: ExpertPorts::default(),
             exchanges: Vec::new(),
             loaded_bytes: 0,
             meter: &meter,

@@ -3,6 +3,7 @@
 mod chat;
 mod check;
 mod cluster;
+mod counting;
 mod doctor;
 mod downloads;
 mod exo;

@@ -120,3 +120,15 @@ fn vulkan_matches_the_cpu_alone_with_experts_in_ram_beside_a_cpu_and_twice_on_a_
     let log = gpu.log();
     assert_eq!(log.matches("cannot compute").count(), log.matches("FLASH_ATTN_EXT on f32 rows of 4,").count(), "{log}");
 }
+
+#[test]
+#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
+fn vulkan_gives_smollm2s_answer_in_both_splits() {
+    let Some(models) = real_models().filter(|models| is_trained(format!("{models}/SmolLM2-135M-Instruct").as_ref()))
+    else {
+        return;
+    };
+    let home = Home::new();
+    let node = home.serve("a", &["--device=gpu", "--memory=4G", "--gpu-memory=1G", "--models-dir", &models]);
+    crate::counting::assert_smollm2_answers_in_both_splits(&node, ["Vulkan0", "Vulkan1"]);
+}

@@ -8,7 +8,7 @@ use super::pair_graph::{Pair, PairGraph, PairPorts};
 use crate::Error;
 use crate::native::loader::Loader;
 use crate::native::shape::bucket;
-use pyrosome_checkpoint::capacity::{BORROWING_PAIRS, BORROWING_TOKENS};
+use pyrosome_checkpoint::capacity::{BORROWING_PAIRS, BORROWING_TOKENS, borrowing_room};
 use pyrosome_ggml::{Device, Field, Tensor};
 use std::rc::Rc;
 
@@ -33,7 +33,8 @@ pub(super) struct BorrowedExperts {
 impl BorrowedExperts {
     pub fn new(loader: &mut Loader, stack: &ExpertStack) -> Result<Self, Error> {
         let (device, ports) = (loader.device, ExpertPorts::pairs(loader, true)?);
-        let size = (loader.expert_ports.borrowed_bytes() / 2).max(loader.largest_lent_expert());
+        let size =
+            borrowing_room(loader.largest_lent_expert(), loader.config.experts.map_or(1, |experts| experts.count));
         let shared = match &mut loader.expert_ports.borrowed {
             Some(shared) => shared,
             none => {

@@ -30,22 +30,14 @@ pub(in crate::native) struct Routed {
 }
 
 /// The ports that a rank's layers share. Each is made when the first layer needs it.
+#[derive(Default)]
 pub(in crate::native) struct ExpertPorts {
     /// In RAM, and on the GPU.
     pairs: [Option<Rc<PairPorts>>; 2],
-    borrowed_bytes: usize,
     pub(super) borrowed: Option<[Port; 2]>,
 }
 
 impl ExpertPorts {
-    pub fn new(borrowed_bytes: usize) -> Self {
-        Self { pairs: [None, None], borrowed_bytes, borrowed: None }
-    }
-
-    pub(super) fn borrowed_bytes(&self) -> usize {
-        self.borrowed_bytes
-    }
-
     pub(super) fn pairs(loader: &mut Loader, on_gpu: bool) -> Result<Rc<PairPorts>, Error> {
         let (device, config) = (if on_gpu { loader.device } else { loader.device.host() }, loader.config);
         let (tokens, per_token) = (loader.capacity.step_tokens, config.experts.map_or(1, |experts| experts.per_token));

@@ -1,10 +1,11 @@
 //! What a decoding step costs a GPU. Counts are exact, so they are tests.
 
 use super::gpu::{SeatOf, gpu, model};
-use super::serving::{greedy, text};
+use super::serving::{greedy, serve, text};
 use super::*;
 use crate::scheduler::Scheduler;
 use crate::{Request, Sampling};
+use pyrosome_checkpoint::Config;
 use pyrosome_counting::{Counter, Counts, Quirks};
 use std::time::Duration;
 
@@ -133,6 +134,48 @@ fn over_a_long_answer_graphs_are_replayed_and_padding_at_most_doubles_what_is_re
         for (step, counts) in cost.steps.iter().enumerate() {
             let needed: usize = lengths.iter().map(|length| (length + step + 2).next_multiple_of(256)).sum();
             assert!(counts.attended_slots as usize <= 2 * layers * needed, "step {step}");
+        }
+    }
+}
+
+#[test]
+fn a_sampled_token_of_smollm2_costs_under_an_eighth_of_a_row_of_logits() {
+    #[derive(Deserialize)]
+    struct Chat {
+        prompt: Vec<u32>,
+    }
+    static COUNTER: Counter = Counter::new();
+    let Some(folder) = std::env::var_os("PYROSOME_PEERS").map(|peers| Path::new(&peers).join("models")) else {
+        return eprintln!("skipped: PYROSOME_PEERS is not set; run scripts/test");
+    };
+    if !trained::is_trained(&folder.join("SmolLM2-135M-Instruct")) {
+        return;
+    }
+    let (prompt, tokens) = (reference::<Vec<Chat>>("SmolLM2-135M-Instruct").remove(0).prompt, 40);
+    let warm = Sampling { temperature: 0.7, seed: 3, ..Sampling::default() };
+    let everything = Sampling { top_p: 0.9, repetition_penalty: 1.1, logprobs: Some(5), ..warm.clone() };
+    for (split, divide) in SPLITS {
+        let mut trial = Trial::new(folder.join("SmolLM2-135M-Instruct-Q8_0.gguf"), None, divide, &[1, 1]);
+        trial.seat = |_| Seat::new(COUNTER.open(Quirks::default()), 0..0);
+        let Config { hidden, vocabulary, .. } = trial.config.model.config;
+        // For each token: what both ranks' devices give their hosts, and what the follower sends.
+        let bytes = |sampling: &Sampling| {
+            let (before, request) =
+                (COUNTER.counts(), Request { sampling: sampling.clone(), ..greedy(&prompt, tokens) });
+            trial.run(|engine| serve(&mut Scheduler::new(engine), &[request]));
+            [(COUNTER.counts() - before).bytes_down, trial.sent.swap(0, Ordering::Relaxed)]
+                .map(|bytes| bytes as usize / tokens)
+        };
+        // Hidden states pass between ranks however a token is chosen, and a greedy one adds less than one more.
+        let least = bytes(&greedily());
+        for sampling in [&warm, &everything] {
+            let [down, sent] = bytes(sampling);
+            let more = [down - least[0], sent - least[1]];
+            println!(
+                "{split}, top-p {}: {down} and {sent} bytes a token, {more:?} more than a greedy one",
+                sampling.top_p
+            );
+            assert!(more.iter().all(|bytes| bytes + 4 * hidden < 4 * vocabulary / 8), "{split}: {more:?}");
         }
     }
 }

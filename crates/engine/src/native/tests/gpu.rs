@@ -70,13 +70,10 @@ fn only_routed_experts_and_the_embedding_stay_in_ram() {
 #[test]
 fn experts_in_ram_read_prompts_on_the_gpu_and_decode_on_the_cpu() {
     static COUNTER: Counter = Counter::new();
-    // With the least room, the experts go one by one.
-    let seats: [SeatOf; 2] = [
-        |_| Seat::new(COUNTER.open(Quirks::default()), 0..usize::MAX),
-        |_| Seat { borrowed_bytes: 0, ..Seat::new(COUNTER.open(Quirks::default()), 0..usize::MAX) },
-    ];
     let tokens = text(1, 200);
-    for (path, quantize) in [(fixture("families/gpt-oss"), "F32"), (tiny("granite"), "Q8_0")] {
+    for (path, quantize) in
+        [(fixture("families/gpt-oss"), "F32"), (fixture("families/deepseek-v3"), "F32"), (tiny("granite"), "Q8_0")]
+    {
         let run = |seat: SeatOf| {
             Trial { seat, ..Trial::new(path.clone(), Some(quantize), Layout::tensor, &[1]) }.run(|mut engine| {
                 [0..199, 199..200].map(|range| {
@@ -86,14 +83,11 @@ fn experts_in_ram_read_prompts_on_the_gpu_and_decode_on_the_cpu() {
             })
         };
         let [(Output::Hidden(expected), _), _] = run(|_| gpu(0..0)) else { panic!() };
-        let products = seats.map(|seat| {
-            let [(output, prompt), (_, decoding)] = run(seat);
-            // The last layer has one token, so the CPU runs it, and rounds quantized products in its own way.
-            assert!(relative_error(&output, &expected) < if quantize == "F32" { 1e-5 } else { 0.02 }, "{quantize}");
-            assert_eq!((decoding.expert_products, prompt.allocations), (0, 0));
-            prompt.expert_products
-        });
-        assert!(0 < products[0] && products[0] < products[1], "{products:?}");
+        let [(output, prompt), (_, decoding)] = run(|_| Seat::new(COUNTER.open(Quirks::default()), 0..usize::MAX));
+        // The last layer has one token, so the CPU runs it, and rounds quantized products in its own way.
+        assert!(relative_error(&output, &expected) < if quantize == "F32" { 1e-5 } else { 0.02 }, "{quantize}");
+        assert_eq!((decoding.expert_products, prompt.allocations), (0, 0));
+        assert!(prompt.expert_products >= 9, "the experts must pass through each room more than once: {prompt:?}");
     }
 }
 
@@ -116,8 +110,8 @@ fn a_gpu_follows_its_own_routing_with_one_wait_and_counts_it_as_a_cpu_does() {
 fn unlike_gpus_each_follow_their_own_routing_and_a_cpu_makes_them_agree() {
     static COUNTER: Counter = Counter::new();
     let waits = |seat: SeatOf, mixed_kernels| {
-        let trial = Trial { seat, mixed_kernels, ..model("qwen3-moe", Layout::tensor, &[1, 1]) };
-        assert!(trial.error(&reference("qwen3-moe")) < TOLERANCE);
+        let trial = Trial { seat, mixed_kernels, ..model("mixtral", Layout::tensor, &[1, 1]) };
+        assert!(trial.error(&reference("mixtral")) < TOLERANCE);
         trial.run(|mut engine| {
             let before = COUNTER.counts();
             feed(&mut engine, 0, &[1], Want::Top(1));
@@ -213,7 +207,7 @@ fn vulkan(ram_expert_layers: Range<usize>) -> Seat {
 }
 
 #[test]
-#[ignore = "needs the vulkan feature and a driver; run scripts/test-vulkan"]
+#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
 fn vulkan_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
     let beside_a_cpu: SeatOf = |rank| if rank == 0 { vulkan(0..0) } else { Seat::open(None, 1).unwrap() };
     let seatings: [(&str, SeatOf, &[u64]); 3] = [
@@ -236,7 +230,7 @@ fn vulkan_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
 }
 
 #[test]
-#[ignore = "needs the vulkan feature and a driver; run scripts/test-vulkan"]
+#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
 fn vulkan_chooses_the_tokens_of_a_q4_k_file_with_a_rounded_cache() {
     for kv_type in [KvType::F16, KvType::Q8_0] {
         let mut trial = Trial::new(tiny("llama-q4k.gguf"), None, Layout::tensor, &[1]);
@@ -247,7 +241,7 @@ fn vulkan_chooses_the_tokens_of_a_q4_k_file_with_a_rounded_cache() {
 }
 
 #[test]
-#[ignore = "needs a Vulkan back end and a driver; run scripts/test-vulkan"]
+#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
 fn vulkan_gives_a_crowd_the_answers_that_each_request_gets_alone_on_a_cpu() {
     let beside_a_cpu: SeatOf = |rank| if rank == 0 { vulkan(0..1) } else { cpu(rank) };
     let setups: [(Divide, &[u64], SeatOf); 2] =

@@ -25,6 +25,7 @@ use pyrosome_comm::{ClusterKey, Group, GroupConfig, Listener, Transport};
 use pyrosome_ggml::Device;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 const TOLERANCE: f32 = 2e-3;
 
@@ -61,6 +62,8 @@ struct Trial {
     seat: fn(usize) -> Seat,
     mixed_kernels: bool,
     skip_all_reduce: bool,
+    /// The bytes that followers have sent to the leader, in all runs.
+    sent: AtomicU64,
 }
 
 impl Trial {
@@ -81,6 +84,7 @@ impl Trial {
             seat: |_| Seat::open(None, 1).unwrap(),
             mixed_kernels: false,
             skip_all_reduce: false,
+            sent: AtomicU64::new(0),
         }
     }
 
@@ -114,6 +118,7 @@ impl Trial {
                 scope.spawn(move || {
                     let (bytes, mut rank) = load(rank, listener);
                     rank.follow().unwrap();
+                    self.sent.fetch_add(rank.group.bytes_sent()[0], Ordering::Relaxed);
                     bytes
                 })
             };

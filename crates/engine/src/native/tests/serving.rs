@@ -3,7 +3,6 @@
 use super::*;
 use crate::scheduler::Scheduler;
 use crate::{Failure, Request, Sampling, Token};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 pub(super) fn every_split() -> impl Iterator<Item = (&'static str, Trial)> {
