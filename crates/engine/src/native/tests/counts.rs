@@ -46,9 +46,13 @@ fn decode(
     trial.run(|engine| {
         let (mut scheduler, loaded) = (Scheduler::new(engine), counter.counts());
         let all = text(1, *lengths.iter().max().unwrap());
-        let advance = |scheduler: &mut Scheduler<Leader>| scheduler.advance(Duration::from_secs(1)).unwrap().len();
+        let advance = |scheduler: &mut Scheduler<Leader>| {
+            std::iter::repeat_with(|| scheduler.advance(Duration::from_secs(1)).unwrap().len())
+                .find(|&tokens| tokens > 0)
+                .unwrap()
+        };
         scheduler.add(u64::MAX, greedy(&all, 1)).unwrap();
-        while advance(&mut scheduler) == 0 {}
+        advance(&mut scheduler);
         for (id, &length) in (0..).zip(lengths) {
             scheduler.add(id, Request { sampling: sampling.clone(), ..greedy(&all[..length], 1000) }).unwrap();
         }
@@ -123,7 +127,7 @@ fn a_step_of_gpt_oss_is_cheap() {
 #[test]
 fn over_a_long_answer_graphs_are_replayed_and_padding_at_most_doubles_what_is_read() {
     counted!(COUNTER, seat);
-    for (streams, longest, steps) in [(32, 1500, 700), (128, 300, 60)] {
+    for (streams, longest, steps) in [(32, 1500, 700), (128, 300, 120)] {
         let mut trial = Trial { seat, ..model("llama-8x2", Layout::tensor, &[1]) };
         trial.config.capacity = Capacity { context: 4096, pool_tokens: 1 << 18, ..trial.config.capacity };
         let (lengths, layers) = (unequal(streams, longest), trial.config.model.config.layers);

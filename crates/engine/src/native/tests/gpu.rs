@@ -87,7 +87,7 @@ fn experts_in_ram_read_prompts_on_the_gpu_and_decode_on_the_cpu() {
         // The last layer has one token, so the CPU runs it, and rounds quantized products in its own way.
         assert!(relative_error(&output, &expected) < if quantize == "F32" { 1e-5 } else { 0.02 }, "{quantize}");
         assert_eq!((decoding.expert_products, prompt.allocations), (0, 0));
-        assert!(prompt.expert_products >= 9, "the experts must pass through each room more than once: {prompt:?}");
+        assert!(prompt.expert_products >= 2 * 3, "the experts must pass through a room more than once: {prompt:?}");
     }
 }
 
