@@ -52,8 +52,8 @@ pub enum Error {
     #[error("the GPU {0} cannot be opened; `pyrosome doctor` checks its driver, and --device cpu does without it")]
     Gpu(String),
     #[error(
-        "{device} cannot compute {operation} at this size; choose another quantization or --kv-type, lower --context, \
-         or start the node with --device cpu"
+        "{device} cannot compute {operation} at this size; choose another quantization or --kv-type, lower --context \
+         or --pool, or start the node with --device cpu"
     )]
     Unsupported { device: String, operation: String },
     #[error("{device} is out of memory while allocating {bytes} bytes; close what else uses it, or lower --gpu-memory")]

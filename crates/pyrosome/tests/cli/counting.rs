@@ -62,7 +62,7 @@ fn both_engines_give_the_cpus_answer_on_it_and_ours_waits_once_a_token() {
 #[test]
 fn a_gpu_that_gives_a_wrong_answer_takes_no_rank_and_status_says_why() {
     let home = Home::new();
-    let node = serve(&home, &["COUNTING_WRONG=ROPE"], &["--models-dir", &tiny("")]);
+    let node = serve(&home, &["COUNTING_WRONG=RMS_NORM"], &["--models-dir", &tiny("")]);
     let cause = "gave a wrong answer for head-128 logits";
     node.await_problem(cause);
     assert_has(&stdout(node.cli(&["status"])), &["Counting0", cause]);

@@ -14,6 +14,8 @@ use std::ops::RangeInclusive;
 const CHEAP_MOVE: usize = 4096;
 /// Past that, old tokens are evicted instead, until this part of the pool is free.
 const SLACK_DIVISOR: usize = 8;
+/// Every step searches the extents, so however large the pool, only so many idle ones stay.
+const MAX_IDLE: usize = 512;
 
 struct Extent {
     /// `None` if it is idle.
@@ -326,6 +328,9 @@ impl Extents {
             self.extents.retain(|extent| extent.sequence.is_some() || !released.tokens.starts_with(&extent.tokens));
             (released.sequence, released.stamp, released.capacity) = (None, stamp, granules(released.tokens.len()));
             self.extents.insert(self.extents.partition_point(|extent| extent.offset < released.offset), released);
+            if self.extents.len() - self.sequences() > MAX_IDLE {
+                self.evict(usize::MAX, None);
+            }
         }
     }
 

@@ -138,3 +138,11 @@ fn a_large_pool_that_is_full_of_old_requests_is_not_shuffled_for_each_new_one() 
     assert!(pool.moved < 2 * served, "{} tokens were moved for {served}", pool.moved);
     assert!(pool.extents.usage().cached > 256 * GRANULE * 2 / 3);
 }
+
+#[test]
+fn a_huge_pool_keeps_only_the_latest_of_very_many_requests() {
+    let (mut pool, prompts) =
+        (Pool::new(2 * MAX_IDLE), Vec::from_iter((0..=MAX_IDLE as u64).map(|seed| text(seed, 9))));
+    prompts.iter().for_each(|prompt| _ = pool.serve(prompt, &[]));
+    assert_eq!([&prompts[0], &prompts[1]].map(|prompt| pool.extents.cached(prompt)), [0, 8]);
+}
