@@ -13,9 +13,9 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::timeout;
 
-/// For each case. A GPU's driver may compile its kernels first.
+/// For each case. A GPU's driver may compile its kernels first, which takes lavapipe two minutes on a busy machine.
 const CPU_DEADLINE: Duration = Duration::from_secs(60);
-pub(super) const GPU_DEADLINE: Duration = Duration::from_secs(180);
+pub(super) const GPU_DEADLINE: Duration = Duration::from_secs(300);
 const EXIT_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_LINE_BYTES: u64 = 1 << 16;
 /// These come from outside: from a user, or from a system that is short of memory.
