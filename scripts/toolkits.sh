@@ -5,8 +5,11 @@ find_cuda() {
     local nvcc toolkit header
     nvcc=$(PATH=${CUDA_PATH:+$CUDA_PATH/bin:}$PATH:/usr/local/cuda/bin:/opt/cuda/bin command -v nvcc) || return 1
     toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
-    for header in "$toolkit"/{include,targets/*/include}/cublas_v2.h /usr/include/cublas_v2.h; do
-        [[ -e $header ]] && export CUDACXX=$nvcc CUDAToolkit_ROOT=$toolkit && return
+    for header in "$toolkit"/{targets/*/include,include}/cublas_v2.h /usr/include/cublas_v2.h; do
+        [[ -e $header ]] || continue
+        # CMake does not find conda-forge's static libraries by itself.
+        export CUDACXX=$nvcc CUDAToolkit_ROOT=$toolkit CMAKE_LIBRARY_PATH=${header%/include/*}/lib
+        return
     done
     return 1
 }
