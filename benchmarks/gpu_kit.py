@@ -1,6 +1,6 @@
 """Builds one of ggml's GPU back ends, checks Pyrosome's answers on it, and times its engine beside libllama.
 
-This is run.py in the folder that scripts/gpu-kit writes. It exits with 1 if an answer is wrong or a step fails.
+This is run.py in the archive that scripts/gpu-kit writes. It exits with 1 if an answer is wrong or a step fails.
 """
 
 import argparse
