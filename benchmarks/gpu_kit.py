@@ -146,14 +146,14 @@ def run(options: argparse.Namespace) -> None:
     if subprocess.run([PROGRAM, "check", f"--device={options.device}"], timeout=COMMAND_SECONDS).returncode:
         raise Failure(f"{options.device} does not pass `pyrosome check`, so nothing was timed")
 
-    print(f"\nTokens a second on {options.device}, for {options.prompt_tokens} in and {options.max_tokens} out:\n")
-    print("| Model | Figure | Native | libllama | Ratio | Goal | |\n|---|---|---|---|---|---|---|", flush=True)
-    failures = []
+    rows, failures = [], []
     for name in options.models:
         try:
-            print("\n".join(compare(name, options)), flush=True)
+            rows += compare(name, options)
         except (Failure, OSError, subprocess.TimeoutExpired) as error:
             failures.append(f"{name} was not timed: {error}")
+    print(f"\nTokens a second on {options.device}, for {options.prompt_tokens} in and {options.max_tokens} out:\n")
+    print("| Model | Figure | Native | libllama | Ratio | Goal | |", "|---" * 7 + "|", *rows, sep="\n", flush=True)
     if failures:
         raise Failure("\n".join(failures))
 
