@@ -44,12 +44,11 @@ impl Graph {
     pub(crate) fn new(target: Target, mut description: Description, may_reorder: bool) -> Self {
         let optimize = |&Described { graph, .. }: &Described| {
             let mut context = null_mut();
+            if !may_reorder {
+                return graph;
+            }
             // SAFETY: the graph is live and not yet placed, and the context that it may get is kept with it.
-            let lifetimes = if may_reorder {
-                unsafe { pyrosome_graph_optimize(target.backend, graph, &mut context) }
-            } else {
-                graph
-            };
+            let lifetimes = unsafe { pyrosome_graph_optimize(target.backend, graph, &mut context) };
             description.nodes.extend((!context.is_null()).then(|| Context(context)));
             lifetimes
         };
