@@ -28,6 +28,7 @@ BACK_ENDS = {
     "none": (None, "cpu"),
 }
 MANY_STREAMS = 32
+GRANULE = 256
 START_SECONDS, STOP_SECONDS, COMMAND_SECONDS = 300, 30, 3600
 
 
@@ -101,6 +102,10 @@ def bench(model: Path, engine: str, options: argparse.Namespace) -> dict[int, An
         with node(options.device) as url:
             flags = [f"--url={url}", f"--engine={engine}", f"--streams={streams}", f"--repeats={options.repeats}"]
             flags += [f"--prompt-tokens={options.prompt_tokens}", f"--max-tokens={options.max_tokens}"]
+            if engine == "libllama":
+                # In a larger pool it would also attend over what earlier runs have left there.
+                longest = options.prompt_tokens * 3 // 2 + options.max_tokens
+                flags.append(f"--pool={streams * (longest // GRANULE + 1) * GRANULE}")
             command = [PROGRAM, "bench", str(model), "--json", *flags]
             done = subprocess.run(command, capture_output=True, text=True, timeout=COMMAND_SECONDS)
         if done.returncode:
