@@ -1,17 +1,31 @@
 //! Who owns which ring of the layers with a sliding window, and which tokens each has seen.
 //!
 //! A ring forgets, so a prompt can start only from a point whose window some ring still has. Rings without an owner are
-//! snapshots of such points: where a sequence ended, where its prompt did, and where it left another's tokens.
+//! snapshots of such points: where a sequence ended, where its prompt did, where it left another's tokens, and along a long
+//! prompt.
 
 use super::REWRITTEN_TOKENS;
 use crate::native::order::{Move, Region};
 use crate::step::{SequenceId, shared_prefix};
+
+/// A prompt gets a snapshot after every so many tokens.
+const SNAPSHOT_TOKENS: usize = 8192;
+
+/// The nearest earlier snapshot of the same tokens, and how many of them it serves. The default is none.
+#[derive(Clone, Copy, Default)]
+struct Fallback {
+    id: u64,
+    tokens: usize,
+}
 
 #[derive(Clone, Default)]
 struct Ring {
     owner: Option<SequenceId>,
     /// When it was last of use. 0 if it is empty.
     stamp: u64,
+    /// Names a snapshot wherever it is moved.
+    id: u64,
+    fallback: Fallback,
     tokens: Vec<u32>,
     /// Those before this position have been overwritten.
     first_kept: usize,
@@ -57,11 +71,22 @@ impl Rings {
         self.best_source(prefix).map_or(0, |(shared, _)| shared)
     }
 
-    /// The snapshot that will be missed least. Of empty rings it takes the last, since owners take the first.
+    /// The snapshot that will be missed least: by the tokens that it alone saves, over its age. So those of a long
+    /// conversation thin out, and do not all go. Of empty rings it takes the last, since owners take the first.
     fn victim(&self, spared: Option<usize>) -> Option<usize> {
+        let worth =
+            |ring: &Ring| (ring.tokens.len() - ring.fallback.tokens) as f64 / (1 + self.clock - ring.stamp) as f64;
         let idle =
-            (0..self.rings.len()).rev().filter(|&index| self.rings[index].owner.is_none() && Some(index) != spared);
-        idle.min_by_key(|&index| self.rings[index].stamp)
+            self.rings.iter().enumerate().rev().filter(|&(index, ring)| ring.owner.is_none() && Some(index) != spared);
+        idle.min_by(|(_, a), (_, b)| worth(a).total_cmp(&worth(b))).map(|(index, _)| index)
+    }
+
+    /// Empties a ring. Those that fell back on it get its own fallback.
+    fn evict(&mut self, index: usize) {
+        let Ring { id, fallback, .. } = std::mem::take(&mut self.rings[index]);
+        for ring in self.rings.iter_mut().filter(|ring| ring.fallback.id == id) {
+            ring.fallback = Fallback { tokens: fallback.tokens.min(ring.fallback.tokens), ..fallback };
+        }
     }
 
     fn copy(&mut self, from: usize, to: usize) {
@@ -84,18 +109,20 @@ impl Rings {
         if let Some((_, index)) = source {
             self.rings[index].stamp = stamp;
         }
-        let refuge = self.victim(source.map(|(_, index)| index));
-        if let Some(refuge) = refuge.filter(|_| self.rings[seat].stamp > 0) {
+        // The snapshot that lies there moves to the place of the least one, unless it is that one.
+        if let Some(refuge) = self.victim(source.map(|(_, index)| index)).filter(|_| self.rings[seat].stamp > 0) {
+            self.evict(refuge);
             self.copy(seat, refuge);
         }
         match source {
             Some((_, index)) => self.copy(index, seat),
             None => self.rings[seat] = Ring::default(),
         }
-        let ring = &mut self.rings[seat];
-        ring.tokens.truncate(source.map_or(0, |(shared, _)| shared));
-        let marks = [prefix.len(), prompt_length.saturating_sub(REWRITTEN_TOKENS)];
-        ring.marks = marks.into_iter().filter(|&mark| mark > ring.tokens.len()).collect();
+        let (ring, cached) = (&mut self.rings[seat], source.map_or(0, |(shared, _)| shared));
+        ring.tokens.truncate(cached);
+        (ring.fallback, ring.id) = (Fallback { id: ring.id, tokens: cached }, stamp);
+        let marks = [prefix.len(), prompt_length.saturating_sub(REWRITTEN_TOKENS)].into_iter();
+        ring.marks = marks.chain((0..prompt_length).step_by(SNAPSHOT_TOKENS)).filter(|&mark| mark > cached).collect();
         (ring.owner, ring.stamp) = (Some(sequence), stamp);
     }
 
@@ -114,14 +141,16 @@ impl Rings {
         (position <= self.rings[index].tokens.len() && self.has_window(first_kept, position)).then_some(())?;
         if self.rings[index].marks.iter().any(|&mark| !self.has_window(first_kept, mark)) {
             let (snapshot, stamp) = (self.victim(None)?, self.tick());
+            self.evict(snapshot);
             self.copy(index, snapshot);
-            self.rings[snapshot].stamp = stamp;
+            (self.rings[snapshot].stamp, self.rings[snapshot].id) = (stamp, stamp);
+            self.rings[index].fallback = Fallback { id: stamp, tokens: position };
             self.rings[index].marks.retain(|&mark| mark > position);
         }
         let ring = &mut self.rings[index];
         ring.tokens.truncate(position);
         ring.tokens.extend_from_slice(tokens);
-        ring.first_kept = first_kept;
+        (ring.first_kept, ring.fallback.tokens) = (first_kept, ring.fallback.tokens.min(position));
         Some(index)
     }
 }

@@ -146,3 +146,17 @@ fn a_token_whose_window_was_overwritten_is_refused() {
     let mut store = |position: usize| model.pool.store(Feed::new(1, position, vec![1], Want::Nothing)).is_some();
     assert_eq!([store(842), store(843), store(0)], [false, true, true]);
 }
+
+/// As where a template drops the reasoning of many tool calls once the user speaks again.
+#[test]
+fn a_prompt_that_rewrites_much_of_a_long_conversation_starts_not_far_before_that() {
+    let mut model = Model::new(200, 8);
+    let tokens = text(1, 32_000);
+    for length in (20_000..32_000).step_by(300) {
+        model.serve(&tokens[..length], &tokens[length..length + 100]);
+    }
+    for kept in [10_000, 20_000, 26_000, 31_000] {
+        let cached = model.pool.cached(&[&tokens[..kept], &[0, 0]].concat());
+        assert!(kept - cached <= (33_000 - kept) / 2, "{cached} of {kept}");
+    }
+}
