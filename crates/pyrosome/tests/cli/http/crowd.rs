@@ -97,7 +97,9 @@ fn past_the_bound_each_dialect_hears_429_until_others_leave() {
         let response = Response::read(begin(node, path, "Hi", 1, true));
         assert!(response.status == 429 && response.head.contains("retry-after: 1"), "{path}: {}", response.body);
     }
-    node.await_instance("the queue shows", |instance| instance["queued_requests"].as_u64() > Some(200));
+    node.await_instance("the queue shows", |instance| {
+        instance["running_requests"] == 128 && instance["queued_requests"] == 128
+    });
     drop(held);
     await_free(node);
     assert_eq!(node.chat(MODEL, json!({})).status, 200);
