@@ -25,6 +25,8 @@ const LAYER_GRAPH_BYTES: f64 = 32.0 * KIB;
 const SCRATCH_MARGIN: f64 = 1.125;
 /// Sampling on a GPU works on this many copies of the logits.
 const SAMPLING_COPIES: f64 = 2.0;
+/// If every draw needs its whole row of logits, those lie in an output and in its message.
+const WHOLE_ROW_COPIES: f64 = 2.0;
 
 /// Where a rank stands in its instance.
 #[derive(Clone, Copy)]
@@ -81,7 +83,7 @@ struct Buffers {
     /// These three always lie in RAM.
     routing: f64,
     in_transit: f64,
-    leader_logits: f64,
+    whole_rows: f64,
 }
 
 impl Buffers {
@@ -90,7 +92,7 @@ impl Buffers {
     }
 
     fn on_host(&self) -> f64 {
-        self.routing + self.in_transit + self.leader_logits
+        self.routing + self.in_transit + self.whole_rows
     }
 }
 
@@ -163,7 +165,9 @@ impl Footprint {
             widened_cache: self.widened_slot_bytes * capacity.attended_slots() as f64,
             routing: of_step * self.routing,
             in_transit: of_step * self.in_transit,
-            leader_logits: if self.place.leads { of_outputs * config.vocabulary as f64 } else { 0.0 },
+            whole_rows: WHOLE_ROW_COPIES
+                * of_outputs
+                * if self.place.leads { config.vocabulary as f64 } else { self.head_rows },
         }
     }
 
