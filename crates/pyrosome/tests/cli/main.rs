@@ -16,6 +16,7 @@ mod guards;
 mod http;
 #[path = "../../../store/tests/store/mock.rs"]
 mod hub;
+mod identity;
 mod instances;
 mod libllama;
 mod membership;
@@ -32,6 +33,7 @@ mod sharing;
 mod soak;
 mod speculation;
 mod state;
+mod stress;
 mod support;
 #[path = "../../../../tests/trained.rs"]
 mod trained;

@@ -4,9 +4,13 @@ mod agents;
 mod calls;
 mod clients;
 mod crowd;
+mod histories;
+mod honoured;
+mod privacy;
 mod puppet;
 mod refusals;
 mod routes;
+mod schemas;
 
 use crate::support::*;
 use serde_json::{Value, json};

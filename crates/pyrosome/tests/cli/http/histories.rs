@@ -1,0 +1,1 @@
+//! Nothing in an agent's history ends its session.

@@ -1,0 +1,1 @@
+//! One client learns nothing of another's prompts.

@@ -1,0 +1,1 @@
+//! Schemas and grammars, as clients write them.

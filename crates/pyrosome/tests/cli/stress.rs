@@ -1,0 +1,1 @@
+//! One client, or one mishap, does not harm the rest.
