@@ -65,9 +65,9 @@ pub(crate) async fn bench(
     // One stream decodes right after `depth`. Several go on from their prompts, so that their lengths differ.
     let starts = if streams == 1 { vec![prompt(&session, depth, 1)] } else { prompts.clone() };
     if depth > 0 {
-        prefill_seconds(&session, &[prompt(&session, depth, 1)]).await?;
+        prefill_rate(&session, &[prompt(&session, depth, 1)]).await?;
     }
-    let prefill_tokens_per_s = lengths.iter().sum::<usize>() as f64 / prefill_seconds(&session, &prompts).await?;
+    let prefill_tokens_per_s = prefill_rate(&session, &prompts).await?;
     for _ in 0..DECODE_ATTEMPTS {
         if let Some(decode_tokens_per_s) = decode_rate(&session, &starts, answer_tokens, decode_tokens).await? {
             return Ok(Json(BenchResult { prefill_tokens_per_s, decode_tokens_per_s }));
@@ -126,11 +126,13 @@ fn generations(session: &Session, prompts: &[Vec<u32>], tokens: usize) -> Result
     prompts.iter().map(|prompt| Ok(session.generate(request(prompt))?)).collect()
 }
 
-/// Until every prompt has given its first token.
-async fn prefill_seconds(session: &Session, prompts: &[Vec<u32>]) -> Result<f64, ApiError> {
+/// Of the tokens that were not cached, until every prompt has given its first token.
+async fn prefill_rate(session: &Session, prompts: &[Vec<u32>]) -> Result<f64, ApiError> {
     let (mut generations, start) = (generations(session, prompts, 1)?, Instant::now());
     try_join_all(generations.iter_mut().map(Generation::next).collect::<Vec<_>>()).await?;
-    Ok(start.elapsed().as_secs_f64())
+    let computed =
+        prompts.iter().zip(&generations).map(|(prompt, generation)| prompt.len() - generation.cached_tokens());
+    Ok(computed.sum::<usize>() as f64 / start.elapsed().as_secs_f64())
 }
 
 /// `None` if a stream had all its `answer_tokens` before every stream was timed for `timed_tokens`.

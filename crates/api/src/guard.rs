@@ -12,7 +12,8 @@ use std::net::IpAddr;
 #[derive(Default)]
 #[non_exhaustive]
 pub struct Access {
-    pub api_key: Option<String>,
+    /// Any of them lets a client in. What one leaves on the node, another cannot use.
+    pub api_keys: Vec<String>,
     /// Names besides `localhost` under which clients reach this node.
     pub host_names: Vec<String>,
     /// Where pages may come from besides this node: `scheme://host:port` as browsers write it, or `*`.
@@ -41,10 +42,19 @@ impl Access {
         self.origins.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(origin))
     }
 
+    /// Which of the API keys a request has.
+    pub(crate) fn key_index(&self, headers: &HeaderMap) -> Option<usize> {
+        let text = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
+        let bearer = text("authorization").and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+        let index = |offered: &str| self.api_keys.iter().position(|key| is_secret(offered.as_bytes(), key));
+        bearer.into_iter().chain(text("x-api-key")).find_map(index)
+    }
+
     fn admit(&self, headers: &HeaderMap, needs_key: bool) -> Result<(), ApiError> {
         let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or("?").trim());
         let host = text(header::HOST);
-        if let Some(host) = host.filter(|host| self.api_key.is_none() && !self.knows(host)) {
+        if let Some(host) = host.filter(|host| self.api_keys.is_empty() && !self.knows(host)) {
             let message =
                 format!("this node does not answer to the host {host:?}; use its address, or pass --allow-host");
             return Err(ApiError::new(StatusCode::FORBIDDEN, "unknown_host", message));
@@ -55,11 +65,7 @@ impl Access {
             let message = format!("a page from {origin:?} may not use this node; pass --allow-origin if you trust it");
             return Err(ApiError::new(StatusCode::FORBIDDEN, "cross_origin", message));
         }
-        let Some(key) = self.api_key.as_ref().filter(|_| needs_key) else { return Ok(()) };
-        let bearer = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-        let mut offered = bearer.into_iter().chain(text(header::HeaderName::from_static("x-api-key")));
-        if offered.any(|offered| is_secret(offered.as_bytes(), key)) {
+        if !needs_key || self.api_keys.is_empty() || self.key_index(headers).is_some() {
             return Ok(());
         }
         let message =

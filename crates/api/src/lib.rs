@@ -22,6 +22,7 @@ mod preview;
 mod question;
 mod routes;
 mod templates;
+mod tenant;
 mod time;
 mod tokenize;
 
@@ -45,6 +46,7 @@ struct App {
     default_model: Option<Arc<str>>,
     templates: templates::Templates,
     responses: openai::Store,
+    tenant: tenant::Tenant,
     metrics: Arc<metrics::Metrics>,
     exo: Arc<exo::Exo>,
 }
@@ -57,6 +59,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
         default_model: default_model.map(Into::into),
         templates: Default::default(),
         responses: Default::default(),
+        tenant: Default::default(),
         metrics: Arc::new(metrics::Metrics::new()),
         exo: Arc::default(),
     };
@@ -75,8 +78,8 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
         .finish()
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))
         .layer(middleware::from_fn(error::translate))
-        .layer(middleware::from_fn_with_state(app.clone(), metrics::count_response))
-        .with_state(app.clone());
+        .layer(middleware::from_fn_with_state(app.clone(), metrics::count_response));
+    let router = tenant::route_by_key(router, &app);
     tokio::join!(connections::accept(listener, router), app.templates.drop_idle());
 }
 

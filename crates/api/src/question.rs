@@ -31,8 +31,10 @@ pub(crate) struct Question {
     pub sampling: Sampling,
     /// Whether a tool call is passed on piece by piece, before it is known to be sound.
     pub streams_calls: bool,
-    /// Whether it may start from the prefix cache.
+    /// Whether it may start from the prefix cache, and leave its tokens there.
     pub cache_prompt: bool,
+    /// It shares that cache only with requests that have the same.
+    pub cache_salt: String,
     pub speculate: bool,
 }
 
@@ -69,7 +71,8 @@ impl Question {
             ignore_eos: controls.get("ignore_eos").is_true()?,
             sampling: sampling(controls, defaults)?,
             streams_calls: body.get("stream").is_true()?,
-            cache_prompt: controls.get("cache_prompt").flag()?.unwrap_or(true),
+            cache_prompt: controls.get("cache_prompt").or(body.get("cache_prompt")).flag()?.unwrap_or(true),
+            cache_salt: controls.get("cache_salt").or(body.get("cache_salt")).text()?.unwrap_or_default().to_owned(),
             speculate: controls.get("speculate").flag()?.unwrap_or(true),
         })
     }

@@ -22,7 +22,7 @@ namespace {
 
 // In the order of `Counts` in lib.rs, which says what each means.
 enum { GRAPHS, OPERATIONS, UNREPLAYED, WAITS, BYTES_UP, BYTES_DOWN, ALLOCATIONS, ATTENDED_SLOTS, EXPERT_PRODUCTS, OPTIMIZED,
-       FUSED_ROUTERS, FUSED_STORES, FUSED_GATES, FUSED_SUMS, COUNTERS };
+       FUSED_ROUTERS, FUSED_STORES, FUSED_GATES, FUSED_SUMS, F32_PRODUCTS, BUFFERS_AT_EXIT, COUNTERS };
 // Metal's attention uses memory behind its result.
 constexpr size_t TAIL_BYTES = 256;
 constexpr size_t MEMORY_BYTES = size_t{8} << 30;
@@ -30,8 +30,9 @@ constexpr size_t MEMORY_BYTES = size_t{8} << 30;
 struct Gpu {
     ggml_backend_device device = {};
     ggml_backend_buffer_type memory = {}, pinned = {};
-    std::string name, lacks, wrong;
-    bool is_like_metal = false;
+    std::string name, lacks, wrong, fails;
+    bool is_like_metal = false, has_last_graph_failed = false;
+    int buffers = 0;
     int64_t * counters = nullptr;
     std::vector<std::function<void()>> queue;
     std::map<const char *, size_t> pinned_ranges;
@@ -66,7 +67,7 @@ bool has_tail(const Gpu & gpu, const ggml_tensor * node) { return gpu.is_like_me
 
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
     ggml_backend_buffer_i calls = {};
-    calls.free_buffer = [](auto b) { of(b).wait(), of(b).pinned_ranges.erase((char *) b->context), munmap(b->context, b->size + 1); };
+    calls.free_buffer = [](auto b) { of(b).wait(), of(b).buffers--, of(b).pinned_ranges.erase((char *) b->context), munmap(b->context, b->size + 1); };
     calls.get_base = [](auto b) { return b->context; };
     calls.memset_tensor = [](auto b, auto t, auto value, auto at, auto n) { of(b).count(WAITS), memset((char *) t->data + at, value, n); };
     calls.set_tensor = [](auto b, auto t, auto from, auto at, auto n) {
@@ -85,6 +86,7 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
     of(type).count(ALLOCATIONS);
     void * base = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
     if (base == MAP_FAILED) return nullptr;
+    of(type).buffers++;
     if (type == &of(type).pinned) of(type).pinned_ranges[(char *) base] = size;
     return ggml_backend_buffer_init(type, calls, base, size);
 }
@@ -133,6 +135,7 @@ void count_graph(Gpu & gpu, const ggml_cgraph * graph) {
         operations += !ggml_op_is_empty(node->op) && !ggml_is_empty(node);
         if (node->op == GGML_OP_FLASH_ATTN_EXT) gpu.count(ATTENDED_SLOTS, node->src[1]->ne[1] * node->src[1]->ne[3]);
         gpu.count(EXPERT_PRODUCTS, node->op == GGML_OP_MUL_MAT_ID);
+        gpu.count(F32_PRODUCTS, node->op == GGML_OP_MUL_MAT && node->op_params[0] == GGML_PREC_F32);
         count_fusions(gpu, graph, at);
     }
     const size_t hash = std::hash<std::string>()(form);
@@ -159,6 +162,10 @@ void run(Gpu & gpu, ggml_backend_t cpu, const std::vector<ggml_tensor *> & nodes
 
 ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
     count_graph(of(backend), graph);
+    const auto attends = [](const ggml_tensor * node) { return node->op == GGML_OP_FLASH_ATTN_EXT; };
+    Gpu & gpu = of(backend);
+    gpu.has_last_graph_failed = !gpu.fails.empty() && std::any_of(graph->nodes, graph->nodes + graph->n_nodes, attends) && !unlink(gpu.fails.c_str());
+    if (gpu.has_last_graph_failed) return GGML_STATUS_SUCCESS;
     // A caller may change or free its descriptions once they are queued.
     auto copies = std::make_shared<std::unordered_map<const ggml_tensor *, ggml_tensor>>();
     const auto copy = [&](const ggml_tensor * tensor) { return &copies->try_emplace(tensor, *tensor).first->second; };
@@ -187,7 +194,12 @@ ggml_backend_t start(ggml_backend_dev_t device, const char *) {
     calls.get_tensor_async = [](auto b, auto t, auto to, auto at, auto n) {
         of(b).count(BYTES_DOWN, n), of(b).queue_copy(to, n, [=, from = (char *) t->data + at] { memcpy(to, from, n); });
     };
-    calls.synchronize = [](auto b) { of(b).wait(); };
+    calls.synchronize = [](auto b) {
+        of(b).wait();
+        if (!of(b).has_last_graph_failed) return;
+        GGML_LOG_ERROR("ggml_metal_synchronize: error: command buffer 0 failed with status 5\n");
+        GGML_LOG_ERROR("error: Insufficient Memory\n");
+    };
     calls.graph_compute = compute;
     // Like the real ones, it asks that a router's input outlive the kernel that it would fuse.
     calls.graph_optimize = [](auto b, auto graph, auto requests) {
@@ -203,10 +215,12 @@ ggml_backend_t start(ggml_backend_dev_t device, const char *) {
 
 std::vector<ggml_backend_dev_t> listed;
 
-ggml_backend_reg registry = {
-    GGML_BACKEND_API_VERSION,
-    {[](auto) { return "Counting"; }, [](auto) { return listed.size(); }, [](auto, auto index) { return listed[index]; }, nullptr},
-    nullptr};
+ggml_backend_reg_t registry(bool is_like_metal) {
+    constexpr ggml_backend_reg_i calls = {
+        [](auto r) { return (const char *) r->context; }, [](auto) { return listed.size(); }, [](auto, auto index) { return listed[index]; }, nullptr};
+    static ggml_backend_reg both[] = {{GGML_BACKEND_API_VERSION, calls, (void *) "Counting"}, {GGML_BACKEND_API_VERSION, calls, (void *) "MTL"}};
+    return &both[is_like_metal];
+}
 
 } // namespace
 
@@ -214,7 +228,7 @@ ggml_backend_reg registry = {
 extern "C" ggml_backend_dev_t counting_gpu_new(const char * name, const char * lacks, const char * wrong, bool is_like_metal, int64_t * counters) {
     Gpu & gpu = *new Gpu;
     gpu.name = name, gpu.lacks = lacks, gpu.wrong = wrong, gpu.is_like_metal = is_like_metal, gpu.counters = counters;
-    gpu.device.reg = &registry, gpu.device.context = &gpu;
+    gpu.device.reg = registry(is_like_metal), gpu.device.context = &gpu;
     for (ggml_backend_buffer_type * type : {&gpu.memory, &gpu.pinned}) {
         type->device = &gpu.device;
         type->iface.get_name = [](auto t) { return t == &of(t).memory ? of(t).name.c_str() : "Counting_Host"; };
@@ -247,15 +261,20 @@ extern "C" ggml_backend_dev_t counting_gpu_new(const char * name, const char * l
 // It adds to the 64-bit counters in the file $COUNTS, if that is set, which every process that loads it shares.
 extern "C" ggml_backend_reg_t ggml_backend_init() {
     const auto setting = [](const char * name) { return getenv(name) ? getenv(name) : ""; };
-    if (!listed.empty()) return &registry;
+    const bool is_like_metal = *setting("COUNTING_LIKE_METAL");
+    if (!listed.empty()) return registry(is_like_metal);
     const int file = *setting("COUNTS") ? open(setting("COUNTS"), O_RDWR | O_CREAT, 0600) : -1;
     if (*setting("COUNTS") && (file < 0 || ftruncate(file, 8 * COUNTERS))) return nullptr;
     void * counters = mmap(nullptr, 8 * COUNTERS, PROT_READ | PROT_WRITE, MAP_SHARED | (file < 0 ? MAP_ANON : 0), file, 0);
     if (counters == MAP_FAILED) return nullptr;
     for (int index = 0; index < std::max(1, atoi(setting("COUNTING_DEVICES"))); index++) {
         const std::string name = "Counting" + std::to_string(index);
-        listed.push_back(counting_gpu_new(name.c_str(), setting("COUNTING_LACKS"), setting("COUNTING_WRONG"), false, (int64_t *) counters));
+        listed.push_back(counting_gpu_new(name.c_str(), setting("COUNTING_LACKS"), setting("COUNTING_WRONG"), is_like_metal, (int64_t *) counters));
+        of(listed.back()).fails = setting("COUNTING_FAILS");
     }
-    return &registry;
+    atexit([] {
+        for (ggml_backend_dev_t device : listed) of(device).count(BUFFERS_AT_EXIT, of(device).buffers);
+    });
+    return registry(is_like_metal);
 }
 #endif

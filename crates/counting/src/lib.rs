@@ -10,7 +10,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The same GPU as a back end for `GGML_BACKEND_PATH`. It reads the variables `COUNTS` (a file for `Counts::read`),
-/// `COUNTING_DEVICES` (how many), and `COUNTING_LACKS` and `COUNTING_WRONG` (as in `Quirks`).
+/// `COUNTING_DEVICES` (how many), and `COUNTING_LACKS`, `COUNTING_WRONG` and `COUNTING_LIKE_METAL` (as in `Quirks`).
+/// If the file that `COUNTING_FAILS` names appears, it is removed, and the next graph with attention fails as on Metal.
 pub const MODULE: &str = env!("COUNTING_MODULE");
 
 unsafe extern "C" {
@@ -72,6 +73,10 @@ counts! {
     fused_gates,
     /// and the weighted sum of experts.
     fused_sums,
+    /// The products that are asked to sum in F32.
+    f32_products,
+    /// The buffers that were left when a process ran its destructors, on which Metal aborts.
+    buffers_at_exit,
 }
 
 impl Counts {
@@ -90,7 +95,7 @@ pub struct Quirks {
     pub lacks: &'static str,
     /// Those whose results it spoils.
     pub wrong: &'static str,
-    /// The host addresses its memory, and its attention uses memory behind the result.
+    /// It goes by Metal's name, the host addresses its memory, and its attention uses memory behind the result.
     pub is_like_metal: bool,
 }
 

@@ -8,6 +8,7 @@ mod grammar;
 mod llama;
 mod measure;
 mod native;
+mod prefix;
 mod request;
 pub mod runner;
 mod sampling;
@@ -22,6 +23,6 @@ pub use native::RankConfig;
 pub use pyrosome_checkpoint::KvType;
 pub use pyrosome_ggml::{check_back_end_settings, cpu_variant_failures, gpu_back_ends, gpu_module_failures};
 pub use pyrosome_ggml::{gpus, kernels, unused_cpu_features};
-pub use request::{Event, Failure, Finish, Logprobs, MAX_REQUESTS, Request, Sampling, Token};
+pub use request::{CacheScope, Event, Failure, Finish, Logprobs, MAX_REQUESTS, Request, Sampling, Token};
 
 use error::Error;

@@ -6,6 +6,10 @@ use serde::{Deserialize, Serialize};
 pub const MAX_REQUESTS: usize = 256;
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 
+/// Only requests with the same one share the prefix cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CacheScope(pub [u8; 32]);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -59,8 +63,9 @@ pub struct Request {
     pub grammar: Option<String>,
     /// Asks for one `Token` with an embedding, and no text.
     pub embed: bool,
-    /// Whether it may start from the prefix cache. A benchmark of prefill must not.
+    /// Whether it may start from the prefix cache, and leave its tokens there.
     pub cache_prompt: bool,
+    pub cache_scope: CacheScope,
     /// Whether steps may also take guesses at its next tokens.
     pub speculate: bool,
 }
@@ -76,6 +81,7 @@ impl Request {
             grammar: None,
             embed: false,
             cache_prompt: true,
+            cache_scope: CacheScope::default(),
             speculate: false,
         }
     }

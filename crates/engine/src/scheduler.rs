@@ -1,11 +1,13 @@
 //! Continuous batching: which tokens of which sequences make up each step. It handles ids and counts only.
 
 mod pace;
+mod quarantine;
 mod sequence;
 mod speculation;
 
 use crate::grammar::{Grammars, Lexicon};
-use crate::step::{Engine, Feed, Limits, Output, SequenceId, shared_prefix};
+use crate::prefix::Prompt;
+use crate::step::{Engine, Feed, Limits, Output, SequenceId};
 use crate::{Error, Event, Failure, Guesses, MAX_REQUESTS, Request, Token};
 use pace::{Pace, STEP_TIME};
 use pyrosome_checkpoint::capacity::{CHUNKS_PER_STAGE, MIN_CHUNK};
@@ -39,6 +41,8 @@ pub(crate) struct Scheduler<E> {
     in_flight: VecDeque<InFlight>,
     compiled: Vec<SequenceId>,
     turns: u64,
+    /// Whether it may hold values that are not finite.
+    is_cache_spoiled: bool,
     speculation: Speculation,
     pub guesses: Guesses,
 }
@@ -55,6 +59,7 @@ impl<E: Engine> Scheduler<E> {
             in_flight: VecDeque::new(),
             compiled: Vec::new(),
             turns: 0,
+            is_cache_spoiled: false,
             speculation: Speculation::default(),
             guesses: Guesses::default(),
         }
@@ -108,6 +113,7 @@ impl<E: Engine> Scheduler<E> {
     }
 
     pub fn cancel(&mut self, id: SequenceId) {
+        self.is_cache_spoiled |= self.sequences.iter().any(|one| one.id == id && one.is_suspect && one.admitted);
         self.sequences.retain(|sequence| sequence.id != id);
         self.engine.release(id);
         self.speculation.release(id);
@@ -115,6 +121,7 @@ impl<E: Engine> Scheduler<E> {
 
     /// Submits a step if one is due, and collects one if it ends in time. It waits only when nothing was due.
     pub fn advance(&mut self, wait: Duration) -> Result<Vec<(SequenceId, Event)>, Error> {
+        self.isolate()?;
         let mut step = if self.in_flight.len() < self.limits.depth { self.next_step() } else { Vec::new() };
         let wait = if step.is_empty() { wait } else { Duration::ZERO };
         if !step.is_empty() {
@@ -186,6 +193,7 @@ impl<E: Engine> Scheduler<E> {
             }
             self.compiled.extend((was_compiling && !sequence.compiling).then_some(sequence.id));
         }
+        self.screen(&mut events);
         for (id, _) in events.iter().filter(|(_, event)| !matches!(event, Ok(Token { finish: None, .. }))) {
             self.cancel(*id);
         }
@@ -207,32 +215,29 @@ impl<E: Engine> Scheduler<E> {
 
     /// Starts waiting sequences in order of age. None overtakes one that lacks room.
     fn admit(&mut self) {
-        let mut running = self.running();
+        let (mut running, on_trial) = (self.running(), self.on_trial());
         for index in 0..self.sequences.len() {
             if running >= self.limits.sequences {
                 return;
             }
             let Sequence { id, ref request, .. } = self.sequences[index];
-            if !self.sequences[index].can_start() || self.is_being_computed(request) {
+            let (prompt, is_kept_out) = (Prompt::of(request), on_trial.is_some_and(|suspect| suspect != id));
+            if is_kept_out || !self.sequences[index].can_start() || self.is_being_computed(prompt) {
                 continue;
             }
-            let cached = match request.cache_prompt {
-                true => self.engine.admit(id, &request.tokens),
-                false => self.engine.reserve(id, request.tokens.len()).then_some(0),
-            };
-            let Some(cached) = cached else { return };
+            let Some(cached) = self.engine.admit(id, prompt) else { return };
             self.sequences[index].admit(cached);
             running += 1;
         }
     }
 
-    /// Whether a running prompt is about to leave much more of this request's tokens in the cache.
-    fn is_being_computed(&self, request: &Request) -> bool {
+    /// Whether a running prompt is about to leave much more of this one in the cache.
+    fn is_being_computed(&self, prompt: Prompt) -> bool {
         let is_ahead = |other: &Sequence| {
-            other.unfed() >= WORTH_WAITING
-                && shared_prefix(&other.request.tokens, &request.tokens) >= other.fed + WORTH_WAITING
+            let Prompt { tokens, origin } = Prompt::of(&other.request);
+            other.unfed() >= WORTH_WAITING && origin.offer(tokens, prompt) >= other.fed + WORTH_WAITING
         };
-        self.engine.shares_prefixes() && request.cache_prompt && self.sequences.iter().any(is_ahead)
+        self.engine.shares_prefixes() && self.sequences.iter().any(is_ahead)
     }
 
     fn next_step(&mut self) -> Vec<Feed> {

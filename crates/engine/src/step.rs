@@ -1,5 +1,6 @@
 //! The seam between the scheduler and an engine.
 
+use crate::prefix::Prompt;
 use crate::sampling::{Ask, Shortlist};
 use crate::{Error, PoolUse};
 use serde::{Deserialize, Serialize};
@@ -70,13 +71,14 @@ pub(crate) struct Limits {
 pub(crate) trait Engine {
     fn limits(&self) -> Limits;
 
-    /// Makes room in the cache for `sequence` to be `tokens` long, unless the cache is too full.
+    /// Makes room in the cache for `sequence` to be `tokens` long, unless the cache is too full. One that is new shares
+    /// nothing with others.
     fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool;
 
     /// Makes room for a new sequence of these tokens, unless the cache is too full. Gives how many of the first it
     /// already has there, which is never all: feeding starts at that position.
-    fn admit(&mut self, sequence: SequenceId, tokens: &[u32]) -> Option<usize> {
-        self.reserve(sequence, tokens.len()).then_some(0)
+    fn admit(&mut self, sequence: SequenceId, prompt: Prompt) -> Option<usize> {
+        self.reserve(sequence, prompt.tokens.len()).then_some(0)
     }
 
     /// Whether `admit` can take a prefix from a sequence that still runs, so that waiting for one pays.
@@ -87,6 +89,9 @@ pub(crate) trait Engine {
     /// Frees a sequence's room, though its tokens may stay for `admit` to find. Steps in flight are not disturbed.
     /// An unknown sequence is ignored.
     fn release(&mut self, sequence: SequenceId);
+
+    /// Releases every sequence, and leaves zeros in the cache once the steps in flight have ended.
+    fn clear(&mut self) -> Result<(), Error>;
 
     /// Starts a step. A sequence appears in it at most once.
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error>;
@@ -117,9 +122,4 @@ pub(crate) trait Engine {
     fn take_expert_load(&mut self) -> Vec<Vec<u32>> {
         Vec::new()
     }
-}
-
-/// How many tokens two sequences start with alike.
-pub(crate) fn shared_prefix(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -1,7 +1,9 @@
 //! ggml's CPU back end, and its threads. They are reached through the variant in use, never through linked functions.
 
+use crate::crowding::Crowding;
 use crate::{Error, registry, simd};
 use llama_cpp_sys_2 as sys;
+use std::cell::RefCell;
 use std::ffi::CStr;
 use std::ptr::{null, null_mut};
 
@@ -12,6 +14,7 @@ pub(crate) const MAX_THREADS: usize = 512;
 
 type NewPool = unsafe extern "C" fn(*mut sys::ggml_threadpool_params) -> sys::ggml_threadpool_t;
 type FreePool = unsafe extern "C" fn(sys::ggml_threadpool_t);
+type SetThreads = unsafe extern "C" fn(sys::ggml_backend_t, std::ffi::c_int);
 type SetPool = unsafe extern "C" fn(sys::ggml_backend_t, sys::ggml_threadpool_t);
 
 /// `F` must be the type of the function that ggml's CPU back end offers under `name`.
@@ -23,6 +26,7 @@ unsafe fn function<F>(name: &CStr) -> Option<F> {
 /// Worker threads. They must outlive whatever computes on them.
 pub(crate) struct ThreadPool {
     pub raw: sys::ggml_threadpool_t,
+    threads: usize,
     free: FreePool,
 }
 
@@ -36,7 +40,7 @@ impl ThreadPool {
             let (new, free) = (function::<NewPool>(c"ggml_threadpool_new")?, function(c"ggml_threadpool_free")?);
             let mut parameters = sys::ggml_threadpool_params_default(threads as i32);
             parameters.poll = poll_level;
-            Some(Self { raw: new(&mut parameters), free })
+            Some(Self { raw: new(&mut parameters), threads, free })
         }
     }
 }
@@ -51,7 +55,11 @@ impl Drop for ThreadPool {
 /// The threads of a CPU back end. They must outlive it.
 pub(crate) struct Cpu {
     device: sys::ggml_backend_dev_t,
-    _pool: ThreadPool,
+    backend: sys::ggml_backend_t,
+    pool: RefCell<ThreadPool>,
+    crowding: RefCell<Crowding>,
+    set_threads: SetThreads,
+    set_pool: SetPool,
 }
 
 impl Cpu {
@@ -65,13 +73,31 @@ impl Cpu {
         let pool = ThreadPool::new(threads, POLL_LEVEL)?;
         // SAFETY: the types are ggml's, a CPU back end has one device, and the new back end is checked before use.
         unsafe {
-            let set_threads: sys::ggml_backend_set_n_threads_t = function(c"ggml_backend_set_n_threads");
-            let (set_threads, set_pool) = (set_threads?, function::<SetPool>(c"ggml_backend_cpu_set_threadpool")?);
+            let set_threads = function::<SetThreads>(c"ggml_backend_set_n_threads")?;
+            let set_pool = function::<SetPool>(c"ggml_backend_cpu_set_threadpool")?;
             let device = sys::ggml_backend_reg_dev_get(simd::in_use().back_end, 0);
             let backend = Some(sys::ggml_backend_dev_init(device, null())).filter(|backend| !backend.is_null())?;
             set_threads(backend, threads as i32);
             set_pool(backend, pool.raw);
-            Some((backend, Self { device, _pool: pool }))
+            let (pool, crowding) = (pool.into(), Crowding::new(threads).into());
+            Some((backend, Self { device, backend, pool, crowding, set_threads, set_pool }))
+        }
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.pool.borrow().threads
+    }
+
+    /// Fits its threads to the cores that they get. That takes a new pool, since idle workers spin after each graph.
+    pub(crate) fn adapt(&self) {
+        let threads = self.crowding.borrow_mut().threads();
+        if let Some(pool) = (threads != self.threads()).then(|| ThreadPool::new(threads, POLL_LEVEL)).flatten() {
+            // SAFETY: the back end is live and not computing, and lets go of the old pool before that is freed.
+            unsafe {
+                (self.set_threads)(self.backend, threads as i32);
+                (self.set_pool)(self.backend, pool.raw);
+            }
+            self.pool.replace(pool);
         }
     }
 

@@ -32,6 +32,8 @@ pub struct Device {
     pub(crate) cpu: Option<Cpu>,
     /// Whether the host can read and write its memory in place.
     pub(crate) is_addressable: bool,
+    /// Metal looks for a failure only in the last graph before a wait.
+    checks_only_last_graph: bool,
     threads: usize,
     view_alignment: usize,
     /// Whatever queued work still needs, and how often the host has waited for such work.
@@ -59,6 +61,7 @@ impl Device {
             fallbacks: RefCell::default(),
             cpu: None,
             is_addressable: true,
+            checks_only_last_graph: false,
             threads,
             view_alignment: 1,
             queued: RefCell::default(),
@@ -109,6 +112,7 @@ impl Device {
             let is_shared = gpu.back_end == "Metal"
                 && crate::gpu::owned(sys::ggml_backend_buft_name(plain)) == Some(gpu.name.clone());
             device.is_addressable = is_shared || sys::ggml_backend_buft_is_host(plain);
+            device.checks_only_last_graph = gpu.back_end == "Metal";
             device.host = Some(Box::new(host));
             Ok(device)
         }
@@ -147,6 +151,14 @@ impl Device {
         Target { backend, buffer_type: self.memory.plain, is_gpu: self.is_gpu(), view_alignment }
     }
 
+    /// Must come before each graph is queued.
+    pub(crate) fn make_ready(&self) {
+        self.cpu.iter().for_each(Cpu::adapt);
+        if self.checks_only_last_graph {
+            self.wait();
+        }
+    }
+
     /// Notes work that has been queued, and keeps `needed` until it is done. Gives what `is_done` takes.
     pub(crate) fn note_queued(&self, needed: Rc<dyn Any>) -> u64 {
         if self.is_gpu() {
@@ -163,7 +175,7 @@ impl Device {
         !self.queued.borrow().is_empty()
     }
 
-    /// Returns once all queued work is done.
+    /// Returns once all queued work is done. If that has failed, the process ends.
     pub fn wait(&self) {
         let queued = self.queued.take();
         if !queued.is_empty() {

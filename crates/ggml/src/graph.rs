@@ -101,6 +101,7 @@ impl Graph {
             }
         }
         for stretch in &self.0.placement.borrow().stretches[segment.0] {
+            device.make_ready();
             ports.iter().for_each(|port| port.queue(device));
             device.note_queued(self.0.clone());
             // SAFETY: every node is placed in live scratch memory, and the device keeps the graph and its operands.

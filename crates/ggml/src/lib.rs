@@ -8,6 +8,7 @@ mod builder;
 mod context;
 mod copy;
 mod cpu;
+mod crowding;
 mod device;
 mod fallback;
 mod gpu;
@@ -26,6 +27,7 @@ mod port;
 mod registry;
 mod simd;
 mod tensor;
+mod thread_times;
 mod vocabulary;
 
 pub use attention::{Cached, Cells, Span};
@@ -42,6 +44,13 @@ pub use port::{Field, Port};
 pub use simd::{check_back_end_settings, cpu_variant_failures, kernels, unused_cpu_features};
 pub use tensor::{Tensor, Upload};
 pub use vocabulary::{LlamaVocabulary, VocabularyError};
+
+/// Ends the process without running the back ends' destructors. Metal's aborts if a buffer is still allocated, and any
+/// would pull its device from under another thread.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: it only asks the kernel to end the process.
+    unsafe { libc::_exit(status) }
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -239,13 +239,32 @@ impl<'g> Node<'g> {
     /// Multiplies each row by `matrix`. A stack that is not repacked has a matrix for each outermost index.
     pub fn project(self, matrix: &Tensor) -> Self {
         own_kernels::project(self, matrix, Pairing::None)
-            .unwrap_or_else(|| op!(self, ggml_mul_mat(self.builder.keep(matrix), self.operand())))
+            .unwrap_or_else(|| op!(self, ggml_mul_mat(self.builder.keep(matrix), self.operand())).in_range_of(matrix))
+    }
+
+    /// Has a product summed in F32, where a GPU would choose F16.
+    pub fn summed_in_f32(self) -> Self {
+        // SAFETY: it only sets a parameter of the operation, and leaves alone any that has no such parameter.
+        unsafe { sys::ggml_prec_set_acc(self.raw, sys::GGML_PREC_F32) };
+        self
+    }
+
+    /// NVFP4's sums pass the range of F16, and not all such models bear inputs that are rounded to 4 bits.
+    fn in_range_of(self, matrix: &Tensor) -> Self {
+        if matrix.kind().0 == sys::GGML_TYPE_NVFP4 {
+            // SAFETY: they only set parameters of the product just described.
+            unsafe {
+                sys::ggml_prec_set_acc(self.raw, sys::GGML_PREC_BF16);
+                sys::ggml_prec_set_src(self.raw, sys::GGML_PREC_Q8, 1);
+            }
+        }
+        self
     }
 
     /// Multiplies each row by one of a stack of matrices, which must not be repacked.
     pub fn project_by(self, matrices: &Tensor, index: usize) -> Self {
         let matrix = self.builder.node(matrices).slice(2, index..index + 1);
-        op!(self, ggml_mul_mat(matrix.raw, self.operand()))
+        op!(self, ggml_mul_mat(matrix.raw, self.operand())).in_range_of(matrices)
     }
 
     /// Multiplies `[columns, 1 or chosen, tokens]` by the matrices that `[chosen, tokens]` indices name. On a
@@ -253,8 +272,9 @@ impl<'g> Node<'g> {
     pub fn project_experts(self, matrices: &Tensor, experts: Indices<'g>) -> Self {
         let stack = self.builder.wrap(self.builder.keep(matrices));
         assert!(experts.bound <= stack.shape()[2], "indices may name an absent expert");
-        own_kernels::project(self, matrices, Pairing::ByRow(experts))
-            .unwrap_or_else(|| op!(self, ggml_mul_mat_id(stack.raw, self.operand(), self.beside(experts.node))))
+        own_kernels::project(self, matrices, Pairing::ByRow(experts)).unwrap_or_else(|| {
+            op!(self, ggml_mul_mat_id(stack.raw, self.operand(), self.beside(experts.node))).in_range_of(matrices)
+        })
     }
 
     /// Multiplies `[columns, tokens]` by matrices that take pairs, and gives `[rows, 1, pairs]`.

@@ -147,7 +147,6 @@ impl Tensor {
 
     pub fn zero(&self, bytes: Range<usize>) {
         self.check(bytes.start, bytes.len());
-        assert!(!self.on_gpu, "a GPU's tensors start as zeros");
         // SAFETY: the range lies inside the allocated tensor.
         unsafe { sys::ggml_backend_tensor_memset(self.raw, 0, bytes.start, bytes.len()) }
     }

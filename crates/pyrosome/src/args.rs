@@ -260,9 +260,9 @@ pub struct ServeArgs {
     /// Route requests but hold no shards
     #[arg(long)]
     pub no_worker: bool,
-    /// What clients must send as a bearer token [env: PYROSOME_API_KEY]
+    /// What clients must send as a bearer token; repeatable, and keys share no cache [env: PYROSOME_API_KEY]
     #[arg(long, value_name = "KEY", conflicts_with = "no_auth", value_parser = units::api_key)]
-    pub api_key: Option<String>,
+    pub api_key: Vec<String>,
     /// Let anyone who reaches --host use this node
     #[arg(long)]
     pub no_auth: bool,

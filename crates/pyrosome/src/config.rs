@@ -113,9 +113,12 @@ mod tests {
         let args = combined(text, &[]).unwrap();
         assert_eq!((args.memory, args.port, args.no_discovery, args.offline), (Some(8 << 30), 9, true, false));
         assert_eq!((&args.peer[..], args.name.unwrap()), (&["a:52416".to_owned(), "b:1".to_owned()][..], "--x".into()));
-        assert!(args.models_dir[0].join("config.rs").exists() && args.api_key.is_some());
+        assert!(args.models_dir[0].join("config.rs").exists() && args.api_key == ["k"]);
         let args = combined(text, &["--port=1", "--peer=c", "--no-auth"]).unwrap();
-        assert_eq!((args.port, args.peer, args.api_key, args.memory), (1, vec!["c:52416".into()], None, Some(8 << 30)));
+        assert_eq!(
+            (args.port, args.peer, args.api_key, args.memory),
+            (1, vec!["c:52416".into()], vec![], Some(8 << 30))
+        );
     }
 
     #[test]

@@ -69,8 +69,10 @@ pub(crate) fn check_tokens(
 }
 
 async fn start(app: App, question: Question, arrival: Instant) -> Result<Answer, ApiError> {
-    let Question { model, prompt, max_tokens, stop, ignore_eos, sampling, streams_calls, cache_prompt, speculate } =
-        question;
+    let cache_scope = app.tenant.cache_scope(&question.cache_salt);
+    let Question {
+        model, prompt, max_tokens, stop, ignore_eos, sampling, streams_calls, cache_prompt, speculate, ..
+    } = question;
     let session = app.open(&model).await?;
     let (vocabulary, opened) = (session.vocabulary().clone(), Instant::now());
     session.check_generates()?;
@@ -79,6 +81,7 @@ async fn start(app: App, question: Question, arrival: Instant) -> Result<Answer,
     let end_tokens = if ignore_eos { Vec::new() } else { vocabulary.end_tokens.clone() };
     let mut request = Request::new(tokens, max_tokens.unwrap_or(usize::MAX), end_tokens, sampling);
     (request.grammar, request.cache_prompt, request.speculate) = (grammar, cache_prompt, speculate);
+    request.cache_scope = cache_scope;
 
     let reader = Reader::new(vocabulary, parser, &request, arrival, opened);
     let mut generation = session.generate(request)?;

@@ -1,7 +1,8 @@
 //! A model that predicts tokens, as an `Engine`: it deals libllama's sequence numbers and counts its cache's room.
 
 use super::Llama;
-use crate::step::{Engine, Feed, Limits, Output, SequenceId, Want, shared_prefix};
+use crate::prefix::{Origin, Prompt};
+use crate::step::{Engine, Feed, Limits, Output, SequenceId, Want};
 use crate::{Error, PoolUse, sampling};
 use pyrosome_ggml::LlamaRun;
 use std::iter::repeat_n;
@@ -13,6 +14,7 @@ struct Seat {
     owner: Option<SequenceId>,
     /// What the cache holds.
     tokens: Vec<u32>,
+    origin: Origin,
     reserved: usize,
     last_use: u64,
 }
@@ -68,10 +70,10 @@ impl Decoder {
         }
     }
 
-    /// How many of the first `tokens` a seat can provide. A recurrent state is of all its tokens or of no use.
-    fn offer(&self, seat: usize, tokens: &[u32]) -> usize {
-        let Seat { owner, tokens: cached, .. } = &self.seats[seat];
-        let shared = shared_prefix(cached, tokens);
+    /// How much of a prompt a seat can provide. A recurrent state is of all its tokens or of no use.
+    fn offer(&self, seat: usize, prompt: Prompt) -> usize {
+        let Seat { owner, tokens: cached, origin, .. } = &self.seats[seat];
+        let shared = origin.offer(cached, prompt);
         let is_usable = match self.is_recurrent {
             true => owner.is_none() && shared == cached.len(),
             false => shared == cached.len() || self.llama.context.can_resume(seat, shared),
@@ -94,25 +96,25 @@ impl Engine for Decoder {
         let Some(seat) = self.seat_of(sequence).or_else(vacant) else { return false };
         if self.seats[seat].owner.replace(sequence).is_none() {
             self.truncate(seat, 0);
+            self.seats[seat].origin = Origin::default();
         }
         self.seats[seat].reserved = tokens;
         self.evict_until_all_fit();
         true
     }
 
-    fn admit(&mut self, sequence: SequenceId, tokens: &[u32]) -> Option<usize> {
-        let (_, reusable) = tokens.split_last()?;
+    fn admit(&mut self, sequence: SequenceId, prompt: Prompt) -> Option<usize> {
+        let Prompt { tokens, origin } = prompt;
         if self.taken_besides(sequence) + tokens.len() > self.llama.slots {
             return None;
         }
-        let offers = self
-            .seats
-            .iter()
-            .enumerate()
-            .map(|(index, seat)| (self.offer(index, reusable), seat.owner.is_none(), index));
+        let offers =
+            self.seats.iter().enumerate().map(|(index, seat)| (self.offer(index, prompt), seat.owner.is_none(), index));
         let (shared, is_idle, source) = offers.max()?;
         if shared == 0 {
-            return self.reserve(sequence, tokens.len()).then_some(0);
+            let seat = self.reserve(sequence, tokens.len()).then(|| self.seat_of(sequence))??;
+            self.seats[seat].origin = origin;
+            return Some(0);
         }
         // An idle seat that is mostly of another conversation is left to that, if there is another seat.
         let other = self.idle().filter(|&seat| seat != source).min_by_key(|&seat| self.seats[seat].last_use);
@@ -124,7 +126,8 @@ impl Engine for Decoder {
             self.seats[seat].tokens = self.seats[source].tokens.clone();
         }
         self.truncate(seat, shared);
-        (self.seats[seat].owner, self.seats[seat].reserved) = (Some(sequence), tokens.len());
+        let taken = &mut self.seats[seat];
+        (taken.owner, taken.origin, taken.reserved) = (Some(sequence), origin, tokens.len());
         self.evict_until_all_fit();
         Some(self.seats[seat].tokens.len())
     }
@@ -135,10 +138,19 @@ impl Engine for Decoder {
 
     fn release(&mut self, sequence: SequenceId) {
         if let Some(seat) = self.seat_of(sequence) {
+            if !self.seats[seat].origin.is_shared() {
+                self.truncate(seat, 0);
+            }
             self.clock += 1;
             let seat = &mut self.seats[seat];
             (seat.owner, seat.reserved, seat.last_use) = (None, 0, self.clock);
         }
+    }
+
+    fn clear(&mut self) -> Result<(), Error> {
+        self.seats.fill(Seat::default());
+        self.llama.context.clear();
+        Ok(())
     }
 
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {

@@ -33,6 +33,12 @@ impl Engine for Encoder {
         self.texts.remove(&sequence);
     }
 
+    fn clear(&mut self) -> Result<(), Error> {
+        self.texts.clear();
+        self.llama.context.clear();
+        Ok(())
+    }
+
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {
         let start = self.llama.start_step();
         let (mut outputs, mut complete) = (vec![Output::Nothing; step.len()], Vec::new());

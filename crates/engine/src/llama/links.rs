@@ -44,7 +44,7 @@ impl GroupLinks {
         let mut group = self.group();
         work(&mut group).unwrap_or_else(|error| {
             (self.last_words)(error.into());
-            std::process::exit(1)
+            pyrosome_ggml::exit(1)
         })
     }
 }

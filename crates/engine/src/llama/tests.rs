@@ -1,6 +1,7 @@
 //! Sequences that share a small cache, against the same tokens in an empty one.
 
 use super::*;
+use crate::prefix::Prompt;
 use crate::step::{Engine, Output, Want};
 use pyrosome_checkpoint::{Checkpoint, KvType, LIBLLAMA_ARCHITECTURES, Layout};
 
@@ -41,7 +42,7 @@ fn cached_prefixes_give_the_logits_of_an_empty_cache_with_sliding_windows_and_re
             let added = 1 + below(48);
             text.extend((0..added).map(|_| below(200) as u32));
 
-            let cached = shared.admit(sequence, text).unwrap();
+            let cached = shared.admit(sequence, Prompt::shared(text)).unwrap();
             hits += usize::from(cached > 0);
             assert!(fresh.reserve(sequence, text.len()));
             let (ours, whole) = (finish(&mut shared, sequence, text, cached), finish(&mut fresh, sequence, text, 0));

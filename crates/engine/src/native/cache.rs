@@ -131,6 +131,14 @@ impl Cache {
         Ok((tensor, index))
     }
 
+    pub fn clear(&mut self, device: &Device) {
+        device.wait();
+        for layers in &mut self.layers {
+            let used = layers.exposed.min(layers.slots);
+            layers.tensors.iter().for_each(|tensor| tensor.zero(0..used * tensor.row_bytes()));
+        }
+    }
+
     /// Queues the moves.
     pub fn apply(&mut self, device: &Device, moves: &[Move]) -> Result<(), Error> {
         // Two rows of any type are whole words. The row after an odd count belongs to the same sequence.

@@ -3,6 +3,7 @@
 use super::order::{self, COMMANDS, Command, LOGITS, OUTPUTS, Order};
 use super::pool::Pool;
 use super::{Rank, RankConfig};
+use crate::prefix::Prompt;
 use crate::runner::PATIENCE;
 use crate::sampling::best_first;
 use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Limits, Output, SequenceId, Want};
@@ -83,11 +84,17 @@ impl Leader {
         self.lanes.iter().position(|lane| lane.pool.holds(sequence))
     }
 
+    fn empty_pools(&mut self) {
+        for lane in &mut self.lanes {
+            lane.pool = Pool::new(&self.rank.config, self.rank.stage.has_gpu(lane.ranks.clone()));
+        }
+    }
+
     /// Runs one token through every rank, so that broken weights fail the load and not the first request.
     pub fn warm_up(&mut self) -> Result<(), Error> {
         self.reserve(0, 1);
         self.submit(vec![Feed::new(0, 0, vec![0], Want::Logits)])?;
-        self.lanes[0].pool = Pool::new(&self.rank.config, self.rank.stage.has_gpu(self.lanes[0].ranks.clone()));
+        self.empty_pools();
         self.take_expert_load();
         let outputs = self.poll(PATIENCE)?;
         self.rank.meter.update(|figures| figures.work = Work::default());
@@ -118,14 +125,13 @@ impl Engine for Leader {
             && lanes.into_iter().any(|lane| self.lanes[lane].pool.reserve(sequence, tokens))
     }
 
-    fn admit(&mut self, sequence: SequenceId, tokens: &[u32]) -> Option<usize> {
-        let fitting = self.lanes.iter_mut().map(|lane| &mut lane.pool).filter(|pool| pool.has_room(tokens.len()));
-        // Rounding keeps a template's first few tokens from drawing every request to one lane.
+    fn admit(&mut self, sequence: SequenceId, prompt: Prompt) -> Option<usize> {
+        let length = prompt.tokens.len();
+        let fitting = self.lanes.iter_mut().map(|lane| &mut lane.pool).filter(|pool| pool.has_room(length));
         let cost = |pool: &Pool| {
-            let saved = pool.cached(tokens) / EFFICIENT_CHUNK * EFFICIENT_CHUNK;
-            (tokens.len() - saved + SEQUENCE_WEIGHT * pool.sequences(), pool.usage().cached / SEQUENCE_WEIGHT)
+            (length - pool.cached(prompt) + SEQUENCE_WEIGHT * pool.sequences(), pool.usage().cached / SEQUENCE_WEIGHT)
         };
-        fitting.min_by_key(|pool| cost(pool))?.admit(sequence, tokens)
+        fitting.min_by_key(|pool| cost(pool))?.admit(sequence, prompt)
     }
 
     fn shares_prefixes(&self) -> bool {
@@ -134,6 +140,14 @@ impl Engine for Leader {
 
     fn release(&mut self, sequence: SequenceId) {
         self.lanes.iter_mut().for_each(|lane| lane.pool.release(sequence));
+    }
+
+    fn clear(&mut self) -> Result<(), Error> {
+        let followers = 1..self.rank.group.size();
+        order::send(&mut self.rank.group, followers, COMMANDS, &Command::Clear)?;
+        self.rank.clear_cache();
+        self.empty_pools();
+        Ok(())
     }
 
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {

@@ -24,6 +24,8 @@ pub(super) enum Command<'o> {
     Step(Cow<'o, Order>),
     /// Asks the last stage for the logits of this hidden state.
     Logits(Vec<f32>),
+    /// Fills the cache with zeros.
+    Clear,
     End,
 }
 

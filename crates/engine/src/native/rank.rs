@@ -153,9 +153,14 @@ impl Rank {
                     let logits = self.logits(&state)?;
                     order::send(&mut self.group, [0], LOGITS, &logits)?;
                 }
+                Command::Clear => self.clear_cache(),
                 Command::End => return Ok(()),
             }
         }
+    }
+
+    pub(super) fn clear_cache(&mut self) {
+        self.cache.clear(&self.device);
     }
 
     pub(super) fn accepts(&self, order: &Order) -> bool {

@@ -71,9 +71,7 @@ impl ToNode {
 pub fn main() -> ExitCode {
     let Ok(output) = io::stdout().as_fd().try_clone_to_owned() else { return ExitCode::FAILURE };
     let node = ToNode { output: Arc::new(Mutex::new((output.into(), Figures::default()))), meter: Meter::default() };
-    let Err(error) = run(&node) else { return ExitCode::SUCCESS };
-    node.fail(&error);
-    ExitCode::FAILURE
+    pyrosome_ggml::exit(run(&node).inspect_err(|error| node.fail(error)).is_err().into())
 }
 
 fn run(node: &ToNode) -> Result<(), Error> {
@@ -142,11 +140,11 @@ fn watch_node(node: ToNode) -> Receiver<ToRunner> {
                 return;
             }
         }
-        std::process::exit(0);
+        pyrosome_ggml::exit(0);
     });
     std::thread::spawn(move || {
         let Err(_) = report(&node);
-        std::process::exit(0);
+        pyrosome_ggml::exit(0);
     });
     commands
 }

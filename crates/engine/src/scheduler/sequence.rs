@@ -21,6 +21,8 @@ pub(super) struct Sequence {
     pub compiling: bool,
     /// Whether it holds room in the cache.
     pub admitted: bool,
+    /// Whether it ran when an output was not finite, and has given no token since.
+    pub is_suspect: bool,
     /// How many of its tokens are in the cache or have been submitted.
     pub fed: usize,
     /// Its place in the line of those that decode. Each token sends it to the back.
@@ -46,6 +48,7 @@ impl Sequence {
             constraint,
             compiling,
             admitted: false,
+            is_suspect: false,
             fed: 0,
             turn: 0,
             cached: None,
@@ -61,6 +64,13 @@ impl Sequence {
     pub fn admit(&mut self, cached: usize) {
         (self.admitted, self.fed) = (true, cached);
         self.cached.get_or_insert(cached.min(self.request.prompt_length));
+    }
+
+    /// Forgets all that the engine has done for it, but for the tokens that it has given.
+    pub fn restart(&mut self) {
+        (self.admitted, self.sampling) = (false, false);
+        self.outputs.clear();
+        self.guesses.clear();
     }
 
     /// Whether its tokens are final until it is fed.

@@ -3,6 +3,8 @@ use crate::step::Want;
 use crate::{Finish, Sampling};
 use std::collections::BTreeMap;
 
+const POISON: u32 = 200;
+
 /// Predicts the sum of a sequence's cached tokens.
 struct Summing {
     /// Whether a step ends at once, as where rank 0 is the slowest stage, and not only when it has to.
@@ -15,6 +17,8 @@ struct Summing {
     most_in_flight: usize,
     /// The sequences and token counts of each step.
     steps: Vec<Vec<(SequenceId, usize)>>,
+    /// Whether it has seen `POISON`, after which all outputs are NaN.
+    is_spoiled: bool,
 }
 
 fn scheduler(slots: usize, depth: usize) -> Scheduler<Summing> {
@@ -27,6 +31,7 @@ fn scheduler(slots: usize, depth: usize) -> Scheduler<Summing> {
         in_flight: VecDeque::new(),
         most_in_flight: 0,
         steps: Vec::new(),
+        is_spoiled: false,
     });
     scheduler.pace = Pace::new(STEP_TIME, 512, 512);
     scheduler
@@ -51,15 +56,22 @@ impl Engine for Summing {
         self.cache.remove(&sequence);
     }
 
+    fn clear(&mut self) -> Result<(), Error> {
+        (self.reserved, self.cache, self.is_spoiled) = Default::default();
+        Ok(())
+    }
+
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {
         self.steps.push(step.iter().map(|feed| (feed.sequence, feed.tokens.len())).collect());
         assert!(step.iter().map(|feed| feed.tokens.len()).sum::<usize>() <= self.limits.step_tokens);
         let run = |feed: Feed| {
             let cached = self.cache.entry(feed.sequence).or_default();
             assert_eq!(cached.len(), feed.position);
+            self.is_spoiled |= feed.tokens.contains(&POISON);
+            let logit = if self.is_spoiled { f32::NAN } else { 0.0 };
             cached.extend(feed.tokens);
             assert!(cached.len() <= self.reserved[&feed.sequence]);
-            if feed.want == Want::Nothing { Output::Nothing } else { Output::Top(vec![(next(cached), 0.0)]) }
+            if feed.want == Want::Nothing { Output::Nothing } else { Output::Top(vec![(next(cached), logit)]) }
         };
         let outputs = step.into_iter().map(run).collect();
         self.in_flight.push_back(outputs);
@@ -111,6 +123,44 @@ fn every_request_gets_its_own_answer_however_tight_the_cache() {
                 request.tokens.push(token.id);
             }
         }
+    }
+}
+
+#[test]
+fn a_token_that_is_not_finite_fails_only_its_own_request_even_if_that_has_left() {
+    for seed in 0..60 {
+        let random = |salt: u64| crate::sampling::mix(seed * 1000 + salt) as usize;
+        let mut scheduler = scheduler(1000 + random(0) % 3000, 1 + random(1) % 3);
+        scheduler.limits.vocabulary = 256;
+        let (mut expected, mut answers, mut failed) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let (poisoned, leaving) = ([3, 7, 8], 7);
+        for round in 0..20_000 {
+            if round < 12 {
+                let mut request = request(1 + random(round + 10) % 900, 1 + random(round + 100) % 20);
+                if poisoned.contains(&round) {
+                    request.tokens[0] = POISON;
+                } else {
+                    let mut tokens = request.tokens.clone();
+                    (0..request.max_tokens).for_each(|_| tokens.push(next(&tokens)));
+                    expected.insert(round, tokens.split_off(request.prompt_length));
+                }
+                scheduler.add(round, request).unwrap();
+            }
+            if round == leaving + 1 + seed % 20 {
+                scheduler.cancel(leaving);
+            }
+            for (id, event) in scheduler.advance(Duration::MAX).unwrap() {
+                match event {
+                    Ok(token) => answers.entry(id).or_default().push(token.id),
+                    Err(failure) => failed.extend((id != leaving).then_some((id, failure))),
+                }
+            }
+            if round > 40 && scheduler.is_idle() {
+                break;
+            }
+        }
+        failed.sort_by_key(|&(id, _)| id);
+        assert_eq!((answers, failed), (expected, vec![(3, Failure::NotFinite), (8, Failure::NotFinite)]), "{seed}");
     }
 }
 

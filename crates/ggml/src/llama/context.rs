@@ -2,6 +2,7 @@
 
 use super::{LlamaError, LlamaModel};
 use crate::cpu::{MAX_THREADS, ThreadPool};
+use crate::crowding::Crowding;
 use crate::{Kind, log};
 use llama_cpp_sys_2 as sys;
 use std::ptr::{NonNull, null_mut};
@@ -31,6 +32,7 @@ pub struct LlamaRun<'t> {
 pub struct LlamaContext {
     raw: NonNull<sys::llama_context>,
     _pool: ThreadPool,
+    crowding: Crowding,
     pooled: bool,
     sequences: usize,
     step_tokens: usize,
@@ -46,7 +48,7 @@ impl LlamaContext {
         let threads = room.threads.clamp(1, MAX_THREADS);
         // Spinning would take cores from other ranks on this host, which work while this one waits.
         let pool = ThreadPool::new(threads, 0).ok_or_else(|| LlamaError::Context("its threads do not start".into()))?;
-        let threads = narrow(threads);
+        let (crowding, threads) = (Crowding::new(threads), narrow(threads));
         let [slots, sequences, step_tokens] =
             [room.slots, room.sequences, room.step_tokens].map(|count| narrow(count) as u32);
         log::take_error();
@@ -72,7 +74,8 @@ impl LlamaContext {
                 .ok_or_else(|| LlamaError::Context(log::take_error()))?;
             sys::llama_attach_threadpool(raw.as_ptr(), pool.raw, pool.raw);
             let step_tokens = sys::llama_n_batch(raw.as_ptr()) as usize;
-            Ok(Self { raw, _pool: pool, pooled: room.pooling.is_some(), sequences: room.sequences, step_tokens, model })
+            let (pooled, sequences) = (room.pooling.is_some(), room.sequences);
+            Ok(Self { raw, _pool: pool, crowding, pooled, sequences, step_tokens, model })
         }
     }
 
@@ -116,11 +119,15 @@ impl LlamaContext {
             seq_id: lists.as_mut_ptr(),
             logits: outputs.as_mut_ptr(),
         };
-        let raw = self.raw.as_ptr();
+        let (raw, threads) = (self.raw.as_ptr(), narrow(self.crowding.threads()));
         // SAFETY: each array has one entry per token and outlives the call. libllama checks their values.
         let status = unsafe {
             sys::llama_set_embeddings(raw, hidden);
-            sys::llama_decode(raw, batch)
+            sys::llama_set_n_threads(raw, threads, threads);
+            let status = sys::llama_decode(raw, batch);
+            // Also without outputs, or Metal would overlook a failure.
+            sys::llama_synchronize(raw);
+            status
         };
         let failure = || LlamaError::Step { status, cause: log::take_error() };
         if status != 0 {
@@ -169,6 +176,12 @@ impl LlamaContext {
             let memory = sys::llama_get_memory(self.raw.as_ptr());
             sys::llama_memory_seq_rm(memory, narrow(sequence), narrow(position), -1)
         }
+    }
+
+    /// Drops every sequence, and fills the cache with zeros.
+    pub fn clear(&mut self) {
+        // SAFETY: as for `truncate`.
+        unsafe { sys::llama_memory_clear(sys::llama_get_memory(self.raw.as_ptr()), true) }
     }
 
     /// Lets the empty sequence `to` share the tokens of `from`.

@@ -22,6 +22,8 @@ static LINKS: OnceLock<&'static dyn Links> = OnceLock::new();
 thread_local! {
     /// Whether the last stream that this thread dropped had been closed by its peer.
     static CLOSED_BY_PEER: Cell<bool> = const { Cell::new(false) };
+    /// The device that this thread serves, or null.
+    static SERVED: Cell<*const Device> = const { Cell::new(std::ptr::null()) };
 }
 
 unsafe extern "C" {
@@ -43,8 +45,10 @@ impl Rpc {
     /// Lends `device` to `peer`, which can then run any code in this process. It returns only on a bad request.
     pub fn serve(self, device: &Device, peer: usize) {
         loop {
+            SERVED.set(device);
             // SAFETY: the back end is live, and the borrow of a device that is not `Sync` keeps others off it.
             unsafe { pyrosome_rpc_serve(device.backend, peer) };
+            SERVED.set(std::ptr::null());
             if !CLOSED_BY_PEER.get() {
                 return;
             }
@@ -113,6 +117,8 @@ unsafe extern "C" fn pyrosome_rpc_read(stream: &mut Stream, data: *mut u8, size:
         if stream.taken == stream.incoming.len() {
             (stream.incoming, stream.taken) = (stream.links.receive(stream.peer), 0);
             stream.closed = stream.incoming.is_empty();
+            // SAFETY: it is set only while `serve` borrows the device, and the server reads between its graphs.
+            unsafe { SERVED.get().as_ref() }.into_iter().for_each(Device::make_ready);
         }
         let ready = &stream.incoming[stream.taken..];
         let count = ready.len().min(size - filled);

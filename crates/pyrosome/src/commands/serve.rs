@@ -11,14 +11,17 @@ use tracing_subscriber::fmt::writer::MakeWriterExt;
 pub async fn main(args: ServeArgs) -> Result<()> {
     let mut termination = std::pin::pin!(environment::termination()?);
     let mut access = Access::default();
-    access.api_key = if args.no_auth || args.api_key.is_some() { args.api_key } else { environment::api_key()? };
-    if !args.host.is_loopback() && access.api_key.is_none() && !args.no_auth {
+    access.api_keys = args.api_key;
+    if access.api_keys.is_empty() && !args.no_auth {
+        access.api_keys.extend(environment::api_key()?);
+    }
+    if !args.host.is_loopback() && access.api_keys.is_empty() && !args.no_auth {
         bail!(
             "--host {} lets other machines use this node; pass --api-key KEY, or --no-auth to allow anyone",
             args.host
         );
     }
-    if args.allow_origin.iter().any(|origin| origin == "*") && access.api_key.is_none() && !args.no_auth {
+    if args.allow_origin.iter().any(|origin| origin == "*") && access.api_keys.is_empty() && !args.no_auth {
         bail!("--allow-origin '*' lets every web page use this node; pass --api-key KEY, or --no-auth to allow that");
     }
     access.origins = args.allow_origin;

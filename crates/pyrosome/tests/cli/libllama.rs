@@ -88,9 +88,10 @@ fn sliding_and_hybrid_models_match_llama_cpp_on_one_two_and_three_nodes() {
                 let vector = &embeddings(&nodes[2], model, reference["prompt"].clone())["data"][0]["embedding"];
                 assert_near(&numbers(vector), &numbers(&reference["embedding"]), 2e-3, &format!("{what}, embedding"));
             }
-            // An embedding leaves its tokens behind. A recurrent state serves a prompt that starts with all of them.
+            // A recurrent state serves a prompt that starts with all of its tokens.
             let start = &items(&references[1]["prompt"])[..100];
-            embeddings(&nodes[2], model, start.into());
+            let completion = json!({"model": model, "prompt": start, "max_tokens": 1});
+            nodes[2].http("POST /v1/completions", &[], &completion.to_string()).json();
             let answer = nodes[0].chat(model, asking(&references[1])).json();
             assert_matches(&answer, &references[1], &format!("{what}, resumed"));
             assert!(answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() >= Some(100));

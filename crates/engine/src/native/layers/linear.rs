@@ -1,8 +1,10 @@
 use crate::Error;
 use crate::native::loader::Loader;
-use pyrosome_checkpoint::{Part, Weight};
+use pyrosome_checkpoint::{Family, Part, Weight};
 use pyrosome_ggml::{Builder, Indices, Node, Pairs, Tensor, Usage};
 use std::ops::Range;
+
+const BRANCH_ENDS: [Part; 3] = [Part::AttentionOut, Part::Down, Part::SharedDown];
 
 /// Which of a stack of matrices, and of their biases, the rows of an input take.
 #[derive(Clone, Copy)]
@@ -28,6 +30,7 @@ struct Projection {
 pub(super) struct Linear<const N: usize> {
     matrices: Vec<Tensor>,
     projections: Vec<Projection>,
+    sums_in_f32: bool,
 }
 
 impl Linear<2> {
@@ -68,7 +71,10 @@ impl<const N: usize> Linear<N> {
             let weights: Vec<_> = run.iter().map(|&(part, ..)| Weight::Layer(layer, part)).collect();
             matrices.push(loader.fuse(&weights, usage)?);
         }
-        Ok(Some(Self { matrices, projections }))
+        // These sums pass the range of F16, as llama.cpp's users have found.
+        let sums_in_f32 =
+            loader.config.family == Family::Glm4Moe && parts.iter().any(|part| BRANCH_ENDS.contains(part));
+        Ok(Some(Self { matrices, projections, sums_in_f32 }))
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
@@ -83,7 +89,7 @@ impl<const N: usize> Linear<N> {
             bias: own.bias.as_ref().map(&mut *replace),
             ..*own
         };
-        Self { matrices, projections: self.projections.iter().map(projection).collect() }
+        Self { matrices, projections: self.projections.iter().map(projection).collect(), ..*self }
     }
 
     pub fn forward<'g>(&self, graph: &'g Builder, input: Node<'g>) -> [Node<'g>; N] {
@@ -98,7 +104,8 @@ impl<const N: usize> Linear<N> {
             Choice::ToPairs(pairs) => input.project_to_pairs(matrices, pairs),
             Choice::FromPairs(pairs, weights) => input.project_from_pairs(matrices, pairs, weights),
         };
-        let products: Vec<_> = self.matrices.iter().map(multiply).collect();
+        let widen = |product: Node<'g>| if self.sums_in_f32 { product.summed_in_f32() } else { product };
+        let products: Vec<_> = self.matrices.iter().map(multiply).map(widen).collect();
         std::array::from_fn(|index| {
             let Projection { matrix, rows, bias } = &self.projections[index];
             let output = products[*matrix].slice(0, rows.clone());

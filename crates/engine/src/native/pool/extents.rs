@@ -6,7 +6,8 @@
 use super::REWRITTEN_TOKENS;
 use crate::PoolUse;
 use crate::native::order::{Move, Region};
-use crate::step::{SequenceId, shared_prefix};
+use crate::prefix::{Origin, Prompt, shared_prefix};
+use crate::step::SequenceId;
 use pyrosome_checkpoint::capacity::granules;
 use std::ops::RangeInclusive;
 
@@ -28,8 +29,7 @@ struct Extent {
     padding: usize,
     /// Those stored so far.
     tokens: Vec<u32>,
-    /// How many of them its client sent.
-    prompt_length: usize,
+    origin: Origin,
 }
 
 impl Extent {
@@ -41,10 +41,16 @@ impl Extent {
         self.capacity - self.padding
     }
 
-    /// Whether a prompt with this many of its tokens is its next turn or a repeat, so that nobody will miss the rest.
-    fn is_continued_by(&self, shared: usize) -> bool {
-        let length = self.tokens.len();
-        self.sequence.is_none() && shared + REWRITTEN_TOKENS >= self.prompt_length.min(length) && 2 * shared >= length
+    /// Whether a prompt is its next turn or a repeat, so that nobody will miss the rest.
+    fn is_continued_by(&self, prompt: Prompt) -> bool {
+        let (shared, length) = (shared_prefix(&self.tokens, prompt.tokens), self.tokens.len());
+        self.sequence.is_none()
+            && shared + REWRITTEN_TOKENS >= self.origin.prompt_length.min(length)
+            && 2 * shared >= length
+    }
+
+    fn covers(&self, other: &Self) -> bool {
+        self.origin.covers(&self.tokens, Prompt { tokens: &other.tokens, origin: other.origin })
     }
 }
 
@@ -109,28 +115,29 @@ impl Extents {
         self.usage().used + granules(tokens) <= self.slots
     }
 
-    /// The extent that holds the most of a prompt, and how much. The last token is left, since its output is needed.
-    fn best_source(&self, prompt: &[u32]) -> Option<(usize, usize)> {
-        let start = &prompt[..prompt.len().saturating_sub(1)];
-        let sources = self.extents.iter().map(|extent| shared_prefix(&extent.tokens, start)).enumerate();
-        let merit = |&(index, shared): &(usize, usize)| (shared, self.extents[index].is_continued_by(shared));
+    /// The extent that offers the most of a prompt, and how much.
+    fn best_source(&self, prompt: Prompt) -> Option<(usize, usize)> {
+        let sources = self.extents.iter().map(|extent| extent.origin.offer(&extent.tokens, prompt)).enumerate();
+        let merit = |&(index, shared): &(usize, usize)| (shared, self.extents[index].is_continued_by(prompt));
         sources.filter(|&(_, shared)| shared > 0).max_by_key(merit)
     }
 
-    pub fn cached(&self, prompt: &[u32]) -> usize {
+    pub fn cached(&self, prompt: Prompt) -> usize {
         self.best_source(prompt).map_or(0, |(_, shared)| shared)
     }
 
     /// Makes room for a new sequence, and gives how many of its tokens are in it already.
-    pub fn admit(&mut self, sequence: SequenceId, prompt: &[u32]) -> Option<usize> {
-        if !self.has_room(prompt.len().max(1)) {
+    pub fn admit(&mut self, sequence: SequenceId, prompt: Prompt) -> Option<usize> {
+        let capacity = granules(prompt.tokens.len().max(1));
+        if !self.has_room(capacity) {
             return None;
         }
-        let capacity = granules(prompt.len().max(1));
         let source = self.best_source(prompt);
         let shared = source.map_or(0, |(_, shared)| shared);
         let copied = match source {
-            Some((index, _)) if self.should_adopt(index, shared, capacity) => {
+            Some((index, _))
+                if self.extents[index].is_continued_by(prompt) || self.is_doomed(index, shared, capacity) =>
+            {
                 let extent = &mut self.extents[index];
                 extent.tokens.truncate(shared);
                 (extent.sequence, extent.capacity) = (Some(sequence), extent.capacity.min(capacity));
@@ -147,18 +154,17 @@ impl Extents {
                 to: self.extents[index].offset,
                 count: shared,
             });
-            self.extents[index].tokens = prompt[..shared].to_vec();
+            self.extents[index].tokens = prompt.tokens[..shared].to_vec();
         }
-        self.extents[index].prompt_length = prompt.len();
+        self.extents[index].origin = prompt.origin;
         Some(shared)
     }
 
-    /// An extent is also adopted if the room for a copy would evict all the rest of it anyway.
-    fn should_adopt(&self, index: usize, shared: usize, capacity: usize) -> bool {
+    /// Whether the room for a copy of an extent's start would evict all the rest of it.
+    fn is_doomed(&self, index: usize, shared: usize, capacity: usize) -> bool {
         let source = &self.extents[index];
         let first_evicted = self.capacity_of(|extent| extent.sequence.is_none() && extent.stamp <= source.stamp);
-        source.is_continued_by(shared)
-            || (source.sequence.is_none() && self.free() + first_evicted < capacity + granules(shared))
+        source.sequence.is_none() && self.free() + first_evicted < capacity + granules(shared)
     }
 
     pub fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
@@ -239,7 +245,7 @@ impl Extents {
         let (sequence, stamp, offset) = (Some(sequence), self.tick(), self.end_before(index));
         self.extents.insert(
             index,
-            Extent { sequence, stamp, offset, capacity: 0, padding: 0, tokens: Vec::new(), prompt_length: 0 },
+            Extent { sequence, stamp, offset, capacity: 0, padding: 0, tokens: Vec::new(), origin: Origin::default() },
         );
         index
     }
@@ -313,19 +319,19 @@ impl Extents {
         extent.offset = offset;
     }
 
-    /// Leaves a sequence's tokens in the cache. No idle extent is kept whose tokens all start another idle one.
+    /// Leaves a sequence's tokens in the cache, if others may use them. No idle extent is kept that another covers.
     pub fn release(&mut self, sequence: SequenceId) {
         let Some(index) = self.index(sequence) else { return };
         self.extents[index].padding = 0;
         let (mut released, stamp) = (self.extents.remove(index), self.tick());
         let mut idle = self.extents.iter_mut().filter(|extent| extent.sequence.is_none());
-        if released.tokens.is_empty() {
+        if released.tokens.is_empty() || !released.origin.is_shared() {
             return;
         }
-        if let Some(longer) = idle.find(|extent| extent.tokens.starts_with(&released.tokens)) {
+        if let Some(longer) = idle.find(|extent| extent.covers(&released)) {
             longer.stamp = stamp;
         } else {
-            self.extents.retain(|extent| extent.sequence.is_some() || !released.tokens.starts_with(&extent.tokens));
+            self.extents.retain(|extent| extent.sequence.is_some() || !released.covers(extent));
             (released.sequence, released.stamp, released.capacity) = (None, stamp, granules(released.tokens.len()));
             self.extents.insert(self.extents.partition_point(|extent| extent.offset < released.offset), released);
             if self.extents.len() - self.sequences() > MAX_IDLE {

@@ -9,6 +9,7 @@ use super::RankConfig;
 use super::groups::{self, LAUNCH_SLOTS, Reach};
 use super::order::{Move, Placed};
 use crate::PoolUse;
+use crate::prefix::{Origin, Prompt};
 use crate::step::{Feed, SequenceId};
 use extents::Extents;
 use pyrosome_checkpoint::Capacity;
@@ -59,18 +60,18 @@ impl Pool {
     }
 
     /// How many tokens of a prompt every layer has. The last is left, since its output is needed.
-    pub fn cached(&self, prompt: &[u32]) -> usize {
+    pub fn cached(&self, prompt: Prompt) -> usize {
         let shared = self.extents.cached(prompt);
-        self.rings.as_ref().map_or(shared, |rings| rings.cached(&prompt[..shared]))
+        self.rings.as_ref().map_or(shared, |rings| rings.cached(prompt, shared))
     }
 
     /// Makes room for a new sequence, and gives how many of its tokens are in it already.
-    pub fn admit(&mut self, sequence: SequenceId, prompt: &[u32]) -> Option<usize> {
-        self.has_room(prompt.len()).then_some(())?;
+    pub fn admit(&mut self, sequence: SequenceId, prompt: Prompt) -> Option<usize> {
+        self.has_room(prompt.tokens.len()).then_some(())?;
         let shared = self.extents.admit(sequence, prompt)?;
         let Some(rings) = &mut self.rings else { return Some(shared) };
-        let cached = rings.cached(&prompt[..shared]);
-        rings.admit(sequence, &prompt[..shared], prompt.len());
+        let cached = rings.cached(prompt, shared);
+        rings.admit(sequence, prompt, shared);
         self.extents.store(sequence, cached, &[]).map(|_| cached)
     }
 
@@ -78,7 +79,7 @@ impl Pool {
         let is_new = !self.holds(sequence);
         let is_granted = (!is_new || self.has_room(tokens)) && self.extents.reserve(sequence, tokens);
         if let Some(rings) = self.rings.as_mut().filter(|_| is_new && is_granted) {
-            rings.admit(sequence, &[], 0);
+            rings.admit(sequence, Prompt { tokens: &[], origin: Origin::default() }, 0);
         }
         is_granted
     }

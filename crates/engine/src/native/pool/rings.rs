@@ -6,7 +6,8 @@
 
 use super::REWRITTEN_TOKENS;
 use crate::native::order::{Move, Region};
-use crate::step::{SequenceId, shared_prefix};
+use crate::prefix::{Origin, Prompt, whole_blocks};
+use crate::step::SequenceId;
 
 /// A prompt gets a snapshot after every so many tokens.
 const SNAPSHOT_TOKENS: usize = 8192;
@@ -27,6 +28,7 @@ struct Ring {
     id: u64,
     fallback: Fallback,
     tokens: Vec<u32>,
+    origin: Origin,
     /// Those before this position have been overwritten.
     first_kept: usize,
     /// The points that get a snapshot before they are lost.
@@ -61,14 +63,14 @@ impl Rings {
         first_kept <= (position + 1).saturating_sub(self.window)
     }
 
-    /// The longest start of `prefix` after which a sequence can go on, and the ring with its window.
-    fn best_source(&self, prefix: &[u32]) -> Option<(usize, usize)> {
-        let offers = self.rings.iter().enumerate().map(|(index, ring)| (shared_prefix(&ring.tokens, prefix), index));
+    /// The longest start of a prompt, up to `most` tokens, after which it can go on, and the ring with its window.
+    fn best_source(&self, prompt: Prompt, most: usize) -> Option<(usize, usize)> {
+        let offers = self.rings.iter().map(|ring| ring.origin.offer(&ring.tokens, prompt).min(most)).zip(0..);
         offers.filter(|&(shared, index)| shared > 0 && self.has_window(self.rings[index].first_kept, shared)).max()
     }
 
-    pub fn cached(&self, prefix: &[u32]) -> usize {
-        self.best_source(prefix).map_or(0, |(shared, _)| shared)
+    pub fn cached(&self, prompt: Prompt, most: usize) -> usize {
+        self.best_source(prompt, most).map_or(0, |(shared, _)| shared)
     }
 
     /// The snapshot that will be missed least: by the tokens that it alone saves, over its age. So those of a long
@@ -101,11 +103,11 @@ impl Rings {
         }
     }
 
-    /// Gives a new sequence a ring with the window after `self.cached(prefix)`. `prefix` is what the other layers have of
-    /// its prompt. It gets the first ring that is free, so that those in use lie together and share their attention.
-    pub fn admit(&mut self, sequence: SequenceId, prefix: &[u32], prompt_length: usize) {
+    /// Gives a new sequence a ring with the window after `self.cached(prompt, shared)`, where the other layers have `shared`
+    /// tokens. It gets the first ring that is free, so that those in use lie together and share their attention.
+    pub fn admit(&mut self, sequence: SequenceId, prompt: Prompt, shared: usize) {
         let seat = self.rings.iter().position(|ring| ring.owner.is_none()).expect("the pool limits the owners");
-        let (source, stamp) = (self.best_source(prefix), self.tick());
+        let (source, stamp) = (self.best_source(prompt, shared), self.tick());
         if let Some((_, index)) = source {
             self.rings[index].stamp = stamp;
         }
@@ -121,15 +123,19 @@ impl Rings {
         let (ring, cached) = (&mut self.rings[seat], source.map_or(0, |(shared, _)| shared));
         ring.tokens.truncate(cached);
         (ring.fallback, ring.id) = (Fallback { id: ring.id, tokens: cached }, stamp);
-        let marks = [prefix.len(), prompt_length.saturating_sub(REWRITTEN_TOKENS)].into_iter();
-        ring.marks = marks.chain((0..prompt_length).step_by(SNAPSHOT_TOKENS)).filter(|&mark| mark > cached).collect();
-        (ring.owner, ring.stamp) = (Some(sequence), stamp);
+        let Prompt { tokens, origin } = prompt;
+        let marks = [shared, origin.prompt_length.saturating_sub(REWRITTEN_TOKENS)].map(whole_blocks).into_iter();
+        let marks = marks.chain((0..tokens.len()).step_by(SNAPSHOT_TOKENS));
+        ring.marks = marks.filter(|&mark| mark > cached && origin.is_shared()).collect();
+        (ring.owner, ring.origin, ring.stamp) = (Some(sequence), origin, stamp);
     }
 
     pub fn release(&mut self, sequence: SequenceId) {
-        if let Some(index) = self.index(sequence) {
-            let stamp = if self.rings[index].tokens.is_empty() { 0 } else { self.tick() };
-            (self.rings[index].owner, self.rings[index].stamp) = (None, stamp);
+        let Some(index) = self.index(sequence) else { return };
+        let (stamp, ring) = (self.tick(), &mut self.rings[index]);
+        (ring.owner, ring.stamp) = (None, stamp);
+        if ring.tokens.is_empty() || !ring.origin.is_shared() {
+            *ring = Ring::default();
         }
     }
 

@@ -71,7 +71,7 @@ impl Model {
 
     /// Runs a request to its end, and gives how much of its prompt was cached.
     fn serve(&mut self, prompt: &[u32], answer: &[u32]) -> usize {
-        let (cached, whole) = (self.pool.admit(1, prompt).unwrap(), [prompt, answer].concat());
+        let (cached, whole) = (self.pool.admit(1, Prompt::shared(prompt)).unwrap(), [prompt, answer].concat());
         assert!(self.pool.reserve(1, whole.len()));
         self.feed(1, &whole, cached);
         self.pool.release(1);
@@ -94,8 +94,8 @@ fn every_token_sees_its_own_past_however_sequences_come_go_and_are_packed() {
                 let prompt =
                     [&old[..old.len().saturating_sub(random(2) % 300).min(900)], &text(round, 1 + random(3) % 400)]
                         .concat();
-                let expected = model.pool.cached(&prompt);
-                if let Some(cached) = model.pool.admit(sequence, &prompt) {
+                let expected = model.pool.cached(Prompt::shared(&prompt));
+                if let Some(cached) = model.pool.admit(sequence, Prompt::shared(&prompt)) {
                     assert_eq!(cached, expected);
                     reused += usize::from(cached > WINDOW);
                     model.feed(sequence, &prompt, cached);
@@ -124,10 +124,10 @@ fn every_token_sees_its_own_past_however_sequences_come_go_and_are_packed() {
 #[test]
 fn the_next_turn_finds_its_window_whether_or_not_it_keeps_the_answer() {
     let (prompt, answer) = (text(1, 1000), text(2, 900));
-    for kept in [998, 1900] {
+    for (kept, cached) in [(998, 960), (1900, 1900)] {
         let mut model = Model::new(64, 8);
         model.serve(&prompt, &answer);
-        assert_eq!(model.serve(&[&[&prompt[..], &answer].concat()[..kept], &text(3, 50)].concat(), &[]), kept);
+        assert_eq!(model.serve(&[&[&prompt[..], &answer].concat()[..kept], &text(3, 50)].concat(), &[]), cached);
     }
 }
 
@@ -135,7 +135,33 @@ fn the_next_turn_finds_its_window_whether_or_not_it_keeps_the_answer() {
 fn a_shared_prefix_whose_window_was_forgotten_is_computed_once_more_and_then_kept() {
     let mut model = Model::new(64, 8);
     let cached = [2, 3, 4].map(|seed| model.serve(&[text(1, 700), text(seed, 800)].concat(), &text(9, 300)));
-    assert_eq!(cached, [0, 0, 700]);
+    assert_eq!(cached, [0, 0, 640]);
+}
+
+#[test]
+fn neither_what_is_cached_nor_the_pools_use_tells_a_right_guess_from_a_wrong_one() {
+    for (known, length) in [(10, 40), (70, 100), (700, 760), (700, 1500)] {
+        let secret = text(1, length);
+        let probe = |guess: u32| {
+            let mut model = Model::new(64, 8);
+            model.serve(&secret, &text(2, 20));
+            let (short, tail) = ([&secret[..known], &[guess]].concat(), text(3, 600));
+            let long = [&short[..], &tail].concat();
+            let prompts = [&short, &short, &long, &[&short[..], &tail[..30]].concat(), &long];
+            prompts.map(|prompt| (model.serve(prompt, &[]), model.pool.usage().cached))
+        };
+        assert_eq!(probe(secret[known]), probe(0), "after {known} of {length}");
+    }
+}
+
+#[test]
+fn a_sequence_that_shares_nothing_leaves_nothing() {
+    let (mut model, tokens) = (Model::new(16, 2), text(1, 100));
+    assert!(model.pool.reserve(1, 100));
+    model.feed(1, &tokens, 0);
+    assert_eq!(model.pool.cached(Prompt::shared(&tokens)), 0);
+    model.pool.release(1);
+    assert_eq!((model.pool.usage().cached, model.serve(&tokens, &[])), (0, 0));
 }
 
 #[test]
@@ -156,7 +182,7 @@ fn a_prompt_that_rewrites_much_of_a_long_conversation_starts_not_far_before_that
         model.serve(&tokens[..length], &tokens[length..length + 100]);
     }
     for kept in [10_000, 20_000, 26_000, 31_000] {
-        let cached = model.pool.cached(&[&tokens[..kept], &[0, 0]].concat());
+        let cached = model.pool.cached(Prompt::shared(&[&tokens[..kept], &[0, 0]].concat()));
         assert!(kept - cached <= (33_000 - kept) / 2, "{cached} of {kept}");
     }
 }

@@ -51,7 +51,8 @@ fn decode(
                 .find(|&tokens| tokens > 0)
                 .unwrap()
         };
-        scheduler.add(u64::MAX, greedy(&all, 1)).unwrap();
+        // As the answer to a prompt of one token, all of it serves the others.
+        scheduler.add(u64::MAX, Request { prompt_length: 1, ..greedy(&all, all.len()) }).unwrap();
         advance(&mut scheduler);
         for (id, &length) in (0..).zip(lengths) {
             scheduler.add(id, Request { sampling: sampling.clone(), ..greedy(&all[..length], 1000) }).unwrap();

@@ -1,6 +1,7 @@
 //! Many requests and the prefix cache, in every split.
 
 use super::*;
+use crate::prefix::Prompt;
 use crate::scheduler::Scheduler;
 use crate::{Failure, Request, Sampling, Token};
 use std::time::Duration;
@@ -91,7 +92,7 @@ fn a_cached_prefix_changes_no_answer() {
     for (split, trial) in every_split() {
         trial.run(|engine| {
             let mut scheduler = Scheduler::new(engine);
-            for ((request, expected), cached) in requests.iter().zip(&expected).zip([0, 299, 309, 130, 349, 0]) {
+            for ((request, expected), cached) in requests.iter().zip(&expected).zip([0, 299, 309, 128, 349, 0]) {
                 let answer = serve(&mut scheduler, std::slice::from_ref(request)).remove(0);
                 assert_eq!((&ids(&answer), answer[0].cached), (expected, cached), "{split}");
             }
@@ -160,9 +161,10 @@ fn a_q8_0_cache_is_copied_and_shared_like_any_other() {
         trial.config.kv_type = KvType::Q8_0;
         trial.run(|mut engine| {
             let prompt = &requests[0].tokens;
+            assert_eq!(engine.admit(1, Prompt::shared(&prompt[..100])), Some(0));
             feed(&mut engine, 0, &prompt[..100], Want::Nothing);
             for (sequence, Request { tokens, .. }) in (2..).zip(&requests) {
-                assert_eq!(engine.admit(sequence, tokens), Some(100), "{split}");
+                assert_eq!(engine.admit(sequence, Prompt::shared(tokens)), Some(100), "{split}");
                 let rest = |sequence| vec![Feed::new(sequence, 100, tokens[100..].to_vec(), Want::Logits)];
                 assert!(step(&mut engine, rest(sequence)) == step(&mut engine, rest(1)), "{split}");
             }

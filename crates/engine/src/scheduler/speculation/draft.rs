@@ -2,10 +2,11 @@
 //! as their distributions allow.
 
 use super::{Sequence, blend};
-use crate::Error;
+use crate::prefix::{Prompt, shared_prefix};
 use crate::runner::PATIENCE;
 use crate::sampling::{Draw, sample};
-use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Output, SequenceId, Want, shared_prefix};
+use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Output, SequenceId, Want};
+use crate::{Error, Failure};
 use std::collections::BTreeMap;
 use std::time::Instant;
 
@@ -66,7 +67,7 @@ impl Draft {
             return Ok(Vec::new());
         }
         let fed = self.threads.get(&id).map(|thread| thread.fed);
-        let Some(fed) = fed.or_else(|| self.engine.admit(id, &request.tokens)) else { return Ok(Vec::new()) };
+        let Some(fed) = fed.or_else(|| self.engine.admit(id, Prompt::of(request))) else { return Ok(Vec::new()) };
         // The last token's output is needed.
         let (mut fed, chunk) = (fed.min(length - 1), EFFICIENT_CHUNK.min(limits.step_tokens));
         if length - fed > chunk {
@@ -81,6 +82,12 @@ impl Draft {
                 fed = request.tokens.len();
                 match sample(request, self.vocabulary, output, None) {
                     Ok(Draw::Token(token, _)) if (token as usize) < self.vocabulary => request.tokens.push(token),
+                    // It would spread through the cache, and end all guessing.
+                    Err(Failure::NotFinite) => {
+                        request.tokens.truncate(length);
+                        self.threads.clear();
+                        return self.engine.clear().map(|()| Vec::new());
+                    }
                     _ => break,
                 }
             }

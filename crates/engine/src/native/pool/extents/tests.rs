@@ -27,7 +27,7 @@ impl Pool {
 
     /// Runs a request to its end, and gives how much of its prompt was cached.
     fn serve(&mut self, prompt: &[u32], answer: &[u32]) -> usize {
-        let (cached, whole) = (self.extents.admit(1, prompt).unwrap(), [prompt, answer].concat());
+        let (cached, whole) = (self.extents.admit(1, Prompt::shared(prompt)).unwrap(), [prompt, answer].concat());
         assert!(self.extents.reserve(1, whole.len()));
         self.feed(1, &whole, cached);
         self.extents.release(1);
@@ -73,9 +73,12 @@ fn every_extent_keeps_its_tokens_the_longest_prefix_is_reused_and_only_running_s
                     let old = earlier[random(3) % earlier.len()];
                     let kept = if random(4) % 3 == 0 { old.len() } else { random(5) % (old.len() + 1) };
                     let tokens = [&old[..kept], &more, &[7]].concat();
-                    let shared = |extent: &Extent| shared_prefix(&extent.tokens, &tokens[..tokens.len() - 1]);
+                    let shared = |extent: &Extent| extent.origin.offer(&extent.tokens, Prompt::shared(&tokens));
                     let longest = pool.extents.extents.iter().map(shared).max().unwrap_or(0);
-                    let position = pool.extents.admit(sequence, &tokens).inspect(|&cached| assert_eq!(cached, longest));
+                    let position = pool
+                        .extents
+                        .admit(sequence, Prompt::shared(&tokens))
+                        .inspect(|&cached| assert_eq!(cached, longest));
                     reused += usize::from(position > Some(0));
                     (tokens, position)
                 }
@@ -110,9 +113,9 @@ fn the_next_turn_and_a_repeat_adopt_their_extent() {
 fn a_shared_prefix_costs_a_long_conversation_no_more_than_the_room_that_is_lacking() {
     for (size, kept) in [(16, 2000), (8, 7 * GRANULE)] {
         let (mut pool, long) = (Pool::new(size), text(1, 2001));
-        pool.serve(&long[..10], &long[10..2000]);
-        assert_eq!(pool.serve(&[&long[..8], &text(2, 100)].concat(), &[]), 8);
-        assert_eq!(pool.extents.cached(&long), kept);
+        pool.serve(&long[..80], &long[80..2000]);
+        assert_eq!(pool.serve(&[&long[..70], &text(2, 100)].concat(), &[]), 64);
+        assert_eq!(pool.extents.cached(Prompt::shared(&long)), kept);
     }
 }
 
@@ -122,7 +125,7 @@ fn the_least_recently_used_is_evicted() {
     for index in [0, 1, 2, 0, 3] {
         pool.serve(&prompts[index], &[]);
     }
-    assert_eq!(prompts.map(|prompt| pool.extents.cached(&prompt)), [199, 0, 199, 199]);
+    assert_eq!(prompts.map(|prompt| pool.extents.cached(Prompt::shared(&prompt))), [199, 0, 199, 199]);
 }
 
 #[test]
@@ -144,5 +147,5 @@ fn a_huge_pool_keeps_only_the_latest_of_very_many_requests() {
     let (mut pool, prompts) =
         (Pool::new(2 * MAX_IDLE), Vec::from_iter((0..=MAX_IDLE as u64).map(|seed| text(seed, 9))));
     prompts.iter().for_each(|prompt| _ = pool.serve(prompt, &[]));
-    assert_eq!([&prompts[0], &prompts[1]].map(|prompt| pool.extents.cached(prompt)), [0, 8]);
+    assert_eq!([&prompts[0], &prompts[1]].map(|prompt| pool.extents.cached(Prompt::shared(prompt))), [0, 8]);
 }

@@ -1,0 +1,71 @@
+//! How much of another request's cached tokens a prompt may start from.
+//!
+//! A client sees what was cached, in its usage and in its wait. If that were exact, it could find another's prompt by
+//! guessing one token at a time. So it must guess a whole block at once, unless it knows the whole prompt already.
+
+use crate::Request;
+use crate::request::CacheScope;
+
+pub(crate) const BLOCK_TOKENS: usize = 64;
+
+/// The request that tokens in a cache belong to. By default no other may use them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Origin {
+    scope: Option<CacheScope>,
+    /// How many of the tokens its client sent.
+    pub prompt_length: usize,
+}
+
+/// The tokens that a sequence starts with: its prompt, and its answer so far if it was interrupted.
+#[derive(Clone, Copy)]
+pub(crate) struct Prompt<'t> {
+    pub tokens: &'t [u32],
+    pub origin: Origin,
+}
+
+/// How many tokens two sequences start with alike.
+pub(crate) fn shared_prefix(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+pub(crate) fn whole_blocks(tokens: usize) -> usize {
+    tokens / BLOCK_TOKENS * BLOCK_TOKENS
+}
+
+impl Origin {
+    /// Whether its tokens may outlast it.
+    pub fn is_shared(&self) -> bool {
+        self.scope.is_some()
+    }
+
+    /// How many of its `cached` tokens a prompt may take. The prompt's last is left, since its output is needed.
+    pub fn offer(&self, cached: &[u32], prompt: Prompt) -> usize {
+        if !self.is_shared() || self.scope != prompt.origin.scope {
+            return 0;
+        }
+        let shared = shared_prefix(cached, prompt.tokens);
+        let usable = shared.min(prompt.tokens.len().saturating_sub(1));
+        if shared >= self.prompt_length { usable } else { whole_blocks(usable) }
+    }
+
+    /// Whether its `cached` tokens offer every prompt as much as the other's do, so that nobody can tell when those go.
+    pub fn covers(&self, cached: &[u32], other: Prompt) -> bool {
+        self.scope == other.origin.scope
+            && self.prompt_length <= other.origin.prompt_length.min(other.tokens.len())
+            && cached.starts_with(other.tokens)
+    }
+}
+
+impl<'t> Prompt<'t> {
+    pub fn of(request: &'t Request) -> Self {
+        let scope = request.cache_prompt.then_some(request.cache_scope);
+        Self { tokens: &request.tokens, origin: Origin { scope, prompt_length: request.prompt_length } }
+    }
+}
+
+#[cfg(test)]
+impl<'t> Prompt<'t> {
+    pub fn shared(tokens: &'t [u32]) -> Self {
+        Self { tokens, origin: Origin { scope: Some(CacheScope::default()), prompt_length: tokens.len() } }
+    }
+}
