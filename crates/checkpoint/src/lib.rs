@@ -37,6 +37,7 @@ pub use gguf::{LIBLLAMA_ARCHITECTURES, first_gguf_part, gguf_without_tensors};
 pub use kv_type::KvType;
 pub use model::{Model, Slice, TensorInfo};
 pub use rope::Rope;
+pub use safetensors::{WEIGHT_INDEX, weight_files};
 pub use shard::{LayerShard, Layout, Shard, Stage};
 pub use shard_file::ShardFile;
 pub use weight::{Part, Weight};

@@ -6,8 +6,10 @@ mod keys;
 mod names;
 mod quantization;
 mod table;
+mod weight_files;
 
 pub(crate) use keys::JsonKeys;
+pub use weight_files::{WEIGHT_INDEX, weight_files};
 
 use crate::bind::{bind, lacks};
 use crate::error::quoted;
@@ -31,7 +33,7 @@ pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
     let outline = read_json(files, &config_path).and_then(|json| config::parse(&json));
     let Outline { config, quantization, tied } = outline.map_err(|problem| problem.at(&config_path))?;
 
-    let (paths, mut listed) = (weight_files(files, folder)?, BTreeMap::new());
+    let (paths, mut listed) = (weight_paths(files, folder)?, BTreeMap::new());
     for (index, path) in paths.iter().enumerate() {
         for (name, tensor) in header::read(files, path, index).map_err(|problem| problem.at(path))? {
             if listed.insert(name.clone(), tensor).is_some() {
@@ -59,7 +61,7 @@ pub(crate) fn foretell(files: &dyn Files, config_path: &Path, recipe: Option<&Re
 
 /// Whether a folder lacks its weight files, or some of them.
 pub(crate) fn lacks_weights(folder: &Path) -> bool {
-    match weight_files(&Disk, folder) {
+    match weight_paths(&Disk, folder) {
         Ok(files) => !files.iter().all(|file| file.exists()),
         Err(error) => matches!(error.problem, Problem::NotAModel(_)),
     }
@@ -75,7 +77,7 @@ fn read_json(files: &dyn Files, path: &Path) -> Result<Value, Problem> {
         .map_err(|error| Problem::Corrupt(format!("it is not JSON in UTF-8 ({error})")))
 }
 
-fn weight_files(files: &dyn Files, folder: &Path) -> Result<Vec<PathBuf>, Error> {
+fn weight_paths(files: &dyn Files, folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
     if !is_absent(files, &single) {
         return Ok(vec![single]);
