@@ -112,8 +112,11 @@ pub(crate) fn describe(
         if info.stored == DataType::Q8_0 && encoding != Encoding::Ggml(info.stored) && info.held.block_values() == 1 {
             info.stored = if info.held == DataType::F16 { DataType::F16 } else { DataType::F32 };
         }
-        notes.extend(encoding.note(info.stored, info.held));
+        if let Some(compact) = encoding.compact(weight, columns).filter(|&one| recipe.is_none() || info.held == one) {
+            info = TensorInfo { stored: compact, held: compact };
+        }
+        notes.extend(encoding.note(weight, info));
         tensors.insert(weight, info);
     }
-    Model { config, tensors, notes: notes.into_iter().collect(), foreign: None }
+    Model { config, tensors, notes: notes.into_iter().collect(), foreign: None, headless: false }
 }

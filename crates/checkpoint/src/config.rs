@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 const MAX_LAYERS: usize = 1024;
 pub(crate) const MAX_HEAD_SIZE: usize = 1024;
-/// A layout names a rank for every expert of every layer.
 const MAX_EXPERTS: usize = 1 << 14;
+/// A layout names a rank for every expert of every layer, and a planner holds many layouts. Kimi K2 has 23,040.
+const MAX_EXPERTS_IN_ALL: usize = 1 << 17;
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_COUNT: usize = 1 << 24;
 
@@ -192,6 +193,11 @@ impl Config {
         self.window = tokens.filter(|_| layers.contains(&true)).map(|tokens| Window { tokens, layers });
     }
 
+    /// Forgets experts that no layer has.
+    pub(crate) fn drop_unused_experts(&mut self) {
+        self.experts = self.experts.filter(|experts| experts.dense_layers < self.layers);
+    }
+
     /// Applies YaRN, which multiplies the rotating channels of queries and keys by one number, and all by another.
     pub(crate) fn stretch(&mut self, yarn: &Yarn, of_rotating: f64, of_all: f64) {
         self.rope.stretch_as_yarn(yarn);
@@ -219,6 +225,7 @@ impl Config {
             ("sliding window", self.window.as_ref().map_or(1, |window| window.tokens), MAX_COUNT),
             ("feed-forward size", self.ffn, MAX_WIDTH),
             ("expert count", experts.count, MAX_EXPERTS),
+            ("count of experts in all layers", experts.count.saturating_mul(self.layers), MAX_EXPERTS_IN_ALL),
             ("expert size", experts.ffn, MAX_WIDTH),
             ("shared expert size", experts.shared_ffn.max(1), MAX_WIDTH),
             ("count of expert groups", experts.groups, experts.count),

@@ -46,7 +46,10 @@ impl DataType {
     pub const Q8_0: Self = Self(3);
     pub const Q4_1: Self = Self(5);
     pub const Q5_1: Self = Self(7);
+    pub const Q4_K: Self = Self(10);
+    pub const Q5_K: Self = Self(11);
     pub const MXFP4: Self = Self(24);
+    pub const NVFP4: Self = Self(25);
 
     pub fn from_id(id: u32) -> Option<Self> {
         TYPES.iter().position(|entry| entry.0 == id).map(Self)

@@ -12,6 +12,9 @@ pub trait Files {
 
     /// Fills `bytes`, which is not empty and ends within the file.
     fn read_at(&self, path: &Path, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
+
+    /// The names of what lies in a checkpoint's folder.
+    fn names(&self, folder: &Path) -> io::Result<Vec<String>>;
 }
 
 /// Only a clear "no" counts, so that another failure is reported by the read that follows.
@@ -35,6 +38,11 @@ impl Files for Disk {
 
     fn read_at(&self, path: &Path, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
         File::open(path)?.read_exact_at(bytes, offset)
+    }
+
+    fn names(&self, folder: &Path) -> io::Result<Vec<String>> {
+        let entries = std::fs::read_dir(Path::new(".").join(folder))?;
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     }
 }
 

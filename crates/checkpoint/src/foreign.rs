@@ -109,9 +109,3 @@ impl Foreign {
             && amounts.all(|amount| (0.0..u64::MAX as f64).contains(&amount))
     }
 }
-
-impl Model {
-    pub fn only_embeds(&self) -> bool {
-        self.foreign.as_ref().is_some_and(|foreign| foreign.only_embeds)
-    }
-}

@@ -67,6 +67,9 @@ pub struct Model {
     /// Set if libllama runs it. There are then no `tensors`, and `config` has only its outer sizes.
     #[serde(default)]
     pub foreign: Option<Foreign>,
+    /// It was saved without an output head, to make embeddings.
+    #[serde(default)]
+    pub headless: bool,
 }
 
 impl Model {
@@ -77,6 +80,19 @@ impl Model {
     /// The weight that turns hidden states into logits.
     pub fn head(&self) -> Weight {
         if self.tensors.contains_key(&Weight::Head) { Weight::Head } else { Weight::Embedding }
+    }
+
+    pub fn only_embeds(&self) -> bool {
+        self.headless || self.foreign.as_ref().is_some_and(|foreign| foreign.only_embeds)
+    }
+
+    /// What one copy of its weights takes in memory, which need not be what its files take on disk.
+    pub fn held_bytes(&self) -> u64 {
+        if let Some(foreign) = &self.foreign {
+            return foreign.weight_bytes(0..foreign.layers.len(), true) as u64;
+        }
+        let sizes = self.tensors.iter().map(|(&weight, info)| self.whole(weight).bytes(info.held) as u64);
+        sizes.fold(0, u64::saturating_add)
     }
 
     /// The type in which a slice is read, if it lies within a weight and on its blocks.
@@ -97,7 +113,7 @@ impl Model {
 }
 
 /// A map as a list of pairs, since JSON's keys can only be text.
-mod pairs {
+pub(crate) mod pairs {
     use super::{BTreeMap, TensorInfo, Weight};
     use serde::{Deserialize, Deserializer, Serializer};
 

@@ -30,6 +30,10 @@ impl Recipe {
 
     /// Rows that are not whole blocks of the wanted type fall back to Q8_0, and then stay as stored.
     pub fn choose(&self, weight: Weight, columns: usize, stored: DataType) -> DataType {
+        // Converting codes that already have the wanted type could only lose.
+        if stored == self.base && stored.block_values() > 1 {
+            return stored;
+        }
         let sensitive = match weight {
             Weight::Embedding | Weight::Head => true,
             Weight::Layer(layer, Part::Value | Part::Down) => self.mixed && layer % 2 == 0,

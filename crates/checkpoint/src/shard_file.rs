@@ -5,8 +5,9 @@
 
 use crate::files::{Disk, Window};
 use crate::read::{Place, Position};
-use crate::{Checkpoint, Error, Model, Problem, Slice, Weight};
+use crate::{Checkpoint, Config, Error, Foreign, Model, Problem, Slice, TensorInfo, Weight};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 const MAGIC: &[u8; 8] = b"PYRSHARD";
@@ -17,8 +18,24 @@ const MAX_SLICES: usize = 1 << 18;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
+    #[serde(with = "StoredModel")]
     model: Model,
     slices: Vec<(Weight, Slice)>,
+}
+
+/// A stored shard is known by the hash of its header. So a field that is added must be left out where it has its default.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Model")]
+struct StoredModel {
+    config: Config,
+    #[serde(with = "crate::model::pairs")]
+    tensors: BTreeMap<Weight, TensorInfo>,
+    #[serde(default)]
+    notes: Vec<String>,
+    #[serde(default)]
+    foreign: Option<Foreign>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    headless: bool,
 }
 
 impl Header {

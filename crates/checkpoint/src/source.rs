@@ -33,13 +33,14 @@ pub(crate) struct Source {
     pub places: BTreeMap<Weight, Place>,
     /// libllama finds the weights itself, so there are no `places` then.
     pub foreign: Option<Foreign>,
+    pub headless: bool,
 }
 
 impl Source {
     pub fn model(&self, recipe: Option<&Recipe>) -> Model {
         let encodings = self.places.iter().map(|(&weight, place)| (weight, place.tensors[0].encoding));
-        let mut model =
-            Model { foreign: self.foreign.clone(), ..bind::describe(self.config.clone(), encodings, recipe) };
+        let described = bind::describe(self.config.clone(), encodings, recipe);
+        let mut model = Model { foreign: self.foreign.clone(), headless: self.headless, ..described };
         model.notes.extend(self.foreign.iter().map(|foreign| format!("libllama runs it, because {}", foreign.reason)));
         model
     }

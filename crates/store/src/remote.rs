@@ -54,6 +54,10 @@ impl Remote {
 }
 
 impl Files for Remote {
+    fn names(&self, _: &Path) -> io::Result<Vec<String>> {
+        Ok(self.sizes.keys().cloned().collect())
+    }
+
     fn size(&self, path: &Path) -> io::Result<u64> {
         Ok(self.file(path)?.1)
     }

@@ -64,7 +64,7 @@ fn read_optional(path: &Path) -> Result<Option<String>, Error> {
 /// Null if the file is missing.
 fn read_json(path: &Path) -> Result<Value, Error> {
     let Some(text) = read_optional(path)? else { return Ok(Value::Null) };
-    serde_json::from_str(&text).map_err(|error| Error::invalid(path, error))
+    pyrosome_checkpoint::parse_python_json(text.as_bytes()).map_err(|error| Error::invalid(path, error))
 }
 
 /// A token is written as its text, or as an object with that text and flags.

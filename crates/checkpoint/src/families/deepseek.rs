@@ -9,7 +9,11 @@ use crate::{Config, Experts, Latent, Part, Problem, Rope, Scoring};
 pub(super) const V2: Definition = Definition {
     family: Family::DeepSeek,
     model_types: &["deepseek_v2"],
-    defaults: r#"{"q_lora_rank": 1536, "n_shared_experts": 2, "topk_method": "greedy"}"#,
+    defaults: r#"{
+        "vocab_size": 102400, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+        "v_head_dim": 128, "moe_intermediate_size": 1407, "num_local_experts": 64, "n_shared_experts": 2,
+        "topk_method": "greedy", "rope_interleave": true
+    }"#,
     from_json: v2_from_json,
     gguf: None,
 };
@@ -20,7 +24,10 @@ pub(super) const V3: Definition = Definition {
     defaults: r#"{
         "q_lora_rank": 1536, "max_position_embeddings": 4096, "n_shared_experts": 1, "first_k_dense_replace": 3,
         "n_group": 8, "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5,
-        "num_nextn_predict_layers": 1
+        "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61,
+        "num_attention_heads": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+        "v_head_dim": 128, "moe_intermediate_size": 2048, "num_local_experts": 256, "num_experts_per_tok": 8,
+        "rope_interleave": true, "num_nextn_predict_layers": 1
     }"#,
     from_json: |keys, config| latent_from_json(keys, config).and_then(|()| sigmoid_experts_from_json(keys, config)),
     gguf: Some(("deepseek2", from_gguf)),
@@ -34,7 +41,7 @@ fn set_latent(config: &mut Config, latent: Latent, head_size: usize, rope: Rope)
 fn latent_from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     keys.only("num_key_value_heads", config.heads)?;
     let (rank, value_size) = (keys.required("kv_lora_rank")?, keys.required("v_head_dim")?);
-    let rope = Rope::plain(keys.required("qk_rope_head_dim")?, keys.get("rope_interleave")?.unwrap_or(true));
+    let rope = Rope::plain(keys.required("qk_rope_head_dim")?, keys.flag("rope_interleave")?);
     let head_size = rope.size.saturating_add(keys.required("qk_nope_head_dim")?);
     set_latent(config, Latent { query_rank: keys.get("q_lora_rank")?, rank, value_size }, head_size, rope);
     config.biased = keys.biased("attention_bias", &[Part::QueryDown, Part::KvDown, Part::AttentionOut])?;

@@ -11,7 +11,8 @@ pub(super) const GLM4_MOE: Definition = Definition {
     defaults: r#"{
         "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
         "partial_rotary_factor": 0.5, "n_shared_experts": 1, "first_k_dense_replace": 1, "norm_topk_prob": true,
-        "num_nextn_predict_layers": 1
+        "vocab_size": 151552, "intermediate_size": 10944, "num_hidden_layers": 46, "num_attention_heads": 96,
+        "moe_intermediate_size": 1408, "num_local_experts": 128, "num_experts_per_tok": 8, "num_nextn_predict_layers": 1
     }"#,
     from_json,
     gguf: Some(("glm4moe", from_gguf)),

@@ -11,7 +11,8 @@ pub(super) const GPT_OSS: Definition = Definition {
     defaults: r#"{
         "num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
         "sliding_window": 128, "attention_bias": true, "num_local_experts": 128, "num_experts_per_tok": 4,
-        "rope_theta": 150000,
+        "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36,
+        "num_attention_heads": 64, "rope_theta": 150000,
         "rope_parameters":
             {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": false}
     }"#,

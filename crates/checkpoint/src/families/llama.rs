@@ -15,7 +15,7 @@ pub(super) const LLAMA: Definition = Definition {
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     config.biased = [keys.biased("attention_bias", &ATTENTION)?, keys.biased("mlp_bias", &FEED_FORWARD)?].concat();
-    Ok(())
+    keys.read_rope_order(config)
 }
 
 /// Mistral and Mixtral are stored under this architecture too.

@@ -7,11 +7,14 @@ use crate::{Config, Problem};
 pub(super) const MISTRAL: Definition = Definition {
     family: Family::Mistral,
     model_types: &["mistral", "ministral"],
-    defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}"#,
+    defaults: r#"{
+        "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096
+    }"#,
     from_json,
     gguf: None,
 };
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    keys.read_rope_order(config)?;
     keys.slide(config, |_| true)
 }

@@ -9,7 +9,7 @@ pub(super) const MIXTRAL: Definition = Definition {
     model_types: &["mixtral"],
     defaults: r#"{
         "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
-        "num_local_experts": 8, "num_experts_per_tok": 2
+        "intermediate_size": 14336, "num_local_experts": 8, "num_experts_per_tok": 2
     }"#,
     from_json,
     gguf: None,
@@ -17,5 +17,6 @@ pub(super) const MIXTRAL: Definition = Definition {
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     config.experts = Some(keys.experts("intermediate_size")?);
+    keys.read_rope_order(config)?;
     keys.slide(config, |_| true)
 }

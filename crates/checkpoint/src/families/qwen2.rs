@@ -8,6 +8,7 @@ pub(super) const QWEN2: Definition = Definition {
     family: Family::Qwen2,
     model_types: &["qwen2"],
     defaults: r#"{
+        "vocab_size": 151936, "intermediate_size": 22016,
         "num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28
     }"#,
     from_json,
@@ -16,6 +17,7 @@ pub(super) const QWEN2: Definition = Definition {
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     config.biased = QUERY_KEY_VALUE.into();
+    keys.read_rope_order(config)?;
     slide(keys, config, keys.required("max_window_layers")?)
 }
 

@@ -10,7 +10,7 @@ pub(super) const QWEN3: Definition = Definition {
     model_types: &["qwen3"],
     defaults: r#"{
         "num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 32768,
-        "sliding_window": 4096, "max_window_layers": 28
+        "vocab_size": 151936, "intermediate_size": 22016, "sliding_window": 4096, "max_window_layers": 28
     }"#,
     from_json,
     gguf: Some(("qwen3", from_gguf)),

@@ -9,6 +9,7 @@ pub(super) const QWEN3_MOE: Definition = Definition {
     family: Family::Qwen3Moe,
     model_types: &["qwen3_moe"],
     defaults: r#"{
+        "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
         "num_key_value_heads": 4, "max_position_embeddings": 32768, "sliding_window": 4096,
         "num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768
     }"#,

@@ -183,7 +183,7 @@ pub(super) fn describe(header: &Header, reason: String) -> Result<Source, Proble
         context: keys.size("context_length", None)?,
         ..Config::plain(Family::Llama, hidden, heads, head_size)
     };
-    let source = Source { config, paths: Vec::new(), places: BTreeMap::new(), foreign: Some(foreign) };
+    let source = Source { config, paths: Vec::new(), places: BTreeMap::new(), foreign: Some(foreign), headless: false };
     let absurd = || Problem::Corrupt("its layer count, sizes or context length are out of range".into());
     source.model(None).is_valid().then_some(source).ok_or_else(absurd)
 }

@@ -66,9 +66,14 @@ impl GgufKeys<'_> {
         self.entries.keys().any(|tensor| names::split(tensor).is_some_and(|(_, rest)| rest == name))
     }
 
+    /// The inner width of the experts, by their tensors.
+    fn expert_width(&self) -> Option<usize> {
+        self.entries.iter().find(|(name, _)| name.ends_with(".ffn_down_exps.weight")).map(|(_, entry)| entry.shape[0])
+    }
+
     /// Plain experts.
     pub fn experts(&self, config: &Config) -> Result<Experts, Problem> {
-        let ffn = self.count("expert_feed_forward_length")?.unwrap_or(config.ffn);
+        let ffn = self.count("expert_feed_forward_length")?.or(self.expert_width()).unwrap_or(config.ffn);
         Ok(Experts::plain(self.required("expert_count")?, self.required("expert_used_count")?, ffn))
     }
 
@@ -99,13 +104,15 @@ pub(super) fn config(values: &BTreeMap<String, Value>, entries: &mut Entries) ->
         layers: keys.required("block_count")?.saturating_sub(skipped_layers),
         skipped_layers,
         kv_heads: keys.size("attention.head_count_kv")?.unwrap_or(heads),
-        ffn: keys.required("feed_forward_length")?,
+        // A model without dense layers need not give it.
+        ffn: keys.count("feed_forward_length")?.or(keys.expert_width()).unwrap_or(0),
         vocabulary: embedding.ok_or_else(|| Problem::Corrupt("it has no tensor token_embd.weight".into()))?.shape[1],
         context: keys.required("context_length")?,
         norm_epsilon: keys.number("attention.layer_norm_rms_epsilon", 0.0)?,
         ..Config::plain(family, hidden, heads, head_size)
     };
     from_gguf(&keys, &mut config)?;
+    config.drop_unused_experts();
     read_rope(&keys, &mut config)?;
     config.validate()?;
     let [key_size, value_size] = config.attended_sizes();

@@ -39,7 +39,7 @@ fn native(header: &header::Header) -> Result<Source, Problem> {
     let mut entries = header.entries.clone();
     let config = keys::config(&header.values, &mut entries)?;
     let places = bind(&config, &entries, |weight| vec![names::tensor(&config, weight).into()])?;
-    Ok(Source { config, places, paths: Vec::new(), foreign: None })
+    Ok(Source { config, places, paths: Vec::new(), foreign: None, headless: false })
 }
 
 /// A GGUF file with a model's keys and none of its tensors, which is enough for its tokenizer and chat template.

@@ -5,6 +5,8 @@ use crate::encoding::BLOCK;
 use std::array;
 
 const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+/// Adding this leaves the nearest whole number in a float's lowest bits.
+pub(super) const ROUNDER: f32 = (3 << 22) as f32;
 const E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
 /// A block's codes, one to a byte.
@@ -31,6 +33,16 @@ impl Codes {
     fn bytes(self) -> [u8; BLOCK] {
         let words = self.0.map(u64::to_le_bytes);
         array::from_fn(|index| words.as_flattened()[index])
+    }
+
+    /// Each code counted down from `top`, whose bits are all set. Zero leaves them.
+    #[inline(always)]
+    pub fn mirrored(self, top: u8) -> Self {
+        Self(self.0.map(|word| word ^ (u64::from(top) * EACH_BYTE)))
+    }
+
+    pub fn map(self, change: impl Fn(u8) -> u8) -> Self {
+        Self(self.0.map(|word| u64::from_le_bytes(word.to_le_bytes().map(&change))))
     }
 
     /// ggml pairs each code of a block's first half with that of its second.
@@ -62,6 +74,26 @@ impl Codes {
         self.write_nibbles(&mut bytes[1..]);
     }
 
+    /// The `pair`th two runs of a K-quant share their bytes. `fifth_bits` belong to all its runs, and Q4_K has none.
+    #[inline(always)]
+    pub fn write_k_pair([Self(low), Self(high)]: [Self; 2], pair: usize, fifth_bits: &mut [u8], nibbles: &mut [u8]) {
+        const LOW: u64 = 0x0F * EACH_BYTE;
+        for (word, bytes) in nibbles.as_chunks_mut().0.iter_mut().enumerate() {
+            *bytes = (low[word] & LOW | (high[word] & LOW) << 4).to_le_bytes();
+        }
+        for (word, bytes) in fifth_bits.as_chunks_mut().0.iter_mut().enumerate() {
+            let bits = low[word] >> 4 & EACH_BYTE | (high[word] >> 4 & EACH_BYTE) << 1;
+            *bytes = (u64::from_le_bytes(*bytes) | bits << (2 * pair)).to_le_bytes();
+        }
+    }
+
+    /// The codes of half a block of NVFP4, which pairs them within each 16.
+    #[inline(always)]
+    pub fn write_nvfp4(self, bytes: &mut [u8]) {
+        let [a, b, c, d] = self.0;
+        Self([a, c, b, d]).write_nibbles(bytes);
+    }
+
     #[inline(always)]
     pub fn affine(self, scale: f32, offset: f32) -> [f32; BLOCK] {
         let codes = self.bytes();
@@ -91,8 +123,6 @@ pub(super) fn e4m3(bytes: &[u8], scale: f32) -> [f32; BLOCK] {
 /// A value that is not a number makes the whole block so.
 #[inline(always)]
 pub(super) fn q8_0(values: &[f32; BLOCK]) -> [u8; 2 + BLOCK] {
-    /// Adding this leaves the nearest whole number in a float's lowest bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
     let largest = f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
     let mut block = [0; 2 + BLOCK];
     block[..2].copy_from_slice(&to_f16(largest / 127.0).to_le_bytes());

@@ -9,6 +9,7 @@ pub(crate) enum Float {
     BF16,
     /// A power of two in one byte.
     E8M0,
+    E4M3,
 }
 
 impl Float {
@@ -25,7 +26,7 @@ impl Float {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::BF16 => 2,
-            Self::E8M0 => 1,
+            Self::E8M0 | Self::E4M3 => 1,
         }
     }
 
@@ -36,10 +37,11 @@ impl Float {
             Self::F16 => halves.map(from_f16).collect(),
             Self::BF16 => halves.map(|half| f32::from_bits(u32::from(half) << 16)).collect(),
             Self::E8M0 => bytes.iter().map(|&exponent| f32::from_bits(u32::from(exponent) << 23)).collect(),
+            Self::E4M3 => bytes.iter().copied().map(from_e4m3).collect(),
         }
     }
 
-    /// Appends `values`. BF16 and E8M0 are only ever written from values that they hold exactly.
+    /// Appends `values`. BF16 and those of one byte are only ever written from values that they hold exactly.
     pub(super) fn encode(self, values: &[f32], bytes: &mut Vec<u8>) {
         let values = values.iter().copied();
         match self {
@@ -47,6 +49,7 @@ impl Float {
             Self::F16 => bytes.extend(values.flat_map(|value| to_f16(value).to_le_bytes())),
             Self::BF16 => bytes.extend(values.flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes())),
             Self::E8M0 => bytes.extend(values.map(to_e8m0)),
+            Self::E4M3 => bytes.extend(values.map(to_e4m3)),
         }
     }
 }
@@ -55,7 +58,14 @@ pub(super) fn to_e8m0(power: f32) -> u8 {
     (power.to_bits() >> 23) as u8
 }
 
-fn from_f16(half: u16) -> f32 {
+/// For a value that E4M3 holds exactly.
+pub(super) fn to_e4m3(value: f32) -> u8 {
+    let normal = (value.abs().to_bits() >> 20).wrapping_sub((127 - 7) << 3).min(0x7F) as u8;
+    let size = if value.abs() < 8.0 / 512.0 { (value.abs() * 512.0) as u8 } else { normal };
+    size | u8::from(value.is_sign_negative()) << 7
+}
+
+pub(super) fn from_f16(half: u16) -> f32 {
     let (sign, size) = (u32::from(half & 0x8000) << 16, u32::from(half & 0x7FFF));
     let bits = match size {
         ..0x400 => (size as f32 / (1 << 24) as f32).to_bits(),

@@ -3,6 +3,7 @@
 mod blocks;
 mod disk;
 mod floats;
+mod k_quants;
 mod tensor;
 
 pub(crate) use disk::{Position, Reader, Storage};
@@ -101,8 +102,9 @@ impl Place {
         let columns = column_pick.span(columns);
         let first = matrix * row_pick.of + row_pick.span(rows).start;
         let rows = Rows { first, step: row_pick.step, count: rows.len() };
-        if !transposed && column_pick.step == 1 && tensor.encoding.nearest() == self.stored {
-            return tensor.read_nearest(reader, columns, rows, bytes);
+        let is_compact = [DataType::Q4_K, DataType::Q5_K].contains(&self.stored);
+        if !transposed && column_pick.step == 1 && (tensor.encoding.nearest() == self.stored || is_compact) {
+            return tensor.read_blocks(reader, self.stored, columns, rows, bytes);
         }
 
         let (values, read) = tensor.read_floats(reader, &columns, rows)?;

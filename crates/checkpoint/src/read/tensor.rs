@@ -2,11 +2,12 @@
 
 use super::blocks::{self, Codes};
 use super::disk::{Position, Reader, Rows};
-use super::floats::Float;
-use crate::Error;
+use super::floats::{Float, to_e4m3};
+use super::k_quants::{self, RUNS, Run};
 use crate::encoding::{BLOCK, Encoding};
-use std::mem;
+use crate::{DataType, Error};
 use std::ops::Range;
+use std::{array, mem};
 
 pub(crate) struct Tensor {
     pub position: Position,
@@ -22,7 +23,7 @@ pub(crate) struct Scales {
     /// Of the affine encoding, in the same type and shape.
     pub offsets: Option<Position>,
     pub float: Float,
-    /// Columns, which are whole blocks, and rows.
+    /// Columns, which are whole blocks but for NVFP4, and rows.
     pub tile: [usize; 2],
     pub matrix_rows: usize,
 }
@@ -52,9 +53,52 @@ impl Coded<'_> {
         }
     }
 
-    fn affine_to_nearest<const BITS: usize>(&self, bytes: &mut [u8]) {
+    /// The same for `N` blocks at a time, which come as their bytes and the place of each one's scale and offset.
+    #[inline(always)]
+    fn each_set<const BITS: usize, const N: usize, T>(
+        &self,
+        output: &mut [T],
+        width: usize,
+        convert: impl Fn([(&[u8], usize); N], &mut [T]),
+    ) {
+        let sets = self.column_tiles.as_chunks::<N>().0;
+        let places = self.row_starts.iter().flat_map(|&start| sets.iter().map(move |tiles| (start, tiles)));
+        let sets = self.codes.chunks_exact(N * 4 * BITS).zip(output.chunks_exact_mut(width));
+        for ((codes, output), (start, tiles)) in sets.zip(places) {
+            convert(array::from_fn(|run| (&codes[run * 4 * BITS..][..4 * BITS], start + tiles[run])), output);
+        }
+    }
+
+    fn nvfp4_to_blocks(&self, bytes: &mut [u8]) {
+        self.each_set::<4, 2, _>(bytes, 36, |runs, out| {
+            for (half, (codes, place)) in runs.into_iter().enumerate() {
+                out[2 * half..][..2].copy_from_slice(&[place, place + 1].map(|place| to_e4m3(self.scales[place])));
+                Codes::unpack::<4>(codes).write_nvfp4(&mut out[4 + 16 * half..]);
+            }
+        });
+    }
+
+    fn nvfp4_to_floats(&self, values: &mut [f32]) {
+        self.each_set::<4, 1, _>(values, BLOCK, |[(codes, place)], out| {
+            let unscaled = Codes::unpack::<4>(codes).e2m1(1.0);
+            for (index, value) in out.iter_mut().enumerate() {
+                *value = unscaled[index] * self.scales[place + index / 16];
+            }
+        });
+    }
+
+    fn affine_to_blocks<const BITS: usize>(&self, stored: DataType, bytes: &mut [u8]) {
         let unpack = Codes::unpack::<BITS>;
+        let run = |(codes, place): (&[u8], usize)| Run {
+            codes: unpack(codes),
+            scale: self.scales[place],
+            offset: self.offsets[place],
+        };
         match BITS {
+            ..=5 if stored.block_values() == RUNS * BLOCK => {
+                let width = stored.bytes(RUNS * BLOCK);
+                self.each_set::<BITS, RUNS, _>(bytes, width, |runs, out| k_quants::write::<BITS>(runs.map(run), out));
+            }
             ..=4 => self.each::<BITS, _>(bytes, 20, |codes, a, b, out| unpack(codes).write_q4_1(a, b, out)),
             5 => self.each::<BITS, _>(bytes, 24, |codes, a, b, out| unpack(codes).write_q5_1(a, b, out)),
             _ => self.each::<BITS, _>(bytes, 34, |codes, a, b, out| {
@@ -72,31 +116,33 @@ impl Coded<'_> {
 
 /// Calls the method for a width that is only known at run time.
 macro_rules! with_bits {
-    ($bits:expr, $coded:ident.$method:ident($output:expr)) => {
+    ($bits:expr, $coded:ident.$method:ident($($argument:expr),+)) => {
         match $bits {
-            2 => $coded.$method::<2>($output),
-            3 => $coded.$method::<3>($output),
-            4 => $coded.$method::<4>($output),
-            5 => $coded.$method::<5>($output),
-            6 => $coded.$method::<6>($output),
-            _ => $coded.$method::<8>($output),
+            2 => $coded.$method::<2>($($argument),+),
+            3 => $coded.$method::<3>($($argument),+),
+            4 => $coded.$method::<4>($($argument),+),
+            5 => $coded.$method::<5>($($argument),+),
+            6 => $coded.$method::<6>($($argument),+),
+            _ => $coded.$method::<8>($($argument),+),
         }
     };
 }
 
 impl Tensor {
-    /// Replaces `bytes` with a box of whole blocks, in the type nearest to the encoding.
-    pub(super) fn read_nearest(
+    /// Replaces `bytes` with a box of whole blocks, in the encoding's nearest or compact type.
+    pub(super) fn read_blocks(
         &self,
         reader: &mut Reader,
+        stored: DataType,
         columns: Range<usize>,
         rows: Rows,
         bytes: &mut Vec<u8>,
     ) -> Result<(), Error> {
         let Some(scales) = &self.scales else { return self.read_codes(reader, &columns, rows, bytes) };
-        bytes.resize(self.encoding.nearest().bytes(columns.len()) * rows.count, 0);
+        bytes.resize(stored.bytes(columns.len()) * rows.count, 0);
         self.convert(reader, scales, &columns, rows, |coded| match self.encoding {
-            Encoding::Affine { bits } => with_bits!(bits, coded.affine_to_nearest(bytes)),
+            Encoding::Affine { bits, .. } => with_bits!(bits, coded.affine_to_blocks(stored, bytes)),
+            Encoding::Nvfp4 => coded.nvfp4_to_blocks(bytes),
             Encoding::Mxfp4 => {
                 coded.each::<4, _>(bytes, 17, |codes, scale, _, out| Codes::unpack::<4>(codes).write_mxfp4(scale, out))
             }
@@ -122,7 +168,8 @@ impl Tensor {
         let columns = columns.start / BLOCK * BLOCK..columns.end.next_multiple_of(BLOCK);
         let mut values = vec![0.0; columns.len() * rows.count];
         self.convert(reader, scales, &columns, rows, |coded| match self.encoding {
-            Encoding::Affine { bits } => with_bits!(bits, coded.affine_to_floats(&mut values)),
+            Encoding::Affine { bits, .. } => with_bits!(bits, coded.affine_to_floats(&mut values)),
+            Encoding::Nvfp4 => coded.nvfp4_to_floats(&mut values),
             Encoding::Mxfp4 => coded.each::<4, _>(&mut values, BLOCK, |codes, scale, _, out| {
                 out.copy_from_slice(&Codes::unpack::<4>(codes).e2m1(scale));
             }),

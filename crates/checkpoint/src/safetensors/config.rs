@@ -12,18 +12,22 @@ use serde_json::Value;
 pub(super) struct Outline {
     pub config: Config,
     pub quantization: Quantization,
-    /// Whether the embedding doubles as the output head.
-    pub tied: bool,
+    /// Whether the embedding doubles as the output head, if it says.
+    pub tied: Option<bool>,
+    /// Whether its class has no head, like `Qwen3Model`.
+    pub is_base_model: bool,
 }
 
 pub(super) fn parse(json: &Value) -> Result<Outline, Problem> {
     let config = keys::config(json)?;
-    Ok(Outline { config, quantization: Quantization::parse(json)?, tied: json["tie_word_embeddings"] == true })
+    let is_base_model = json["architectures"][0].as_str().is_some_and(|class| class.ends_with("Model"));
+    let tied = json["tie_word_embeddings"].as_bool();
+    Ok(Outline { config, quantization: Quantization::parse(json)?, tied, is_base_model })
 }
 
 /// The model whose checkpoint has this config.
 pub(super) fn foretell(json: &Value, recipe: Option<&Recipe>) -> Result<Model, Problem> {
-    let Outline { config, quantization, tied } = parse(json)?;
+    let Outline { config, quantization, tied, is_base_model } = parse(json)?;
     config.validate()?;
     let floats = match json["dtype"].as_str().or(json["torch_dtype"].as_str()).map(keyword).as_deref() {
         // gpt-oss does not say.
@@ -34,10 +38,12 @@ pub(super) fn foretell(json: &Value, recipe: Option<&Recipe>) -> Result<Model, P
         Some("bfloat16") => DataType::BF16,
         Some(other) => return Err(Problem::Unsupported(format!("its dtype is {}", quoted(other)))),
     };
-    let present = |weight: &Weight| if *weight == Weight::Head { !tied } else { !weight.is_optional() };
+    let has_head = tied != Some(true) && !is_base_model;
+    let present = |weight: &Weight| if *weight == Weight::Head { has_head } else { !weight.is_optional() };
     let encoding = |weight: Weight| {
         let quantized = quantization.foretell(&names::of(&config, weight), weight.shape(&config)[0]);
         (weight, quantized.unwrap_or(Encoding::Ggml(floats)))
     };
-    Ok(bind::describe(config.clone(), Weight::all(&config).into_iter().filter(present).map(encoding), recipe))
+    let model = bind::describe(config.clone(), Weight::all(&config).into_iter().filter(present).map(encoding), recipe);
+    Ok(Model { headless: is_base_model, ..model })
 }

@@ -3,11 +3,14 @@
 use crate::error::quoted;
 use crate::rope::Yarn;
 use crate::{Config, Experts, Part, Problem, families};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-/// Options of related models, which no family here implements.
-const FOREIGN: [&str; 7] = [
+/// Options of related models, which no family here implements, and the keys that name a model's own code or files.
+const FOREIGN: [&str; 9] = [
+    "model_file",
+    "transformers_weights",
     "use_bidirectional_attention",
     "dual_chunk_attention_config",
     "attention_chunk_size",
@@ -25,7 +28,14 @@ const ROPE_KEYS: [&str; 7] = [
     "original_max_position_embeddings",
     "finetuned",
 ];
-const YARN_KEYS: [&str; 6] = ["beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"];
+/// transformers and mlx-lm do not read the last, which DeepSeek's distilled Qwen3 sets.
+const YARN_KEYS: [&str; 7] =
+    ["beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim", "attn_factor"];
+/// What transformers assumes for a Llama's absent keys.
+const DEFAULTS: &str = r#"{
+    "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+    "num_attention_heads": 32
+}"#;
 
 pub(super) fn keyword(text: &str) -> String {
     text.trim().to_ascii_lowercase()
@@ -43,7 +53,12 @@ impl JsonKeys<'_> {
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Problem> {
-        serde_json::from_value(self.value(key).clone()).map_err(|error| Problem::Corrupt(format!("{key}: {error}")))
+        // Python writes `32768.0` for a count that was computed.
+        let whole = self.value(key).as_f64().filter(|number| number.fract() == 0.0 && (0.0..1e15).contains(number));
+        let whole = whole.map(|number| Value::from(number as u64));
+        Option::deserialize(whole.as_ref().unwrap_or(self.value(key))).map_err(|error| {
+            Problem::Corrupt(format!("{key}: {}", error.to_string().chars().take(200).collect::<String>()))
+        })
     }
 
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, Problem> {
@@ -96,15 +111,23 @@ impl JsonKeys<'_> {
         }
         let slides = |name: &String| match keyword(name).as_str() {
             "sliding_attention" => Ok(true),
-            "full_attention" => Ok(false),
+            "full_attention" | "attention" => Ok(false),
             other => Err(Problem::Unsupported(format!("it has a layer of type {}", quoted(other)))),
         };
         types[..config.layers].iter().map(slides).collect::<Result<_, _>>().map(Some)
     }
 
     fn rope(&self) -> JsonKeys<'_> {
-        let legacy = Some(self.value("rope_scaling")).filter(|value| !value.is_null());
-        JsonKeys { json: legacy.unwrap_or(self.value("rope_parameters")), defaults: &Value::Null }
+        let is_set = |value: &&Value| !value.is_null() && value.as_object().is_none_or(|keys| !keys.is_empty());
+        let newer = Some(&self.json["rope_parameters"]).filter(|value| !value.is_null());
+        let json = Some(&self.json["rope_scaling"]).filter(is_set).or(newer);
+        JsonKeys { json: json.unwrap_or(&self.defaults["rope_parameters"]), defaults: &Value::Null }
+    }
+
+    /// mlx-lm's key for queries and keys whose rows are in Meta's order.
+    pub fn read_rope_order(&self, config: &mut Config) -> Result<(), Problem> {
+        config.rope.interleaved = self.flag("rope_traditional")?;
+        Ok(())
     }
 
     /// How much of each head rotates.
@@ -116,7 +139,8 @@ impl JsonKeys<'_> {
 pub(super) fn config(json: &Value) -> Result<Config, Problem> {
     let model_type = json["model_type"].as_str().ok_or_else(|| Problem::Corrupt("it has no model_type".into()))?;
     let definition = families::by_model_type(&keyword(model_type))?;
-    let defaults = serde_json::from_str(definition.defaults).expect("a family's defaults are JSON");
+    let entries = |text| serde_json::from_str::<Map<_, _>>(text).expect("a family's defaults are JSON");
+    let defaults = Value::Object([DEFAULTS, definition.defaults].into_iter().flat_map(entries).collect());
     let keys = JsonKeys { json, defaults: &defaults };
     if let Some(activation) = keys.word("hidden_act")?.filter(|name| name != "silu" && name != "swish") {
         return Err(Problem::Unsupported(format!("its activation is {}", quoted(&activation))));
@@ -137,6 +161,7 @@ pub(super) fn config(json: &Value) -> Result<Config, Problem> {
         ..Config::plain(definition.family, hidden, heads, head_size)
     };
     (definition.from_json)(&keys, &mut config)?;
+    config.drop_unused_experts();
     if config.window.is_none() && keys.sliding_layers(&config)?.is_some_and(|layers| layers.contains(&true)) {
         return Err(Problem::Unsupported("its layer_types ask for a sliding window, and it uses none".into()));
     }
@@ -157,18 +182,22 @@ fn read_rope(outer: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     let base = keys.get("rope_theta")?.or(newer.get("rope_theta")?).or(outer.get("rope_theta")?);
     config.rope.base = base.unwrap_or(config.rope.base);
     let number = |key| keys.get(key)?.ok_or_else(|| Problem::Corrupt(format!("its RoPE scaling has no {key}")));
+    let original = "original_max_position_embeddings";
+    let trained = outer.get::<f64>(original)?.or(keys.get(original)?).filter(|&tokens| tokens != 0.0);
+    let trained = trained.unwrap_or(config.context as f64);
     let own_keys: &[&str] = match keys.word("rope_type")?.or(keys.word("type")?).as_deref() {
-        None | Some("default") => &[],
+        // Dynamic scaling sets in past `max_position_embeddings`, where the context ends.
+        None | Some("default" | "dynamic") => &[],
         Some("linear") => {
             config.rope.position_scale = f64::recip(number("factor")?) as f32;
             &[]
         }
         Some("llama3") => {
-            let (factor, trained) = (number("factor")?, number("original_max_position_embeddings")?);
-            config.rope.stretch_as_llama3(factor, trained, number("low_freq_factor")?, number("high_freq_factor")?);
+            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            config.rope.stretch_as_llama3(number("factor")?, trained, low, high);
             &["low_freq_factor", "high_freq_factor"]
         }
-        Some("yarn") => read_yarn(&keys, number("factor")?, config).map(|()| &YARN_KEYS)?,
+        Some("yarn" | "deepseek_yarn") => read_yarn(&keys, trained, config).map(|()| &YARN_KEYS)?,
         Some(other) => return Err(Problem::Unsupported(format!("its RoPE scaling is {}", quoted(other)))),
     };
     let mut given = keys.json.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
@@ -178,11 +207,11 @@ fn read_rope(outer: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     }
 }
 
-fn read_yarn(keys: &JsonKeys, factor: f64, config: &mut Config) -> Result<(), Problem> {
+fn read_yarn(keys: &JsonKeys, trained: f64, config: &mut Config) -> Result<(), Problem> {
     let nonzero = |key| keys.get::<f64>(key).map(|value| value.filter(|&value| value != 0.0));
     let yarn = Yarn {
-        factor,
-        trained: nonzero("original_max_position_embeddings")?.unwrap_or(config.context as f64),
+        factor: keys.get("factor")?.unwrap_or(config.context as f64 / trained),
+        trained,
         fast: nonzero("beta_fast")?.unwrap_or(32.0),
         slow: nonzero("beta_slow")?.unwrap_or(1.0),
         truncated: keys.get("truncate")?.unwrap_or(true),

@@ -4,26 +4,29 @@ mod config;
 mod header;
 mod keys;
 mod names;
+mod pooling;
 mod quantization;
+mod settle;
 mod table;
 mod weight_files;
 
 pub(crate) use keys::JsonKeys;
 pub use weight_files::{WEIGHT_INDEX, weight_files};
 
-use crate::bind::{bind, lacks};
-use crate::error::quoted;
-use crate::files::{Disk, Window, is_absent};
+use crate::bind::bind;
+use crate::files::{Disk, is_absent};
 use crate::quantize::Recipe;
 use crate::source::Source;
-use crate::{Error, Files, Model, Problem};
+use crate::{Error, Files, Model, Problem, parse_python_json};
 use config::Outline;
 use serde_json::Value;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use table::Tensors;
 
-const MAX_JSON_BYTES: u64 = 64 << 20;
+/// A parsed config takes up to 36 times its size.
+const MAX_CONFIG_BYTES: u64 = 2 << 20;
+const MAX_INDEX_BYTES: u64 = 64 << 20;
 
 pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
     let config_path = folder.join("config.json");
@@ -31,7 +34,7 @@ pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
         return Err(Problem::NotAModel("it has no config.json".into()).at(folder));
     }
     let outline = read_json(files, &config_path).and_then(|json| config::parse(&json));
-    let Outline { config, quantization, tied } = outline.map_err(|problem| problem.at(&config_path))?;
+    let outline = outline.map_err(|problem| problem.at(&config_path))?;
 
     let (paths, mut listed) = (weight_paths(files, folder)?, BTreeMap::new());
     for (index, path) in paths.iter().enumerate() {
@@ -41,17 +44,13 @@ pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
             }
         }
     }
-    if !tied && !listed.contains_key(names::HEAD) {
-        return Err(lacks(names::HEAD).at(folder));
+    let (listed, headless) = settle::settle(listed, &outline).map_err(|problem| problem.at(folder))?;
+    if headless {
+        pooling::check(files, folder)?;
     }
-    let predicting = config.layers..config.layers.saturating_add(config.skipped_layers);
-    listed.retain(|name, _| {
-        // Older checkpoints carry the rotary table, which follows from the config.
-        let implied = name.ends_with("rotary_emb.inv_freq") || tied && name.starts_with("lm_head.");
-        !implied && !names::layer(name).is_some_and(|layer| predicting.contains(&layer))
-    });
+    let Outline { config, quantization, .. } = outline;
     let places = bind(&config, &Tensors { listed, quantization }, |weight| names::of(&config, weight));
-    Ok(Source { places: places.map_err(|problem| problem.at(folder))?, config, paths, foreign: None })
+    Ok(Source { places: places.map_err(|problem| problem.at(folder))?, config, paths, foreign: None, headless })
 }
 
 /// The model that a `config.json` alone implies.
@@ -67,29 +66,31 @@ pub(crate) fn lacks_weights(folder: &Path) -> bool {
     }
 }
 
-fn read_json(files: &dyn Files, path: &Path) -> Result<Value, Problem> {
-    let mut window = Window::new(files, path)?;
-    if window.file_bytes > MAX_JSON_BYTES {
-        return Err(Problem::Corrupt(format!("it is larger than {} MiB", MAX_JSON_BYTES >> 20)));
+fn read_whole(files: &dyn Files, path: &Path, limit: u64) -> Result<Vec<u8>, Problem> {
+    let size = files.size(path)?;
+    if size > limit {
+        return Err(Problem::Corrupt(format!("it is larger than {} MiB", limit >> 20)));
     }
-    let text = window.get(0, window.file_bytes as usize)?;
-    serde_json::from_slice(text.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(text))
+    let mut bytes = vec![0; size as usize];
+    if size > 0 {
+        files.read_at(path, 0, &mut bytes)?;
+    }
+    Ok(bytes)
+}
+
+fn read_json(files: &dyn Files, path: &Path) -> Result<Value, Problem> {
+    parse_python_json(&read_whole(files, path, MAX_CONFIG_BYTES)?)
         .map_err(|error| Problem::Corrupt(format!("it is not JSON in UTF-8 ({error})")))
 }
 
 fn weight_paths(files: &dyn Files, folder: &Path) -> Result<Vec<PathBuf>, Error> {
-    let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
-    if !is_absent(files, &single) {
-        return Ok(vec![single]);
+    let present = files.names(folder).map_err(|error| Problem::from(error).at(folder))?;
+    let (path, has_index) = (folder.join(WEIGHT_INDEX), present.iter().any(|name| name == WEIGHT_INDEX));
+    let index = has_index.then(|| read_whole(files, &path, MAX_INDEX_BYTES)).transpose();
+    let names =
+        index.and_then(|index| weight_files(&present, index.as_deref())).map_err(|problem| problem.at(&path))?;
+    if names.is_empty() {
+        return Err(Problem::NotAModel("it has no weights in safetensors files".into()).at(folder));
     }
-    if is_absent(files, &index) {
-        return Err(Problem::NotAModel("it has neither model.safetensors nor an index of parts".into()).at(folder));
-    }
-    let json = read_json(files, &index).map_err(|problem| problem.at(&index))?;
-    let listed = json["weight_map"].as_object().into_iter().flatten().filter_map(|(_, file)| file.as_str());
-    let inside = |name: &str| match Path::new(name).file_name() {
-        Some(file_name) if file_name == name => Ok(folder.join(name)),
-        _ => Err(Problem::Corrupt(format!("it names {}, outside its folder", quoted(name))).at(&index)),
-    };
-    listed.collect::<BTreeSet<_>>().into_iter().map(inside).collect()
+    Ok(names.iter().map(|name| folder.join(name)).collect())
 }

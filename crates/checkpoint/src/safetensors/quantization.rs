@@ -42,8 +42,9 @@ fn size(value: &Value) -> Option<usize> {
 /// The encoding of an MLX module, if it is one that runs.
 pub(super) fn mlx_encoding(mode: &str, bits: usize, group: usize) -> Result<Encoding, Problem> {
     match (mode, bits, group) {
-        ("affine", 2..=6 | 8, 32 | 64 | 128) => Ok(Encoding::Affine { bits }),
+        ("affine", 2..=6 | 8, 32 | 64 | 128) => Ok(Encoding::Affine { bits, group }),
         ("mxfp4", 4, 32) => Ok(Encoding::Mxfp4),
+        ("nvfp4", 4, 16) => Ok(Encoding::Nvfp4),
         ("mxfp8", 8, 32) => Ok(Encoding::Fp8),
         _ => Err(Problem::Unsupported(format!(
             "it is quantized in MLX's mode {} with {bits} bits in groups of {group}",
@@ -57,6 +58,7 @@ fn grouped(keys: &Value) -> Result<Grouped, Problem> {
     let (bits, group) = match mode.as_str() {
         "affine" => (4, 64),
         "mxfp8" => (8, 32),
+        "nvfp4" => (4, 16),
         _ => (4, 32),
     };
     let number = |key: &str, default| match &keys[key] {

@@ -113,6 +113,7 @@ impl<'s> Search<'s> {
         let listed = self.take(scales, [columns.div_ceil(tile[0]), matrix_rows.div_ceil(tile[1]), matrices])?;
         let float = match (listed.element, encoding) {
             (Element::U8 | Element::E8M0, Encoding::Mxfp4 | Encoding::Fp8) => Some(Float::E8M0),
+            (Element::U8, Encoding::Nvfp4) => Some(Float::E4M3),
             (Element::Float(data_type), Encoding::Affine { .. } | Encoding::Fp8) => Float::of(data_type),
             _ => None,
         };

@@ -2,6 +2,7 @@
 
 use crate::Problem;
 use crate::error::quoted;
+use crate::json::without_byte_order_mark;
 use serde::Deserialize;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -55,7 +56,7 @@ fn is_stray(file: &str) -> bool {
 }
 
 fn named_by(index: &[u8]) -> Result<BTreeSet<String>, Problem> {
-    let Index { weight_map } = serde_json::from_slice(index.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(index))
+    let Index { weight_map } = serde_json::from_slice(without_byte_order_mark(index))
         .map_err(|error| Problem::Corrupt(format!("it is no index of tensors ({})", quoted(&error.to_string()))))?;
     let files: BTreeSet<&str> = weight_map.values().map(|file| &*file.0).collect();
     if let Some(file) = files.iter().find(|file| file.contains('/') || !file.ends_with(EXTENSION)) {
@@ -70,8 +71,8 @@ fn siblings(file: &str) -> Option<Vec<String>> {
     let (start, count) = file.strip_suffix(EXTENSION)?.rsplit_once("-of-")?;
     let (stem, number) = start.rsplit_once('-')?;
     let parts = count.parse().ok().filter(|parts| (1..=MAX_PARTS).contains(parts))?;
-    // gpt-oss counts from zero, and its last part has the number of the count.
+    // Some count from zero, and those differ in the number of their last part.
     let first = number.parse::<usize>().ok().filter(|_| number.len() <= 10)?.min(1);
     let width = number.len();
-    Some((first..=parts).map(|part| format!("{stem}-{part:0width$}-of-{count}{EXTENSION}")).collect())
+    Some((first..first + parts).map(|part| format!("{stem}-{part:0width$}-of-{count}{EXTENSION}")).collect())
 }

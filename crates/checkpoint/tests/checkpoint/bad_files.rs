@@ -107,7 +107,7 @@ fn configs_that_cannot_be_honoured_are_refused_by_name() {
         ("model_type", json!("mam\nba"), r#"its architecture is "mam\nba""#),
         ("hidden_size", json!("wide"), "hidden_size: invalid type"),
         ("hidden_act", json!("gelu"), "its activation is \"gelu\""),
-        ("rope_scaling", json!({"type": "dynamic", "factor": 4}), "its RoPE scaling is \"dynamic\""),
+        ("rope_scaling", json!({"type": "longrope", "factor": 4}), "its RoPE scaling is \"longrope\""),
         ("rope_scaling", json!({"type": "linear", "factor": 0}), "RoPE scaling is inf"),
         ("quantization_config", json!({"bits": 4}), "quantization_config"),
         ("num_hidden_layers", json!(1u64 << 40), "layer count is 1099511627776"),

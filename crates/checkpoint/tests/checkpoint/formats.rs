@@ -10,18 +10,18 @@ fn folders() -> Vec<PathBuf> {
     let all = fs::read_dir(format("")).unwrap().map(|entry| entry.unwrap().path());
     let mut folders: Vec<_> = all.filter(|folder| folder.join("config.json").exists()).collect();
     folders.sort();
-    assert_eq!(folders.len(), 14);
+    assert_eq!(folders.len(), 15);
     folders
 }
 
-fn edit_config(folder: &Path, edit: impl FnOnce(&mut Value)) {
+pub fn edit_config(folder: &Path, edit: impl FnOnce(&mut Value)) {
     let mut config = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
     edit(&mut config);
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
 }
 
 /// `edit` gets the table of tensors, and their bytes.
-fn edit_weights(folder: &Path, edit: impl FnOnce(&mut Value, &mut Vec<u8>)) {
+pub fn edit_weights(folder: &Path, edit: impl FnOnce(&mut Value, &mut Vec<u8>)) {
     let file = fs::read(folder.join("model.safetensors")).unwrap();
     let (header, data) = file[8..].split_at(u64::from_le_bytes(*file.first_chunk().unwrap()) as usize);
     let (mut table, mut data) = (serde_json::from_slice(header).unwrap(), data.to_vec());
@@ -31,7 +31,7 @@ fn edit_weights(folder: &Path, edit: impl FnOnce(&mut Value, &mut Vec<u8>)) {
         .unwrap();
 }
 
-fn refusal(folder: &Path) -> String {
+pub fn refusal(folder: &Path) -> String {
     Checkpoint::open(folder, None).err().expect("it was accepted").to_string()
 }
 
@@ -56,6 +56,7 @@ fn what_is_lossy_or_grows_has_a_note() {
         ("mlx-llama-8bit", None, "MLX 8-bit weights are rounded to Q8_0"),
         ("mlx-qwen3-moe-mixed", None, "MLX 6-bit weights are rounded to Q8_0"),
         ("mlx-qwen3-moe-mixed", None, "MLX 3-bit weights are held as Q4_1"),
+        ("mlx-llama-wide", None, "MLX 4-bit weights are held as Q4_K"),
         ("mlx-deepseek-4bit", None, "the keys of latent attention are rounded"),
         ("fp8-deepseek", None, "FP8 weights are rounded to Q8_0"),
         ("fp8-deepseek", Some("Q4_0"), "FP8 weights are quantized a second time"),
@@ -101,6 +102,7 @@ fn a_large_weight_comes_in_small_pieces_and_in_order() {
         (config["vocab_size"], config["tie_word_embeddings"]) = ((300 * COPIES).into(), true.into());
     });
     edit_weights(folder.path(), |table, data| {
+        table.as_object_mut().unwrap().retain(|name, _| !name.starts_with("lm_head."));
         for ending in ["weight", "scales", "biases"] {
             let tensor = &mut table[format!("model.embed_tokens.{ending}")];
             let [start, end] = [0, 1].map(|index| tensor["data_offsets"][index].as_u64().unwrap() as usize);
@@ -133,7 +135,7 @@ fn other_methods_are_refused_by_name() {
         (json!({"quant_method": "fp8"}), "need a weight_block_size"),
         (json!({"quant_method": "fp8", "weight_block_size": [0, 128]}), "need a weight_block_size"),
         (json!({"quant_method": "fp8", "fmt": "e5m2"}), "its FP8 format is \"e5m2\""),
-        (json!({"mode": "nvfp4", "bits": 4, "group_size": 16}), "MLX's mode \"nvfp4\""),
+        (json!({"mode": "nf4", "bits": 4, "group_size": 16}), "MLX's mode \"nf4\""),
         (json!({"bits": 4, "group_size": 64, "lm_head": {"bits": 7}}), "with 7 bits"),
         (json!({"bits": "four", "group_size": 64}), "bits is not a count"),
         (json!("yes"), "names no quant_method"),

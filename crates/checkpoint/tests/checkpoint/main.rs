@@ -4,6 +4,7 @@ mod families;
 mod formats;
 #[path = "../../../../tests/fuzzing.rs"]
 mod fuzzing;
+mod layouts;
 mod parts;
 mod shard_files;
 mod shards;

@@ -16,6 +16,10 @@ fn part(folder: &Path, number: usize) -> PathBuf {
 struct Remote(PathBuf, Mutex<Vec<usize>>);
 
 impl Files for Remote {
+    fn names(&self, folder: &Path) -> io::Result<Vec<String>> {
+        Disk.names(&self.0.join(folder))
+    }
+
     fn size(&self, path: &Path) -> io::Result<u64> {
         Disk.size(&self.0.join(path))
     }

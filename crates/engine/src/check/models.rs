@@ -121,6 +121,10 @@ impl Files for Embedded {
         let mut rest = self.find(path)?.get(offset as usize..).unwrap_or_default();
         io::Read::read_exact(&mut rest, bytes)
     }
+
+    fn names(&self, _: &Path) -> io::Result<Vec<String>> {
+        Ok(self.0.iter().map(|&(name, _)| name.to_owned()).collect())
+    }
 }
 
 impl TinyModel {

@@ -48,6 +48,10 @@ impl Verified {
 }
 
 impl Files for Verified {
+    fn names(&self, folder: &Path) -> io::Result<Vec<String>> {
+        Ok(self.files.keys().filter_map(|path| Some(path.strip_prefix(folder).ok()?.to_str()?.to_owned())).collect())
+    }
+
     fn size(&self, path: &Path) -> io::Result<u64> {
         Ok(self.files.get(path).ok_or(io::ErrorKind::NotFound)?.0)
     }

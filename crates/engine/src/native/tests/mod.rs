@@ -8,6 +8,7 @@ mod families;
 mod formats;
 mod frames;
 mod gpu;
+mod layouts;
 mod quantized;
 mod reference;
 mod serving;

@@ -1,0 +1,59 @@
+//! Gives a checkpoint's tensors the names of a model with an output head, and leaves out those that nothing computes with.
+
+use super::config::Outline;
+use super::header::Listed;
+use super::names;
+use crate::Problem;
+use crate::bind::lacks;
+use std::collections::{BTreeMap, BTreeSet};
+
+const BASE: &str = "model.";
+const EMBEDDING: &str = "model.embed_tokens.";
+const HEAD: &str = "lm_head.";
+/// Rotary tables, which follow from the config, and the scales of another server's 8-bit cache.
+const UNUSED_ENDINGS: [&str; 5] =
+    ["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".k_scale", ".v_scale"];
+/// The critic that reinforcement learning leaves behind, and layers that only predict drafts.
+const UNUSED_STARTS: [&str; 3] = ["v_head.", "mtp.", "model.mtp."];
+/// Only a layer that predicts drafts has this matrix.
+const PREDICTOR: &str = ".eh_proj.weight";
+
+type Tensors = BTreeMap<String, Listed>;
+
+fn has(tensors: &Tensors, module: &str) -> bool {
+    tensors.contains_key(&format!("{module}weight"))
+}
+
+/// Also says whether the model was saved without its head, to make embeddings.
+///
+/// A head in the files is used even if the config ties it to the embedding, as transformers does where the two differ.
+/// Only reading all of both could tell that they do not.
+pub(super) fn settle(mut tensors: Tensors, outline: &Outline) -> Result<(Tensors, bool), Problem> {
+    let Outline { config, tied, is_base_model, .. } = outline;
+    tensors.retain(|name, _| {
+        !UNUSED_ENDINGS.iter().any(|end| name.ends_with(end))
+            && !UNUSED_STARTS.iter().any(|start| name.starts_with(start))
+    });
+    let is_bare = !tensors.keys().any(|name| name.starts_with(BASE));
+    let only_head_is_kept = *tied != Some(false) && !has(&tensors, EMBEDDING) && !has(&tensors, "embed_tokens.");
+    let rename = |name: String| match name.strip_prefix(HEAD) {
+        Some(rest) if only_head_is_kept => format!("{EMBEDDING}{rest}"),
+        None if is_bare => format!("{BASE}{name}"),
+        _ => name,
+    };
+    let has_head = has(&tensors, HEAD);
+    let mut tensors: Tensors = tensors.into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+
+    let counted = config.layers..config.layers.saturating_add(config.skipped_layers);
+    let marked = tensors.keys().filter(|name| name.ends_with(PREDICTOR)).filter_map(|name| names::layer(name));
+    let marked: BTreeSet<usize> = marked.filter(|&layer| layer >= config.layers).collect();
+    tensors
+        .retain(|name, _| !names::layer(name).is_some_and(|layer| counted.contains(&layer) || marked.contains(&layer)));
+
+    let is_headless = !has_head && (is_bare || *is_base_model && *tied != Some(true));
+    // Where the config is silent, mlx-lm ties the head and transformers would make up a random one.
+    if !has_head && !is_headless && *tied == Some(false) {
+        return Err(lacks(names::HEAD));
+    }
+    Ok((tensors, is_headless))
+}
