@@ -35,6 +35,11 @@ impl ModelCard {
         self.model.foreign.as_ref().map_or_else(native, |foreign| foreign.architecture.clone())
     }
 
+    /// What its weights take in memory. GGUF is held as it is stored.
+    pub fn held_bytes(&self) -> u64 {
+        if self.is_gguf { self.bytes } else { self.model.held_bytes() }
+    }
+
     /// That of its instance, and otherwise the model's own limit.
     pub fn context(&self) -> usize {
         let planned = self.instance.as_ref().map(|instance| instance.context).filter(|&context| context > 0);
@@ -69,7 +74,7 @@ pub(crate) struct Headers(Mutex<BTreeMap<String, Header>>);
 type Header = (Fingerprint, Result<Model, Error>);
 
 impl Node {
-    fn read_card(&self, name: &ModelName) -> Result<Option<ModelCard>, Error> {
+    pub(crate) fn read_card(&self, name: &ModelName) -> Result<Option<ModelCard>, Error> {
         let found = self.0.store.find(name).map_err(|error| self.files_error(error))?;
         let Some(LocalModel { path, quantize }) = found else { return Ok(None) };
         let (name, files, mut headers) = (name.to_string(), Fingerprint::of(&path), lock(&self.0.headers.0));

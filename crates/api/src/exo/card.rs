@@ -26,19 +26,13 @@ pub(super) struct Card {
 }
 
 impl Card {
-    /// Without its files, its size is that of its weights.
     pub fn new(id: String, model: &Model) -> Self {
         let config = &model.config;
-        let (bytes, family) = match &model.foreign {
-            Some(foreign) => (foreign.weight_bytes(0..config.layers, true) as u64, foreign.architecture.clone()),
-            None => {
-                let sizes = model.tensors.iter().map(|(&weight, info)| model.whole(weight).bytes(info.stored) as u64);
-                (sizes.fold(0, u64::saturating_add), format!("{:?}", config.family).to_lowercase())
-            }
-        };
+        let native = || format!("{:?}", config.family).to_lowercase();
+        let family = model.foreign.as_ref().map_or_else(native, |foreign| foreign.architecture.clone());
         Self {
             id,
-            bytes,
+            bytes: model.held_bytes(),
             layers: config.layers,
             hidden: config.hidden,
             kv_heads: Some(config.kv_heads).filter(|&count| count > 0),
@@ -51,7 +45,7 @@ impl Card {
     }
 
     pub fn of_files(id: &str, card: &ModelCard) -> Self {
-        Self { bytes: card.bytes, ..Self::new(id.to_owned(), &card.model) }
+        Self { bytes: card.held_bytes(), ..Self::new(id.to_owned(), &card.model) }
     }
 
     fn tasks(&self) -> Value {

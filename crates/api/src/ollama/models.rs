@@ -28,7 +28,7 @@ fn entry(card: &ModelCard) -> Value {
     let identity: String = identity.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
     json!({
         "name": card.name, "model": card.name, "modified_at": rfc3339(Duration::from_secs(card.modified)),
-        "size": card.bytes, "digest": identity, "details": details(card),
+        "size": card.held_bytes(), "digest": identity, "details": details(card),
     })
 }
 

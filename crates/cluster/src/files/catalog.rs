@@ -4,6 +4,7 @@ use super::{FilesCall, blocking};
 use crate::ledger::key_of;
 use crate::state::State;
 use crate::{Error, InstanceState, Node};
+use pyrosome_checkpoint::Model;
 use pyrosome_store::{Extent, Held, Location, ModelName, Store};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,6 +29,9 @@ pub struct CatalogModel {
     pub name: String,
     /// Of the whole model.
     pub bytes: u64,
+    /// What its weights take in memory, for a checkpoint that is whole somewhere. GGUF is held as it is stored.
+    #[serde(default)]
+    pub held_bytes: Option<u64>,
     /// It has an instance.
     pub loaded: bool,
     /// Pyrosome has downloaded some of its copies, and it is not loaded.
@@ -94,6 +98,8 @@ impl fmt::Display for SoleCopy {
 pub(super) struct Listing {
     /// Each with whether an instance uses it.
     held: Vec<(Held, bool)>,
+    /// What the checkpoints among them take in memory, by name.
+    in_memory: BTreeMap<String, u64>,
     disk: DiskStatus,
 }
 
@@ -109,7 +115,7 @@ fn user_of<'m>(store: &Store, model: &ModelName, loaded: &'m [ModelName]) -> Opt
 }
 
 impl Listing {
-    fn take(node: String, store: &Store, loaded: &[ModelName]) -> Self {
+    fn take(node: String, store: &Store, loaded: &[ModelName], describe: impl Fn(&ModelName) -> Option<Model>) -> Self {
         let is_used =
             |held: &Held| ModelName::as_listed(&held.name).is_ok_and(|name| user_of(store, &name, loaded).is_some());
         let held = store.holdings().into_iter().map(|held| (is_used(&held), held)).map(|(used, held)| (held, used));
@@ -121,24 +127,34 @@ impl Listing {
             from_hub_bytes: received.from_hub,
             from_peers_bytes: received.from_peers,
         };
-        Self { held: held.collect(), disk }
+        let held: Vec<_> = held.collect();
+        let weigh = |(held, _): &(Held, bool)| {
+            let name = ModelName::as_listed(&held.name).ok()?;
+            store.find(&name).ok()?.filter(|local| local.path.is_dir())?;
+            Some((held.name.clone(), describe(&name)?.held_bytes()))
+        };
+        Self { in_memory: held.iter().filter_map(weigh).collect(), held, disk }
     }
 }
 
 impl Catalog {
     /// What one store holds, where no node runs.
     pub fn of_store(node: String, store: &Store) -> Self {
-        Self::join(vec![Listing::take(node, store, &[])], Vec::new())
+        let describe = |name: &ModelName| Model::describe(&store.find(name).ok()??.path, None).ok();
+        Self::join(vec![Listing::take(node, store, &[], describe)], Vec::new())
     }
 
     fn join(mut listings: Vec<Listing>, absent: Vec<String>) -> Self {
         listings.sort_by(|one, other| one.disk.node.cmp(&other.disk.node));
         let mut models: BTreeMap<String, CatalogModel> = BTreeMap::new();
-        for Listing { held, disk } in &listings {
+        for Listing { held, in_memory, disk } in &listings {
             for (Held { name, extent, location, bytes, model_bytes }, is_used) in held.iter().cloned() {
                 let key = ModelName::as_listed(&name).map_or_else(|_| name.clone(), |name| key_of(&name));
-                let new = CatalogModel { name, bytes: 0, loaded: false, removable: false, copies: Vec::new() };
+                let held_bytes = in_memory.get(&name).copied();
+                let new =
+                    CatalogModel { name, bytes: 0, held_bytes, loaded: false, removable: false, copies: Vec::new() };
                 let model = models.entry(key).or_insert(new);
+                model.held_bytes = model.held_bytes.max(held_bytes);
                 model.copies.push(ModelCopy { node: disk.node.clone(), extent, location, bytes });
                 (model.bytes, model.loaded) = (model.bytes.max(model_bytes), model.loaded || is_used);
                 model.removable = !model.loaded && model.copies.iter().any(|copy| copy.location == Location::Store);
@@ -192,7 +208,8 @@ impl Node {
     pub(super) async fn listing(&self) -> Listing {
         let (node, store, loaded) =
             (self.0.profile.name.clone(), self.0.store.clone(), self.peek(|state| state.loaded_models()));
-        blocking(move || Listing::take(node, &store, &loaded)).await
+        let own = self.clone();
+        blocking(move || Listing::take(node, &store, &loaded, |name| Some(own.read_card(name).ok()??.model))).await
     }
 
     /// Removes what Pyrosome has downloaded of a model from the named nodes, or from all. If one of them refuses,

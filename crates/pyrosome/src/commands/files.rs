@@ -147,7 +147,12 @@ fn model_row(model: &CatalogModel) -> Vec<String> {
         (Extent::Partial, _) => format!("{node} ({} so far)", size(*bytes)),
     };
     let copies: Vec<_> = model.copies.iter().map(describe).collect();
-    vec![model.name.clone(), size(model.bytes), if model.loaded { "loaded" } else { "" }.to_owned(), copies.join(", ")]
+    let on_disk = size(model.bytes);
+    let sizes = match model.held_bytes.map(size).filter(|held| *held != on_disk) {
+        Some(held) => format!("{held} ({on_disk} on disk)"),
+        None => on_disk,
+    };
+    vec![model.name.clone(), sizes, if model.loaded { "loaded" } else { "" }.to_owned(), copies.join(", ")]
 }
 
 fn disk_row(disk: &DiskStatus) -> Vec<String> {

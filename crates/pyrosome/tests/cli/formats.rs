@@ -38,3 +38,50 @@ fn gpt_oss_in_mxfp4_with_8_bit_attention_loads_on_two_of_four_nodes_and_matches_
         assert!(found["bytes"] == expected["bytes"] && difference.abs() < 2e-3, "{found} for {expected}");
     }
 }
+
+#[test]
+fn a_model_saved_without_its_head_gives_transformers_vectors_and_no_text() {
+    const MODEL: &str = "qwen3-headless";
+    let reference: Value =
+        serde_json::from_slice(&std::fs::read(fixture("references/qwen3-headless.json")).unwrap()).unwrap();
+    let (home, models) = (Home::new(), tempfile::tempdir().unwrap());
+    let folder = models.path().join(MODEL);
+    std::fs::create_dir(&folder).unwrap();
+    for entry in std::fs::read_dir(fixture("layouts").join(MODEL)).unwrap().map(Result::unwrap) {
+        std::fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
+    }
+    // The tokenizer's process reads the config too.
+    let config = std::fs::read_to_string(folder.join("config.json")).unwrap();
+    std::fs::write(folder.join("config.json"), config.replacen('{', r#"{"best_loss": NaN,"#, 1)).unwrap();
+
+    let nodes = home.cluster_with(2, models.path().to_str().unwrap());
+    let model = format!("{MODEL}:F32");
+    nodes[0].load(&model, &["--split=tensor", "--nodes=2", "--kv-type=f32"]);
+    let body = json!({"model": model, "input": reference["texts"]}).to_string();
+    let answer = nodes[1].http("POST /v1/embeddings", &[], &body).json();
+    for (index, expected) in items(&reference["embeddings"]).iter().enumerate() {
+        let [found, expected] = [&answer["data"][index]["embedding"], expected].map(items);
+        let is_near = |(one, other): (&Value, &Value)| (one.as_f64().unwrap() - other.as_f64().unwrap()).abs() < 1e-3;
+        assert!(found.len() == expected.len() && found.iter().zip(expected).all(is_near), "{found:?} for {expected:?}");
+    }
+    let completion = json!({"model": model, "prompt": "Why"}).to_string();
+    for refusal in [nodes[1].chat(&model, json!({})), nodes[1].http("POST /v1/completions", &[], &completion)] {
+        assert_has(&refusal.error(400), &["makes embeddings", "/v1/embeddings"]);
+    }
+}
+
+#[test]
+fn a_models_size_is_listed_as_it_is_planned_and_held() {
+    const MODEL: &str = "mlx-qwen3-moe-mixed";
+    let home = Home::new();
+    let node = &home.cluster_with(1, fixture("formats").to_str().unwrap())[0];
+    let planned = &node.plan(MODEL, &[])["plans"][0]["nodes"][0]["weight_bytes"];
+    let listed = |route: &str| {
+        let list = node.http(route, &[], "").json();
+        items(&list["models"]).iter().find(|one| one["name"].as_str().unwrap().starts_with(MODEL)).unwrap().clone()
+    };
+    let stored = listed("GET /v1/cluster/files");
+    assert!(planned.is_u64() && stored["bytes"] != *planned, "{stored}");
+    assert_eq!([&stored["held_bytes"], &listed("GET /api/tags")["size"]], [planned; 2]);
+    assert_has(&stdout(node.cli(&["models"])), &[" on disk)"]);
+}

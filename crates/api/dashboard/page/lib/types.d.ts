@@ -95,6 +95,7 @@ export interface Download {
 export interface StoredModel {
   name: string;
   bytes: number;
+  held_bytes?: number | null;
   removable: boolean;
   copies: { node: string; extent: "whole" | "shard" | "partial" }[];
 }

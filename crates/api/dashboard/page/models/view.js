@@ -27,6 +27,12 @@ function whereabouts({ copies }) {
   return whole ? `On ${whole}` : shard ? `Shards on ${shard}` : `Partly downloaded on ${partial}`;
 }
 
+/** @param {StoredModel} model */
+function sizes({ bytes, held_bytes }) {
+  const [inMemory, onDisk] = [size(held_bytes ?? bytes), size(bytes)];
+  return inMemory === onDisk ? onDisk : `${inMemory} in memory, ${onDisk} on disk`;
+}
+
 /** @param {{name: string, note: string, amount: string, current: string, isRunning?: boolean}} props */
 const Entry = ({ name, note, amount, current, isRunning }) =>
   html`<li>
@@ -52,7 +58,7 @@ function Heading({ status, model, stored, isListed }) {
   return html`<header class="spread">
     <div>
       <h2>${model}</h2>
-      <p class="muted">${stored ? `${whereabouts(stored)} · ${size(stored.bytes)}` : origin}</p>
+      <p class="muted">${stored ? `${whereabouts(stored)} · ${sizes(stored)}` : origin}</p>
     </div>
     <div class="buttons">
       ${canFetch && html`<${IconButton} icon="download" label="Download without launching" onClick=${fetchOnly} />`}
@@ -107,7 +113,7 @@ export function ModelsView({ status, subject: model }) {
         <ul class="card flush entries">
           ${local.map(
             (one) =>
-              html`<${Entry} name=${one.name} note=${whereabouts(one)} amount=${size(one.bytes)} current=${model} isRunning=${isRunning(one.name)} />`,
+              html`<${Entry} name=${one.name} note=${whereabouts(one)} amount=${size(one.held_bytes ?? one.bytes)} current=${model} isRunning=${isRunning(one.name)} />`,
           )}
         </ul>
       <//>
