@@ -11,7 +11,8 @@ use crate::{Error, LocalModel, disk, variant};
 pub(crate) fn open(model: &str, path: &Path, tag: Option<&str>) -> Result<Found, Error> {
     if path.is_dir() {
         fs::read_dir(path).map_err(Error::disk(path))?;
-        let own = files(path);
+        let mut own = files(path);
+        own.extend(path.join(variant::TOOL_TEMPLATE).is_file().then(|| variant::TOOL_TEMPLATE.to_owned()));
         // Subfolders count only where the folder itself has no answer: they may hold other models altogether.
         let files = if variant::select(model, &own, tag).is_ok() { own } else { files_and_subfolders(path) };
         let size_of = |file: &str| disk::size_of_file(&path.join(file));

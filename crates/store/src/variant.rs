@@ -15,7 +15,8 @@ pub(crate) const SINGLE_WEIGHTS: &str = "model.safetensors";
 const MAX_PARTS: u32 = 9999;
 /// Formatting panics at widths past `u16::MAX`.
 const MAX_PART_DIGITS: usize = 20;
-const CHECKPOINT_FILES: [&str; 8] = [
+pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+const CHECKPOINT_FILES: [&str; 9] = [
     CONFIG,
     "generation_config.json",
     TOKENIZERS[0],
@@ -23,6 +24,7 @@ const CHECKPOINT_FILES: [&str; 8] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     WEIGHT_INDEX,
 ];
 
