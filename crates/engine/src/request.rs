@@ -20,6 +20,10 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Over the prompt too. 1 is off.
     pub repetition_penalty: f32,
+    /// The penalties count only so many of the last tokens.
+    pub penalty_window: usize,
+    /// No end token is drawn before the answer has so many tokens, unless its grammar allows nothing else.
+    pub min_tokens: usize,
     /// Added to the logits of these tokens, after the penalties.
     pub logit_bias: Vec<(u32, f32)>,
     pub seed: u64,
@@ -37,6 +41,8 @@ impl Default for Sampling {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             repetition_penalty: 1.0,
+            penalty_window: usize::MAX,
+            min_tokens: 0,
             logit_bias: Vec::new(),
             seed: 0,
             logprobs: None,

@@ -68,7 +68,8 @@ impl Sampling {
 
     /// The least output that lets `sample` draw, or nearly always does.
     pub(crate) fn want(&self, vocabulary: usize, has_mask: bool) -> Want {
-        let is_plain = !self.penalizes() && self.logit_bias.is_empty() && self.logprobs.is_none() && !has_mask;
+        let is_edited = self.penalizes() || !self.logit_bias.is_empty() || self.min_tokens > 0;
+        let is_plain = !is_edited && self.logprobs.is_none() && !has_mask;
         let raised = self.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|&(token, _)| token);
         match self.shortlist() {
             Some(count @ ..=CANDIDATES) if is_plain => Want::Top(count),

@@ -22,13 +22,17 @@ impl<'r> Edits<'r> {
     pub fn new(request: &'r Request, mask: Option<&'r Mask>) -> Self {
         let mut by_token: HashMap<u32, Edit> = HashMap::new();
         let penalized = if request.sampling.penalizes() { &request.tokens[..] } else { &[] };
-        for (position, &token) in penalized.iter().enumerate() {
+        let too_old = penalized.len().saturating_sub(request.sampling.penalty_window);
+        for (position, &token) in penalized.iter().enumerate().skip(too_old) {
             let edit = by_token.entry(token).or_default();
             (edit.is_repeated, edit.generated) = (true, edit.generated + u32::from(position >= request.prompt_length));
         }
         for &(token, bias) in &request.sampling.logit_bias {
             let edit = by_token.entry(token).or_default();
             edit.bias = (edit.bias + bias).clamp(f32::MIN, f32::MAX);
+        }
+        if request.tokens.len() - request.prompt_length < request.sampling.min_tokens {
+            request.end_tokens.iter().for_each(|&token| by_token.entry(token).or_default().bias = f32::MIN);
         }
         Self { request, by_token, mask }
     }
