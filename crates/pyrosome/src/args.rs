@@ -176,14 +176,14 @@ pub struct Target {
 pub struct RunArgs {
     #[command(flatten)]
     pub target: Target,
-    /// Without one, a terminal opens a chat and a pipe is read as the prompt
+    /// Piped text follows it. With neither, a terminal opens a chat
     pub prompt: Option<String>,
     /// The longest answer [default: what the context has left]
     #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
     pub max_tokens: Option<usize>,
-    /// 0 always picks the likeliest token
-    #[arg(long, default_value_t = 0.7, value_parser = units::temperature)]
-    pub temperature: f32,
+    /// 0 always picks the likeliest token [default: the model's own, or 0.7]
+    #[arg(long, value_parser = units::temperature)]
+    pub temperature: Option<f32>,
     /// Makes sampling repeatable
     #[arg(long, allow_negative_numbers = true)]
     pub seed: Option<i64>,

@@ -6,13 +6,19 @@ use crate::terminal::Terminal;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use std::io::{self, IsTerminal, Read, Write};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 const MAX_PIPED_BYTES: u64 = 8 << 20;
+const PIPE_PATIENCE: Duration = Duration::from_secs(5);
+/// For a model whose files name none.
+const TEMPERATURE: f32 = 0.7;
 
 pub async fn main(args: RunArgs) -> Result<()> {
-    let prompt = match &args.prompt {
-        None if !io::stdin().is_terminal() => Some(piped_prompt()?),
-        prompt => prompt.clone(),
+    let prompt = match io::stdin().is_terminal() {
+        true => args.prompt.clone(),
+        false => Some(with_piped_text(args.prompt.as_deref())?),
     };
     with_instance(&args.target, async |client, instance| match prompt {
         Some(prompt) => {
@@ -23,14 +29,27 @@ pub async fn main(args: RunArgs) -> Result<()> {
     .await
 }
 
-fn piped_prompt() -> Result<String> {
+fn with_piped_text(prompt: Option<&str>) -> Result<String> {
+    let piped = piped_text()?;
+    let parts: Vec<&str> = prompt.into_iter().chain([piped.as_str()]).filter(|part| !part.is_empty()).collect();
+    ensure!(!parts.is_empty(), "there is no prompt; give one as an argument or through a pipe, or run in a terminal");
+    Ok(parts.join("\n\n"))
+}
+
+fn piped_text() -> Result<String> {
+    // A pipe that a script left open looks the same as one whose writer is slow.
+    let (reading, done) = mpsc::sync_channel::<()>(0);
+    thread::Builder::new().spawn(move || {
+        if done.recv_timeout(PIPE_PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            super::note("Waiting for the end of the piped text. If there is none, add </dev/null to the command.");
+        }
+    })?;
     let mut bytes = Vec::new();
     io::stdin().take(MAX_PIPED_BYTES + 1).read_to_end(&mut bytes).context("the piped prompt cannot be read")?;
+    drop(reading);
     ensure!(bytes.len() as u64 <= MAX_PIPED_BYTES, "the piped prompt is larger than {} MiB", MAX_PIPED_BYTES >> 20);
     let text = String::from_utf8(bytes).context("the piped prompt is not UTF-8 text")?;
-    let text = text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").trim_end().to_owned();
-    ensure!(!text.is_empty(), "there is no prompt; give one as an argument or through a pipe, or run in a terminal");
-    Ok(text)
+    Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").trim_end().to_owned())
 }
 
 fn message(role: &str, content: &str) -> Value {
@@ -89,7 +108,7 @@ async fn answer(client: &Client, args: &RunArgs, model: &str, messages: &[Value]
     let RunArgs { max_tokens, temperature, seed, .. } = args;
     let body = json!({
         "model": model, "messages": messages, "stream": true, "speculate": !args.no_speculation,
-        "max_tokens": max_tokens, "temperature": temperature, "seed": seed,
+        "max_tokens": max_tokens, "temperature": temperature, "fallback_temperature": TEMPERATURE, "seed": seed,
     });
     let last = client.chat(&body, |delta| shown.add(delta)).await;
     shown.end_reasoning();
