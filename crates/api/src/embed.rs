@@ -2,8 +2,8 @@
 
 use crate::answer::check_tokens;
 use crate::fields::Field;
-use crate::models::{missing_name, untagged};
-use crate::question::model_name;
+use crate::models::untagged;
+use crate::question::{TokenLimit, model_name, refuse_for_embedding};
 use crate::{ApiError, App};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use pyrosome_cluster::Session;
@@ -19,14 +19,18 @@ enum Input {
 }
 
 pub(crate) struct Embed {
-    pub model: String,
+    model: String,
     inputs: Vec<Input>,
     dimensions: Option<usize>,
+    /// Whether a text gets the tokens that the model expects around it.
+    is_framed: bool,
+    token_limit: Option<TokenLimit>,
     /// Whether a text that is longer than the context is cut, and not refused.
     pub truncate: bool,
 }
 
 pub(crate) struct Embeddings {
+    pub model: String,
     /// Each of length one, in the order of the inputs.
     pub vectors: Vec<Vec<f32>>,
     pub tokens: usize,
@@ -35,6 +39,7 @@ pub(crate) struct Embeddings {
 impl Embed {
     /// `input` is a text, token ids, or a list of either.
     pub fn read(body: &Field, input: &Field) -> Result<Self, ApiError> {
+        refuse_for_embedding(body)?;
         let entries = if input.value[0].is_number() { vec![input.clone()] } else { input.one_or_more() };
         if entries.len() > MAX_INPUTS {
             return Err(input.invalid(format!("has {} entries; send at most {MAX_INPUTS}", entries.len())));
@@ -49,33 +54,48 @@ impl Embed {
             model: model_name(body)?,
             inputs: entries.iter().map(read).collect::<Result<_, _>>()?,
             dimensions: body.get("dimensions").integer(1..=i64::MAX)?.map(|count| count as usize),
-            truncate: false,
+            is_framed: !body.get("add_special_tokens").is_false()?,
+            token_limit: TokenLimit::read(body)?,
+            truncate: *body.get("truncate").value == true,
         })
     }
 
     /// The default model never stands in for another, since their vectors could not be compared.
-    pub async fn run(self, app: &App) -> Result<Embeddings, ApiError> {
-        let name = Some(untagged(&self.model)).filter(|name| !name.is_empty()).or(app.default_model.as_deref());
-        let session = app.node.open(name.ok_or_else(missing_name)?).await?;
-        let work = stream::iter(self.inputs).map(|input| embed(&session, input, self.truncate)).buffered(AT_ONCE);
+    pub async fn run(mut self, app: &App) -> Result<Embeddings, ApiError> {
+        let model = app.name_or_default(&self.model)?;
+        let (session, inputs) = (app.node.open(untagged(&model)).await?, std::mem::take(&mut self.inputs));
+        let work = stream::iter(inputs).map(|input| self.embed(&session, input)).buffered(AT_ONCE);
         let (vectors, counts): (Vec<_>, Vec<usize>) = work.boxed().try_collect().await?;
         let vectors = vectors.into_iter().map(|vector| shorten(vector, self.dimensions)).collect::<Result<_, _>>()?;
-        Ok(Embeddings { vectors, tokens: counts.iter().sum() })
+        Ok(Embeddings { model, vectors, tokens: counts.iter().sum() })
     }
-}
 
-async fn embed(session: &Session, input: Input, truncate: bool) -> Result<(Vec<f32>, usize), ApiError> {
-    let mut tokens = match input {
-        Input::Text(text) => session.encode_text(text).await?,
-        Input::Tokens(tokens) => tokens,
-    };
-    check_tokens("input", tokens.iter().copied(), session.vocabulary())?;
-    let (context, closing) = (session.status().context, session.vocabulary().text_end.len());
-    if truncate && tokens.len() > context && context > closing {
-        tokens.drain(context - closing..tokens.len() - closing);
+    async fn embed(&self, session: &Session, input: Input) -> Result<(Vec<f32>, usize), ApiError> {
+        let (vocabulary, context) = (session.vocabulary(), session.status().context);
+        let sheds_frame = !self.is_framed && matches!(input, Input::Text(_));
+        let mut tokens = match input {
+            Input::Text(text) => session.encode_text(text).await?,
+            Input::Tokens(tokens) => tokens,
+        };
+        if sheds_frame {
+            tokens.truncate(tokens.len() - vocabulary.text_end.len());
+            tokens.drain(..vocabulary.text_start.len());
+        }
+        check_tokens("input", tokens.iter().copied(), vocabulary)?;
+        let most = self.token_limit.map(|limit| limit.tokens.min(context)).or(self.truncate.then_some(context));
+        if let Some(most) = most.filter(|&most| tokens.len() > most) {
+            // The tokens around the text stay, since pooling may read them.
+            let excess = tokens.len() - most;
+            let frame = |ends: &[u32]| if self.is_framed { ends.len().min(most) } else { 0 };
+            let start = match self.token_limit.and_then(|limit| limit.keeps_start) {
+                Some(false) => frame(&vocabulary.text_start),
+                _ => most - frame(&vocabulary.text_end),
+            };
+            tokens.drain(start..start + excess);
+        }
+        let count = tokens.len();
+        Ok((session.embed(tokens).await?, count))
     }
-    let count = tokens.len();
-    Ok((session.embed(tokens).await?, count))
 }
 
 fn shorten(mut vector: Vec<f32>, dimensions: Option<usize>) -> Result<Vec<f32>, ApiError> {

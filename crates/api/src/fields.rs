@@ -99,6 +99,10 @@ impl<'v> Field<'v> {
         Ok(self.flag()? == Some(true))
     }
 
+    pub fn is_false(&self) -> Result<bool, ApiError> {
+        Ok(self.flag()? == Some(false))
+    }
+
     pub fn object(&self) -> Result<Option<&'v Map<String, Value>>, ApiError> {
         self.read("an object", Value::as_object)
     }

@@ -42,7 +42,7 @@ use tokio::net::TcpListener;
 struct App {
     node: Node,
     access: Arc<Access>,
-    default_model: Option<Arc<str>>,
+    default_model: Option<Arc<models::DefaultModel>>,
     templates: templates::Templates,
     responses: openai::Store,
     metrics: Arc<metrics::Metrics>,
@@ -54,7 +54,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
     let app = App {
         node,
         access: Arc::new(access),
-        default_model: default_model.map(Into::into),
+        default_model: default_model.map(|name| Arc::new(models::DefaultModel::new(name))),
         templates: Default::default(),
         responses: Default::default(),
         metrics: Arc::new(metrics::Metrics::new()),

@@ -93,7 +93,7 @@ impl Meter {
     pub fn observe(&mut self, update: &Result<Update, ApiError>) {
         let (metrics, labels) = (&self.metrics, &self.labels);
         match update {
-            Ok(Update::Admitted(_)) => {}
+            Ok(Update::DefaultModel(_) | Update::Sampling(_) | Update::Admitted(_)) => {}
             Ok(Update::Setback(_)) => _ = metrics.failovers.get_or_create(labels).inc(),
             Ok(Update::Piece(piece)) => {
                 metrics.generated_tokens.get_or_create(labels).inc();

@@ -1,17 +1,25 @@
 //! The one validated request that every dialect becomes.
 
+mod output;
+mod sampling;
+mod truncation;
+mod unsupported;
+
+pub(crate) use output::OutputRules;
+pub(crate) use sampling::overlay;
+pub(crate) use truncation::{TokenLimit, from_turn, turn_starts};
+pub(crate) use unsupported::{refuse_for_embedding, refuse_for_generating};
+
 use crate::ApiError;
 use crate::fields::{Field, quoted};
 use pyrosome_chat::{Conversation, Reasoning, ToolChoice};
 use pyrosome_engine::Sampling;
+use pyrosome_vocab::SamplingFields;
 use serde_json::{Map, Value, json};
 
 const MAX_MESSAGES: usize = 32_768;
 const MAX_TOOLS: usize = 2048;
 const MAX_TOOL_NAME_BYTES: usize = 256;
-const MAX_STOP_STRINGS: usize = 32;
-const MAX_STOP_BYTES: usize = 1024;
-const MAX_BIASED_TOKENS: usize = 4096;
 const MAX_ALTERNATIVES: i64 = 20;
 
 pub(crate) enum Prompt {
@@ -25,10 +33,17 @@ pub(crate) struct Question {
     /// Empty for the default model.
     pub model: String,
     pub prompt: Prompt,
+    /// Whether a raw text gets the token with which the model expects a document to start.
+    pub adds_bos: bool,
+    pub token_limit: Option<TokenLimit>,
+    /// Whether a conversation that outgrows the context loses its oldest turns, and is not refused.
+    pub drops_old_turns: bool,
     pub max_tokens: Option<usize>,
-    pub stop: Vec<String>,
+    pub output: OutputRules,
     pub ignore_eos: bool,
+    /// The model's own fields go on top of this, and then `requested_sampling`.
     pub sampling: Sampling,
+    pub requested_sampling: SamplingFields,
     /// Whether a tool call is passed on piece by piece, before it is known to be sound.
     pub streams_calls: bool,
     /// Whether it may start from the prefix cache.
@@ -61,23 +76,28 @@ impl Prompt {
 impl Question {
     /// `controls` holds the sampling fields, whose names the dialects share.
     pub fn new(body: &Field, prompt: Prompt, controls: &Field, defaults: Sampling) -> Result<Self, ApiError> {
+        [body, controls].into_iter().try_for_each(refuse_for_generating)?;
         Ok(Self {
             model: model_name(body)?,
             prompt,
-            max_tokens: None,
-            stop: stop_strings(&controls.get("stop_sequences").or(controls.get("stop")))?,
+            adds_bos: !body.get("add_special_tokens").is_false()?,
+            token_limit: TokenLimit::read(body)?,
+            drops_old_turns: drops_old_turns(body)?,
+            max_tokens: token_count(&controls.get("n_predict"))?,
+            output: OutputRules::read(controls)?,
             ignore_eos: controls.get("ignore_eos").is_true()?,
-            sampling: sampling(controls, defaults)?,
+            sampling: sampling::base(controls, defaults)?,
+            requested_sampling: sampling::requested(controls)?,
             streams_calls: body.get("stream").is_true()?,
             cache_prompt: controls.get("cache_prompt").flag()?.unwrap_or(true),
             speculate: controls.get("speculate").flag()?.unwrap_or(true),
         })
     }
 
-    /// Clients of llama.cpp and Ollama send -1 or -2 for no limit.
+    /// The dialect's own field overrules llama.cpp's `n_predict`.
     pub fn limit(&mut self, max_tokens: &Field) -> Result<(), ApiError> {
-        if *max_tokens.value != -1 && *max_tokens.value != -2 {
-            self.max_tokens = max_tokens.integer(1..=i64::MAX)?.map(|count| count as usize);
+        if max_tokens.is_set() {
+            self.max_tokens = token_count(max_tokens)?;
         }
         Ok(())
     }
@@ -89,6 +109,24 @@ impl Question {
     }
 }
 
+/// Clients of llama.cpp and Ollama send -1 or -2 for no limit.
+fn token_count(limit: &Field) -> Result<Option<usize>, ApiError> {
+    match *limit.value == -1 || *limit.value == -2 {
+        true => Ok(None),
+        false => Ok(limit.integer(1..=i64::MAX)?.map(|count| count as usize)),
+    }
+}
+
+/// As OpenAI's responses or Ollama ask for it.
+fn drops_old_turns(body: &Field) -> Result<bool, ApiError> {
+    let truncation = body.get("truncation");
+    match truncation.word()?.as_deref() {
+        None | Some("disabled") => Ok(*body.get("truncate").value == true),
+        Some("auto") => Ok(true),
+        Some(_) => Err(truncation.invalid("must be auto or disabled")),
+    }
+}
+
 pub(crate) fn model_name(body: &Field) -> Result<String, ApiError> {
     Ok(body.get("model").text()?.unwrap_or_default().to_owned())
 }
@@ -96,50 +134,6 @@ pub(crate) fn model_name(body: &Field) -> Result<String, ApiError> {
 pub(crate) fn random() -> u64 {
     use std::hash::{BuildHasher, RandomState};
     RandomState::new().hash_one(())
-}
-
-fn sampling(controls: &Field, mut sampling: Sampling) -> Result<Sampling, ApiError> {
-    let repetition = controls.get("repetition_penalty").or(controls.get("repeat_penalty"));
-    for (field, range, setting) in [
-        (controls.get("temperature"), 0.0..=100.0, &mut sampling.temperature),
-        (controls.get("top_p"), 0.0..=1.0, &mut sampling.top_p),
-        (controls.get("min_p"), 0.0..=1.0, &mut sampling.min_p),
-        (controls.get("presence_penalty"), -2.0..=2.0, &mut sampling.presence_penalty),
-        (controls.get("frequency_penalty"), -2.0..=2.0, &mut sampling.frequency_penalty),
-        (repetition, 0.01..=100.0, &mut sampling.repetition_penalty),
-    ] {
-        *setting = field.number(range)?.unwrap_or(*setting);
-    }
-    sampling.top_k = controls.get("top_k").integer(-1..=i64::MAX)?.map_or(sampling.top_k, |k| k.max(0) as usize);
-    let seed = controls.get("seed");
-    // Clients of llama.cpp and Ollama send -1 for a random seed.
-    let signed = seed.integer(i64::MIN..=i64::MAX)?.filter(|&seed| seed != -1).map(|seed| seed as u64);
-    sampling.seed = seed.value.as_u64().or(signed).unwrap_or_else(random);
-    sampling.logit_bias = logit_bias(&controls.get("logit_bias"))?;
-    Ok(sampling)
-}
-
-fn logit_bias(field: &Field) -> Result<Vec<(u32, f32)>, ApiError> {
-    if !field.is_used() {
-        return Ok(Vec::new());
-    }
-    let entries = field.required_object()?;
-    if entries.len() > MAX_BIASED_TOKENS {
-        return Err(field.invalid(format!("has {} tokens; send at most {MAX_BIASED_TOKENS}", entries.len())));
-    }
-    let entry = |key: &String| {
-        let token = key.trim().parse().map_err(|_| field.invalid(format!("has {}, not a token id", quoted(key))))?;
-        Ok((token, field.get(key).number(-100.0..=100.0)?.unwrap_or(0.0)))
-    };
-    entries.keys().map(entry).collect()
-}
-
-fn stop_strings(field: &Field) -> Result<Vec<String>, ApiError> {
-    let text = |item: &Field| item.value.as_str().filter(|text| text.len() <= MAX_STOP_BYTES).map(str::to_owned);
-    let strings = field.one_or_more().iter().map(text).collect::<Option<Vec<_>>>();
-    let invalid = || field.invalid(format!("takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes"));
-    let strings = strings.filter(|strings| strings.len() <= MAX_STOP_STRINGS).ok_or_else(invalid)?;
-    Ok(strings.into_iter().filter(|text| !text.is_empty()).collect())
 }
 
 pub(crate) fn role(message: &Field) -> Result<String, ApiError> {
@@ -191,6 +185,20 @@ pub(crate) fn reasoning(effort: &Field) -> Result<Reasoning, ApiError> {
     Ok(Reasoning { enabled: word.as_ref().map(|word| word != "none"), effort: word })
 }
 
+/// `chat_template_kwargs`, over the variables that other servers take as fields of their own.
 pub(crate) fn template_arguments(body: &Field) -> Result<Map<String, Value>, ApiError> {
-    Ok(body.get("chat_template_kwargs").object()?.cloned().unwrap_or_default())
+    let mut arguments = Map::new();
+    if body.get("add_generation_prompt").is_false()? {
+        arguments.insert("add_generation_prompt".to_owned(), false.into());
+    }
+    if body.get("documents").is_used() {
+        arguments.insert("documents".to_owned(), body.get("documents").value.clone());
+    }
+    let budgets = ["thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"];
+    let has_no_budget = budgets.iter().any(|name| body.get(name).value.as_f64() == Some(0.0));
+    if let Some(thinks) = has_no_budget.then_some(false).or(body.get("enable_thinking").flag()?) {
+        arguments.extend(["enable_thinking", "thinking"].map(|name| (name.to_owned(), thinks.into())));
+    }
+    arguments.extend(body.get("chat_template_kwargs").object()?.cloned().unwrap_or_default());
+    Ok(arguments)
 }

@@ -18,16 +18,17 @@ type Turn = Arc<tokio::sync::Mutex<Option<Template>>>;
 
 struct Kept {
     vocabulary: Arc<Vocabulary>,
+    for_tools: bool,
     turn: Turn,
     used: Instant,
 }
 
 impl Templates {
-    fn turn(&self, vocabulary: &Arc<Vocabulary>) -> Turn {
+    fn turn(&self, vocabulary: &Arc<Vocabulary>, for_tools: bool) -> Turn {
         let mut kept = lock(&self.0);
-        let known = kept.iter().position(|kept| kept.vocabulary == *vocabulary);
+        let known = kept.iter().position(|kept| kept.for_tools == for_tools && kept.vocabulary == *vocabulary);
         let turn = known.map(|index| kept.remove(index).turn).unwrap_or_default();
-        kept.insert(0, Kept { vocabulary: vocabulary.clone(), turn: turn.clone(), used: Instant::now() });
+        kept.insert(0, Kept { vocabulary: vocabulary.clone(), for_tools, turn: turn.clone(), used: Instant::now() });
         kept.truncate(MAX_KEPT);
         turn
     }
@@ -35,11 +36,14 @@ impl Templates {
     pub async fn with<T: Send + 'static>(
         &self,
         vocabulary: &Arc<Vocabulary>,
+        has_tools: bool,
         work: impl FnOnce(&Template) -> Result<T, pyrosome_chat::Error> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let (mut slot, vocabulary) = (self.turn(vocabulary).lock_owned().await, vocabulary.clone());
+        let for_tools = has_tools && vocabulary.tool_template.is_some();
+        let start = if for_tools { Template::for_tools } else { Template::new };
+        let (mut slot, vocabulary) = (self.turn(vocabulary, for_tools).lock_owned().await, vocabulary.clone());
         blocking(move || {
-            let template = slot.take().map_or_else(|| Template::new(&vocabulary), Ok)?;
+            let template = slot.take().map_or_else(|| start(&vocabulary), Ok)?;
             Ok(work(slot.insert(template))?)
         })
         .await
@@ -50,7 +54,7 @@ impl Templates {
         vocabulary: &Arc<Vocabulary>,
         conversation: Box<Conversation>,
     ) -> Result<Prepared, ApiError> {
-        self.with(vocabulary, move |template| template.prepare(&conversation)).await
+        self.with(vocabulary, !conversation.tools.is_empty(), move |template| template.prepare(&conversation)).await
     }
 
     /// Runs for ever.

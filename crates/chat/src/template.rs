@@ -30,6 +30,8 @@ pub struct Prepared {
     /// In llguidance's Lark syntax. Any end token may follow what it accepts.
     pub grammar: Option<String>,
     pub parser: Parser,
+    /// The tags of reasoning and the special tokens that the parser acts on.
+    pub markers: Vec<String>,
 }
 
 impl Template {
@@ -38,13 +40,34 @@ impl Template {
         Self::with_worker(vocabulary, own_worker)
     }
 
+    /// The same for conversations with tools, for which some models have another template.
+    pub fn for_tools(vocabulary: &Vocabulary) -> Result<Self, Error> {
+        let Some(source) = vocabulary.tool_template.as_deref().filter(|source| !source.trim().is_empty()) else {
+            return Self::new(vocabulary);
+        };
+        let mut template = Self::start(Some(source), vocabulary, own_worker)?;
+        // It would have the model write calls in a form that no parser here reads.
+        if !template.habits.lists_tools && source.contains("tool_calls") {
+            return Self::new(vocabulary);
+        }
+        template.habits.lists_tools = true;
+        Ok(template)
+    }
+
     /// `worker` makes a command that runs [`serve_worker`](crate::serve_worker).
     pub fn with_worker(
         vocabulary: &Vocabulary,
         worker: impl Fn() -> Command + Send + Sync + 'static,
     ) -> Result<Self, Error> {
-        let source = vocabulary.chat_template.as_deref().filter(|source| !source.trim().is_empty());
-        let source = source.ok_or(Error::NoTemplate)?;
+        Self::start(vocabulary.chat_template.as_deref().or(vocabulary.tool_template.as_deref()), vocabulary, worker)
+    }
+
+    fn start(
+        source: Option<&str>,
+        vocabulary: &Vocabulary,
+        worker: impl Fn() -> Command + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        let source = source.filter(|source| !source.trim().is_empty()).ok_or(Error::NoTemplate)?;
         let renderer = Renderer::start(source, worker)?;
         let mut globals = Map::from_iter(["tools", "documents"].map(|name| (name.to_owned(), Value::Null)));
         for (name, token) in [("bos_token", &vocabulary.bos_token), ("eos_token", &vocabulary.eos_token)] {
@@ -109,7 +132,8 @@ impl Template {
             let (prompt, opening) = self.continued(conversation, variables, messages)?;
             (prompt, opening, None)
         } else {
-            let mut prompt = self.renderer.render(with_messages(variables, messages, true))?;
+            let new_turn = !is_off(&variables, "add_generation_prompt");
+            let mut prompt = self.renderer.render(with_messages(variables, messages, new_turn))?;
             let thinking = self.thinking(&mut prompt, may_reason);
             let opening = if thinking == Thinking::Begun { Opening::Reasoning } else { Opening::Start };
             (prompt, opening, grammar(conversation, &tools, &self.markup, thinking)?)
@@ -118,7 +142,9 @@ impl Template {
             tools.clear();
         }
         let parser = Parser::new(self.markup.clone(), opening, tools, conversation.parallel_tool_calls);
-        Ok(Prepared { spans: literal::spans(&prompt), grammar, parser })
+        let specials = self.markup.specials.iter().map(|(text, _)| text.clone());
+        let markers = specials.chain(self.markup.think.map(str::to_owned)).collect();
+        Ok(Prepared { spans: literal::spans(&prompt), grammar, parser, markers })
     }
 
     /// The prompt for messages that are already as the template wants them, with `arguments` as further variables.

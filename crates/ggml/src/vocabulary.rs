@@ -47,11 +47,24 @@ impl LlamaVocabulary {
         unsafe { sys::llama_vocab_n_tokens(self.vocab) }.try_into().unwrap_or(0)
     }
 
-    pub fn chat_template(&self) -> Option<String> {
-        // SAFETY: the model is live, and a null name asks for the default template.
-        let template = unsafe { sys::llama_model_chat_template(self.model.as_ptr(), ptr::null()) };
-        // SAFETY: a template is a NUL-terminated string that the model owns.
-        (!template.is_null()).then(|| unsafe { CStr::from_ptr(template) }.to_string_lossy().into_owned())
+    /// The value of a key that is no array, as text.
+    pub fn metadata(&self, key: &str) -> Option<String> {
+        let key = CString::new(key).ok()?;
+        let read = |buffer: &mut [u8]| {
+            // SAFETY: the model is live, the key is terminated, and at most the buffer's length is written.
+            let length = unsafe {
+                sys::llama_model_meta_val_str(
+                    self.model.as_ptr(),
+                    key.as_ptr(),
+                    buffer.as_mut_ptr().cast(),
+                    buffer.len(),
+                )
+            };
+            usize::try_from(length).ok()
+        };
+        let mut text = vec![0; read(&mut [0])? + 1];
+        let length = read(&mut text)?;
+        Some(String::from_utf8_lossy(text.get(..length)?).into_owned())
     }
 
     pub fn bos(&self) -> Option<u32> {

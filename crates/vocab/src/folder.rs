@@ -122,6 +122,8 @@ fn vocabulary(tokenizer: &tokenizers::Tokenizer, settings: Settings) -> tokenize
         text_start,
         text_end,
         chat_template: settings.chat_template,
+        tool_template: settings.tool_template,
+        sampling: settings.sampling,
         bos_token: settings.bos_token,
         eos_token: settings.eos_token,
         end_tokens: end_tokens.into_iter().collect(),

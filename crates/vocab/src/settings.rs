@@ -1,4 +1,4 @@
-//! What the files beside `tokenizer.json` say about special tokens and chat.
+//! What the files beside `tokenizer.json` say about special tokens, chat and sampling.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -7,12 +7,14 @@ use std::path::Path;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
-use crate::Error;
+use crate::{Error, SamplingFields};
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
 pub(crate) struct Settings {
     pub chat_template: Option<String>,
+    pub tool_template: Option<String>,
+    pub sampling: SamplingFields,
     pub bos_token: Option<String>,
     pub eos_token: Option<String>,
     pub end_tokens: Vec<u32>,
@@ -31,9 +33,18 @@ impl Settings {
         let model = read_json(&folder.join("config.json"))?;
         let token = |name: &str| token_text(&tokenizer[name]).or_else(|| token_text(&special[name]));
         let end_tokens = [&generation, &model, &model["text_config"]].map(|config| ids(&config["eos_token_id"]));
+        let mut sampling = SamplingFields::read(|name| generation[name].as_f64());
+        if generation["do_sample"] == false {
+            sampling.temperature = Some(0.0);
+        }
+        let listed = |name| named_template(&tokenizer["chat_template"], name);
+        let own_file = read_optional(&folder.join("chat_template.jinja"))?;
+        let tool_file = read_optional(&folder.join("additional_chat_templates/tool_use.jinja"))?;
         Ok(Self {
-            chat_template: read_optional(&folder.join("chat_template.jinja"))?
-                .or_else(|| default_template(&tokenizer["chat_template"])),
+            // As in transformers, a template in a file of its own overrules the whole list.
+            tool_template: tool_file.or_else(|| listed("tool_use").filter(|_| own_file.is_none())),
+            chat_template: own_file.or_else(|| listed("default")),
+            sampling,
             bos_token: token("bos_token"),
             eos_token: token("eos_token"),
             end_tokens: end_tokens.into_iter().find(|ids| !ids.is_empty()).unwrap_or_default(),
@@ -78,10 +89,14 @@ fn ids(value: &Value) -> Vec<u32> {
     values.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
-/// One template or a list of named ones.
-fn default_template(value: &Value) -> Option<String> {
-    let named = || value.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
-    value.as_str().or_else(named).map(str::to_owned)
+/// `templates` is the default one alone, a list of named ones, or an object of them by name.
+fn named_template(templates: &Value, name: &str) -> Option<String> {
+    let template = match templates {
+        Value::Array(list) => &list.iter().find(|entry| entry["name"] == name)?["template"],
+        Value::String(_) if name == "default" => templates,
+        _ => &templates[name],
+    };
+    template.as_str().map(str::to_owned)
 }
 
 fn added_tokens(by_id: &Value) -> Vec<(u32, AddedToken)> {

@@ -2,6 +2,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use crate::SamplingFields;
+
 /// Tokens that end a turn wherever a template writes them, though some checkpoints name only the end of a document.
 const TURN_ENDS: [&str; 4] = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>"];
 
@@ -9,6 +11,10 @@ const TURN_ENDS: [&str; 4] = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vocabulary {
     pub chat_template: Option<String>,
+    /// The template named `tool_use`, which takes the place of the other in a conversation with tools.
+    pub tool_template: Option<String>,
+    #[serde(default)]
+    pub sampling: SamplingFields,
     pub bos_token: Option<String>,
     pub eos_token: Option<String>,
     /// Whether a text without a template starts with `bos_token`.
@@ -50,7 +56,7 @@ impl Vocabulary {
     pub(crate) fn complete(&mut self) {
         // DeepSeek's files do not mark its role tokens as special, and libllama unmarks gpt-oss's.
         self.special.extend((0..).zip(&self.tokens).filter(|(_, bytes)| looks_special(bytes)).map(|(token, _)| token));
-        let template = self.chat_template.as_deref().unwrap_or_default();
+        let template: String = self.chat_template.iter().chain(&self.tool_template).cloned().collect();
         let has = |text| self.special_token(text).is_some();
         let is_harmony = has("<|call|>") && has("<|return|>");
         let mut ends: Vec<&str> = TURN_ENDS.into_iter().filter(|end| template.contains(end)).collect();

@@ -7,7 +7,7 @@ use pyrosome_ggml::LlamaVocabulary;
 
 use crate::protocol::Piece;
 use crate::vocabulary::frame;
-use crate::{Error, Vocabulary, serve_parent};
+use crate::{Error, SamplingFields, Vocabulary, serve_parent};
 
 /// Answers a [`Tokenizer`](crate::Tokenizer) on standard input and output, until the input closes.
 pub fn serve_worker(model: &Path) -> Result<(), Error> {
@@ -26,7 +26,9 @@ fn vocabulary(llama: &LlamaVocabulary) -> Vocabulary {
     Vocabulary {
         text_start,
         text_end,
-        chat_template: llama.chat_template(),
+        chat_template: llama.metadata("tokenizer.chat_template"),
+        tool_template: llama.metadata("tokenizer.chat_template.tool_use"),
+        sampling: SamplingFields::read(|name| llama.metadata(&format!("general.sampling.{name}"))?.parse().ok()),
         bos_token: llama.bos().and_then(text),
         eos_token: llama.eos().and_then(text),
         adds_bos: llama.adds_bos(),

@@ -1,5 +1,8 @@
 //! A question's answer: from the instance's tokens to text, reasoning and tool calls, in no dialect yet.
 
+mod decoder;
+mod fit;
+mod markup_stops;
 mod reader;
 mod reply;
 mod respond;
@@ -8,19 +11,25 @@ pub(crate) use reader::{Ending, Logprob, Stop, Usage};
 pub(crate) use reply::{Block, Change, Kind, Reply, Step};
 pub(crate) use respond::{Dialect, Format, Frames, respond};
 
-use crate::question::{Prompt, Question};
+use crate::models::Lookup;
+use crate::question::{Prompt, Question, overlay};
 use crate::{ApiError, App};
+use decoder::Decoder;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use pyrosome_chat::{Parser, Prepared};
 use pyrosome_cluster::{Generation, Session};
-use pyrosome_engine::Request;
+use pyrosome_engine::{Request, Sampling};
 use pyrosome_vocab::{Span, Vocabulary};
 use reader::{Piece, Reader, Sampled};
 use std::time::Instant;
 
 /// What happens to a question, in this order, but that a setback may come between any two pieces.
 pub(crate) enum Update {
+    /// The default model answers, under this name. It may have yet to load.
+    DefaultModel(String),
+    /// With the model's defaults.
+    Sampling(Sampling),
     /// An instance has queued it.
     Admitted(Usage),
     Piece(Piece),
@@ -32,7 +41,18 @@ pub(crate) enum Update {
 pub(crate) type Answer = BoxStream<'static, Result<Update, ApiError>>;
 
 pub(crate) fn ask(app: &App, question: Question) -> Answer {
-    stream::once(start(app.clone(), question, Instant::now())).try_flatten().boxed()
+    let (app, arrival) = (app.clone(), Instant::now());
+    let begin = async move {
+        match app.open_own(&question.model).await? {
+            Lookup::Found(session) => start(&app, session, question, arrival).await,
+            Lookup::Default(name) => {
+                let notice = stream::iter([Ok(Update::DefaultModel(name.clone()))]);
+                let begin = async move { start(&app, app.node.open(&name).await?, question, arrival).await };
+                Ok(notice.chain(stream::once(begin).try_flatten()).boxed())
+            }
+        }
+    };
+    stream::once(begin).try_flatten().boxed()
 }
 
 /// Text with the token in front that the model expects at the start of a document.
@@ -41,18 +61,26 @@ pub(crate) fn document(text: String, vocabulary: &Vocabulary) -> Vec<Span> {
     start.into_iter().chain([text]).map(|text| Span { text, literal: false }).collect()
 }
 
-/// The prompt's tokens, the answer's grammar and its parser.
-async fn prepare(app: &App, session: &Session, prompt: Prompt) -> Result<(Vec<u32>, Option<String>, Parser), ApiError> {
+/// The prompt's tokens, the answer's grammar, its parser and what that takes for markup.
+async fn prepare(
+    app: &App,
+    session: &Session,
+    prompt: Prompt,
+    adds_bos: bool,
+) -> Result<(Vec<u32>, Option<String>, Parser, Vec<String>), ApiError> {
     let vocabulary = session.vocabulary();
     match prompt {
         Prompt::Chat(conversation) => {
-            let Prepared { spans, grammar, parser } = app.templates.prepare(vocabulary, conversation).await?;
-            Ok((session.encode(spans).await?, grammar, parser))
+            let Prepared { spans, grammar, parser, markers } = app.templates.prepare(vocabulary, conversation).await?;
+            Ok((session.encode(spans).await?, grammar, parser, markers))
         }
-        Prompt::Text(text) => Ok((session.encode(document(text, vocabulary)).await?, None, Parser::plain())),
+        Prompt::Text(text) => {
+            let spans = if adds_bos { document(text, vocabulary) } else { vec![Span { text, literal: false }] };
+            Ok((session.encode(spans).await?, None, Parser::plain(), Vec::new()))
+        }
         Prompt::Tokens(tokens) => {
             check_tokens("prompt", tokens.iter().copied(), vocabulary)?;
-            Ok((tokens, None, Parser::plain()))
+            Ok((tokens, None, Parser::plain(), Vec::new()))
         }
     }
 }
@@ -68,19 +96,27 @@ pub(crate) fn check_tokens(
     })
 }
 
-async fn start(app: App, question: Question, arrival: Instant) -> Result<Answer, ApiError> {
-    let Question { model, prompt, max_tokens, stop, ignore_eos, sampling, streams_calls, cache_prompt, speculate } =
-        question;
-    let session = app.open(&model).await?;
+async fn start(app: &App, session: Session, mut question: Question, arrival: Instant) -> Result<Answer, ApiError> {
     let (vocabulary, opened) = (session.vocabulary().clone(), Instant::now());
     session.check_generates()?;
-    let (tokens, grammar, parser) = prepare(&app, &session, prompt).await?;
-    let parser = if streams_calls { parser.with_stop(stop) } else { parser.with_stop(stop).with_whole_calls() };
-    let end_tokens = if ignore_eos { Vec::new() } else { vocabulary.end_tokens.clone() };
-    let mut request = Request::new(tokens, max_tokens.unwrap_or(usize::MAX), end_tokens, sampling);
-    (request.grammar, request.cache_prompt, request.speculate) = (grammar, cache_prompt, speculate);
+    check_tokens("stop_token_ids", question.output.stop_tokens.iter().copied(), &vocabulary)?;
+    let room = fit::room(session.status().context, question.max_tokens);
+    if let (Prompt::Chat(conversation), true) = (&mut question.prompt, question.drops_old_turns) {
+        fit::drop_old_turns(app, &session, conversation, room).await?;
+    }
+    let (mut tokens, grammar, parser, markers) = prepare(app, &session, question.prompt, question.adds_bos).await?;
+    if let Some(limit) = question.token_limit {
+        fit::cut_tokens(&mut tokens, limit, room);
+    }
+    let sampling = overlay(overlay(question.sampling, vocabulary.sampling), question.requested_sampling);
+    let own_ends = if question.ignore_eos { &[][..] } else { &vocabulary.end_tokens };
+    let end_tokens = [own_ends, &question.output.stop_tokens].concat();
+    let mut request = Request::new(tokens, question.max_tokens.unwrap_or(usize::MAX), end_tokens, sampling.clone());
+    (request.grammar, request.cache_prompt, request.speculate) = (grammar, question.cache_prompt, question.speculate);
 
-    let reader = Reader::new(vocabulary, parser, &request, arrival, opened);
+    let parser = if question.streams_calls { parser } else { parser.with_whole_calls() };
+    let decoder = Decoder::new(vocabulary, parser, markers, question.output, sampling.min_tokens);
+    let reader = Reader::new(decoder, &request, arrival, opened);
     let mut generation = session.generate(request)?;
     generation.start().await?;
     let mut meter = app.metrics.meter(&session.status().model);
@@ -90,7 +126,10 @@ async fn start(app: App, question: Question, arrival: Instant) -> Result<Answer,
         Some((Ok(Update::Setback(cause)), setbacks))
     });
     let updates = stream::select(reader.read(sampled(generation)), setbacks);
-    Ok(updates.inspect(move |update| meter.observe(update)).boxed())
+    Ok(stream::iter([Ok(Update::Sampling(sampling))])
+        .chain(updates)
+        .inspect(move |update| meter.observe(update))
+        .boxed())
 }
 
 fn sampled(generation: Generation) -> impl Stream<Item = Result<Sampled, ApiError>> + Send + Unpin {

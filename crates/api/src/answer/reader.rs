@@ -1,13 +1,11 @@
 //! Tokens to the parts of an answer, with their counts and times.
 
-use super::Update;
+use super::{Decoder, Update};
 use crate::ApiError;
 use futures_util::{Stream, StreamExt, stream};
-use pyrosome_chat::{Delta, Parser};
+use pyrosome_chat::Delta;
 use pyrosome_engine::{Finish, Logprobs, Request};
-use pyrosome_vocab::Vocabulary;
 use serde_json::{Value, json};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(super) struct Sampled {
@@ -67,8 +65,7 @@ pub(crate) struct Piece {
 }
 
 pub(super) struct Reader {
-    vocabulary: Arc<Vocabulary>,
-    parser: Parser,
+    decoder: Decoder,
     max_tokens: usize,
     usage: Usage,
     arrival: Instant,
@@ -129,15 +126,9 @@ impl Logprob {
 }
 
 impl Reader {
-    pub fn new(
-        vocabulary: Arc<Vocabulary>,
-        parser: Parser,
-        request: &Request,
-        arrival: Instant,
-        opened: Instant,
-    ) -> Self {
+    pub fn new(decoder: Decoder, request: &Request, arrival: Instant, opened: Instant) -> Self {
         let usage = Usage { prompt: request.prompt_length, ..Usage::default() };
-        Self { vocabulary, parser, max_tokens: request.max_tokens, usage, arrival, opened, first_token: None }
+        Self { decoder, max_tokens: request.max_tokens, usage, arrival, opened, first_token: None }
     }
 
     /// Drops `tokens` as soon as the answer ends, which at a stop string is before they do.
@@ -162,17 +153,11 @@ impl Reader {
         self.usage.completion += 1;
         self.usage.cached = token.cached_tokens.min(self.usage.prompt);
         let is_end_token = token.finish == Some(Finish::End);
-        let mut deltas = Vec::new();
-        if !is_end_token {
-            deltas = self.parser.push(self.vocabulary.bytes(token.id), self.vocabulary.is_special(token.id));
-            self.usage.reasoning += usize::from(self.parser.is_reasoning());
-        }
-        if token.finish.is_some() && !self.parser.stopped() {
-            deltas.extend(self.parser.finish());
-        }
-        let stop = match (self.parser.stop_string(), token.finish) {
+        let deltas = self.decoder.push(token.id, token.finish);
+        self.usage.reasoning += usize::from(!is_end_token && self.decoder.was_reasoning());
+        let stop = match (self.decoder.stop_string(), token.finish) {
             (Some(text), _) => Some(Stop::Sequence(text.to_owned())),
-            _ if self.parser.stopped() => Some(Stop::End),
+            _ if self.decoder.stopped() => Some(Stop::End),
             (None, Some(Finish::End)) => Some(Stop::End),
             (None, Some(Finish::Length)) if self.usage.completion < self.max_tokens => Some(Stop::Context),
             (None, Some(Finish::Length)) => Some(Stop::MaxTokens),
@@ -191,7 +176,7 @@ impl Reader {
     fn describe(&self, token: u32, logprobs: &Logprobs) -> Logprob {
         // JSON has no infinity, and this is what OpenAI sends for an impossible token.
         let one = |token, logprob: f32, top| Logprob {
-            bytes: self.vocabulary.bytes(token).to_vec(),
+            bytes: self.decoder.vocabulary.bytes(token).to_vec(),
             logprob: logprob.max(-9999.0),
             top,
         };

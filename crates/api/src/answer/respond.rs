@@ -7,6 +7,7 @@ use axum::body::Body;
 use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
+use pyrosome_engine::Sampling;
 use serde_json::{Value, json};
 use std::convert::Infallible;
 use std::fmt::{Display, Write};
@@ -33,6 +34,11 @@ pub(crate) struct Frames {
 /// How one specification writes an answer.
 pub(crate) trait Dialect: Send + 'static {
     const FORMAT: Format = Format::ServerSentEvents;
+
+    /// Another model answers than the request named.
+    fn set_model(&mut self, name: String);
+
+    fn set_sampling(&mut self, _: &Sampling) {}
 
     /// The body of an answer that is not streamed.
     fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value;
@@ -79,6 +85,17 @@ fn cut_short() -> ApiError {
     ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "the answer ended without a reason; try again")
 }
 
+/// The next update that is part of the answer itself. Those before it tell the dialect what was chosen for it.
+async fn next_update(answer: &mut Answer, dialect: &mut impl Dialect) -> Result<Update, ApiError> {
+    loop {
+        match answer.next().await.ok_or_else(cut_short)?? {
+            Update::DefaultModel(name) => dialect.set_model(name),
+            Update::Sampling(sampling) => dialect.set_sampling(&sampling),
+            update => return Ok(update),
+        }
+    }
+}
+
 /// Whether it streams or not, a client that leaves drops `answer`.
 pub(crate) async fn respond(answer: Answer, dialect: impl Dialect, streams: bool) -> Result<Response, ApiError> {
     if streams { stream(answer, dialect).await } else { Ok(Json(collect(answer, dialect).await?).into_response()) }
@@ -87,7 +104,7 @@ pub(crate) async fn respond(answer: Answer, dialect: impl Dialect, streams: bool
 async fn collect(mut answer: Answer, mut dialect: impl Dialect) -> Result<Value, ApiError> {
     let mut reply = Reply::default();
     loop {
-        if let Update::Piece(piece) = answer.next().await.ok_or_else(cut_short)?? {
+        if let Update::Piece(piece) = next_update(&mut answer, &mut dialect).await? {
             let step = reply.apply(piece);
             reply.logprobs.extend(step.logprob);
             if let Some(ending) = step.ending {
@@ -111,6 +128,8 @@ impl<D: Dialect> Streaming<D> {
             return true;
         };
         match update.unwrap_or_else(|| Err(cut_short())) {
+            Ok(Update::DefaultModel(name)) => self.dialect.set_model(name),
+            Ok(Update::Sampling(sampling)) => self.dialect.set_sampling(&sampling),
             Ok(Update::Admitted(usage)) => self.reply.usage = usage,
             Ok(Update::Setback(cause)) => frames.comment(format_args!("failover {}", json!({"cause": cause}))),
             Ok(Update::Piece(piece)) => {
@@ -144,10 +163,11 @@ impl<D: Dialect> Streaming<D> {
 async fn stream<D: Dialect>(mut answer: Answer, mut dialect: D) -> Result<Response, ApiError> {
     let mut reply = Reply::default();
     let mut opening = Frames { format: D::FORMAT, text: String::new() };
+    let first = timeout(STATUS_PATIENCE, next_update(&mut answer, &mut dialect)).await;
     dialect.begin(&mut opening);
-    match timeout(STATUS_PATIENCE, answer.next()).await {
+    match first {
         Ok(first) => {
-            if let Update::Admitted(usage) = first.ok_or_else(cut_short)?? {
+            if let Update::Admitted(usage) = first? {
                 reply.usage = usage;
             }
         }

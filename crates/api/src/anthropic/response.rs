@@ -72,6 +72,10 @@ impl Message {
 }
 
 impl Dialect for Message {
+    fn set_model(&mut self, name: String) {
+        self.model = name;
+    }
+
     fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value {
         let (mut message, (reason, sequence)) = (self.blank(reply), stop(reply, ending));
         message["content"] = reply.blocks.iter().map(|block| content(block, true)).collect();

@@ -24,7 +24,7 @@ pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> R
     // A model that is kept from ending repeats itself, and guesses would flatter it.
     question.speculate = fields.get("speculate").is_true()?;
     let envelope = Envelope::new("chatcmpl", &fields, &question)?;
-    let ranks = app.open(&question.model).await?.status().ranks.clone();
+    let ranks = app.open(&question.model).await?.1.status().ranks.clone();
     let answer = app.exo.running.watch(&envelope.id, answer::ask(&app, question));
     let reserved_bytes = ranks.iter().map(|rank| rank.reserved_bytes).max().unwrap_or(0);
     respond(answer, Bench { chat: Chat(envelope), reserved_bytes }, streams).await
@@ -48,6 +48,10 @@ impl Bench {
 }
 
 impl Dialect for Bench {
+    fn set_model(&mut self, name: String) {
+        self.chat.set_model(name);
+    }
+
     fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value {
         let mut whole = self.chat.whole(reply, ending);
         (whole["generation_stats"], whole["power_usage"]) = (self.stats(reply, ending), Value::Null);

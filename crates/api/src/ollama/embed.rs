@@ -39,8 +39,7 @@ fn read(body: &Value, input: &str) -> Result<Embed, ApiError> {
 
 pub(super) async fn several(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
     let (request, start) = (read(&body, "input")?, Instant::now());
-    let model = request.model.clone();
-    let Embeddings { vectors, tokens } = request.run(&app).await?;
+    let Embeddings { model, vectors, tokens } = request.run(&app).await?;
     let total_duration = nanoseconds(start.elapsed());
     let answer = Several { model, embeddings: vectors, total_duration, prompt_eval_count: tokens };
     blocking(move || Ok(Json(answer).into_response())).await

@@ -81,11 +81,13 @@ async fn load_or_unload(app: &App, body: &Field<'_>, route: Route) -> Result<Val
     let (model, keep_alive) = (model_name(body)?, body.get("keep_alive").value);
     let number = |text: &str| text.trim().trim_end_matches(char::is_alphabetic).parse().ok();
     if keep_alive.as_f64().or_else(|| number(keep_alive.as_str()?)) != Some(0.0) {
-        app.open(&model).await?;
+        let (model, _) = app.open(&model).await?;
         return Ok(Lines::new(&model, route).done("load"));
     }
+    // A mistyped name must not unload the default model, nor seem to.
+    let model = app.name_or_default(&model)?;
     match app.node.unload(untagged(&model)).await {
-        Err(Error::NotLoaded(_)) => _ = app.card(&model).await?,
+        Err(Error::NotLoaded(_)) => _ = app.node.card(untagged(&model)).await?,
         result => result?,
     }
     Ok(Lines::new(&model, route).done("unload"))

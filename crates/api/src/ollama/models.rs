@@ -7,6 +7,7 @@ use crate::{ApiError, App};
 use axum::Json;
 use axum::extract::State;
 use pyrosome_cluster::{InstanceState, ModelCard};
+use pyrosome_vocab::SamplingFields;
 use ring::digest::{SHA256, digest};
 use serde_json::{Map, Value, json};
 use std::time::Duration;
@@ -49,11 +50,28 @@ pub(super) async fn running(State(app): State<App>) -> Json<Value> {
     Json(json!({"models": app.node.cards().await.iter().filter_map(loaded).collect::<Value>()}))
 }
 
+/// The model's own sampling, as the lines of a Modelfile.
+fn parameters(sampling: &SamplingFields) -> String {
+    let number = |value: Option<f32>| value.map(|value| value.to_string());
+    let count = |value: Option<usize>| value.map(|value| i64::try_from(value).unwrap_or(-1).to_string());
+    let lines = [
+        ("temperature", number(sampling.temperature)),
+        ("top_k", count(sampling.top_k)),
+        ("top_p", number(sampling.top_p)),
+        ("min_p", number(sampling.min_p)),
+        ("presence_penalty", number(sampling.presence_penalty)),
+        ("frequency_penalty", number(sampling.frequency_penalty)),
+        ("repeat_penalty", number(sampling.repetition_penalty)),
+        ("repeat_last_n", count(sampling.penalty_window)),
+    ];
+    lines.into_iter().filter_map(|(name, value)| Some(format!("{name} {}", value?))).collect::<Vec<_>>().join("\n")
+}
+
 pub(super) async fn show(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
     let body = Field::root(&body)?;
     let name = body.get("model").or(body.get("name")).required_text()?;
     let (card, lexicon) = (app.card(name).await?, app.lexicon(name).await?);
-    let reasons = app.templates.with(lexicon.vocabulary(), |template| Ok(template.supports_reasoning())).await;
+    let reasons = app.templates.with(lexicon.vocabulary(), false, |template| Ok(template.supports_reasoning())).await;
     let capabilities = match reasons {
         _ if card.model.only_embeds() => &["embedding"][..],
         Ok(true) => &["completion", "tools", "thinking"],
@@ -72,7 +90,8 @@ pub(super) async fn show(State(app): State<App>, Body(body): Body<Value>) -> Res
     info.insert("general.architecture".to_owned(), architecture.into());
     info.insert("general.basename".to_owned(), card.name.as_str().into());
     Ok(Json(json!({
-        "modelfile": "", "parameters": "", "template": lexicon.vocabulary().chat_template.as_deref().unwrap_or_default(),
+        "modelfile": "", "parameters": parameters(&lexicon.vocabulary().sampling),
+        "template": lexicon.vocabulary().chat_template.as_deref().unwrap_or_default(),
         "details": details(&card), "model_info": info, "capabilities": capabilities,
         "modified_at": rfc3339(Duration::from_secs(card.modified)),
     })))

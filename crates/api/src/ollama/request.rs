@@ -15,6 +15,7 @@ pub(super) fn question(body: &Field, route: Route) -> Result<Question, ApiError>
     // Ollama's own defaults.
     let mut defaults = Sampling::default();
     (defaults.temperature, defaults.top_k, defaults.top_p) = (0.8, 40, 0.9);
+    defaults.penalty_window = 64;
     let mut question = Question::new(body, prompt(body, route)?, &options, defaults)?;
     if *options.get("num_predict").value != 0 {
         question.limit(&options.get("num_predict"))?;

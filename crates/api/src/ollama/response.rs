@@ -96,6 +96,10 @@ impl Lines {
 impl Dialect for Lines {
     const FORMAT: Format = Format::JsonLines;
 
+    fn set_model(&mut self, name: String) {
+        self.model = name;
+    }
+
     fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value {
         let content = Content {
             text: reply.all(&Kind::Text),

@@ -17,7 +17,7 @@ const CHUNK: &str = "chat.completion.chunk";
 pub(crate) struct Envelope {
     pub id: String,
     created: u64,
-    model: String,
+    pub model: String,
     pub logprobs: bool,
     include_usage: bool,
 }
@@ -120,6 +120,10 @@ impl Chat {
 }
 
 impl Dialect for Chat {
+    fn set_model(&mut self, name: String) {
+        self.0.model = name;
+    }
+
     fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value {
         let content = Some(reply.all(&Kind::Text)).filter(|text| !text.is_empty() || !reply.has_calls());
         let mut message = json!({"role": "assistant", "content": content, "refusal": null});

@@ -1,7 +1,6 @@
 //! The completion of raw text, with no chat template.
 
 use super::chat::{Envelope, finish_reason};
-use super::request::refuse_several;
 use crate::answer::{self, Dialect, Ending, Frames, Kind, Logprob, Reply, Step, respond};
 use crate::body::Body;
 use crate::fields::Field;
@@ -27,10 +26,8 @@ struct Completion {
 pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
     let fields = Field::root(&body)?;
     fields.refuse(&["suffix"])?;
-    refuse_several(&fields.get("n"))?;
-    refuse_several(&fields.get("best_of"))?;
     let mut question = Question::new(&fields, prompt(&fields.get("prompt"))?, &fields, Sampling::default())?;
-    match fields.get("max_tokens") {
+    match fields.get("max_completion_tokens").or(fields.get("max_tokens")).or(fields.get("n_predict")) {
         limit if limit.is_set() => question.limit(&limit)?,
         _ => question.max_tokens = Some(MAX_TOKENS),
     }
@@ -86,6 +83,10 @@ impl Completion {
 }
 
 impl Dialect for Completion {
+    fn set_model(&mut self, name: String) {
+        self.envelope.model = name;
+    }
+
     fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value {
         let choices = self.choices(&reply.all(&Kind::Text), &reply.logprobs, Some(finish_reason(reply, ending)));
         self.envelope.whole(OBJECT, choices, reply, ending)

@@ -49,8 +49,7 @@ pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> R
         Some(_) => return Err(format.invalid("must be float or base64")),
     };
     let request = Embed::read(&body, &input)?;
-    let model = request.model.clone();
-    let Embeddings { vectors, tokens } = request.run(&app).await?;
+    let Embeddings { model, vectors, tokens } = request.run(&app).await?;
     blocking(move || {
         let entry = |(index, vector)| Entry { object: "embedding", index, embedding: encode(vector) };
         let data = vectors.into_iter().enumerate().map(entry).collect();

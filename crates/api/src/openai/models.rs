@@ -32,5 +32,6 @@ pub(super) async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let Path(name) = name.map_err(ApiError::invalid)?;
-    Ok(Json(entry(&name, &app.card(&name).await?)))
+    let (name, card) = app.named_card(&name).await?;
+    Ok(Json(entry(&name, &card)))
 }

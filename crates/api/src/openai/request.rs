@@ -9,8 +9,7 @@ use serde_json::Value;
 use std::collections::HashSet;
 
 pub(crate) fn chat_question(body: &Field) -> Result<Question, ApiError> {
-    body.refuse(&["audio", "functions"])?;
-    refuse_several(&body.get("n"))?;
+    body.refuse(&["audio", "functions", "echo", "add_special_tokens"])?;
     if body.get("web_search_options").is_set() {
         return Err(body.get("web_search_options").invalid("is not supported; offer a search function in tools"));
     }
@@ -23,18 +22,16 @@ pub(crate) fn chat_question(body: &Field) -> Result<Question, ApiError> {
     Ok(question)
 }
 
-pub(super) fn refuse_several(count: &Field) -> Result<(), ApiError> {
-    match count.integer(1..=i64::MAX)? {
-        Some(2..) => Err(count.invalid("other than 1 is not supported; send several requests, which run together")),
-        _ => Ok(()),
-    }
-}
-
 pub(crate) fn chat_prompt(body: &Field) -> Result<Prompt, ApiError> {
     let mut tools = question::nested_tools(&body.get("tools"))?;
     let name = |tool: &Field| Ok(tool.get("function").get("name").or(tool.get("name")).required_text()?.to_owned());
     let mut reasoning = question::reasoning(&body.get("reasoning_effort").or(body.get("reasoning").get("effort")))?;
-    reasoning.enabled = body.get("reasoning").get("enabled").flag()?.or(reasoning.enabled);
+    // DeepSeek's and GLM's servers take Anthropic's switch.
+    let switch = Some(body.get("thinking").kind()).filter(|kind| !kind.is_empty()).map(|kind| kind != "disabled");
+    reasoning.enabled = body.get("reasoning").get("enabled").flag()?.or(switch).or(reasoning.enabled);
+    // Mistral's and DeepSeek's clients mark the message that is to be continued, and Kimi's call it partial.
+    let last = body.get("messages").value.as_array().and_then(|messages| messages.last());
+    let is_prefix = last.is_some_and(|last| last["prefix"] == true || last["partial"] == true);
     let format = body.get("response_format");
     Prompt::chat(Conversation {
         messages: body.get("messages").list()?.iter().map(message).collect::<Result<_, _>>()?,
@@ -43,7 +40,7 @@ pub(crate) fn chat_prompt(body: &Field) -> Result<Prompt, ApiError> {
         parallel_tool_calls: body.get("parallel_tool_calls").flag()?.unwrap_or(true),
         response_format: response_format(&format, &format.get("json_schema").get("schema").or(format.get("schema")))?,
         reasoning,
-        continue_final_message: body.get("continue_final_message").is_true()?,
+        continue_final_message: body.get("continue_final_message").is_true()? || is_prefix,
         template_arguments: question::template_arguments(body)?,
     })
 }

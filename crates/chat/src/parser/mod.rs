@@ -104,7 +104,7 @@ impl Parser {
     }
 
     /// Ends the answer before the first of these strings in its text; reasoning and calls may contain them.
-    /// Call this before any `push`.
+    /// Call this once. Text that came before is not searched.
     pub fn with_stop(mut self, stop: Vec<String>) -> Self {
         self.output.stop = TextStream::new(stop);
         self

@@ -8,6 +8,7 @@ use crate::fields::Field;
 use crate::question::{Question, random};
 use crate::time::now;
 use axum::http::StatusCode;
+use pyrosome_engine::Sampling;
 use serde_json::{Value, json};
 
 const IN_PROGRESS: &str = "in_progress";
@@ -49,7 +50,8 @@ impl Output {
         let mut blank = json!({
             "id": format!("resp_{key}"), "object": "response", "created_at": now().as_secs(), "status": IN_PROGRESS,
             "model": question.model, "output": [], "error": null, "incomplete_details": null, "usage": null,
-            "store": keep.is_some(), "max_output_tokens": question.max_tokens, "truncation": "disabled",
+            "store": keep.is_some(), "max_output_tokens": question.max_tokens,
+            "truncation": if question.drops_old_turns { "auto" } else { "disabled" },
         });
         let echoed = json!({
             "instructions": null, "previous_response_id": null, "tools": [], "tool_choice": "auto",
@@ -158,6 +160,17 @@ impl Output {
 }
 
 impl Dialect for Output {
+    fn set_model(&mut self, name: String) {
+        self.blank["model"] = name.into();
+    }
+
+    fn set_sampling(&mut self, sampling: &Sampling) {
+        for (name, value) in [("temperature", sampling.temperature), ("top_p", sampling.top_p)] {
+            // Widened as a number, 0.7 would show as 0.699999988079071.
+            self.blank[name] = value.to_string().parse::<f64>().ok().into();
+        }
+    }
+
     fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value {
         let (mut response, usage) = (self.blank.take(), reply.usage);
         let status_of = |index| status(Some(ending).filter(|_| index + 1 == reply.blocks.len()));

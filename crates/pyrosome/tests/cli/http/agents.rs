@@ -29,7 +29,7 @@ fn a_system_message_among_anthropics_messages_reaches_the_prompt() {
     let messages = json!([user("hi"), {"role": "system", "content": "be brief"}]);
     let body = json!({"model": "claude-sonnet-4-5", "max_tokens": 8, "messages": messages});
     let answer = post(&node, "/v1/messages?beta=true", body.clone()).json();
-    assert_eq!([&answer["content"][0]["text"], &answer["model"]], ["Briefly so.", "claude-sonnet-4-5"]);
+    assert_eq!([&answer["content"][0]["text"], &answer["model"]], ["Briefly so.", "puppet"]);
     assert_same_prompt(&node, &answer["usage"]["input_tokens"], body);
 }
 

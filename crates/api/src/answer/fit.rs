@@ -1,0 +1,57 @@
+//! Shortens a prompt, where its request asks for that.
+
+use crate::question::{TokenLimit, from_turn, turn_starts};
+use crate::{ApiError, App};
+use pyrosome_chat::Conversation;
+use pyrosome_cluster::Session;
+
+/// The tokens that a shortened prompt may have. Its answer gets what it asked for, up to a quarter of the context.
+pub(super) fn room(context: usize, max_tokens: Option<usize>) -> usize {
+    context - max_tokens.unwrap_or(usize::MAX).min(context.div_ceil(4))
+}
+
+pub(super) fn cut_tokens(tokens: &mut Vec<u32>, limit: TokenLimit, room: usize) {
+    let kept = if limit.tokens == usize::MAX { room } else { limit.tokens };
+    match limit.keeps_start {
+        Some(true) => tokens.truncate(kept),
+        _ => drop(tokens.drain(..tokens.len().saturating_sub(kept))),
+    }
+}
+
+/// Leaves out as few of the oldest turns as it takes, and never the last.
+pub(super) async fn drop_old_turns(
+    app: &App,
+    session: &Session,
+    conversation: &mut Conversation,
+    room: usize,
+) -> Result<(), ApiError> {
+    let starts = turn_starts(&conversation.messages);
+    if starts.len() < 2 {
+        return Ok(());
+    }
+    let messages = std::mem::take(&mut conversation.messages);
+    let candidate = |turn: usize| Conversation { messages: from_turn(&messages, starts[turn]), ..conversation.clone() };
+    // The first turn that fits lies from `low` to `high`. The search grows from the end, so that no try is much
+    // longer than the context, however long the history is.
+    let (mut low, mut high, mut stride) = (0, starts.len() - 1, 1);
+    while low < high {
+        let turn = high.saturating_sub(stride).max((low + high) / 2);
+        match fits(app, session, candidate(turn), room).await? {
+            true => (high, stride) = (turn, stride * 2),
+            false => low = turn + 1,
+        }
+    }
+    conversation.messages = from_turn(&messages, starts[high]);
+    Ok(())
+}
+
+async fn fits(app: &App, session: &Session, conversation: Conversation, room: usize) -> Result<bool, ApiError> {
+    let count = async {
+        let spans = app.templates.prepare(session.vocabulary(), conversation.into()).await?.spans;
+        Ok::<_, ApiError>(session.encode(spans).await?.len())
+    };
+    match count.await {
+        Err(error) if error.is_past_context() => Ok(false),
+        count => Ok(count? <= room),
+    }
+}
