@@ -56,3 +56,28 @@ fn a_faulty_all_gather_is_an_error() {
     }
     assert_eq!(" TCP\n".parse::<Transport>().unwrap(), Transport::Tcp);
 }
+
+#[test]
+fn the_key_of_the_links_never_passes_through_the_all_gather() {
+    run_with(
+        3,
+        |_| {},
+        |mut outer| {
+            let (mut bootstrap, mut overheard) = (Bootstrap::new(outer.rank(), 3), Vec::new());
+            (bootstrap.connect_timeout, bootstrap.masking) = (PATIENCE, true);
+            let connected = bootstrap.connect(|bytes| {
+                let parts = outer.all().all_gather(bytes).unwrap();
+                overheard.extend(parts.concat());
+                Ok(parts)
+            });
+            let mut group = connected.unwrap();
+            if group.rank() != 2 {
+                group.set_masked(2, true).unwrap();
+                // It holds the key's 32 bytes.
+                let invitation = group.invite(2).unwrap();
+                assert!(!invitation.bytes().windows(32).any(|secret| overheard.windows(32).any(|seen| seen == secret)));
+            }
+            outer.all().barrier().unwrap();
+        },
+    );
+}
