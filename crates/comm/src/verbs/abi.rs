@@ -100,6 +100,9 @@ structures! {
     Channel = "ibv_comp_channel", whole: false { context: Opaque, fd: c_int }
     Mr = "ibv_mr", whole: false { _before: [usize; 4], handle: u32, lkey: u32 }
     Qp = "ibv_qp", whole: false { _before: [usize; 6], handle: u32, qp_num: u32 }
+    DeviceAttr = "ibv_device_attr", whole: false {
+        _limits: [u64; 28], max_pkeys: u16, local_ca_ack_delay: u8, phys_port_cnt: u8, _growth: [u64; 8],
+    }
     PortAttr = "ibv_port_attr", whole: false {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: c_int, _counters: [u32; 4], pkey_tbl_len: u16, lid: u16,
         _subnet: [u8; 7], active_width: u8, active_speed: u8, phys_state: u8, link_layer: u8, _growth: [u64; 8],
@@ -160,6 +163,7 @@ mod tests {
             return eprintln!("skipped: infiniband/verbs.h is not installed");
         }
         let mut claims = layout_claims();
+        claims.push(format!("sizeof(struct ibv_device_attr) <= {}", size_of::<DeviceAttr>()));
         claims.push(format!("sizeof(struct ibv_port_attr) <= {}", size_of::<PortAttr>()));
         claims.extend(constant_claims!(
             PORT_ACTIVE LINK_LAYER_ETHERNET GID_TYPE_ROCE_V1 MTU_256 MTU_1024 MTU_4096 ACCESS_LOCAL_WRITE

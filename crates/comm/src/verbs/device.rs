@@ -6,11 +6,10 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::{io, process, slice};
 
-use super::abi::{self, Context, GidEntry, Mr, Opaque, PortAttr};
+use super::abi::{Context, DeviceAttr, GidEntry, Mr, Opaque, PortAttr};
 use super::library::{Library, created, succeeded, text};
+use super::rules::{self, Access};
 use crate::os::Mapping;
-
-const MAX_PORTS: u8 = 8;
 
 /// The most entries of a GID table that are read in one call, which takes less than 64 KiB, and one by one.
 const MAX_GIDS: usize = 1024;
@@ -63,7 +62,7 @@ impl Device {
                 continue;
             }
             // A device that was unplugged and has come back no longer answers on its old context.
-            open.retain(|old| old.process == process::id() && (old.name != name || old.port(1).is_ok()));
+            open.retain(|old| old.process == process::id() && (old.name != name || !old.ports().is_empty()));
             let device = open.iter().find(|old| old.name == name).cloned().map(Ok).unwrap_or_else(|| {
                 // SAFETY: the entry is valid, and a context outlives the list.
                 let context = created(unsafe { (library.verbs.ibv_open_device)(entry) })?;
@@ -102,9 +101,10 @@ impl Device {
     }
 
     pub fn ports(&self) -> Vec<(u8, PortAttr)> {
-        // A Thunderbolt device is one port, and may not check the number.
-        let last = if cfg!(target_os = "macos") { 1 } else { MAX_PORTS };
-        (1..=last).map_while(|number| Some((number, self.port(number).ok()?))).collect()
+        let mut attributes = DeviceAttr::default();
+        // SAFETY: the context is open, and `attributes` is at least as large as the library's structure.
+        let known = succeeded(unsafe { (self.library.verbs.ibv_query_device)(self.context, &mut attributes) });
+        answering_ports(known.map_or(0, |()| attributes.phys_port_cnt), |number| self.port(number))
     }
 
     /// The GIDs of a port with their types, if the library can tell them.
@@ -140,6 +140,11 @@ impl Device {
     }
 }
 
+/// A Thunderbolt device's active port is not always its first.
+fn answering_ports<T>(count: u8, query: impl Fn(u8) -> io::Result<T>) -> Vec<(u8, T)> {
+    (1..=count).filter_map(|number| Some((number, query(number).ok()?))).collect()
+}
+
 impl Drop for Device {
     fn drop(&mut self) {
         let domain = *lock(&self.domain);
@@ -171,15 +176,10 @@ impl Region {
         #[cfg(target_os = "linux")]
         // SAFETY: the range is the mapping, which no child uses.
         let _ = unsafe { libc::madvise(memory.start().cast(), bytes, libc::MADV_DONTFORK) };
+        let access = Access::under(rules::are_apples()).region;
         // SAFETY: the domain is valid, and the mapping outlives the registration.
-        let register =
-            |access| created(unsafe { (device.library.verbs.ibv_reg_mr)(domain, memory.start(), bytes, access) });
-        let mut registration = register(abi::ACCESS_LOCAL_WRITE);
-        if registration.is_err() && cfg!(target_os = "macos") {
-            // Sources disagree on whether Apple's driver demands these.
-            registration = register(abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE);
-        }
-        let registration = registration?;
+        let registration =
+            created(unsafe { (device.library.verbs.ibv_reg_mr)(domain, memory.start(), bytes, access) })?;
         // SAFETY: the library has just returned this structure.
         Ok(Self { device: device.clone(), key: unsafe { (*registration).lkey }, registration, memory })
     }
@@ -195,5 +195,16 @@ impl Drop for Region {
             // SAFETY: the registration is valid, and its queue pair was destroyed first.
             unsafe { (self.device.library.verbs.ibv_dereg_mr)(self.registration) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_port_is_asked_and_none_that_the_device_lacks() {
+        let query = |number| if number == 1 { Err(io::ErrorKind::InvalidInput.into()) } else { Ok(()) };
+        assert_eq!(answering_ports(3, query), [(2, ()), (3, ())]);
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::{io, mem};
 
-use super::abi::{Channel, Context, GidEntry, Mr, Opaque, PortAttr, Qp, QpAttr, QpInitAttr};
+use super::abi::{Channel, Context, DeviceAttr, GidEntry, Mr, Opaque, PortAttr, Qp, QpAttr, QpInitAttr};
 
 const PATH: &CStr = if cfg!(target_os = "macos") { c"/usr/lib/librdma.dylib" } else { c"libibverbs.so.1" };
 
@@ -34,6 +34,7 @@ functions!(Verbs {
     ibv_get_device_name(Opaque) -> *const c_char;
     ibv_open_device(Opaque) -> *mut Context;
     ibv_close_device(*mut Context) -> c_int;
+    ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
     ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
     ibv_query_gid(*mut Context, u8, c_int, *mut [u64; 2]) -> c_int;
     ibv_alloc_pd(*mut Context) -> *mut c_void;

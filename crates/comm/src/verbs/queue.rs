@@ -14,7 +14,7 @@ use super::device::{Device, Region};
 use super::library::{created, succeeded};
 use super::obstacle::Obstacle;
 use super::ports::Address;
-use super::rules::{FRAME_BYTES, LEAST_REGION_BYTES, Mode, REGION_BYTES, Work};
+use super::rules::{self, Access, FRAME_BYTES, LEAST_REGION_BYTES, Mode, REGION_BYTES, Work};
 use super::survey::RdmaLinkLayer;
 
 /// RC sends again after 4.096 µs × 2^16, about a quarter of a second, up to seven times.
@@ -140,6 +140,7 @@ impl Queue {
         let mtu = Some(near.mtu.min(far.mtu)).filter(|mtu| (abi::MTU_256..=abi::MTU_4096).contains(mtu));
         let mut attributes = QpAttr {
             port_num: near.port,
+            qp_access_flags: Access::under(rules::are_apples()).queue_pair,
             path_mtu: mtu.unwrap_or(abi::MTU_1024),
             dest_qp_num: theirs.number,
             rq_psn: theirs.first_packet(),

@@ -1,9 +1,11 @@
 //! How large a link's slots are, and the limits of Apple's driver.
 
+use std::ffi::c_int;
 use std::{env, io};
 
 use serde::{Deserialize, Serialize};
 
+use super::abi;
 use super::library::text;
 
 /// The registered memory of a link. It is halved down to the least while the memlock limit refuses it.
@@ -18,8 +20,28 @@ const APPLE_MESSAGE_BYTES: usize = 16_773_120;
 
 /// Whether this process keeps to Apple's rules, as it can be told to on Linux.
 pub(super) fn are_apples() -> bool {
-    let is_on = |value: String| !["", "0", "false", "no", "off"].contains(&value.trim().to_lowercase().as_str());
+    let is_on = |value: String| ["1", "true", "yes", "on"].contains(&value.trim().to_lowercase().as_str());
     cfg!(target_os = "macos") || env::var("PYROSOME_RDMA_UC").is_ok_and(is_on)
+}
+
+/// The access flags of a link's memory and of its queue pair.
+#[derive(Debug, PartialEq)]
+pub(super) struct Access {
+    pub region: c_int,
+    pub queue_pair: c_int,
+}
+
+impl Access {
+    /// Sends and receives need no remote access. Apple's driver refuses memory without it, and the programs that are
+    /// known to work there give the queue pair the same.
+    pub fn under(apples_rules: bool) -> Self {
+        let all = abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE;
+        if apples_rules {
+            Self { region: all, queue_pair: all }
+        } else {
+            Self { region: abi::ACCESS_LOCAL_WRITE, queue_pair: 0 }
+        }
+    }
 }
 
 /// The kind of a link. Of two ends, the one that comes first here decides.
@@ -120,6 +142,12 @@ mod tests {
         ] {
             assert!(work.check().unwrap_err().to_string().contains(words), "{words}");
         }
+    }
+
+    #[test]
+    fn only_apples_rules_ask_for_remote_access() {
+        assert_eq!(Access::under(true), Access { region: 0b111, queue_pair: 0b111 });
+        assert_eq!(Access::under(false), Access { region: 0b001, queue_pair: 0 });
     }
 
     #[test]

@@ -165,7 +165,8 @@ impl Mac {
             port.addresses = link.map(|link| link.addresses.clone());
             port.bridge = bridge.map(|bridge| bridge.name.clone());
             port.device = device.map(|device| device.name.clone());
-            port.state = device.and_then(|device| device.ports.first()?.state);
+            port.state =
+                device.and_then(|device| device.is_active().then_some(State::Active).or(device.ports.first()?.state));
         }
     }
 
