@@ -109,8 +109,10 @@ impl TlsStream {
     }
 }
 
+/// macOS gives `ENOBUFS` while a burst has used up the kernel's buffers.
 fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+        || error.raw_os_error() == Some(libc::ENOBUFS)
 }
 
 fn closed() -> io::Error {

@@ -11,8 +11,9 @@ use crate::Error;
 const NCCL: &str = "NCCL_SOCKET_IFNAME";
 const GLOO: &str = "GLOO_SOCKET_IFNAME";
 
-/// Bridges to a host's own containers and virtual machines, which lead to no other host.
-const PRIVATE_BRIDGES: [&str; 4] = ["docker", "br-", "virbr", "veth"];
+/// Bridges to a host's own containers and virtual machines, which lead to no other host. macOS numbers them from
+/// `bridge100`, and its `bridge0` is Thunderbolt's.
+const PRIVATE_BRIDGES: [&str; 6] = ["docker", "br-", "virbr", "veth", "bridge10", "vmnet"];
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Interface {
@@ -153,5 +154,13 @@ mod tests {
         assert_eq!(own.choose(&[&own, &own], true).unwrap().to_string(), "127.0.0.1");
         assert_eq!(own.choose(&[&own, &near], false).unwrap().to_string(), "203.0.113.1");
         assert_eq!(own.choose(&[&own, &routed], false).unwrap().to_string(), "192.0.2.1");
+    }
+
+    #[test]
+    fn two_macs_with_virtual_machines_meet_on_their_cable() {
+        let mac =
+            |cable| host(&[("lo0", "127.0.0.1"), ("bridge100", "192.168.64.1"), ("bridge0", cable)], None).unwrap();
+        let (own, other) = (mac("169.254.3.1"), mac("169.254.3.2"));
+        assert_eq!(own.choose(&[&own, &other], false).unwrap().to_string(), "169.254.3.1");
     }
 }
