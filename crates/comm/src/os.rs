@@ -1,13 +1,19 @@
-//! The system calls that `std` lacks, and all that differs between Linux and macOS.
+//! The system calls that `std` lacks, on Linux and macOS.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
+
+/// The flags of a send. On macOS, `std` and `socket2` have set SO_NOSIGPIPE on the socket.
+#[cfg(not(target_os = "linux"))]
+pub(crate) const NO_SIGPIPE: libc::c_int = 0;
+#[cfg(target_os = "linux")]
+pub(crate) const NO_SIGPIPE: libc::c_int = libc::MSG_NOSIGNAL;
 
 /// Descriptors to sleep on, and how soon to look at what has none.
 #[derive(Default)]
@@ -55,18 +61,12 @@ impl Write for QuietWriter<'_> {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        // On macOS `std` has set SO_NOSIGPIPE on the socket.
-        #[cfg(not(target_os = "linux"))]
-        const FLAGS: libc::c_int = 0;
-        #[cfg(target_os = "linux")]
-        const FLAGS: libc::c_int = libc::MSG_NOSIGNAL;
-
         // SAFETY: all zeros is a valid, empty `msghdr`.
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
         message.msg_iov = slices.as_ptr().cast_mut().cast();
         message.msg_iovlen = slices.len() as _;
         // SAFETY: `IoSlice` has the layout of `iovec`, and the kernel only reads the slices during the call.
-        let sent = unsafe { libc::sendmsg(self.0.as_raw_fd(), &message, FLAGS) };
+        let sent = unsafe { libc::sendmsg(self.0.as_raw_fd(), &message, NO_SIGPIPE) };
         usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
 
@@ -75,60 +75,9 @@ impl Write for QuietWriter<'_> {
     }
 }
 
-/// Creates a shared memory object that only this user can open.
-pub(crate) fn create_shared(name: &CStr) -> io::Result<File> {
-    shm_open(name, libc::O_RDWR | libc::O_CREAT | libc::O_EXCL)
-}
-
-pub(crate) fn open_shared(name: &CStr) -> io::Result<File> {
-    shm_open(name, libc::O_RDWR)
-}
-
-fn shm_open(name: &CStr, flags: libc::c_int) -> io::Result<File> {
-    // SAFETY: `name` is a C string that outlives the call.
-    let fd = unsafe { libc::shm_open(name.as_ptr(), flags, 0o600) };
-    if fd < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { File::from_raw_fd(fd) })
-}
-
-/// Removes the name if it still exists. The memory lives on while it is mapped.
-pub(crate) fn unlink_shared(name: &CStr) {
-    // SAFETY: `name` is a C string that outlives the call.
-    unsafe { libc::shm_unlink(name.as_ptr()) };
-}
-
-/// Sizes a shared memory object and claims its pages, since touching a page that a full tmpfs lacks is a SIGBUS.
-#[cfg(target_os = "linux")]
-pub(crate) fn reserve(file: &File, bytes: usize) -> io::Result<()> {
-    loop {
-        // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
-        match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, bytes as libc::off_t) } {
-            0 => return Ok(()),
-            libc::EINTR => {}
-            code => return Err(io::Error::from_raw_os_error(code)),
-        }
-    }
-}
-
-/// Sizes a shared memory object. macOS backs it with ordinary memory, so there is no file system to run out of.
-#[cfg(not(target_os = "linux"))]
-pub(crate) fn reserve(file: &File, bytes: usize) -> io::Result<()> {
-    file.set_len(bytes as u64)
-}
-
-/// The size of the file system that holds shared memory, if it has one.
-pub(crate) fn shared_capacity(file: &File) -> Option<usize> {
-    if !cfg!(target_os = "linux") {
-        return None;
-    }
-    // SAFETY: all zeros is a valid `statvfs`.
-    let mut facts: libc::statvfs = unsafe { std::mem::zeroed() };
-    // SAFETY: `facts` outlives the call, and `file` keeps the descriptor open.
-    let known = unsafe { libc::fstatvfs(file.as_raw_fd(), &mut facts) } == 0 && facts.f_blocks > 0;
-    known.then(|| (facts.f_blocks as usize).saturating_mul(facts.f_frsize as usize))
+pub(crate) fn user() -> libc::uid_t {
+    // SAFETY: the call takes nothing and cannot fail.
+    unsafe { libc::geteuid() }
 }
 
 /// Text that is the same for processes that share a loopback interface, and differs otherwise.
@@ -139,6 +88,14 @@ pub(crate) fn network_identity() -> String {
         return format!("{boot} {}", namespace.display());
     }
     let mut name = [0_u8; 256];
+    #[cfg(target_os = "macos")]
+    {
+        let (key, place, mut bytes) = (c"kern.bootsessionuuid", name.as_mut_ptr().cast(), name.len());
+        // SAFETY: the key is a C string, and the pointer and the length describe `name`.
+        if unsafe { libc::sysctlbyname(key.as_ptr(), place, &mut bytes, ptr::null_mut(), 0) } == 0 {
+            return String::from_utf8_lossy(&name[..bytes]).into();
+        }
+    }
     // SAFETY: the pointer and the length describe `name`.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };
     CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into()

@@ -14,8 +14,22 @@ use std::{env, fs, thread};
 use common::moe::Layer;
 use common::table::Table;
 use common::{PATIENCE, run_with};
-use pyrosome_comm::engram::Access;
+use pyrosome_comm::engram::{Access, Engram};
 use pyrosome_comm::{Bootstrap, Group};
+use rustix::process::{Signal, getpid, kill_process};
+
+/// Two network namespaces, a and b, with two cables between them.
+const NETWORK: &str = "mount -t tmpfs tmpfs /run; ip netns add a; ip netns add b
+    for cable in 0 1; do
+        ip link add net$cable netns a type veth peer name net$cable netns b
+        ip -n a address add 10.9.$cable.1/24 dev net$cable; ip -n b address add 10.9.$cable.2/24 dev net$cable
+        ip -n a link set net$cable up; ip -n b link set net$cable up
+    done
+    for attempt in $(seq 600); do
+        if [ $( (ip -n a link; ip -n b link) | grep -c 'state UP') = 4 ]; then break; else sleep 0.1; fi
+    done";
+const CAN_MAKE_NETWORK: &str = "mount -t tmpfs tmpfs /run; ip netns add a; ip link add one type veth peer name two";
+const OWN_SHARED_MEMORY: &str = "mount -t tmpfs -o size=64m tmpfs /dev/shm";
 
 /// Not a test: the program of each child. Its ranks are threads, and each reports one line on standard error.
 #[test]
@@ -62,8 +76,22 @@ fn report(rank: usize, text: &str) {
     say(&format!("rank {rank}: {text}"));
 }
 
+fn kill_rank_0_while_it_offers_a_table(mut group: Group) {
+    group.all().barrier().unwrap();
+    if group.rank() == 0 {
+        group.set_interrupt(|| kill_process(getpid(), Signal::KILL).is_ok());
+        drop(Engram::create(&mut group, &[4], 1 << 20));
+    } else {
+        let link = group.links()[0].transport;
+        report(1, &format!("over {link}, {}", group.receive(0, 0).unwrap_err()));
+    }
+}
+
 fn work(mut group: Group) {
     let (rank, size) = (group.rank(), group.size());
+    if env::var("KILL_RANK_0").is_ok() {
+        return kill_rank_0_while_it_offers_a_table(group);
+    }
     let mut rows = vec![4; size];
     rows[0] = env::var("MEGABYTES_AT_RANK_0").map_or(4, |text| text.parse().unwrap());
     let table = Table { rows: vec![rows], row_bytes: 1 << 20 };
@@ -156,10 +184,10 @@ fn pairs_that_find_no_room_fall_back_with_the_reason() {
 
 #[test]
 fn two_containers_with_their_own_ipc_are_two_hosts() {
-    let mount = "mount -t tmpfs -o size=64m tmpfs /dev/shm";
-    if is_allowed(mount) {
-        let container =
-            |ranks| format!("run env RANKS={ranks}/4 unshare -Urmi sh -ec '{mount}; exec \"$0\" \"$@\"' &\n");
+    if is_allowed(OWN_SHARED_MEMORY) {
+        let container = |ranks| {
+            format!("run env RANKS={ranks}/4 unshare -Urmi sh -ec '{OWN_SHARED_MEMORY}; exec \"$0\" \"$@\"' &\n")
+        };
         let reports = run(&[], &(container("0,2") + &container("1,3")), 4);
         expect(&reports, "hosts [0, 1, 0, 1]");
         expect(&reports, "tcp the ranks are on different hosts, or in containers with separate /dev/shm");
@@ -167,17 +195,49 @@ fn two_containers_with_their_own_ipc_are_two_hosts() {
 }
 
 #[test]
+fn containers_that_share_dev_shm_share_memory_without_seeing_each_others_processes() {
+    if !is_allowed(&format!("{CAN_MAKE_NETWORK}; {OWN_SHARED_MEMORY}; unshare -pf true")) {
+        return;
+    }
+    let apart = ["a", "b"].map(|network| format!("ip netns exec {network} env PYROSOME_TRANSPORT=shm"));
+    for places in [["ip netns exec a"; 2].map(String::from), apart] {
+        let container = |rank: usize| format!("run {} env RANKS={rank}/2 unshare -pfi &\n", places[rank]);
+        let (first, second) = (container(0), container(1));
+        let script =
+            format!("{NETWORK}; ip -n a link set lo up; {OWN_SHARED_MEMORY}\n{first}{second}wait; ls /dev/shm >&2");
+        expect(&run(&["-Urmn"], &script, 2), r#"links ["shm "]; table: mapped"#);
+    }
+}
+
+#[test]
+fn links_and_tables_never_have_a_name_that_a_kill_could_leave_behind() {
+    if is_allowed(OWN_SHARED_MEMORY) {
+        // Making or removing a name sets the folder's time.
+        let changed = "find /dev/shm -newermt @2 >&2";
+        let script = format!("{OWN_SHARED_MEMORY}; touch -d @1 /dev/shm; run env RANKS=all/3; {changed}");
+        expect(&run(&["-Urm"], &script, 3), r#"links ["shm ", "shm "]; table: mapped"#);
+    }
+}
+
+#[test]
+fn a_killed_rank_leaves_nothing_behind_in_one_network_or_across_two() {
+    const LEFT: &str = r#"for attempt in $(seq 100); do [ -z "$(ls /dev/shm)" ] || sleep 0.1; done; ls /dev/shm >&2"#;
+    if !is_allowed(&format!("{CAN_MAKE_NETWORK}; {OWN_SHARED_MEMORY}")) {
+        return;
+    }
+    for other in ["a", "b"] {
+        let script = format!(
+            "{NETWORK}; ip -n a link set lo up; {OWN_SHARED_MEMORY}; export KILL_RANK_0=1 PYROSOME_TRANSPORT=shm
+            run ip netns exec a env RANKS=0/2 2>/dev/null &
+            run ip netns exec {other} env RANKS=1/2; wait; {LEFT}"
+        );
+        expect(&run(&["-Urmn"], &script, 1), "over shm, rank 0 died");
+    }
+}
+
+#[test]
 fn the_named_interface_carries_the_traffic() {
-    const NETWORK: &str = "mount -t tmpfs tmpfs /run; ip netns add a; ip netns add b
-        for cable in 0 1; do
-            ip link add net$cable netns a type veth peer name net$cable netns b
-            ip -n a address add 10.9.$cable.1/24 dev net$cable; ip -n b address add 10.9.$cable.2/24 dev net$cable
-            ip -n a link set net$cable up; ip -n b link set net$cable up
-        done
-        for attempt in $(seq 600); do
-            if [ $( (ip -n a link; ip -n b link) | grep -c 'state UP') = 4 ]; then break; else sleep 0.1; fi
-        done";
-    if !is_allowed("mount -t tmpfs tmpfs /run; ip netns add a; ip link add one type veth peer name two") {
+    if !is_allowed(CAN_MAKE_NETWORK) {
         return;
     }
     let unplugged = "run env RANKS=0/2 unshare -n &\nrun env RANKS=1/2 unshare -n &";
@@ -198,11 +258,12 @@ fn one_ranks_environment_is_obeyed_or_refused_on_all() {
     for (first, second, text) in [
         ("", "", r#"links ["shm "]; table: mapped"#),
         (&key, &format!("{key} PYROSOME_TRANSPORT=Auto NCCL_SOCKET_IFNAME=lo"), r#"links ["shm "]"#),
+        ("", &key, "rank 1 has PYROSOME_CLUSTER_KEY and rank 0 has not"),
         ("", "PYROSOME_TRANSPORT=' TCP'", r#"links ["tcp "#),
         ("", "PYROSOME_TRANSPORT=rdma9", "\"rdma9\" in PYROSOME_TRANSPORT is not a transport"),
         ("", "NCCL_SOCKET_IFNAME=absent", "NCCL_SOCKET_IFNAME=absent matches no interface"),
         ("PYROSOME_TRANSPORT=shm", "PYROSOME_TRANSPORT=tcp", "cannot use shm: rank 1 is set to use tcp"),
-    ] as [(&str, &str, &str); 6]
+    ] as [(&str, &str, &str); 7]
     {
         expect(&run(&[], &format!("run env RANKS=0/2 {first} &\nrun env RANKS=1/2 {second} &"), 2), text);
     }

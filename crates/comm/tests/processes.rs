@@ -283,7 +283,7 @@ fn connected_ranks_have_no_named_segment_that_a_kill_could_leave_behind() {
     for rank in &connected::<3>(Transport::Shm, PATIENCE) {
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", rank.child.id())).unwrap();
         let segments: Vec<_> =
-            maps.lines().filter(|line| line.contains("/pyrosome-") && line.contains("rw-s")).collect();
+            maps.lines().filter(|line| line.contains("/dev/shm/") && line.contains("rw-s")).collect();
         assert!(segments.len() == 2 && segments.iter().all(|line| line.ends_with("(deleted)")), "{segments:?}");
     }
 }

@@ -122,6 +122,11 @@ impl Endpoint {
         self.per_rank(|peer| peer.waited)
     }
 
+    /// For each rank, whether it is a peer in this one's network namespace.
+    pub fn local_peers(&self) -> Vec<bool> {
+        self.per_rank(Peer::is_local)
+    }
+
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.deadlines.timeout = timeout;
     }

@@ -69,6 +69,10 @@ impl Peer {
         Self { presence: Presence::Present, loss: None, control: Some(control), link, ..Self::absent(info.peer) }
     }
 
+    pub fn is_local(&self) -> bool {
+        self.control.as_ref().is_some_and(Control::is_local)
+    }
+
     /// A rank that was lost before this one joined.
     pub fn absent(rank: usize) -> Self {
         Self {

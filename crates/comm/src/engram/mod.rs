@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::endpoint::Endpoint;
 use crate::error::{exact_length, in_range};
 use crate::key::random_bytes;
-use crate::shared::{self, Name, SharedId};
+use crate::shared::{self, Lender, SharedId};
 use crate::{Error, Group, MAX_MESSAGE_BYTES, Transport};
 pub use fetch::Fetch;
 pub use storage::Shard;
@@ -62,13 +63,16 @@ impl Engram {
     /// Creates tables of zeros, with `rows[layer]` rows on this rank. All ranks call it, and none may be masked.
     pub fn create(group: &mut Group, rows: &[usize], row_bytes: usize) -> Result<Self, Error> {
         let rank = group.rank();
-        let made = allocate(group, rows, row_bytes);
-        if let Ok((own, offer, _)) = &made {
+        let is_local = group.service.inspect(Endpoint::local_peers);
+        let mut lender =
+            Lender::new(group.links.iter().all(|link| link.transport != Transport::Shm || is_local[link.peer]));
+        let made = allocate(group, rows, row_bytes, &mut lender);
+        if let Ok((own, offer)) = &made {
             // Before the others hear of it, since any of them may be first to fetch.
             group.service.turn().publish(offer.table, Arc::downgrade(own) as _);
         }
-        let offers = agree(group, &Vec::from_iter(0..group.size()), made.as_ref().map(|(_, offer, _)| offer));
-        let (own, Offer { table: own_id, .. }, name) = made?;
+        let offers = agree(group, &Vec::from_iter(0..group.size()), made.as_ref().map(|(_, offer)| offer));
+        let (own, Offer { table: own_id, .. }) = made?;
         let offers: Vec<Offer> = offers?;
 
         let (mut owners, mut access) = (Vec::new(), Vec::new());
@@ -89,10 +93,10 @@ impl Engram {
             );
             owners.push(mapped.map_or(Owner::Remote { table: offer.table }, Owner::Mapped));
         }
-        // After this every rank has tried to map the shard, so its name can go.
+        // After this every rank has tried to map the shard, so it need no longer be lent.
         let maps_all = group.all().all_gather(&[access.iter().all(|way| *way == Access::Mapped).into()])?;
         let is_all_mapped = maps_all.iter().all(|answer| answer == &[1]);
-        drop(name);
+        drop(lender);
         Ok(Self { shards: Arc::new(Shards { row_bytes, bounds, owners }), own, own_id, access, is_all_mapped })
     }
 
@@ -155,23 +159,28 @@ impl Engram {
 }
 
 /// Shared memory if a peer could map it and there is room, and else private memory.
-fn allocate(group: &Group, rows: &[usize], row_bytes: usize) -> Result<(Arc<Storage>, Offer, Option<Name>), Error> {
+fn allocate(
+    group: &Group,
+    rows: &[usize],
+    row_bytes: usize,
+    lender: &mut Lender,
+) -> Result<(Arc<Storage>, Offer), Error> {
     in_range("the size of a row in bytes", row_bytes, 1, MAX_MESSAGE_BYTES)?;
     let no_memory = Error::system("allocate the table");
     let Some(shape) = Shape::new(rows.to_vec(), row_bytes) else {
         return Err(no_memory(std::io::ErrorKind::OutOfMemory.into()));
     };
     let shared = if group.links.iter().any(|link| link.transport == Transport::Shm) {
-        Storage::shared(shape.clone()).map_err(|error| shared::explain(&error, group.rank()))
+        Storage::shared(shape.clone(), lender).map_err(|error| shared::explain(&error, group.rank()))
     } else {
         Err(format!("rank {} shares memory with no other", group.rank()))
     };
-    let (storage, memory, name) = match shared {
-        Ok((storage, id, name)) => (storage, Ok(id), Some(name)),
-        Err(reason) => (Storage::private(shape).map_err(no_memory)?, Err(reason), None),
+    let (storage, memory) = match shared {
+        Ok((storage, id)) => (storage, Ok(id)),
+        Err(reason) => (Storage::private(shape).map_err(no_memory)?, Err(reason)),
     };
     let offer = Offer { table: u64::from_le_bytes(random_bytes()?), rows: rows.to_vec(), row_bytes, memory };
-    Ok((Arc::new(storage), offer, name))
+    Ok((Arc::new(storage), offer))
 }
 
 fn map(group: &Group, owner: usize, memory: Result<SharedId, String>, shape: Shape) -> Result<Arc<Storage>, String> {

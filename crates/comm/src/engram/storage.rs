@@ -4,9 +4,10 @@
 use std::sync::Arc;
 use std::{fmt, io, ptr};
 
+use crate::config::CONNECT_TIMEOUT;
 use crate::endpoint::Table;
-use crate::os::{self, Mapping};
-use crate::shared::{Name, SharedId};
+use crate::os::Mapping;
+use crate::shared::{self, Lender, SharedId};
 
 const LAYER_ALIGNMENT: usize = 64;
 
@@ -39,10 +40,10 @@ pub(super) struct Storage {
 }
 
 impl Storage {
-    pub fn shared(shape: Shape) -> io::Result<(Self, SharedId, Name)> {
-        let (id, name, file) = Name::create()?;
-        os::reserve(&file, shape.bytes)?;
-        Ok((Self { mapping: Mapping::new(&file, shape.bytes)?, shape }, id, name))
+    pub fn shared(shape: Shape, lender: &mut Lender) -> io::Result<(Self, SharedId)> {
+        let file = shared::create()?;
+        shared::reserve(&file, shape.bytes)?;
+        Ok((Self { mapping: Mapping::new(&file, shape.bytes)?, shape }, lender.lend(file)?))
     }
 
     pub fn private(shape: Shape) -> io::Result<Self> {
@@ -50,7 +51,7 @@ impl Storage {
     }
 
     pub fn open(id: SharedId, shape: Shape) -> io::Result<Self> {
-        Ok(Self { mapping: Mapping::new(&id.open()?, shape.bytes)?, shape })
+        Ok(Self { mapping: Mapping::new(&id.open(CONNECT_TIMEOUT)?, shape.bytes)?, shape })
     }
 
     pub fn layers(&self) -> usize {

@@ -1,13 +1,14 @@
-//! Creating, finding and removing the shared memory of one pair.
+//! Creating and finding the shared memory of one pair.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::violation;
-use crate::os::{self, Mapping};
-use crate::shared::{Name, SharedId};
+use crate::os::Mapping;
+use crate::shared::{self, Lender, SharedId};
 
 const MIN_RING_BYTES: usize = 16 << 10;
 const MAX_RING_BYTES: usize = 1 << 20;
@@ -22,35 +23,33 @@ pub(crate) struct SegmentOffer {
     ring_bytes: usize,
 }
 
-/// A header and two rings. Its name is removed when the peer opens it, or else when it is dropped.
+/// A header and two rings.
 pub(crate) struct Segment {
     mapping: Mapping,
     ring_bytes: usize,
-    _name: Option<Name>,
 }
 
 impl Segment {
     pub(super) const HEADER_BYTES: usize = 4096;
 
-    pub fn create(group_size: usize) -> io::Result<(Self, SegmentOffer)> {
-        let (id, name, file) = Name::create()?;
+    /// The offer holds for as long as `lender` lives.
+    pub fn create(group_size: usize, lender: &mut Lender) -> io::Result<(Self, SegmentOffer)> {
+        let file = shared::create()?;
         // Half of a small /dev/shm is left to others, and the first pairs do not take the share of the last.
-        let budget = os::shared_capacity(&file).map_or(GROUP_BUDGET_BYTES, |bytes| GROUP_BUDGET_BYTES.min(bytes / 2));
-        let ring_bytes = shrink_to_fit(ring_bytes_for(group_size, budget), |bytes| os::reserve(&file, bytes))?;
-        Ok((Self::map(&file, ring_bytes, Some(name))?, SegmentOffer { id, ring_bytes }))
+        let budget = shared::capacity(&file).map_or(GROUP_BUDGET_BYTES, |bytes| GROUP_BUDGET_BYTES.min(bytes / 2));
+        let ring_bytes = shrink_to_fit(ring_bytes_for(group_size, budget), |bytes| shared::reserve(&file, bytes))?;
+        Ok((Self::map(&file, ring_bytes)?, SegmentOffer { id: lender.lend(file)?, ring_bytes }))
     }
 
-    pub fn open(SegmentOffer { id, ring_bytes }: SegmentOffer) -> io::Result<Self> {
+    pub fn open(SegmentOffer { id, ring_bytes }: SegmentOffer, patience: Duration) -> io::Result<Self> {
         if !ring_bytes.is_power_of_two() || !(MIN_RING_BYTES..=MAX_RING_BYTES).contains(&ring_bytes) {
             return Err(violation("the offered ring size is invalid"));
         }
-        let file = id.open()?;
-        drop(Name::from(id));
-        Self::map(&file, ring_bytes, None)
+        Self::map(&id.open(patience)?, ring_bytes)
     }
 
-    fn map(file: &File, ring_bytes: usize, name: Option<Name>) -> io::Result<Self> {
-        Ok(Self { mapping: Mapping::new(file, total_bytes(ring_bytes))?, ring_bytes, _name: name })
+    fn map(file: &File, ring_bytes: usize) -> io::Result<Self> {
+        Ok(Self { mapping: Mapping::new(file, total_bytes(ring_bytes))?, ring_bytes })
     }
 
     pub(super) fn start(&self) -> *mut u8 {
@@ -102,31 +101,12 @@ mod tests {
     }
 
     #[test]
-    fn a_segment_loses_its_name_when_opened_or_dropped() {
-        let (_creator, offer) = Segment::create(2).unwrap();
-        let _opener = Segment::open(offer).unwrap();
-        assert_eq!(Segment::open(offer).err().unwrap().kind(), ErrorKind::NotFound);
-
-        let offer = Segment::create(2).unwrap().1;
-        assert_eq!(Segment::open(offer).err().unwrap().kind(), ErrorKind::NotFound);
-    }
-
-    #[test]
     fn an_offer_with_a_false_size_is_refused() {
+        let mut lender = Lender::new(true);
         for ring_bytes in [0, 3 << 14, MAX_RING_BYTES, usize::MAX] {
-            let (_creator, offer) = Segment::create(MAX_RANKS).unwrap();
-            let error = Segment::open(SegmentOffer { ring_bytes, ..offer }).err().unwrap();
+            let (_creator, offer) = Segment::create(MAX_RANKS, &mut lender).unwrap();
+            let error = Segment::open(SegmentOffer { ring_bytes, ..offer }, Duration::from_secs(60)).err().unwrap();
             assert_eq!(error.kind(), ErrorKind::InvalidData);
         }
-    }
-
-    #[test]
-    #[cfg(target_os = "linux")]
-    fn a_segment_is_private_and_fully_backed() {
-        use std::os::unix::fs::MetadataExt;
-        let (_creator, offer) = Segment::create(2).unwrap();
-        let metadata = std::fs::metadata(format!("/dev/shm{}", offer.id.name().to_str().unwrap())).unwrap();
-        assert_eq!(metadata.mode() & 0o777, 0o600);
-        assert!(metadata.blocks() * 512 >= total_bytes(offer.ring_bytes) as u64);
     }
 }

@@ -199,8 +199,10 @@ mod tests {
     const ENVELOPE: Envelope = Envelope { tag: 1, length: 4, label: 2 };
 
     fn pair() -> (ShmLink, ShmLink) {
-        let (segment, offer) = Segment::create(crate::MAX_RANKS).unwrap();
-        (ShmLink::new(segment, true), ShmLink::new(Segment::open(offer).unwrap(), false))
+        let mut lender = crate::shared::Lender::new(true);
+        let (segment, offer) = Segment::create(crate::MAX_RANKS, &mut lender).unwrap();
+        let opened = Segment::open(offer, std::time::Duration::from_secs(60)).unwrap();
+        (ShmLink::new(segment, true), ShmLink::new(opened, false))
     }
 
     fn discard(link: &mut ShmLink) -> io::Result<bool> {

@@ -19,7 +19,7 @@ use crate::stream::TlsStream;
 use crate::wiring::Wiring;
 use crate::{Error, GroupConfig, MAX_RANKS, interface, is_wrong_key, tls_server_name};
 
-const PROTOCOL_VERSION: u32 = 3;
+const PROTOCOL_VERSION: u32 = 4;
 
 /// Unfinished handshakes kept at once. Beyond this the oldest is dropped; if it was a rank's, that rank dials again.
 const MAX_HANDSHAKES: usize = 2 * MAX_RANKS;

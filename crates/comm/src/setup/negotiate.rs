@@ -15,9 +15,10 @@ use super::{Connection, rdma};
 use crate::error::violation;
 use crate::key::random_bytes;
 use crate::link::{Envelope, Link, Segment, SegmentOffer, ShmLink, TcpLink};
+use crate::shared::{self, Lender};
 use crate::verbs::Outcome;
 use crate::wiring::Wiring;
-use crate::{Error, GroupConfig, LinkInfo, Transport, ranks, shared};
+use crate::{Error, GroupConfig, LinkInfo, Transport, ranks};
 
 const APART: &str = "the ranks are on different hosts";
 
@@ -55,9 +56,11 @@ pub(super) fn links(
     let mut talks: Vec<_> = pairs.into_iter().map(talk).collect();
     let (below, above) = talks.split_at_mut(dialled);
 
-    let offered = step(above, std::iter::repeat(()), |talk, ()| talk.offer())?;
+    let mut lender = Lender::new(above.iter().all(|talk| talk.willing().is_err() || talk.pair.control.is_local()));
+    let offered = step(above, std::iter::repeat(()), |talk, ()| talk.offer(&mut lender))?;
     let opened = step(below, std::iter::repeat(()), |talk, ()| talk.open())?;
     let answered = step(above, offered, Talk::answer)?;
+    drop(lender);
     let mut outcomes = step(below, opened, Talk::confirm)?;
     outcomes.extend(step(above, answered, Talk::conclude)?);
 
@@ -84,7 +87,7 @@ pub(super) fn links(
 fn step<'a, S, T>(
     talks: &mut [Talk<'a>],
     states: impl IntoIterator<Item = S>,
-    take: impl Fn(&mut Talk<'a>, S) -> io::Result<T>,
+    mut take: impl FnMut(&mut Talk<'a>, S) -> io::Result<T>,
 ) -> Result<Vec<T>, Error> {
     let one = |(talk, state): (&mut Talk<'a>, S)| {
         take(talk, state).map_err(|cause| Error::SetupInterrupted { peer: talk.config.name(talk.pair.peer), cause })
@@ -120,9 +123,9 @@ struct Talk<'a> {
 }
 
 impl Talk<'_> {
-    fn offer(&mut self) -> io::Result<Step<ShmLink>> {
+    fn offer(&mut self, lender: &mut Lender) -> io::Result<Step<ShmLink>> {
         let created = self.willing().and_then(|()| {
-            let (segment, offer) = Segment::create(self.config.size()).map_err(|error| self.reason(&error))?;
+            let (segment, offer) = Segment::create(self.config.size(), lender).map_err(|error| self.reason(&error))?;
             Ok((ShmLink::new(segment, true), offer))
         });
         self.tell(created)
@@ -131,7 +134,8 @@ impl Talk<'_> {
     fn open(&mut self) -> io::Result<Step<ShmLink>> {
         self.respond(Ok(()), |talk, (), offer: SegmentOffer| {
             talk.willing()?;
-            let segment = Segment::open(offer).map_err(|error| talk.reason(&error))?;
+            let patience = talk.deadline.saturating_duration_since(Instant::now());
+            let segment = Segment::open(offer, patience).map_err(|error| talk.reason(&error))?;
             talk.write_token(ShmLink::new(segment, false))
         })
     }

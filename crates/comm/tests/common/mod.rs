@@ -16,8 +16,8 @@ pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// Far longer than anything takes on a loaded machine. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-/// A group of 64 in one process holds two sockets at each end of 2016 pairs.
-const DESCRIPTORS: u64 = 10_240;
+/// A group of 64 in one process holds two sockets at each end of 2016 pairs, and during set-up each pair's memory.
+const DESCRIPTORS: u64 = 11_000;
 
 /// The listener and configuration of each rank of a new group.
 pub fn plan(size: usize) -> Vec<(Listener, GroupConfig)> {
