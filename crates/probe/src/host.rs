@@ -1,12 +1,14 @@
 //! The host's identity and its processor.
 
+use crate::darwin;
 use std::fs;
 use sysinfo::{CpuRefreshKind, System};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Cores {
-    /// The physical cores that this process may use. A second thread on a core only slows ggml down.
+    /// The physical cores that this process may use, but for a Mac's efficiency cores. Those only slow ggml down, as does
+    /// a second thread on a core.
     pub count: usize,
     /// Equal for processes that run on the same cores.
     pub pool: String,
@@ -25,8 +27,8 @@ pub fn operating_system() -> String {
 
 /// Equal for processes under one running kernel.
 pub(crate) fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .map_or_else(|_| format!("{} {}", host_name(), System::boot_time()), |id| id.trim().to_owned())
+    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().or_else(darwin::boot_id);
+    id.map_or_else(|| format!("{} {}", host_name(), System::boot_time()), |id| id.trim().to_owned())
 }
 
 /// Equal for processes on one machine. The name tells apart virtual machines that woke from one snapshot.
@@ -41,7 +43,7 @@ pub fn cores() -> Cores {
     let mut system = System::new();
     system.refresh_cpu_list(CpuRefreshKind::nothing());
     Cores {
-        count: System::physical_core_count().unwrap_or(allowed).clamp(1, allowed),
+        count: darwin::fast_cores().or_else(System::physical_core_count).unwrap_or(allowed).clamp(1, allowed),
         pool: format!("{} {}", boot_id(), affinity.trim()),
         brand: system.cpus().first().map(|cpu| cpu.brand().to_owned()).unwrap_or_default(),
     }

@@ -6,6 +6,7 @@
 //! system can judge any other.
 
 mod affinity;
+mod darwin;
 mod doctor;
 mod facts;
 mod host;

@@ -1,5 +1,6 @@
 //! The memory that this process can get, within the limit of every cgroup above it.
 
+use crate::darwin;
 use crate::host::boot_id;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -9,6 +10,7 @@ use sysinfo::System;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Memory {
+    pub total_bytes: u64,
     pub available_bytes: u64,
     /// Past this the kernel kills a process, whatever the user offers.
     pub limit_bytes: Option<u64>,
@@ -32,8 +34,11 @@ pub fn memory() -> Memory {
     let limit = limit.filter(|limit| limit.room_bytes < system.total_memory());
     let group = limit.as_ref().and_then(|limit| fs::metadata(&limit.folder).ok()).map_or(0, |folder| folder.ino());
     let limit_bytes = limit.map(|limit| limit.room_bytes);
+    let total_bytes = system.total_memory();
+    let available_bytes = darwin::available_bytes(total_bytes).unwrap_or_else(|| system.available_memory());
     Memory {
-        available_bytes: system.available_memory().min(limit_bytes.unwrap_or(u64::MAX)),
+        total_bytes,
+        available_bytes: available_bytes.min(limit_bytes.unwrap_or(u64::MAX)),
         limit_bytes,
         pool: format!("{} {group}", boot_id()),
     }

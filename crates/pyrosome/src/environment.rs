@@ -57,10 +57,10 @@ pub fn termination() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// Says so if the binary leaves speed on the table.
+/// Says so if the binary leaves speed on the table. With Metal the CPU computes next to nothing.
 pub fn warn_of_unused_simd() {
     let unused = pyrosome_engine::unused_cpu_features();
-    if !unused.is_empty() {
+    if !unused.is_empty() && !pyrosome_engine::gpu_back_ends().iter().any(|name| name == "Metal") {
         let unused = unused.join(", ");
         note(format!(
             "warning: this CPU has {unused}, which this build does not use; keep the archive's modules beside the \

@@ -1,6 +1,6 @@
 //! What concerns any host: its tools, its build, its sleep, and how it differs from the others.
 
-use super::Severity::Warning;
+use super::Severity::{Info, Warning};
 use super::step::Step;
 use super::{Code, Finding, list};
 use crate::facts::{Host, Mac, numbers};
@@ -52,7 +52,9 @@ fn unused_cpu_features(host: &Host) -> Option<Finding> {
     let message = format!("the CPU has {}, which this build does not use", list(&build.unused_cpu_features));
     let fix = "keep the archive's modules beside the program, or build on this host with `scripts/pyrosome`, with \
                RUSTFLAGS unset or holding `-C target-cpu=native`";
-    let finding = Finding::new(Code::CpuFeaturesUnused, Warning, &host.name, message);
+    // A Mac computes on its GPU, and one archive serves all of Apple's chips.
+    let severity = if host.mac.is_some() { Info } else { Warning };
+    let finding = Finding::new(Code::CpuFeaturesUnused, severity, &host.name, message);
     let seen = [&[format!("it uses: {}", build.kernels)], &*build.module_failures].concat();
     Some(finding.seen(seen.join("; ")).fix(fix))
 }

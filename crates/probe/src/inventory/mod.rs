@@ -7,6 +7,7 @@ mod tool;
 
 pub(crate) use linux::Linux;
 pub use saved::SavedError;
+pub(crate) use tool::Tools;
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;

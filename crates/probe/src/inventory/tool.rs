@@ -11,7 +11,7 @@ pub(super) const MAX_READING_BYTES: u64 = 4 << 20;
 const EXIT_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone)]
-pub(super) struct Tools {
+pub(crate) struct Tools {
     pub folders: Vec<PathBuf>,
     pub patience: Duration,
 }

@@ -143,10 +143,20 @@ fn settings_and_versions_are_judged() {
     macs[1].set("firewall.txt", "Firewall is blocking all non-essential incoming connections. (State = 2)");
     macs[1].set("sysctl.txt", "hw.memsize: 17179869184\niogpu.wired_limit_mb: 0");
     macs[1].set("sw_vers.txt", "ProductVersion: 26.3.1\nBuildVersion: 25D2");
-    macs[1].set("pyrosome.json", r#"{"build": {"version": "0.10.0"}}"#);
+    macs[1].set("pyrosome.json", r#"{"build": {"version": "0.10.0", "unused_cpu_features": ["I8MM"]}}"#);
     let diagnosis = judge(&macs);
     let expected = ["firewall b", "os-differs a", "version-differs a", "may-sleep b", "gpu-unused a"];
     assert_eq!(faults(&diagnosis), expected.map(|fault| format!("warning {fault}")));
+    assert_eq!(with_code(&diagnosis, "cpu-features-unused").len(), 1);
     let limits: Vec<_> = with_code(&diagnosis, "wired-limit").iter().map(|finding| &finding.fix).collect();
     assert_eq!(limits, ["sudo sysctl iogpu.wired_limit_mb=498074"]);
+}
+
+#[test]
+fn a_device_whose_second_port_is_the_active_one_is_not_down() {
+    let mut macs = mesh::<2>();
+    let second = "PORT_DOWN (1)\n\t\tport:\t2\n\t\t\tstate:\tPORT_ACTIVE (4)";
+    let devices = macs[0].render()["ibv_devinfo.txt"].replace("PORT_ACTIVE (4)", second);
+    macs[0].set("ibv_devinfo.txt", &devices);
+    assert_eq!(faults(&judge(&macs)), NONE);
 }
