@@ -126,15 +126,17 @@ build() {
     echo "$binary"
 }
 
-# Lets the next build run on any x86-64 CPU with AVX2, or on any Apple chip, unless RUSTFLAGS names another.
+# Lets the next build run on any x86-64 CPU with AVX2, or on any ARM chip of this system, unless RUSTFLAGS says otherwise.
 aim_at_any_cpu() {
-    local cpu
-    case $(uname -sm) in
-    'Darwin arm64') cpu=apple-m1 ;;
-    *x86_64) cpu=x86-64-v3 ;;
-    *) cpu=generic ;;
-    esac
-    export RUSTFLAGS=${RUSTFLAGS:--C target-cpu=$cpu}
+    if [[ $(uname -sm) == *x86_64 ]]; then
+        export RUSTFLAGS=${RUSTFLAGS:--C target-cpu=x86-64-v3}
+        return
+    fi
+    # llama-cpp-sys-2 passes any CPU but native on as -march, which on ARM takes no CPU's name. With none, the compilers
+    # build for an M1 on macOS, and for ARMv8.0 on Linux. The space replaces the flags of .cargo/config.toml.
+    export RUSTFLAGS=${RUSTFLAGS:- }
+    [[ $RUSTFLAGS != *target-cpu=* || $RUSTFLAGS == *target-cpu=native* ]] ||
+        fail "on this system ggml builds only with target-cpu=native, or with none; change or unset RUSTFLAGS"
 }
 
 # Builds the Python package as users do, and sets $python to an interpreter that finds it, PyTorch and pytest.
