@@ -128,6 +128,7 @@ def cast_in_dispatch(rank):
     torch.manual_seed(0)
     x = (torch.randn(64, 1000) * torch.logspace(-8, 8, 64)[:, None]).bfloat16()
     x[3] = 0
+    x[4, 5], x[4, 200], x[5, 0], x[6, :128] = torch.inf, -torch.inf, torch.nan, torch.inf
     buffer = Buffer(world())
     for scaling in {}, {"round_scale": True}, {"round_scale": True, "use_ue8m0": True}:
         (data, scales), *_ = buffer.low_latency_dispatch(x, torch.zeros(64, 1, dtype=torch.int64), 64, 1, **scaling)
@@ -149,6 +150,14 @@ def test_fp8_scales():
     data, packed = per_token_cast_to_fp8(x, round_scale=True, use_ue8m0=True)
     assert packed.view(torch.uint8).tolist() == [[128, 128, 105, 0]]
     assert per_token_cast_back(data, packed)[0, [0, 128, 256]].tolist() == [896, -448, 0]
+
+
+@pytest.mark.parametrize("scaling", [{}, {"round_scale": True}, {"round_scale": True, "use_ue8m0": True}])
+def test_fp8_keeps_the_neighbours_of_a_value_that_is_not_finite(scaling):
+    x = torch.tensor([[torch.inf, 896, -2], [-torch.inf, 896, -2], [torch.nan, 896, -2]])
+    back = per_token_cast_back(*per_token_cast_to_fp8(x, **scaling))
+    assert back[:, 0].isnan().all()
+    assert back[:, 1:].tolist() == [[896, -2]] * 3
 
 
 def train_one_step(rank):

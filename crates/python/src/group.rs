@@ -85,6 +85,8 @@ impl Group {
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| py.detach(|| lock(&self.group).as_mut().map(work))));
         IN_CALL.set(false);
+        // Or `close` would take a panic for a call in progress, and never leave the group.
+        self.group.clear_poison();
         let outcome = outcome.unwrap_or_else(|panic| resume_unwind(panic));
         let closing = self.interruption.closing.load(Ordering::SeqCst);
         if closing {

@@ -21,9 +21,12 @@ def _blocks(x: Tensor) -> Tensor:
 
 
 def per_token_cast_to_fp8(x: Tensor, round_scale: bool = False, use_ue8m0: bool = False) -> tuple[Tensor, Tensor]:
-    """Gives (data, scales) with x ≈ data × scale. UE8M0 scales are powers of two, packed four to an int32."""
+    """Gives (data, scales) with x ≈ data × scale. UE8M0 scales are powers of two, packed four to an int32.
+
+    An infinity or NaN becomes NaN, and does not count towards the scale of its neighbours.
+    """
     blocks = _blocks(x)
-    amax = blocks.abs().amax(-1).clamp(min=_SMALLEST_AMAX)
+    amax = blocks.abs().nan_to_num_(nan=0, posinf=0).amax(-1).clamp(min=_SMALLEST_AMAX)
     scales = amax / _LARGEST
     if round_scale or use_ue8m0:
         exponents = (scales.view(torch.int32) + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
@@ -31,7 +34,9 @@ def per_token_cast_to_fp8(x: Tensor, round_scale: bool = False, use_ue8m0: bool 
         factors = scales.reciprocal()
     else:
         factors = torch.full_like(amax, _LARGEST) / amax
-    data = (blocks * factors.unsqueeze(-1)).flatten(-2)[..., : x.shape[-1]].to(torch.float8_e4m3fn).contiguous()
+    # Some versions of PyTorch would cast an infinity to the largest number.
+    scaled = (blocks * factors.unsqueeze(-1)).nan_to_num_(nan=torch.nan, posinf=torch.nan, neginf=torch.nan)
+    data = scaled.copysign_(blocks).flatten(-2)[..., : x.shape[-1]].to(torch.float8_e4m3fn).contiguous()
     if use_ue8m0:
         packed = scales.new_zeros((*scales.shape[:-1], scale_packs(x.shape[-1], True)), dtype=torch.int32)
         packed.view(torch.uint8)[..., : scales.shape[-1]] = exponents
