@@ -1,8 +1,8 @@
 //! The JSON file that describes machines which one does not own yet.
 
-use crate::units::{parse_bandwidth, parse_flops, parse_seconds, parse_size};
+use crate::field::{DescriptionError, Field, error};
+use crate::units::{parse_bandwidth, parse_flops, parse_link_bandwidth, parse_seconds, parse_size};
 use crate::{Gpu, Link, LinkKind, Machine, Speed, Topology};
-use serde_json::{Map, Value};
 use std::collections::BTreeSet;
 
 pub const MAX_DESCRIPTION_BYTES: usize = 8 << 20;
@@ -17,75 +17,6 @@ const SEGMENT_S: f64 = 5e-6;
 const GPU_SEGMENT_S: f64 = 10e-6;
 /// An estimate, for a GPU whose `wait` is not given.
 const GPU_WAIT_S: f64 = 40e-6;
-
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{path} {problem}")]
-pub struct DescriptionError {
-    /// The field at fault, such as `nodes[2].memory`, or "the description" for the whole.
-    pub path: String,
-    pub problem: String,
-}
-
-/// A value with its path. An absent one is null.
-struct Field<'a> {
-    path: String,
-    value: &'a Value,
-}
-
-fn error(path: &str, problem: impl Into<String>) -> DescriptionError {
-    let path = if path.is_empty() { "the description" } else { path };
-    DescriptionError { path: path.to_owned(), problem: problem.into() }
-}
-
-fn shortened(text: &str) -> String {
-    text.chars().take(60).collect()
-}
-
-impl<'a> Field<'a> {
-    fn wrong(&self, fix: &str) -> DescriptionError {
-        let found = if self.value.is_null() { "missing".to_owned() } else { shortened(&self.value.to_string()) };
-        error(&self.path, format!("is {found}; {fix}"))
-    }
-
-    /// An object's fields, named in any case. Others are refused, since they are likely misspelt.
-    fn fields<const N: usize>(&self, names: [&str; N]) -> Result<[Self; N], DescriptionError> {
-        let known = names.join(", ");
-        let object: &Map<_, _> =
-            self.value.as_object().ok_or_else(|| self.wrong(&format!("give an object with {known}")))?;
-        let path = |name: &str| if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) };
-        let mut fields = names.map(|name| Self { path: path(name), value: &Value::Null });
-        for (key, value) in object.iter().filter(|(key, _)| !key.trim().eq_ignore_ascii_case("comment")) {
-            match names.iter().position(|name| name.eq_ignore_ascii_case(key.trim())) {
-                Some(index) if fields[index].value.is_null() => fields[index].value = value,
-                Some(index) => return Err(error(&fields[index].path, "is given twice; remove one")),
-                None => {
-                    return Err(error(&self.path, format!("has the unknown field {:?}; use {known}", shortened(key))));
-                }
-            }
-        }
-        Ok(fields)
-    }
-
-    /// An absent list is empty.
-    fn items(&self, most: usize) -> Result<Vec<Self>, DescriptionError> {
-        let item = |(index, value)| Self { path: format!("{}[{index}]", self.path), value };
-        match self.value {
-            Value::Null => Ok(Vec::new()),
-            Value::Array(items) if items.len() <= most => Ok(items.iter().enumerate().map(item).collect()),
-            Value::Array(items) => Err(error(&self.path, format!("has {} entries; give {most} at most", items.len()))),
-            _ => Err(self.wrong("give a list")),
-        }
-    }
-
-    fn read<T>(&self, parse: impl FnOnce(&str) -> Result<T, &'static str>) -> Result<T, DescriptionError> {
-        let text = match self.value {
-            Value::String(text) => text.trim().to_owned(),
-            Value::Number(number) => number.to_string(),
-            _ => String::new(),
-        };
-        parse(&text).map_err(|fix| self.wrong(fix))
-    }
-}
 
 /// Windows tools write a byte-order mark, and some of them UTF-16.
 fn text(bytes: &[u8]) -> Option<String> {
@@ -108,15 +39,12 @@ fn speed(bandwidth: &Field, compute: &Field, segment_s: f64, wait_s: f64) -> Res
 fn gpu((index, field): (usize, &Field)) -> Result<Gpu, DescriptionError> {
     let [_, memory, bandwidth, compute, wait, unified] =
         field.fields(["name", "memory", "bandwidth", "compute", "wait", "unified"])?;
-    let wait_s = if wait.value.is_null() { GPU_WAIT_S } else { wait.read(parse_seconds)? };
+    let wait_s = if wait.is_absent() { GPU_WAIT_S } else { wait.read(parse_seconds)? };
     Ok(Gpu {
         name: format!("GPU{index}"),
         free_bytes: memory.read(parse_size)?,
         speed: speed(&bandwidth, &compute, GPU_SEGMENT_S, wait_s)?,
-        unified: match unified.value {
-            Value::Null => false,
-            value => value.as_bool().ok_or_else(|| unified.wrong("give true or false"))?,
-        },
+        unified: unified.flag()?,
     })
 }
 
@@ -150,7 +78,7 @@ fn link(field: &Field, find: impl Fn(&str) -> Option<usize>) -> Result<Link, Des
         },
         kind: kind.read(|text| named(text).ok_or("choose shm, tcp or rdma"))?,
         latency_s: latency.read(parse_seconds)?,
-        bytes_per_s: bandwidth.read(parse_bandwidth)?,
+        bytes_per_s: bandwidth.read(parse_link_bandwidth)?,
     })
 }
 
@@ -161,8 +89,7 @@ impl Topology {
             return Err(error("", format!("is larger than {} MiB; describe fewer nodes", MAX_DESCRIPTION_BYTES >> 20)));
         }
         let text = text(bytes).ok_or_else(|| error("", "is not text; save it as UTF-8"))?;
-        let value = serde_json::from_str(&text).map_err(|cause| error("", format!("is not JSON: {cause}")))?;
-        let [nodes, links] = Field { path: String::new(), value: &value }.fields(["nodes", "links"])?;
+        let [nodes, links] = Field::root(&text)?.fields(["nodes", "links"])?;
 
         let (mut machines, mut names) = (Vec::new(), Vec::new());
         for node in nodes.items(MAX_NODES)? {

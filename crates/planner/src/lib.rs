@@ -7,6 +7,7 @@ mod cluster;
 mod cost;
 mod description;
 mod experts;
+mod field;
 mod foreign;
 mod memory;
 mod options;
@@ -21,7 +22,8 @@ mod topology;
 mod units;
 mod wiring;
 
-pub use description::{DescriptionError, MAX_DESCRIPTION_BYTES};
+pub use description::MAX_DESCRIPTION_BYTES;
+pub use field::DescriptionError;
 pub use options::{EngineChoice, Options, Split, TransportChoice};
 pub use plan::{Cause, EngineKind, GpuShare, Plan, PlannedRank, Ranking, Rejection};
 pub use ranking::{displaces, rank, reassess};

@@ -1,5 +1,10 @@
 //! Quantities as people write them.
 
+/// No machine has less, so a smaller number without a unit was meant in some larger one.
+const LEAST_BARE_BYTES: f64 = (16 << 20) as f64;
+const LEAST_BARE_BYTES_PER_S: f64 = 1e7;
+const LEAST_BARE_FLOPS: f64 = 1e8;
+
 const PREFIXES: [&str; 6] = ["", "k", "m", "g", "t", "p"];
 
 /// A byte count as people read it.
@@ -24,12 +29,19 @@ fn scaled(number: f64, prefix: &str, base: f64) -> Option<f64> {
     Some(number * base.powi(power as i32)).filter(|value| value.is_finite() && *value >= 1.0)
 }
 
+fn lacks_unit(text: &str, least: f64) -> bool {
+    quantity(text).is_some_and(|(number, unit)| unit.is_empty() && number > 0.0 && number < least)
+}
+
 fn without<'a>(unit: &'a str, suffixes: &[&str]) -> &'a str {
     suffixes.iter().find_map(|suffix| unit.strip_suffix(suffix)).unwrap_or(unit)
 }
 
 /// Memory is sold in powers of two, so `8G`, `8GB` and `8 GiB` are the same.
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
+    if lacks_unit(text, LEAST_BARE_BYTES) {
+        return Err("add its unit, as in 8G or 512MB");
+    }
     let bytes = quantity(text)
         .and_then(|(number, unit)| scaled(number, without(&unit.to_lowercase(), &["ib", "b", "i"]), 1024.0));
     bytes.map(|bytes| bytes as u64).ok_or("give a size such as 8G, 8 GiB or 512MB")
@@ -37,10 +49,14 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
 
 /// Bytes per second. Rates are sold in powers of ten, and networks in bits: `10Gbit/s`, `10gbps` or `10Gb/s`.
 pub(crate) fn parse_bandwidth(text: &str) -> Result<f64, &'static str> {
+    if lacks_unit(text, LEAST_BARE_BYTES_PER_S) {
+        return Err("add its unit, as in 800GB/s or 10Gbit/s");
+    }
     let rate = |(number, unit): (f64, String)| {
         let lower = unit.to_lowercase();
         let amount = without(&lower, &["/sec", "/s", "ps"]);
-        let spelt_as_bits = unit.starts_with(char::is_uppercase) && unit.get(1..2) == Some("b");
+        let spelt_as_bits =
+            unit.strip_prefix(char::is_uppercase).is_some_and(|rest| rest.starts_with('b') || rest.starts_with("ib"));
         let bits = amount.contains("bit")
             || (!amount.contains("byte") && spelt_as_bits)
             || (lower.ends_with("bps") && !unit.ends_with("Bps"));
@@ -54,7 +70,17 @@ pub(crate) fn parse_bandwidth(text: &str) -> Result<f64, &'static str> {
     quantity(text).and_then(rate).ok_or("give a rate such as 800GB/s or 10Gbit/s")
 }
 
+/// `10G` is bits to those who buy networks, and bytes everywhere else.
+pub(crate) fn parse_link_bandwidth(text: &str) -> Result<f64, &'static str> {
+    let rate = parse_bandwidth(text)?;
+    let is_vague = quantity(text).is_some_and(|(_, unit)| !unit.is_empty() && !unit.contains(['b', 'B']));
+    if is_vague { Err("say whether it counts bits or bytes, as in 10Gbit/s or 8GB/s") } else { Ok(rate) }
+}
+
 pub(crate) fn parse_flops(text: &str) -> Result<f64, &'static str> {
+    if lacks_unit(text, LEAST_BARE_FLOPS) {
+        return Err("add its unit, as in 26TFLOP/s or 500 GFLOPS");
+    }
     let rate = |(number, unit): (f64, String)| {
         scaled(number, without(without(&unit.to_lowercase(), &["/sec", "/s"]), &["flops", "flop"]), 1000.0)
     };

@@ -61,3 +61,27 @@ fn a_fault_is_named_by_its_path() {
     assert!(Topology::from_description(b"\xC3\x28").unwrap_err().to_string().contains("UTF-8"));
     assert!((0..FILE.len()).all(|length| Topology::from_description(&FILE.as_bytes()[..length]).is_err()));
 }
+
+#[test]
+fn a_figure_that_could_be_misread_is_refused() {
+    for (from, to, expected) in [
+        (r#""800GB/s""#, "819", "nodes[0].bandwidth is 819; add its unit"),
+        (r#""800GB/s""#, r#""819000""#, "nodes[0].bandwidth is \"819000\"; add its unit"),
+        (r#""64G""#, "64", "nodes[1].memory is 64; add its unit"),
+        (r#""24GB""#, "24576", "nodes[1].gpus[0].memory is 24576; add its unit"),
+        (r#""26TFLOP/s""#, "26.5", "nodes[0].compute is 26.5; add its unit"),
+        (r#""8GB/s""#, "10", "links[0].bandwidth is 10; add its unit"),
+        (r#""8GB/s""#, r#""10G""#, "links[0].bandwidth is \"10G\"; say whether it counts bits or bytes"),
+        (r#""64G""#, r#""64G", "memory": "8G""#, "nodes[1].memory is given twice"),
+        (r#""links""#, r#""nodes": [], "links""#, "nodes is given twice"),
+    ] {
+        let error = Topology::from_description(FILE.replace(from, to).as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_small_b_means_bits_also_after_a_binary_prefix() {
+    let topology = Topology::from_description(FILE.replace(r#""8GB/s""#, r#""8Gib/s""#).as_bytes()).unwrap();
+    assert_eq!(topology.links[0].bytes_per_s, GIB as f64);
+}

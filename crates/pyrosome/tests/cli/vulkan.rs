@@ -50,7 +50,7 @@ fn least_gpu_memory(model: &str) -> u64 {
     let (mut too_little, mut enough) = (1u64, 1u64 << 32);
     while enough - too_little > 1 {
         let middle = too_little.midpoint(enough);
-        let gpus = json!([{"memory": middle, "bandwidth": "1TB/s", "compute": "9T"}]);
+        let gpus = json!([{"memory": format!("{middle}B"), "bandwidth": "1TB/s", "compute": "9T"}]);
         let node = json!({"name": "a", "memory": "4G", "bandwidth": "1GB/s", "compute": "1G", "gpus": gpus});
         let mut topology = Topology::from_description(json!({"nodes": [node]}).to_string().as_bytes()).unwrap();
         topology.machines[0].gpus_only = true;
