@@ -159,6 +159,11 @@ impl Devices {
             };
             return Err(format!("--device {name} is not here{why}; choose from cpu{known}"));
         }
+        for Listed { name, memory_bytes, .. } in &listed {
+            if let Some(own) = memory_bytes.filter(|&own| Some(own) < memory) {
+                tracing::warn!("--gpu-memory is more than {name} has, so the node offers its {}", crate::size(own));
+            }
+        }
         let offer = |gpu: Listed| NodeGpu {
             offered_bytes: memory.map(|bytes| bytes.min(gpu.memory_bytes.unwrap_or(u64::MAX))).or(gpu.free_bytes),
             pool: memory

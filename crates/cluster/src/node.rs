@@ -82,7 +82,14 @@ impl NodeConfig {
 
     fn profile(&self, stored: &NodeState, listen: SocketAddr, devices: Devices) -> Profile {
         let (cores, memory) = (pyrosome_probe::cores(), pyrosome_probe::memory());
-        let wanted = self.memory_bytes.unwrap_or(memory.available_bytes);
+        let given = self.memory_bytes.filter(|&bytes| bytes <= memory.total_bytes);
+        if let (Some(excess), None) = (self.memory_bytes, given) {
+            let [excess, total] = [excess, memory.total_bytes].map(size);
+            tracing::warn!(
+                "--memory is {excess}, but this host has only {total}, so the node offers what is available"
+            );
+        }
+        let wanted = given.unwrap_or(memory.available_bytes);
         let memory_bytes = wanted.min(memory.limit_bytes.unwrap_or(u64::MAX));
         if memory_bytes < wanted {
             tracing::warn!("--memory is past this process's cgroup limit, so the node offers {}", size(memory_bytes));
@@ -101,7 +108,7 @@ impl NodeConfig {
             kernels: pyrosome_engine::kernels(),
             worker: self.worker,
             memory_bytes,
-            memory_pool: self.memory_bytes.is_none().then_some(memory.pool),
+            memory_pool: given.is_none().then_some(memory.pool),
             devices,
         }
     }

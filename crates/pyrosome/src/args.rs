@@ -196,21 +196,21 @@ pub struct RunArgs {
 pub struct BenchArgs {
     #[command(flatten)]
     pub target: Target,
-    /// The length of the timed prompt
-    #[arg(long, value_name = "TOKENS", default_value_t = 128, value_parser = units::tokens)]
-    pub prompt_tokens: usize,
-    /// How many tokens of decoding are timed
-    #[arg(long, value_name = "TOKENS", default_value_t = 32, value_parser = units::tokens)]
-    pub max_tokens: usize,
+    /// The length of the timed prompt [default: 128]
+    #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
+    pub prompt_tokens: Option<usize>,
+    /// How many tokens of decoding are timed [default: 32]
+    #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
+    pub max_tokens: Option<usize>,
     /// Tokens of context before the prompt, and before decoding
     #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
     pub depth: Option<usize>,
     /// Sequences at once, with prompts from half to one and a half times --prompt-tokens [default: 1]
     #[arg(long, value_name = "N", value_parser = count(1..=MAX_SEQUENCES as u64))]
     pub streams: Option<usize>,
-    /// Timed runs, after one to warm up
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1..=1000))]
-    pub repeats: usize,
+    /// Timed runs, after one to warm up [default: 5]
+    #[arg(long, value_name = "N", value_parser = count(1..=1000))]
+    pub repeats: Option<usize>,
     /// For `comm`: each rank's tokens in a dispatch [default: 1,128,4096]
     #[arg(long, value_name = "N,N", value_delimiter = ',', value_parser = units::tokens)]
     pub tokens: Option<Vec<usize>>,
@@ -267,7 +267,7 @@ pub struct ServeArgs {
     #[arg(long)]
     pub no_auth: bool,
     /// Another DNS name under which clients without an API key reach this node; repeatable
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = units::host_name)]
     pub allow_host: Vec<String>,
     /// Let pages from this origin, such as http://localhost:3000, use the API; repeatable. '*' needs --api-key or
     /// --no-auth

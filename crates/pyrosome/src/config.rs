@@ -1,6 +1,7 @@
 //! `config.toml`, whose keys are the flags of `serve`. The command line overrides it, flag by flag.
 
 use crate::args::{Cli, Command, ServeArgs};
+use crate::commands::note;
 use crate::environment;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::parser::ValueSource;
@@ -9,15 +10,26 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
-use toml::{Table, Value};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 
 const MAX_BYTES: u64 = 1 << 20;
 const NOT_SETTINGS: [&str; 3] = ["config", "private", "help"];
+/// Any other setting is text, even if it looks like a number.
+const NUMBERS: [&str; 4] = ["port", "threads", "memory", "gpu-memory"];
 /// Giving either on the command line overrides both.
 const EITHER: [&str; 2] = ["api_key", "no_auth"];
 
 /// The arguments of `serve` with the file's settings added.
 pub fn complete(given: ServeArgs) -> Result<ServeArgs> {
+    let args = add_file(given)?;
+    for name in args.allow_host.iter().filter(|name| name.contains(['*', ' ', '/'])) {
+        note(format!("warning: --allow-host {name:?} matches no client; give each name whole, or use --api-key"));
+    }
+    Ok(args)
+}
+
+fn add_file(given: ServeArgs) -> Result<ServeArgs> {
     let path = given.config.clone().map_or_else(|| environment::home().map(|home| home.join("config.toml")), Ok)?;
     let file = match File::open(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound && given.config.is_none() => return Ok(given),
@@ -37,7 +49,7 @@ fn read(file: File) -> Result<String> {
 
 fn combine(text: &str, path: &Path, mut words: Vec<OsString>) -> Result<ServeArgs> {
     let text = text.trim_start_matches('\u{FEFF}');
-    let table: Table = text.parse().map_err(|error: toml::de::Error| {
+    let table = DeTable::parse(text).map_err(|error| {
         let line =
             1 + text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
         anyhow!("line {line}: {}; write each setting like memory = \"8G\"", error.message().trim())
@@ -47,7 +59,8 @@ fn combine(text: &str, path: &Path, mut words: Vec<OsString>) -> Result<ServeArg
         command.find_subcommand("serve").zip(matches.subcommand_matches("serve")).context("not serve")?;
     let settings = || serve.get_arguments().filter(|flag| !NOT_SETTINGS.contains(&flag.get_id().as_str()));
     let mut seen = Vec::new();
-    for (key, value) in &table {
+    for (key, value) in table.get_ref() {
+        let key = key.get_ref();
         let name = key.trim().to_lowercase().replace('_', "-");
         let Some(flag) = settings().find(|flag| flag.get_long() == Some(&name)) else {
             let known: Vec<_> = settings().filter_map(Arg::get_long).collect();
@@ -57,7 +70,7 @@ fn combine(text: &str, path: &Path, mut words: Vec<OsString>) -> Result<ServeArg
             bail!("it sets {name} twice; remove one");
         }
         if !is_overridden(flag, given) {
-            words.extend(as_words(&name, flag, value, path)?);
+            words.extend(as_words(&name, flag, value, text, path)?);
         }
         seen.push(name);
     }
@@ -73,20 +86,25 @@ fn is_overridden(flag: &Arg, given: &ArgMatches) -> bool {
     is_given(id) || (EITHER.contains(&id) && EITHER.into_iter().any(is_given))
 }
 
-fn as_words(name: &str, flag: &Arg, value: &Value, file: &Path) -> Result<Vec<OsString>> {
-    let word = |value: &Value| {
-        let text: OsString = match value {
-            Value::String(folder) if name == "models-dir" => beside(file, folder).into(),
-            Value::String(text) => text.into(),
-            Value::Integer(_) | Value::Float(_) => value.to_string().into(),
+fn as_words(name: &str, flag: &Arg, value: &Spanned<DeValue>, source: &str, file: &Path) -> Result<Vec<OsString>> {
+    let word = |value: &Spanned<DeValue>| {
+        let written = match value.get_ref() {
+            DeValue::String(text) => text.to_string(),
+            DeValue::Integer(number) if NUMBERS.contains(&name) => {
+                i128::from_str_radix(number.as_str(), number.radix()).unwrap_or(i128::MAX).to_string()
+            }
+            DeValue::Integer(_) | DeValue::Float(_) => source[value.span()].to_owned(),
             _ => bail!("{name} takes a string or a number"),
         };
+        let text: OsString = if name == "models-dir" { beside(file, &written).into() } else { written.trim().into() };
         Ok(OsString::from_iter([format!("--{name}=").into(), text]))
     };
-    match (flag.get_action(), value) {
-        (ArgAction::SetTrue, Value::Boolean(is_set)) => Ok(Vec::from_iter(is_set.then(|| format!("--{name}").into()))),
+    match (flag.get_action(), value.get_ref()) {
+        (ArgAction::SetTrue, DeValue::Boolean(is_set)) => {
+            Ok(Vec::from_iter(is_set.then(|| format!("--{name}").into())))
+        }
         (ArgAction::SetTrue, _) => bail!("{name} takes true or false"),
-        (ArgAction::Append, Value::Array(values)) => values.iter().map(word).collect(),
+        (ArgAction::Append, DeValue::Array(values)) => values.iter().map(word).collect(),
         _ => Ok(vec![word(value)?]),
     }
 }

@@ -1,9 +1,11 @@
 //! Values of flags, read as people write them.
 
 use reqwest::Url;
+use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
+const API_PORT: u16 = 52415;
 const NODE_PORT: u16 = 52416;
 
 /// `32k` is 32,768, as in the names of models.
@@ -13,7 +15,9 @@ pub fn tokens(text: &str) -> Result<usize, &'static str> {
         .into_iter()
         .find_map(|(suffix, power)| Some((text.strip_suffix(suffix)?, power)))
         .unwrap_or((&text, 0));
-    let count = number.trim().parse().ok().map(|number: f64| number * 1024f64.powi(power));
+    // In much of the world 4.000 is four thousand.
+    let number = Some(number.trim()).filter(|number| power > 0 || !number.ends_with(".000"));
+    let count = number.and_then(|number| number.parse().ok()).map(|number: f64| number * 1024f64.powi(power));
     let whole = count.filter(|count| count.fract() == 0.0 && (1.0..=f64::from(u32::MAX)).contains(count));
     whole.map(|count| count as usize).ok_or("give a count of tokens such as 4096 or 32k")
 }
@@ -49,10 +53,13 @@ pub fn peer(text: &str) -> Result<String, &'static str> {
     port.filter(|_| valid).map(|port| format!("{name}:{port}")).ok_or("give a host and port such as studio.local:52416")
 }
 
+/// With neither a scheme nor a port, it has a node's default port.
 pub fn url(text: &str) -> Result<Url, &'static str> {
     let text = text.trim().trim_end_matches('/');
     let text = text.strip_suffix("/v1").unwrap_or(text);
-    let url = Url::parse(&if text.contains("://") { format!("{text}/") } else { format!("http://{text}/") }).ok();
+    let is_bare_host = !text.contains('/') && (!text.contains(':') || text.ends_with(']'));
+    let port = if is_bare_host { format!(":{API_PORT}") } else { String::new() };
+    let url = Url::parse(&if text.contains("://") { format!("{text}/") } else { format!("http://{text}{port}/") }).ok();
     url.filter(|url| ["http", "https"].contains(&url.scheme())).ok_or("give a URL such as http://127.0.0.1:52415")
 }
 
@@ -67,6 +74,12 @@ pub fn origin(text: &str) -> Result<String, &'static str> {
         "*" => Ok("*".to_owned()),
         text => Url::parse(text).ok().and_then(written).ok_or("give an origin such as http://localhost:3000, or '*'"),
     }
+}
+
+/// The name alone, as a client's `Host` has it: people also paste a URL, or add the port.
+pub fn host_name(text: &str) -> Result<String, Infallible> {
+    let name = url(text).ok().and_then(|url| Some(url.host_str()?.trim_end_matches('.').to_owned()));
+    Ok(name.unwrap_or_else(|| text.to_owned()))
 }
 
 pub fn model(text: &str) -> Result<String, &'static str> {
@@ -113,5 +126,8 @@ mod tests {
         for text in ["localhost:1", "HTTP://localhost:1/", "http://localhost:1/v1"] {
             assert_eq!(url(text).unwrap().as_str(), "http://localhost:1/");
         }
+        let ports =
+            ["studio.local", "[::1]", "http://studio.local", "studio.local:80"].map(|text| url(text).unwrap().port());
+        assert_eq!(ports, [Some(52415), Some(52415), None, None]);
     }
 }

@@ -6,17 +6,17 @@ use serde_json::json;
 
 pub async fn main(args: BenchArgs) -> Result<()> {
     if args.target.model.trim().eq_ignore_ascii_case("comm") {
-        ensure!(args.streams.is_none(), "--streams is for a model; `bench comm` takes --tokens");
         return super::bench_comm::main(args).await;
     }
     ensure!(args.tokens.is_none(), "--tokens is for `bench comm`; a model takes --prompt-tokens and --max-tokens");
+    ensure!(args.target.placement.options().draft.is_none(), "`bench` never speculates; time --draft with `run`");
     with_instance(&args.target, async |client, instance| {
         let mut request = BenchRequest::default();
         (request.model, request.prompt_tokens, request.decode_tokens) =
-            (instance.model.clone(), args.prompt_tokens, args.max_tokens);
+            (instance.model.clone(), args.prompt_tokens.unwrap_or(128), args.max_tokens.unwrap_or(32));
         (request.depth, request.streams) = (args.depth.unwrap_or(0), args.streams);
         let mut runs: Vec<BenchResult> = Vec::new();
-        for _ in 0..=args.repeats {
+        for _ in 0..=args.repeats.unwrap_or(5) {
             runs.push(client.post("v1/cluster/bench", &request).await?);
         }
         // The first run only warms up.

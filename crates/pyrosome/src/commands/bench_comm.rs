@@ -1,12 +1,15 @@
 use crate::args::BenchArgs;
 use crate::private::with_client;
 use crate::table::table;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use pyrosome_api::CommBenchRequest;
-use pyrosome_cluster::{CommBench, size};
+use pyrosome_cluster::{CommBench, EngineChoice, Split, size};
 use pyrosome_comm::bench::Row;
 
 pub async fn main(args: BenchArgs) -> Result<()> {
+    if let Some(flag) = flag_for_a_model(&args) {
+        bail!("--{flag} is for a model; `bench comm` takes --tokens, --on, --nodes and --transport");
+    }
     let mut request = CommBenchRequest::default();
     (request.tokens, request.options) = (args.tokens, args.target.placement.options());
     with_client(&args.target, request.options.nodes.unwrap_or(2), async |client| {
@@ -14,6 +17,24 @@ pub async fn main(args: BenchArgs) -> Result<()> {
         super::print(if args.json { serde_json::to_string_pretty(&bench)? } else { describe(&bench) })
     })
     .await
+}
+
+fn flag_for_a_model(args: &BenchArgs) -> Option<&'static str> {
+    let options = args.target.placement.options();
+    let given = [
+        ("prompt-tokens", args.prompt_tokens.is_some()),
+        ("max-tokens", args.max_tokens.is_some()),
+        ("depth", args.depth.is_some()),
+        ("streams", args.streams.is_some()),
+        ("repeats", args.repeats.is_some()),
+        ("engine", options.engine != EngineChoice::Auto),
+        ("split", options.split != Split::Auto),
+        ("kv-type", options.kv_type.is_some()),
+        ("context", options.context.is_some()),
+        ("pool", options.pool.is_some()),
+        ("draft", options.draft.is_some()),
+    ];
+    given.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
 }
 
 fn describe(bench: &CommBench) -> String {

@@ -182,3 +182,13 @@ fn qwen3_235b_is_placed_on_two_small_gpus_with_its_experts_in_ram() {
     assert!((10.0..40.0).contains(&best["decode_tokens_per_s"].as_f64().unwrap()), "{best}");
     assert_has(&plan(&[]), &["on GPU0 + ", "of RAM (experts of "]);
 }
+
+#[test]
+fn memory_that_a_gpu_lacks_is_not_offered() {
+    let home = Home::new();
+    let cards = lister(&home, "a", &printing(&[Some(24 * GIB), Some(8 * GIB)]));
+    let flags = ["--no-discovery", "--listen=127.0.0.1:0", "--gpu-memory=16G"];
+    let node = home.serve_under(&["/usr/bin/env", &cards], Place::default(), "a", &flags);
+    assert_has(&node.log(), &["--gpu-memory is more than Mock1 has, so the node offers its 8.0 GiB"]);
+    assert!(!node.log().contains("more than Mock0"));
+}

@@ -29,6 +29,7 @@ mod plan;
 mod rdma;
 mod run;
 mod serving;
+mod settings;
 mod sharing;
 mod soak;
 mod speculation;
