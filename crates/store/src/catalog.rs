@@ -1,10 +1,13 @@
 //! Listing what this machine holds, and removing what the store itself has put there.
 
+use std::collections::HashSet;
+use std::io::ErrorKind;
+
 use serde::{Deserialize, Serialize};
 
-use crate::found::Origin;
+use crate::found::{Found, Origin};
 use crate::shelves::{Lock, Shelf};
-use crate::{Error, ModelName, Store, disk, folders, hub_cache};
+use crate::{Error, LocalModel, ModelName, Stamp, Store, StoreConfig, disk, folders, hub_cache};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,48 +39,123 @@ pub struct Held {
     pub model_bytes: u64,
 }
 
+/// What could be read of this machine's disks, and why the rest could not.
+pub struct Holdings<T> {
+    /// Sorted by name.
+    pub found: Vec<T>,
+    pub unreadable: Vec<Error>,
+}
+
+/// A whole model.
+pub struct StoredModel {
+    /// In the letter case of its files.
+    pub name: ModelName,
+    pub local: LocalModel,
+    pub stamp: Stamp,
+}
+
+impl StoredModel {
+    fn new(name: ModelName, found: Found) -> Result<Self, Error> {
+        Ok(Self { name, stamp: found.stamp()?, local: found.local })
+    }
+}
+
 impl Store {
     /// The sorted names that `find` resolves.
     pub fn list(&self) -> Vec<String> {
-        let whole = self.holdings().into_iter().filter(|held| held.extent == Extent::Whole);
-        let mut names: Vec<String> = whole.map(|held| held.name).filter(|name| !name.starts_with('/')).collect();
-        names.dedup();
-        names
+        self.whole_models().found.into_iter().map(|found| found.listed).collect()
     }
 
-    /// Everything, sorted by name.
-    pub fn holdings(&self) -> Vec<Held> {
-        let config = &self.0.config;
-        let mut names: Vec<String> = config.hub_cache.iter().flat_map(|cache| hub_cache::list(cache)).collect();
-        names.extend(config.model_dirs.iter().flat_map(|folder| folders::list(folder)));
-        names.sort();
-        names.dedup();
-        let elsewhere = |name: String| {
-            let found = self.locate(&ModelName::parse(&name).ok()?).ok()??;
+    /// The same with their files.
+    pub fn models(&self) -> Holdings<StoredModel> {
+        let Holdings { found, unreadable } = self.whole_models();
+        let mut models = Holdings { found: Vec::new(), unreadable };
+        for found in found {
+            match ModelName::parse(&found.listed).and_then(|name| StoredModel::new(name, found)) {
+                Ok(model) => models.found.push(model),
+                Err(error) => models.unreadable.push(error),
+            }
+        }
+        models
+    }
+
+    /// The one that `find` gives.
+    pub fn model(&self, name: &ModelName) -> Result<Option<StoredModel>, Error> {
+        let Some(found) = self.locate(name)? else { return Ok(None) };
+        let name = match (name.clone(), ModelName::parse(&found.listed)) {
+            (ModelName::Hub { tag, .. }, Ok(ModelName::Hub { repo, .. })) => ModelName::Hub { repo, tag },
+            (ModelName::Named { tag, .. }, Ok(ModelName::Named { name, .. })) => ModelName::Named { name, tag },
+            (name, _) => name,
+        };
+        StoredModel::new(name, found).map(Some)
+    }
+
+    /// One for each name, in one pass over the folders. Of several with one name it is the one that `locate` takes.
+    fn whole_models(&self) -> Holdings<Found> {
+        let StoreConfig { model_dirs, hub_cache, .. } = &self.0.config;
+        let whole = |(listed, shelf): (String, Shelf)| {
+            Found::on_shelf("", shelf, None).transpose().map(|found| found.map(|found| Found { listed, ..found }))
+        };
+        let mut all = match self.0.shelves.all() {
+            Ok(shelves) => shelves.into_iter().filter_map(whole).collect(),
+            Err(error) => vec![Err(error)],
+        };
+        all.extend(model_dirs.iter().flat_map(|folder| folders::list(folder)));
+        all.extend(model_dirs.iter().chain(hub_cache).flat_map(|cache| hub_cache::list(cache)));
+        let (mut found, mut unreadable) = (Vec::new(), Vec::new());
+        for one in all {
+            match one {
+                Ok(one) => found.push(one),
+                // Such as the `lost+found` of a disk that is a model folder.
+                Err(Error::Disk { path, cause })
+                    if cause.kind() == ErrorKind::PermissionDenied && !model_dirs.contains(&path) => {}
+                Err(error) => unreadable.push(error),
+            }
+        }
+        found.sort_by_key(|found| !found.is_original());
+        let mut seen = HashSet::new();
+        found.retain(|found| match ModelName::parse(&found.listed) {
+            Ok(ModelName::Hub { .. }) => seen.insert(found.listed.to_lowercase()),
+            name => name.is_ok() && seen.insert(found.listed.clone()),
+        });
+        found.sort_by(|one, other| one.listed.cmp(&other.listed));
+        Holdings { found, unreadable }
+    }
+
+    /// Whole models, shards and unfinished downloads.
+    pub fn holdings(&self) -> Holdings<Held> {
+        let Holdings { found, mut unreadable } = self.whole_models();
+        let elsewhere = |found: Found| {
             let location = match found.origin {
                 Origin::Folder => Location::Folder,
                 Origin::HubCache(_) => Location::HubCache,
                 Origin::Store(..) => return None,
             };
             let bytes = found.bytes();
-            Some(Held { name, extent: Extent::Whole, location, bytes, model_bytes: bytes })
+            Some(Held { name: found.listed, extent: Extent::Whole, location, bytes, model_bytes: bytes })
         };
-        let mut all: Vec<Held> = names.into_iter().filter_map(elsewhere).collect();
-        all.extend(self.0.shelves.all().iter().flat_map(|(name, shelf)| on_shelf(name, shelf)));
-        all.sort_by(|one, other| one.name.cmp(&other.name));
-        all
+        let mut found: Vec<Held> = found.into_iter().filter_map(elsewhere).collect();
+        // If they cannot be listed, that is among the errors already.
+        for (name, shelf) in self.0.shelves.all().unwrap_or_default() {
+            match on_shelf(&name, &shelf) {
+                Ok(held) => found.extend(held),
+                Err(error) => unreadable.push(error),
+            }
+        }
+        found.sort_by(|one, other| one.name.cmp(&other.name));
+        Holdings { found, unreadable }
     }
 
-    /// The bytes of an unfinished download.
+    /// The bytes of an unfinished download, as far as they can be told.
     pub fn bytes_begun(&self, name: &ModelName) -> u64 {
         let shelf = self.stored(name).ok().flatten();
-        let held = shelf.iter().flat_map(|shelf| on_shelf("", shelf));
+        let held = shelf.iter().flat_map(|shelf| on_shelf("", shelf).unwrap_or_default());
         held.filter(|held| held.extent == Extent::Partial).map(|held| held.bytes).sum()
     }
 
     fn stored(&self, name: &ModelName) -> Result<Option<Shelf>, Error> {
         name.check()?;
-        self.0.shelves.pick(name, |_| true)
+        self.0.shelves.pick(name, |_| Ok(true))
     }
 
     /// Whether removing `name` would take files that `other` means too, as with two tags of one checkpoint.
@@ -92,10 +170,10 @@ impl Store {
         let Some(shelf) = self.stored(name)? else { return Ok(None) };
         let lock = |purpose| shelf.try_lock(purpose)?.ok_or_else(|| Error::InUse { model: name.to_string() });
         let _locks = [lock(Lock::Download)?, lock(Lock::Shards)?, lock(Lock::Use)?];
-        let bytes = on_shelf("", &shelf).iter().map(|held| held.bytes).sum();
+        let bytes = on_shelf("", &shelf)?.iter().map(|held| held.bytes).sum();
         if !rehearse {
             // The records go last, so that an interrupted removal can be repeated.
-            for manifest in shelf.begun() {
+            for manifest in shelf.begun()? {
                 manifest
                     .files
                     .keys()
@@ -108,14 +186,14 @@ impl Store {
     }
 }
 
-fn on_shelf(name: &str, shelf: &Shelf) -> Vec<Held> {
-    let model_bytes = shelf.any_manifest().map_or(0, |manifest| manifest.bytes());
+fn on_shelf(name: &str, shelf: &Shelf) -> Result<Vec<Held>, Error> {
+    let model_bytes = shelf.any_manifest()?.map_or(0, |manifest| manifest.bytes());
     let held = |extent, bytes| Held { name: name.to_owned(), extent, location: Location::Store, bytes, model_bytes };
-    let files = match (shelf.whole(), shelf.begun().first()) {
+    let files = match (shelf.whole()?, shelf.begun()?.first()) {
         (Some(whole), _) => Some(held(Extent::Whole, whole.bytes())),
         (None, Some(begun)) => Some(held(Extent::Partial, shelf.bytes_here(begun).iter().sum())),
         (None, None) => None,
     };
     let shards = Some(shelf.shard_bytes()).filter(|&bytes| bytes > 0).map(|bytes| held(Extent::Shard, bytes));
-    files.into_iter().chain(shards).collect()
+    Ok(files.into_iter().chain(shards).collect())
 }

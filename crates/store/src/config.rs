@@ -18,7 +18,9 @@ pub struct StoreConfig {
 
 impl StoreConfig {
     /// Takes the hub, the token and the cache from the variables that Hugging Face's own tools read.
-    pub fn from_env(home: PathBuf, model_dirs: Vec<PathBuf>, offline: bool) -> Self {
+    pub fn from_env(home: PathBuf, mut model_dirs: Vec<PathBuf>, offline: bool) -> Self {
+        // Without it, llama.cpp shares the Hugging Face cache.
+        model_dirs.extend(path_variable("LLAMA_CACHE"));
         let hub_home = path_variable("HF_HOME").or_else(|| {
             let cache = path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?;
             Some(cache.join("huggingface"))

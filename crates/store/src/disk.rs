@@ -1,4 +1,4 @@
-//! The few things that every part of the store does to files.
+//! The few things that every part of the store does to files. Only a clear "there is no such file" is read as absence.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -30,18 +30,84 @@ pub(crate) fn space(path: &Path) -> Option<Space> {
 }
 
 /// Takes a reader's lock, after whoever removes the file or only finds out whether it could. It may be gone by then.
-pub(crate) fn lock_as_reader(file: &File) -> bool {
+pub(crate) fn lock_as_reader(file: &File, path: &Path) -> Result<(), Error> {
     let start = Instant::now();
-    loop {
-        match file.try_lock_shared() {
-            Err(TryLockError::WouldBlock) if start.elapsed() < LONGEST_REMOVAL => std::thread::sleep(LOCK_POLL),
-            outcome => return outcome.is_ok(),
+    // Where the file system has no locks, removal fails for want of one.
+    while let Err(TryLockError::WouldBlock) = file.try_lock_shared() {
+        if start.elapsed() > LONGEST_REMOVAL {
+            return Err(Error::StuckDownload { path: path.to_owned() });
         }
+        std::thread::sleep(LOCK_POLL);
+    }
+    Ok(())
+}
+
+/// The outcome of something done to `path`, or `None` if there is no such file.
+pub(crate) fn present<T>(path: &Path, outcome: io::Result<T>) -> Result<Option<T>, Error> {
+    match outcome {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        outcome => outcome.map(Some).map_err(Error::disk(path)),
     }
 }
 
-pub(crate) fn size_of_file(path: &Path) -> Option<u64> {
-    fs::metadata(path).ok().map(|metadata| metadata.len())
+pub(crate) fn metadata(path: &Path) -> Result<Option<fs::Metadata>, Error> {
+    present(path, fs::metadata(path))
+}
+
+pub(crate) fn size_of_file(path: &Path) -> Result<Option<u64>, Error> {
+    Ok(metadata(path)?.map(|metadata| metadata.len()))
+}
+
+/// For figures that are only shown.
+pub(crate) fn known_size(path: &Path) -> Option<u64> {
+    size_of_file(path).ok().flatten()
+}
+
+pub(crate) fn read(path: &Path) -> Result<Option<Vec<u8>>, Error> {
+    present(path, fs::read(path))
+}
+
+/// The sorted names in a folder, without broken links. One that cannot be looked at is in both lists, so that whoever
+/// opens it learns why.
+#[derive(Default)]
+pub(crate) struct Listing {
+    pub files: Vec<String>,
+    pub folders: Vec<String>,
+}
+
+/// Empty if there is no such folder.
+pub(crate) fn list(folder: &Path) -> Result<Listing, Error> {
+    let mut listing = Listing::default();
+    for entry in present(folder, fs::read_dir(folder))?.into_iter().flatten() {
+        let entry = entry.map_err(Error::disk(folder))?;
+        let Ok(name) = entry.file_name().into_string() else { continue };
+        let kind = match entry.file_type() {
+            Ok(kind) if !kind.is_symlink() => Ok(Some(kind)),
+            _ => metadata(&entry.path()).map(|metadata| metadata.map(|metadata| metadata.file_type())),
+        };
+        let may_be = |is: fn(&fs::FileType) -> bool| kind.as_ref().map_or(true, |kind| kind.as_ref().is_some_and(is));
+        listing.files.extend(may_be(fs::FileType::is_file).then(|| name.clone()));
+        listing.folders.extend(may_be(fs::FileType::is_dir).then_some(name));
+    }
+    listing.files.sort();
+    listing.folders.sort();
+    Ok(listing)
+}
+
+/// GGUF repositories may keep each variant in a subfolder.
+pub(crate) fn files_and_subfolders(folder: &Path) -> Result<Vec<String>, Error> {
+    let Listing { mut files, folders } = list(folder)?;
+    for inner in folders.iter().filter(|name| !name.starts_with('.')) {
+        files.extend(list(&folder.join(inner))?.files.iter().map(|file| format!("{inner}/{file}")));
+    }
+    Ok(files)
+}
+
+/// `folder/name`, in the letter case of an existing subfolder: the hub ignores case in repository names.
+pub(crate) fn join_any_case(folder: &Path, name: &str) -> Result<PathBuf, Error> {
+    let folders = list(folder)?.folders;
+    let alike = || folders.iter().filter(|entry| entry.eq_ignore_ascii_case(name));
+    Ok(folder.join(alike().find(|entry| *entry == name).or_else(|| alike().next()).map_or(name, String::as_str)))
 }
 
 /// Changes whenever the file is written or replaced, even by a program that restores its modification time.
@@ -83,8 +149,8 @@ pub(crate) fn remove(path: &Path) -> Result<(), Error> {
 }
 
 /// `None` if the file is missing or damaged. The store can make each of its records again.
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    Ok(read(path)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }
 
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Error> {

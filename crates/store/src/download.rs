@@ -30,10 +30,10 @@ impl Store {
         let (repository, runtime) = (Repository::new(&self.0.config, repo)?, progress.runtime()?);
         let latest = runtime.block_on(repository.latest(name.tag()))?;
         let filling = Filling::begin(self, name, &latest, progress)?;
-        if filling.shelf.whole().is_some() {
+        if filling.shelf.whole()?.is_some() {
             return Ok(());
         }
-        let pinned = revision.or_else(|| Some(filling.shelf.begun().into_iter().next()?.revision));
+        let pinned = revision.or(filling.shelf.begun()?.into_iter().next().map(|begun| begun.revision));
         let earlier = match pinned.filter(|pinned| *pinned != latest.revision) {
             Some(pinned) => runtime.block_on(repository.at(&pinned, name.tag()))?,
             None => None,

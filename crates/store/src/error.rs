@@ -62,6 +62,8 @@ pub enum Error {
     Thread(io::Error),
     #[error(transparent)]
     Checkpoint(#[from] pyrosome_checkpoint::Error),
+    #[error("{cause}. Nothing was downloaded; {}", advice(.instead.as_deref()))]
+    CannotRun { cause: String, instead: Option<String> },
     #[error("{model} is in use; unload it first, or cancel its download")]
     InUse { model: String },
     #[error("{model} needs {} more on the disk of {}, which has {} free; make space there, for example with `pyrosome rm`, or set PYROSOME_HOME to a larger disk", size(*.needed), .path.display(), size(*.free))]
@@ -74,12 +76,23 @@ pub enum Error {
     Disk { path: PathBuf, cause: io::Error },
 }
 
+fn advice(instead: Option<&str>) -> String {
+    match instead {
+        Some(model) => format!("{model} is a form of it that runs"),
+        None => "no form of it that runs was found, and a GGUF conversion is the likeliest".to_owned(),
+    }
+}
+
 impl Error {
     pub(crate) fn disk(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| match cause.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::DiskFull { path: path.to_owned() },
             _ => Self::Disk { path: path.to_owned(), cause },
         }
+    }
+
+    pub(crate) fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Disk { cause, .. } if cause.kind() == io::ErrorKind::PermissionDenied)
     }
 
     /// Adds their sizes to the variants that the message lists.

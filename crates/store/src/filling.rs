@@ -7,7 +7,7 @@ use std::path::Path;
 use crate::manifest::{Manifest, StoredFile};
 use crate::partial::{self, Partial};
 use crate::shelves::{Lock, Shelf};
-use crate::{Activity, Error, ModelName, Progress, Store, disk, folders, hub_cache};
+use crate::{Activity, Error, ModelName, Progress, Store, disk, hub_cache};
 
 /// Holds the shelf's download lock.
 pub(crate) struct Filling<'a> {
@@ -26,10 +26,10 @@ impl<'a> Filling<'a> {
         manifest: &Manifest,
         progress: &'a Progress,
     ) -> Result<Self, Error> {
-        let shelf = store.0.shelves.shelf(name, &manifest.variant());
+        let shelf = store.0.shelves.shelf(name, &manifest.variant())?;
         store.0.shelves.mark_format()?;
         let look = || {
-            let done = shelf.bytes_here(shelf.begun().first().unwrap_or(manifest)).iter().sum();
+            let done = shelf.bytes_here(shelf.begun().unwrap_or_default().first().unwrap_or(manifest)).iter().sum();
             progress.set(done, manifest.bytes());
             done
         };
@@ -83,10 +83,10 @@ impl<'a> Filling<'a> {
     /// Pins the revision. Of another one, it keeps the files that have not changed and removes the rest.
     fn turn_to(&self, manifest: &Manifest) -> Result<(), Error> {
         let (shelf, hashes) = (&self.shelf, &self.store.0.hashes);
-        for earlier in shelf.begun().iter().filter(|earlier| earlier.revision != manifest.revision) {
+        for earlier in shelf.begun()?.iter().filter(|earlier| earlier.revision != manifest.revision) {
             for (name, file) in &earlier.files {
                 let path = shelf.snapshot(earlier).join(name);
-                if manifest.files.get(name) == Some(file) && path.exists() {
+                if manifest.files.get(name) == Some(file) && disk::metadata(&path)?.is_some() {
                     disk::move_file(&path, &shelf.snapshot(manifest).join(name))?;
                 }
                 hashes.forget(&path)?;
@@ -94,7 +94,7 @@ impl<'a> Filling<'a> {
             shelf.clear_snapshot(earlier)?;
         }
         let is_wanted = |entry: &String| manifest.files.values().any(|file| entry.starts_with(&file.hash));
-        for entry in folders::entries(&shelf.partial()).iter().filter(|entry| !is_wanted(entry)) {
+        for entry in disk::list(&shelf.partial())?.files.iter().filter(|entry| !is_wanted(entry)) {
             let path = shelf.partial().join(entry);
             if path != shelf.pin_path() {
                 disk::remove(&path)?;
@@ -122,7 +122,9 @@ impl<'a> Filling<'a> {
         let (ModelName::Hub { repo, .. }, Some(cache)) = (self.name, &self.store.0.config.hub_cache) else {
             return Ok(false);
         };
-        let Ok(blob) = hub_cache::blob(cache, repo, &file.hash).canonicalize() else { return Ok(false) };
+        // It only saves a download.
+        let blob = hub_cache::blob(cache, repo, &file.hash).ok().and_then(|blob| blob.canonicalize().ok());
+        let Some(blob) = blob else { return Ok(false) };
         disk::create_parent(path)?;
         // A hard link outlasts a cleaning of the cache.
         let is_linked = fs::hard_link(&blob, path).or_else(|_| symlink(&blob, path)).is_ok();

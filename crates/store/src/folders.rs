@@ -1,24 +1,25 @@
 //! Models in folders that the user keeps. Nothing here writes.
+//!
+//! A model folder holds GGUF files, a folder for each model, or, as LM Studio has it, `PUBLISHER/REPOSITORY` folders.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::disk::{self, files_and_subfolders};
 use crate::found::{Found, Origin};
-use crate::{Error, LocalModel, disk, variant};
+use crate::name::as_word;
+use crate::{Error, LocalModel, hub_cache, variant};
 
 /// The model in a GGUF file, a checkpoint folder or a folder of GGUF files.
 /// `model` is what the user calls it, without the tag.
 pub(crate) fn open(model: &str, path: &Path, tag: Option<&str>) -> Result<Found, Error> {
-    if path.is_dir() {
-        fs::read_dir(path).map_err(Error::disk(path))?;
-        let mut own = files(path);
-        own.extend(path.join(variant::TOOL_TEMPLATE).is_file().then(|| variant::TOOL_TEMPLATE.to_owned()));
-        // Subfolders count only where the folder itself has no answer: they may hold other models altogether.
-        let files = if variant::select(model, &own, tag).is_ok() { own } else { files_and_subfolders(path) };
-        let size_of = |file: &str| disk::size_of_file(&path.join(file));
+    if disk::metadata(path)?.is_some_and(|metadata| metadata.is_dir()) {
+        // Other subfolders count only where the folder itself has no answer: they may hold other models altogether.
+        let own = contents(path)?.files;
+        let files = if variant::select(model, &own, tag).is_ok() { own } else { files_and_subfolders(path)? };
+        let size_of = |file: &str| disk::known_size(&path.join(file));
         let variant =
             variant::select(&path.to_string_lossy(), &files, tag).map_err(|error| error.with_sizes(size_of))?;
-        return Ok(Found::in_folder(model, path, &files, &variant, tag, Origin::Folder));
+        return Found::in_folder(variant::listed(model, &files, &variant), path, &files, &variant, tag, Origin::Folder);
     }
     match tag.map(str::to_ascii_uppercase) {
         // A bare configuration is enough to plan with.
@@ -32,10 +33,16 @@ pub(crate) fn open(model: &str, path: &Path, tag: Option<&str>) -> Result<Found,
     }
 }
 
-/// An exact spelling in any folder wins over one in another letter case.
+/// An exact spelling in any folder wins over one in another letter case. A folder that cannot be read is an error
+/// unless another has the model.
 pub(crate) fn find(folders: &[PathBuf], name: &str, tag: Option<&str>) -> Result<Option<Found>, Error> {
-    let mut candidates: Vec<(String, PathBuf)> = folders.iter().flat_map(|folder| models(folder)).collect();
-    candidates.retain(|(candidate, _)| candidate.to_lowercase() == name.to_lowercase());
+    let (mut candidates, mut unreadable, lowercase) = (Vec::new(), None, name.to_lowercase());
+    for folder in folders {
+        match named_entries(folder) {
+            Ok(entries) => candidates.extend(entries.into_iter().filter(|(own, _)| own.to_lowercase() == lowercase)),
+            Err(error) => unreadable = Some(error),
+        }
+    }
     if candidates.iter().any(|(candidate, _)| candidate == name) {
         candidates.retain(|(candidate, _)| candidate == name);
     }
@@ -44,52 +51,75 @@ pub(crate) fn find(folders: &[PathBuf], name: &str, tag: Option<&str>) -> Result
         return Err(Error::AmbiguousName { name: name.to_owned(), candidates });
     }
     // Where `NAME.gguf` cannot honour the tag, the folder `NAME` still may.
-    candidates.iter().map(|(name, path)| open(name, path, tag)).reduce(Result::or).transpose()
+    let found = candidates.iter().map(|(name, path)| open(name, path, tag)).reduce(Result::or);
+    found.or(unreadable.map(Err)).transpose()
 }
 
-pub(crate) fn list(folder: &Path) -> Vec<String> {
-    let names = |(name, path): (String, PathBuf)| match path.is_dir() {
-        true => variant::names(&name, &files_and_subfolders(&path)),
-        false => vec![name],
+/// The whole variant of `PUBLISHER/REPOSITORY` in this model folder.
+pub(crate) fn find_repository(folder: &Path, repo: &str, tag: Option<&str>) -> Result<Option<Found>, Error> {
+    let (mut path, mut words) = (folder.to_owned(), Vec::new());
+    for wanted in repo.to_lowercase().split('/') {
+        let inner = disk::list(&path)?.folders.into_iter().find(|name| as_word(name).to_lowercase() == wanted);
+        let Some(inner) = inner else { return Ok(None) };
+        words.push(as_word(&inner));
+        path.push(inner);
+    }
+    Found::whole_in(&words.join("/"), &path, tag, Origin::Folder)
+}
+
+/// Every model in a model folder, and why parts of it could not be read.
+pub(crate) fn list(folder: &Path) -> Vec<Result<Found, Error>> {
+    let models = |(name, path): (String, PathBuf)| {
+        if !path.is_dir() {
+            return vec![Ok(Found::lone_file(&name, &path))];
+        }
+        let Contents { files, others } = match contents(&path) {
+            Ok(contents) => contents,
+            Err(error) => return vec![Err(error)],
+        };
+        let repositories = others.iter().filter(|_| path != folder).flat_map(|inner| {
+            Found::all_whole_in(&format!("{name}/{}", as_word(inner)), &path.join(inner), &Origin::Folder)
+        });
+        Found::all_among(&name, &path, &files, &Origin::Folder).into_iter().chain(repositories).collect()
     };
-    models(folder).into_iter().flat_map(names).collect()
-}
-
-/// The sorted names in a folder, none if it cannot be read.
-pub(crate) fn entries(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    names
-}
-
-/// The sorted names of a folder's files, without broken links.
-pub(crate) fn files(folder: &Path) -> Vec<String> {
-    entries(folder).into_iter().filter(|name| folder.join(name).is_file()).collect()
-}
-
-/// GGUF repositories may keep each variant in a subfolder.
-pub(crate) fn files_and_subfolders(folder: &Path) -> Vec<String> {
-    let mut all = files(folder);
-    for inner in entries(folder).iter().filter(|name| !name.starts_with('.')) {
-        all.extend(files(&folder.join(inner)).iter().map(|file| format!("{inner}/{file}")));
+    match named_entries(folder) {
+        Ok(entries) => entries.into_iter().flat_map(models).collect(),
+        Err(error) => vec![Err(error)],
     }
-    all
 }
 
-/// `folder/name`, in the letter case of an existing entry: the hub ignores case in repository names.
-pub(crate) fn join_any_case(folder: &Path, name: &str) -> PathBuf {
-    let exact = folder.join(name);
-    if exact.exists() {
-        return exact;
+/// A folder seen as one model's.
+struct Contents {
+    /// With those of the subfolders that belong to it.
+    files: Vec<String>,
+    others: Vec<String>,
+}
+
+fn contents(folder: &Path) -> Result<Contents, Error> {
+    let disk::Listing { mut files, folders } = disk::list(folder)?;
+    let mut others = Vec::new();
+    for inner in folders.into_iter().filter(|name| !name.starts_with('.')) {
+        let is_settings = variant::holds_settings(&inner);
+        let may_belong = is_settings || variant::is_variant_folder(&inner);
+        let inside = if may_belong { disk::list(&folder.join(&inner))?.files } else { Vec::new() };
+        // A checkpoint may be named after its type too.
+        if !may_belong || !is_settings && inside.iter().any(|file| file == variant::CONFIG) {
+            others.push(inner);
+        } else {
+            files.extend(inside.iter().map(|file| format!("{inner}/{file}")));
+        }
     }
-    entries(folder).iter().find(|entry| entry.eq_ignore_ascii_case(name)).map_or(exact, |entry| folder.join(entry))
+    Ok(Contents { files, others })
 }
 
-/// The GGUF files and then the subfolders, each with the name that it goes by.
-fn models(folder: &Path) -> Vec<(String, PathBuf)> {
-    let ggufs = files(folder).into_iter().filter(|file| variant::is_gguf(file) && variant::is_first_part(file));
-    let ggufs = ggufs.map(|file| (variant::plain_name(&file).to_owned(), folder.join(&file)));
-    let subfolders = entries(folder).into_iter().map(|name| (name.clone(), folder.join(name)));
-    ggufs.chain(subfolders.filter(|(_, path)| path.is_dir())).collect()
+/// The GGUF files, the subfolders, and the folder itself if it is a checkpoint, each with the name that it goes by.
+fn named_entries(folder: &Path) -> Result<Vec<(String, PathBuf)>, Error> {
+    let disk::Listing { files, folders } = disk::list(folder)?;
+    let ggufs = files.iter().filter(|file| variant::is_gguf_model(file));
+    let ggufs = ggufs.map(|file| (as_word(variant::plain_name(file)), folder.join(file)));
+    let subfolders = folders.iter().filter(|name| !name.starts_with('.') && !name.starts_with(hub_cache::PREFIX));
+    let subfolders = subfolders.map(|name| (as_word(name), folder.join(name)));
+    let own_name = folder.file_name().filter(|_| variant::has_checkpoint(&files));
+    let itself = own_name.map(|name| (as_word(&name.to_string_lossy()), folder.to_owned()));
+    Ok(ggufs.chain(subfolders).chain(itself).collect())
 }

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::hash::{fingerprint, is_hex, of_chunks};
+use pyrosome_checkpoint::Problem;
+
+use crate::hash::{is_hex, of_chunks};
 use crate::hashes::Record;
 use crate::manifest::{Index, Manifest, StoredFile};
 use crate::shelves::{InUse, Shelf};
 use crate::variant::{self, Variant};
-use crate::{Activity, Error, Progress, Store, disk};
+use crate::{Activity, Error, Progress, Stamp, Store, disk};
 
 #[derive(Clone, Debug, Default)]
 pub struct LocalModel {
@@ -18,6 +20,7 @@ pub struct LocalModel {
     pub quantize: Option<String>,
 }
 
+#[derive(Clone)]
 pub(crate) enum Origin {
     Folder,
     /// With the snapshot's commit.
@@ -35,27 +38,71 @@ pub(crate) struct Found {
 }
 
 impl LocalModel {
-    pub(crate) fn new(path: PathBuf, variant: &Variant, tag: Option<&str>) -> Self {
-        Self { path, quantize: tag.filter(|_| *variant == Variant::Checkpoint).map(str::to_ascii_uppercase) }
+    fn new(folder: &Path, variant: &Variant, tag: Option<&str>) -> Self {
+        match variant {
+            Variant::Gguf(file) => Self { path: folder.join(file), quantize: None },
+            Variant::Checkpoint => Self { path: folder.to_owned(), quantize: tag.map(str::to_ascii_uppercase) },
+        }
     }
+}
+
+fn read_index(path: &Path) -> Result<Option<Vec<u8>>, Error> {
+    if disk::size_of_file(path)? > Some(variant::MAX_INDEX_BYTES) {
+        let problem = Problem::Corrupt(format!("it is larger than {} MiB", variant::MAX_INDEX_BYTES >> 20));
+        return Err(pyrosome_checkpoint::Error { path: path.to_owned(), problem }.into());
+    }
+    disk::read(path)
 }
 
 impl Found {
     /// `all` are the names of the folder's files.
     pub(crate) fn in_folder(
-        model: &str,
+        listed: String,
         folder: &Path,
         all: &[String],
         variant: &Variant,
         tag: Option<&str>,
         origin: Origin,
-    ) -> Self {
-        let path = match variant {
-            Variant::Gguf(file) => folder.join(file),
-            Variant::Checkpoint => folder.to_owned(),
+    ) -> Result<Self, Error> {
+        let index = if variant.needs_index(all) { read_index(&folder.join(variant::WEIGHT_INDEX))? } else { None };
+        let files = variant.files(folder, all, index.as_deref())?;
+        let files = files.into_iter().map(|file| (file.clone(), folder.join(file))).collect();
+        Ok(Self { local: LocalModel::new(folder, variant, tag), listed, files, origin })
+    }
+
+    /// Every model that the folder has the weights of.
+    pub(crate) fn all_among(model: &str, folder: &Path, all: &[String], origin: &Origin) -> Vec<Result<Self, Error>> {
+        let found = |(listed, variant)| Self::in_folder(listed, folder, all, &variant, None, origin.clone());
+        variant::models(model, all).into_iter().map(found).collect()
+    }
+
+    /// The variant that `tag` means in another program's copy of a repository, which may have only some of its files.
+    pub(crate) fn whole_in(
+        repo: &str,
+        folder: &Path,
+        tag: Option<&str>,
+        origin: Origin,
+    ) -> Result<Option<Self>, Error> {
+        let all = disk::files_and_subfolders(folder)?;
+        let Ok(variant) = variant::select(repo, &all, tag) else { return Ok(None) };
+        Self::if_whole(Self::in_folder(variant::listed(repo, &all, &variant), folder, &all, &variant, tag, origin))
+    }
+
+    /// All its whole variants.
+    pub(crate) fn all_whole_in(repo: &str, folder: &Path, origin: &Origin) -> Vec<Result<Self, Error>> {
+        let all = disk::files_and_subfolders(folder);
+        let found = all.map_or_else(|error| vec![Err(error)], |all| Self::all_among(repo, folder, &all, origin));
+        found.into_iter().filter_map(|found| Self::if_whole(found).transpose()).collect()
+    }
+
+    fn if_whole(found: Result<Self, Error>) -> Result<Option<Self>, Error> {
+        let found = match found {
+            // Its index is damaged.
+            Err(Error::Checkpoint(_)) => return Ok(None),
+            found => found?,
         };
-        let files = variant.files(all).into_iter().map(|file| (file.clone(), folder.join(file))).collect();
-        Self { local: LocalModel::new(path, variant, tag), listed: variant::listed(model, all, variant), files, origin }
+        let sizes = found.files.values().map(|path| disk::size_of_file(path)).collect::<Result<Option<Vec<_>>, _>>()?;
+        Ok((sizes.is_some() && found.files.keys().any(|file| variant::is_weights(file))).then_some(found))
     }
 
     /// A file that the user named, whatever it is called. Any part stands for the first.
@@ -72,25 +119,32 @@ impl Found {
         Self { local, listed: model.to_owned(), files, origin: Origin::Folder }
     }
 
-    pub(crate) fn on_shelf(model: &str, shelf: Shelf, tag: Option<&str>) -> Option<Self> {
-        let manifest = shelf.whole()?;
-        let (snapshot, variant, name) = (shelf.snapshot(&manifest), manifest.variant(), manifest.name.clone());
-        let files: Vec<String> = manifest.files.keys().cloned().collect();
-        let found = Self::in_folder(model, &snapshot, &files, &variant, tag, Origin::Store(shelf, manifest));
-        Some(Self { listed: name.unwrap_or(found.listed), ..found })
+    /// `None` unless the shelf has all its files.
+    pub(crate) fn on_shelf(repo: &str, shelf: Shelf, tag: Option<&str>) -> Result<Option<Self>, Error> {
+        let Some(manifest) = shelf.whole()? else { return Ok(None) };
+        let (snapshot, variant) = (shelf.snapshot(&manifest), manifest.variant());
+        let names: Vec<String> = manifest.files.keys().cloned().collect();
+        let listed = manifest.name.clone().unwrap_or_else(|| variant::listed(repo, &names, &variant));
+        let files = names.into_iter().map(|file| (file.clone(), snapshot.join(file))).collect();
+        let local = LocalModel::new(&snapshot, &variant, tag);
+        Ok(Some(Self { local, listed, files, origin: Origin::Store(shelf, manifest) }))
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.files.values().filter_map(|path| disk::size_of_file(path)).fold(0, u64::saturating_add)
+        self.files.values().filter_map(|path| disk::known_size(path)).fold(0, u64::saturating_add)
     }
 
-    /// Equal on one host for the same unchanged files, and so cheaper than comparing their contents.
-    pub(crate) fn stamp(&self) -> String {
-        fingerprint(self.files.values().map(|path| disk::stamp(path).unwrap_or_default() + "\n").collect::<String>())
+    /// False for the store's copy of another node's folder, which that folder may have outdated.
+    pub(crate) fn is_original(&self) -> bool {
+        !matches!(&self.origin, Origin::Store(_, manifest) if !manifest.is_from_hub())
     }
 
-    pub(crate) fn hold(&self) -> InUse {
-        if let Origin::Store(shelf, _) = &self.origin { shelf.hold() } else { InUse::default() }
+    pub(crate) fn stamp(&self) -> Result<Stamp, Error> {
+        Stamp::of(self.files.values().cloned().collect())
+    }
+
+    pub(crate) fn hold(&self) -> Result<InUse, Error> {
+        if let Origin::Store(shelf, _) = &self.origin { shelf.hold() } else { Ok(InUse::default()) }
     }
 
     fn expected(&self, name: &str) -> Option<&StoredFile> {
@@ -138,7 +192,7 @@ impl Store {
             // Where the home is read-only, the hashes stay in memory.
             let _ = self.0.shelves.mark_format();
             progress.turn_to(Activity::Checking);
-            progress.set(0, unread.iter().filter_map(|(_, path)| disk::size_of_file(path)).sum());
+            progress.set(0, unread.iter().filter_map(|(_, path)| disk::known_size(path)).sum());
         }
         for (name, path) in unread {
             let expected = found.expected(name);

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, TryLockError};
 
 use serde::{Deserialize, Serialize};
@@ -24,8 +25,15 @@ pub(crate) struct Hashes {
     folder: PathBuf,
     /// The records that a full or read-only disk did not take.
     unsaved: Mutex<HashMap<PathBuf, Record>>,
-    /// By file: held while it is read, so that requests that come together share the work.
-    readers: Mutex<HashMap<PathBuf, Arc<Mutex<()>>>>,
+    /// By file, so that requests that come together share the work.
+    readers: Mutex<HashMap<PathBuf, Arc<Reader>>>,
+}
+
+#[derive(Default)]
+struct Reader {
+    turn: Mutex<()>,
+    /// Those who wait show it as their own progress.
+    bytes_read: AtomicU64,
 }
 
 impl Hashes {
@@ -37,9 +45,9 @@ impl Hashes {
         self.folder.join(format!("{}.json", fingerprint(path.as_os_str().as_encoded_bytes())))
     }
 
-    /// What the file held when it was last read.
+    /// What the file held when it was last read. Without a record it is only read again.
     pub(crate) fn last(&self, path: &Path) -> Option<Record> {
-        let record = lock(&self.unsaved).get(path).cloned().or_else(|| disk::read_json(&self.place(path)))?;
+        let record = lock(&self.unsaved).get(path).cloned().or_else(|| disk::read_json(&self.place(path)).ok()?)?;
         (record.chunks.len() as u64 == record.file.size.div_ceil(CHUNK)).then_some(record)
     }
 
@@ -58,20 +66,30 @@ impl Hashes {
         advance: impl Fn(u64) -> Result<(), Error>,
     ) -> Result<Option<Record>, Error> {
         let reader = lock(&self.readers).entry(path.to_owned()).or_default().clone();
+        let mut seen = reader.bytes_read.load(Ordering::Relaxed);
         let _turn = loop {
-            match reader.try_lock() {
+            match reader.turn.try_lock() {
                 Ok(turn) => break turn,
                 Err(TryLockError::Poisoned(turn)) => break turn.into_inner(),
-                Err(TryLockError::WouldBlock) => advance(0).map(|()| std::thread::sleep(disk::LOCK_POLL))?,
+                Err(TryLockError::WouldBlock) => {
+                    let now = reader.bytes_read.load(Ordering::Relaxed);
+                    advance(now - std::mem::replace(&mut seen, now))?;
+                    std::thread::sleep(disk::LOCK_POLL);
+                }
             }
         };
         if let Some(record) = self.known(path, expected) {
             return Ok(Some(record));
         }
-        if expected.is_some_and(|expected| disk::size_of_file(path) != Some(expected.size)) {
+        if let Some(expected) = expected
+            && disk::size_of_file(path)? != Some(expected.size)
+        {
             return Ok(None);
         }
-        let record = read(path, expected, advance)?;
+        let record = read(path, expected, |bytes| {
+            reader.bytes_read.fetch_add(bytes, Ordering::Relaxed);
+            advance(bytes)
+        })?;
         if expected.is_some_and(|expected| *expected != record.file) {
             return Ok(None);
         }

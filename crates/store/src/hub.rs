@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
@@ -54,6 +55,8 @@ struct LargeFile {
 #[derive(Deserialize)]
 struct Revision {
     sha: String,
+    #[serde(default)]
+    tags: Vec<String>,
 }
 
 /// How long the hub may send nothing.
@@ -80,11 +83,24 @@ impl Repository {
         Ok(Self { client, endpoint, authorization, repo: repo.to_owned(), not_before: Mutex::new(Instant::now()) })
     }
 
+    async fn main_branch(&self) -> Result<Revision, Error> {
+        Ok(self.page(&self.url(&format!("api/models/{}/revision/main", self.repo))).await?.0)
+    }
+
     /// The commit at the head of the main branch.
     async fn head(&self) -> Result<String, Error> {
-        let url = self.url(&format!("api/models/{}/revision/main", self.repo));
-        let (Revision { sha }, _) = self.page(&url).await?;
+        let Revision { sha, .. } = self.main_branch().await?;
         if is_hex(&sha, &[40]) { Ok(sha) } else { Err(self.bad_answer("its revision is not a commit id")) }
+    }
+
+    /// The repository that this one is a quantization of, if its card says so.
+    pub(crate) async fn quantized_from(&self) -> Result<Option<String>, Error> {
+        Ok(self
+            .main_branch()
+            .await?
+            .tags
+            .iter()
+            .find_map(|tag| Some(tag.strip_prefix("base_model:quantized:")?.into())))
     }
 
     async fn files(&self, revision: &str) -> Result<Vec<Entry>, Error> {
@@ -105,7 +121,7 @@ impl Repository {
     /// The files that `tag` needs, at the head of the main branch.
     pub(crate) async fn latest(&self, tag: Option<&str>) -> Result<Manifest, Error> {
         let revision = self.head().await?;
-        self.choose(&self.files(&revision).await?, revision, tag)
+        self.choose(&self.files(&revision).await?, revision, tag).await
     }
 
     /// The commit at the head of the main branch, and the size of each of its files.
@@ -122,25 +138,29 @@ impl Repository {
         }
         match self.files(revision).await {
             Err(Error::UnknownRepository { .. }) => Ok(None),
-            entries => self.choose(&entries?, revision.to_owned(), tag).map(Some),
+            entries => self.choose(&entries?, revision.to_owned(), tag).await.map(Some),
         }
     }
 
-    fn choose(&self, entries: &[Entry], revision: String, tag: Option<&str>) -> Result<Manifest, Error> {
+    async fn choose(&self, entries: &[Entry], revision: String, tag: Option<&str>) -> Result<Manifest, Error> {
         let paths: Vec<String> = entries.iter().map(|entry| entry.path.clone()).collect();
         let entries: BTreeMap<&str, &Entry> = entries.iter().map(|entry| (entry.path.as_str(), entry)).collect();
         let size_of = |file: &str| entries.get(file).map(|entry| entry.size);
         let variant = variant::select(&self.repo, &paths, tag).map_err(|error| error.with_sizes(size_of))?;
         let refuse = |reason| Error::NotAModel { model: self.repo.clone(), reason };
-        if variant == Variant::Checkpoint && variant::weight_files(&paths).is_empty() {
+        if variant == Variant::Checkpoint && !variant::has_checkpoint(&paths) {
             return Err(refuse("it has no safetensors weights"));
         }
         if variant == Variant::Checkpoint && !variant::TOKENIZERS.iter().any(|file| entries.contains_key(file)) {
             return Err(refuse("it has no tokenizer.json"));
         }
+        let index = match size_of(variant::WEIGHT_INDEX).filter(|_| variant.needs_index(&paths)) {
+            Some(size) => Some(self.weight_index(&revision, size).await?),
+            None => None,
+        };
         let mut files = BTreeMap::new();
-        for name in variant.files(&paths) {
-            let entry = entries.get(name.as_str()).ok_or_else(|| refuse("a part of its GGUF file is missing"))?;
+        for name in variant.files(Path::new(&self.repo), &paths, index.as_deref())? {
+            let entry = entries.get(name.as_str()).ok_or_else(|| refuse("a part of its weights is missing"))?;
             let hash = entry.lfs.as_ref().map_or(&entry.oid, |large| &large.oid).clone();
             // The hub lists a gated repository's files to anyone, with their hashes starred out.
             if hash.starts_with('*') {
@@ -150,6 +170,53 @@ impl Repository {
         }
         let manifest = Manifest { revision, files, name: None };
         manifest.flaw().map_or(Ok(manifest), |flaw| Err(self.bad_answer(flaw)))
+    }
+
+    async fn weight_index(&self, revision: &str, size: u64) -> Result<Vec<u8>, Error> {
+        if size > variant::MAX_INDEX_BYTES {
+            return Err(self.bad_answer("its index of weights is too long"));
+        }
+        let mut index = vec![0; size as usize];
+        self.read_exact(revision, (variant::WEIGHT_INDEX, size), 0, &mut index, |_| ()).await?;
+        Ok(index)
+    }
+
+    /// Fills `bytes` from `offset` of the file with this name and size. `count` is told of all bytes that arrive.
+    pub(crate) async fn read_exact(
+        &self,
+        revision: &str,
+        file: (&str, u64),
+        offset: u64,
+        bytes: &mut [u8],
+        count: impl Fn(u64),
+    ) -> Result<(), Error> {
+        let mut retries = Retries::brief();
+        while let Err(failure) = self.try_read_exact(revision, file, offset, bytes, &count).await {
+            retries.pause(&self.describe(file.0), failure).await?;
+        }
+        Ok(())
+    }
+
+    async fn try_read_exact(
+        &self,
+        revision: &str,
+        (name, size): (&str, u64),
+        offset: u64,
+        mut bytes: &mut [u8],
+        count: impl Fn(u64),
+    ) -> Result<(), Failure> {
+        let mut response = self.read(revision, name, &(offset..offset + bytes.len() as u64), size).await?;
+        let early = first_byte(&response).and_then(|first| offset.checked_sub(first));
+        let mut early = early.ok_or_else(|| Failure::passing("it does not send the bytes that were asked for"))?;
+        while !bytes.is_empty() {
+            let piece = response.chunk().await?.ok_or_else(|| Failure::passing("the file ends early"))?;
+            count(piece.len() as u64);
+            let skipped = early.min(piece.len() as u64) as usize;
+            let taken = (piece.len() - skipped).min(bytes.len());
+            bytes[..taken].copy_from_slice(&piece[skipped..][..taken]);
+            (bytes, early) = (&mut bytes[taken..], early - skipped as u64);
+        }
+        Ok(())
     }
 
     /// Asks for a range of a file of `size` bytes. The answer may also be the whole file, or status 416.

@@ -48,7 +48,19 @@ pub struct Content {
     pub revision: String,
 }
 
+impl Content {
+    /// Whether the two give the same answers, wherever they came from.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.weights == other.weights && self.settings == other.settings
+    }
+}
+
 impl Manifest {
+    /// Otherwise it is a copy of some node's folder, which may have changed since.
+    pub(crate) fn is_from_hub(&self) -> bool {
+        self.name.is_none() && is_hex(&self.revision, &[40])
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         self.files.values().map(|file| file.size).fold(0, u64::saturating_add)
     }

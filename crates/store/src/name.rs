@@ -4,8 +4,11 @@ use std::path::{self, Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::variant::is_gguf;
 
 const MAX_WORD_BYTES: usize = 200;
+/// What browsers and file managers put into names, beside letters and digits.
+const PUNCTUATION: &str = "-_.+ ()[],@=";
 
 /// A model as a user names it. A tag picks a GGUF file, or the type that safetensors are quantized to.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -73,7 +76,7 @@ impl ModelName {
         if !text.starts_with('/') {
             return Self::parse(text);
         }
-        Ok(match text.rsplit_once(':').filter(|(_, tag)| check_word(tag).is_ok()) {
+        Ok(match text.rsplit_once(':').filter(|(_, tag)| check_word(tag).is_ok() && !is_gguf(tag)) {
             Some((path, tag)) => Self::Path { path: path.into(), tag: Some(tag.to_ascii_uppercase()) },
             None => Self::Path { path: text.into(), tag: None },
         })
@@ -108,11 +111,26 @@ fn check_word(word: &str) -> Result<(), &'static str> {
         Err("it is too long")
     } else if word.starts_with('.') || word.contains("..") {
         Err("it has a leading or a double dot")
-    } else if !word.chars().all(|character| character.is_alphanumeric() || "-_.+".contains(character)) {
-        Err("only letters, digits and - _ . + are allowed")
+    } else if word.trim() != word {
+        Err("a part of it starts or ends with a space")
+    } else if !word.chars().all(is_allowed) {
+        Err("only letters, digits, spaces and - _ . + ( ) [ ] , @ = are allowed")
     } else {
         Ok(())
     }
+}
+
+/// macOS writes an accent as a character of its own, which is no letter.
+fn is_allowed(character: char) -> bool {
+    match character.is_ascii() {
+        true => character.is_ascii_alphanumeric() || PUNCTUATION.contains(character),
+        false => !character.is_control() && !character.is_whitespace(),
+    }
+}
+
+/// A file's or folder's name as a part of a model's name, with `_` for what that cannot hold.
+pub(crate) fn as_word(name: &str) -> String {
+    name.trim().replace(|character| !is_allowed(character), "_").replace("..", "__")
 }
 
 fn looks_like_path(text: &str) -> bool {

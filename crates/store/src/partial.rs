@@ -5,7 +5,7 @@
 //! power cut or a damaged disk costs only the chunks that it hit.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::hash::Hasher;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -49,14 +49,15 @@ pub(crate) fn journal_of(path: &Path) -> PathBuf {
     disk::with_suffix(path, ".journal")
 }
 
-fn read_journal(path: &Path) -> Option<Vec<Entry>> {
-    Some(fs::read(journal_of(path)).ok()?.as_chunks().0.iter().map(Entry::from_bytes).collect())
+fn read_journal(path: &Path) -> Result<Option<Vec<Entry>>, Error> {
+    Ok(disk::read(&journal_of(path))?.map(|bytes| bytes.as_chunks().0.iter().map(Entry::from_bytes).collect()))
 }
 
 /// How much of a file has arrived, without checking it.
 pub(crate) fn bytes_at(path: &Path) -> u64 {
-    let Some(length) = disk::size_of_file(path) else { return 0 };
-    read_journal(path).map_or(length, |entries| entries.iter().map(|entry| entry.filled.min(CHUNK)).sum())
+    let Some(length) = disk::known_size(path) else { return 0 };
+    let journal = read_journal(path).ok().flatten();
+    journal.map_or(length, |entries| entries.iter().map(|entry| entry.filled.min(CHUNK)).sum())
 }
 
 /// Notes what the chunks of a damaged file should be, so that opening it keeps the good ones.
@@ -71,7 +72,7 @@ fn length_of(size: u64, chunk: usize) -> u64 {
 
 impl Partial {
     pub(crate) fn open(path: &Path, size: u64, progress: &Progress) -> Result<Self, Error> {
-        let (claims, file) = (read_journal(path), disk::open(path)?);
+        let (claims, file) = (read_journal(path)?, disk::open(path)?);
         let length = file.metadata().map_err(Error::disk(path))?.len();
         if length > size {
             file.set_len(size).map_err(Error::disk(path))?;

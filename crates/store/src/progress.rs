@@ -54,7 +54,7 @@ struct Leash<'p>(Option<&'p Progress>);
 impl Drop for Leash<'_> {
     fn drop(&mut self) {
         if let Some(progress) = self.0 {
-            progress.cancelled.send_replace(true);
+            progress.cancel();
         }
     }
 }
@@ -99,6 +99,10 @@ impl Progress {
         meter.moved += bytes;
         meter.sample.done = meter.sample.total.min(meter.sample.done + bytes);
         self.go_on()
+    }
+
+    pub(crate) fn cancel(&self) {
+        self.cancelled.send_replace(true);
     }
 
     pub(crate) fn go_on(&self) -> Result<(), Error> {

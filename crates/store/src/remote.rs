@@ -8,9 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use pyrosome_checkpoint::{Checkpoint, Files, Model};
 
-use crate::hub::{Repository, first_byte};
+use crate::hub::Repository;
 use crate::progress::Runtime;
-use crate::retry::{Failure, Retries};
 use crate::variant::{self, Variant};
 use crate::{Error, ModelName, Progress, Store, lock};
 
@@ -35,22 +34,6 @@ impl Remote {
         let (name, size) = name.and_then(|name| self.sizes.get_key_value(name)).ok_or(io::ErrorKind::NotFound)?;
         Ok((name, *size))
     }
-
-    async fn try_read(&self, (name, size): (&str, u64), offset: u64, mut bytes: &mut [u8]) -> Result<(), Failure> {
-        let mut response =
-            self.repository.read(&self.revision, name, &(offset..offset + bytes.len() as u64), size).await?;
-        let early = first_byte(&response).and_then(|first| offset.checked_sub(first));
-        let mut early = early.ok_or_else(|| Failure::passing("it does not send the bytes that were asked for"))?;
-        while !bytes.is_empty() {
-            let piece = response.chunk().await?.ok_or_else(|| Failure::passing("the file ends early"))?;
-            self.store.0.from_hub.fetch_add(piece.len() as u64, Ordering::Relaxed);
-            let skipped = early.min(piece.len() as u64) as usize;
-            let taken = (piece.len() - skipped).min(bytes.len());
-            bytes[..taken].copy_from_slice(&piece[skipped..][..taken]);
-            (bytes, early) = (&mut bytes[taken..], early - skipped as u64);
-        }
-        Ok(())
-    }
 }
 
 impl Files for Remote {
@@ -63,14 +46,8 @@ impl Files for Remote {
     }
 
     fn read_at(&self, path: &Path, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let file = self.file(path)?;
-        let read = async {
-            let mut retries = Retries::brief();
-            while let Err(failure) = self.try_read(file, offset, bytes).await {
-                retries.pause(&self.repository.describe(file.0), failure).await?;
-            }
-            Ok(())
-        };
+        let count = |bytes| _ = self.store.0.from_hub.fetch_add(bytes, Ordering::Relaxed);
+        let read = self.repository.read_exact(&self.revision, self.file(path)?, offset, bytes, count);
         self.runtime.block_on(read).map_err(|error| {
             *lock(&self.failure) = Some(error);
             io::ErrorKind::Other.into()
@@ -91,15 +68,27 @@ impl Store {
         Progress::default().apart(move |progress| store.read_headers(&name, true, progress)).await
     }
 
-    fn read_headers(self, name: &ModelName, for_libllama: bool, progress: &Progress) -> Result<Model, Error> {
+    pub(crate) fn read_headers(
+        &self,
+        name: &ModelName,
+        for_libllama: bool,
+        progress: &Progress,
+    ) -> Result<Model, Error> {
         let repo = self.repository_of(name)?.to_owned();
         let (repository, runtime) = (Repository::new(&self.0.config, &repo)?, progress.runtime()?);
         let (revision, sizes) = runtime.block_on(repository.sizes())?;
         let files: Vec<String> = sizes.keys().cloned().collect();
         let variant = variant::select(&repo, &files, name.tag());
         let variant = variant.map_err(|error| error.with_sizes(|file| sizes.get(file).copied()))?;
-        let remote =
-            Arc::new(Remote { store: self, repo, repository, revision, sizes, runtime, failure: Mutex::default() });
+        let remote = Arc::new(Remote {
+            store: self.clone(),
+            repo,
+            repository,
+            revision,
+            sizes,
+            runtime,
+            failure: Mutex::default(),
+        });
         let (folder, tag) = (Path::new(&remote.repo), name.tag());
         let described = match variant {
             Variant::Gguf(file) => {
@@ -107,7 +96,7 @@ impl Store {
                 let model = Model::describe_files(&*remote, &path, None);
                 if for_libllama { model.and_then(|model| model.for_libllama(&*remote, &path)) } else { model }
             }
-            Variant::Checkpoint if (1..=MAX_HEADERS).contains(&variant::weight_files(&files).len()) => {
+            Variant::Checkpoint if (1..=MAX_HEADERS).contains(&variant::count_weight_files(&files)) => {
                 let checkpoint = Checkpoint::open_files(remote.clone(), &folder.join(variant::CONFIG), tag);
                 checkpoint.map(|checkpoint| checkpoint.model().clone())
             }

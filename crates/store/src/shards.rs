@@ -4,23 +4,21 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use pyrosome_checkpoint::{Checkpoint, Layout, Model, ShardFile, Slice, Weight};
+use pyrosome_checkpoint::{Checkpoint, Layout, Model, Problem, ShardFile, Slice, Weight};
 use serde::{Deserialize, Serialize};
 
 use crate::hash::is_hex;
-use crate::manifest::Index;
 use crate::partial::{self, Partial};
 use crate::peer::{Item, Receiver};
 use crate::shelves::{InUse, Lock, Shelf};
-use crate::variant::{self, Variant};
-use crate::{Content, Error, LocalModel, ModelName, Peer, Progress, Store, disk, folders};
+use crate::vocabulary::Condition;
+use crate::{Content, Error, LocalModel, ModelName, Peer, Progress, Stamp, Store, disk};
 
 /// Those of the chosen plan and of a fallback.
 const KEPT_LAYOUTS: usize = 2;
 const KEPT_UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Left free for records, logs and the node's state.
 const SPARE_BYTES: u64 = 256 << 10;
-const GGUF_VOCABULARY: &str = "vocabulary.gguf";
 
 /// What one rank needs of a model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,11 +28,15 @@ pub struct Cut {
     key: String,
     bytes: u64,
     layout: Layout,
+    /// Only rank 0 does.
+    reads_vocabulary: bool,
 }
 
 /// What a rank reads. No process removes it while this lives.
 pub struct RankFiles {
     pub weights: LocalModel,
+    /// Other programs can still change the files. What was read counts only if this is current afterwards.
+    pub stamp: Stamp,
     pub(crate) _in_use: InUse,
 }
 
@@ -46,6 +48,7 @@ pub struct Shards {
     /// Those for which they were cut, the last used first.
     pub layouts: Vec<Layout>,
     keys: Vec<String>,
+    has_vocabulary: bool,
 }
 
 /// Lies beside a shard.
@@ -65,13 +68,13 @@ impl Cut {
         let slices = layout.slices(model, rank)?;
         let file = ShardFile::new(model, &slices).ok()?;
         let (key, layout) = (format!("{:016x}", file.key()), layout.clone());
-        Some(Self { model: model.clone(), slices, key, bytes: file.bytes(), layout })
+        Some(Self { model: model.clone(), slices, key, bytes: file.bytes(), layout, reads_vocabulary: rank == 0 })
     }
 }
 
 impl Shards {
     pub fn has(&self, cut: &Cut) -> bool {
-        self.keys.contains(&cut.key)
+        self.keys.contains(&cut.key) && (self.has_vocabulary || !cut.reads_vocabulary)
     }
 }
 
@@ -79,8 +82,23 @@ fn record_of(shard: &Path) -> PathBuf {
     disk::with_suffix(shard, ".json")
 }
 
-fn finished(shard: &Path) -> Option<Record> {
-    disk::read_json(&record_of(shard)).filter(|record: &Record| record.finished)
+fn finished(shard: &Path) -> Result<Option<Record>, Error> {
+    Ok(disk::read_json(&record_of(shard))?.filter(|record: &Record| record.finished))
+}
+
+/// `None` if it is damaged.
+fn open_shard(shard: &Path) -> Result<Option<Checkpoint>, Error> {
+    match Checkpoint::open(shard, None) {
+        Err(pyrosome_checkpoint::Error { problem: Problem::Unreadable(cause), .. }) => disk::present(shard, Err(cause)),
+        opened => Ok(opened.ok()),
+    }
+}
+
+/// Keeps a shard from being removed. `None` if it is gone already.
+fn lock_shard(shard: &Path) -> Result<Option<File>, Error> {
+    let Some(lock) = disk::present(shard, File::open(shard))? else { return Ok(None) };
+    disk::lock_as_reader(&lock, shard)?;
+    Ok(disk::metadata(shard)?.map(|_| lock))
 }
 
 /// The journal's modification time is that of the shard's last use.
@@ -100,24 +118,16 @@ fn remove_if_idle(shard: &Path) -> Result<(), Error> {
 
 impl Shelf {
     /// Finished or not, the last used first.
-    fn shard_files(&self) -> Vec<PathBuf> {
-        let names = folders::files(&self.shards()).into_iter().filter(|name| name.ends_with(".shard"));
+    fn shard_files(&self) -> Result<Vec<PathBuf>, Error> {
+        let names = disk::list(&self.shards())?.files.into_iter().filter(|name| name.ends_with(".shard"));
         let mut paths: Vec<PathBuf> = names.map(|name| self.shards().join(name)).collect();
         paths.sort_by_cached_key(|path| std::cmp::Reverse(last_use(path)));
-        paths
+        Ok(paths)
     }
 
+    /// As far as they can be told.
     pub(crate) fn shard_bytes(&self) -> u64 {
-        self.shard_files().iter().map(|path| partial::bytes_at(path)).sum()
-    }
-
-    fn shard_content(&self) -> Option<Content> {
-        disk::read_json(&self.shards().join("content.json"))
-    }
-
-    fn vocabulary(&self) -> PathBuf {
-        let folder = self.shards().join("vocabulary");
-        if self.is_checkpoint() { folder } else { folder.join(GGUF_VOCABULARY) }
+        self.shard_files().iter().flatten().map(|path| partial::bytes_at(path)).sum()
     }
 
     fn quantize(&self, name: &ModelName) -> Option<String> {
@@ -126,15 +136,15 @@ impl Shelf {
 
     /// The caller holds the lock of the shards.
     fn prune(&self, is_kept: impl Fn(&Path) -> bool) -> Result<(), Error> {
-        self.shard_files().iter().filter(|shard| !is_kept(shard)).try_for_each(|shard| remove_if_idle(shard))?;
-        if self.shard_files().is_empty() { disk::remove(&self.shards()) } else { Ok(()) }
+        self.shard_files()?.iter().filter(|shard| !is_kept(shard)).try_for_each(|shard| remove_if_idle(shard))?;
+        if self.shard_files()?.is_empty() { disk::remove(&self.shards()) } else { Ok(()) }
     }
 
     /// Makes way for the shard at `new`: only those of its layout and of the one used before it stay.
     fn prune_layouts(&self, new: &Path, layout: &Layout) -> Result<(), Error> {
         let mut layouts = vec![layout.clone()];
-        for shard in self.shard_files().iter().filter(|shard| *shard != new) {
-            let layout = disk::read_json(&record_of(shard)).map(|record: Record| record.layout);
+        for shard in self.shard_files()?.iter().filter(|shard| *shard != new) {
+            let layout = disk::read_json(&record_of(shard))?.map(|record: Record| record.layout);
             layouts.extend(layout.clone().filter(|layout| !layouts.contains(layout)));
             if !layout.is_some_and(|layout| layouts.iter().take(KEPT_LAYOUTS).any(|kept| *kept == layout)) {
                 remove_if_idle(shard)?;
@@ -143,44 +153,53 @@ impl Shelf {
         Ok(())
     }
 
-    fn rank_files(&self, shard: PathBuf) -> Option<RankFiles> {
-        let mut in_use = self.hold();
-        let lock = File::open(&shard).ok().filter(|file| disk::lock_as_reader(file) && shard.exists())?;
+    fn rank_files(&self, shard: PathBuf, lock: File) -> Result<RankFiles, Error> {
+        let (mut in_use, stamp) = (self.hold()?, Stamp::of(vec![shard.clone()])?);
         touch(&shard);
         in_use.add(lock);
-        Some(RankFiles { weights: LocalModel { path: shard, quantize: None }, _in_use: in_use })
+        Ok(RankFiles { weights: LocalModel { path: shard, quantize: None }, stamp, _in_use: in_use })
     }
 
     /// A shard that covers the cut and has not changed since it was checked.
-    fn ready_shard(&self, cut: &Cut) -> Option<RankFiles> {
-        let is_ready = |shard: &PathBuf| {
-            let stamp = finished(shard).and_then(|record| record.stamp);
-            stamp.is_some_and(|stamp| disk::stamp(shard).ok() == Some(stamp))
-                && Checkpoint::open(shard, None).is_ok_and(|shard| shard.covers(&cut.model, &cut.slices))
-        };
-        self.rank_files(self.shard_files().into_iter().find(is_ready)?)
+    fn ready_shard(&self, cut: &Cut) -> Result<Option<RankFiles>, Error> {
+        for shard in self.shard_files()? {
+            let Some(checked) = finished(&shard)?.and_then(|record| record.stamp) else { continue };
+            if open_shard(&shard)?.is_some_and(|shard| shard.covers(&cut.model, &cut.slices))
+                && let Some(lock) = lock_shard(&shard)?
+                && disk::present(&shard, disk::stamp(&shard))? == Some(checked)
+            {
+                return self.rank_files(shard, lock).map(Some);
+            }
+        }
+        Ok(None)
     }
 }
 
 impl Store {
-    fn shelf_with_shards(&self, name: &ModelName) -> Option<Shelf> {
-        name.check().ok()?;
-        self.0.shelves.pick(name, |shelf| shelf.shard_content().is_some()).ok()?
+    pub(crate) fn shelf_with_shards(&self, name: &ModelName) -> Result<Option<Shelf>, Error> {
+        name.check()?;
+        match self.0.shelves.pick(name, |shelf| Ok(shelf.shard_content()?.is_some())) {
+            Err(Error::TagNeeded { .. }) => Ok(None),
+            shelf => shelf,
+        }
     }
 
-    /// What the tokenizer of a rank with a shard opens.
-    pub fn shard_vocabulary(&self, name: &ModelName) -> Option<PathBuf> {
-        Some(self.shelf_with_shards(name)?.vocabulary())
-    }
-
-    pub fn shards(&self, name: &ModelName) -> Option<Shards> {
-        let shelf = self.shelf_with_shards(name)?;
-        let mut paths = shelf.shard_files();
-        paths.retain(|path| finished(path).is_some_and(|record| record.quantize == shelf.quantize(name)));
-        let model = paths.iter().find_map(|path| Checkpoint::open(path, None).ok())?.model().clone();
-        let keys = paths.iter().filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned())).collect();
-        let layouts = paths.iter().filter_map(|path| Some(finished(path)?.layout)).collect();
-        Some(Shards { model, content: shelf.shard_content()?, layouts, keys })
+    pub fn shards(&self, name: &ModelName) -> Result<Option<Shards>, Error> {
+        let Some(shelf) = self.shelf_with_shards(name)? else { return Ok(None) };
+        let (mut model, mut keys, mut layouts) = (None, Vec::new(), Vec::new());
+        for path in shelf.shard_files()? {
+            let Some(record) = finished(&path)?.filter(|record| record.quantize == shelf.quantize(name)) else {
+                continue;
+            };
+            if model.is_none() {
+                model = open_shard(&path)?.map(|shard| shard.model().clone());
+            }
+            keys.extend(path.file_stem().map(|key| key.to_string_lossy().into_owned()));
+            layouts.push(record.layout);
+        }
+        let (described, has_vocabulary) =
+            (model.zip(shelf.shard_content()?), shelf.vocabulary_condition()? != Condition::Damaged);
+        Ok(described.map(|(model, content)| Shards { model, content, layouts, keys, has_vocabulary }))
     }
 
     /// A rank's shard of the model with this content: the one that is here, or else cut by one of the `peers`.
@@ -212,30 +231,42 @@ impl Store {
         receiver: &mut Receiver,
         progress: &Progress,
     ) -> Result<RankFiles, Error> {
-        let is_current = |shelf: &Shelf| {
-            let has_content = |own: Content| own.weights == content.weights && own.settings == content.settings;
-            shelf.shard_content().is_some_and(has_content) && shelf.vocabulary().exists()
+        let can_fetch = receiver.has_peers();
+        let is_current = |shelf: &Shelf| -> Result<bool, Error> {
+            let is_trusted =
+                |condition| condition == Condition::Sound || condition == Condition::Unchecked && !can_fetch;
+            Ok(shelf.shard_content()?.is_some_and(|own| own.is_same(content))
+                && (!cut.reads_vocabulary || is_trusted(shelf.vocabulary_condition()?)))
         };
-        let current = self.shelf_with_shards(name).filter(is_current);
-        if let Some(files) = current.as_ref().and_then(|shelf| shelf.ready_shard(cut)) {
-            return Ok(files);
-        }
-        let shelf = match current {
-            Some(shelf) => shelf,
-            None => self.0.shelves.shelf(name, &receiver.index()?.manifest.variant()),
+        let shelf = match self.shelf_with_shards(name)? {
+            Some(shelf) if is_current(&shelf)? => match shelf.ready_shard(cut)? {
+                Some(files) => return Ok(files),
+                None => shelf,
+            },
+            _ => self.0.shelves.shelf(name, &receiver.index()?.manifest.variant())?,
         };
         self.0.shelves.mark_format()?;
         let _lock = shelf.lock(Lock::Shards, progress, || shelf.shard_bytes())?;
-        if !is_current(&shelf) {
-            take_vocabulary(&shelf, name, content, receiver)?;
+        if !is_current(&shelf)? {
+            shelf.take_vocabulary(name, content, receiver)?;
+        }
+        if let Some(files) = shelf.ready_shard(cut)? {
+            return Ok(files);
         }
         // A copy of a folder that has changed since must never stand in for it.
-        if let Some(outdated) = shelf.whole().filter(|copy| copy.name.is_some() && copy.revision != content.weights) {
+        if let Some(outdated) = shelf.whole()?.filter(|copy| !copy.is_from_hub() && copy.revision != content.weights) {
             shelf.clear_snapshot(&outdated)?;
             disk::remove(&shelf.manifest_path())?;
         }
         let path = shelf.shards().join(format!("{}.shard", cut.key));
         shelf.prune_layouts(&path, &cut.layout)?;
+        // No hash covers a whole shard, so nothing but its journal can vouch for it.
+        if disk::metadata(&partial::journal_of(&path))?.is_none() {
+            disk::remove(&path)?;
+        }
+        // From here on, making room for this shard or another cannot take it.
+        drop(disk::open(&path)?);
+        let lock = lock_shard(&path)?.ok_or_else(|| Error::Vanished { model: name.to_string() })?;
         self.make_room(name, cut.bytes.saturating_sub(partial::bytes_at(&path)))?;
 
         let mut record =
@@ -249,7 +280,7 @@ impl Store {
         let stamp = disk::stamp(&path).map_err(Error::disk(&path))?;
         record.finished = true;
         disk::write_json(&record_of(&path), &record)?;
-        let files = shelf.rank_files(path).ok_or_else(|| Error::Vanished { model: name.to_string() })?;
+        let files = shelf.rank_files(path, lock)?;
         // The rank loads from memory meanwhile. If the power fails first, the journal shows what is missing.
         let _ = std::thread::Builder::new().spawn(move || {
             if partial.sync().is_ok() && disk::stamp(partial.path()).is_ok_and(|now| now == stamp) {
@@ -266,7 +297,7 @@ impl Store {
 
     /// Removes the shards that no rank has used for 30 days.
     pub fn drop_old_shards(&self) -> Result<(), Error> {
-        for (_, shelf) in self.0.shelves.all().iter().filter(|(_, shelf)| shelf.shards().exists()) {
+        for (_, shelf) in self.0.shelves.all()?.iter().filter(|(_, shelf)| shelf.shards().exists()) {
             if let Some(_lock) = shelf.try_lock(Lock::Shards)? {
                 shelf.prune(|shard| last_use(shard).elapsed().unwrap_or_default() < KEPT_UNUSED)?;
             }
@@ -282,11 +313,13 @@ impl Store {
         if fits(0) {
             return Ok(());
         }
-        let is_idle =
-            |shard: &PathBuf| finished(shard).is_some() && File::open(shard).is_ok_and(|file| file.try_lock().is_ok());
-        let shelves = self.0.shelves.all();
-        let mut idle: Vec<PathBuf> =
-            shelves.iter().flat_map(|(_, shelf)| shelf.shard_files()).filter(is_idle).collect();
+        let is_idle = |shard: &PathBuf| {
+            matches!(finished(shard), Ok(Some(_))) && File::open(shard).is_ok_and(|file| file.try_lock().is_ok())
+        };
+        let mut idle = Vec::new();
+        for (_, shelf) in self.0.shelves.all()? {
+            idle.extend(shelf.shard_files()?.into_iter().filter(is_idle));
+        }
         idle.sort_by_cached_key(|shard| last_use(shard));
         if fits(idle.iter().map(|shard| partial::bytes_at(shard)).sum()) {
             idle.iter().take_while(|_| !fits(0)).try_for_each(|shard| remove_if_idle(shard))?;
@@ -294,27 +327,4 @@ impl Store {
         let (model, path) = (name.to_string(), self.0.shelves.root.clone());
         if fits(0) { Ok(()) } else { Err(Error::NoRoom { model, path, needed: with_spare, free: free() }) }
     }
-}
-
-/// Gets what rank 0 needs beside its weights, and notes whose shards the shelf holds. Those of other weights go.
-fn take_vocabulary(shelf: &Shelf, name: &ModelName, content: &Content, receiver: &mut Receiver) -> Result<(), Error> {
-    if shelf.shard_content().is_none_or(|own| own.weights != content.weights) {
-        disk::remove(&shelf.shards())?;
-    }
-    let (index, folder): (Index, _) = (receiver.index()?, shelf.shards().join("vocabulary"));
-    disk::write_json(&shelf.shards_manifest_path(), &index.manifest.clone().for_copy_of(name))?;
-    let draft = disk::with_suffix(&folder, ".draft");
-    disk::remove(&draft)?;
-    match index.manifest.variant() {
-        Variant::Gguf(_) => disk::write_safely(&draft.join(GGUF_VOCABULARY), &receiver.bytes(&Item::Vocabulary)?)?,
-        Variant::Checkpoint => {
-            let is_needed = |file: &&String| !variant::is_weights(file) && *file != variant::WEIGHT_INDEX;
-            for file in index.manifest.files.keys().filter(is_needed) {
-                disk::write_safely(&draft.join(file), &receiver.bytes(&Item::File(file.clone()))?)?;
-            }
-        }
-    }
-    disk::remove(&folder)?;
-    disk::move_file(&draft, &folder)?;
-    disk::write_json(&shelf.shards().join("content.json"), content)
 }

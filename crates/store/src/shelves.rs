@@ -8,7 +8,7 @@ use std::time::Instant;
 use crate::hash::fingerprint;
 use crate::manifest::Manifest;
 use crate::variant::{self, Variant};
-use crate::{Error, ModelName, Progress, disk, folders, hub, partial};
+use crate::{Error, ModelName, Progress, disk, hub, partial};
 
 const FORMAT: u32 = 1;
 const CHECKPOINT: &str = "safetensors";
@@ -54,84 +54,104 @@ impl Shelves {
     /// Comes before any other write.
     pub(crate) fn mark_format(&self) -> Result<(), Error> {
         let path = self.root.join("format");
-        match disk::size_of_file(&path) {
+        match disk::size_of_file(&path)? {
             Some(1..) => Ok(()),
             _ => disk::replace(&path, format!("{FORMAT}\n").as_bytes()),
         }
     }
 
     /// The name has been checked.
-    fn folder(&self, name: &ModelName) -> PathBuf {
+    fn folder(&self, name: &ModelName) -> Result<PathBuf, Error> {
         let (kind, name) = match name {
             ModelName::Hub { repo, .. } => ("hub", repo.clone()),
             ModelName::Named { name, .. } => ("named", name.clone()),
             ModelName::Path { path, .. } => ("paths", fingerprint(path.as_os_str().as_encoded_bytes())),
         };
-        name.split('/').fold(self.root.join(kind), |folder, part| folders::join_any_case(&folder, part))
+        name.split('/').try_fold(self.root.join(kind), |folder, part| disk::join_any_case(&folder, part))
     }
 
-    pub(crate) fn shelf(&self, name: &ModelName, variant: &Variant) -> Shelf {
+    pub(crate) fn shelf(&self, name: &ModelName, variant: &Variant) -> Result<Shelf, Error> {
         let key = match variant {
             Variant::Gguf(file) => file.replace('/', "--"),
             Variant::Checkpoint => CHECKPOINT.to_owned(),
         };
-        Shelf { folder: self.folder(name), key }
+        Ok(Shelf { folder: self.folder(name)?, key })
     }
 
     /// The shelf that a name means, of those that pass `counts`.
-    pub(crate) fn pick(&self, name: &ModelName, counts: impl Fn(&Shelf) -> bool) -> Result<Option<Shelf>, Error> {
-        let shelves: Vec<Shelf> = shelves_in(&self.folder(name)).into_iter().filter(counts).collect();
-        let body = name.untagged();
-        match variant::select(&body, &files_of(&shelves), name.tag()) {
-            Ok(variant) => Ok(shelves.into_iter().find(|shelf| shelf.variant() == variant)),
+    pub(crate) fn pick(
+        &self,
+        name: &ModelName,
+        counts: impl Fn(&Shelf) -> Result<bool, Error>,
+    ) -> Result<Option<Shelf>, Error> {
+        let mut shelves = Vec::new();
+        for (shelf, variant) in shelves_in(&self.folder(name)?)? {
+            shelves.extend(counts(&shelf)?.then_some((shelf, variant)));
+        }
+        match variant::select(&name.untagged(), &files_of(&shelves), name.tag()) {
+            Ok(wanted) => Ok(shelves.into_iter().find(|(_, variant)| *variant == wanted).map(|(shelf, _)| shelf)),
             Err(error @ Error::TagNeeded { .. }) => Err(error),
             Err(_) => Ok(None),
         }
     }
 
     /// Every shelf, with the name that it is listed as.
-    pub(crate) fn all(&self) -> Vec<(String, Shelf)> {
-        let mut all = Vec::new();
-        let hub = self.root.join("hub");
-        for owner in folders::entries(&hub) {
-            for name in folders::entries(&hub.join(&owner)) {
-                let shelves = shelves_in(&hub.join(&owner).join(&name));
+    pub(crate) fn all(&self) -> Result<Vec<(String, Shelf)>, Error> {
+        let (mut all, hub) = (Vec::new(), self.root.join("hub"));
+        for owner in disk::list(&hub)?.folders {
+            for name in disk::list(&hub.join(&owner))?.folders {
+                let shelves = shelves_in(&hub.join(&owner).join(&name))?;
                 let (repo, files) = (format!("{owner}/{name}"), files_of(&shelves));
-                all.extend(shelves.into_iter().map(|shelf| (variant::listed(&repo, &files, &shelf.variant()), shelf)));
+                all.extend(
+                    shelves.into_iter().map(|(shelf, variant)| (variant::listed(&repo, &files, &variant), shelf)),
+                );
             }
         }
         for kind in ["named", "paths"].map(|kind| self.root.join(kind)) {
-            let shelves = folders::entries(&kind).into_iter().flat_map(|name| shelves_in(&kind.join(name)));
-            all.extend(shelves.filter_map(|shelf| Some((shelf.any_manifest()?.name?, shelf))));
+            for name in disk::list(&kind)?.folders {
+                for (shelf, _) in shelves_in(&kind.join(name))? {
+                    all.extend(shelf.any_manifest()?.and_then(|manifest| manifest.name).map(|name| (name, shelf)));
+                }
+            }
         }
-        all
+        Ok(all)
     }
 }
 
-fn shelves_in(folder: &Path) -> Vec<Shelf> {
-    let manifests = folders::files(&folder.join("manifests"));
+fn shelves_in(folder: &Path) -> Result<Vec<(Shelf, Variant)>, Error> {
+    let manifests = disk::list(&folder.join("manifests"))?.files;
     let mut keys: Vec<String> = manifests.iter().filter_map(|file| Some(file.strip_suffix(".json")?.into())).collect();
-    keys.extend(["partial", "shards"].iter().flat_map(|kind| folders::entries(&folder.join(kind))));
+    for kind in ["partial", "shards"] {
+        keys.extend(disk::list(&folder.join(kind))?.folders);
+    }
     keys.retain(|key| key == CHECKPOINT || variant::is_gguf(key));
     keys.sort();
     keys.dedup();
-    keys.into_iter().map(|key| Shelf { folder: folder.to_owned(), key }).collect()
+    let shelves = keys.into_iter().map(|key| Shelf { folder: folder.to_owned(), key });
+    shelves.map(|shelf| shelf.variant().map(|variant| (shelf, variant))).collect()
 }
 
 /// Enough file names to tell the shelves apart by tag.
-fn files_of(shelves: &[Shelf]) -> Vec<String> {
-    let files = |shelf: &Shelf| match shelf.variant() {
-        Variant::Gguf(file) => vec![file],
+fn files_of(shelves: &[(Shelf, Variant)]) -> Vec<String> {
+    let files = |(_, variant): &(Shelf, Variant)| match variant {
+        Variant::Gguf(file) => vec![file.clone()],
         Variant::Checkpoint => vec![variant::CONFIG.to_owned(), variant::SINGLE_WEIGHTS.to_owned()],
     };
     shelves.iter().flat_map(files).collect()
 }
 
-fn read_manifest(path: &Path) -> Option<Manifest> {
-    disk::read_json(path).filter(|manifest: &Manifest| manifest.flaw().is_none())
+fn read_manifest(path: &Path) -> Result<Option<Manifest>, Error> {
+    Ok(disk::read_json(path)?.filter(|manifest: &Manifest| manifest.flaw().is_none()))
 }
 
 impl Shelf {
+    /// `ORG/REPO` in the letter case that the store has it in, if it is a hub's.
+    pub(crate) fn repository(&self) -> Option<String> {
+        let mut parts = self.folder.iter().rev().map(|part| part.to_string_lossy());
+        let (name, owner, kind) = (parts.next()?, parts.next()?, parts.next()?);
+        (kind == "hub").then(|| format!("{owner}/{name}"))
+    }
+
     pub(crate) fn manifest_path(&self) -> PathBuf {
         self.folder.join("manifests").join(format!("{}.json", self.key))
     }
@@ -157,38 +177,43 @@ impl Shelf {
     }
 
     /// The manifest, if all its files are there.
-    pub(crate) fn whole(&self) -> Option<Manifest> {
-        let manifest = read_manifest(&self.manifest_path())?;
-        let snapshot = self.snapshot(&manifest);
-        let is_whole =
-            manifest.files.iter().all(|(name, file)| disk::size_of_file(&snapshot.join(name)) == Some(file.size));
-        is_whole.then_some(manifest)
+    pub(crate) fn whole(&self) -> Result<Option<Manifest>, Error> {
+        let Some(manifest) = read_manifest(&self.manifest_path())? else { return Ok(None) };
+        for (name, file) in &manifest.files {
+            if disk::size_of_file(&self.snapshot(&manifest).join(name))? != Some(file.size) {
+                return Ok(None);
+            }
+        }
+        Ok(Some(manifest))
     }
 
     /// The manifests that have files in a snapshot: first that of an unfinished download, then that of a finished one.
-    pub(crate) fn begun(&self) -> Vec<Manifest> {
-        [self.pin_path(), self.manifest_path()].iter().filter_map(|path| read_manifest(path)).collect()
+    pub(crate) fn begun(&self) -> Result<Vec<Manifest>, Error> {
+        [self.pin_path(), self.manifest_path()].iter().filter_map(|path| read_manifest(path).transpose()).collect()
     }
 
-    pub(crate) fn any_manifest(&self) -> Option<Manifest> {
-        self.begun().into_iter().next().or_else(|| read_manifest(&self.shards_manifest_path()))
+    pub(crate) fn any_manifest(&self) -> Result<Option<Manifest>, Error> {
+        self.begun()?
+            .into_iter()
+            .next()
+            .map_or_else(|| read_manifest(&self.shards_manifest_path()), |one| Ok(Some(one)))
     }
 
     pub(crate) fn is_checkpoint(&self) -> bool {
         self.key == CHECKPOINT
     }
 
-    fn variant(&self) -> Variant {
-        match self.key.as_str() {
+    fn variant(&self) -> Result<Variant, Error> {
+        Ok(match self.key.as_str() {
             CHECKPOINT => Variant::Checkpoint,
-            key => self.any_manifest().map_or_else(|| Variant::Gguf(key.to_owned()), |manifest| manifest.variant()),
-        }
+            key => self.any_manifest()?.map_or_else(|| Variant::Gguf(key.to_owned()), |manifest| manifest.variant()),
+        })
     }
 
     /// For each of the manifest's files, how much is here.
     pub(crate) fn bytes_here(&self, manifest: &Manifest) -> Vec<u64> {
         let snapshot = self.snapshot(manifest);
-        let sizes = manifest.files.iter().map(|(name, file)| match disk::size_of_file(&snapshot.join(name)) {
+        let sizes = manifest.files.iter().map(|(name, file)| match disk::known_size(&snapshot.join(name)) {
             Some(size) if size == file.size => size,
             _ => partial::bytes_at(&self.partial().join(&file.hash)).min(file.size),
         });
@@ -234,10 +259,19 @@ impl Shelf {
         }
     }
 
-    /// Where the lock cannot be made the store is read-only, so that nothing is removed anyway.
-    pub(crate) fn hold(&self) -> InUse {
-        let lock = disk::open(&self.lock_path(Lock::Use)).ok().filter(disk::lock_as_reader);
-        InUse { locks: lock.into_iter().collect() }
+    pub(crate) fn hold(&self) -> Result<InUse, Error> {
+        let path = self.lock_path(Lock::Use);
+        match disk::open(&path) {
+            Ok(lock) => disk::lock_as_reader(&lock, &path).map(|()| InUse { locks: vec![lock] }),
+            // Where the lock cannot be made, nothing can be removed either.
+            Err(Error::DiskFull { .. }) => Ok(InUse::default()),
+            Err(Error::Disk { cause, .. })
+                if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) =>
+            {
+                Ok(InUse::default())
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Removes the files of a manifest from their snapshot, with the folders that this leaves empty.

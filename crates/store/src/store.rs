@@ -1,11 +1,13 @@
-use std::path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{io, path};
 
 use crate::found::{Found, Origin};
 use crate::hashes::Hashes;
 use crate::shelves::Shelves;
-use crate::{Content, Error, LocalModel, ModelName, Progress, RankFiles, Space, StoreConfig, disk, folders, hub_cache};
+use crate::{
+    Content, Error, LocalModel, ModelName, Progress, RankFiles, Space, Stamp, StoreConfig, disk, folders, hub_cache,
+};
 
 /// Methods that are not `async` read the disk on the caller's thread. The others work on a thread of their own, and
 /// dropping their future stops them and keeps what has arrived.
@@ -32,8 +34,7 @@ pub struct Whole {
     pub local: LocalModel,
     /// False for the store's copy of a model in another node's folder, which that folder may have outdated.
     pub is_original: bool,
-    /// Equal on one host for the same unchanged files.
-    pub stamp: String,
+    pub stamp: Stamp,
     /// `None` if it has yet to be read for that.
     pub content: Option<Content>,
 }
@@ -67,29 +68,62 @@ impl Store {
         Ok(self.locate(name)?.map(|found| found.local))
     }
 
-    /// The files of a whole model and their stamp. They cannot be removed while they are held.
-    pub fn hold(&self, name: &ModelName) -> Result<Option<(RankFiles, String)>, Error> {
-        let hold = |found: Found| {
-            let (in_use, stamp) = (found.hold(), found.stamp());
-            found.local.path.exists().then_some((RankFiles { weights: found.local, _in_use: in_use }, stamp))
+    /// The files of a whole model. They cannot be removed while they are held.
+    pub fn hold(&self, name: &ModelName) -> Result<Option<RankFiles>, Error> {
+        let Some(found) = self.locate(name)? else { return Ok(None) };
+        let (in_use, stamp) = (found.hold()?, found.stamp()?);
+        // A removal may have come between finding and holding.
+        let is_left = match &found.origin {
+            Origin::Store(shelf, manifest) => shelf.whole()?.as_ref() == Some(manifest),
+            _ => true,
         };
-        Ok(self.locate(name)?.and_then(hold))
+        Ok(is_left.then_some(RankFiles { weights: found.local, stamp, _in_use: in_use }))
     }
 
     pub(crate) fn locate(&self, name: &ModelName) -> Result<Option<Found>, Error> {
         name.check()?;
         let (Inner { config, shelves, .. }, model, tag) = (&*self.0, name.untagged(), name.tag());
-        let stored = || Found::on_shelf(&model, shelves.pick(name, |shelf| shelf.whole().is_some()).ok()??, tag);
+        let stored = || match shelves.pick(name, |shelf| Ok(shelf.whole()?.is_some())) {
+            Ok(None) | Err(Error::TagNeeded { .. }) => Ok(None),
+            Ok(Some(shelf)) => Found::on_shelf(&shelf.repository().unwrap_or_else(|| model.clone()), shelf, tag),
+            Err(error) => Err(error),
+        };
         match name {
-            ModelName::Hub { .. } => Ok(stored().or_else(|| hub_cache::find(config.hub_cache.as_ref()?, &model, tag))),
-            ModelName::Named { .. } => match folders::find(&config.model_dirs, &model, tag) {
-                Ok(found) => Ok(found.or_else(stored)),
-                // Another node's folder of that name may have a variant that this one lacks.
-                Err(error) => stored().ok_or(error).map(Some),
+            ModelName::Hub { .. } => match stored()? {
+                Some(download) if download.is_original() => Ok(Some(download)),
+                copy => Ok(self.locate_repository(&model, tag)?.or(copy)),
             },
-            ModelName::Path { path, .. } if path.exists() => folders::open(&model, path, tag).map(Some),
-            ModelName::Path { .. } => Ok(stored()),
+            ModelName::Named { .. } => match folders::find(&config.model_dirs, &model, tag) {
+                Ok(None) => stored(),
+                found @ (Ok(_) | Err(Error::Disk { .. })) => found,
+                // Another node's folder of that name may have a variant that this one lacks.
+                Err(error) => stored()?.ok_or(error).map(Some),
+            },
+            ModelName::Path { path, .. } => match disk::metadata(path) {
+                Ok(Some(_)) => folders::open(&model, path, tag).map(Some),
+                // The path may be another machine's, and lead through a home that is closed to this node.
+                Err(error) if error.is_forbidden() => stored()?.ok_or(error).map(Some),
+                absent => absent.and_then(|_| stored()),
+            },
         }
+    }
+
+    /// A hub's model where another program has put it. A model folder may be a cache too.
+    fn locate_repository(&self, repo: &str, tag: Option<&str>) -> Result<Option<Found>, Error> {
+        let StoreConfig { model_dirs, hub_cache, .. } = &self.0.config;
+        let in_folders = model_dirs.iter().map(|folder| folders::find_repository(folder, repo, tag));
+        let in_caches = model_dirs.iter().chain(hub_cache).map(|cache| hub_cache::find(cache, repo, tag));
+        let mut unreadable = None;
+        for found in in_folders.chain(in_caches) {
+            match found {
+                Ok(None) => {}
+                // What belongs to another user is no reason not to download.
+                Err(error) if error.is_forbidden() => {}
+                Err(error) => unreadable = Some(error),
+                found => return found,
+            }
+        }
+        unreadable.map_or(Ok(None), Err)
     }
 
     /// Finds a whole model, and checks the store's own copy again if it has changed on disk: a damaged one is not found.
@@ -108,11 +142,14 @@ impl Store {
         // The Hugging Face cache may stand in for a damaged download.
         for _ in 0..2 {
             let Some(found) = self.locate(name)? else { break };
-            let (stamp, is_stored) = (found.stamp(), matches!(found.origin, Origin::Store(..)));
+            let (stamp, is_stored) = (found.stamp()?, matches!(found.origin, Origin::Store(..)));
             let index = if is_stored || identify { self.index(&found, progress)? } else { self.known_index(&found) };
             if index.is_some() || !is_stored {
-                let is_original = !is_stored || matches!(name, ModelName::Hub { .. });
-                let content = index.map(|index| index.content());
+                // The stamp vouches for the content, so both must be of the same files.
+                if index.is_some() && !stamp.is_current()? {
+                    return Err(Error::disk(&found.local.path)(io::Error::other("it changed while it was read")));
+                }
+                let (is_original, content) = (found.is_original(), index.map(|index| index.content()));
                 return Ok(Some(Whole { local: found.local, is_original, stamp, content }));
             }
         }

@@ -1,21 +1,28 @@
 //! Decides from file names alone which files of a repository or folder make the model that a tag names.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::path::Path;
 
+pub(crate) use pyrosome_checkpoint::WEIGHT_INDEX;
+use pyrosome_checkpoint::weight_files;
 use pyrosome_planner::size;
 
 use crate::Error;
+use crate::name::as_word;
 
 pub(crate) const CONFIG: &str = "config.json";
 /// A checkpoint needs one of these.
 pub(crate) const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
-pub(crate) const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+pub(crate) const MAX_INDEX_BYTES: u64 = 64 << 20;
+const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+/// How llama.cpp marks the small models that only draft tokens for the one beside them.
+const DRAFT_MARKS: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 pub(crate) const SINGLE_WEIGHTS: &str = "model.safetensors";
 /// More than any tool writes. It bounds the list that one file name can ask for.
 const MAX_PARTS: u32 = 9999;
 /// Formatting panics at widths past `u16::MAX`.
 const MAX_PART_DIGITS: usize = 20;
-pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const CHECKPOINT_FILES: [&str; 9] = [
     CONFIG,
     "generation_config.json",
@@ -24,7 +31,7 @@ const CHECKPOINT_FILES: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    TOOL_TEMPLATE,
+    "modules.json",
     WEIGHT_INDEX,
 ];
 
@@ -65,27 +72,40 @@ impl fmt::Display for Choices {
 }
 
 impl Variant {
-    /// The files that it needs, of those in its repository or folder. Parts are named even if they are missing.
-    pub(crate) fn files(&self, all: &[String]) -> Vec<String> {
-        match self {
-            Self::Gguf(file) => parts(file),
-            Self::Checkpoint => {
-                let settings = all.iter().map(String::as_str).filter(|file| CHECKPOINT_FILES.contains(file));
-                settings.chain(weight_files(all)).map(str::to_owned).collect()
-            }
+    /// The files that it needs, of `all` in `folder`. Parts are named even if they are missing.
+    /// `index` is the content of the weight index, if `needs_index` says so.
+    pub(crate) fn files(&self, folder: &Path, all: &[String], index: Option<&[u8]>) -> Result<Vec<String>, Error> {
+        if let Self::Gguf(file) = self {
+            return Ok(parts(file));
         }
+        let weights = weight_files(all, index)
+            .map_err(|problem| pyrosome_checkpoint::Error { path: folder.join(WEIGHT_INDEX), problem })?;
+        let is_setting = |file: &&String| match file.split_once('/') {
+            Some((TEMPLATE_FOLDER, name)) => name.ends_with(".jinja") && !name.contains('/'),
+            Some((folder, name)) => holds_settings(folder) && name == CONFIG,
+            None => CHECKPOINT_FILES.contains(&file.as_str()),
+        };
+        Ok(all.iter().filter(is_setting).cloned().chain(weights).collect())
+    }
+
+    pub(crate) fn needs_index(&self, all: &[String]) -> bool {
+        let has = |name: &str| all.iter().any(|file| file == name);
+        *self == Self::Checkpoint && has(WEIGHT_INDEX) && !has(SINGLE_WEIGHTS)
     }
 }
 
 /// `files` are relative paths; `model` names their repository or folder in errors.
 pub(crate) fn select(model: &str, files: &[String], tag: Option<&str>) -> Result<Variant, Error> {
     let ggufs = gguf_models(files);
-    let candidates = match tag {
-        Some(tag) => named_by(&ggufs, &tag.to_ascii_uppercase()),
+    let candidates = match tag.map(str::to_ascii_uppercase) {
+        // Its whole name also picks a file that is no variant.
+        Some(tag) => match files.iter().find(|file| is_gguf(file) && is_first_part(file) && full_tag(file) == tag) {
+            Some(file) => vec![file.as_str()],
+            None => named_by(&ggufs, &tag),
+        },
         None => ggufs.clone(),
     };
-    let has_config = files.iter().any(|file| file == CONFIG);
-    let is_checkpoint = has_config && (ggufs.is_empty() || !weight_files(files).is_empty());
+    let is_checkpoint = has_checkpoint(files) || ggufs.is_empty() && files.iter().any(|file| file == CONFIG);
     if is_checkpoint && (tag.is_none() || candidates.is_empty()) {
         return Ok(Variant::Checkpoint);
     }
@@ -95,6 +115,9 @@ pub(crate) fn select(model: &str, files: &[String], tag: Option<&str>) -> Result
         ([], Some(tag)) if !ggufs.is_empty() => {
             Err(Error::UnknownTag { model, tag: tag.to_owned(), choices: choices(files) })
         }
+        ([], _) if files.iter().any(|file| is_gguf(file)) => {
+            Err(Error::NotAModel { model, reason: "its .gguf files only accompany a model or are later parts of one" })
+        }
         ([], _) => Err(Error::NotAModel { model, reason: "it has neither a .gguf file nor config.json" }),
         _ => Err(Error::TagNeeded { model, choices: choices(files) }),
     }
@@ -103,38 +126,53 @@ pub(crate) fn select(model: &str, files: &[String], tag: Option<&str>) -> Result
 /// Each GGUF model among `files`, with a tag that selects it.
 fn choices(files: &[String]) -> Choices {
     let ggufs = gguf_models(files);
+    let by_spelling = SPELLINGS.map(|spell| {
+        let mut named: HashMap<String, Vec<&str>> = HashMap::new();
+        for &file in &ggufs {
+            named.entry(spell(file)).or_default().push(file);
+        }
+        named
+    });
     let choice = |&file: &&str| {
-        let tag = [short_tag(file), stem(file)].into_iter().find(|tag| named_by(&ggufs, tag) == [file]);
+        let means_it =
+            |tag: &String| by_spelling.iter().find_map(|named| named.get(tag)).is_some_and(|all| *all == [file]);
+        let tag = [short_tag(file), stem(file)].into_iter().find(means_it);
         Choice { tag: tag.unwrap_or_else(|| full_tag(file)), file: file.to_owned(), bytes: None }
     };
     Choices { variants: ggufs.iter().map(choice).collect(), memory_bytes: None }
 }
 
-/// A name for each model that `files` hold the weights of.
-pub(crate) fn names(model: &str, files: &[String]) -> Vec<String> {
-    let has_checkpoint =
-        matches!(select(model, files, None), Ok(Variant::Checkpoint)) && !weight_files(files).is_empty();
-    let ggufs = choices(files).variants.into_iter().map(|choice| format!("{model}:{}", choice.tag));
-    has_checkpoint.then(|| model.to_owned()).into_iter().chain(ggufs).collect()
+/// Each model that `files` hold the weights of, with its name.
+pub(crate) fn models(model: &str, files: &[String]) -> Vec<(String, Variant)> {
+    let named = |Choice { tag, file, .. }| (format!("{model}:{tag}"), Variant::Gguf(file));
+    let checkpoint = has_checkpoint(files).then(|| (model.to_owned(), Variant::Checkpoint));
+    checkpoint.into_iter().chain(choices(files).variants.into_iter().map(named)).collect()
 }
 
-/// The one of those names that means `variant`.
+/// The name that means `variant`.
 pub(crate) fn listed(model: &str, files: &[String], variant: &Variant) -> String {
-    let is_it = |choice: &Choice| matches!(variant, Variant::Gguf(file) if *file == choice.file);
-    let choice = choices(files).variants.into_iter().find(is_it);
-    choice.map_or_else(|| model.to_owned(), |choice| format!("{model}:{}", choice.tag))
+    let Variant::Gguf(file) = variant else { return model.to_owned() };
+    let choice = choices(files).variants.into_iter().find(|choice| choice.file == *file);
+    format!("{model}:{}", choice.map_or_else(|| full_tag(file), |choice| choice.tag))
 }
 
-pub(crate) fn weight_files(files: &[String]) -> Vec<&str> {
-    let mut weights: Vec<&str> =
-        files.iter().map(String::as_str).filter(|file| file.ends_with(".safetensors") && !file.contains('/')).collect();
-    // Some repositories carry the same weights again under another name, such as `consolidated`.
-    if weights.contains(&SINGLE_WEIGHTS) {
-        weights = vec![SINGLE_WEIGHTS];
-    } else if weights.iter().any(|file| file.starts_with("model")) {
-        weights.retain(|file| file.starts_with("model"));
-    }
-    weights
+/// About how many files a checkpoint's weights take. Only its index can say for certain.
+pub(crate) fn count_weight_files(files: &[String]) -> usize {
+    weight_files(files, None).map_or(0, |weights| weights.len())
+}
+
+pub(crate) fn has_checkpoint(files: &[String]) -> bool {
+    files.iter().any(|file| file == CONFIG) && count_weight_files(files) > 0
+}
+
+/// Whether a checkpoint's subfolder is that of its templates, or says how sentence-transformers pools its vectors.
+pub(crate) fn holds_settings(folder: &str) -> bool {
+    folder == TEMPLATE_FOLDER || folder.ends_with("_Pooling")
+}
+
+/// Whether a subfolder is named as repositories name that of one GGUF variant.
+pub(crate) fn is_variant_folder(folder: &str) -> bool {
+    folder.to_ascii_uppercase().rsplit(['-', '.']).next().is_some_and(is_quantization)
 }
 
 pub(crate) fn is_gguf(file: &str) -> bool {
@@ -154,43 +192,45 @@ pub(crate) fn holds_tag(file: &str, tag: &str) -> bool {
     })
 }
 
-/// Leaves out vision projectors, importance matrices, the shadows that macOS writes, and the later parts of a split file.
-fn gguf_models(files: &[String]) -> Vec<&str> {
-    let is_model = |file: &&str| {
-        let stem = stem(file);
-        is_gguf(file)
-            && !stem.contains("MMPROJ")
-            && !stem.starts_with("IMATRIX")
-            && !file.rsplit('/').next().is_some_and(|name| name.starts_with("._"))
-            && is_first_part(file)
-    };
-    files.iter().map(String::as_str).filter(is_model).collect()
+/// Not a vision projector, an importance matrix, a draft, a shadow that macOS writes, or a later part of a split file.
+pub(crate) fn is_gguf_model(file: &str) -> bool {
+    let (name, stem) = (file_name(file).to_ascii_lowercase(), stem(file));
+    // A quantization that was made with such a matrix may say so too.
+    let is_matrix = stem.starts_with("IMATRIX") || stem.ends_with("IMATRIX") && short_tag(&name) == stem;
+    let is_companion = is_matrix || stem.contains("MMPROJ") || DRAFT_MARKS.iter().any(|mark| name.starts_with(mark));
+    is_gguf(file) && !is_companion && !name.starts_with('.') && is_first_part(file)
 }
 
-/// The files that match best: by folder and name, by name, else by quantization, else by any words of the name.
+/// A mark further on in a name means a draft only beside a model without one: whole models have it too.
+fn gguf_models(files: &[String]) -> Vec<&str> {
+    let mut models: Vec<&str> = files.iter().map(String::as_str).filter(|file| is_gguf_model(file)).collect();
+    let is_unmarked = |file: &&str| !DRAFT_MARKS.iter().any(|mark| file_name(file).contains(mark));
+    if models.iter().any(is_unmarked) {
+        models.retain(is_unmarked);
+    }
+    models
+}
+
+/// By folder and name, by name, and by quantization.
+const SPELLINGS: [fn(&str) -> String; 3] = [full_tag, stem, short_tag];
+
+/// The files that match best: by the first spelling that does, or else by any words of the name.
 fn named_by<'a>(ggufs: &[&'a str], tag: &str) -> Vec<&'a str> {
-    let rules: [fn(&str, &str) -> bool; 4] = [
-        |file, tag| full_tag(file) == tag,
-        |file, tag| stem(file) == tag,
-        |file, tag| short_tag(file) == tag,
-        holds_tag,
-    ];
-    rules
-        .iter()
-        .map(|rule| ggufs.iter().copied().filter(|file| rule(file, tag)).collect::<Vec<_>>())
-        .find(|files| !files.is_empty())
-        .unwrap_or_default()
+    let matching = |is_it: &dyn Fn(&str) -> bool| ggufs.iter().copied().filter(|file| is_it(file)).collect::<Vec<_>>();
+    let mut spelled = SPELLINGS.iter().map(|spell| matching(&|file| spell(file) == tag));
+    spelled.find(|files| !files.is_empty()).unwrap_or_else(|| matching(&|file| holds_tag(file, tag)))
+}
+
+fn is_quantization(word: &str) -> bool {
+    ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP"].iter().any(|prefix| {
+        word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
+    })
 }
 
 /// The quantization in a file's name or else its folder's, or the whole name if they show none.
 fn short_tag(file: &str) -> String {
-    let is_quantization = |word: &&str| {
-        ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP"].iter().any(|prefix| {
-            word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
-        })
-    };
     let full = format!("-{}", full_tag(file));
-    match full.rsplit(['-', '.']).find(is_quantization) {
+    match full.rsplit(['-', '.']).find(|word| is_quantization(word)) {
         Some(word) if full.contains(&format!("-UD-{word}")) => format!("UD-{word}"),
         Some(word) => word.to_owned(),
         None => stem(file),
@@ -199,12 +239,16 @@ fn short_tag(file: &str) -> String {
 
 /// The upper-case path, as a word that a tag can be.
 fn full_tag(file: &str) -> String {
-    plain_name(file).replace('/', "-").to_ascii_uppercase()
+    as_word(&plain_name(file).replace('/', "-")).to_ascii_uppercase()
 }
 
 /// The upper-case name without its folder, part number and extension.
 fn stem(file: &str) -> String {
-    plain_name(file.rsplit('/').next().unwrap_or(file)).to_ascii_uppercase()
+    as_word(plain_name(file_name(file))).to_ascii_uppercase()
+}
+
+fn file_name(file: &str) -> &str {
+    file.rsplit('/').next().unwrap_or(file)
 }
 
 /// The name without part number and extension.
@@ -213,15 +257,15 @@ pub(crate) fn plain_name(file: &str) -> &str {
 }
 
 /// The pieces of `name-00002-of-00003.gguf`.
-pub(crate) struct Part<'f> {
+struct Part<'f> {
     name: &'f str,
     number: &'f str,
-    pub count: u32,
+    count: u32,
     /// All that follows the number.
     rest: &'f str,
 }
 
-pub(crate) fn part(file: &str) -> Option<Part<'_>> {
+fn part(file: &str) -> Option<Part<'_>> {
     let (start, count) = file.rsplit_once('.')?.0.rsplit_once("-of-")?;
     let count = count.parse().ok().filter(|count| (1..=MAX_PARTS).contains(count))?;
     let is_number = |text: &str| text.len() <= MAX_PART_DIGITS && text.parse::<u32>().is_ok();
@@ -229,7 +273,7 @@ pub(crate) fn part(file: &str) -> Option<Part<'_>> {
     Some(Part { name, number, count, rest: &file[start.len()..] })
 }
 
-pub(crate) fn is_first_part(file: &str) -> bool {
+fn is_first_part(file: &str) -> bool {
     part(file).is_none_or(|part| part.number.parse() == Ok(1))
 }
 

@@ -112,9 +112,13 @@ pub async fn pull(args: PullArgs) -> Result<()> {
 
 async fn pull_here(store: &Store, name: &ModelName) -> Result<PathBuf> {
     let (termination, progress, host) = (environment::termination()?, Progress::default(), pyrosome_probe::host_name());
+    let checked_fetch = async {
+        store.check_remote(name, &progress).await?;
+        store.fetch(name, None, &progress).await
+    };
     let fetch = async {
         tokio::select! {
-            fetched = store.fetch(name, None, &progress) => {
+            fetched = checked_fetch => {
                 Ok(fetched.map_err(|error| error.with_memory(pyrosome_probe::memory().available_bytes))?.path)
             }
             () = termination => Err(anyhow!("interrupted; what has arrived is kept, so run again to resume")),
@@ -134,8 +138,11 @@ pub async fn models(ModelsArgs { source }: ModelsArgs) -> Result<()> {
         models => table(models.iter().map(model_row)),
     };
     let disks = table(catalog.disks.iter().map(disk_row));
-    source
-        .print(&catalog, sections([("Models", models), ("Disks", disks), ("Not answering", catalog.absent.join(", "))]))
+    let (absent, unreadable) = (catalog.absent.join(", "), catalog.unreadable.join("\n"));
+    source.print(
+        &catalog,
+        sections([("Models", models), ("Disks", disks), ("Not answering", absent), ("Not listed", unreadable)]),
+    )
 }
 
 fn model_row(model: &CatalogModel) -> Vec<String> {

@@ -5,11 +5,26 @@ use crate::namespaces::{Place, hosts};
 use crate::support::*;
 use serde_json::{Value, json};
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 const MIB: usize = 1 << 20;
+/// What the check before a download reads of a tiny model's weights.
+pub const HEADER: usize = 256 << 10;
+
+/// The same of granite's checkpoint, with its `config.json`.
+pub fn granite_headers() -> usize {
+    HEADER + fs::read(tiny("granite/config.json")).unwrap().len()
+}
+
+/// A model that runs, padded to this size.
+fn gguf_of(bytes: usize) -> Vec<u8> {
+    let mut file = [fs::read(tiny("granite-f32.gguf")).unwrap(), noise("m", bytes)].concat();
+    file.truncate(bytes);
+    file
+}
 
 pub fn serve<'h>(home: &'h Home, hub: &Hub, name: &str, flags: &[&str]) -> Node<'h> {
     let flags = [&["--no-discovery", "--listen=127.0.0.1:0", "--memory=8G"], flags].concat();
@@ -41,27 +56,27 @@ fn await_download(node: &Node, bytes: usize) -> Value {
 
 #[test]
 fn a_pull_that_is_killed_at_two_fifths_fetches_nothing_twice() {
-    let (home, file) = (Home::new(), noise("m", 5 * MIB + 5));
+    let (home, file) = (Home::new(), gguf_of(5 * MIB + 5));
     let hub = Hub::with(vec![("m.gguf".into(), file.clone())]);
-    hub.stall_at(Some(2 * MIB + 2));
+    hub.stall_at(Some(HEADER + 2 * MIB + 2));
     let mut child = pull(&home, &hub).spawn().unwrap();
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     let line = lines.find(|line| line.contains("2.0 MiB of 5.0 MiB")).unwrap();
     assert_has(&line, &["Downloading acme/tiny: ", "from the hub"]);
     let copy = || serde_json::from_str::<Value>(&stdout(home.run(&["models", "--offline", "--json"]))).unwrap();
-    eventually("all is on disk", || (copy()["models"][0]["copies"][0]["bytes"] == hub.sent()).then_some(()));
+    eventually("all is on disk", || (copy()["models"][0]["copies"][0]["bytes"] == hub.sent() - HEADER).then_some(()));
     child.kill().unwrap();
     child.wait().unwrap();
     assert_eq!(copy()["models"][0]["copies"][0]["extent"], "partial");
     hub.stall_at(None);
     assert!(pulled(pull(&home, &hub)) == file);
-    assert_eq!(hub.sent(), file.len());
+    assert_eq!(hub.sent(), HEADER + file.len());
 }
 
 #[test]
 fn a_full_disk_is_named_and_what_has_arrived_is_kept() {
     let Some([_]) = hosts() else { return };
-    let (home, file) = (Home::new(), noise("m", 3 * MIB));
+    let (home, file) = (Home::new(), gguf_of(3 * MIB));
     let (hub, folder) = (Hub::with(vec![("m.gguf".into(), file.clone())]), home.0.path().display());
     let script = format!("mount -t tmpfs -o size=4m small {folder} && echo ready && cat");
     let mut holder = Command::new("unshare");
@@ -77,10 +92,10 @@ fn a_full_disk_is_named_and_what_has_arrived_is_kept() {
 
     fs::write(&ballast, vec![1; 2 * MIB]).unwrap();
     assert_has(&failure(pull().output().unwrap()), &["needs 3.", "MiB more on the disk of", "pyrosome rm"]);
-    assert_eq!(hub.sent(), 0);
+    assert_eq!(hub.sent(), HEADER);
 
     fs::remove_file(&ballast).unwrap();
-    hub.stall_at(Some(MIB));
+    hub.stall_at(Some(2 * HEADER + MIB));
     let mut child = pull().spawn().unwrap();
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     lines.find(|line| line.contains("1.0 MiB of")).unwrap();
@@ -91,7 +106,7 @@ fn a_full_disk_is_named_and_what_has_arrived_is_kept() {
 
     fs::remove_file(&ballast).unwrap();
     assert!(pulled(pull()) == file);
-    assert_eq!(hub.weight_offsets(), [0, MIB]);
+    assert_eq!(hub.weight_offsets(), [0, 0, 0, MIB]);
     drop(holder.stdin.take());
     holder.wait().unwrap();
 }
@@ -105,7 +120,7 @@ fn files_are_managed_with_no_node_running_and_through_a_proxy() {
     assert_has(&failure(run(&["pull", "acme/tinny"])), &["no repository acme/tinny", "check the spelling"]);
     assert_has(&failure(run(&["pull", REPO, "--offline"])), &["offline mode forbids"]);
     assert_has(&stdout(run(&["pull", REPO])), &["acme/tiny is in "]);
-    assert_eq!(hub.sent(), size);
+    assert_eq!(hub.sent(), granite_headers() + size);
     assert_has(&stdout(run(&["models"])), &[REPO, "KiB", " free"]);
     assert_has(&stdout(run(&["rm", "ACME/Tiny"])), &["removed 6"]);
     assert_has(&failure(run(&["rm", REPO])), &["has downloaded nothing of acme/tiny"]);
@@ -126,7 +141,7 @@ fn a_node_shows_shares_cancels_and_resumes_a_download_from_a_bad_hub() {
     node.http("POST /v1/cluster/pull", &[], &json!({"model": tiny("granite")}).to_string()).error(403);
     assert!(hub.requests().is_empty());
 
-    hub.stall_at(Some(small + 100_000));
+    hub.stall_at(Some(granite_headers() + small + 100_000));
     let load = node.begin("POST /v1/cluster/load", &[], body.as_bytes());
     await_download(&node, small + 100_000);
     stdout(node.cli(&["pull", REPO, "--background"]));
@@ -146,7 +161,7 @@ fn a_node_shows_shares_cancels_and_resumes_a_download_from_a_bad_hub() {
     let pulls = [(); 2].map(|()| node.begin("POST /v1/cluster/pull", &[], body.as_bytes()));
     node.load(REPO, &[]);
     pulls.into_iter().for_each(|pull| assert_eq!(Response::read(pull).json()["state"], "whole"));
-    assert_eq!(hub.weight_offsets(), [0, 100_000, 250_000, 250_000]);
+    assert_eq!(hub.weight_offsets(), [0, 0, 100_000, 250_000, 250_000]);
     assert_eq!(node.chat(REPO, json!({})).status, 200);
 
     assert_has(&failure(node.cli(&["rm", "acme/tiny:Q8_0"])), &["acme/tiny is in use; unload it"]);
@@ -173,4 +188,65 @@ fn an_offline_node_serves_a_folder_and_the_hub_cache_and_never_changes_them() {
     assert_has(&failure(node.cli(&["load", "acme/other"])), &["offline mode forbids"]);
     assert!(hub.requests().is_empty() && listing() == before);
     stdout(Command::new("chmod").args(["-R", "u+w"]).args([&cache, &folder]).output().unwrap());
+}
+
+/// A SOCKS 5 proxy that leads to the hub, whatever address it is asked for.
+fn socks_proxy(hub: &Hub) -> String {
+    let (listener, hub) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), hub.endpoint.replace("http://", ""));
+    let address = listener.local_addr().unwrap().to_string();
+    let relay = move |mut client: TcpStream| {
+        let take = |mut client: &TcpStream, count: u8| {
+            let mut bytes = vec![0; count.into()];
+            client.read_exact(&mut bytes).map(|()| bytes)
+        };
+        take(&client, take(&client, 2)?[1])?;
+        client.write_all(&[5, 0])?;
+        let is_name = take(&client, 4)?[3] == 3;
+        take(&client, 2 + if is_name { take(&client, 1)?[0] } else { 4 })?;
+        client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
+        let server = TcpStream::connect(&hub)?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| io::copy(&mut &client, &mut &server));
+            io::copy(&mut &server, &mut &client)?;
+            client.shutdown(Shutdown::Both)
+        })
+    };
+    std::thread::spawn(move || listener.incoming().flatten().map(relay).for_each(drop));
+    address
+}
+
+#[test]
+fn a_download_goes_through_a_socks_proxy() {
+    let (hub, _) = granite_hub();
+    let proxy = socks_proxy(&hub);
+    for scheme in ["socks5", "socks5h"] {
+        // Nothing listens at the home's own endpoint.
+        let home = Home::new();
+        let mut command = home.command(&["pull", REPO, "--models-dir", &tiny("")]);
+        assert_has(&stdout(command.env("ALL_PROXY", format!("{scheme}://{proxy}")).output().unwrap()), &["is in "]);
+    }
+}
+
+#[test]
+fn a_model_that_cannot_run_is_refused_from_its_headers_with_a_form_that_would() {
+    let (home, gguf) = (Home::new(), fs::read(fixture("libllama/gemma3.gguf")).unwrap());
+    let mut files = files_in(tiny("granite"), "");
+    let config = &mut files.iter_mut().find(|(name, _)| name == "config.json").unwrap().1;
+    let mut changed: Value = serde_json::from_slice(config).unwrap();
+    (changed["model_type"], changed["architectures"]) = ("gemma3_text".into(), json!(["Gemma3ForCausalLM"]));
+    *config = changed.to_string().into();
+    let hub = Hub::with(files);
+    hub.offer_conversion("maker/small-GGUF", &Hub::with(vec![("small-Q8_0.gguf".into(), gguf.clone())]));
+    assert_has(&failure(pull(&home, &hub).output().unwrap()), &["not supported", "maker/small-GGUF:Q8_0"]);
+    assert!(hub.requests().iter().all(|request| !request.target.ends_with(".safetensors")));
+
+    let mut unknown = [&gguf[..], &vec![0; 4 * MIB]].concat();
+    let place = unknown.windows(6).position(|word| word == b"gemma3").unwrap();
+    unknown[place] = b'x';
+    let hub = Hub::with(vec![("m-Q2_K.gguf".into(), unknown), ("m-Q8_0.gguf".into(), gguf)]);
+    let node = serve(&home, &hub, "a", &[]);
+    for command in ["pull", "load"] {
+        assert_has(&failure(node.cli(&[command, "acme/tiny:Q2_K"])), &["\"xemma3\" is unknown", "acme/tiny:Q8_0"]);
+    }
+    assert!(hub.sent() < 2 * MIB && !home.0.path().join("models/hub").exists(), "{}", hub.sent());
 }

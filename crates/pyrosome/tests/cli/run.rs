@@ -1,8 +1,9 @@
+use crate::downloads::HEADER;
+use crate::hub::{Hub, REPO};
 use crate::support::*;
 use serde_json::Value;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::process::Stdio;
 
 const GREEDY: [&str; 3] = ["--temperature=0", "--max-tokens=20", "--kv-type=f32"];
@@ -131,37 +132,17 @@ fn bench_times_several_streams_on_either_engine_or_says_why_they_do_not_fit() {
 #[test]
 fn run_downloads_with_progress_once_and_then_works_offline() {
     let home = Home::new();
-    let file = fs::read(tiny("granite-f32.gguf")).unwrap();
-    let hash: String =
-        ring::digest::digest(&ring::digest::SHA256, &file).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    let listing = serde_json::json!([{"type": "file", "path": "tiny-F32.gguf", "size": file.len(), "lfs": {"oid": hash, "size": file.len()}}]);
-    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", hub.local_addr().unwrap());
-    let (seen, progress_seen) = std::sync::mpsc::channel();
-    let hub = std::thread::spawn(move || {
-        for body in [format!(r#"{{"sha": "{}"}}"#, "a".repeat(40)).into_bytes(), listing.to_string().into_bytes(), file]
-        {
-            let (mut stream, _) = hub.accept().unwrap();
-            BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).for_each(drop);
-            write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
-            let (first, second) = body.split_at(body.len() / 2);
-            stream.write_all(first).unwrap();
-            if body.starts_with(b"GGUF") {
-                progress_seen.recv().unwrap();
-            }
-            stream.write_all(second).unwrap();
-        }
-    });
-
-    let arguments = [&["run", "org/tiny", "Hello", "--local-nodes=2"][..], &GREEDY].concat();
+    let hub = Hub::with(vec![("tiny-F32.gguf".into(), fs::read(tiny("granite-f32.gguf")).unwrap())]);
+    hub.stall_at(Some(HEADER + 300_000));
+    let arguments = [&["run", REPO, "Hello", "--local-nodes=2"][..], &GREEDY].concat();
     let mut command = home.command(&arguments);
-    let mut child = command.env("HF_ENDPOINT", endpoint).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        command.env("HF_ENDPOINT", &hub.endpoint).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut progress = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
-    let line = progress.find(|line| !is_build_warning(line)).unwrap();
-    assert!(line.starts_with("Downloading org/tiny: ") && line.contains(" KiB"), "{line}");
-    seen.send(()).unwrap();
+    let line = progress.find(|line| line.contains(" KiB")).unwrap();
+    assert!(line.starts_with("Downloading acme/tiny: "), "{line}");
+    hub.stall_at(None);
     let answer = stdout(child.wait_with_output().unwrap());
-    hub.join().unwrap();
     assert_eq!(stdout(home.run(&[&arguments[..], &["--offline"]].concat())), answer);
 }
 

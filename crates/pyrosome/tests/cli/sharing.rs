@@ -1,6 +1,6 @@
 //! Nodes with disks of their own, which take models and shards from each other.
 
-use crate::downloads::{granite_hub, serve};
+use crate::downloads::{granite_headers, granite_hub, serve};
 use crate::hub::{Hub, REPO};
 use crate::support::*;
 use serde_json::{Value, json};
@@ -39,7 +39,7 @@ fn extents(node: &Node) -> Vec<Value> {
 #[test]
 fn three_empty_nodes_take_a_model_from_the_hub_once_and_again_only_when_it_is_lost() {
     let (homes, (hub, size)) = (homes::<3>(), granite_hub());
-    let mut nodes = cluster(&homes, &hub, &[&[], &[], &[]]);
+    let (size, mut nodes) = (granite_headers() + size, cluster(&homes, &hub, &[&[], &[], &[]]));
     let flags = ["--split=tensor", "--kv-type=f32"];
     assert_eq!(of_ranks(&nodes[1].load(REPO, &flags), "node").len(), 3);
     let (answer, received) = (nodes[0].chat(REPO, json!({})).text(), from_peers(&nodes[0]));

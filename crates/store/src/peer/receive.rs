@@ -60,6 +60,10 @@ impl<'a> Receiver<'a> {
         Self { store, model, weights, peers, connection: None, progress }
     }
 
+    pub(crate) fn has_peers(&self) -> bool {
+        !self.peers.is_empty()
+    }
+
     fn failure(&self, cause: String) -> Error {
         Error::Peer { model: self.model.to_string(), cause }
     }

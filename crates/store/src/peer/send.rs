@@ -53,12 +53,18 @@ impl Outlet {
 impl Store {
     /// Answers another node's requests until it hangs up. One thread reads and checks while this one sends.
     pub fn supply(&self, stream: &mut dyn Stream) -> io::Result<()> {
+        let progress = Progress::default();
+        // A whole model is not read on for a receiver that has left.
+        self.answer_requests(stream, &progress).inspect_err(|_| progress.cancel())
+    }
+
+    fn answer_requests(&self, stream: &mut dyn Stream, progress: &Progress) -> io::Result<()> {
         loop {
             let request: Request = serde_json::from_slice(&Frame::read(stream, Vec::new())?.bytes)?;
             let ((frames, queue), (spent, spare)) = (mpsc::sync_channel(QUEUED_CHUNKS), mpsc::channel());
-            let (store, outlet) = (self.clone(), Outlet { frames, spare });
+            let (store, outlet, progress) = (self.clone(), Outlet { frames, spare }, progress.clone());
             std::thread::Builder::new().spawn(move || {
-                let last = match store.produce(&request, &outlet) {
+                let last = match store.produce(&request, &outlet, &progress) {
                     Ok(()) => Frame::bare(Kind::End, 0),
                     Err(cause) => Frame { kind: Kind::Refusal, number: 0, bytes: cause.to_string().into() },
                 };
@@ -80,14 +86,14 @@ impl Store {
         }
     }
 
-    fn produce(&self, request: &Request, outlet: &Outlet) -> Outcome<()> {
+    fn produce(&self, request: &Request, outlet: &Outlet, progress: &Progress) -> Outcome<()> {
         let found = self.locate(&request.model)?.ok_or("it no longer has the model")?;
         // A path may lead to any file, and only models are handed out.
         if matches!(request.model, ModelName::Path { .. }) {
             Checkpoint::open(&found.local.path, None)?;
         }
-        let _in_use = found.hold();
-        let index = self.index(&found, &Progress::default())?.ok_or("its copy is damaged")?;
+        let _in_use = found.hold()?;
+        let index = self.index(&found, progress)?.ok_or("its copy is damaged")?;
         if request.weights.as_ref().is_some_and(|weights| *weights != index.content().weights) {
             return Err("its files have changed".into());
         }

@@ -1,7 +1,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use pyrosome_checkpoint::Model;
+use pyrosome_checkpoint::{Checkpoint, Model};
 use pyrosome_store::{Error, LocalModel, Progress, Store, StoreConfig};
 use tempfile::{TempDir, tempdir};
 
@@ -59,6 +59,14 @@ async fn takes_only_what_a_checkpoint_needs_and_only_once() {
     assert_whole(&fetch(&store, "ACME/Tiny").await.unwrap());
     assert_eq!(hub.requests().len(), requests);
     assert_eq!(store.list(), [REPO]);
+}
+
+#[tokio::test]
+async fn settings_in_subfolders_are_fetched_too() {
+    let settings = ["additional_chat_templates/tool_use.jinja", "modules.json", "1_Pooling/config.json"];
+    let (_hub, store, _home) = set_up(&[&CHECKPOINT[..], &settings, &["onnx/config.json"]].concat());
+    let folder = fetch(&store, REPO).await.unwrap().path;
+    assert!(settings.iter().all(|file| folder.join(file).exists()) && !folder.join("onnx").exists());
 }
 
 #[tokio::test]
@@ -285,4 +293,60 @@ async fn offline_contacts_nothing() {
     assert!(matches!(fetch(&store, REPO).await, Err(Error::Offline { .. })));
     assert!(matches!(fetch(&store, "tiny").await, Err(Error::NotInFolders { .. })));
     assert!(hub.requests().is_empty());
+}
+
+#[tokio::test]
+async fn the_weights_that_are_fetched_are_those_that_load() {
+    let mut files = files_in(fixture("models/granite"), "");
+    files.iter_mut().find(|(name, _)| name == "model.safetensors").unwrap().0 = "weights-1.safetensors".into();
+    let index = r#"{"weight_map": {"a": "weights-1.safetensors", "b": "mtp.safetensors"}}"#;
+    files.push(("model.safetensors.index.json".into(), index.into()));
+    files.extend(["mtp.safetensors", "model-fp8.safetensors"].map(|name| (name.into(), contents(name))));
+    let (hub, home) = (Hub::with(files), tempdir().unwrap());
+    let store = Store::new(config(home.path(), &hub.endpoint)).unwrap();
+    let model = fetch(&store, REPO).await.unwrap();
+    assert_eq!(
+        Checkpoint::open(&model.path, None).unwrap().model(),
+        &store.describe_remote(&name(REPO)).await.unwrap()
+    );
+    assert!(hub.requests().iter().all(|request| !request.target.contains("mtp") && !request.target.contains("fp8")));
+}
+
+#[tokio::test]
+async fn files_that_accompany_a_model_are_no_variants_of_it() {
+    let companions = ["mtp-t-Q8_0.gguf", "eagle3-t-Q8_0.gguf", "sub/dflash-t-Q8_0.gguf", "dspark-t-F16.gguf"];
+    let (_hub, store, _home) =
+        set_up(&[&companions[..], &["t-mtp-Q8_0.gguf", "t.imatrix.gguf", "t-Q8_0.gguf"]].concat());
+    for text in [REPO, "acme/tiny:Q8_0"] {
+        assert!(fetch(&store, text).await.unwrap().path.ends_with("t-Q8_0.gguf"));
+    }
+    assert!(matches!(fetch(&store, "acme/tiny:F16").await, Err(Error::UnknownTag { .. })));
+
+    // Its whole name still means it, so that one that was downloaded can be removed.
+    fetch(&store, "acme/tiny:mtp-t-Q8_0").await.unwrap();
+    assert_eq!(store.list(), ["acme/tiny:MTP-T-Q8_0", "acme/tiny:Q8_0"]);
+    assert_eq!(store.remove(&name("acme/tiny:MTP-T-Q8_0"), false).unwrap(), Some(100_000));
+
+    for model in ["t-MTP-Q8_0.gguf", "t-mtp-Q8_0.gguf", "t-imatrix-Q8_0.gguf"] {
+        let (_hub, store, _home) = set_up(&[model, companions[0]]);
+        assert!(fetch(&store, REPO).await.unwrap().path.ends_with(model));
+    }
+}
+
+#[tokio::test]
+async fn a_file_that_cannot_be_read_is_not_taken_for_missing() {
+    let (hub, store, home) = set_up(&CHECKPOINT);
+    let weights = fetch(&store, REPO).await.unwrap().path.join("model.safetensors");
+    let (manifests, aside) = (home.path().join("models/hub/acme/tiny/manifests"), home.path().join("aside"));
+    for path in [weights, manifests.join("safetensors.json"), manifests] {
+        // A link to itself stops root too.
+        fs::rename(&path, &aside).unwrap();
+        std::os::unix::fs::symlink(&path, &path).unwrap();
+        assert!(matches!(store.find(&name(REPO)), Err(Error::Disk { .. })), "{path:?}");
+        assert!(matches!(fetch(&store, REPO).await, Err(Error::Disk { .. })), "{path:?}");
+        fs::remove_file(&path).unwrap();
+        fs::rename(&aside, &path).unwrap();
+    }
+    assert_whole(&fetch(&store, REPO).await.unwrap());
+    assert_eq!(hub.weight_offsets(), [0]);
 }

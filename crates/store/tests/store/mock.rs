@@ -51,6 +51,8 @@ struct State {
     pages_at: String,
     sent: usize,
     stall_at: Option<usize>,
+    /// Another repository, made from this one's model, and the hub that answers for it.
+    conversion: Option<(String, Hub)>,
 }
 
 #[derive(Clone)]
@@ -125,6 +127,11 @@ impl Hub {
         self.state().pages_at = other.endpoint.clone();
     }
 
+    /// `other` must have no more files than fit on a page.
+    pub fn offer_conversion(&self, repo: &str, other: &Self) {
+        self.state().conversion = Some((repo.to_owned(), other.clone()));
+    }
+
     pub fn requests(&self) -> Vec<Request> {
         self.state().requests.clone()
     }
@@ -191,6 +198,13 @@ impl State {
         // A proxy is asked for whole addresses.
         let target =
             request.target.strip_prefix("http://").map_or(&*request.target, |url| &url[url.find('/').unwrap()..]);
+        if let Some((repo, other)) = &self.conversion {
+            if target.starts_with("/api/models?") && target.contains("base_model%3Aquantized%3Aacme%2Ftiny") {
+                return (200, String::new(), json!([{"id": repo}]).to_string().into());
+            } else if target.contains(repo) {
+                return other.state().answer(&Request { target: target.replace(repo, REPO), ..request.clone() }, None);
+            }
+        }
         if target == format!("/api/models/{REPO}/revision/main") {
             return (200, String::new(), json!({"sha": self.commits.last().unwrap().id}).to_string().into());
         }

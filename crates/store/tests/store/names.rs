@@ -14,8 +14,8 @@ fn names_have_one_spelling() {
 fn requests_cannot_name_paths() {
     let long = "a".repeat(300);
     for text in [
-        "", "..", "../a", "a/..", "/a", "~/a", "a/b/c", "a/", "a\\b", "a:", "a:b:c", "a:../b", "a\0", "a b", "a?b",
-        &long,
+        "", "..", "../a", "a/..", "/a", "~/a", "a/b/c", "a/", "a\\b", "a:", "a:b:c", "a:../b", "a\0", "a /b", "a\"b",
+        "a?b", &long,
     ] {
         assert!(matches!(ModelName::parse(text), Err(Error::InvalidName { .. })), "{text:?}");
     }

@@ -64,3 +64,28 @@ fn a_newer_layout_is_refused() {
     write(&root.path().join("home/models/format"), "2\n");
     assert!(matches!(open(root.path()), Err(Error::UnknownFormat { .. })));
 }
+
+#[test]
+fn finds_models_as_other_programs_keep_them() {
+    let root = tempdir().unwrap();
+    let models = [
+        ("Org/Big-GGUF:UD-Q2_K_XL", "first/Org/Big-GGUF/UD-Q2_K_XL/big-UD-Q2_K_XL-00001-of-00001.gguf"),
+        ("Org/One-Q8_0-GGUF:Q8_0", "first/Org/One-Q8_0-GGUF/one-q8_0.gguf"),
+        ("Org/Two-bf16", "first/Org/Two-bf16/model.safetensors"),
+        ("cached/repo:Q4_0", "second/models--cached--repo/snapshots/abc/r-Q4_0.gguf"),
+        ("cafe\u{301} [new]", "first/cafe\u{301} [new].gguf"),
+        ("llama3_8b", "first/llama3:8b.gguf"),
+        ("my set:MY MODEL (1)", "first/my set/my model (1).gguf"),
+        ("repo:Q4_K_M", "first/repo/repo-Q4_K_M/repo-Q4_K_M.gguf"),
+        ("second", "second/model.safetensors"),
+    ];
+    let others = ["first/Org/Two-bf16/config.json", "second/config.json", "first/._a.gguf", "first/mtp-a.gguf"];
+    models.iter().map(|(_, file)| file).chain(&others).for_each(|file| write(&root.path().join(file), ""));
+    write(&root.path().join("second/models--cached--repo/refs/main"), "abc");
+    let store = open(root.path()).unwrap();
+    assert_eq!(store.list(), models.map(|(listed, _)| listed));
+    for (listed, file) in models {
+        let path = root.path().join(file.trim_end_matches("/model.safetensors"));
+        assert_eq!(store.find(&name(&listed.to_lowercase())).unwrap().unwrap().path, path);
+    }
+}

@@ -112,13 +112,16 @@ async fn a_shard_has_a_ranks_slices_and_is_kept_and_repaired() {
         path
     };
     let path = shard(vec![peer(&source, &[Line::Sound])]).await;
-    assert!(target.shards(&model).unwrap().has(&cut) && target.find(&model).unwrap().is_none());
-    assert!(target.shard_vocabulary(&model).unwrap().join("tokenizer.json").exists());
+    assert!(target.shards(&model).unwrap().unwrap().has(&cut) && target.find(&model).unwrap().is_none());
+    assert!(target.hold_vocabulary(&model, &content).unwrap().unwrap().weights.path.join("tokenizer.json").exists());
     let tomorrow = std::time::SystemTime::now() + std::time::Duration::from_secs(24 * 3600);
     fs::File::open(path.with_extension("shard.journal")).unwrap().set_modified(tomorrow).unwrap();
     target.drop_old_shards().unwrap();
     shard(Vec::new()).await;
     flip_byte(&path, 200_000);
+    shard(vec![peer(&source, &[Line::Sound])]).await;
+    flip_byte(&path, 200_000);
+    fs::remove_file(path.with_extension("shard.journal")).unwrap();
     shard(vec![peer(&source, &[Line::Sound])]).await;
 
     let other = pyrosome_store::Content { weights: "0".repeat(32), ..content };
@@ -158,4 +161,23 @@ async fn a_path_is_handed_out_only_if_it_is_a_model() {
     assert!(matches!(ask(notes).await, Err(Error::Peer { .. })) && target.received().from_peers == 0);
     ask(gguf.clone()).await.unwrap();
     assert!(target.received().from_peers > gguf.metadata().unwrap().len());
+}
+
+#[tokio::test]
+async fn a_vocabulary_that_was_stored_without_hashes_is_used_alone_and_replaced_in_company() {
+    let ((source, target, _root), model) = (stores(&fixture("models")), name("granite"));
+    let whole = source.examine(&model, true, &Progress::default()).await.unwrap().unwrap();
+    let (content, original) = (whole.content.unwrap(), Checkpoint::open(&whole.local.path, None).unwrap());
+    let stage = Stage { layers: 0..original.model().config.layers, shares: vec![1] };
+    let cut = Cut::new(original.model(), &Layout { stages: vec![stage], expert_ranks: None }, 0).unwrap();
+    let template = async |peers| {
+        target.shard(&model, &content, &cut, peers, &Progress::default()).await.unwrap();
+        target.hold_vocabulary(&model, &content).unwrap().unwrap().weights.path.join("chat_template.jinja")
+    };
+    let path = template(vec![peer(&source, &[Line::Sound])]).await;
+    let text = fs::read(&path).unwrap();
+    fs::remove_file(path.parent().unwrap().with_extension("json")).unwrap();
+    assert_eq!(template(Vec::new()).await, path);
+    flip_byte(&path, 9);
+    assert_eq!(fs::read(template(vec![peer(&source, &[Line::Sound])]).await).unwrap(), text);
 }
