@@ -1,20 +1,20 @@
 //! The models that a request may name, described from their headers.
 
 use crate::calls::Call;
-use crate::files::blocking;
 use crate::ledger::key_of;
 use crate::{Error, InstanceState, InstanceStatus, Node, lock};
 use futures_util::future::join_all;
-use pyrosome_checkpoint::{Checkpoint, Model};
-use pyrosome_store::{LocalModel, ModelName};
+use pyrosome_checkpoint::{Checkpoint, Model, Problem};
+use pyrosome_store::{Holdings, LocalModel, ModelName, StoredModel};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-const CACHED_HEADERS: usize = 1024;
+const CACHED_HEADERS: usize = 4096;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -53,6 +53,8 @@ pub(crate) struct Fingerprint {
     path: PathBuf,
     bytes: u64,
     modified: SystemTime,
+    /// No program can set it back.
+    changed: (i64, i64),
 }
 
 impl Fingerprint {
@@ -60,10 +62,13 @@ impl Fingerprint {
         let inside = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
         let files =
             inside.chain([path.to_owned()]).filter_map(|path| path.metadata().ok()).filter(fs::Metadata::is_file);
-        let (bytes, modified) = files.fold((0, UNIX_EPOCH), |(bytes, modified), file| {
-            (bytes + file.len(), modified.max(file.modified().unwrap_or(UNIX_EPOCH)))
-        });
-        Self { path: path.to_owned(), bytes, modified }
+        let none = Self { path: path.to_owned(), bytes: 0, modified: UNIX_EPOCH, changed: (0, 0) };
+        files.fold(none, |all, file| Self {
+            bytes: all.bytes + file.len(),
+            modified: all.modified.max(file.modified().unwrap_or(UNIX_EPOCH)),
+            changed: all.changed.max((file.ctime(), file.ctime_nsec())),
+            ..all
+        })
     }
 }
 
@@ -71,43 +76,85 @@ impl Fingerprint {
 #[derive(Default)]
 pub(crate) struct Headers(Mutex<BTreeMap<String, Header>>);
 
-type Header = (Fingerprint, Result<Model, Error>);
+#[derive(Default)]
+struct Header {
+    read: Option<(Fingerprint, Result<ModelCard, Error>)>,
+    /// Held while it is read, so that requests for it share the work and those for others do not wait.
+    turn: Arc<Mutex<()>>,
+}
+
+impl Headers {
+    fn with<T>(&self, name: &str, look: impl FnOnce(&mut Header) -> T) -> T {
+        let mut headers = lock(&self.0);
+        if headers.len() >= CACHED_HEADERS && !headers.contains_key(name) {
+            headers.clear();
+        }
+        look(headers.entry(name.to_owned()).or_default())
+    }
+
+    fn last_cards(&self) -> Vec<ModelCard> {
+        lock(&self.0).values().filter_map(|header| header.read.as_ref()?.1.clone().ok()).collect()
+    }
+}
 
 impl Node {
-    pub(crate) fn read_card(&self, name: &ModelName) -> Result<Option<ModelCard>, Error> {
-        let found = self.0.store.find(name).map_err(|error| self.files_error(error))?;
-        let Some(LocalModel { path, quantize }) = found else { return Ok(None) };
-        let (name, files, mut headers) = (name.to_string(), Fingerprint::of(&path), lock(&self.0.headers.0));
-        let model = match headers.get(&name).filter(|(known, _)| *known == files) {
-            Some((_, model)) => model.clone(),
-            None => {
-                let opened = Checkpoint::open(&path, quantize.as_deref()).map_err(|error| self.files_error(error));
-                let model = opened.map(|checkpoint| checkpoint.model().clone());
-                if headers.len() >= CACHED_HEADERS {
-                    headers.clear();
-                }
-                headers.insert(name.clone(), (files.clone(), model.clone()));
-                model
-            }
-        }?;
+    /// Blocks while it reads.
+    pub(crate) fn card_of(
+        &self,
+        StoredModel { name, local: LocalModel { path, quantize }, .. }: StoredModel,
+    ) -> Result<ModelCard, Error> {
+        let (name, headers) = (name.to_string(), &self.0.headers);
+        let turn = headers.with(&name, |header| header.turn.clone());
+        let (_turn, files) = (lock(&turn), Fingerprint::of(&path));
+        if let Some((_, card)) = headers.with(&name, |header| header.read.clone()).filter(|(known, _)| *known == files)
+        {
+            return card;
+        }
         let modified = files.modified.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs());
-        Ok(Some(ModelCard { name, model, bytes: files.bytes, modified, is_gguf: !path.is_dir(), instance: None }))
+        let card = match Checkpoint::open(&path, quantize.as_deref()) {
+            Ok(checkpoint) => {
+                let (name, model) = (name.clone(), checkpoint.model().clone());
+                Ok(ModelCard { name, model, bytes: files.bytes, modified, is_gguf: !path.is_dir(), instance: None })
+            }
+            // That says nothing of what is in the files, so it is not kept.
+            Err(error) if matches!(error.problem, Problem::Unreadable(_)) => return Err(self.files_error(error)),
+            Err(error) => Err(self.files_error(error)),
+        };
+        headers.with(&name, |header| header.read = Some((files, card.clone())));
+        card
     }
 
     pub(crate) async fn own_card(&self, name: ModelName) -> Result<ModelCard, Error> {
-        let node = self.clone();
-        blocking(move || node.read_card(&name)?.ok_or_else(|| Error::UnknownModel(name.to_string()))).await
-    }
-
-    /// Of the files here that can be used, and of this node's copies of the instances' models.
-    pub(crate) async fn own_cards(&self) -> Vec<ModelCard> {
-        let loaded: Vec<_> = self.peek(|state| state.ledger.live().map(|(_, one)| one.spec.model.clone()).collect());
-        let (node, listed) = (self.clone(), self.local_models().await);
-        blocking(move || {
-            let listed = listed.into_iter().filter_map(|name| ModelName::parse(&name).ok());
-            listed.chain(loaded).filter_map(|name| node.read_card(&name).ok().flatten()).collect()
+        self.on_disk(move |node| {
+            let found = node.0.store.model(&name).map_err(|error| node.files_error(error))?;
+            node.card_of(found.ok_or_else(|| Error::UnknownModel(name.to_string()))?)
         })
         .await
+    }
+
+    /// Of the files here that can be used, and of this node's copies of the instances' models. While a disk cannot be
+    /// read, those that were seen before stay listed.
+    pub(crate) async fn own_cards(&self) -> Vec<ModelCard> {
+        let loaded = self.peek(|state| state.loaded_models());
+        let list = move |node: &Self| {
+            let Holdings { found, unreadable } = node.0.store.models();
+            let loaded = loaded.iter().filter_map(|name| node.0.store.model(name).ok()?);
+            let is_complete = !unreadable.iter().any(|error| node.files_error(error).is_transient());
+            Ok((Vec::from_iter(loaded.chain(found)), is_complete))
+        };
+        let ((models, mut is_complete), mut cards) = (self.on_disk(list).await.unwrap_or_default(), Vec::new());
+        for model in models {
+            match self.on_disk(move |node| node.card_of(model)).await {
+                Ok(card) => cards.push(card),
+                Err(Error::DiskUnavailable { .. }) => {
+                    is_complete = false;
+                    break;
+                }
+                Err(_) => {}
+            }
+        }
+        // Of two cards with one name, the later counts.
+        if is_complete { cards } else { [self.0.headers.last_cards(), cards].concat() }
     }
 
     /// The model that a request means by this name, alias or instance id.
@@ -128,7 +175,7 @@ impl Node {
         for node in nodes {
             match self.ask(&node, call()).await {
                 Ok(answer) => return Ok((node, answer)),
-                Err(damage @ Error::Files { .. }) => failure = damage,
+                Err(damage @ (Error::Files { .. } | Error::DiskUnavailable { .. })) => failure = damage,
                 // That node may well have the model.
                 Err(silence @ Error::Unreachable { .. }) if matches!(failure, Error::UnknownModel(_)) => {
                     failure = silence

@@ -1,6 +1,7 @@
 use pyrosome_engine::Failure;
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -14,6 +15,11 @@ pub enum Error {
     NotLoaded(String),
     #[error("on node {node}, {cause}")]
     Files { node: String, cause: String },
+    /// The files may well be there and sound.
+    #[error("on node {node}, {cause}")]
+    DiskUnavailable { node: String, cause: String },
+    #[error("this answer began on {began}, and {model} now runs on other files, {now}; send the request again")]
+    OtherFiles { model: String, began: String, now: String },
     #[error("{model} cannot be placed: {reason}")]
     Placement { model: String, reason: String },
     #[error("{0} is already loaded with other options; run `pyrosome unload` on it first")]
@@ -56,7 +62,26 @@ pub enum Error {
     NotDownloaded(String),
 }
 
+/// Whether a message tells of a system that was short of something, or of a disk that failed to answer. Causes come as
+/// text from other processes and nodes, so this is all that is left of their kind.
+pub(crate) fn is_transient(message: &str) -> bool {
+    // EIO, ENFILE and EMFILE have no kind, and the same numbers on every system.
+    let is_transient = |code: i32| {
+        let kind = io::Error::from_raw_os_error(code).kind();
+        matches!(code, 5 | 23 | 24)
+            || matches!(kind, ErrorKind::OutOfMemory | ErrorKind::WouldBlock | ErrorKind::StaleNetworkFileHandle)
+    };
+    let mut codes = message.split("(os error ").skip(1).filter_map(|rest| rest.split_once(')')?.0.parse().ok());
+    // libllama gives no number.
+    codes.any(is_transient) || message.contains("Too many open files")
+}
+
 impl Error {
+    /// Whether the same attempt may work later, with nothing changed by anyone.
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self, Self::DiskUnavailable { .. }) || is_transient(&self.to_string())
+    }
+
     pub(crate) fn instance(model: &ModelName, was_ready: bool, cause: String) -> Self {
         let phase = if was_ready { "running" } else { "loading" };
         Self::Instance { model: model.to_string(), phase: phase.to_owned(), cause }

@@ -13,7 +13,7 @@ use futures_util::stream::FuturesUnordered;
 use pyrosome_engine::GpuSetup;
 use pyrosome_engine::runner::{DraftSetup, FromRunner, HEARTBEAT, Join, Setup, ToRunner};
 use pyrosome_planner::{GpuShare, PlannedRank};
-use pyrosome_store::{LocalModel, ModelName};
+use pyrosome_store::{LocalModel, ModelName, Stamp};
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::process::Stdio;
@@ -131,10 +131,11 @@ impl Node {
             Ok::<_, String>((files, draft.unzip(), reservation, runner))
         };
         let last_words = match keep_alive(owner, &FromRunner::Alive, prepare).await? {
-            Ok((files, (draft, _draft_files), reservation, runner)) => {
+            Ok((files, (draft, draft_files), reservation, runner)) => {
                 // A worker of libllama opens nothing. Any other rank's files stay held until it ends.
                 let weights = files.as_ref().map(|files| files.weights.clone()).unwrap_or_default();
-                self.supervise(runner, owner, weights, draft, &reservation).await
+                let stamps = files.iter().chain(&draft_files).map(|files| files.stamp.clone()).collect();
+                self.supervise(runner, owner, weights, draft, stamps, &reservation).await
             }
             Err(cause) => Some(failed(cause)),
         };
@@ -171,6 +172,7 @@ impl Node {
         owner: &mut Channel,
         files: LocalModel,
         draft: Option<DraftSetup>,
+        stamps: Vec<Stamp>,
         reservation: &Reservation<'_>,
     ) -> Option<FromRunner> {
         let (mut input, output) = (Writer::new(runner.stdin.take()?), Reader::new(runner.stdout.take()?));
@@ -186,7 +188,7 @@ impl Node {
 
         owner.reader.expect_heartbeats();
         let ending = tokio::select! {
-            ending = relay_up(output, &mut owner.writer) => ending,
+            ending = relay_up(self, output, &mut owner.writer, stamps) => ending,
             ending = self.relay_down(&mut owner.reader, input, runner.id()) => ending,
             () = self.leaving() => Ending::Dismissed("the node was stopped"),
             () = reservation.replaced.notified() => Ending::Dismissed("another instance of the model took its place"),
@@ -248,7 +250,7 @@ impl Node {
 }
 
 /// The heartbeats that go up are this node's own, so that the owner can tell a frozen runner from a lost node.
-async fn relay_up(mut runner: Reader, owner: &mut Writer) -> Ending {
+async fn relay_up(node: &Node, mut runner: Reader, owner: &mut Writer, stamps: Vec<Stamp>) -> Ending {
     let mut beats = tokio::time::interval(HEARTBEAT);
     beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -260,6 +262,11 @@ async fn relay_up(mut runner: Reader, owner: &mut Writer) -> Ending {
             },
             _ = beats.tick() => FromRunner::Alive,
         };
+        if let FromRunner::Ready(_) = message
+            && let Err(error) = node.check_unchanged(stamps.clone()).await
+        {
+            return Ending::Explained(failed(error));
+        }
         if let FromRunner::Failed { .. } = message {
             return Ending::Explained(message);
         }

@@ -1,5 +1,6 @@
 //! Loading and unloading from any node: write the record, and wait for its steward.
 
+use crate::identity::Identity;
 use crate::ledger::{MAX_INSTANCES, Placement, Record, Spec, key_of};
 use crate::state::{State, clock};
 use crate::{Error, InstanceState, InstanceStatus, Node, Options, Split, TransportChoice};
@@ -17,6 +18,7 @@ const UNLOAD_DEADLINE: Duration = Duration::from_secs(10);
 pub(crate) struct Serving {
     pub steward: String,
     pub epoch: u64,
+    pub identity: Identity,
     pub status: InstanceStatus,
 }
 
@@ -142,6 +144,8 @@ impl Node {
     /// Makes the ledger hold an instance that meets `wanted`, and the other nodes know of it.
     pub(crate) async fn want(&self, wanted: &Spec) -> Result<(), Error> {
         self.refresh(None).await;
+        let wanted = &Spec { model: self.spelling(&wanted.model).await, ..wanted.clone() };
+        self.await_replacement(&wanted.model).await;
         let written = match self.write_record(wanted).await {
             Err(Error::UnknownModel(_)) if wanted.download => {
                 self.bring_for_user(wanted).await?;
@@ -191,6 +195,7 @@ impl Node {
                 (InstanceState::Ready, Some(run)) => Some(Ok(Some(Serving {
                     steward: steward.to_owned(),
                     epoch: run.epoch,
+                    identity: duty.identity.clone()?,
                     status: state.instance_status(record),
                 }))),
                 _ => None,

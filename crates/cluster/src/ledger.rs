@@ -1,6 +1,7 @@
 //! The instances that the cluster is meant to run. Every node has a copy, and copies merge by version.
 
 use crate::Error;
+use crate::identity::Identity;
 use pyrosome_planner::{Options, Plan, TransportChoice};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
@@ -49,6 +50,8 @@ pub(crate) struct Placement {
     pub fallback: Option<(Plan, TransportChoice)>,
     /// Whether the instance has ever been ready. Until then an explicit choice is never swapped.
     pub served: bool,
+    /// The files that it runs on. `None` until its steward has placed it.
+    pub identity: Option<Identity>,
 }
 
 impl Placement {

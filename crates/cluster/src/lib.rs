@@ -11,6 +11,7 @@ mod expert_load;
 mod files;
 mod gpus;
 mod host;
+mod identity;
 mod instance;
 mod inventory;
 mod key;

@@ -2,6 +2,7 @@
 
 use crate::check::Failures;
 use crate::gpus::Devices;
+use crate::identity::{Identity, Signature};
 use crate::instance::Traffic;
 use crate::ledger::Record;
 use crate::{DownloadStatus, Error, InstanceState, PeerProblem, RankStatus};
@@ -60,8 +61,8 @@ pub(crate) struct Report {
     pub downloads: Vec<DownloadStatus>,
     /// The instances that it has been asked for and that wait for a download.
     pub awaited: Vec<Record>,
-    /// The keys of the instances whose models it has whole.
-    pub whole: BTreeSet<String>,
+    /// By record key: its whole copies of the instances' models.
+    pub whole: BTreeMap<String, Signature>,
     /// By record key: the RAM set aside for its ranks.
     pub hosted: BTreeMap<String, u64>,
     /// The same for each GPU, by its name.
@@ -86,7 +87,7 @@ impl Report {
             problems: Vec::new(),
             downloads: Vec::new(),
             awaited: Vec::new(),
-            whole: BTreeSet::new(),
+            whole: BTreeMap::new(),
             hosted: BTreeMap::new(),
             hosted_on_gpus: BTreeMap::new(),
             duties: BTreeMap::new(),
@@ -142,6 +143,8 @@ pub(crate) struct DutyReport {
     /// The last failure.
     pub error: Option<Error>,
     pub run: Option<RunReport>,
+    /// Of that run's files.
+    pub identity: Option<Identity>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

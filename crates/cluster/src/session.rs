@@ -1,5 +1,5 @@
 //! Using an instance from any node. The node that took a request keeps its tokens, so when a run ends it sends prompt
-//! and answer so far to the next one, and the stream goes on.
+//! and answer so far to the next one, and the stream goes on. It does so only on the files that it began on.
 
 use crate::calls::{Call, RunCall, await_reply};
 use crate::launch::Serving;
@@ -130,7 +130,12 @@ impl Pursuit {
             run.is_none_or(|run| run.epoch != epoch).then_some(())
         };
         self.node.until(RETRY_PAUSE, has_ended).await;
-        self.serving = self.node.serving(&self.spec, self.stamp).await?;
+        let (began, next) = (&self.serving.identity, self.node.serving(&self.spec, self.stamp).await?);
+        if !began.is_same(&next.identity) {
+            let (model, began, now) = (self.spec.model.to_string(), began.to_string(), next.identity.to_string());
+            return Err(Error::OtherFiles { model, began, now });
+        }
+        self.serving = next;
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use crate::instance::{Launch, Run};
 use crate::ledger::Record;
 use crate::node::random;
-use crate::reconciler::{Duty, Order, Phase, View, steward};
+use crate::reconciler::{Duty, Order, Phase, Purpose, View, steward};
 use crate::report::{DutyReport, Report};
 use crate::state::{State, clock};
 use crate::{Error, InstanceState, Node};
@@ -17,13 +17,22 @@ const TICK: Duration = Duration::from_millis(250);
 const QUIET: Duration = Duration::from_secs(5);
 /// How long a model that needs memory waits for the one that holds it to finish its requests.
 const GIVE_WAY_DEADLINE: Duration = Duration::from_secs(30);
+/// How long a request may take to reach a run that it has found ready.
+const ARRIVAL: Duration = Duration::from_secs(2);
+/// How long new requests wait for the answers that began on files that have been replaced.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(60);
 
 impl State {
     fn view(&self) -> View {
         let mut staying: Vec<&Report> = self.members.staying().collect();
         staying.sort_by_key(|report| &report.profile.id);
         let (mut members, mut capacity) = (DefaultHasher::new(), DefaultHasher::new());
+        let mut files: BTreeMap<String, DefaultHasher> = BTreeMap::new();
         for report in &staying {
+            for (key, copy) in &report.whole {
+                (&report.profile.id, &copy.stamp).hash(files.entry(key.clone()).or_default());
+                (&copy.stamp, copy.content.is_some()).hash(&mut capacity);
+            }
             (&report.profile.id, report.profile.incarnation).hash(&mut members);
             (&report.hosted, report.speed.map(|speed| speed.bytes_per_s.to_bits())).hash(&mut capacity);
             for link in &report.links {
@@ -40,6 +49,28 @@ impl State {
             members: members.finish(),
             capacity: capacity.finish(),
             idle: idle.map(|(&epoch, _)| epoch).collect(),
+            outdated: self.reconciler.duties.iter().filter_map(|(key, duty)| self.outdated_run(key, duty)).collect(),
+            files: files.into_iter().map(|(key, hasher)| (key, hasher.finish())).collect(),
+        }
+    }
+
+    /// The epoch of a ready run, if a node that held its files has read others in their place.
+    fn outdated_run(&self, key: &str, duty: &Duty) -> Option<u64> {
+        let (epoch, identity) = (duty.epoch()?, duty.identity()?);
+        let holders = self.members.staying().filter(|report| identity.holders.contains(&report.profile.id));
+        let mut copies = holders.filter_map(|report| report.whole.get(key));
+        let is_replaced = copies.any(|copy| copy.content.is_some() && !identity.matches(copy));
+        (is_replaced && self.runs.get(&epoch)?.state() == InstanceState::Ready).then_some(epoch)
+    }
+
+    /// Adds to each run's identity the content that a node has found in its files since it was placed.
+    fn learn_contents(&mut self) {
+        for (key, duty) in &mut self.reconciler.duties {
+            if let Phase::Running { placement, .. } = &mut duty.phase
+                && let Some(identity) = &mut placement.identity
+            {
+                identity.learn(self.members.up().filter_map(|report| report.whole.get(key)));
+            }
         }
     }
 
@@ -57,11 +88,15 @@ impl State {
             let recovers =
                 duty.troubles.last.is_some() && self.ledger.get(key).is_some_and(|record| record.placement.served);
             let (state, error) = match (&duty.phase, run.map_or(InstanceState::Loading, |run| run.state())) {
-                (Phase::NoRoom { error, .. } | Phase::GaveUp(error), _) => (InstanceState::Failed, Some(error.clone())),
+                (Phase::Blocked { error, .. } | Phase::GaveUp(error), _) => {
+                    (InstanceState::Failed, Some(error.clone()))
+                }
+                _ if duty.draining => (InstanceState::Loading, None),
                 (_, InstanceState::Loading) if recovers => (InstanceState::Recovering, duty.troubles.last.clone()),
                 (_, state) => (state, duty.troubles.last.clone()),
             };
-            (key.clone(), DutyReport { generation: duty.generation, state, error, run: run.map(|run| run.report()) })
+            let (run, identity) = (run.map(|run| run.report()), duty.identity().cloned());
+            (key.clone(), DutyReport { generation: duty.generation, state, error, run, identity })
         };
         self.reconciler.duties.iter().map(report).collect()
     }
@@ -85,6 +120,7 @@ impl Node {
         let mut changes = self.changes();
         loop {
             let orders = self.update(|state| {
+                state.learn_contents();
                 let view = state.view();
                 let orders = state.reconciler.tick(&mut state.ledger, &view);
                 state.stop_unwanted_runs();
@@ -97,6 +133,37 @@ impl Node {
         }
     }
 
+    /// If a running instance is to take up other files, this also lets its answers end on those that they began on.
+    async fn prepare_launch(&self, order: &Order) -> Result<Option<Launch>, Error> {
+        let (found, Record { spec, placement, .. }) = (self.find_placement(order).await, &order.record);
+        let key = order.record.key();
+        let new = found.iter().flatten().find_map(|launch| launch.placement.identity.as_ref());
+        if let (Some(old), Some(new)) = (placement.identity.as_ref().filter(|_| placement.served), new)
+            && !old.is_same(new)
+        {
+            tracing::info!("{} ran on {old}, and is loaded from other files now, {new}", spec.model);
+            if order.purpose == Purpose::Review {
+                self.update(|state| state.reconciler.drain(order.ticket));
+                sleep(ARRIVAL).await;
+                let is_busy = |state: &mut State| {
+                    let run = state.reconciler.duties.get(&key).and_then(|duty| state.runs.get(&duty.epoch()?));
+                    run.is_some_and(|run| !run.may_give_way())
+                };
+                let _ = timeout(DRAIN_DEADLINE, async {
+                    while self.peek(is_busy) {
+                        sleep(TICK / 5).await;
+                    }
+                })
+                .await;
+            }
+        } else if let (Err(error), Purpose::Review) = (&found, order.purpose)
+            && self.peek(|state| state.outdated_run(&key, state.reconciler.duties.get(&key)?)).is_some()
+        {
+            tracing::warn!("the files of {} were replaced, and it goes on with the earlier ones: {error}", spec.model);
+        }
+        found
+    }
+
     async fn fulfil(self, order: Order) {
         let withdrawn = async {
             while self.peek(|state| state.reconciler.awaits(order.ticket)) {
@@ -104,7 +171,7 @@ impl Node {
             }
         };
         let found = tokio::select! {
-            found = self.find_placement(&order) => found,
+            found = self.prepare_launch(&order) => found,
             () = withdrawn => return,
         };
         let (launch, epoch): (Result<Option<Launch>, Error>, u64) = match random() {

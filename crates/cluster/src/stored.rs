@@ -3,6 +3,7 @@
 //! Several nodes may share a state folder, so each locks a slot in it: `nodes/0`, `nodes/1` and so on.
 
 use crate::Error;
+use crate::identity::Identity;
 use crate::ledger::{Placement, Record, Spec, Troubles, Version};
 use crate::report::Rate;
 use pyrosome_planner::Options;
@@ -44,7 +45,10 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error>
     let mut text = String::new();
     match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        result => result.map_err(|error| damaged(&error))?,
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(damaged(&error)),
+        result => {
+            result.map_err(|error| refuse(format!("cannot be read: {error}; check its permissions and its disk")))?
+        }
     };
     let content: Value = serde_json::from_str(text.trim_start_matches('\u{FEFF}')).map_err(|error| damaged(&error))?;
     match content["format"].as_u64() {
@@ -98,6 +102,8 @@ pub(crate) struct StoredInstance {
     author: String,
     owner: String,
     served: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    identity: Option<Identity>,
     /// Only a hint: a version that cannot read it plans again.
     plan: Value,
 }
@@ -107,7 +113,7 @@ impl From<&Record> for StoredInstance {
         let Record { version, spec, placement, .. } = record.lasting();
         let Spec { model, options, aliases, pinned, download, id } = spec;
         let Version { stamp, generation, deleted, claims, written: Reverse(written), author } = version;
-        let Placement { owner, chosen, served, .. } = placement;
+        let Placement { owner, chosen, served, identity, .. } = placement;
         let plan = serde_json::to_value(chosen).unwrap_or_default();
         Self {
             model,
@@ -124,6 +130,7 @@ impl From<&Record> for StoredInstance {
             author,
             owner,
             served,
+            identity,
             plan,
         }
     }
@@ -132,11 +139,11 @@ impl From<&Record> for StoredInstance {
 impl From<StoredInstance> for Record {
     fn from(stored: StoredInstance) -> Self {
         let StoredInstance { model, options, aliases, pinned, download, id, owner, served, plan, .. } = stored;
-        let StoredInstance { stamp, generation, deleted, claims, written, author, .. } = stored;
+        let StoredInstance { stamp, generation, deleted, claims, written, author, identity, .. } = stored;
         Self {
             version: Version { stamp, generation, deleted, claims, written: Reverse(written), author },
             spec: Spec { model, options, aliases, pinned, download, id },
-            placement: Placement { owner, chosen: serde_json::from_value(plan).ok(), fallback: None, served },
+            placement: Placement { owner, chosen: serde_json::from_value(plan).ok(), fallback: None, served, identity },
             troubles: Troubles::default(),
         }
     }
@@ -153,7 +160,7 @@ impl Slot {
     pub fn take(home: &Path, name: &str) -> Result<(Self, Option<NodeState>), Error> {
         let folder = |index: usize| home.join("nodes").join(index.to_string());
         let mut states = Vec::new();
-        while states.len() < MAX_SLOTS && folder(states.len()).exists() {
+        while states.len() < MAX_SLOTS && folder(states.len()).try_exists().map_err(unwritable(home))? {
             states.push(read::<NodeState>(&folder(states.len()).join(STATE_FILE))?);
         }
         let was_named = |index: &usize| states[*index].as_ref().is_some_and(|state| state.name == name);

@@ -251,8 +251,8 @@ pub struct ServeArgs {
     /// What may compute: cpu, gpu, a back end such as cuda, or GPUs such as CUDA0,CUDA1 [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub device: Vec<String>,
-    /// Another folder of models; repeatable, may be read-only
-    #[arg(long, value_name = "DIR", value_parser = units::folder)]
+    /// Another folder of models; repeatable, may be read-only or on a disk that comes and goes
+    #[arg(long, value_name = "DIR", value_parser = units::folder_or_absent)]
     pub models_dir: Vec<PathBuf>,
     /// Never contact a hub
     #[arg(long)]

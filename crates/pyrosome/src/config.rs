@@ -150,7 +150,7 @@ mod tests {
             ("port = [1, 2]", "port takes a string or a number"),
             ("offline = 'yes'", "offline takes true or false"),
             ("no-worker = true\nno_worker = false", "sets no-worker twice"),
-            ("models-dir = 'absent'", "no such folder"),
+            ("models-dir = 'Cargo.toml'", "not a folder"),
         ] {
             let message = combined(text, &[]).err().unwrap().to_string();
             assert!(message.contains(expected) && !message.contains('\n'), "{message}");

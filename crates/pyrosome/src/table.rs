@@ -13,10 +13,12 @@ pub fn indent(text: &str) -> String {
 pub fn table(rows: impl Iterator<Item = Vec<String>>) -> String {
     let rows: Vec<_> = rows.collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
     let line = |row: &Vec<String>| {
-        let shown = row.iter().enumerate().filter(|&(column, _)| width(column) > 0);
+        let shown = row.iter().enumerate().filter(|&(column, _)| widths[column] > 0);
         // `format!` panics on a width above 65,535.
-        let cells = shown.map(|(column, cell)| format!("{cell}{}  ", " ".repeat(width(column) - cell.chars().count())));
+        let cells =
+            shown.map(|(column, cell)| format!("{cell}{}  ", " ".repeat(widths[column] - cell.chars().count())));
         cells.collect::<String>().trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")

@@ -106,6 +106,11 @@ pub fn folder(text: &str) -> Result<PathBuf, &'static str> {
     std::path::absolute(text).ok().filter(|path| path.is_dir()).ok_or("there is no such folder")
 }
 
+/// A node starts without a disk that is unplugged.
+pub fn folder_or_absent(text: &str) -> Result<PathBuf, &'static str> {
+    std::path::absolute(text).ok().filter(|path| !path.is_file()).ok_or("it is not a folder")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,13 +5,10 @@ use crate::ledger::key_of;
 use crate::state::State;
 use crate::{Error, InstanceState, Node};
 use pyrosome_checkpoint::Model;
-use pyrosome_store::{Extent, Held, Location, ModelName, Store};
+use pyrosome_store::{Extent, Held, Holdings, Location, ModelName, Store, StoredModel};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
-use std::time::{Duration, Instant};
-
-const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -21,6 +18,9 @@ pub struct Catalog {
     pub disks: Vec<DiskStatus>,
     /// The names of the nodes that are down or did not answer, and whose files are therefore not listed.
     pub absent: Vec<String>,
+    /// Why some folder of a node that answered is not listed.
+    #[serde(default)]
+    pub unreadable: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -81,10 +81,12 @@ pub struct SoleCopy {
 impl fmt::Display for SoleCopy {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { model, node } = self;
+        let is_plain = model.chars().all(|character| character.is_alphanumeric() || "-_.+/:".contains(character));
+        let word = if is_plain { model.clone() } else { format!("'{}'", model.replace('\'', r"'\''")) };
         match node {
             Some(node) => write!(
                 formatter,
-                "losing node {node} would lose the only copy of {model}; make another with `pyrosome pull {model} --on NODE`"
+                "losing node {node} would lose the only copy of {model}; make another with `pyrosome pull {word} --on NODE`"
             ),
             None => {
                 write!(formatter, "no node that is up has all of {model}, so it can run only on the shards that it has")
@@ -101,6 +103,7 @@ pub(super) struct Listing {
     /// What the checkpoints among them take in memory, by name.
     in_memory: BTreeMap<String, u64>,
     disk: DiskStatus,
+    unreadable: Vec<String>,
 }
 
 /// The instance that needs these files, whatever the tag under which it was loaded.
@@ -115,10 +118,17 @@ fn user_of<'m>(store: &Store, model: &ModelName, loaded: &'m [ModelName]) -> Opt
 }
 
 impl Listing {
-    fn take(node: String, store: &Store, loaded: &[ModelName], describe: impl Fn(&ModelName) -> Option<Model>) -> Self {
+    fn take(
+        node: String,
+        store: &Store,
+        loaded: &[ModelName],
+        describe: impl Fn(StoredModel) -> Option<Model>,
+    ) -> Self {
         let is_used =
             |held: &Held| ModelName::as_listed(&held.name).is_ok_and(|name| user_of(store, &name, loaded).is_some());
-        let held = store.holdings().into_iter().map(|held| (is_used(&held), held)).map(|(used, held)| (held, used));
+        let Holdings { found, unreadable } = store.holdings();
+        let unreadable = unreadable.iter().map(|error| format!("on node {node}, {error}")).collect();
+        let held = found.into_iter().map(|held| (is_used(&held), held)).map(|(used, held)| (held, used));
         let (space, received) = (store.space(), store.received());
         let disk = DiskStatus {
             node,
@@ -127,27 +137,23 @@ impl Listing {
             from_hub_bytes: received.from_hub,
             from_peers_bytes: received.from_peers,
         };
-        let held: Vec<_> = held.collect();
-        let weigh = |(held, _): &(Held, bool)| {
-            let name = ModelName::as_listed(&held.name).ok()?;
-            store.find(&name).ok()?.filter(|local| local.path.is_dir())?;
-            Some((held.name.clone(), describe(&name)?.held_bytes()))
-        };
-        Self { in_memory: held.iter().filter_map(weigh).collect(), held, disk }
+        let checkpoints = store.models().found.into_iter().filter(|model| model.local.path.is_dir());
+        let weigh = |model: StoredModel| Some((model.name.to_string(), describe(model)?.held_bytes()));
+        Self { in_memory: checkpoints.filter_map(weigh).collect(), held: held.collect(), disk, unreadable }
     }
 }
 
 impl Catalog {
     /// What one store holds, where no node runs.
     pub fn of_store(node: String, store: &Store) -> Self {
-        let describe = |name: &ModelName| Model::describe(&store.find(name).ok()??.path, None).ok();
+        let describe = |model: StoredModel| Model::describe(&model.local.path, None).ok();
         Self::join(vec![Listing::take(node, store, &[], describe)], Vec::new())
     }
 
     fn join(mut listings: Vec<Listing>, absent: Vec<String>) -> Self {
         listings.sort_by(|one, other| one.disk.node.cmp(&other.disk.node));
         let mut models: BTreeMap<String, CatalogModel> = BTreeMap::new();
-        for Listing { held, in_memory, disk } in &listings {
+        for Listing { held, in_memory, disk, .. } in &listings {
             for (Held { name, extent, location, bytes, model_bytes }, is_used) in held.iter().cloned() {
                 let key = ModelName::as_listed(&name).map_or_else(|_| name.clone(), |name| key_of(&name));
                 let held_bytes = in_memory.get(&name).copied();
@@ -162,6 +168,7 @@ impl Catalog {
         }
         Self {
             models: models.into_values().collect(),
+            unreadable: listings.iter().flat_map(|listing| listing.unreadable.clone()).collect(),
             disks: listings.into_iter().map(|listing| listing.disk).collect(),
             absent,
         }
@@ -169,7 +176,7 @@ impl Catalog {
 }
 
 impl State {
-    fn loaded_models(&self) -> Vec<ModelName> {
+    pub(crate) fn loaded_models(&self) -> Vec<ModelName> {
         self.ledger.live().map(|(_, record)| record.spec.model.clone()).collect()
     }
 
@@ -184,7 +191,7 @@ impl State {
         let ready = in_company
             .filter(|(_, record)| self.duty_of(record).is_some_and(|(_, duty)| duty.state == InstanceState::Ready));
         let sole = ready.filter_map(|(key, record)| {
-            let mut holders = self.members.up().filter(|report| report.whole.contains(key));
+            let mut holders = self.members.up().filter(|report| report.whole.contains_key(key));
             let node = holders.next().map(|report| report.profile.name.clone());
             holders.next().is_none().then(|| SoleCopy { model: record.spec.model.to_string(), node })
         });
@@ -205,11 +212,13 @@ impl Node {
         Catalog::join(listings, absent)
     }
 
-    pub(super) async fn listing(&self) -> Listing {
-        let (node, store, loaded) =
-            (self.0.profile.name.clone(), self.0.store.clone(), self.peek(|state| state.loaded_models()));
-        let own = self.clone();
-        blocking(move || Listing::take(node, &store, &loaded, |name| Some(own.read_card(name).ok()??.model))).await
+    pub(super) async fn listing(&self) -> Result<Listing, Error> {
+        let loaded = self.peek(|state| state.loaded_models());
+        self.on_disk(move |node| {
+            let describe = |model| Some(node.card_of(model).ok()?.model);
+            Ok(Listing::take(node.0.profile.name.clone(), &node.0.store, &loaded, describe))
+        })
+        .await
     }
 
     /// Removes what Pyrosome has downloaded of a model from the named nodes, or from all. If one of them refuses,
@@ -238,31 +247,5 @@ impl Node {
         let freed = blocking(remove).await?;
         self.update(|state| state.files.jobs.forget_failures(&key));
         Ok(freed)
-    }
-
-    /// Tells the cluster which of the loaded models this node has whole.
-    pub(super) async fn note_whole_copies(&self) {
-        let (store, loaded) = (self.0.store.clone(), self.peek(|state| state.loaded_models()));
-        let find = move || loaded.iter().filter(|model| matches!(store.find(model), Ok(Some(_)))).map(key_of).collect();
-        let whole: BTreeSet<String> = blocking(find).await;
-        self.update(|state| state.files.whole = whole);
-    }
-
-    /// Keeps that up to date, and removes the shards that have long been idle.
-    pub(crate) async fn keep_files(self) {
-        let (mut seen, mut next_sweep) = (None, Instant::now());
-        loop {
-            let news =
-                self.until(SWEEP_INTERVAL, |state| Some(state.ledger.revision).filter(|&now| seen != Some(now))).await;
-            seen = news.or(seen);
-            self.note_whole_copies().await;
-            if Instant::now() >= next_sweep {
-                next_sweep = Instant::now() + SWEEP_INTERVAL;
-                let store = self.0.store.clone();
-                if let Err(error) = blocking(move || store.drop_old_shards()).await {
-                    tracing::warn!("old shards cannot be removed: {error}");
-                }
-            }
-        }
     }
 }

@@ -1,12 +1,13 @@
 //! What a node tells the planning node about its files of one model.
 
-use super::blocking;
+use super::disk::DISK_DEADLINE;
 use super::jobs::{Job, Task};
 use crate::expert_load::ExpertLoad;
+use crate::identity::Signature;
 use crate::ledger::key_of;
 use crate::{EngineChoice, Error, Node};
 use pyrosome_checkpoint::{Checkpoint, Disk, Model};
-use pyrosome_store::{Content, LocalModel, ModelName, Shards, Whole};
+use pyrosome_store::{LocalModel, ModelName, Shards, Stamp, Whole};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -21,10 +22,9 @@ pub(crate) struct WholeCopy {
     pub model: Model,
     /// False for a copy of a model in another node's folder.
     pub is_original: bool,
-    /// Equal for nodes that read the very same files.
-    pub stamp: String,
-    /// `None` if the files have yet to be read for it.
-    pub content: Option<Content>,
+    pub signature: Signature,
+    /// Its path and node, for messages.
+    pub place: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -42,28 +42,47 @@ impl Node {
     }
 
     /// The store's stamps mean something on one host only.
-    pub(super) fn stamp_here(&self, stamp: &str) -> String {
-        format!("{} {stamp}", self.0.profile.host)
+    pub(super) fn stamp_here(&self, stamp: &Stamp) -> String {
+        format!("{} {}", self.0.profile.host, stamp.value())
     }
 
+    /// It may read for long, and ends with an error once nothing more is read.
     pub(super) async fn examine(&self, model: &ModelName, identify: bool) -> Result<Option<Whole>, Error> {
+        // A disk that hangs must not get a thread for every request.
+        let name = model.clone();
+        if self.on_disk(move |node| node.0.store.find(&name).map_err(|error| node.store_error(error))).await?.is_none()
+        {
+            return Ok(None);
+        }
         let job = Job::begin(self, model, Task::Examine);
-        let examined = self.0.store.examine(model, identify, &job.progress);
-        job.watch(async { examined.await.map_err(|error| self.store_error(error)) }).await
+        let stalled = async {
+            let mut read = None;
+            while read.replace(job.progress.moved()) != read {
+                tokio::time::sleep(DISK_DEADLINE).await;
+            }
+        };
+        let examined = async {
+            tokio::select! {
+                biased;
+                whole = self.0.store.examine(model, identify, &job.progress) => whole.map_err(|error| self.store_error(error)),
+                () = stalled => Err(self.silent_disk()),
+            }
+        };
+        job.watch(examined).await
     }
 
     pub(crate) async fn inspect(&self, model: &ModelName, look: Look, engine: EngineChoice) -> Result<Holding, Error> {
         let whole = if look == Look::Description {
-            let (store, name) = (self.0.store.clone(), model.clone());
-            let found = blocking(move || store.find(&name)).await.map_err(|error| self.store_error(error))?;
-            found.map(|local| Whole { local, is_original: true, stamp: String::new(), content: None })
+            let name = model.clone();
+            let found =
+                self.on_disk(move |node| node.0.store.model(&name).map_err(|error| node.store_error(error))).await?;
+            found.map(|found| Whole { local: found.local, is_original: true, stamp: found.stamp, content: None })
         } else {
             self.examine(model, look == Look::Content).await?
         };
-        let (node, name, load) =
-            (self.clone(), model.clone(), self.peek(|state| state.expert_loads.get(&key_of(model))));
+        let (name, load) = (model.clone(), self.peek(|state| state.expert_loads.get(&key_of(model))));
         let for_libllama = engine == EngineChoice::Libllama;
-        blocking(move || {
+        self.on_disk(move |node| {
             let describe = |Whole { local: LocalModel { path, quantize }, is_original, stamp, content }| {
                 let model = match look {
                     Look::Description => Model::describe(&path, quantize.as_deref()),
@@ -71,10 +90,16 @@ impl Node {
                 };
                 let model = if for_libllama { model.and_then(|model| model.for_libllama(&Disk, &path)) } else { model };
                 let model = model.map_err(|error| node.files_error(error))?;
-                Ok::<_, Error>(WholeCopy { model, is_original, stamp: node.stamp_here(&stamp), content })
+                let signature = Signature { stamp: node.stamp_here(&stamp), content };
+                let place = format!("{} on node {}", path.display(), node.0.profile.name);
+                Ok::<_, Error>(WholeCopy { model, is_original, signature, place })
             };
             // libllama reads only whole files.
-            let shards = node.0.store.shards(&name).filter(|_| !for_libllama);
+            let shards = if for_libllama {
+                None
+            } else {
+                node.0.store.shards(&name).map_err(|error| node.store_error(error))?
+            };
             Ok(Holding { whole: whole.map(describe).transpose()?, shards, load })
         })
         .await

@@ -1,11 +1,13 @@
 //! Model files: what this node has, and how nodes get them from the hub and from each other.
 
 mod catalog;
+mod disk;
 mod holding;
 mod jobs;
 mod peers;
 mod pull;
 mod rank;
+mod watch;
 
 pub use catalog::{Catalog, CatalogModel, DiskStatus, ModelCopy, Removal, SoleCopy};
 pub(crate) use holding::{Holding, Look, WholeCopy};
@@ -13,6 +15,8 @@ pub use jobs::{DownloadState, DownloadStatus};
 pub(crate) use rank::Need;
 
 use crate::calls::reply;
+use crate::error::is_transient;
+use crate::identity::Signature;
 use crate::ledger::{Placement, Record, Spec, Troubles, Version, key_of};
 use crate::state::{State, clock};
 use crate::wire::Channel;
@@ -20,15 +24,15 @@ use crate::{Error, Node};
 use pyrosome_store::{self as store, ModelName};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
 #[derive(Default)]
 pub(crate) struct Files {
     pub jobs: jobs::Jobs,
-    /// The keys of the instances whose models this node has whole.
-    pub whole: BTreeSet<String>,
+    /// By record key: this node's whole copies of the instances' models.
+    pub whole: BTreeMap<String, Signature>,
     /// The instances that users have asked this node for, and that cannot be planned until a download ends.
     pub awaited: Vec<Record>,
     turns: Arc<tokio::sync::Mutex<()>>,
@@ -40,6 +44,8 @@ pub(crate) enum FilesCall {
     List,
     /// Gives the bytes, if the store has any of the model.
     Remove { model: ModelName, rehearse: bool },
+    /// Gives the name in the letter case of the callee's whole copy, if it has one.
+    Spelling(ModelName),
     /// Gives `Stock`.
     Stock(ModelName),
     /// Gives `Pulled`.
@@ -101,7 +107,21 @@ pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send 
 
 impl Node {
     pub(crate) fn files_error(&self, cause: impl ToString) -> Error {
-        Error::Files { node: self.0.config.name.clone(), cause: cause.to_string() }
+        let (node, cause) = (self.0.config.name.clone(), cause.to_string());
+        if is_transient(&cause) { Error::DiskUnavailable { node, cause } } else { Error::Files { node, cause } }
+    }
+
+    /// The name as the model's instance or files have it, so that it keeps one id however users write it.
+    pub(crate) async fn spelling(&self, model: &ModelName) -> ModelName {
+        if let Some(loaded) =
+            self.peek(|state| state.ledger.get(&key_of(model)).map(|record| record.spec.model.clone()))
+        {
+            return loaded;
+        }
+        let nodes = self.peek(|state| state.members.up_ids());
+        let answers = self.ask_each::<Option<ModelName>>(nodes, || FilesCall::Spelling(model.clone())).await;
+        let names = answers.into_iter().filter_map(|(_, name)| name.ok()?).filter(|name| key_of(name) == key_of(model));
+        names.max_by_key(|name| name == model).unwrap_or_else(|| model.clone())
     }
 
     /// The hub's most downloaded models that match `query`.
@@ -121,15 +141,14 @@ impl Node {
         }
     }
 
-    pub(crate) async fn local_models(&self) -> Vec<String> {
-        let store = self.0.store.clone();
-        blocking(move || store.list()).await
-    }
-
     pub(crate) async fn answer_files(&self, channel: &mut Channel, call: FilesCall) -> io::Result<()> {
         match call {
-            FilesCall::List => reply(channel, async { Ok(self.listing().await) }).await,
+            FilesCall::List => reply(channel, self.listing()).await,
             FilesCall::Remove { model, rehearse } => reply(channel, self.remove_here(model, rehearse)).await,
+            FilesCall::Spelling(model) => {
+                let spell = move |node: &Self| Ok(node.0.store.model(&model).ok().flatten().map(|found| found.name));
+                reply(channel, self.on_disk(spell)).await
+            }
             FilesCall::Stock(model) => reply(channel, self.stock(&model)).await,
             FilesCall::Pull(model, aim) => reply(channel, self.answer_pull(model, aim)).await,
             FilesCall::Cancel(model) => {

@@ -1,7 +1,7 @@
 //! Getting a whole model onto a node: from peers if any has it, and else from the hub, by one node at a time.
 
 use super::jobs::{Job, Task};
-use super::{Awaited, FilesCall, blocking};
+use super::{Awaited, FilesCall};
 use crate::calls::{Call, await_reply, keep_alive, reply};
 use crate::ledger::{Spec, key_of};
 use crate::state::State;
@@ -68,6 +68,7 @@ impl Node {
 
     async fn pull_to(&self, model: &ModelName, nodes: &[String], aim: Aim) -> Result<(), Error> {
         let nodes = if nodes.is_empty() { vec![self.id().to_owned()] } else { self.nodes_named(nodes)? };
+        let model = self.spelling(model).await;
         let pulls = self.ask_each::<Pulled>(nodes, || FilesCall::Pull(model.clone(), aim.clone())).await;
         pulls.into_iter().try_for_each(|(_, pulled)| pulled?.or_fail())
     }
@@ -109,7 +110,7 @@ impl Node {
     /// Has one node download a model of which none has a whole copy. It is the one that has got furthest, or else
     /// this one, or else the one with the most room.
     pub(crate) async fn bring(&self, model: &ModelName, revision: Option<String>) -> Result<(), Error> {
-        let mut stocks = self.stocks(model).await;
+        let (mut stocks, silence) = self.stocks(model).await;
         stocks.retain(|(_, stock)| stock.can_download);
         stocks.sort_by_key(|(node, stock)| {
             Reverse((stock.begun_bytes, stock.fetching, stock.worker, node == self.id(), stock.free_bytes))
@@ -122,7 +123,7 @@ impl Node {
                 Pulled::NoRoom(error) => _ = refusal.get_or_insert(error),
             }
         }
-        Err(refusal.unwrap_or_else(|| Error::UnknownModel(model.to_string())))
+        Err(refusal.or(silence).unwrap_or_else(|| Error::UnknownModel(model.to_string())))
     }
 
     /// Downloads a model that a user has asked this node to load, and that no node has.
@@ -138,7 +139,7 @@ impl Node {
     pub(crate) async fn bring_back(&self, model: &ModelName, revision: Option<String>) -> Result<(), Error> {
         let key = key_of(model);
         let holders = |state: &State| -> Vec<String> {
-            let holders = state.members.staying().filter(|report| report.whole.contains(&key));
+            let holders = state.members.staying().filter(|report| report.whole.contains_key(&key));
             holders.map(|report| report.profile.id.clone()).collect()
         };
         // What these report is out of date, or the caller would have found their copies.
@@ -150,18 +151,22 @@ impl Node {
         }
     }
 
-    async fn stocks(&self, model: &ModelName) -> Vec<(String, Stock)> {
+    /// With the error of a node that could not look, and so may have the model.
+    async fn stocks(&self, model: &ModelName) -> (Vec<(String, Stock)>, Option<Error>) {
         let nodes = self.peek(|state| state.members.staying_ids().into_iter().collect());
         let stocks = self.ask_each(nodes, || FilesCall::Stock(model.clone())).await;
-        stocks.into_iter().filter_map(|(node, stock)| Some((node, stock.ok()?))).collect()
+        let mut errors = stocks.iter().filter_map(|(_, stock)| stock.as_ref().err());
+        let silence = errors.find(|error| !matches!(error, Error::Stopping(_))).cloned();
+        (stocks.into_iter().filter_map(|(node, stock)| Some((node, stock.ok()?))).collect(), silence)
     }
 
     pub(super) async fn stock(&self, model: &ModelName) -> Result<Stock, Error> {
         // Read first, so that a download that ends meanwhile is seen one way or the other.
         let fetching = self.peek(|state| state.files.jobs.is_fetching(&model.untagged()));
         let whole = self.examine(model, false).await?.map(|whole| whole.is_original);
-        let (store, name) = (self.0.store.clone(), model.clone());
-        let (begun_bytes, space) = blocking(move || (store.bytes_begun(&name), store.space())).await;
+        let name = model.clone();
+        let (begun_bytes, space) =
+            self.on_disk(move |node| Ok((node.0.store.bytes_begun(&name), node.0.store.space()))).await?;
         let (can_download, worker) = (self.can_download(model), self.0.profile.worker);
         Ok(Stock {
             whole,
@@ -205,7 +210,7 @@ impl Node {
         let (mut turn, mut peers_failed) = (None, false);
         let outcome = loop {
             let own = self.stock(model).await?;
-            let stocks = self.stocks(model).await;
+            let (stocks, silence) = self.stocks(model).await;
             // `None` sorts before a copy, and a copy before an original.
             let best = stocks.iter().filter(|_| !peers_failed).map(|(_, stock)| stock.whole).max().flatten();
             if own.whole.is_some() && own.whole >= best || best.is_some() && matches!(aim, Aim::Anywhere(_)) {
@@ -228,13 +233,14 @@ impl Node {
                 turn = None;
                 tokio::time::sleep(POLL).await;
             } else if !matches!(model, ModelName::Hub { .. }) {
-                return Err(Error::UnknownModel(model.to_string()));
+                return Err(silence.unwrap_or_else(|| Error::UnknownModel(model.to_string())));
             } else if turn.is_none() {
                 turn = Some(self.take_turn().await);
             } else {
                 job.mark_fetching(Some(model.untagged()));
                 drop(turn);
                 let revision = if let Aim::Anywhere(revision) = &aim { revision.as_deref() } else { None };
+                store.check_remote(model, &job.progress).await.map_err(|error| self.store_error(error))?;
                 break store.fetch(model, revision, &job.progress).await.map(drop);
             }
         };

@@ -96,8 +96,7 @@ async fn gather(node: &Node, run: &Run, ranks: &mut Ranks, launch: &Launch) -> R
                 if let Some(ports) = ports.iter().copied().collect::<Option<Vec<u16>>>() {
                     publish(&|progress| progress.state = InstanceState::Loading);
                     introduce(run, ranks, &launch.model, &ports).await;
-                    let has_shard = matches!(launch.needs[0], Need::Shard { .. });
-                    opening.spawn(open_tokenizer(node.clone(), run.spec.model.clone(), has_shard));
+                    opening.spawn(open_tokenizer(node.clone(), run.spec.model.clone(), launch.needs[0].clone()));
                 }
             }
             Some((rank, FromRunner::Ready(loaded))) => {
@@ -147,14 +146,12 @@ fn note_loaded(rank: &mut RankStatus, loaded: &Loaded) {
     }
 }
 
-async fn open_tokenizer(node: Node, model: ModelName, has_shard: bool) -> Result<Tokenizer, String> {
-    blocking(move || {
-        let store = &node.0.store;
-        let path = match has_shard {
-            true => store.shard_vocabulary(&model),
-            false => store.find(&model).map_err(|error| error.to_string())?.map(|whole| whole.path),
-        };
-        node.open_tokenizer(&path.ok_or("its files are gone")?).map_err(|error| error.to_string())
-    })
-    .await
+async fn open_tokenizer(node: Node, model: ModelName, need: Need) -> Result<Tokenizer, String> {
+    let open = async {
+        let files = node.on_disk(move |node| node.hold_vocabulary(&model, &need)).await?;
+        let (opener, path) = (node.clone(), files.weights.path.clone());
+        let tokenizer = blocking(move || opener.open_tokenizer(&path)).await?;
+        node.check_unchanged(vec![files.stamp.clone()]).await.map(|()| tokenizer)
+    };
+    open.await.map_err(|error| error.to_string())
 }

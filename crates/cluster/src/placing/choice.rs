@@ -16,7 +16,8 @@ pub(super) struct Chooser<'a> {
 
 impl Chooser<'_> {
     fn placement(&self, chosen: Option<Plan>, fallback: Option<(Plan, TransportChoice)>) -> Placement {
-        let mut placement = Placement { owner: String::new(), chosen, fallback, served: self.standing.served };
+        let mut placement =
+            Placement { owner: String::new(), chosen, fallback, served: self.standing.served, identity: None };
         placement.owner =
             placement.plan().and_then(|plan| plan.ranks.first()).map(|rank| rank.id.clone()).unwrap_or_default();
         placement

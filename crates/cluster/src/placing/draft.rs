@@ -108,9 +108,8 @@ impl Node {
         Draft { name, config, .. }: &Draft,
     ) -> Result<(DraftSetup, RankFiles), Error> {
         self.pull(name, &[]).await?;
-        let (store, name) = (self.0.store.clone(), name.clone());
-        let held = blocking(move || store.hold(&name)).await.map_err(|error| self.store_error(error))?;
-        let (files, _) = held.ok_or_else(|| self.files_error("it does not have the draft's files"))?;
+        let name = name.clone();
+        let files = self.on_disk(move |node| node.hold_whole(&name, None)).await?;
         let LocalModel { path, quantize } = files.weights.clone();
         Ok((DraftSetup { path, quantize, config: config.clone() }, files))
     }

@@ -1,4 +1,4 @@
-//! From a steward's order to all that its run needs: a plan, and for each rank files of the same revision.
+//! From a steward's order to all that its run needs: a plan, and for each rank files of the same identity.
 
 use super::choice::Chooser;
 use super::survey::{Survey, Terms};
@@ -16,18 +16,20 @@ const PLANNING_ROUNDS: usize = 3;
 impl Node {
     /// `None` if a review finds nothing that is worth a restart.
     pub(crate) async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
-        let Spec { model, options, download, .. } = &order.record.spec;
+        let Spec { model, download, .. } = &order.record.spec;
         self.await_measurements().await;
-        let (revision, failure) = match self.survey(model, Look::Weights, options.engine).await {
+        let bound = order.record.placement.identity.as_ref().and_then(|identity| identity.content.as_ref());
+        let (revision, failure) = match self.survey_for(&order.record).await {
             Ok(survey) if survey.wholes().next().is_some() => return self.prepare(order, survey).await,
             Ok(survey) => {
-                let revision = survey.shard_sets().next().map(|(_, shards)| shards.content.revision.clone());
+                let content = bound.or(survey.shard_sets().next().map(|(_, shards)| &shards.content));
+                let revision = content.map(|content| content.revision.clone());
                 match self.prepare(order, survey).await {
                     Ok(launch) => return Ok(launch),
                     Err(error) => (revision, error),
                 }
             }
-            Err(error @ Error::UnknownModel(_)) => (None, error),
+            Err(error @ Error::UnknownModel(_)) => (bound.map(|content| content.revision.clone()), error),
             Err(error) => return Err(error),
         };
         if !download || order.purpose == Purpose::Review || !matches!(model, ModelName::Hub { .. }) {
@@ -37,7 +39,7 @@ impl Node {
             // Every node is offline.
             Err(Error::UnknownModel(_)) => Err(failure),
             Err(error) => Err(error),
-            Ok(()) => self.prepare(order, self.survey(model, Look::Weights, options.engine).await?).await,
+            Ok(()) => self.prepare(order, self.survey_for(&order.record).await?).await,
         }
     }
 
@@ -48,7 +50,11 @@ impl Node {
     async fn pick(&self, order: &Order, survey: &Survey) -> Result<Option<Placement>, Error> {
         let (spec, standing) = (&order.record.spec, &order.record.placement);
         let chooser = Chooser { model: &survey.model, options: &spec.options, standing };
+        // A faster plan is no reason to take up files that may be others.
+        let is_sure = survey.bound.as_ref().is_some_and(|bound| survey.failure_among(&bound.holders).is_none());
         Ok(match order.purpose {
+            _ if survey.is_replaced => Some(self.choose(spec, survey, standing, &order.avoid).await?),
+            Purpose::Review if !is_sure => None,
             Purpose::Review => chooser.improve(&self.topology_for(spec, survey, &order.avoid)),
             Purpose::Follow if chooser.can_follow(&self.topology_for(spec, survey, &[])) => Some(standing.clone()),
             Purpose::Follow | Purpose::Choose => Some(self.choose(spec, survey, standing, &order.avoid).await?),
@@ -66,12 +72,15 @@ impl Node {
             draft => draft?,
         };
         for _ in 0..PLANNING_ROUNDS {
-            picked = self.pick(order, &survey).await?;
+            picked = self.pick(order, &survey).await.map_err(|error| survey.explain(error))?;
             let Some(plan) = picked.as_ref().and_then(Placement::plan) else { break };
             if survey.lacks_contents(plan) {
-                let draft = survey.draft.take();
+                let Survey { draft, bound, is_replaced, .. } = survey;
                 survey = self.survey(&spec.model, Look::Content, spec.options.engine).await?;
-                survey.draft = draft;
+                (survey.draft, survey.is_replaced) = (draft, is_replaced);
+                if let Some(identity) = bound {
+                    survey.keep_to(identity);
+                }
             }
             survey.agree(plan);
             if plan.ranks.iter().all(|rank| survey.objection(&rank.id, true).is_none()) {
@@ -94,12 +103,14 @@ impl Node {
                 "node {node} lacks its part of the files, and no node that is up has all of them; \
                  start the node that does, or get them with `pyrosome pull`"
             );
-            Error::Placement { model: spec.model.to_string(), reason }
+            survey.explain(Error::Placement { model: spec.model.to_string(), reason })
         })?;
+        let identity = survey.identity(plan);
         // The instance goes on serving meanwhile.
         if downloads && order.purpose == Purpose::Review {
             self.stage(&spec.model, plan, &needs).await?;
         }
+        placement.identity = Some(identity);
         Ok(Some(Launch { model: survey.model, draft: survey.draft, placement, needs, downloads }))
     }
 }

@@ -1,5 +1,6 @@
 //! Finding a placement: ask the nodes for the model's files, plan on the measured topology, and make room.
 
+mod binding;
 mod choice;
 mod draft;
 mod fit;

@@ -4,6 +4,7 @@ use super::Draft;
 use crate::calls::Call;
 use crate::expert_load::{self, ExpertLoad};
 use crate::files::{Holding, Look, WholeCopy};
+use crate::identity::Identity;
 use crate::measure::ASSUMED_SPEED;
 use crate::report::{Rate, Report};
 use crate::state::State;
@@ -13,7 +14,7 @@ use pyrosome_checkpoint::Model;
 use pyrosome_comm::Transport;
 use pyrosome_planner::{Link, LinkKind, Machine, Topology};
 use pyrosome_store::{Content, ModelName, Shards};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(super) struct Survey {
     pub model: Model,
@@ -22,7 +23,11 @@ pub(super) struct Survey {
     /// What all ranks are to read, once that had to be settled.
     pub content: Option<Content>,
     /// A hub's model may lie on one node at an older revision. Under any other name it would be another model.
-    has_revisions: bool,
+    pub has_revisions: bool,
+    /// The files that the instance must run on. `None` leaves the choice to its plan.
+    pub bound: Option<Identity>,
+    /// Whether those are others than it has run on so far.
+    pub is_replaced: bool,
     pub draft: Option<Draft>,
 }
 
@@ -36,17 +41,40 @@ pub(super) struct Terms<'a> {
 
 impl Survey {
     pub fn imagined(model: Model) -> Self {
-        Self { model, holdings: None, content: None, has_revisions: false, draft: None }
+        Self {
+            model,
+            holdings: None,
+            content: None,
+            has_revisions: false,
+            bound: None,
+            is_replaced: false,
+            draft: None,
+        }
     }
 
     fn answers(&self) -> impl Iterator<Item = (&String, &Holding)> {
         self.holdings.iter().flatten().filter_map(|(node, holding)| Some((node, holding.as_ref().ok()?)))
     }
 
+    /// Why one of these nodes could not say what it has.
+    pub fn failure_among(&self, nodes: &BTreeSet<String>) -> Option<&Error> {
+        let mut errors = nodes.iter().filter_map(|node| self.holdings.as_ref()?.get(node)?.as_ref().err());
+        errors.find(|error| matches!(error, Error::Files { .. } | Error::DiskUnavailable { .. }))
+    }
+
+    pub fn all_wholes(&self) -> impl Iterator<Item = (&String, &WholeCopy)> {
+        let wholes = self.answers().filter_map(|(node, holding)| Some((node, holding.whole.as_ref()?)));
+        wholes.filter(|(_, whole)| whole.model.is_valid())
+    }
+
+    pub fn all_shard_sets(&self) -> impl Iterator<Item = (&String, &Shards)> {
+        let sets = self.answers().filter_map(|(node, holding)| Some((node, holding.shards.as_ref()?)));
+        sets.filter(|(_, shards)| shards.model.is_valid())
+    }
+
     /// The whole copies that match the description.
     pub fn wholes(&self) -> impl Iterator<Item = (&String, &WholeCopy)> {
-        let wholes = self.answers().filter_map(|(node, holding)| Some((node, holding.whole.as_ref()?)));
-        wholes.filter(|(_, whole)| whole.model == self.model)
+        self.all_wholes().filter(|(_, whole)| whole.model == self.model)
     }
 
     pub fn whole(&self, node: &str) -> Option<&WholeCopy> {
@@ -54,8 +82,7 @@ impl Survey {
     }
 
     pub fn shard_sets(&self) -> impl Iterator<Item = (&String, &Shards)> {
-        let sets = self.answers().filter_map(|(node, holding)| Some((node, holding.shards.as_ref()?)));
-        sets.filter(|(_, shards)| shards.model == self.model)
+        self.all_shard_sets().filter(|(_, shards)| shards.model == self.model)
     }
 
     pub fn has_files(&self, node: &str) -> bool {
@@ -98,16 +125,25 @@ impl Node {
             whole.or(shards.as_ref().map(|shards| (0, &shards.model))).filter(|(_, model)| model.is_valid())
         });
         let described: Vec<_> = described.collect();
-        let errors = holdings.values().filter_map(|holding| holding.as_ref().err());
-        let damage = errors.filter(|error| matches!(error, Error::Files { .. })).min_by_key(ToString::to_string);
+        let errors = || holdings.values().filter_map(|holding| holding.as_ref().err());
+        let damage = errors().filter(|error| matches!(error, Error::Files { .. } | Error::DiskUnavailable { .. }));
+        let damage = damage.min_by_key(ToString::to_string);
         // Every node must pick the same one, so it is the commonest, and not its own.
         let best = described.iter().max_by_key(|one| (one.0, described.iter().filter(|other| other == one).count()));
         match (best, damage) {
             (None | Some((0, _)), Some(damage)) => Err(damage.clone()),
-            (None, None) => Err(Error::UnknownModel(name.to_string())),
+            (None, None) => {
+                // A node that is up and silent may well have it.
+                let is_up = |node: &String| self.peek(|state| state.members.is_up(node));
+                let silence = holdings.iter().find_map(|(node, holding)| match holding {
+                    Err(silence @ Error::Unreachable { .. }) if is_up(node) => Some(silence.clone()),
+                    _ => None,
+                });
+                Err(silence.unwrap_or_else(|| Error::UnknownModel(name.to_string())))
+            }
             (Some(&(_, model)), _) => {
                 let (model, has_revisions) = (model.clone(), matches!(name, ModelName::Hub { .. }));
-                Ok(Survey { model, holdings: Some(holdings), content: None, has_revisions, draft: None })
+                Ok(Survey { holdings: Some(holdings), has_revisions, ..Survey::imagined(model) })
             }
         }
     }

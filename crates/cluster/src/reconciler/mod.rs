@@ -5,6 +5,7 @@
 //! members name the same steward, so no vote is needed.
 
 use crate::Error;
+use crate::identity::Identity;
 use crate::ledger::{Ledger, Placement, Record, Troubles, Version};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -21,6 +22,8 @@ const SETTLE: Duration = Duration::from_secs(3);
 /// A longer gap between ticks means that the process was suspended.
 const SUSPENSION: Duration = Duration::from_secs(4);
 const LOOK_FOR_ROOM: Duration = Duration::from_secs(30);
+/// The wait after an error that may pass by itself, such as a shortage of file descriptors.
+const LOOK_AGAIN: Duration = Duration::from_secs(5);
 
 /// The cluster as this node sees it at one moment.
 #[derive(Clone, Default)]
@@ -37,6 +40,10 @@ pub(crate) struct View {
     pub capacity: u64,
     /// The epochs of this node's runs that could be restarted without anyone noticing.
     pub idle: BTreeSet<u64>,
+    /// The epochs of those whose files have been replaced.
+    pub outdated: BTreeSet<u64>,
+    /// By record key: changes when a copy of the model comes, goes or is written.
+    pub files: BTreeMap<String, u64>,
 }
 
 pub(crate) fn steward<'a>(record: &Record, nodes: &'a BTreeSet<String>) -> Option<&'a String> {
@@ -65,8 +72,16 @@ pub(crate) struct Order {
 #[derive(Debug)]
 pub(crate) enum Phase {
     Due(Duration, Purpose),
-    Running { epoch: u64, placement: Box<Placement>, ready_since: Option<Duration> },
-    NoRoom { retry: Duration, error: Error },
+    Running {
+        epoch: u64,
+        placement: Box<Placement>,
+        ready_since: Option<Duration>,
+    },
+    /// It has failed for a cause that may go by itself.
+    Blocked {
+        retry: Duration,
+        error: Error,
+    },
     GaveUp(Error),
 }
 
@@ -76,6 +91,10 @@ pub(crate) struct Duty {
     pub generation: u64,
     pub phase: Phase,
     pub troubles: Troubles,
+    /// Its run takes no new requests, and gives way to one on other files when its answers have ended.
+    pub draining: bool,
+    /// `View::files` at the last tick.
+    files: Option<u64>,
     /// The order that is out.
     ticket: Option<u64>,
     /// The capacity that the last order saw.
@@ -92,20 +111,44 @@ impl Duty {
             troubles.last = Some(Error::instance(&record.spec.model, *served, cause));
         }
         let phase = Phase::Due(Duration::ZERO, if owner == me { Purpose::Follow } else { Purpose::Choose });
-        Self { generation: record.version.generation, phase, troubles, ticket: None, planned_for: None }
+        Self {
+            generation: record.version.generation,
+            phase,
+            troubles,
+            draining: false,
+            files: None,
+            ticket: None,
+            planned_for: None,
+        }
     }
 
     pub fn epoch(&self) -> Option<u64> {
         if let Phase::Running { epoch, .. } = self.phase { Some(epoch) } else { None }
     }
 
+    /// That of its run.
+    pub fn identity(&self) -> Option<&Identity> {
+        if let Phase::Running { placement, .. } = &self.phase { placement.identity.as_ref() } else { None }
+    }
+
+    fn renew_tries(&mut self, now: Duration) {
+        self.troubles.blamed.clear();
+        if matches!(self.phase, Phase::GaveUp(_)) {
+            self.phase = Phase::Due(now, Purpose::Choose);
+        }
+    }
+
     fn fail(&mut self, blamed: Option<String>, error: Error, now: Duration) {
         self.phase = match BACKOFF.get(self.troubles.blamed.len()) {
             Some(&wait) => Phase::Due(now + wait, Purpose::Choose),
+            None if error.is_transient() => Phase::Blocked { retry: now + LOOK_AGAIN, error: error.clone() },
             None => Phase::GaveUp(Error::GaveUp { tries: BACKOFF.len() + 1, last: Box::new(error.clone()) }),
         };
         self.troubles.blamed.push(blamed);
-        (self.troubles.last, self.ticket) = (Some(error), None);
+        if matches!(self.phase, Phase::Blocked { .. }) {
+            self.renew_tries(now);
+        }
+        (self.troubles.last, self.ticket, self.draining) = (Some(error), None, false);
     }
 
     /// Why a placement is needed now, if one is.
@@ -114,8 +157,10 @@ impl Duty {
         match self.phase {
             _ if self.ticket.is_some() => None,
             Phase::Due(time, purpose) => (time <= view.now).then_some(purpose),
-            Phase::NoRoom { retry, .. } => (changed || retry <= view.now).then_some(Purpose::Choose),
-            Phase::Running { epoch, .. } => (changed && view.idle.contains(&epoch)).then_some(Purpose::Review),
+            Phase::Blocked { retry, .. } => (changed || retry <= view.now).then_some(Purpose::Choose),
+            Phase::Running { epoch, .. } => {
+                (changed && (view.idle.contains(&epoch) || view.outdated.contains(&epoch))).then_some(Purpose::Review)
+            }
             Phase::GaveUp(_) => None,
         }
     }
@@ -159,6 +204,11 @@ impl Reconciler {
         self.duties.values().any(|duty| duty.ticket == Some(ticket))
     }
 
+    /// Keeps new requests from the run that this order reviews, which its answer then replaces even if it is busy.
+    pub fn drain(&mut self, ticket: u64) {
+        self.duties.values_mut().filter(|duty| duty.ticket == Some(ticket)).for_each(|duty| duty.draining = true);
+    }
+
     /// Call it after every change, and several times a second.
     pub fn tick(&mut self, ledger: &mut Ledger, view: &View) -> Vec<Order> {
         if self.last_tick.replace(view.now).is_some_and(|last| view.now.saturating_sub(last) > SUSPENSION) {
@@ -172,11 +222,11 @@ impl Reconciler {
                 continue;
             }
             let duty = self.duties.entry(key.clone()).or_insert_with(|| Duty::new(record, &self.me));
-            if duty.troubles.members != view.members {
-                (duty.troubles.members, duty.troubles.blamed) = (view.members, Vec::new());
-                if matches!(duty.phase, Phase::GaveUp(_)) {
-                    duty.phase = Phase::Due(view.now, Purpose::Choose);
-                }
+            let files = view.files.get(key).copied();
+            let may_be_mended =
+                std::mem::replace(&mut duty.files, files) != files && matches!(duty.phase, Phase::GaveUp(_));
+            if std::mem::replace(&mut duty.troubles.members, view.members) != view.members || may_be_mended {
+                duty.renew_tries(view.now);
             }
             if let Phase::Running { placement, .. } = &duty.phase
                 && **placement != record.placement
@@ -220,19 +270,21 @@ impl Reconciler {
             return false;
         };
         duty.ticket = None;
+        let is_drained = std::mem::take(&mut duty.draining);
         let placement = match (answer, duty.epoch()) {
-            (Ok(Some(_)), Some(running)) if !view.idle.contains(&running) => {
+            (Ok(Some(_)), Some(running)) if !is_drained && !view.idle.contains(&running) => {
                 duty.planned_for = None;
                 return false;
             }
             (Ok(Some(placement)), _) => placement,
             (Ok(None), _) | (Err(_), Some(_)) => return false,
             (Err(refusal @ Error::Placement { .. }), None) => {
+                let retry = view.now + if refusal.is_transient() { LOOK_AGAIN } else { LOOK_FOR_ROOM };
                 let error = match duty.troubles.last.clone() {
                     Some(failure) => Error::Stranded { failure: Box::new(failure), refusal: Box::new(refusal) },
                     None => refusal,
                 };
-                duty.phase = Phase::NoRoom { retry: view.now + LOOK_FOR_ROOM, error };
+                duty.phase = Phase::Blocked { retry, error };
                 return false;
             }
             (Err(error), None) => {

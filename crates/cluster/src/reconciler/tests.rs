@@ -95,7 +95,7 @@ fn an_instance_without_room_keeps_its_cause_and_returns_with_capacity() {
     let (order, _) = bench.order_within(1).unwrap();
     bench.answer(&order, Err(Error::Placement { model: "m".into(), reason: "too big".into() }));
     assert!(bench.order_within(20).is_none());
-    let Phase::NoRoom { error, .. } = bench.phase() else { panic!() };
+    let Phase::Blocked { error, .. } = bench.phase() else { panic!() };
     assert!(error.to_string().contains("it crashed") && error.to_string().contains("too big"));
     bench.view.capacity += 1;
     assert_eq!(bench.launch().1, 0);

@@ -28,12 +28,14 @@ fn the_longest_idle_unpinned_instance_gives_way_and_a_pinned_one_never() {
 }
 
 #[test]
-fn a_model_that_keeps_failing_is_tried_five_times_and_then_stays_failed_until_it_is_loaded_again() {
+fn a_model_that_keeps_failing_is_tried_five_times_and_then_stays_failed_until_its_file_is_mended() {
     let home = Home::new();
     let (whole, path) = (fs::read(tiny("granite-f32.gguf")).unwrap(), home.0.path().join("m.gguf"));
     let corrupt = [&whole[..whole.len() / 2], &[0xFF; 100_000], &whole[whole.len() / 2 + 100_000..]].concat();
     let nodes = home.cluster_with(2, home.0.path().to_str().unwrap());
     for (bytes, cause) in [(&whole[..whole.len() / 2], "is truncated"), (&corrupt[..], "its weights are corrupt")] {
+        // Writing the file would renew the tries of an instance that is there.
+        nodes[0].cli(&["unload", "m"]);
         fs::write(&path, bytes).unwrap();
         let message = failure(nodes[0].cli(&["load", "m", "--on=a,b"]));
         assert_has(&message, &["on node a", cause, "tried 5 times"]);
@@ -46,5 +48,6 @@ fn a_model_that_keeps_failing_is_tried_five_times_and_then_stays_failed_until_it
     assert_eq!(nodes[0].log().matches("loading m on").count(), 5, "{}", nodes[0].log());
     assert_has(&stdout(nodes[1].cli(&["logs", "--node=a"])), &["a rank of m ended", "its weights are corrupt"]);
     fs::write(&path, whole).unwrap();
-    assert_eq!(of_ranks(&nodes[1].load("m", &[]), "node"), ["a", "b"]);
+    let instance = nodes[1].await_instance("it is tried again", |instance| instance["state"] == "ready");
+    assert_eq!(of_ranks(&instance, "node"), ["a", "b"]);
 }

@@ -10,6 +10,7 @@ mod exo;
 mod experts;
 mod failover;
 mod faults;
+mod folders;
 mod formats;
 mod gpus;
 mod guards;
