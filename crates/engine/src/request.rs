@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// How many requests an instance holds, running and queued together.
 pub const MAX_REQUESTS: usize = 256;
-const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+const MAX_GRAMMAR_BYTES: usize = 4 << 20;
 
 /// Only requests with the same one share the prefix cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

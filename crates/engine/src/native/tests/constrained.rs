@@ -97,7 +97,7 @@ fn a_bad_grammar_fails_its_own_request_and_no_other() {
         let (mut scheduler, mut events) = (scheduler(engine), vec![Vec::new(); grammars.len() + 1]);
         (1..).zip(&grammars).for_each(|(id, (grammar, _))| scheduler.add(id, constrained(grammar, 0)).unwrap());
         scheduler.add(0, constrained("start: \"abc\"", 0)).unwrap();
-        assert!(matches!(scheduler.add(99, constrained(&" ".repeat(2 << 20), 0)), Err(Failure::Grammar(_))));
+        assert!(matches!(scheduler.add(99, constrained(&" ".repeat(5 << 20), 0)), Err(Failure::Grammar(_))));
         while !scheduler.is_idle() {
             scheduler
                 .advance(Duration::ZERO)
