@@ -35,6 +35,12 @@ pub enum ResponseFormat {
     JsonObject,
     /// The schema itself.
     JsonSchema(Value),
+    /// One of these texts.
+    Choice(Vec<String>),
+    /// A pattern that the whole answer matches.
+    Regex(String),
+    /// In GBNF, or else in llguidance's Lark syntax.
+    Grammar(String),
 }
 
 /// What is not set is left to the template.

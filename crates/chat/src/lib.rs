@@ -11,6 +11,7 @@ mod literal;
 mod messages;
 mod parser;
 mod python;
+mod regular;
 mod renderer;
 mod schema;
 mod stream;
@@ -20,6 +21,7 @@ mod tools;
 
 pub use conversation::{Conversation, Reasoning, ResponseFormat, ToolChoice};
 pub use error::Error;
+pub use grammar::completion_grammar;
 pub use parser::{Delta, Parser};
 pub use renderer::{WORKER_COMMAND, serve_worker};
 pub use stream::TextStream;

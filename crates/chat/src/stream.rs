@@ -4,6 +4,7 @@ use std::mem;
 ///
 /// However the bytes are split, the text is the same: it ends before the stop string that is complete first,
 /// and before the longest of those if several are complete at once.
+#[derive(Clone)]
 pub struct TextStream {
     stop: Vec<String>,
     /// The first bytes of a character.

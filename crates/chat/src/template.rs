@@ -102,23 +102,33 @@ impl Template {
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared, Error> {
         let can_describe =
             self.habits.lists_tools && self.habits.syntax.is_writable() && !conversation.tools.is_empty();
-        match self.prepare_with(conversation, self.habits.lists_tools) {
+        match self.prepare_with(conversation, &conversation.tools, self.habits.lists_tools) {
             // Hermes's own template fails on a list of types, for one.
             Err(error @ Error::Failed { .. }) if can_describe => {
-                self.prepare_with(conversation, false).map_err(|_| error)
+                self.prepare_with(conversation, &conversation.tools, false).map_err(|_| error)
+            }
+            // That of gpt-oss fails on an enum whose default is a number.
+            Err(error @ Error::Failed { .. }) if self.habits.lists_tools && !conversation.tools.is_empty() => {
+                let simplified: Vec<_> = conversation.tools.iter().map(tools::simplified).collect();
+                self.prepare_with(conversation, &simplified, true).map_err(|_| error)
             }
             result => result,
         }
     }
 
-    fn prepare_with(&self, conversation: &Conversation, template_lists_tools: bool) -> Result<Prepared, Error> {
+    fn prepare_with(
+        &self,
+        conversation: &Conversation,
+        shown_tools: &[Value],
+        template_lists_tools: bool,
+    ) -> Result<Prepared, Error> {
         let mut tools = tools::read(conversation)?;
         let mut variables = self.globals.clone();
         variables.extend(self.reasoning_variables(&conversation.reasoning));
         variables.extend(self.marked(&conversation.template_arguments));
         let may_reason = self.reasons && !["enable_thinking", "thinking"].iter().any(|name| is_off(&variables, name));
 
-        let mut definitions: Vec<Value> = conversation.tools.iter().map(|tool| self.marker.mark(tool)).collect();
+        let mut definitions: Vec<Value> = shown_tools.iter().map(|tool| self.marker.mark(tool)).collect();
         let mut instructions = None;
         if !definitions.is_empty() && template_lists_tools {
             definitions.iter_mut().filter(|_| self.habits.needs_whole_tools).for_each(tools::make_whole);
@@ -130,7 +140,8 @@ impl Template {
 
         let (prompt, opening, grammar) = if conversation.continue_final_message {
             let (prompt, opening) = self.continued(conversation, variables, messages)?;
-            (prompt, opening, None)
+            let thinking = if opening == Opening::Reasoning { Thinking::Begun } else { Thinking::Over };
+            (prompt, opening, grammar(conversation, &tools, &self.markup, thinking)?)
         } else {
             let new_turn = !is_off(&variables, "add_generation_prompt");
             let mut prompt = self.renderer.render(with_messages(variables, messages, new_turn))?;
@@ -141,7 +152,8 @@ impl Template {
         if conversation.tool_choice == ToolChoice::None {
             tools.clear();
         }
-        let parser = Parser::new(self.markup.clone(), opening, tools, conversation.parallel_tool_calls);
+        let parser = Parser::new(self.markup.clone(), opening, tools, conversation.parallel_tool_calls)
+            .formatted(conversation.response_format != ResponseFormat::Text);
         let specials = self.markup.specials.iter().map(|(text, _)| text.clone());
         let markers = specials.chain(self.markup.think.map(str::to_owned)).collect();
         Ok(Prepared { spans: literal::spans(&prompt), grammar, parser, markers })

@@ -1,6 +1,6 @@
 //! A request's tools: checked, and described for a template that does not list them.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::schema::Tool;
 use crate::syntax::{Syntax, is_name};
@@ -15,8 +15,8 @@ pub(crate) fn read(conversation: &Conversation) -> Result<Vec<Tool>, Error> {
             return invalid(format!("tool {index} needs a name of letters, digits, `_`, `-` and `.`"));
         };
         let parameters = match &function["parameters"] {
-            Value::Null => no_parameters(),
-            Value::Object(schema) if schema.is_empty() => no_parameters(),
+            Value::Null => no_arguments(),
+            Value::Object(schema) if schema.is_empty() => no_arguments(),
             schema @ Value::Object(_) => schema.clone(),
             _ => return invalid(format!("the parameters of the tool {name} must be a JSON schema")),
         };
@@ -31,14 +31,14 @@ pub(crate) fn read(conversation: &Conversation) -> Result<Vec<Tool>, Error> {
     }
 }
 
-fn no_parameters() -> Value {
-    json!({"type": "object", "properties": {}})
+fn no_arguments() -> Value {
+    json!({"additionalProperties": false})
 }
 
 /// Fills in what is optional in the API and not in some templates.
 pub(crate) fn make_whole(tool: &mut Value) {
     let function = &mut tool["function"];
-    for (key, default) in [("description", json!("")), ("parameters", no_parameters())] {
+    for (key, default) in [("description", json!("")), ("parameters", json!({"type": "object", "properties": {}}))] {
         if function[key].is_null() {
             function[key] = default;
         }
@@ -46,6 +46,30 @@ pub(crate) fn make_whole(tool: &mut Value) {
     if function["parameters"]["properties"].is_null() {
         function["parameters"]["properties"] = json!({});
     }
+}
+
+/// The tool with only a type and a description for each parameter, which any template can write. All else that the
+/// schema says goes into the descriptions.
+pub(crate) fn simplified(tool: &Value) -> Value {
+    fn described(description: &Value, rest: &Value) -> String {
+        let rest = rest.as_object().filter(|rest| !rest.is_empty()).map(|_| format!("Schema: {}", json::dumps(rest)));
+        description.as_str().into_iter().chain(rest.as_deref()).collect::<Vec<_>>().join(" ")
+    }
+    let take = |schema: &mut Value, key: &str| {
+        schema.as_object_mut().and_then(|own| own.shift_remove(key)).unwrap_or_default()
+    };
+    let property = |(key, mut schema): (String, Value)| {
+        let kind = if schema["type"].is_string() { take(&mut schema, "type") } else { "any".into() };
+        (key, json!({"type": kind, "description": described(&take(&mut schema, "description"), &schema)}))
+    };
+    let (function, mut rest) = (&tool["function"], tool["function"]["parameters"].clone());
+    let [_, properties, required] = ["type", "properties", "required"].map(|key| take(&mut rest, key));
+    let properties: Map<_, _> = properties.as_object().cloned().into_iter().flatten().map(property).collect();
+    let required: Vec<_> = required.as_array().into_iter().flatten().filter(|key| key.is_string()).collect();
+    json!({"type": "function", "function": {
+        "name": function["name"], "description": described(&function["description"], &rest),
+        "parameters": {"type": "object", "properties": properties, "required": required},
+    }})
 }
 
 /// Text for the system prompt.

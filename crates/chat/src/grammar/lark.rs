@@ -1,48 +1,157 @@
 //! Writes the rules of a grammar in llguidance's Lark syntax.
 
-use serde_json::{Value, json};
+use std::collections::HashMap;
 
-use crate::Error;
+use serde_json::Value;
+
+use crate::regular::{Operator, Regular};
+use crate::schema::Count;
 use crate::syntax::Markup;
 
-/// Any text.
-pub(super) const ANYTHING: &str = "/(?s:.*)/";
-/// More than the engine takes.
-const MAX_BYTES: usize = 8 << 20;
+/// With room to spare for the names of 2,048 tools: the engine takes 4 MiB, and llguidance 65,535 symbols.
+const MAX_BYTES: usize = 1 << 20;
+const MAX_SYMBOLS: usize = 40_000;
+/// llguidance writes a counted repetition with up to this many symbols for each bit of the count.
+const SYMBOLS_PER_BIT: usize = 4;
+/// An intersection or a difference is no symbol, but takes about as long to compile as this many.
+const SYMBOLS_PER_OPERATION: usize = 3;
 
 pub(super) struct Lark<'a> {
     pub markup: &'a Markup,
     definitions: Vec<String>,
+    /// The index of each definition that can be used again, by its kind and body.
+    known: HashMap<(Definition, String), usize>,
+    size: Size,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Definition {
+    Rule,
+    /// Text that the lexer reads in one go. It takes the longest that it can, and never steps back.
+    Terminal,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Size {
+    definitions: usize,
+    symbols: usize,
     bytes: usize,
+}
+
+/// How a text stands in the answer.
+#[derive(Clone, Copy)]
+pub(super) enum Spelling {
+    Raw,
+    InJsonString,
+}
+
+impl Definition {
+    pub(super) fn name(self, index: usize) -> String {
+        format!("{}{index}", if self == Self::Rule { 'r' } else { 'T' })
+    }
 }
 
 impl<'a> Lark<'a> {
     pub(super) fn new(markup: &'a Markup) -> Self {
-        Self { markup, definitions: Vec::new(), bytes: 0 }
+        Self { markup, definitions: Vec::new(), known: HashMap::new(), size: Size::default() }
     }
 
-    /// Rules that each repeat a schema can grow with the square of its size.
-    pub(super) fn check_size(&self) -> Result<(), Error> {
-        if self.bytes <= MAX_BYTES {
-            return Ok(());
+    pub(super) fn is_full(&self) -> bool {
+        self.size.bytes > MAX_BYTES || self.size.symbols > MAX_SYMBOLS
+    }
+
+    pub(super) fn size(&self) -> Size {
+        self.size
+    }
+
+    /// Forgets what was defined since it had this size.
+    pub(super) fn shrink(&mut self, size: Size) {
+        if size.definitions < self.definitions.len() {
+            self.definitions.truncate(size.definitions);
+            self.known.retain(|_, index| *index < size.definitions);
         }
-        Err(Error::Invalid { reason: "the tools' schemas make too large a grammar; send smaller ones".into() })
+        self.size = size;
     }
 
     /// White space is bounded everywhere, or a model could write it for ever.
     pub(super) fn finish(self, start: &str) -> String {
-        format!("start: {start}\ngap: /[ \\n]{{1,2}}/?\n{}\n", self.definitions.join("\n"))
+        format!("{}\nstart: {start}\ngap: /[ \\n]{{1,2}}/?\n", self.definitions.join("\n"))
+    }
+
+    /// The index for a definition that must be named before its body is known.
+    pub(super) fn reserve(&mut self) -> usize {
+        self.definitions.push(String::new());
+        self.size.definitions += 1;
+        self.definitions.len() - 1
+    }
+
+    /// `head` is its name, with any parameter.
+    pub(super) fn fill(&mut self, index: usize, head: &str, body: &str) {
+        self.definitions[index] = format!("{head}: {body}");
+        self.size.bytes += self.definitions[index].len();
+        self.size.symbols += usize::from(head.starts_with('r'));
     }
 
     /// Returns its name.
-    pub(super) fn rule(&mut self, body: &str) -> String {
-        self.define("rule", body)
+    pub(super) fn define(&mut self, kind: Definition, body: &str) -> String {
+        let key = (kind, body.to_owned());
+        if let Some(&index) = self.known.get(&key) {
+            return kind.name(index);
+        }
+        let index = self.reserve();
+        self.fill(index, &kind.name(index), body);
+        self.known.insert(key, index);
+        kind.name(index)
     }
 
-    fn define(&mut self, kind: &str, body: &str) -> String {
-        let name = format!("{kind}_{}", self.definitions.len());
-        self.bytes += body.len();
-        self.definitions.push(format!("{name}: {body}"));
+    /// Each mention of a terminal is a symbol of its own, so one that is used often belongs in a rule.
+    pub(super) fn rule(&mut self, body: &str) -> String {
+        self.define(Definition::Rule, body)
+    }
+
+    /// None if there is no option.
+    pub(super) fn either(&mut self, options: impl IntoIterator<Item = String>) -> Option<String> {
+        let options: Vec<_> = options.into_iter().collect();
+        match &options[..] {
+            [] => None,
+            [name] if name.starts_with('r') && !name.contains(' ') => Some(name.clone()),
+            _ => Some(self.rule(&options.join(" | "))),
+        }
+    }
+
+    pub(super) fn repeat(&mut self, kind: Definition, item: &str, count: Count) -> String {
+        let (Count { least, most }, before) = (count, self.definitions.len());
+        let name = match most {
+            Some(0) => return literal(""),
+            _ => self.define(
+                kind,
+                &format!("({item}){{{least},{}}}", most.map(|most| most.to_string()).unwrap_or_default()),
+            ),
+        };
+        if kind == Definition::Rule && self.definitions.len() > before {
+            self.size.symbols += SYMBOLS_PER_BIT * (most.unwrap_or(least) + 1).ilog2() as usize;
+        }
+        name
+    }
+
+    /// A part of a terminal, or a terminal.
+    pub(super) fn texts(&mut self, texts: &Regular, spelling: Spelling) -> String {
+        let joined = match (texts, spelling) {
+            (Regular::Joined(joined), _) => joined,
+            (Regular::Plain(regex), _) if regex.raw.is_empty() => return literal(""),
+            (Regular::Plain(regex), Spelling::Raw) => return format!("/{}/", regex.raw),
+            (Regular::Plain(regex), Spelling::InJsonString) => return format!("/{}/", regex.escaped),
+        };
+        let [first, second] = joined.operands.each_ref().map(|operand| self.texts(operand, spelling));
+        let (sign, symbols) = match joined.operator {
+            Operator::Then => (" ", 0),
+            Operator::Or => (" | ", 0),
+            Operator::And => (" & ", SYMBOLS_PER_OPERATION),
+            Operator::Without => (" & ~", SYMBOLS_PER_OPERATION),
+        };
+        let before = self.definitions.len();
+        let name = self.define(Definition::Terminal, &[&first, sign, &second].concat());
+        self.size.symbols += symbols * (self.definitions.len() - before);
         name
     }
 
@@ -62,48 +171,27 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// A terminal for text that matches `pattern` and spells none of the markers.
-    pub(super) fn text(&mut self, pattern: &str, markers: &[&str]) -> String {
-        let spelled = markers.iter().filter(|marker| !self.markup.is_special(marker));
-        let excluded = spelled.map(|marker| format!(" & ~({ANYTHING} {} {ANYTHING})", literal(marker)));
-        let body = format!("{pattern}{}", excluded.collect::<String>());
-        self.define("TEXT", &body)
+    /// A terminal for those of the texts that spell none of the markers.
+    pub(super) fn text(&mut self, texts: &Regular, markers: &[&str]) -> String {
+        let spelled: Vec<_> = markers.iter().filter(|marker| !self.markup.is_special(marker)).collect();
+        self.texts(&texts.without(&containing(&Regular::words(spelled))), Spelling::Raw)
     }
 
     /// A terminal's text, `padding` and then `marker`. The lexer never steps back, so they are one terminal.
     pub(super) fn until(&mut self, text: &str, padding: &str, marker: &str) -> String {
-        match self.markup.is_special(marker) {
-            true => format!("{} {}", self.define("TEXT", &format!("{text} {}", literal(padding))), self.exact(marker)),
-            false => self.define("TEXT", &format!("{text} {}", literal(&[padding, marker].concat()))),
-        }
-    }
-
-    pub(super) fn json(&mut self, mut schema: Value, style: Json) -> String {
-        let mut options = match style {
-            Json::Answer => json!({"whitespace_pattern": r" |\n[ \t]{0,24}"}),
-            Json::Arguments => json!({
-                "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
-                // Agents' tools use keywords that no grammar can express, and must still be callable.
-                "lenient": true, "coerce_one_of": true,
-            }),
-        };
-        options["json_allow_general_unicode_escapes"] = true.into();
-        if !schema.is_object() {
-            schema = json!({"allOf": [schema]});
-        }
-        schema["x-guidance"] = options;
-        self.rule(&format!("%json {schema}"))
+        let (spelled, special) = if self.markup.is_special(marker) { ("", marker) } else { (marker, "") };
+        let terminal =
+            self.define(Definition::Terminal, &format!("({text}) {}", literal(&[padding, spelled].concat())));
+        format!("{terminal} {}", self.exact(special))
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Json {
-    Answer,
-    Arguments,
+pub(super) fn containing(texts: &Regular) -> Regular {
+    Regular::anything().then(&texts.then(&Regular::anything()))
 }
 
 pub(super) fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
 
 pub(super) fn any_of(options: impl IntoIterator<Item = String>) -> String {

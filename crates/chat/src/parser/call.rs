@@ -12,7 +12,7 @@ pub(super) const MAX_HEAD_BYTES: usize = 512;
 pub(super) struct Malformed;
 
 /// What is known of a call so far.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Found {
     pub name: Option<String>,
     /// The JSON text that has not been passed on.
@@ -21,6 +21,7 @@ pub(super) struct Found {
     pub complete: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct Call {
     /// All its text, in case it proves to be no call.
     pub raw: String,
@@ -30,6 +31,7 @@ pub(super) struct Call {
     reader: Reader,
 }
 
+#[derive(Clone)]
 enum Reader {
     Object(Object),
     Head(String),

@@ -7,7 +7,7 @@ use super::call::Malformed;
 /// Below the depth that common JSON libraries refuse.
 const MAX_DEPTH: usize = 100;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Json {
     /// The closing bracket of each open array and object.
     closers: Vec<char>,

@@ -15,6 +15,9 @@ use crate::schema::Tool;
 use crate::stream::TextStream;
 use crate::syntax::{CHANNEL, Form, MESSAGE, Markup, Opening, is_name};
 
+/// It starts the header of each Harmony message but the first.
+const ROLE: &str = "assistant";
+
 /// A piece of an answer. No text is empty.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Delta {
@@ -33,6 +36,7 @@ pub enum Delta {
 }
 
 /// Turns generated tokens into the parts of an answer.
+#[derive(Clone)]
 pub struct Parser {
     /// None if everything is text.
     markup: Option<Markup>,
@@ -40,6 +44,8 @@ pub struct Parser {
     tools: Vec<Tool>,
     several_calls: bool,
     whole_calls: bool,
+    /// Whether a response format governs all text, so that no markup stands within it.
+    is_formatted: bool,
     characters: TextStream,
     state: State,
     /// The possible start of a marker.
@@ -49,6 +55,7 @@ pub struct Parser {
     has_only_call: bool,
 }
 
+#[derive(Clone)]
 enum State {
     /// Before any text.
     Start,
@@ -80,6 +87,7 @@ impl Parser {
             tools: Vec::new(),
             several_calls: true,
             whole_calls: false,
+            is_formatted: false,
             characters: TextStream::new(Vec::new()),
             state: State::Text,
             held: String::new(),
@@ -103,6 +111,10 @@ impl Parser {
         parser
     }
 
+    pub(crate) fn formatted(self, is_formatted: bool) -> Self {
+        Self { is_formatted, ..self }
+    }
+
     /// Ends the answer before the first of these strings in its text; reasoning and calls may contain them.
     /// Call this once. Text that came before is not searched.
     pub fn with_stop(mut self, stop: Vec<String>) -> Self {
@@ -110,7 +122,7 @@ impl Parser {
         self
     }
 
-    /// Holds each call back until it is complete, so that one that is malformed or cut short is only text.
+    /// Holds each call back until it is complete, so that one that is malformed is only text.
     pub fn with_whole_calls(self) -> Self {
         Self { whole_calls: true, ..self }
     }
@@ -132,14 +144,38 @@ impl Parser {
         self.output.take()
     }
 
-    /// Returns what was held back, once no more tokens follow.
+    /// Like [`Self::finish`], for an answer that was not allowed to end. What may be the start of a marker or of a call
+    /// is left out, since it is no text.
+    pub fn cut(&mut self) -> Vec<Delta> {
+        let is_markup = match &self.state {
+            // Only the name of a tool tells Llama's calls from JSON.
+            State::Call(call) if call.found.name.is_none() && call.raw.trim_start().starts_with('{') => {
+                self.markup.as_ref().is_some_and(|markup| markup.syntax.form != Form::Bare)
+            }
+            State::Call(call) => !call.found.complete,
+            State::Header(header) => {
+                let rest = header.strip_prefix(ROLE).unwrap_or(header);
+                [ROLE, " to=", "<|"].iter().any(|start| start.starts_with(rest) || rest.starts_with(start))
+            }
+            _ => !self.held.is_empty(),
+        };
+        if is_markup || matches!(self.state, State::AfterCall) {
+            self.characters.finish();
+            self.held.clear();
+            self.output.markup();
+            self.state = State::AfterCall;
+        }
+        self.finish()
+    }
+
+    /// Returns what was held back, once the model has ended its turn.
     pub fn finish(&mut self) -> Vec<Delta> {
         self.release_all();
         if !self.stopped() {
             match mem::replace(&mut self.state, State::Text) {
                 State::Call(call) if call.found.complete => self.end_call(*call),
                 State::Call(call) if !call.announced => self.output.text(&call.raw),
-                State::Header(text) if !text.contains("<|") && text != "assistant" => self.output.text(&text),
+                State::Header(text) if !text.contains("<|") && text != ROLE => self.output.text(&text),
                 State::Start | State::Text => self.output.text(""),
                 _ => {}
             }
@@ -206,6 +242,7 @@ impl Parser {
         }
         let own = match (&self.state, syntax.form) {
             (State::Reasoning, _) => return among(&markup.think[1..], Action::Answer),
+            (State::Text, _) if self.is_formatted => return None,
             (State::Start, _) => among(&markup.think[..1], Action::Reason),
             (State::AfterCall, _) => among(syntax.fillers, Action::Skip),
             _ => None,

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::call::{Found, Malformed};
 use super::json::Json;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Object {
     json: Json,
     key: String,

@@ -5,6 +5,7 @@ use std::mem;
 use super::Delta;
 use crate::stream::TextStream;
 
+#[derive(Clone)]
 pub(super) struct Output {
     deltas: Vec<Delta>,
     pub stop: TextStream,

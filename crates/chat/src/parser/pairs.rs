@@ -6,9 +6,10 @@ use serde_json::Value;
 
 use super::call::{Found, MAX_HEAD_BYTES, Malformed};
 use super::json::escape;
-use crate::schema::{Branch, Tool};
+use crate::schema::{Budget, Parameter, Tool};
 use crate::syntax::{Tags, is_name};
 
+#[derive(Clone)]
 pub(super) struct Pairs {
     tags: &'static Tags,
     closer: &'static str,
@@ -16,6 +17,9 @@ pub(super) struct Pairs {
     /// What has been read in this phase and not passed on.
     text: String,
     key: Option<String>,
+    /// That of the key.
+    parameter: Parameter,
+    budget: Budget,
 }
 
 #[derive(Clone, Copy)]
@@ -35,7 +39,7 @@ enum Phase {
 impl Pairs {
     pub(super) fn new(tags: &'static Tags, closer: &'static str) -> Self {
         let phase = if tags.name[0].is_empty() { Phase::Name } else { Phase::BeforeName };
-        Self { tags, closer, phase, text: String::new(), key: None }
+        Self { tags, closer, phase, text: String::new(), key: None, parameter: Parameter::any(), budget: Budget::new() }
     }
 
     /// Whether the character ends the call.
@@ -84,7 +88,7 @@ impl Pairs {
             Phase::Value { streams, at_start } => {
                 self.phase = Phase::Value { streams, at_start: false };
                 if !(at_start && tags.padding.contains(character)) {
-                    self.feed_value(character, streams, found, tools);
+                    self.feed_value(character, streams, found);
                 }
             }
         }
@@ -101,18 +105,16 @@ impl Pairs {
         Ok((tags[index] == self.text).then(|| self.text.clear()).map(|()| index))
     }
 
-    fn branches<'a>(&self, found: &Found, tools: &'a [Tool]) -> Vec<Branch<'a>> {
-        let tool = tools.iter().find(|tool| Some(&tool.name) == found.name.as_ref());
-        tool.zip(self.key.as_ref()).map_or_else(|| vec![Branch::Any], |(tool, key)| tool.parameter(key))
-    }
-
     fn start_value(&mut self, found: &mut Found, tools: &[Tool]) {
-        let streams = self.branches(found, tools).iter().all(is_string);
+        let tool = tools.iter().find(|tool| Some(&tool.name) == found.name.as_ref());
+        let parameter = tool.and_then(|tool| Parameter::read(tool, self.key.as_deref(), &self.budget).ok());
+        self.parameter = parameter.unwrap_or_else(Parameter::any);
+        let streams = self.parameter.is_string();
         found.arguments.extend(streams.then_some('"'));
         self.phase = Phase::Value { streams, at_start: true };
     }
 
-    fn feed_value(&mut self, character: char, streams: bool, found: &mut Found, tools: &[Tool]) {
+    fn feed_value(&mut self, character: char, streams: bool, found: &mut Found) {
         let Tags { padding, value: [_, close], .. } = *self.tags;
         self.text.push(character);
         if let Some(value) = self.text.strip_suffix(close) {
@@ -121,8 +123,8 @@ impl Pairs {
                 escape(value, &mut found.arguments);
                 found.arguments.push('"');
             } else {
-                let typed = typed(value, &self.branches(found, tools));
-                found.arguments.push_str(&typed);
+                let json = self.parameter.json(value).map_or_else(|| Value::from(value).to_string(), str::to_owned);
+                found.arguments.push_str(&json);
             }
             self.text.clear();
             self.phase = Phase::BeforeKey;
@@ -133,33 +135,4 @@ impl Pairs {
             escape(self.text.drain(..held).as_str(), &mut found.arguments);
         }
     }
-}
-
-fn is_string(branch: &Branch) -> bool {
-    matches!(branch, Branch::Typed("string", _) | Branch::Literal(Value::String(_)))
-}
-
-/// The JSON for a value's text.
-fn typed(text: &str, branches: &[Branch]) -> String {
-    // Templates print these with Python's `str`, and the models have learned that.
-    let json = match text.trim() {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    let fits = |value: &Value, branch: &Branch| match branch {
-        Branch::Literal(literal) => *literal == value,
-        Branch::Typed("integer" | "number", _) => value.is_number(),
-        Branch::Typed("boolean", _) => value.is_boolean(),
-        Branch::Typed("null", _) => value.is_null(),
-        Branch::Typed("array", _) => value.is_array(),
-        Branch::Typed("object", _) => value.is_object(),
-        Branch::Typed(..) => false,
-        Branch::Any => !value.is_string(),
-    };
-    let is_json = serde_json::from_str(json).is_ok_and(|value: Value| {
-        branches.iter().any(|branch| fits(&value, branch)) || !branches.iter().any(is_string)
-    });
-    if is_json { json.to_owned() } else { Value::from(text).to_string() }
 }

@@ -5,26 +5,33 @@ use std::sync::Arc;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use pyrosome_chat::{Conversation, Error, ResponseFormat, ToolChoice};
+use pyrosome_chat::{Conversation, ResponseFormat, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::model::{Answer, FAMILIES, Model, SPECIALS, question, tool};
 
-fn matcher(model: &Model, conversation: &Conversation) -> Matcher {
+pub fn matcher(model: &Model, conversation: &Conversation) -> Matcher {
     let mark =
         |(token, bytes): (usize, &Vec<u8>)| if token > 255 { [&[0xFF], &bytes[..]].concat() } else { bytes.clone() };
     let words: Vec<_> = model.tokens.iter().enumerate().map(mark).collect();
     let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, words.len() as u32 - 1), &words);
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new(&environment, InferenceCapabilities::default(), &[]).unwrap();
+    // As the engine has them.
+    let limits = factory.limits_mut();
+    (limits.max_items_in_row, limits.step_max_items) = (20_000, 2_000_000);
+    (limits.initial_lexer_fuel, limits.step_lexer_fuel) = (10_000_000, 5_000_000);
     let grammar = model.template.prepare(conversation).unwrap().grammar.unwrap();
     let matcher = Matcher::new(factory.quiet().create_parser(TopLevelGrammar::from_lark(grammar.clone())));
     assert_eq!(matcher.get_error(), None, "{grammar}");
     matcher
 }
 
-fn accepts(model: &Model, conversation: &Conversation, output: &str) -> bool {
-    let mut matcher = matcher(model, conversation);
+pub fn accepts(model: &Model, conversation: &Conversation, output: &str) -> bool {
+    allows(matcher(model, conversation), model, output)
+}
+
+pub fn allows(mut matcher: Matcher, model: &Model, output: &str) -> bool {
     let end = model.tokens.len() as u32 - 1;
     model.encode(output).into_iter().chain([end]).all(|token| {
         matcher.compute_mask_or_eos().unwrap().is_allowed(token)
@@ -54,13 +61,13 @@ fn walks(model: &Model, conversation: &Conversation) -> Vec<Answer> {
 }
 
 /// One template of each format.
-fn models(specials: &[&str]) -> impl Iterator<Item = Model> {
+pub fn models(specials: &[&str]) -> impl Iterator<Item = Model> {
     let firsts =
         FAMILIES.into_iter().filter(|family| FAMILIES.iter().find(|other| other.1 == family.1) == Some(family));
     firsts.filter_map(|(name, _)| Model::real(name, specials))
 }
 
-fn choosing(tool_choice: ToolChoice) -> Conversation {
+pub fn choosing(tool_choice: ToolChoice) -> Conversation {
     Conversation { tool_choice, ..question() }
 }
 
@@ -168,12 +175,12 @@ fn reasoning_may_come_before_a_constrained_answer() {
 }
 
 #[test]
-fn a_schema_that_every_parameter_repeats_is_refused() {
+fn a_schema_that_every_parameter_repeats_is_written_once() {
     let Some(model) = Model::real("Qwen3-Coder", &SPECIALS) else { return };
     let list = json!({"type": "array", "items": {"$ref": "#/$defs/word"}});
     let properties: Value = (0..200).map(|index| (format!("list_{index}"), list.clone())).collect();
     let word = json!({"type": "string", "description": "x".repeat(100_000)});
     let tools = vec![tool("f", json!({"type": "object", "properties": properties, "$defs": {"word": word}}))];
     let prepared = model.template.prepare(&Conversation { tools, ..choosing(ToolChoice::Required) });
-    assert!(matches!(prepared, Err(Error::Invalid { reason }) if reason.contains("grammar")));
+    assert!(prepared.unwrap().grammar.unwrap().len() < 100_000);
 }

@@ -1,3 +1,4 @@
+mod formats;
 #[path = "../../../../tests/fuzzing.rs"]
 mod fuzzing;
 mod grammars;
@@ -5,6 +6,7 @@ mod model;
 mod parser;
 mod prompts;
 mod reference;
+mod schemas;
 mod stream;
 #[path = "../../../vocab/tests/vocab/support.rs"]
 mod support;

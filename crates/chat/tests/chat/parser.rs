@@ -2,6 +2,7 @@ use pyrosome_chat::{Conversation, Delta, Parser};
 use serde_json::{Value, json};
 
 use crate::fuzzing::Fuzzer;
+use crate::grammars::models;
 use crate::model::{Answer, FAMILIES, Model, SPECIALS, calls, question};
 
 const CHATML: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}";
@@ -44,6 +45,37 @@ fn calls_that_real_templates_write_are_read_back() {
             assert!(streamed.calls[0].1.ends_with(r#"if a < b {\n\t\""#), "{name}: {streamed:?}");
             let held = model.parse(parser(&model, &question()).with_whole_calls(), &model.encode(cut));
             assert!(held.calls.is_empty() && (held.text == cut || format == "Harmony"), "{name}: {held:?}");
+        }
+    }
+}
+
+#[test]
+fn an_answer_that_is_cut_anywhere_shows_no_fragment_of_a_marker() {
+    let mut conversation = question();
+    conversation.reasoning.enabled = Some(true);
+    for model in models(&SPECIALS).chain(models(&[])) {
+        let format = model.template.tool_format();
+        let start = match format {
+            "Harmony" => "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant",
+            _ if model.prompt(&conversation).trim_end().ends_with("<think>") => "Hm</think>",
+            "Llama 3" => "",
+            _ => "<think>Hm</think>Yes",
+        };
+        let tokens = model.encode(&[start, &model.written_calls(model.most_calls())].concat());
+        let fresh = parser(&model, &conversation);
+        let whole = model.parse(fresh.clone(), &tokens);
+        for (cut, whole_calls) in (0..tokens.len()).flat_map(|cut| [(cut, false), (cut, true)]) {
+            let mut parser = if whole_calls { fresh.clone().with_whole_calls() } else { fresh.clone() };
+            let mut answer = Answer::default();
+            tokens[..cut].iter().for_each(|&token| answer.add(parser.push(&model.tokens[token as usize], token > 255)));
+            answer.add(parser.cut());
+            // Until it names a tool, Llama's JSON may be an answer.
+            let may_be_json = format == "Llama 3" && r#"{"name": "write""#.starts_with(&answer.text);
+            assert!("Yes".starts_with(&answer.text) || may_be_json, "{format}: {answer:?}");
+            assert!("Hm".starts_with(&answer.reasoning), "{format}: {answer:?}");
+            for (call, whole) in answer.calls.iter().zip(&whole.calls) {
+                assert!(call == whole || (!whole_calls && whole.1.starts_with(&call.1)), "{format}: {answer:?}");
+            }
         }
     }
 }
