@@ -5,6 +5,7 @@ mod anthropic;
 mod bench;
 mod body;
 mod connections;
+mod constraint;
 mod dashboard;
 mod embed;
 mod error;

@@ -12,7 +12,7 @@ pub(crate) use unsupported::{refuse_for_embedding, refuse_for_generating};
 
 use crate::ApiError;
 use crate::fields::{Field, quoted};
-use pyrosome_chat::{Conversation, Reasoning, ToolChoice};
+use pyrosome_chat::{Conversation, Reasoning, ResponseFormat, ToolChoice};
 use pyrosome_engine::Sampling;
 use pyrosome_vocab::SamplingFields;
 use serde_json::{Map, Value, json};
@@ -33,6 +33,8 @@ pub(crate) struct Question {
     /// Empty for the default model.
     pub model: String,
     pub prompt: Prompt,
+    /// For a prompt that is no conversation, which has its own.
+    pub format: ResponseFormat,
     /// Whether a raw text gets the token with which the model expects a document to start.
     pub adds_bos: bool,
     pub token_limit: Option<TokenLimit>,
@@ -79,9 +81,11 @@ impl Question {
     /// `controls` holds the sampling fields, whose names the dialects share.
     pub fn new(body: &Field, prompt: Prompt, controls: &Field, defaults: Sampling) -> Result<Self, ApiError> {
         [body, controls].into_iter().try_for_each(refuse_for_generating)?;
+        let (prompt, format) = crate::constraint::read(body, prompt)?;
         Ok(Self {
             model: model_name(body)?,
             prompt,
+            format,
             adds_bos: !body.get("add_special_tokens").is_false()?,
             token_limit: TokenLimit::read(body)?,
             drops_old_turns: drops_old_turns(body)?,

@@ -57,7 +57,8 @@ impl Decoder {
         let mut deltas: Vec<Delta> = tokens.into_iter().flat_map(|token| self.parse(token)).collect();
         self.was_reasoning = self.parser.is_reasoning();
         if is_last && !self.parser.stopped() {
-            deltas.extend(self.parser.finish());
+            let has_ended = finish == Some(Finish::End) && self.vocabulary.end_tokens.contains(&token);
+            deltas.extend(if has_ended { self.parser.finish() } else { self.parser.cut() });
         }
         deltas.extend(self.stop_string().filter(|_| self.rules.shows_stop).map(|stop| Delta::Text(stop.to_owned())));
         deltas.retain(|delta| self.rules.shows_reasoning || !matches!(delta, Delta::Reasoning(_)));

@@ -105,6 +105,7 @@ async fn start(app: &App, session: Session, mut question: Question, arrival: Ins
         fit::drop_old_turns(app, &session, conversation, room).await?;
     }
     let (mut tokens, grammar, parser, markers) = prepare(app, &session, question.prompt, question.adds_bos).await?;
+    let grammar = crate::constraint::grammar(question.format).await?.or(grammar);
     if let Some(limit) = question.token_limit {
         fit::cut_tokens(&mut tokens, limit, room);
     }

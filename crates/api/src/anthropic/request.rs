@@ -110,7 +110,8 @@ fn tools(list: &Field) -> Result<Vec<Value>, ApiError> {
     let (own, built_in): (Vec<_>, Vec<_>) =
         list.list()?.into_iter().partition(|tool| ["", "custom"].contains(&tool.kind()));
     let convert = |tool: &Field| {
-        let fields = [("name", "name"), ("description", "description"), ("parameters", "input_schema")];
+        let fields =
+            [("name", "name"), ("description", "description"), ("parameters", "input_schema"), ("strict", "strict")];
         let function: Map<_, _> =
             fields.iter().map(|(to, from)| (to.to_string(), tool.get(from).value.clone())).collect();
         question::tool(tool, function)

@@ -8,7 +8,7 @@ mod request;
 mod responses;
 
 pub(crate) use models::list as list_models;
-pub(crate) use request::{chat_prompt, chat_question};
+pub(crate) use request::{chat_prompt, chat_question, response_format};
 pub(crate) use responses::Store;
 
 use crate::routes::Routes;

@@ -90,7 +90,7 @@ pub(super) fn tool_choice(
     }
 }
 
-pub(super) fn response_format(format: &Field, schema: &Field) -> Result<ResponseFormat, ApiError> {
+pub(crate) fn response_format(format: &Field, schema: &Field) -> Result<ResponseFormat, ApiError> {
     format.object()?;
     match format.kind() {
         "" if !format.is_used() => Ok(ResponseFormat::Text),

@@ -43,11 +43,15 @@ pub(super) fn name_in(reference: &Field) -> Result<String, ApiError> {
 
 fn custom_parameters(tool: &Field) -> Result<Value, ApiError> {
     let (format, mut description) = (tool.get("format"), "The tool's whole input, as plain text".to_owned());
+    let mut input = json!({"type": "string"});
     if let Some(definition) = format.get("definition").text()? {
         let syntax = format.get("syntax").text()?.unwrap_or_default();
         description += &format!(" that follows this {syntax} grammar:\n{definition}");
+        if syntax == "regex" {
+            input["pattern"] = format!("^(?:{definition})$").into();
+        }
     }
-    let input = json!({"type": "string", "description": description});
+    input["description"] = description.into();
     Ok(json!({"type": "object", "properties": {INPUT: input}, "required": [INPUT], "additionalProperties": false}))
 }
 
@@ -75,7 +79,11 @@ impl<'v> Tools<'v> {
         function.insert("name".to_owned(), flat.as_str().into());
         if is_custom {
             function.shift_remove("format");
-            function.insert("parameters".to_owned(), custom_parameters(tool)?);
+            let parameters = custom_parameters(tool)?;
+            if parameters["properties"][INPUT].get("pattern").is_some() {
+                function.insert("strict".to_owned(), true.into());
+            }
+            function.insert("parameters".to_owned(), parameters);
         }
         self.functions.push(question::tool(tool, function)?);
         self.origins.insert(flat, Origin { namespace: namespace.map(str::to_owned), name: name.to_owned(), is_custom });

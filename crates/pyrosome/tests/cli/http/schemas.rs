@@ -1,1 +1,143 @@
 //! Schemas and grammars, as clients write them.
+
+use super::puppet::{Puppet, plain_template};
+use super::*;
+
+const COMPLETIONS: &str = "/v1/completions";
+
+fn serve<'h>(home: &'h Home, script: &str) -> Node<'h> {
+    let folder = home.0.path().join("puppets");
+    Puppet { template: plain_template(), script, cues: &[], specials: &[] }.write(&folder.join("puppet"));
+    home.serve("a", &["--models-dir", folder.to_str().unwrap()])
+}
+
+fn request(path: &str, changes: Value) -> Value {
+    let mut body = ask("puppet", "Hi", 200, changes);
+    (body["temperature"], body["ignore_eos"]) = (0.into(), false.into());
+    if path == COMPLETIONS {
+        body["prompt"] = "Hi".into();
+    }
+    body
+}
+
+/// In the shapes of all dialects at once.
+fn tool(name: &str, strict: bool, properties: Value) -> Value {
+    let schema = json!({"type": "object", "properties": properties});
+    let function = json!({"name": name, "strict": strict, "parameters": schema});
+    json!({"function": function, "name": name, "strict": strict, "input_schema": schema})
+}
+
+fn refusal(node: &Node, path: &str, changes: Value) -> String {
+    let response = post(node, path, request(path, changes));
+    assert_eq!(response.status, 400, "{}", response.body);
+    response.body
+}
+
+#[test]
+fn a_tool_that_is_forced_or_beside_a_strict_one_is_called_as_the_model_wants() {
+    let arguments = json!({
+        "query": {"page": 2}, "to": "ann@b.c", "who": "dear ann", "tag": "x y", "id": i64::MIN, "gain": 1.5e30,
+        "p599": 7,
+    });
+    let home = Home::new();
+    let node = serve(&home, &format!("<tool_call>\n{{\"name\": \"send\", \"arguments\": {arguments}}}\n</tool_call>"));
+    let matching = |pattern: &str| json!({"type": "string", "pattern": pattern});
+    let mut properties = json!({
+        "query": {"type": "object", "properties": {}},
+        "to": matching(r"^(?!\.)[a-z]+@[a-z.]+$"), "who": matching(r"\bann\b"), "tag": matching(r"^[^[\]]+$"),
+        "id": {"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX},
+        "gain": {"type": "number", "minimum": f32::MIN, "maximum": f32::MAX},
+    });
+    (0..600).for_each(|index| properties[format!("p{index}")] = json!({}));
+    for (strict, choice) in [(false, "required"), (false, "auto"), (true, "required")] {
+        let tools = [tool("send", strict, properties.clone()), tool("other", true, json!({}))];
+        let answer = post(&node, CHAT, request(CHAT, json!({"tools": tools, "tool_choice": choice}))).json();
+        let made = answer["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"].as_str();
+        assert_eq!(made, Some(arguments.to_string().as_str()), "{answer}");
+    }
+}
+
+#[test]
+fn a_strict_tool_that_cannot_be_enforced_is_refused_by_name_in_every_dialect() {
+    let home = Home::new();
+    let node = serve(&home, "Free text.");
+    for (schema, keyword) in [
+        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"type": "string", "pattern": r"(a)\1"}), "pattern"),
+    ] {
+        for path in DIALECTS {
+            let tools = |strict| {
+                let mut tool = tool("measure", strict, json!({"size": schema}));
+                tool["type"] = if path == MESSAGES { "custom" } else { "function" }.into();
+                json!({"tools": [tool]})
+            };
+            let message = refusal(&node, path, tools(true));
+            assert!(["measure", "#/properties/size", keyword].iter().all(|part| message.contains(part)), "{message}");
+            assert_eq!(post(&node, path, request(path, tools(false))).status, 200);
+        }
+    }
+}
+
+#[test]
+fn the_constraints_of_other_servers_are_enforced_in_chat_and_in_completions() {
+    let home = Home::new();
+    let node = serve(&home, "Free text.");
+    let (schema, nested) = (json!({"enum": [[12]]}), "root ::= open \"12\" \"]\" | root \" \"\nopen ::= \"[\"");
+    let forms = [
+        ("json", schema.clone()),
+        ("json", schema.to_string().into()),
+        ("choice", json!(["[12]"])),
+        ("regex", json!(r"\[(?=1)[12]2\]")),
+        ("grammar", json!("# A list\r\nroot ::= \"[\" [1]{1} ( \"2\" ) \"]\"")),
+        ("grammar", json!(nested)),
+        ("grammar", json!("start: \"[\" N \"]\"\nN: /12/")),
+    ];
+    let mut requests = vec![
+        json!({"json_schema": schema}),
+        json!({"grammar": nested, "json_schema": null}),
+        json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}, "grammar": ""}),
+    ];
+    for (name, value) in forms {
+        requests.extend([json!({format!("guided_{name}"): value}), json!({"structured_outputs": {name: value}})]);
+    }
+    for path in [CHAT, COMPLETIONS] {
+        for changes in &requests {
+            let choice = &post(&node, path, request(path, changes.clone())).json()["choices"][0];
+            let text = choice["text"].as_str().or(choice["message"]["content"].as_str()).unwrap();
+            assert_eq!(text.split_whitespace().collect::<String>(), "[12]", "{path}: {changes}");
+        }
+        for (changes, cause) in [
+            (json!({"guided_choice": ["a"], "guided_regex": "a"}), "guided_choice"),
+            (json!({"guided_choice": []}), "guided_choice"),
+            (json!({"guided_regex": "(a"}), "never closed"),
+            (json!({"grammar": "root ::= \"a\"\nb ::= missing"}), "line 2"),
+            (json!({"grammar": "root ::= \"a\"", "grammar_lazy": true}), "grammar_lazy"),
+            (json!({"structured_outputs": {"structural_tag": "{}"}}), "structured_outputs.structural_tag"),
+        ] {
+            let message = refusal(&node, path, changes);
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}
+
+#[test]
+fn a_custom_tool_keeps_to_its_regex() {
+    let home = Home::new();
+    let node = serve(&home, "<tool_call>\n{\"name\": \"pick\", \"arguments\": {\"input\": \"five\"}}\n</tool_call>");
+    let format = json!({"type": "grammar", "syntax": "regex", "definition": "7{2}"});
+    let changes = json!({"tools": [{"type": "custom", "name": "pick", "format": format}], "tool_choice": "required"});
+    let answer = post(&node, RESPONSES, request(RESPONSES, changes)).json();
+    assert_eq!(answer["output"][0]["input"], "77", "{answer}");
+}
+
+#[test]
+fn max_tokens_leaves_no_fragment_of_a_marker() {
+    let home = Home::new();
+    let node = serve(&home, "<think>Let me see</think>Sure.<tool_call>{\"name\":\"f\",\"arguments\":{}}</tool_call>");
+    for (tokens, stream) in (1..16).flat_map(|tokens| [(tokens, false), (tokens, true)]) {
+        let changes = json!({"tools": [tool("f", false, json!({}))], "max_tokens": tokens, "stream": stream});
+        let response = post(&node, CHAT, request(CHAT, changes));
+        assert!(response.status == 200 && !response.body.contains('<'), "{}", response.body);
+    }
+}
