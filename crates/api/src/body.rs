@@ -4,6 +4,7 @@ use crate::{ApiError, blocking};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
+use std::borrow::Cow;
 use std::time::Duration;
 
 const MAX_BYTES: usize = 16 << 20;
@@ -13,6 +14,8 @@ const MAX_VALUES: usize = 1 << 20;
 const DEADLINE: Duration = Duration::from_secs(60);
 /// A larger body is parsed on another thread, so that it does not hold up the tokens of others.
 const SMALL_BYTES: usize = 32 << 10;
+/// Four for each message that a request may have. The smallest takes some 400 bytes once it is parsed.
+const MAX_OBJECTS: usize = 1 << 17;
 
 /// Any content type will do, since `curl -d` sets none that fits. The Origin check keeps web forms out.
 pub(crate) struct Body<T>(pub T);
@@ -40,15 +43,38 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
     let invalid =
         |error: &dyn std::fmt::Display| ApiError::invalid(format!("the body is not a valid request: {error}"));
     check_shape(bytes).map_err(|problem| invalid(&problem))?;
+    let bytes = &*without_lone_surrogates(bytes);
     let mut json = serde_json::Deserializer::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes));
     let value = serde_path_to_error::deserialize(&mut json).map_err(|error| invalid(&error))?;
     json.end().map_err(|error| invalid(&error))?;
     Ok(value)
 }
 
+/// JavaScript writes half of an emoji where it has cut a string. JSON allows that, and serde_json does not.
+fn without_lone_surrogates(bytes: &[u8]) -> Cow<'_, [u8]> {
+    const ESCAPE_BYTES: usize = 6;
+    let unit = |at: usize| {
+        let digits = bytes.get(at..at + ESCAPE_BYTES)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let (mut mended, mut at) = (Cow::from(bytes), 0);
+    while let Some(skipped) = bytes.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+        at += skipped;
+        at += match unit(at) {
+            Some(0xD800..0xDC00) if matches!(unit(at + ESCAPE_BYTES), Some(0xDC00..0xE000)) => 2 * ESCAPE_BYTES,
+            Some(0xD800..0xE000) => {
+                mended.to_mut()[at..at + ESCAPE_BYTES].copy_from_slice(b"\\ufffd");
+                ESCAPE_BYTES
+            }
+            _ => 2,
+        };
+    }
+    mended
+}
+
 /// Counts without building anything. What is not JSON is left to the parser.
 fn check_shape(bytes: &[u8]) -> Result<(), String> {
-    let (mut depth, mut values, mut in_string) = (0_usize, 0, false);
+    let (mut depth, mut values, mut objects, mut in_string) = (0_usize, 0, 0, false);
     let mut rest = bytes.iter();
     while let Some(byte) = rest.next() {
         match (byte, in_string) {
@@ -58,6 +84,10 @@ fn check_shape(bytes: &[u8]) -> Result<(), String> {
             (b']' | b'}', false) => depth = depth.saturating_sub(1),
             (b',', false) => values += 1,
             _ => {}
+        }
+        objects += usize::from(*byte == b'{' && !in_string);
+        if objects > MAX_OBJECTS {
+            return Err(format!("it has more than {MAX_OBJECTS} objects"));
         }
         if depth > MAX_DEPTH {
             return Err(format!("it nests deeper than {MAX_DEPTH} levels"));

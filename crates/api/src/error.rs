@@ -10,6 +10,8 @@ use pyrosome_engine::Failure;
 use serde_json::{Value, json};
 
 const PAST_CONTEXT: &str = "context_length_exceeded";
+/// Claude Code shortens its conversation on these words, by as much as the numbers after them differ.
+const TOO_LONG: &str = "prompt is too long: ";
 
 #[derive(Clone, Debug)]
 pub(crate) struct ApiError {
@@ -18,15 +20,23 @@ pub(crate) struct ApiError {
     pub message: String,
     /// The request's field at fault.
     param: Option<String>,
+    /// The words with which Anthropic's message for this starts. Claude Code mends its conversation by them.
+    anthropic_lead: Option<String>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string(), param: None }
+        Self { status, code, message: message.to_string(), param: None, anthropic_lead: None }
     }
 
     pub fn about(self, field: &str) -> Self {
         Self { param: Some(field.to_owned()), ..self }
+    }
+
+    /// Claude Code would otherwise join each later message to the refused one, and be refused for ever.
+    pub fn about_medium(self, medium: &str) -> Self {
+        let name = if medium == "document" { "PDF" } else { medium };
+        Self { anthropic_lead: Some(format!("Could not process {name}: ")), ..self }
     }
 
     pub fn is_past_context(&self) -> bool {
@@ -65,8 +75,7 @@ impl ApiError {
             500.. => "api_error",
             _ => "invalid_request_error",
         };
-        // Claude Code shortens its conversation when it reads these words.
-        let lead = if self.is_past_context() { "prompt is too long: " } else { "" };
+        let lead = self.anthropic_lead.as_deref().or(self.is_past_context().then_some(TOO_LONG)).unwrap_or_default();
         json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{}", self.message)}})
     }
 
@@ -96,7 +105,14 @@ impl From<Error> for ApiError {
             Error::Conflict(_) => (StatusCode::CONFLICT, "already_loaded"),
             _ => (StatusCode::SERVICE_UNAVAILABLE, "instance_failed"),
         };
-        Self::new(status, code, error)
+        let anthropic_lead = match error {
+            Error::Request(Failure::PastContext { prompt, context }) => {
+                // The answer takes a token too.
+                Some(format!("{TOO_LONG}{prompt} tokens > {} maximum; ", context.min(prompt.saturating_sub(1))))
+            }
+            _ => None,
+        };
+        Self { anthropic_lead, ..Self::new(status, code, error) }
     }
 }
 

@@ -6,6 +6,7 @@ mod bench;
 mod body;
 mod connections;
 mod constraint;
+mod content;
 mod dashboard;
 mod embed;
 mod error;
@@ -26,6 +27,7 @@ mod templates;
 mod tenant;
 mod time;
 mod tokenize;
+mod toolbox;
 
 pub use bench::{BenchRequest, BenchResult};
 pub use guard::Access;

@@ -17,7 +17,7 @@ use pyrosome_engine::Sampling;
 use pyrosome_vocab::SamplingFields;
 use serde_json::{Map, Value, json};
 
-const MAX_MESSAGES: usize = 32_768;
+pub(crate) const MAX_MESSAGES: usize = 32_768;
 const MAX_TOOLS: usize = 2048;
 const MAX_TOOL_NAME_BYTES: usize = 256;
 const MAX_ALTERNATIVES: i64 = 20;

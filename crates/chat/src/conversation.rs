@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
 /// What a request in any dialect asks the model to answer.
@@ -9,6 +11,8 @@ pub struct Conversation {
     pub messages: Vec<Value>,
     /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`.
     pub tools: Vec<Value>,
+    /// The names of tools that may be called, but that the prompt does not list at its top. A message describes them.
+    pub unlisted_tools: HashSet<String>,
     pub tool_choice: ToolChoice,
     pub parallel_tool_calls: bool,
     pub response_format: ResponseFormat,
@@ -51,11 +55,23 @@ pub struct Reasoning {
     pub effort: Option<String>,
 }
 
+impl Conversation {
+    /// Keeps all if none would be left, since the list also tells the model how to write a call.
+    pub(crate) fn drop_unlisted(&self, tools: &mut Vec<Value>) {
+        let is_listed =
+            |tool: &Value| tool["function"]["name"].as_str().is_none_or(|name| !self.unlisted_tools.contains(name));
+        if tools.iter().any(is_listed) {
+            tools.retain(is_listed);
+        }
+    }
+}
+
 impl Default for Conversation {
     fn default() -> Self {
         Self {
             messages: Vec::new(),
             tools: Vec::new(),
+            unlisted_tools: HashSet::new(),
             tool_choice: ToolChoice::Auto,
             parallel_tool_calls: true,
             response_format: ResponseFormat::Text,

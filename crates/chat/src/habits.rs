@@ -22,6 +22,8 @@ pub(crate) struct Habits {
     /// None if earlier calls must be given to it as text.
     pub calls: Option<Calls>,
     pub shows_results: bool,
+    /// Whether it shows a result that follows no call.
+    pub shows_orphans: bool,
     pub shows_system: bool,
     pub shows_later_system: bool,
     /// Whether user and assistant must take turns.
@@ -154,6 +156,7 @@ impl Habits {
             calls,
             shows_results: own.is_some()
                 && probe.exchange(calls.unwrap_or_default(), &[ARGUMENT], |_| ())?.contains("probe-result"),
+            shows_orphans: probe.shows(&[user, assistant, ("tool", ARGUMENT)])?,
             shows_system: probe.shows(&[system, user])?,
             shows_later_system: probe.shows(&[first_system, user, system])?
                 && probe.shows(&[first_system, user, assistant, system, second_user])?,

@@ -5,12 +5,15 @@ use std::collections::HashMap;
 use serde_json::{Map, Value, json};
 
 use crate::habits::{Calls, Habits};
-use crate::literal::Marker;
-use crate::syntax::{Form, MAX_NAME_BYTES};
+use crate::literal::{MARK, Marker};
+use crate::syntax::{Form, HERMES, MAX_NAME_BYTES, Syntax};
 use crate::{Error, json};
 
 /// Stands between two turns of the user where a template demands an answer.
 const ACKNOWLEDGEMENT: &str = "OK.";
+
+/// With the messages around them, deeper arguments would be more than the renderer reads.
+const MAX_ARGUMENT_DEPTH: usize = 100;
 
 /// All its text is marked as the user's own, except for markup that is added here.
 #[derive(Default)]
@@ -21,6 +24,8 @@ pub(crate) struct Message {
     calls: Vec<Call>,
     /// The call that a tool's message answers, by its place among all calls.
     answers: Option<usize>,
+    /// Whether it is a result that answers no call of the assistant's last turn.
+    is_orphan: bool,
     others: Map<String, Value>,
 }
 
@@ -42,6 +47,15 @@ impl Message {
         append(&mut self.reasoning, &next.reasoning);
         self.calls.extend(next.calls);
     }
+
+    fn write_calls_as_text(&mut self, syntax: &Syntax) {
+        if !self.calls.is_empty() {
+            let calls: Vec<_> = self.calls.iter().map(|call| (&*call.name, json::dumps(&call.arguments))).collect();
+            let written = syntax.write(&calls).or_else(|| HERMES.write(&calls)).unwrap_or_default();
+            append(&mut self.text, &written);
+            self.calls.clear();
+        }
+    }
 }
 
 fn append(text: &mut String, more: &str) {
@@ -58,25 +72,52 @@ pub(crate) fn adapt(
     habits: &Habits,
     marker: &Marker,
 ) -> Result<Vec<Value>, Error> {
-    let mut messages = read(messages, habits, marker)?;
-    if let Some(instructions) = instructions {
-        match messages.first_mut().filter(|first| first.role == "system") {
-            Some(system) => append(&mut system.text, &instructions),
-            None => messages.insert(0, Message::new("system", instructions)),
-        }
-    }
-    // Most templates show no ids, so only the order tells which call a result answers.
-    for results in messages.chunk_by_mut(|first, second| first.role == "tool" && second.role == "tool") {
-        results.sort_by_key(|result| result.answers.unwrap_or(usize::MAX));
+    let mut messages = results_after_calls(with_instructions(read(messages, habits, marker)?, instructions));
+    // Llama's template, for one, takes the first message for the user's whatever it is.
+    let first = messages.iter().position(|message| message.role != "system");
+    if let Some(place) = first.filter(|&place| !messages[place].calls.is_empty()) {
+        messages.insert(place, Message::new("user", String::new()));
     }
     if habits.calls.is_some_and(|calls| !calls.several) {
         messages = one_call_each(messages);
     }
     messages = in_known_roles(messages, habits);
     if habits.alternates {
-        messages = alternating(messages);
+        messages = alternating(neighbours_joined(messages));
     }
     Ok(messages.into_iter().map(|message| write(message, habits)).collect())
+}
+
+/// For a template that fails on adapted messages by a rule of its own: user and assistant in turn, with only text.
+pub(crate) fn plain(
+    messages: &[Value],
+    instructions: Option<String>,
+    habits: &Habits,
+    marker: &Marker,
+) -> Result<Vec<Value>, Error> {
+    let messages = results_after_calls(with_instructions(read(messages, habits, marker)?, instructions));
+    let turn = |(index, mut message): (usize, Message)| {
+        message.write_calls_as_text(habits.syntax);
+        match message.role.as_str() {
+            "system" if index == 0 && habits.shows_system => Message::new("system", message.text),
+            "assistant" if message.text.is_empty() => Message::new("assistant", ACKNOWLEDGEMENT.into()),
+            "assistant" => Message::new("assistant", message.text),
+            "tool" => Message::new("user", format!("The call's result:\n{}", message.text)),
+            _ => Message::new("user", message.text),
+        }
+    };
+    let turns = alternating(messages.into_iter().enumerate().map(turn).collect());
+    Ok(turns.into_iter().map(|message| write(message, habits)).collect())
+}
+
+fn with_instructions(mut messages: Vec<Message>, instructions: Option<String>) -> Vec<Message> {
+    if let Some(instructions) = instructions {
+        match messages.first_mut().filter(|first| first.role == "system") {
+            Some(system) => append(&mut system.text, &instructions),
+            None => messages.insert(0, Message::new("system", instructions)),
+        }
+    }
+    messages
 }
 
 fn read(messages: &[Value], habits: &Habits, marker: &Marker) -> Result<Vec<Message>, Error> {
@@ -100,12 +141,11 @@ fn read(messages: &[Value], habits: &Habits, marker: &Marker) -> Result<Vec<Mess
         message.others = others.map(|(key, value)| (marker.mark_text(key), marker.mark(value))).collect();
 
         for call in original["tool_calls"].as_array().into_iter().flatten() {
-            // Every result of the call gets a copy.
-            if call["function"]["name"].as_str().is_some_and(|name| name.len() > MAX_NAME_BYTES) {
-                let reason = format!("message {index} calls a tool whose name has over {MAX_NAME_BYTES} bytes");
-                return Err(Error::Invalid { reason });
+            let (number, mut name) = (made.len(), text(&call["function"]["name"], "tool's name")?);
+            // Every result of the call gets a copy. A mark must not be left without its character.
+            if name.len() > MAX_NAME_BYTES {
+                name = name[..name.floor_char_boundary(MAX_NAME_BYTES)].trim_end_matches(MARK).to_owned();
             }
-            let (number, name) = (made.len(), text(&call["function"]["name"], "tool's name")?);
             let given = text(&call["id"], "call's id")?;
             let id = call_id(&given, &name, number, habits);
             by_id.insert(given, number);
@@ -145,7 +185,10 @@ fn call_id(given: &str, name: &str, number: usize, habits: &Habits) -> String {
 fn arguments(given: &Value) -> Value {
     let parsed = match given {
         Value::String(text) if text.trim().is_empty() => Value::Null,
-        Value::String(text) => serde_json::from_str(text).unwrap_or_else(|_| given.clone()),
+        Value::String(text) => {
+            let parsed = serde_json::from_str(text).ok();
+            parsed.filter(|parsed| depth(parsed) <= MAX_ARGUMENT_DEPTH).unwrap_or_else(|| given.clone())
+        }
         other => other.clone(),
     };
     match parsed {
@@ -153,6 +196,35 @@ fn arguments(given: &Value) -> Value {
         Value::Object(_) => parsed,
         other => json!({"arguments": other}),
     }
+}
+
+fn depth(value: &Value) -> usize {
+    let items = value.as_array().into_iter().flatten();
+    let fields = value.as_object().into_iter().flat_map(Map::values);
+    items.chain(fields).map(|inner| 1 + depth(inner)).max().unwrap_or(0)
+}
+
+/// Puts results right after their calls and in their order, which is all that most templates show of the match.
+fn results_after_calls(messages: Vec<Message>) -> Vec<Message> {
+    // What the assistant adds between a call and a result belongs to the call's message.
+    let (mut joined, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = messages.next() {
+        let stands_between = |next: &Message| next.role == "assistant" && !message.calls.is_empty();
+        let mut between: Vec<_> = std::iter::from_fn(|| messages.next_if(stands_between)).collect();
+        if messages.peek().is_some_and(|next| next.role == "tool") {
+            between.drain(..).for_each(|next| message.absorb(next));
+        }
+        joined.extend([message].into_iter().chain(between));
+    }
+    for turn in joined.chunk_by_mut(|_, next| next.role != "assistant") {
+        let first_call = turn[0].calls.first().map_or(usize::MAX, |call| call.number);
+        for result in turn.iter_mut().filter(|message| message.role == "tool") {
+            result.answers = result.answers.filter(|&number| number >= first_call);
+            result.is_orphan = result.answers.is_none();
+        }
+        turn[1..].sort_by_key(|message| message.answers.unwrap_or(usize::MAX));
+    }
+    joined
 }
 
 /// Makes a turn of each call, followed by its result.
@@ -176,15 +248,14 @@ fn in_known_roles(messages: Vec<Message>, habits: &Habits) -> Vec<Message> {
     let mut known: Vec<Message> = Vec::new();
     let mut last_was_moved = false;
     for mut message in messages {
-        if habits.calls.is_none() && !message.calls.is_empty() {
-            let calls: Vec<_> = message.calls.iter().map(|call| (&*call.name, json::dumps(&call.arguments))).collect();
-            let written = habits.syntax.write(&calls).unwrap_or_default();
-            append(&mut message.text, &written);
-            message.calls.clear();
+        if habits.calls.is_none() {
+            message.write_calls_as_text(habits.syntax);
         }
         let is_leading = known.last().is_none_or(|last| last.role == "system" && known.len() == 1);
         let moved = match message.role.as_str() {
-            "tool" if !habits.shows_results => Some(format!("<tool_response>\n{}\n</tool_response>", message.text)),
+            "tool" if !habits.shows_results || (message.is_orphan && !habits.shows_orphans) => {
+                Some(format!("<tool_response>\n{}\n</tool_response>", message.text))
+            }
             "system" if !(habits.shows_system && (is_leading || habits.shows_later_system)) => {
                 Some(message.text.clone())
             }
@@ -206,17 +277,26 @@ fn in_known_roles(messages: Vec<Message>, habits: &Habits) -> Vec<Message> {
     known
 }
 
-/// Such templates count the user's turns and the assistant's that make no call.
-fn alternating(messages: Vec<Message>) -> Vec<Message> {
-    let mut joined: Vec<Message> = Vec::new();
-    for message in messages {
-        match joined.last_mut().filter(|last| last.role == message.role && message.role != "tool") {
+/// An empty answer goes, since Mistral's templates refuse one. The last may be there to be continued.
+fn neighbours_joined(messages: Vec<Message>) -> Vec<Message> {
+    let (mut joined, count) = (Vec::<Message>::new(), messages.len());
+    for (index, message) in messages.into_iter().enumerate() {
+        if message.role == "assistant" && message.text.is_empty() && message.calls.is_empty() && index + 1 < count {
+            continue;
+        }
+        let joins = |last: &&mut Message| last.role == message.role && last.role != "tool" && last.calls.is_empty();
+        match joined.last_mut().filter(joins) {
             Some(last) => last.absorb(message),
             None => joined.push(message),
         }
     }
+    joined
+}
+
+/// Such templates count the user's turns and the assistant's that make no call.
+fn alternating(messages: Vec<Message>) -> Vec<Message> {
     let (mut turns, mut awaits_answer) = (Vec::new(), false);
-    for message in joined {
+    for message in messages {
         match message.role.as_str() {
             "user" if awaits_answer => turns.push(Message::new("assistant", ACKNOWLEDGEMENT.into())),
             "assistant" if !awaits_answer => turns.push(Message::new("user", String::new())),
@@ -228,6 +308,9 @@ fn alternating(messages: Vec<Message>) -> Vec<Message> {
             _ => awaits_answer,
         };
         turns.push(message);
+    }
+    if turns.iter().all(|turn| turn.role == "system") {
+        turns.push(Message::new("user", String::new()));
     }
     turns
 }

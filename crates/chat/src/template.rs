@@ -130,13 +130,14 @@ impl Template {
 
         let mut definitions: Vec<Value> = shown_tools.iter().map(|tool| self.marker.mark(tool)).collect();
         let mut instructions = None;
+        conversation.drop_unlisted(&mut definitions);
         if !definitions.is_empty() && template_lists_tools {
             definitions.iter_mut().filter(|_| self.habits.needs_whole_tools).for_each(tools::make_whole);
             variables.insert("tools".into(), definitions.into());
         } else if !definitions.is_empty() {
             instructions = Some(tools::instructions(&definitions, self.habits.syntax));
         }
-        let messages = messages::adapt(&conversation.messages, instructions, &self.habits, &self.marker)?;
+        let messages = messages::adapt(&conversation.messages, instructions.clone(), &self.habits, &self.marker)?;
 
         let (prompt, opening, grammar) = if conversation.continue_final_message {
             let (prompt, opening) = self.continued(conversation, variables, messages)?;
@@ -144,7 +145,14 @@ impl Template {
             (prompt, opening, grammar(conversation, &tools, &self.markup, thinking)?)
         } else {
             let new_turn = !is_off(&variables, "add_generation_prompt");
-            let mut prompt = self.renderer.render(with_messages(variables, messages, new_turn))?;
+            let render = |messages| self.renderer.render(with_messages(variables.clone(), messages, new_turn));
+            let mut prompt = match render(messages) {
+                Err(error @ (Error::Refused { .. } | Error::Failed { .. })) => {
+                    let plain = messages::plain(&conversation.messages, instructions, &self.habits, &self.marker)?;
+                    render(plain).map_err(|_| error)?
+                }
+                result => result?,
+            };
             let thinking = self.thinking(&mut prompt, may_reason);
             let opening = if thinking == Thinking::Begun { Opening::Reasoning } else { Opening::Start };
             (prompt, opening, grammar(conversation, &tools, &self.markup, thinking)?)

@@ -1,17 +1,16 @@
 //! A message, whole or as events.
 
+use super::signature;
 use crate::ApiError;
 use crate::answer::{Block, Change, Dialect, Ending, Frames, Kind, Reply, Step, Stop, Usage};
 use crate::question::random;
 use serde_json::{Value, json};
 
-/// Clients send a block's signature back unread, and some drop a block that has none. Nothing checks it.
-const SIGNATURE: &str = "unsigned";
-
 pub(crate) struct Message {
     id: String,
     model: String,
     has_started: bool,
+    omits_thinking: bool,
 }
 
 /// Here `input_tokens` leaves out what was cached.
@@ -35,25 +34,33 @@ fn stop(reply: &Reply, ending: &Ending) -> (&'static str, Option<String>) {
     }
 }
 
-fn content(block: &Block, is_whole: bool) -> Value {
-    let (text, signature) = if is_whole { (block.text.as_str(), SIGNATURE) } else { ("", "") };
-    match &block.kind {
-        Kind::Text => json!({"type": "text", "text": text}),
-        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": signature}),
-        Kind::Call { id, name, .. } => {
-            let input = if is_whole { block.arguments() } else { Default::default() };
-            json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input})
-        }
-    }
-}
-
 fn emit_delta(index: usize, delta: Value, frames: &mut Frames) {
     frames.event(json!({"type": "content_block_delta", "index": index, "delta": delta}));
 }
 
 impl Message {
-    pub(super) fn new(model: &str) -> Self {
-        Self { id: format!("msg_{:016x}", random()), model: model.to_owned(), has_started: false }
+    pub(super) fn new(model: &str, omits_thinking: bool) -> Self {
+        Self { id: format!("msg_{:016x}", random()), model: model.to_owned(), has_started: false, omits_thinking }
+    }
+
+    fn signature(&self, block: &Block) -> String {
+        if self.omits_thinking { signature::carrying(&block.text) } else { signature::BLANK.to_owned() }
+    }
+
+    fn content(&self, block: &Block, is_whole: bool) -> Value {
+        let text = if is_whole { block.text.as_str() } else { "" };
+        match &block.kind {
+            Kind::Text => json!({"type": "text", "text": text}),
+            Kind::Reasoning => {
+                let signature = if is_whole { self.signature(block) } else { String::new() };
+                let thinking = if self.omits_thinking { "" } else { text };
+                json!({"type": "thinking", "thinking": thinking, "signature": signature})
+            }
+            Kind::Call { id, name, .. } => {
+                let input = if is_whole { block.arguments() } else { Default::default() };
+                json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input})
+            }
+        }
     }
 
     fn blank(&self, reply: &Reply) -> Value {
@@ -78,7 +85,7 @@ impl Dialect for Message {
 
     fn whole(&mut self, reply: &Reply, ending: &Ending) -> Value {
         let (mut message, (reason, sequence)) = (self.blank(reply), stop(reply, ending));
-        message["content"] = reply.blocks.iter().map(|block| content(block, true)).collect();
+        message["content"] = reply.blocks.iter().map(|block| self.content(block, true)).collect();
         (message["stop_reason"], message["stop_sequence"]) = (reason.into(), sequence.into());
         message["timings"] = ending.timings(&reply.usage);
         message
@@ -89,12 +96,13 @@ impl Dialect for Message {
         for change in &step.changes {
             match *change {
                 Change::Open(index) => {
-                    let block = content(&reply.blocks[index], false);
+                    let block = self.content(&reply.blocks[index], false);
                     frames.event(json!({"type": "content_block_start", "index": index, "content_block": block}));
                 }
                 Change::Extend(index, ref text) => {
                     let delta = match reply.blocks[index].kind {
                         Kind::Text => json!({"type": "text_delta", "text": text}),
+                        Kind::Reasoning if self.omits_thinking => continue,
                         Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
                         Kind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
                     };
@@ -102,7 +110,8 @@ impl Dialect for Message {
                 }
                 Change::Close(index) => {
                     if reply.blocks[index].kind == Kind::Reasoning {
-                        emit_delta(index, json!({"type": "signature_delta", "signature": SIGNATURE}), frames);
+                        let signature = self.signature(&reply.blocks[index]);
+                        emit_delta(index, json!({"type": "signature_delta", "signature": signature}), frames);
                     }
                     frames.event(json!({"type": "content_block_stop", "index": index}));
                 }

@@ -21,7 +21,8 @@ pub(crate) use response::{Lines, Route};
 use serde_json::{Value, json};
 
 /// The Ollama release whose interface this follows. Clients turn features on by it, and some parse only `x.y.z`.
-const VERSION: &str = "0.13.0";
+/// `codex --oss` needs at least this one.
+const VERSION: &str = "0.13.4";
 
 pub(crate) fn routes(routes: &mut Routes) {
     for base in ["/api", "/ollama/api"] {
@@ -35,8 +36,9 @@ pub(crate) fn routes(routes: &mut Routes) {
             .get(&path("tags"), models::tags, "Every name that a request may use")
             .get(&path("ps"), models::running, "The models that are loaded")
             .get(&path("version"), async || Json(json!({"version": VERSION})), "The Ollama release that this follows")
+            .post(&path("pull"), pull, "Model", "Succeeds for a name that already answers, and downloads nothing")
             .delete(&path("delete"), refuse_files, "Refused: the command line manages files");
-        for route in ["pull", "push", "create", "copy"] {
+        for route in ["push", "create", "copy"] {
             routes.post(&path(route), refuse_files, "Model", "Refused: the command line manages files");
         }
     }
@@ -48,6 +50,19 @@ pub(crate) fn routes(routes: &mut Routes) {
 async fn refuse_files() -> ApiError {
     let message = "Ollama's registry and Modelfiles are not supported; use `pyrosome pull` and `pyrosome rm`";
     ApiError::new(StatusCode::NOT_IMPLEMENTED, "not_supported", message)
+}
+
+/// `codex --oss` pulls any name that is not listed letter for letter, and stops if that fails.
+async fn pull(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
+    let body = Field::root(&body)?;
+    let name = body.get("model").or(body.get("name")).required_text()?;
+    let Ok(card) = app.card(name).await else { return Err(refuse_files().await) };
+    let success = json!({"status": "success"});
+    if body.get("stream").flag()? == Some(false) {
+        return Ok(Json(success).into_response());
+    }
+    let status = json!({"status": format!("nothing is downloaded: {} answers to this name", card.name)});
+    Ok(([("content-type", "application/x-ndjson")], format!("{status}\n{success}\n")).into_response())
 }
 
 /// The question, how to write its answer, and whether that streams.

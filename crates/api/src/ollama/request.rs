@@ -2,8 +2,9 @@
 
 use super::Route;
 use crate::ApiError;
+use crate::content::Content;
 use crate::fields::Field;
-use crate::messages::Messages;
+use crate::messages::{Messages, entries};
 use crate::question::{self, Prompt, Question};
 use pyrosome_chat::{Conversation, Reasoning, ResponseFormat};
 use pyrosome_engine::Sampling;
@@ -29,7 +30,7 @@ pub(super) fn question(body: &Field, route: Route) -> Result<Question, ApiError>
 fn prompt(body: &Field, route: Route) -> Result<Prompt, ApiError> {
     let mut messages = Messages::default();
     match route {
-        Route::Chat => body.get("messages").list()?.iter().try_for_each(|message| add(message, &mut messages))?,
+        Route::Chat => entries(&body.get("messages"))?.iter().try_for_each(|message| add(message, &mut messages))?,
         Route::Generate if body.get("raw").is_true()? => {
             body.refuse(&["format", "system"])?;
             return Ok(Prompt::Text(body.get("prompt").required_text()?.to_owned()));
@@ -44,7 +45,7 @@ fn prompt(body: &Field, route: Route) -> Result<Prompt, ApiError> {
     }
     Prompt::chat(Conversation {
         continue_final_message: messages.end_in_prefill(),
-        messages: messages.0,
+        messages: messages.finish()?,
         tools: question::nested_tools(&body.get("tools"))?,
         response_format: format(&body.get("format"))?,
         reasoning: match body.get("think") {
@@ -57,20 +58,25 @@ fn prompt(body: &Field, route: Route) -> Result<Prompt, ApiError> {
 }
 
 fn add(message: &Field, messages: &mut Messages) -> Result<(), ApiError> {
-    message.refuse(&["images"])?;
-    let (role, content) = (question::role(message)?, message.get("content").content()?);
+    let (mut content, images) = (Content::read(&message.get("content")), message.get("images"));
+    if images.is_used() {
+        content.omit("image", || images.invalid("is not supported; leave it out of the request"));
+    }
+    // Ollama leaves a role that it does not know to the template, and few know any other.
+    let role =
+        question::role(message).or_else(|error| message.get("role").text()?.map(|_| "user".into()).ok_or(error))?;
     if role == "tool" {
         let name = message.get("tool_name").or(message.get("name"));
-        messages.result(message.get("tool_call_id").text()?, name.text()?, &content);
+        messages.result(message.get("tool_call_id").text()?, name.text()?, &content.text());
         return Ok(());
     }
-    messages.say(&role, &content);
+    messages.send(&role, content);
     if role == "assistant" {
         messages.think(message.get("thinking").text()?.unwrap_or_default());
         for call in message.get("tool_calls").list()? {
             let function = call.get("function");
-            let arguments = function.get("arguments").object()?.cloned().unwrap_or_default();
-            messages.call(call.get("id").text()?, function.get("name").required_text()?, arguments.into());
+            let arguments = function.get("arguments").value.clone();
+            messages.call(call.get("id").text()?, function.get("name").required_text()?, arguments);
         }
     }
     Ok(())

@@ -3,6 +3,7 @@
 pub(crate) mod chat;
 mod completions;
 mod embeddings;
+mod history;
 mod models;
 mod request;
 mod responses;

@@ -34,35 +34,16 @@ pub(crate) fn chat_prompt(body: &Field) -> Result<Prompt, ApiError> {
     let is_prefix = last.is_some_and(|last| last["prefix"] == true || last["partial"] == true);
     let format = body.get("response_format");
     Prompt::chat(Conversation {
-        messages: body.get("messages").list()?.iter().map(message).collect::<Result<_, _>>()?,
+        messages: super::history::messages(body)?,
         tool_choice: tool_choice(&body.get("tool_choice"), &mut tools, name)?,
         tools,
+        unlisted_tools: HashSet::new(),
         parallel_tool_calls: body.get("parallel_tool_calls").flag()?.unwrap_or(true),
         response_format: response_format(&format, &format.get("json_schema").get("schema").or(format.get("schema")))?,
         reasoning,
         continue_final_message: body.get("continue_final_message").is_true()? || is_prefix,
         template_arguments: question::template_arguments(body)?,
     })
-}
-
-/// Keeps fields that only the template may know, and makes the content one text.
-fn message(field: &Field) -> Result<Value, ApiError> {
-    let (mut message, role) = (field.required_object()?.clone(), question::role(field)?);
-    field.refuse(&["audio", "function_call"])?;
-    let content = field.get("content");
-    if !content.is_set() && role != "assistant" {
-        return Err(field.invalid("needs content: a string, or a list of text parts"));
-    }
-    for call in field.get("tool_calls").list()? {
-        call.get("function").get("name").required_text()?;
-    }
-    if let Some(reasoning) = field.get("reasoning_content").or(field.get("reasoning")).value.as_str() {
-        message.shift_remove("reasoning");
-        message.insert("reasoning_content".to_owned(), reasoning.into());
-    }
-    message.retain(|key, value| !value.is_null() && (key != "tool_calls" || field.get(key).is_used()));
-    message.extend([("role".to_owned(), role.into()), ("content".to_owned(), content.content()?.into())]);
-    Ok(message.into())
 }
 
 /// `allowed_tools` leaves only those in `tools`. `name` reads a reference to a tool.

@@ -2,6 +2,7 @@ mod formats;
 #[path = "../../../../tests/fuzzing.rs"]
 mod fuzzing;
 mod grammars;
+mod histories;
 mod model;
 mod parser;
 mod prompts;

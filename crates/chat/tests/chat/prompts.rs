@@ -140,15 +140,3 @@ fn a_template_without_tools_gets_them_in_its_system_prompt() {
         assert!(matches!(model.template.prepare(&conversation), Err(Error::Invalid { .. })), "{conversation:?}");
     }
 }
-
-#[test]
-fn an_earlier_call_with_an_overlong_name_is_refused() {
-    let model = Model::new("{% for message in messages %}{{ message.content }}{% endfor %}", &[]).unwrap();
-    let prepare = |bytes: usize| {
-        let call = json!({"function": {"name": "f".repeat(bytes), "arguments": "{}"}});
-        let messages = vec![turn("user", "Go."), json!({"role": "assistant", "tool_calls": [call]})];
-        model.template.prepare(&Conversation { messages, ..Conversation::default() })
-    };
-    assert!(prepare(256).is_ok());
-    assert!(matches!(prepare(257), Err(Error::Invalid { .. })));
-}

@@ -1,12 +1,14 @@
 //! The input items of a response, after those of the response before it, as a conversation.
 
-use super::Store;
-use super::tools::{INPUT, Origins, Tools, name_in};
+use super::history::History;
+use super::store::{self, Store};
+use super::tools::{Origins, name_in};
 use crate::ApiError;
 use crate::fields::Field;
-use crate::messages::Messages;
+use crate::messages::entries;
 use crate::openai::request::{response_format, tool_choice};
 use crate::question::{self, Prompt};
+use axum::http::StatusCode;
 use pyrosome_chat::Conversation;
 use serde_json::{Value, json};
 
@@ -18,6 +20,7 @@ pub(super) struct Input {
     /// All of them, with references resolved. `instructions` are not among them, and so last for one response.
     pub items: Vec<Value>,
     pub tools: Origins,
+    pub client_searches: bool,
 }
 
 impl Input {
@@ -29,32 +32,32 @@ impl Input {
         lists["earlier"] = earlier.transpose()?.unwrap_or_default().into();
         lists["input"] = resolve(&body.get("input"), store)?.into();
 
-        let (mut messages, mut tools, root) = (Messages::default(), Tools::default(), Field::root(&lists)?);
-        if body.get("instructions").is_used() {
-            messages.say("system", &body.get("instructions").content()?);
-        }
-        tools.add(&body.get("tools"), None)?;
+        let root = Field::root(&lists)?;
         let items = [root.get("earlier").list()?, root.get("input").list()?].concat();
         if items.is_empty() {
             return Err(body.get("input").invalid("is empty; give a string or at least one item"));
         }
-        for item in &items {
-            add(item, &mut messages, &mut tools)?;
+        if let Some(trigger) = items.last().filter(|item| item.kind() == "compaction_trigger") {
+            return Err(trigger.unsupported_kind("a message that asks for a summary"));
         }
-        let Tools { mut functions, origins, built_in } = tools;
-        question::check_built_in_tools(&functions, built_in.as_ref())?;
-        let format = body.get("text").get("format");
+        let History { messages, toolbox, origins, client_searches, effort, format, .. } = History::read(body, &items)?;
+        let offered = body.get("tools").list()?;
+        let built_in = offered.iter().find(|tool| !["function", "custom", "namespace"].contains(&tool.kind()));
+        let (mut functions, unlisted_tools) = toolbox.finish();
+        question::check_built_in_tools(&functions, built_in)?;
         let prompt = Prompt::chat(Conversation {
-            messages: messages.0,
+            messages: messages.finish()?,
             tool_choice: tool_choice(&body.get("tool_choice"), &mut functions, name_in)?,
             tools: functions,
+            unlisted_tools,
             parallel_tool_calls: body.get("parallel_tool_calls").flag()?.unwrap_or(true),
             response_format: response_format(&format, &format.get("schema"))?,
-            reasoning: question::reasoning(&body.get("reasoning").get("effort"))?,
+            reasoning: question::reasoning(&effort)?,
             continue_final_message: false,
             template_arguments: question::template_arguments(body)?,
         })?;
-        Ok(Self { prompt, items: items.iter().map(|item| item.value.clone()).collect(), tools: origins })
+        let items = ["earlier", "input"].into_iter().flat_map(|name| store::items(lists[name].take())).collect();
+        Ok(Self { prompt, items, tools: origins, client_searches })
     }
 }
 
@@ -66,35 +69,20 @@ fn resolve(input: &Field, store: &Store) -> Result<Vec<Value>, ApiError> {
         "" => item.get("id").is_set() && !item.get("role").is_set(),
         kind => kind == "item_reference",
     };
-    let items = input.list()?;
+    let items = entries(input)?;
     if items.iter().filter(|item| is_reference(item)).count() > MAX_REFERENCES {
         return Err(input.invalid(format!("has over {MAX_REFERENCES} references; use previous_response_id")));
     }
     let mut parsed = 0;
-    let resolve = |item: &Field| match is_reference(item) {
-        true => store.item(item.get("id").required_text()?, &mut parsed),
+    let resolve = |(index, item): (usize, &Field)| match is_reference(item) {
+        true => match store.item(item.get("id").required_text()?, &mut parsed) {
+            // The client has no copy of an earlier item that this node has forgotten.
+            Err(error) if error.status == StatusCode::NOT_FOUND && index + 1 < items.len() => {
+                Ok(question::message("assistant", "[earlier item omitted: it is no longer stored]"))
+            }
+            found => found,
+        },
         false => Ok(item.value.clone()),
     };
-    items.iter().map(resolve).collect()
-}
-
-fn add<'v>(item: &Field<'v>, messages: &mut Messages, tools: &mut Tools<'v>) -> Result<(), ApiError> {
-    let id = item.get("call_id").text()?;
-    match item.kind() {
-        "message" | "" => messages.say(&question::role(item)?, &item.get("content").content()?),
-        "reasoning" => {
-            let parts = if item.get("content").is_used() { item.get("content") } else { item.get("summary") };
-            for part in parts.list()? {
-                messages.think(part.get("text").required_text()?);
-            }
-        }
-        "function_call" => messages.call(id, &name_in(item)?, item.get("arguments").required_text()?.into()),
-        "custom_tool_call" => messages.call(id, &name_in(item)?, json!({INPUT: item.get("input").required_text()?})),
-        "function_call_output" | "custom_tool_call_output" => {
-            messages.result(id, name_in(item).ok().as_deref(), &item.get("output").content()?);
-        }
-        "additional_tools" => tools.add(&item.get("tools"), None)?,
-        _ => return Err(item.unsupported_kind("messages, reasoning, and function or custom calls with their outputs")),
-    }
-    Ok(())
+    items.iter().enumerate().map(resolve).collect()
 }

@@ -1,6 +1,7 @@
 //! A response, whole or as events.
 
 use super::Store;
+use super::history::SEARCH;
 use super::tools::{INPUT, Origin, Origins};
 use crate::ApiError;
 use crate::answer::{Block, Change, Dialect, Ending, Frames, Kind, Reply, Step};
@@ -19,6 +20,7 @@ pub(crate) struct Output {
     /// The response before anything has happened.
     blank: Value,
     tools: Origins,
+    client_searches: bool,
     /// Where the response is to be stored, with its input.
     keep: Option<(Store, String)>,
     /// The items that are done.
@@ -45,7 +47,13 @@ fn custom_input(block: &Block) -> String {
 }
 
 impl Output {
-    pub(super) fn new(body: &Field, question: &Question, tools: Origins, keep: Option<(Store, String)>) -> Self {
+    pub(super) fn new(
+        body: &Field,
+        question: &Question,
+        tools: Origins,
+        client_searches: bool,
+        keep: Option<(Store, String)>,
+    ) -> Self {
         let key = format!("{:016x}{:016x}", random(), random());
         let mut blank = json!({
             "id": format!("resp_{key}"), "object": "response", "created_at": now().as_secs(), "status": IN_PROGRESS,
@@ -61,11 +69,15 @@ impl Output {
         for (name, default) in echoed.as_object().into_iter().flatten() {
             blank[name] = Some(body.get(name).value).filter(|given| !given.is_null()).unwrap_or(default).clone();
         }
-        Self { key, blank, tools, keep, done: Vec::new(), events: 0 }
+        Self { key, blank, tools, client_searches, keep, done: Vec::new(), events: 0 }
     }
 
     fn origin(&self, name: &str) -> Origin {
         self.tools.get(name).cloned().unwrap_or_else(|| Origin { name: name.to_owned(), ..Origin::default() })
+    }
+
+    fn is_search(&self, name: &str) -> bool {
+        self.client_searches && name == SEARCH
     }
 
     /// The prefix of a block's id, and the name of its `delta` and `done` events.
@@ -73,6 +85,7 @@ impl Output {
         match &block.kind {
             Kind::Text => ("msg", "output_text"),
             Kind::Reasoning => ("rs", "reasoning_text"),
+            Kind::Call { name, .. } if self.is_search(name) => ("tsc", ""),
             Kind::Call { name, .. } if self.origin(name).is_custom => ("ctc", "custom_tool_call_input"),
             Kind::Call { .. } => ("fc", "function_call_arguments"),
         }
@@ -89,6 +102,10 @@ impl Output {
         let mut item = match &block.kind {
             Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
             Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
+            Kind::Call { id, name, .. } if self.is_search(name) => json!({
+                "type": "tool_search_call", "call_id": format!("call_{id}"), "execution": "client",
+                "arguments": block.arguments(),
+            }),
             Kind::Call { id, name, .. } => {
                 let Origin { namespace, name, is_custom } = self.origin(name);
                 let (kind, field, text) = match is_custom {
@@ -138,6 +155,7 @@ impl Output {
         let done = format!("{name}.done");
         match prefix {
             "fc" => self.emit_content(&done, place, json!({"name": item["name"], "arguments": block.text}), frames),
+            "tsc" => {}
             // Its input is known only once the arguments around it are whole.
             "ctc" => {
                 self.emit_content(&format!("{name}.delta"), place, json!({"delta": item["input"]}), frames);
@@ -207,7 +225,7 @@ impl Dialect for Output {
                 Change::Extend(index, ref text) => {
                     let block = &reply.blocks[index];
                     let (prefix, name) = self.names(block);
-                    if prefix != "ctc" {
+                    if !["ctc", "tsc"].contains(&prefix) {
                         self.emit_content(&format!("{name}.delta"), (block, index), json!({"delta": text}), frames);
                     }
                 }

@@ -27,7 +27,7 @@ fn parse(text: &str) -> Value {
     serde_json::from_str(text).unwrap_or_default()
 }
 
-fn items(mut list: Value) -> Vec<Value> {
+pub(super) fn items(mut list: Value) -> Vec<Value> {
     list.as_array_mut().map(std::mem::take).unwrap_or_default()
 }
 

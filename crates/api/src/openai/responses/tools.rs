@@ -21,10 +21,9 @@ pub(super) struct Origin {
 pub(super) type Origins = HashMap<String, Origin>;
 
 #[derive(Default)]
-pub(super) struct Tools<'v> {
+pub(super) struct Tools {
     pub functions: Vec<Value>,
     pub origins: Origins,
-    pub built_in: Option<Field<'v>>,
 }
 
 /// The name that the model sees. `functions` is the namespace of tools that have none.
@@ -55,15 +54,16 @@ fn custom_parameters(tool: &Field) -> Result<Value, ApiError> {
     Ok(json!({"type": "object", "properties": {INPUT: input}, "required": [INPUT], "additionalProperties": false}))
 }
 
-impl<'v> Tools<'v> {
-    pub fn add(&mut self, list: &Field<'v>, namespace: Option<&str>) -> Result<(), ApiError> {
+impl Tools {
+    pub fn add(&mut self, list: &Field, namespace: Option<&str>) -> Result<(), ApiError> {
         for tool in list.list()? {
             match tool.kind() {
                 "function" => self.add_one(&tool.get("function").or(tool.clone()), namespace, false)?,
                 "custom" => self.add_one(&tool, namespace, true)?,
                 "namespace" => self.add(&tool.get("tools"), Some(tool.get("name").required_text()?))?,
                 "" => return Err(tool.get("type").invalid("is missing")),
-                _ => _ = self.built_in.get_or_insert(tool),
+                // OpenAI's own servers would run it.
+                _ => {}
             }
         }
         Ok(())

@@ -16,7 +16,6 @@ fn inputs_that_cannot_be_honoured_are_refused_by_name() {
     let home = Home::new();
     let node = &home.cluster(1)[0];
     let part = |part: Value| json!({"messages": [user(json!([part]))], "input": [user(json!([part]))]});
-    let result = json!({"type": "tool_result", "tool_use_id": "t", "content": [{"type": "image"}]});
     let schema = json!({"type": "array", "uniqueItems": true});
     let tool = json!({"type": "function", "function": {"name": "f"}});
     for (path, changes, expected) in [
@@ -34,8 +33,12 @@ fn inputs_that_cannot_be_honoured_are_refused_by_name() {
         (RESPONSES, part(json!({"type": "input_image"})), r#"input[0].content[0] has the type "input_image""#),
         (RESPONSES, json!({"tools": [{"type": "web_search"}]}), "web_search"),
         (RESPONSES, json!({"background": true}), "background"),
+        (RESPONSES, json!({"moderation": {"model": "m"}}), "moderation"),
+        (RESPONSES, json!({"prompt_cache_options": {"prewarm": true}}), "prewarm"),
+        (RESPONSES, json!({"input": [user("hi"), {"type": "compaction_trigger"}]}), "compaction_trigger"),
         (MESSAGES, part(json!({"type": "image"})), r#""image""#),
-        (MESSAGES, part(result), r#"messages[0].content[0].content[0] has the type "image""#),
+        (MESSAGES, json!({"thread": {"type": "continue", "previous_message_id": "m"}}), "thread"),
+        (MESSAGES, json!({"compaction": {"type": "summarize"}}), "compaction"),
         (MESSAGES, part(json!({"type": "document", "source": {"type": "base64"}})), "base64"),
         (MESSAGES, json!({"mcp_servers": [{}]}), "mcp_servers"),
         (OLLAMA, json!({"messages": [{"role": "user", "content": "a", "images": ["AA=="]}]}), "messages[0].images"),
