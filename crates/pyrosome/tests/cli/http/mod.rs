@@ -8,6 +8,7 @@ mod histories;
 mod honoured;
 mod privacy;
 mod puppet;
+mod real_agents;
 mod refusals;
 mod routes;
 mod schemas;
