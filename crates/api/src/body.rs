@@ -1,17 +1,17 @@
-//! JSON request bodies, bounded in size, shape and time.
+//! JSON request bodies, bounded in shape.
 
+use crate::intake::MAX_BYTES;
 use crate::{ApiError, blocking};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use std::borrow::Cow;
-use std::time::Duration;
 
-const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 100;
 /// A parsed value takes up to 36 times its bytes, so their number has a limit of its own.
 const MAX_VALUES: usize = 1 << 20;
-const DEADLINE: Duration = Duration::from_secs(60);
+/// These take several times as much as other values.
+const MAX_FIELDS_AND_LISTS: usize = 1 << 17;
 /// A larger body is parsed on another thread, so that it does not hold up the tokens of others.
 const SMALL_BYTES: usize = 32 << 10;
 /// Four for each message that a request may have. The smallest takes some 400 bytes once it is parsed.
@@ -28,13 +28,7 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Body<T> {
             let message = "the body has a Content-Encoding, which is not supported; send it uncompressed";
             return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "compressed_body", message));
         }
-        let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_body", "the body took over 60 s to arrive");
-        let large = |_| {
-            let message = format!("the body is cut short or larger than {} MiB; send less text", MAX_BYTES >> 20);
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
-        };
-        let read = axum::body::to_bytes(request.into_body(), MAX_BYTES);
-        let bytes = tokio::time::timeout(DEADLINE, read).await.map_err(late)?.map_err(large)?;
+        let bytes = axum::body::to_bytes(request.into_body(), MAX_BYTES).await.map_err(ApiError::invalid)?;
         if bytes.len() <= SMALL_BYTES { parse(&bytes) } else { blocking(move || parse(&bytes)).await }.map(Self)
     }
 }
@@ -74,18 +68,22 @@ fn without_lone_surrogates(bytes: &[u8]) -> Cow<'_, [u8]> {
 
 /// Counts without building anything. What is not JSON is left to the parser.
 fn check_shape(bytes: &[u8]) -> Result<(), String> {
-    let (mut depth, mut values, mut objects, mut in_string) = (0_usize, 0, 0, false);
+    let (mut depth, mut values, mut objects, mut fields_and_lists, mut in_string) = (0_usize, 0, 0, 0, false);
     let mut rest = bytes.iter();
     while let Some(byte) = rest.next() {
         match (byte, in_string) {
             (b'\\', true) => _ = rest.next(),
             (b'"', _) => in_string = !in_string,
-            (b'[' | b'{', false) => (depth, values) = (depth + 1, values + 1),
+            (b'[', false) => (depth, values, fields_and_lists) = (depth + 1, values + 1, fields_and_lists + 1),
+            (b'{', false) => (depth, values, objects) = (depth + 1, values + 1, objects + 1),
+            (b':', false) => fields_and_lists += 1,
             (b']' | b'}', false) => depth = depth.saturating_sub(1),
             (b',', false) => values += 1,
             _ => {}
         }
-        objects += usize::from(*byte == b'{' && !in_string);
+        if fields_and_lists > MAX_FIELDS_AND_LISTS {
+            return Err(format!("it has more than {MAX_FIELDS_AND_LISTS} fields and lists"));
+        }
         if objects > MAX_OBJECTS {
             return Err(format!("it has more than {MAX_OBJECTS} objects"));
         }

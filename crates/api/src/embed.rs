@@ -6,7 +6,7 @@ use crate::models::untagged;
 use crate::question::{TokenLimit, model_name, refuse_for_embedding};
 use crate::{ApiError, App};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use pyrosome_cluster::Session;
+use pyrosome_cluster::{Excess, Session};
 use serde_json::Value;
 
 const MAX_INPUTS: usize = 2048;
@@ -73,8 +73,13 @@ impl Embed {
     async fn embed(&self, session: &Session, input: Input) -> Result<(Vec<f32>, usize), ApiError> {
         let (vocabulary, context) = (session.vocabulary(), session.status().context);
         let sheds_frame = !self.is_framed && matches!(input, Input::Text(_));
+        let excess = match self.token_limit {
+            Some(TokenLimit { keeps_start: Some(false), .. }) => Excess::Keep,
+            None if !self.truncate => Excess::Refuse,
+            _ => Excess::DropEnd,
+        };
         let mut tokens = match input {
-            Input::Text(text) => session.encode_text(text).await?,
+            Input::Text(text) => session.encode_text(&text, excess).await?,
             Input::Tokens(tokens) => tokens,
         };
         if sheds_frame {

@@ -90,7 +90,9 @@ impl From<Error> for ApiError {
             Error::UnknownModel(_) | Error::NotLoaded(_) | Error::NotDownloaded(_) => {
                 (StatusCode::NOT_FOUND, "model_not_found")
             }
-            Error::Request(Failure::PastContext { .. }) => (StatusCode::BAD_REQUEST, PAST_CONTEXT),
+            Error::Request(Failure::PastContext { .. }) | Error::FarPastContext { .. } => {
+                (StatusCode::BAD_REQUEST, PAST_CONTEXT)
+            }
             Error::Request(Failure::Overloaded(_)) | Error::InUse(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Error::Request(Failure::Empty | Failure::Grammar(_) | Failure::Bias { .. } | Failure::EmbeddingsOnly)
             | Error::Prompt(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
@@ -106,7 +108,7 @@ impl From<Error> for ApiError {
             _ => (StatusCode::SERVICE_UNAVAILABLE, "instance_failed"),
         };
         let anthropic_lead = match error {
-            Error::Request(Failure::PastContext { prompt, context }) => {
+            Error::Request(Failure::PastContext { prompt, context }) | Error::FarPastContext { prompt, context } => {
                 // The answer takes a token too.
                 Some(format!("{TOO_LONG}{prompt} tokens > {} maximum; ", context.min(prompt.saturating_sub(1))))
             }
@@ -120,6 +122,7 @@ impl From<pyrosome_chat::Error> for ApiError {
     fn from(error: pyrosome_chat::Error) -> Self {
         match error {
             pyrosome_chat::Error::TooLong { .. } => Self::new(StatusCode::BAD_REQUEST, PAST_CONTEXT, error),
+            pyrosome_chat::Error::Lost { .. } => Self::new(StatusCode::SERVICE_UNAVAILABLE, "node_unavailable", error),
             _ => Self::invalid(error),
         }
     }

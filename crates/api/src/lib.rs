@@ -4,7 +4,8 @@ mod answer;
 mod anthropic;
 mod bench;
 mod body;
-mod connections;
+mod bulk;
+mod connection;
 mod constraint;
 mod content;
 mod dashboard;
@@ -14,6 +15,8 @@ mod exo;
 mod fields;
 mod files;
 mod guard;
+mod intake;
+mod listener;
 mod manage;
 mod messages;
 mod metrics;
@@ -31,6 +34,7 @@ mod toolbox;
 
 pub use bench::{BenchRequest, BenchResult};
 pub use guard::Access;
+pub use listener::listen;
 pub use manage::{CommBenchRequest, LoadRequest, OWNER_HEADER, PlanRequest};
 pub use preview::{Preview, PreviewNode, PreviewPlan};
 
@@ -79,11 +83,12 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
     dashboard::routes(&mut routes);
     let router = routes
         .finish()
+        .layer(middleware::from_fn_with_state(intake::Intake::new(), intake::receive))
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))
         .layer(middleware::from_fn(error::translate))
         .layer(middleware::from_fn_with_state(app.clone(), metrics::count_response));
     let router = tenant::route_by_key(router, &app);
-    tokio::join!(connections::accept(listener, router), app.templates.drop_idle());
+    tokio::join!(listener::accept(listener, router), app.templates.drop_idle());
 }
 
 /// Runs long work on another thread, since one thread passes on the tokens of every answer.

@@ -14,6 +14,8 @@ pub enum Error {
     Endless,
     #[error("the model's chat template was stopped: {reason}; send fewer messages or correct the template")]
     Stopped { reason: String },
+    #[error("the model's chat template cannot run now: {reason}; try again")]
+    Lost { reason: String },
     #[error("{reason}")]
     Invalid { reason: String },
     #[error("the prompt is longer than {limit} bytes; shorten the messages")]

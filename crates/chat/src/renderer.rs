@@ -53,7 +53,10 @@ pub(crate) fn own_worker() -> Command {
 }
 
 fn stopped(error: ChildError) -> Error {
-    Error::Stopped { reason: error.to_string() }
+    match error {
+        ChildError::Ended(reason) => Error::Stopped { reason },
+        ChildError::Spawn(_) | ChildError::Lost(_) => Error::Lost { reason: error.to_string() },
+    }
 }
 
 /// Answers a [`Template`](crate::Template) on standard input and output, until the input closes.

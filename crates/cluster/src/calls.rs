@@ -44,7 +44,7 @@ pub(crate) enum Call {
     Card(ModelName),
     /// Gives `Vocabulary`, from the model's files.
     Vocabulary(ModelName),
-    /// Gives `Vec<u32>`, likewise.
+    /// Gives `Vec<u32>` for one window of a text, likewise.
     Encode(ModelName, Vec<Span>),
     /// Gives `Vec<String>`.
     Log,
@@ -69,7 +69,7 @@ pub(crate) enum Call {
 pub(crate) enum RunCall {
     /// Gives `Vocabulary`.
     Vocabulary,
-    /// Gives `Vec<u32>`.
+    /// Gives `Vec<u32>` for one window of a text.
     Encode(Vec<Span>),
     /// Gives one `Token` after another.
     Generate(Request),

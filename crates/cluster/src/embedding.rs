@@ -1,13 +1,13 @@
 //! Embeddings of plain text. They travel as a request for one token, and so are batched and fail over like any other.
 
-use crate::{Error, Session};
+use crate::{Error, Excess, Session};
 use pyrosome_engine::{Failure, Request};
-use pyrosome_vocab::Span;
+use pyrosome_vocab::Text;
 
 impl Session {
     /// Plain text between the tokens that the model's tokenizer puts around it, such as BOS, or CLS and SEP.
-    pub async fn encode_text(&self, text: String) -> Result<Vec<u32>, Error> {
-        let (tokens, vocabulary) = (self.encode(vec![Span { text, literal: true }]).await?, self.vocabulary());
+    pub async fn encode_text(&self, text: &str, excess: Excess) -> Result<Vec<u32>, Error> {
+        let (tokens, vocabulary) = (self.encode(&Text::from_iter([(text, true)]), excess).await?, self.vocabulary());
         Ok([&vocabulary.text_start[..], &tokens, &vocabulary.text_end].concat())
     }
 

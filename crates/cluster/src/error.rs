@@ -28,6 +28,11 @@ pub enum Error {
     Instance { model: String, phase: String, cause: String },
     #[error("the prompt cannot be tokenized: {0}")]
     Prompt(String),
+    #[error(
+        "the prompt has about {prompt} tokens, but the context holds {context} including the answer; \
+         shorten the prompt, or load the model with a larger --context"
+    )]
+    FarPastContext { prompt: usize, context: usize },
     #[error(transparent)]
     Request(#[from] Failure),
     #[error("node {node} cannot be reached: {cause}; check that it runs, and the network between the nodes")]

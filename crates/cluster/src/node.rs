@@ -3,8 +3,9 @@
 use crate::cards::Headers;
 use crate::files::blocking;
 use crate::gpus::Devices;
+use crate::in_flight::InFlight;
 use crate::ledger::Ledger;
-use crate::lexicon::SpareTokenizer;
+use crate::lexicon::SpareTokenizers;
 use crate::measure::Links;
 use crate::membership::Membership;
 use crate::mesh::{Discovery, Mesh, Tls};
@@ -128,8 +129,9 @@ pub(crate) struct Shared {
     pub changed: watch::Sender<()>,
     /// By epoch, the most recent first.
     pub vocabularies: Mutex<Vec<(u64, Arc<Vocabulary>)>>,
+    pub vocabulary_fetches: InFlight<u64, Result<Arc<Vocabulary>, Error>>,
     pub headers: Headers,
-    pub spare_tokenizer: SpareTokenizer,
+    pub spare_tokenizers: SpareTokenizers,
     /// Held while a first placement is made, so that requests that arrive together share it.
     pub creating: tokio::sync::Mutex<()>,
     pub answering_probe: tokio::sync::Mutex<()>,
@@ -164,8 +166,9 @@ impl Node {
             state: Mutex::new(initial_state(&profile, &stored)),
             changed: watch::Sender::default(),
             vocabularies: Mutex::default(),
+            vocabulary_fetches: InFlight::default(),
             headers: Headers::default(),
-            spare_tokenizer: SpareTokenizer::default(),
+            spare_tokenizers: SpareTokenizers::default(),
             creating: tokio::sync::Mutex::default(),
             answering_probe: tokio::sync::Mutex::default(),
             closing: watch::Sender::default(),
@@ -189,6 +192,7 @@ impl Node {
         tokio::spawn(self.clone().watch_interfaces());
         tokio::spawn(self.clone().keep_links_measured());
         tokio::spawn(self.clone().keep_reconciling());
+        tokio::spawn(self.clone().drop_idle_tokenizers());
         tokio::spawn(self.clone().keep_saving());
         tokio::spawn(self.clone().keep_files());
         for seed in &self.0.config.peers {

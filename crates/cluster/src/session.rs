@@ -76,15 +76,18 @@ impl Node {
             lock(&self.0.vocabularies).iter().find(|(known, _)| *known == epoch).map(|(_, known)| known.clone());
         let vocabulary = match cached {
             Some(vocabulary) => vocabulary,
-            None => {
-                let vocabulary = Arc::new(pursuit.clone().ask(|| RunCall::Vocabulary).await?);
-                let mut cache = lock(&self.0.vocabularies);
-                cache.insert(0, (epoch, Arc::clone(&vocabulary)));
-                cache.truncate(CACHED_VOCABULARIES);
-                vocabulary
-            }
+            None => self.0.vocabulary_fetches.share(epoch, self.fetch_vocabulary(pursuit.clone())).await?,
         };
         Ok(Session { pursuit, vocabulary })
+    }
+
+    async fn fetch_vocabulary(&self, pursuit: Pursuit) -> Result<Arc<Vocabulary>, Error> {
+        let epoch = pursuit.serving.epoch;
+        let vocabulary = Arc::new(pursuit.ask(|| RunCall::Vocabulary).await?);
+        let mut cache = lock(&self.0.vocabularies);
+        cache.insert(0, (epoch, Arc::clone(&vocabulary)));
+        cache.truncate(CACHED_VOCABULARIES);
+        Ok(vocabulary)
     }
 
     fn stamp_of(&self, spec: &Spec) -> u64 {
@@ -163,7 +166,7 @@ impl Session {
         self.pursuit.cause.subscribe()
     }
 
-    pub async fn encode(&self, spans: Vec<Span>) -> Result<Vec<u32>, Error> {
+    pub(crate) async fn encode_window(&self, spans: Vec<Span>) -> Result<Vec<u32>, Error> {
         self.pursuit.clone().ask(|| RunCall::Encode(spans.clone())).await
     }
 

@@ -7,6 +7,7 @@ mod config;
 mod environment;
 mod private;
 mod progress;
+mod stderr;
 mod table;
 mod terminal;
 mod units;
@@ -15,16 +16,26 @@ use args::{Cli, Command};
 use clap::Parser;
 use commands::{bench, check, doctor, files, instances, key, logs, plan, run, serve, status};
 use pyrosome_cluster::{answer_cases, list_gpus, measure_device, measure_gpu, time_engine};
+use std::io::Write;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    let code = run_command();
+    let _ = stderr::Stderr.flush();
+    code
+}
+
+fn run_command() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Runner => {
             pyrosome_probe::end_with_parent();
             return pyrosome_engine::runner::main();
         }
         Command::Tokenizer { model } => pyrosome_vocab::serve_worker(&model).map_err(Into::into),
-        Command::Template => pyrosome_chat::serve_worker().map_err(Into::into),
+        Command::Template => {
+            pyrosome_probe::return_freed_memory();
+            pyrosome_chat::serve_worker().map_err(Into::into)
+        }
         Command::Measure { threads, memory, gpu } => {
             let measured = gpu.map_or_else(|| measure_device(threads, memory), |gpu| measure_gpu(&gpu, memory));
             measured.map_err(anyhow::Error::msg).and_then(commands::print)

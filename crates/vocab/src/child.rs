@@ -1,9 +1,10 @@
 //! Work that a model's files can make abort or run away is done in a child process.
 
-use std::io::{self, ErrorKind, Write};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
 use std::marker::PhantomData;
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -12,19 +13,29 @@ use serde::de::DeserializeOwned;
 use crate::process::Process;
 use crate::protocol;
 
+/// How many processes may be lost over one request.
+const TRIES: usize = 3;
+
 #[derive(Debug, thiserror::Error)]
 pub enum ChildError {
     #[error("its process cannot start: {0}")]
     Spawn(io::Error),
+    /// What it was given made it end, or run away.
     #[error("{0}")]
     Ended(String),
+    /// It was killed or frozen from outside, or cannot be replaced.
+    #[error("{0}")]
+    Lost(String),
 }
 
-/// A process that runs [`serve_parent`] and begins by sending a `First`. One that dies is replaced at the next request.
+/// A process that runs [`serve_parent`](crate::serve_parent) and begins by sending a `First`. One that dies or freezes
+/// is replaced. If its request was not at fault, the next one answers it.
 pub struct Child<First> {
     command: Box<dyn Fn() -> Command + Send + Sync>,
     deadline: Duration,
     process: Mutex<Process>,
+    /// A replacement that begins otherwise has read other files.
+    first_hash: u64,
     first: PhantomData<fn() -> First>,
 }
 
@@ -34,43 +45,50 @@ impl<First: DeserializeOwned> Child<First> {
         command: impl Fn() -> Command + Send + Sync + 'static,
         deadline: Duration,
     ) -> Result<(Self, First), ChildError> {
-        let (process, first) = Self::spawn(command(), deadline)?;
-        Ok((Self { command: Box::new(command), deadline, process: Mutex::new(process), first: PhantomData }, first))
+        let (process, first) = despite_losses(|| spawn(command(), deadline))?;
+        let (command, process) = (Box::new(command), Mutex::new(process));
+        Ok((Self { command, deadline, process, first_hash: hash(&first), first: PhantomData }, decode(&first)?))
     }
 
     pub fn ask<Answer: DeserializeOwned>(&self, request: &impl Serialize) -> Result<Answer, ChildError> {
-        let request = protocol::encode(request).map_err(|error| ChildError::Ended(error.to_string()))?;
+        let request = Arc::new(protocol::encode(request).map_err(|error| ChildError::Ended(error.to_string()))?);
         let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
-        if !process.is_running() {
-            *process = Self::spawn((self.command)(), self.deadline)?.0;
-        }
-        process.send(request);
-        process.receive(self.deadline).map_err(ChildError::Ended)
+        decode(&despite_losses(|| {
+            if !process.is_running() {
+                *process = self.replacement()?;
+            }
+            process.send(request.clone());
+            process.receive(self.deadline)
+        })?)
     }
 
-    fn spawn(command: Command, deadline: Duration) -> Result<(Process, First), ChildError> {
-        let mut process = Process::spawn(command).map_err(ChildError::Spawn)?;
-        let first = process.receive(deadline).map_err(ChildError::Ended)?;
-        Ok((process, first))
+    fn replacement(&self) -> Result<Process, ChildError> {
+        match spawn((self.command)(), self.deadline) {
+            Ok((process, first)) if hash(&first) == self.first_hash => Ok(process),
+            Ok(_) => Err(ChildError::Lost("its process ended, and the model's files have changed since".to_owned())),
+            Err(ChildError::Ended(reason)) => Err(ChildError::Lost(reason)),
+            Err(error) => Err(error),
+        }
     }
 }
 
-/// Answers a [`Child`]'s requests on standard input and output, until the input closes.
-pub fn serve_parent<Request: DeserializeOwned, Answer: Serialize>(
-    first: &impl Serialize,
-    mut answer: impl FnMut(Request) -> io::Result<Answer>,
-) -> io::Result<()> {
-    let mut serve = || -> io::Result<()> {
-        let (mut input, mut output) = (io::stdin().lock(), io::stdout().lock());
-        output.write_all(protocol::GREETING)?;
-        protocol::write_frame(&mut output, &protocol::encode(first)?)?;
-        loop {
-            let request = postcard::from_bytes(&protocol::read_frame(&mut input)?).map_err(io::Error::other)?;
-            protocol::write_frame(&mut output, &protocol::encode(&answer(request)?)?)?;
-        }
-    };
-    match serve() {
-        Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe) => Ok(()),
-        result => result,
-    }
+fn spawn(command: Command, deadline: Duration) -> Result<(Process, Vec<u8>), ChildError> {
+    let mut process = Process::spawn(command).map_err(ChildError::Spawn)?;
+    let first = process.receive(deadline)?;
+    Ok((process, first))
+}
+
+fn despite_losses<T>(mut attempt: impl FnMut() -> Result<T, ChildError>) -> Result<T, ChildError> {
+    let mut early = std::iter::repeat_with(&mut attempt).take(TRIES - 1);
+    early.find(|result| !matches!(result, Err(ChildError::Lost(_)))).unwrap_or_else(attempt)
+}
+
+fn decode<T: DeserializeOwned>(frame: &[u8]) -> Result<T, ChildError> {
+    postcard::from_bytes(frame).map_err(|_| ChildError::Ended("its process gave an unreadable answer".to_owned()))
+}
+
+fn hash(frame: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    frame.hash(&mut hasher);
+    hasher.finish()
 }

@@ -11,6 +11,8 @@ pub enum Error {
     TooLong { bytes: usize, limit: usize },
     #[error("the tokenizer failed on this text: {reason}; change the text and try again")]
     Encode { reason: String },
+    #[error("the tokenizer was lost: {reason}; try again, or load the model again")]
+    Lost { reason: String },
     #[error("cannot start the tokenizer's process: {0}; check this machine's free memory and process limit")]
     Spawn(#[source] io::Error),
     #[error("the tokenizer's process lost its parent: {0}; it is not meant to be run directly")]

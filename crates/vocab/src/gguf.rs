@@ -29,6 +29,7 @@ impl GgufEncoder {
             Ok((child, vocabulary)) => Ok((Self { child }, vocabulary)),
             Err(ChildError::Spawn(cause)) => Err(Error::Spawn(cause)),
             Err(ChildError::Ended(reason)) => Err(Error::invalid(model, reason)),
+            Err(ChildError::Lost(reason)) => Err(Error::Lost { reason }),
         }
     }
 
@@ -42,6 +43,7 @@ impl GgufEncoder {
         let tokens: Vec<Vec<u32>> = self.child.ask(&pieces).map_err(|error| match error {
             ChildError::Spawn(cause) => Error::Spawn(cause),
             ChildError::Ended(reason) => Error::Encode { reason },
+            ChildError::Lost(reason) => Error::Lost { reason },
         })?;
         let finish = |(piece, tokens): (&Piece, Vec<u32>)| match piece.parse_special {
             true => tokens,

@@ -1,24 +1,28 @@
 //! One worker process, seen from its parent. Threads do the blocking I/O, so that every wait can have a deadline.
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use serde::de::DeserializeOwned;
+use crate::{ChildError, protocol};
 
-use crate::protocol;
-
+/// Without a heartbeat for this long it is frozen, as a runner would be.
+const SILENCE: Duration = Duration::from_secs(6);
+/// SIGHUP, SIGINT, SIGKILL and SIGTERM, which no process gets for its own fault.
+const OUTSIDE_SIGNALS: [i32; 4] = [1, 2, 9, 15];
 const KEPT_ERROR_BYTES: usize = 16 << 10;
 const LAST_WORDS_CHARACTERS: usize = 300;
 const LAST_WORDS_DEADLINE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Process {
     child: Reaped,
-    requests: SyncSender<Vec<u8>>,
-    replies: Receiver<Vec<u8>>,
+    requests: SyncSender<Arc<Vec<u8>>>,
+    /// `None` is a heartbeat.
+    replies: Receiver<Option<Vec<u8>>>,
     /// The end of its error output, sent when that closes.
     errors: Receiver<Vec<u8>>,
 }
@@ -54,31 +58,41 @@ impl Process {
     }
 
     /// A failure to send shows in the next `receive`.
-    pub(crate) fn send(&self, frame: Vec<u8>) {
+    pub(crate) fn send(&self, frame: Arc<Vec<u8>>) {
         let _ = self.requests.try_send(frame);
     }
 
     /// After an error, which says what happened, the process is dead.
-    pub(crate) fn receive<T: DeserializeOwned>(&mut self, deadline: Duration) -> Result<T, String> {
-        let reply = self.replies.recv_timeout(deadline);
-        if let Some(value) = reply.as_ref().ok().and_then(|frame| postcard::from_bytes(frame).ok()) {
-            return Ok(value);
-        }
+    pub(crate) fn receive(&mut self, deadline: Duration) -> Result<Vec<u8>, ChildError> {
+        let end = Instant::now() + deadline;
+        let (failure, patience) = loop {
+            let patience = SILENCE.min(end.saturating_duration_since(Instant::now()));
+            match self.replies.recv_timeout(patience) {
+                Ok(Some(frame)) => return Ok(frame),
+                Ok(None) => {}
+                Err(failure) => break (failure, patience),
+            }
+        };
         // A process that closed its output is given the time to say why.
-        let ended = reply == Err(RecvTimeoutError::Disconnected);
+        let ended = failure == RecvTimeoutError::Disconnected;
         let errors = ended.then(|| self.errors.recv_timeout(LAST_WORDS_DEADLINE).ok()).flatten();
         let _ = self.child.0.kill();
-        let status = self.child.0.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
+        let status = self.child.0.wait();
         let errors = errors.or_else(|| self.errors.recv_timeout(LAST_WORDS_DEADLINE).ok()).unwrap_or_default();
-        let event = match reply {
-            Ok(_) => "its process gave an unreadable answer".to_owned(),
-            Err(RecvTimeoutError::Timeout) => format!("its process gave no answer in {} s", deadline.as_secs()),
-            Err(RecvTimeoutError::Disconnected) => format!("its process ended ({status})"),
+        let (event, is_lost) = match status {
+            _ if !ended && patience == SILENCE => (format!("its process froze for {} s", SILENCE.as_secs()), true),
+            _ if !ended => (format!("its process gave no answer in {} s", deadline.as_secs()), false),
+            Ok(status) => {
+                let was_killed = status.signal().is_some_and(|signal| OUTSIDE_SIGNALS.contains(&signal));
+                (format!("its process ended ({status})"), was_killed)
+            }
+            Err(error) => (format!("its process ended ({error})"), true),
         };
-        Err(match last_words(&String::from_utf8_lossy(&errors)) {
+        let reason = match last_words(&String::from_utf8_lossy(&errors)) {
             Some(words) => format!("{event} after saying \"{words}\""),
             None => event,
-        })
+        };
+        Err(if is_lost { ChildError::Lost(reason) } else { ChildError::Ended(reason) })
     }
 }
 
@@ -86,14 +100,18 @@ impl Process {
 fn relay(
     mut stdin: impl Write,
     stdout: impl Read,
-    requests: &Receiver<Vec<u8>>,
-    replies: &SyncSender<Vec<u8>>,
+    requests: &Receiver<Arc<Vec<u8>>>,
+    replies: &SyncSender<Option<Vec<u8>>>,
 ) -> Option<()> {
     let mut stdout = BufReader::new(stdout);
     protocol::read_greeting(&mut stdout).ok()?;
     loop {
-        replies.send(protocol::read_frame(&mut stdout).ok()?).ok()?;
-        protocol::write_frame(&mut stdin, &requests.recv().ok()?).ok()?;
+        let reply = protocol::read_frame(&mut stdout).ok()?;
+        let is_answer = reply.is_some();
+        replies.send(reply).ok()?;
+        if is_answer {
+            protocol::write_frame(&mut stdin, &requests.recv().ok()?).ok()?;
+        }
     }
 }
 
@@ -122,7 +140,7 @@ mod tests {
         let mut silent = Command::new("sleep");
         silent.arg("600");
         let mut process = Process::spawn(silent).unwrap();
-        assert_eq!(process.receive::<u8>(Duration::ZERO).unwrap_err(), "its process gave no answer in 0 s");
+        assert_eq!(process.receive(Duration::ZERO).unwrap_err().to_string(), "its process gave no answer in 0 s");
         assert!(!process.is_running());
     }
 }

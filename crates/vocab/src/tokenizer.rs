@@ -7,7 +7,7 @@ use crate::prompt::SpecialFinder;
 use crate::{Error, Span, Vocabulary};
 
 /// About two million tokens.
-const MAX_PROMPT_BYTES: usize = 8 << 20;
+pub const MAX_PROMPT_BYTES: usize = 8 << 20;
 
 pub struct Tokenizer {
     vocabulary: Vocabulary,
@@ -39,7 +39,8 @@ impl Tokenizer {
         &self.vocabulary
     }
 
-    /// Adds no BOS: a chat template writes its own. Blocks while it works.
+    /// Adds no BOS: a chat template writes its own. Blocks while it works, so a client's text goes
+    /// through [`encode_in_windows`](crate::encode_in_windows).
     pub fn encode(&self, spans: &[Span]) -> Result<Vec<u32>, Error> {
         let bytes = spans.iter().map(|span| span.text.len()).sum();
         if bytes > MAX_PROMPT_BYTES {

@@ -1,9 +1,10 @@
 //! Shortens a prompt, where its request asks for that.
 
 use crate::question::{TokenLimit, from_turn, turn_starts};
-use crate::{ApiError, App};
+use crate::{ApiError, App, bulk};
 use pyrosome_chat::Conversation;
-use pyrosome_cluster::Session;
+use pyrosome_cluster::{Excess, Session};
+use pyrosome_vocab::Text;
 
 /// The tokens that a shortened prompt may have. Its answer gets what it asked for, up to a quarter of the context.
 pub(super) fn room(context: usize, max_tokens: Option<usize>) -> usize {
@@ -47,8 +48,9 @@ pub(super) async fn drop_old_turns(
 
 async fn fits(app: &App, session: &Session, conversation: Conversation, room: usize) -> Result<bool, ApiError> {
     let count = async {
+        bulk::refuse_past_context(session, &conversation).await?;
         let spans = app.templates.prepare(session.vocabulary(), conversation.into()).await?.spans;
-        Ok::<_, ApiError>(session.encode(spans).await?.len())
+        Ok::<_, ApiError>(session.encode(&Text::of(&spans), Excess::Refuse).await?.len())
     };
     match count.await {
         Err(error) if error.is_past_context() => Ok(false),

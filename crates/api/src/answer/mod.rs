@@ -13,14 +13,14 @@ pub(crate) use respond::{Dialect, Format, Frames, respond};
 
 use crate::models::Lookup;
 use crate::question::{Prompt, Question, overlay};
-use crate::{ApiError, App};
+use crate::{ApiError, App, bulk};
 use decoder::Decoder;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use pyrosome_chat::{Parser, Prepared};
-use pyrosome_cluster::{Generation, Session};
+use pyrosome_cluster::{Excess, Generation, Session};
 use pyrosome_engine::{Request, Sampling};
-use pyrosome_vocab::{Span, Vocabulary};
+use pyrosome_vocab::{Span, Text, Vocabulary};
 use reader::{Piece, Reader, Sampled};
 use std::time::Instant;
 
@@ -67,16 +67,20 @@ async fn prepare(
     session: &Session,
     prompt: Prompt,
     adds_bos: bool,
+    excess: Excess,
 ) -> Result<(Vec<u32>, Option<String>, Parser, Vec<String>), ApiError> {
     let vocabulary = session.vocabulary();
     match prompt {
         Prompt::Chat(conversation) => {
+            if excess == Excess::Refuse {
+                bulk::refuse_past_context(session, &conversation).await?;
+            }
             let Prepared { spans, grammar, parser, markers } = app.templates.prepare(vocabulary, conversation).await?;
-            Ok((session.encode(spans).await?, grammar, parser, markers))
+            Ok((session.encode(&Text::of(&spans), excess).await?, grammar, parser, markers))
         }
         Prompt::Text(text) => {
             let spans = if adds_bos { document(text, vocabulary) } else { vec![Span { text, literal: false }] };
-            Ok((session.encode(spans).await?, None, Parser::plain(), Vec::new()))
+            Ok((session.encode(&Text::of(&spans), excess).await?, None, Parser::plain(), Vec::new()))
         }
         Prompt::Tokens(tokens) => {
             check_tokens("prompt", tokens.iter().copied(), vocabulary)?;
@@ -104,7 +108,9 @@ async fn start(app: &App, session: Session, mut question: Question, arrival: Ins
     if let (Prompt::Chat(conversation), true) = (&mut question.prompt, question.drops_old_turns) {
         fit::drop_old_turns(app, &session, conversation, room).await?;
     }
-    let (mut tokens, grammar, parser, markers) = prepare(app, &session, question.prompt, question.adds_bos).await?;
+    let excess = if question.token_limit.is_some() { Excess::Keep } else { Excess::Refuse };
+    let (mut tokens, grammar, parser, markers) =
+        prepare(app, &session, question.prompt, question.adds_bos, excess).await?;
     let grammar = crate::constraint::grammar(question.format).await?.or(grammar);
     if let Some(limit) = question.token_limit {
         fit::cut_tokens(&mut tokens, limit, room);

@@ -9,7 +9,8 @@ mod usage;
 pub(crate) use traffic::Traffic;
 
 use crate::calls::{RunCall, reply};
-use crate::files::{Need, blocking};
+use crate::encoding::SharedTokenizer;
+use crate::files::Need;
 use crate::ledger::{Placement, Spec};
 use crate::placing::Draft;
 use crate::report::RunReport;
@@ -18,7 +19,6 @@ use crate::{Error, InstanceState, Node, RankStatus, lock};
 use pyrosome_checkpoint::Model;
 use pyrosome_engine::{MAX_REQUESTS, Request, Token};
 use pyrosome_planner::{Plan, TransportChoice};
-use pyrosome_vocab::Tokenizer;
 use serving::{Job, Place};
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -41,7 +41,7 @@ struct Progress {
     state: InstanceState,
     ranks: Vec<RankStatus>,
     /// Present while the run is ready.
-    tokenizer: Option<Arc<Tokenizer>>,
+    tokenizer: Option<Arc<SharedTokenizer>>,
     /// What requests are told once it has ended.
     ending: Option<Error>,
 }
@@ -139,7 +139,7 @@ impl Run {
         }
     }
 
-    fn tokenizer(&self) -> Result<Arc<Tokenizer>, Error> {
+    fn tokenizer(&self) -> Result<Arc<SharedTokenizer>, Error> {
         let progress = self.progress.borrow();
         let gone = || progress.ending.clone().unwrap_or_else(|| Error::Moving(self.spec.model.to_string()));
         progress.tokenizer.clone().ok_or_else(gone)
@@ -167,12 +167,8 @@ impl Node {
         let _visit = usage::Visit::begin(&run.usage, matches!(call, RunCall::Generate(_)));
         match call {
             RunCall::Vocabulary => reply(channel, async { Ok(run.tokenizer()?.vocabulary().clone()) }).await,
-            RunCall::Encode(spans) => {
-                let encode = async {
-                    let tokenizer = run.tokenizer()?;
-                    blocking(move || tokenizer.encode(&spans).map_err(|error| Error::Prompt(error.to_string()))).await
-                };
-                reply(channel, encode).await
+            RunCall::Encode(window) => {
+                reply(channel, async { run.tokenizer()?.encode(&run.spec.model, window).await }).await
             }
             RunCall::Generate(request) => run.generate(channel, request).await,
         }

@@ -4,6 +4,7 @@ use super::ranks::{Fault, Ranks};
 use super::serving::{Job, serve};
 use super::{Launch, Progress, Run};
 use crate::calls::Call;
+use crate::encoding::SharedTokenizer;
 use crate::files::{Need, blocking};
 use crate::host::{Lodging, ToHost};
 use crate::rendezvous::forced_transport;
@@ -40,7 +41,7 @@ pub(super) async fn run(node: Node, run: Arc<Run>, launch: Launch, mut jobs: mps
         };
         let hosts = try_join_all(run.plan.ranks.iter().enumerate().map(host).collect::<Vec<_>>()).await?;
         let ranks = ranks.insert(Ranks::new(hosts, names.clone()));
-        let tokenizer = Arc::new(gather(&node, &run, ranks, &launch).await?);
+        let tokenizer = SharedTokenizer::new(gather(&node, &run, ranks, &launch).await?);
         tracing::info!("{model} is ready");
         lock(&run.usage).touch();
         run.progress

@@ -22,7 +22,7 @@ pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
 
 /// A line on standard error. Unlike `eprintln!`, this does not panic when the reader has left.
 pub fn note(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "{text}");
+    let _ = crate::stderr::Stderr.write_all(format!("{text}\n").as_bytes());
 }
 
 pub fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

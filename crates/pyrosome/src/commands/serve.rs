@@ -1,14 +1,17 @@
 use crate::args::ServeArgs;
 use crate::environment;
+use crate::stderr::{self, Stderr};
 use anyhow::{Context, Result, anyhow, bail};
 use pyrosome_api::Access;
 use pyrosome_cluster::{Node, NodeConfig, owner_proof};
 use std::net::SocketAddr;
-use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tracing_subscriber::fmt::writer::MakeWriterExt;
 
 pub async fn main(args: ServeArgs) -> Result<()> {
+    stderr::detach().context("the thread that writes the log cannot be started")?;
+    pyrosome_probe::raise_open_file_limit();
+    pyrosome_probe::return_freed_memory();
     let mut termination = std::pin::pin!(environment::termination()?);
     let mut access = Access::default();
     access.api_keys = args.api_key;
@@ -38,12 +41,12 @@ pub async fn main(args: ServeArgs) -> Result<()> {
     (config.offline, config.worker) = (args.offline, !args.no_worker);
 
     let address = SocketAddr::new(args.host, args.port);
-    let listener = TcpListener::bind(address).await.map_err(|error| {
+    let listener = pyrosome_api::listen(address).map_err(|error| {
         anyhow!("cannot serve the API on {address}: {error}; stop what uses it, or pass another --port")
     })?;
     if !args.private {
         let log = config.log.clone();
-        let writer = std::io::stderr.and(move || log.clone());
+        let writer = (|| Stderr).and(move || log.clone());
         tracing_subscriber::fmt().with_writer(writer).with_target(false).log_internal_errors(false).init();
     }
     // A GPU's driver can hold the start up.

@@ -83,8 +83,8 @@ pub fn failure(output: Output) -> String {
     message
 }
 
-fn runs_template(pid: &str) -> bool {
-    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|words| words.ends_with(b"internal-template\0"))
+fn runs(pid: &str, command: &str) -> bool {
+    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|words| String::from_utf8_lossy(&words).contains(command))
 }
 
 /// A state folder, and so a cluster key, that nothing else shares. It outlives every process started in it.
@@ -118,11 +118,15 @@ impl Home {
 
     /// Without those of chat templates, which come with a request and go when they are idle.
     pub fn processes(&self) -> Vec<String> {
-        self.all_processes().into_iter().filter(|pid| !runs_template(pid)).collect()
+        self.all_processes().into_iter().filter(|pid| !runs(pid, "internal-template")).collect()
     }
 
     pub fn template_processes(&self) -> Vec<String> {
-        self.all_processes().into_iter().filter(|pid| runs_template(pid)).collect()
+        self.all_processes().into_iter().filter(|pid| runs(pid, "internal-template")).collect()
+    }
+
+    pub fn tokenizer_processes(&self) -> Vec<String> {
+        self.all_processes().into_iter().filter(|pid| runs(pid, "internal-tokenizer")).collect()
     }
 
     /// The live processes that were started here, at any remove. Only Linux can tell.

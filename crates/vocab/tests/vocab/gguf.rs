@@ -1,6 +1,7 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyrosome_vocab::{Error, Tokenizer};
@@ -34,6 +35,13 @@ fn sentencepiece_spaces_and_bytes_decode() {
 }
 
 #[test]
+fn a_long_word_does_not_overflow_the_stack_of_a_regular_expression() {
+    let Some(model) = peers().map(|peers| peers.join("src/models/ggml-vocab-deepseek-coder.gguf")) else { return };
+    let (tokenizer, word) = (Tokenizer::open(&model, worker).unwrap(), "AGCT".repeat(9000));
+    assert!(decode(&tokenizer, &tokenizer.encode(&[markup(&word)]).unwrap()) == word);
+}
+
+#[test]
 fn a_dead_worker_is_reported_and_replaced() {
     let Some(model) = sentencepiece() else { return };
     let first = AtomicBool::new(true);
@@ -43,6 +51,31 @@ fn a_dead_worker_is_reported_and_replaced() {
     let error = tokenizer.encode(&[markup("Hello")]).unwrap_err().to_string();
     assert!(error.contains("exit status: 3") && error.contains("out of luck"), "{error}");
     assert_eq!(decode(&tokenizer, &tokenizer.encode(&[markup("Hello")]).unwrap()), " Hello");
+}
+
+#[test]
+fn a_worker_that_is_killed_or_stopped_while_it_loads_is_replaced() {
+    let Some(model) = sentencepiece() else { return };
+    let mishaps = Mutex::new(vec!["kill -s KILL $$", "kill -s STOP $$"]);
+    let worker = move || mishaps.lock().unwrap().pop().map_or_else(worker, worker_inside);
+    let tokenizer = Tokenizer::open(&model, worker).unwrap();
+    assert_eq!(decode(&tokenizer, &tokenizer.encode(&[markup("Hello")]).unwrap()), " Hello");
+    assert!(matches!(Tokenizer::open(&model, || worker_inside("kill -s KILL $$")), Err(Error::Lost { .. })));
+}
+
+#[test]
+fn a_replacement_that_finds_another_file_gives_no_tokens() {
+    let Some(model) = sentencepiece() else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let (path, first) = (folder.path().join("model.gguf"), AtomicBool::new(true));
+    fs::copy(&model, &path).unwrap();
+    let killed_at_a_request = r#""$@" </dev/null; head -c 1 >/dev/null; kill -s KILL $$"#;
+    let worker =
+        move || if first.swap(false, Ordering::Relaxed) { worker_inside(killed_at_a_request) } else { worker() };
+    let tokenizer = Tokenizer::open(&path, worker).unwrap();
+    fs::copy(model.with_file_name("ggml-vocab-gpt-2.gguf"), &path).unwrap();
+    let error = tokenizer.encode(&[markup("Hello")]).unwrap_err().to_string();
+    assert!(error.contains("files have changed"), "{error}");
 }
 
 #[test]

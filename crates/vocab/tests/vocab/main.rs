@@ -4,6 +4,7 @@ mod gguf;
 mod support;
 #[path = "../../../../tests/trained.rs"]
 mod trained;
+mod windows;
 
 use pyrosome_vocab::{Span, Tokenizer};
 

@@ -137,19 +137,22 @@ fn streams_stay_alive_while_their_prompts_are_held_up() {
     let home = Home::new();
     let node = &home.cluster(1)[0];
     let runner = &node.load(MODEL, &[])["ranks"][0]["pid"];
-    node.chat(MODEL, json!({})).json();
-    let Some(template) = home.template_processes().pop() else { return };
-    let open = |path| {
-        let connection = begin(node, path, "Hi", 2, true);
+    let other = "granite-f32";
+    [MODEL, other].iter().for_each(|model| _ = node.chat(model, json!({})).json());
+    let Some(tokenizer) = home.tokenizer_processes().pop() else { return };
+    let open = |path, model| {
+        let body = ask(model, "Hi", 2, json!({"stream": true}));
+        let connection = node.begin(&format!("POST {path}"), &[], body.to_string().as_bytes());
         connection.set_read_timeout(Some(Duration::from_secs(15))).unwrap();
         (path, BufReader::new(connection))
     };
     // One set waits in prefill, and the other before it is admitted, as for a long load.
     signal("STOP", runner);
-    let mut prefilling = DIALECTS.map(open);
+    let mut prefilling = DIALECTS.map(|path| open(path, MODEL));
     prefilling.iter_mut().for_each(|(_, stream)| read_past(stream, " 200 OK"));
-    signal("STOP", &template);
-    let mut loading = DIALECTS.map(open);
+    // Each of its two helpers takes 6 s to be replaced.
+    home.template_processes().iter().chain([&tokenizer]).for_each(|pid| signal("STOP", pid));
+    let mut loading = DIALECTS.map(|path| open(path, other));
     for (path, stream) in prefilling.iter_mut().chain(&mut loading) {
         let marks: &[&str] = match *path {
             CHAT => &[": keep-alive"],
@@ -159,7 +162,6 @@ fn streams_stay_alive_while_their_prompts_are_held_up() {
         };
         marks.iter().for_each(|mark| read_past(stream, mark));
     }
-    signal("CONT", &template);
     for (path, mut stream) in prefilling.into_iter().chain(loading) {
         let mut rest = String::new();
         stream.read_to_string(&mut rest).unwrap();

@@ -1,0 +1,90 @@
+//! Very large conversations. A template takes many times their size in memory, so one that cannot fit is refused before
+//! it is rendered.
+
+use crate::ApiError;
+use pyrosome_chat::Conversation;
+use pyrosome_cluster::Session;
+use pyrosome_vocab::{Encoded, MAX_PROMPT_BYTES, Text};
+use serde_json::Value;
+
+const ORDINARY_BYTES: usize = 1 << 20;
+const ORDINARY_STRINGS: usize = 16_384;
+/// Roughly what templates put around a message, or a string in a schema.
+const MARKUP_TOKENS: usize = 5;
+/// Shorter strings of calls and schemas count as one token.
+const SHORT_BYTES: usize = 32;
+
+pub(crate) fn is_bulky(conversation: &Conversation) -> bool {
+    let (mut bytes, mut strings) = (0, 0);
+    let values = conversation.messages.iter().chain(&conversation.tools);
+    values.for_each(|value| each_string(value, &mut |text| (bytes, strings) = (bytes + text.len(), strings + 1)));
+    bytes > ORDINARY_BYTES || strings > ORDINARY_STRINGS
+}
+
+/// Any other conversation is measured once it is rendered, exactly.
+pub(crate) async fn refuse_past_context(session: &Session, conversation: &Conversation) -> Result<(), ApiError> {
+    if !is_bulky(conversation) {
+        return Ok(());
+    }
+    let context = session.status().context;
+    // Templates rewrite calls and schemas, and may make them several times shorter.
+    for (with_details, limit) in [(false, context + context / 8), (true, 4 * context)] {
+        let (text, short_strings) = contents(conversation, with_details);
+        let count = match session.encode_up_to(&text, limit).await? {
+            Encoded::Whole(tokens) => tokens.len(),
+            Encoded::Cut { estimate, .. } => estimate,
+            Encoded::LongWord => continue,
+        };
+        if count + short_strings > limit {
+            let markup = MARKUP_TOKENS * (conversation.messages.len() + short_strings);
+            return Err(session.far_past_context(count + short_strings + markup).into());
+        }
+    }
+    Ok(())
+}
+
+/// For a prompt that no context bounds.
+pub(crate) fn refuse_past_limit(conversation: &Conversation) -> Result<(), ApiError> {
+    if contents(conversation, true).0.bytes() > MAX_PROMPT_BYTES {
+        return Err(pyrosome_chat::Error::TooLong { limit: MAX_PROMPT_BYTES }.into());
+    }
+    Ok(())
+}
+
+/// What every template shows, and with details the calls and schemas too. Reasoning is left out, as templates may do.
+/// Short strings among the details are only counted.
+fn contents(conversation: &Conversation, with_details: bool) -> (Text<'_>, usize) {
+    let (mut texts, mut short_strings) = (Vec::new(), 0);
+    for message in &conversation.messages {
+        let content = message["content"].as_str().unwrap_or_default();
+        match message["role"].as_str() {
+            // Some take the words beside a call for reasoning.
+            Some("assistant") if !message["tool_calls"].is_null() => {}
+            Some("assistant") => {
+                texts.extend([content.rsplit_once("think>").map_or(content, |parts| parts.1).trim(), "\n"])
+            }
+            _ => texts.extend([content.trim(), "\n"]),
+        }
+    }
+    texts.extend(conversation.tools.iter().filter_map(|tool| tool["function"]["description"].as_str()));
+    if with_details {
+        let calls = conversation.messages.iter().map(|message| &message["tool_calls"]);
+        for value in calls.chain(conversation.tools.iter().map(|tool| &tool["function"]["parameters"])) {
+            each_string(value, &mut |text| match text.len() > SHORT_BYTES {
+                // Escaped characters have several times the tokens that the prompt will have.
+                true if !text.contains("\\u") => texts.push(text),
+                _ => short_strings += 1,
+            });
+        }
+    }
+    (texts.into_iter().map(|text| (text, true)).collect(), short_strings)
+}
+
+fn each_string<'v>(value: &'v Value, visit: &mut impl FnMut(&'v str)) {
+    match value {
+        Value::String(text) => visit(text),
+        Value::Array(items) => items.iter().for_each(|item| each_string(item, visit)),
+        Value::Object(fields) => fields.values().for_each(|field| each_string(field, visit)),
+        _ => {}
+    }
+}
