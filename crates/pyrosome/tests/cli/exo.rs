@@ -116,7 +116,7 @@ fn the_sequence_of_exo_bench_runs_each_placement() {
 
         assert_eq!(bench(&b, json!({"max_tokens": 6})).text(), expected);
         let long = json!([{"role": "user", "content": "a ".repeat(60)}]);
-        for (use_prefix_cache, hit) in [(false, "none"), (false, "none"), (true, "exact")] {
+        for (use_prefix_cache, hit) in [(false, "none"), (true, "none"), (false, "none"), (true, "exact")] {
             let reply = bench(&b, json!({"messages": long, "use_prefix_cache": use_prefix_cache})).json();
             let stats = &reply["generation_stats"];
             assert!(stats["prefix_cache_hit"] == hit && stats["generation_tokens"] == 24, "{stats}");
