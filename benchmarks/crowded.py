@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +16,7 @@ SETUPS = {
     "Neither busy": (0, "native"),
     "Both cores busy, libllama": (2, "libllama"),
 }
-PROMPT_TOKENS, ANSWER_TOKENS = 64, 192
+PROMPT_TOKENS, ANSWER_TOKENS = 64, 96
 
 
 @contextmanager
@@ -34,29 +33,30 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def answer(given: Arguments, threads: int, busy_cores: int, engine: str) -> tuple[float, float]:
-    """The seconds that one answer takes on the clock, and on the cores."""
+def answers(given: Arguments, threads: int, busy_cores: int, engine: str) -> list[float]:
+    """The seconds on the clock and on the cores, for the first answer after they get busy and for the next."""
     command = [given.binary, "serve", "--no-discovery", "--offline", f"--port={PORT}", "--listen=127.0.0.1:0"]
     with server([*command, f"--threads={threads}", f"--models-dir={given.peers / 'models'}"], CORES, PORT):
         url = f"--url=http://127.0.0.1:{PORT}"
         output_of([given.binary, "load", MODEL, url, "--context=1024", f"--engine={engine}"])
         pid = get("/v1/cluster")["instances"][0]["ranks"][0]["pid"]
         with busy(busy_cores):
-            before, start = cpu_seconds(pid), time.monotonic()
-            seconds_for([prompt(PROMPT_TOKENS)], ANSWER_TOKENS)
-            times = time.monotonic() - start, cpu_seconds(pid) - before
+            times = []
+            for _ in range(2):
+                before = cpu_seconds(pid)
+                times += [seconds_for([prompt(PROMPT_TOKENS)], ANSWER_TOKENS), cpu_seconds(pid) - before]
         output_of([given.binary, "unload", MODEL, url])
     return times
 
 
 def main() -> None:
     with arguments(__doc__) as given:
-        print("\n| Two threads ÷ one | Time on the clock | CPU time |\n|---|---|---|")
+        print("\n| Two threads ÷ one | First answer: clock | CPU time | Next answer: clock | CPU time |\n" + "|---" * 5 + "|")
         for name, setup in given.choose(SETUPS).items():
             ratios = defaultdict(list)
             for turn in range(given.rounds):
-                times = {threads: answer(given, threads, *setup) for threads in [1 + turn % 2, 2 - turn % 2]}
-                for kind in range(2):
+                times = {threads: answers(given, threads, *setup) for threads in [1 + turn % 2, 2 - turn % 2]}
+                for kind in range(4):
                     ratios[kind].append(times[2][kind] / times[1][kind])
             print(f"| {name} | {' | '.join(spread(values, 2) for values in ratios.values())} |", flush=True)
 

@@ -12,7 +12,7 @@ const WINDOW: Duration = Duration::from_millis(100);
 const PERIOD_PER_THREAD: Duration = Duration::from_millis(10);
 /// Threads go once this many cores are lacking. A core that is shared with one busy program lacks a half.
 const LACKING_CORES: f64 = 0.4;
-/// A core that has come free shows only if it is tried. Each try that fails doubles the wait for the next.
+/// An idle core may be one that this process cannot use, so it must be tried. Each try that fails doubles the wait for the next.
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(16);
 
@@ -44,7 +44,7 @@ impl Crowding {
 
     fn note(&mut self, times: ThreadTimes, now: Instant) {
         // The sums fall when a thread ends.
-        let Some(ThreadTimes { running, waiting }) = self.since.and_then(|since| times.since(since)) else {
+        let Some(ThreadTimes { running, waiting, idle }) = self.since.and_then(|since| times.since(since)) else {
             self.since = Some(times);
             return;
         };
@@ -58,7 +58,9 @@ impl Crowding {
             (self.next_try, self.retry) = (now + self.retry, LAST_RETRY.min(2 * self.retry));
         } else if self.threads == self.most {
             self.retry = FIRST_RETRY;
-        } else if now >= self.next_try {
+        } else if now >= self.next_try
+            && idle.is_none_or(|idle| idle >= (running + waiting) / (2 * self.threads as u32))
+        {
             self.threads = self.most;
         }
         self.since = (self.threads == earlier).then_some(times);
@@ -75,7 +77,8 @@ mod tests {
         let tenth = |index: u32| {
             let wanted = WINDOW * crowding.threads as u32;
             let running = wanted.min(WINDOW.mul_f64(cores(index)));
-            times = ThreadTimes { running: times.running + running, waiting: times.waiting + wanted - running };
+            times =
+                ThreadTimes { running: times.running + running, waiting: times.waiting + wanted - running, idle: None };
             crowding.note(times, start + WINDOW * index);
             crowding.threads
         };
@@ -95,6 +98,17 @@ mod tests {
         for (crowded, latest) in [(3, 10), (600, 765)] {
             let threads = simulate(8, |tenth| if tenth < crowded { 3.0 } else { 8.0 }, 1000);
             assert!(threads[2] == 3 && threads[latest..].iter().all(|&threads| threads == 8), "{threads:?}");
+        }
+    }
+
+    #[test]
+    fn it_tries_no_more_threads_while_no_core_is_idle() {
+        let (mut crowding, start) = (Crowding { threads: 1, ..Crowding::new(2) }, Instant::now());
+        for tenth in 0..100u32 {
+            let idle = Some(WINDOW * tenth.saturating_sub(98));
+            crowding
+                .note(ThreadTimes { running: WINDOW * tenth, waiting: Duration::ZERO, idle }, start + WINDOW * tenth);
+            assert_eq!(crowding.threads, if tenth < 99 { 1 } else { 2 });
         }
     }
 

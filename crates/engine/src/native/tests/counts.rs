@@ -51,11 +51,18 @@ fn decode(
                 .find(|&tokens| tokens > 0)
                 .unwrap()
         };
-        // As the answer to a prompt of one token, all of it serves the others.
-        scheduler.add(u64::MAX, Request { prompt_length: 1, ..greedy(&all, all.len()) }).unwrap();
+        // As answers to one prompt of a single token they share all that they can, and so start in one step.
+        let request = |length: usize, more: usize| Request {
+            prompt_length: 1,
+            sampling: sampling.clone(),
+            ..greedy(&all[..length], length - 1 + more)
+        };
+        scheduler.add(u64::MAX, request(all.len(), 1)).unwrap();
         advance(&mut scheduler);
-        for (id, &length) in (0..).zip(lengths) {
-            scheduler.add(id, Request { sampling: sampling.clone(), ..greedy(&all[..length], 1000) }).unwrap();
+        // The longest goes first, since a shorter one would take over those tokens and cut them short.
+        let (longest, others): (Vec<usize>, Vec<usize>) = lengths.iter().partition(|&&length| length == all.len());
+        for (id, length) in (0..).zip(longest.into_iter().chain(others)) {
+            scheduler.add(id, request(length, 1000)).unwrap();
         }
         (0..200).find(|_| advance(&mut scheduler) == lengths.len()).unwrap();
         let step = |_| {
