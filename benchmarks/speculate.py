@@ -47,8 +47,8 @@ def decode_rate(model: str, prompt: str, seed: int, speculate: bool) -> float:
 def main() -> None:
     with arguments(__doc__) as given:
         if any(given.peers.glob("models/*/STAND-IN")):
-            sys.exit("guesses can be measured only with trained models")
-        print(f"\n| Decode speed with ÷ without guesses | {' | '.join(PROMPTS)} | Right guesses |\n|---|---|---|---|")
+            sys.exit("speculation can be measured only with trained models")
+        print(f"\n| Decode speed with ÷ without speculation | {' | '.join(PROMPTS)} | Accepted draft tokens |\n|---|---|---|---|")
         for name, (model, nodes, flags) in given.choose(SETUPS).items():
             ratios = defaultdict(list)
             with pyrosome(given, nodes, flags, model=model):

@@ -118,5 +118,5 @@ pub(crate) fn describe(
         notes.extend(encoding.note(weight, info));
         tensors.insert(weight, info);
     }
-    Model { config, tensors, notes: notes.into_iter().collect(), foreign: None, headless: false }
+    Model { config, tensors, notes: notes.into_iter().collect(), libllama: None, headless: false }
 }

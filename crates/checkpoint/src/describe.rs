@@ -32,7 +32,7 @@ impl Model {
 
     /// This model, which lies at `path`, as libllama would run it. libllama reads only GGUF, so any other stays native.
     pub fn for_libllama(self, files: &dyn Files, path: &Path) -> Result<Self, Error> {
-        if self.foreign.is_some() || path.is_dir() || is_json(path) {
+        if self.libllama.is_some() || path.is_dir() || is_json(path) {
             return Ok(self);
         }
         Ok(gguf::open_for_libllama(files, path)?.model(None))

@@ -1,7 +1,7 @@
 //! The description of a model: enough to plan its shards without its files.
 
 use crate::quantize::Recipe;
-use crate::{Config, DataType, Foreign, Weight};
+use crate::{Config, DataType, LibllamaInfo, Weight};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -65,8 +65,8 @@ pub struct Model {
     #[serde(default)]
     pub notes: Vec<String>,
     /// Set if libllama runs it. There are then no `tensors`, and `config` has only its outer sizes.
-    #[serde(default)]
-    pub foreign: Option<Foreign>,
+    #[serde(default, rename = "foreign")]
+    pub libllama: Option<LibllamaInfo>,
     /// It was saved without an output head, to make embeddings.
     #[serde(default)]
     pub headless: bool,
@@ -83,13 +83,13 @@ impl Model {
     }
 
     pub fn only_embeds(&self) -> bool {
-        self.headless || self.foreign.as_ref().is_some_and(|foreign| foreign.only_embeds)
+        self.headless || self.libllama.as_ref().is_some_and(|libllama| libllama.only_embeds)
     }
 
     /// What one copy of its weights takes in memory, which need not be what its files take on disk.
     pub fn held_bytes(&self) -> u64 {
-        if let Some(foreign) = &self.foreign {
-            return foreign.weight_bytes(0..foreign.layers.len(), true) as u64;
+        if let Some(libllama) = &self.libllama {
+            return libllama.weight_bytes(0..libllama.layers.len(), true) as u64;
         }
         let sizes = self.tensors.iter().map(|(&weight, info)| self.whole(weight).bytes(info.held) as u64);
         sizes.fold(0, u64::saturating_add)
@@ -104,8 +104,8 @@ impl Model {
 
     /// Checks a description that came from another node.
     pub fn is_valid(&self) -> bool {
-        if let Some(foreign) = &self.foreign {
-            return foreign.fits(self);
+        if let Some(libllama) = &self.libllama {
+            return libllama.fits(self);
         }
         let present = |weight: &Weight| weight.is_optional() || self.tensors.contains_key(weight);
         self.config.validate().is_ok() && Weight::all(&self.config).iter().all(present)

@@ -5,7 +5,7 @@
 
 use crate::files::{Disk, Window};
 use crate::read::{Place, Position};
-use crate::{Checkpoint, Config, Error, Foreign, Model, Problem, Slice, TensorInfo, Weight};
+use crate::{Checkpoint, Config, Error, LibllamaInfo, Model, Problem, Slice, TensorInfo, Weight};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -32,8 +32,8 @@ struct StoredModel {
     tensors: BTreeMap<Weight, TensorInfo>,
     #[serde(default)]
     notes: Vec<String>,
-    #[serde(default)]
-    foreign: Option<Foreign>,
+    #[serde(default, rename = "foreign")]
+    libllama: Option<LibllamaInfo>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     headless: bool,
 }

@@ -3,7 +3,7 @@
 use crate::error::quoted;
 use crate::quantize::Recipe;
 use crate::read::Place;
-use crate::{Config, DataType, Foreign, Model, Problem, Weight, bind};
+use crate::{Config, DataType, LibllamaInfo, Model, Problem, Weight, bind};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -32,7 +32,7 @@ pub(crate) struct Source {
     pub paths: Vec<PathBuf>,
     pub places: BTreeMap<Weight, Place>,
     /// libllama finds the weights itself, so there are no `places` then.
-    pub foreign: Option<Foreign>,
+    pub libllama: Option<LibllamaInfo>,
     pub headless: bool,
 }
 
@@ -40,8 +40,10 @@ impl Source {
     pub fn model(&self, recipe: Option<&Recipe>) -> Model {
         let encodings = self.places.iter().map(|(&weight, place)| (weight, place.tensors[0].encoding));
         let described = bind::describe(self.config.clone(), encodings, recipe);
-        let mut model = Model { foreign: self.foreign.clone(), headless: self.headless, ..described };
-        model.notes.extend(self.foreign.iter().map(|foreign| format!("libllama runs it, because {}", foreign.reason)));
+        let mut model = Model { libllama: self.libllama.clone(), headless: self.headless, ..described };
+        model
+            .notes
+            .extend(self.libllama.iter().map(|libllama| format!("libllama runs it, because {}", libllama.reason)));
         model
     }
 }

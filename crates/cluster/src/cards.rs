@@ -32,7 +32,7 @@ pub struct ModelCard {
 impl ModelCard {
     pub fn architecture(&self) -> String {
         let native = || format!("{:?}", self.model.config.family).to_lowercase();
-        self.model.foreign.as_ref().map_or_else(native, |foreign| foreign.architecture.clone())
+        self.model.libllama.as_ref().map_or_else(native, |libllama| libllama.architecture.clone())
     }
 
     /// What its weights take in memory. GGUF is held as it is stored.

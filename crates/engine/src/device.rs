@@ -15,9 +15,9 @@ pub struct GpuSetup {
 }
 
 /// A rank's open device.
-pub(crate) struct Seat {
+pub(crate) struct RankDevice {
     /// A draft model shares it.
-    pub device: Rc<Device>,
+    pub handle: Rc<Device>,
     pub ram_expert_layers: Range<usize>,
     /// Ranks that differ here round differently.
     pub kernels: String,
@@ -25,10 +25,10 @@ pub(crate) struct Seat {
     pub meter: Meter,
 }
 
-impl Seat {
+impl RankDevice {
     pub fn new(device: impl Into<Rc<Device>>, ram_expert_layers: Range<usize>) -> Self {
-        let device = device.into();
-        Self { kernels: device.kernels().to_owned(), device, ram_expert_layers, meter: Meter::default() }
+        let handle = device.into();
+        Self { kernels: handle.kernels().to_owned(), handle, ram_expert_layers, meter: Meter::default() }
     }
 
     /// `threads` are the CPU's, which a rank on a GPU uses for what stays in RAM.

@@ -27,11 +27,11 @@ pub struct PoolUse {
     pub size: usize,
 }
 
-/// The tokens that speculative decoding has tried, and those that it has gained.
+/// The draft tokens that steps have verified, and those that they accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Guesses {
-    pub made: u64,
-    pub right: u64,
+pub struct SpeculationStats {
+    pub drafted: u64,
+    pub accepted: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ pub struct Figures {
     /// This and the rest come from rank 0 alone.
     pub running: usize,
     pub pool: PoolUse,
-    pub guesses: Guesses,
+    pub speculation: SpeculationStats,
 }
 
 /// Written between steps and read by the thread that reports, so that reporting costs a step nothing.

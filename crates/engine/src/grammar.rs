@@ -27,13 +27,13 @@ pub(crate) type Mask = SimpleVob;
 
 /// What a grammar needs to know of the tokenizer.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Lexicon {
+pub struct TokenTable {
     /// The bytes of each token, and whether it is special. Text in a grammar never matches a special token.
     pub tokens: Vec<(Vec<u8>, bool)>,
     pub end_tokens: Vec<u32>,
 }
 
-impl Lexicon {
+impl TokenTable {
     /// `vocabulary` is the model's, which may be padded beyond the tokenizer's.
     fn factory(&self, vocabulary: usize) -> Result<ParserFactory, String> {
         let &first_end = self.end_tokens.first().ok_or("the model has no end token")?;
@@ -58,7 +58,7 @@ impl Lexicon {
 
 /// Compiles grammars for one model. The first one builds the token trie that all share.
 pub(crate) struct Grammars {
-    lexicon: Lexicon,
+    token_table: TokenTable,
     vocabulary: usize,
     factory: OnceLock<Result<ParserFactory, String>>,
     /// Held while a large grammar is compiled.
@@ -66,9 +66,9 @@ pub(crate) struct Grammars {
 }
 
 impl Grammars {
-    pub fn new(mut lexicon: Lexicon, vocabulary: usize) -> Arc<Self> {
-        lexicon.end_tokens.retain(|&token| (token as usize) < vocabulary);
-        Arc::new(Self { lexicon, vocabulary, factory: OnceLock::new(), turn: Mutex::new(()) })
+    pub fn new(mut token_table: TokenTable, vocabulary: usize) -> Arc<Self> {
+        token_table.end_tokens.retain(|&token| (token as usize) < vocabulary);
+        Arc::new(Self { token_table, vocabulary, factory: OnceLock::new(), turn: Mutex::new(()) })
     }
 
     /// Takes the request's grammar, and starts on the mask that follows its answer so far.
@@ -77,7 +77,7 @@ impl Grammars {
             return Err(Failure::Overloaded(crate::MAX_REQUESTS));
         }
         // A complete grammar allows nothing else, so these end even an answer that was told to ignore them.
-        request.end_tokens.extend(&self.lexicon.end_tokens);
+        request.end_tokens.extend(&self.token_table.end_tokens);
         let (grammar, answer) = (request.grammar.take().unwrap_or_default(), request.answer().to_vec());
         let ((tokens, chosen), (results, masks)) = (mpsc::sync_channel(1), mpsc::sync_channel(1));
         let (grammars, interrupt) = (self.clone(), Arc::default());
@@ -101,7 +101,7 @@ impl Grammars {
         chosen: &Receiver<u32>,
         results: &SyncSender<Result<Mask, String>>,
     ) -> Result<(), String> {
-        let factory = self.factory.get_or_init(|| self.lexicon.factory(self.vocabulary)).as_ref()?;
+        let factory = self.factory.get_or_init(|| self.token_table.factory(self.vocabulary)).as_ref()?;
         let is_large = grammar.len() > LARGE_GRAMMAR_BYTES;
         let turn = is_large.then(|| self.turn.lock().unwrap_or_else(PoisonError::into_inner));
         if waiting.strong_count() == 0 {

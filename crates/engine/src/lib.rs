@@ -16,8 +16,8 @@ mod scheduler;
 mod step;
 
 pub use device::GpuSetup;
-pub use figures::{Figures, Guesses, PoolUse, Work};
-pub use grammar::Lexicon;
+pub use figures::{Figures, PoolUse, SpeculationStats, Work};
+pub use grammar::TokenTable;
 pub use measure::{Measurement, measure, measure_gpu};
 pub use native::RankConfig;
 pub use pyrosome_checkpoint::KvType;

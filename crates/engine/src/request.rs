@@ -72,7 +72,7 @@ pub struct Request {
     /// Whether it may start from the prefix cache, and leave its tokens there.
     pub cache_prompt: bool,
     pub cache_scope: CacheScope,
-    /// Whether steps may also take guesses at its next tokens.
+    /// Whether steps may also verify draft tokens for it.
     pub speculate: bool,
 }
 

@@ -8,7 +8,7 @@ mod edits;
 mod noise;
 mod shortlist;
 
-pub(crate) use shortlist::{Ask, CANDIDATES, MAX_PROBES, Shortlist};
+pub(crate) use shortlist::{CANDIDATES, MAX_PROBES, Shortlist, ShortlistParams};
 
 use crate::grammar::Mask;
 use crate::step::{Output, Want};
@@ -74,7 +74,7 @@ impl Sampling {
         match self.shortlist() {
             Some(count @ ..=CANDIDATES) if is_plain => Want::Top(count),
             _ if self.logprobs > Some(CANDIDATES) => Want::Logits,
-            _ => Want::Shortlist(Ask {
+            _ => Want::Shortlist(ShortlistParams {
                 noise: self.needs_luckiest().then(|| NoiseKey::new(self.seed, vocabulary)),
                 raised: raised.take(MAX_RAISED).collect(),
                 temperatures: [

@@ -5,14 +5,14 @@ mod quarantine;
 mod sequence;
 mod speculation;
 
-use crate::grammar::{Grammars, Lexicon};
+use crate::grammar::{Grammars, TokenTable};
 use crate::prefix::Prompt;
 use crate::step::{Engine, Feed, Limits, Output, SequenceId};
-use crate::{Error, Event, Failure, Guesses, MAX_REQUESTS, Request, Token};
+use crate::{Error, Event, Failure, MAX_REQUESTS, Request, SpeculationStats, Token};
 use pace::{Pace, STEP_TIME};
 use pyrosome_checkpoint::capacity::{CHUNKS_PER_STAGE, MIN_CHUNK};
 use sequence::Sequence;
-use speculation::{MOST_ANSWERS, Room, Speculation};
+use speculation::{DraftBudget, MOST_ANSWERS, Speculation};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -44,7 +44,7 @@ pub(crate) struct Scheduler<E> {
     /// Whether it may hold values that are not finite.
     is_cache_spoiled: bool,
     speculation: Speculation,
-    pub guesses: Guesses,
+    pub speculation_stats: SpeculationStats,
 }
 
 impl<E: Engine> Scheduler<E> {
@@ -61,7 +61,7 @@ impl<E: Engine> Scheduler<E> {
             turns: 0,
             is_cache_spoiled: false,
             speculation: Speculation::default(),
-            guesses: Guesses::default(),
+            speculation_stats: SpeculationStats::default(),
         }
     }
 
@@ -78,8 +78,8 @@ impl<E: Engine> Scheduler<E> {
     }
 
     /// Must come before the first request with a grammar.
-    pub fn set_lexicon(&mut self, lexicon: Lexicon) {
-        self.grammars = Some(Grammars::new(lexicon, self.limits.vocabulary));
+    pub fn set_token_table(&mut self, token_table: TokenTable) {
+        self.grammars = Some(Grammars::new(token_table, self.limits.vocabulary));
     }
 
     pub fn set_draft(&mut self, draft: Box<dyn Engine>) {
@@ -87,8 +87,8 @@ impl<E: Engine> Scheduler<E> {
     }
 
     #[cfg(test)]
-    pub fn take_guesses_as_free(&mut self) {
-        self.speculation.guesses_are_free = true;
+    pub fn take_drafts_as_free(&mut self) {
+        self.speculation.drafts_are_free = true;
     }
 
     /// The requests whose grammars have proved usable since the last call.
@@ -127,7 +127,7 @@ impl<E: Engine> Scheduler<E> {
         if !step.is_empty() {
             let prompt_tokens = step.iter().map(|feed| feed.tokens.len()).filter(|&count| count > 1).sum();
             if prompt_tokens == 0 && self.sequences.len() <= MOST_ANSWERS {
-                self.add_guesses(&mut step)?;
+                self.add_draft_tokens(&mut step)?;
             }
             self.in_flight.push_back(InFlight {
                 sequences: step.iter().map(|feed| (feed.sequence, feed.outputs())).collect(),
@@ -155,24 +155,24 @@ impl<E: Engine> Scheduler<E> {
         self.sample(only_grammars_work)
     }
 
-    fn add_guesses(&mut self, step: &mut [Feed]) -> Result<(), Error> {
-        let (answers, mut guesses) = (step.len(), 0);
+    fn add_draft_tokens(&mut self, step: &mut [Feed]) -> Result<(), Error> {
+        let (answers, mut draft_tokens) = (step.len(), 0);
         let share = (self.engine.most_outputs().min(self.limits.step_tokens) / answers).saturating_sub(1);
         for feed in step {
             let Some(sequence) = self.sequences.iter_mut().find(|one| one.id == feed.sequence) else { continue };
-            let spare = sequence.spare_guesses(self.limits.context).min(share);
+            let spare = sequence.spare_draft_tokens(self.limits.context).min(share);
             let found = if spare > 0 {
-                self.speculation.guess(sequence, Room { answers, guesses, spare })?
+                self.speculation.propose(sequence, DraftBudget { answers, draft_tokens, spare })?
             } else {
                 Vec::new()
             };
             if !found.is_empty() && self.engine.reserve(sequence.id, sequence.request.tokens.len() + found.len()) {
                 feed.tokens.extend(&found);
-                (feed.guesses, guesses) = (found.len(), guesses + found.len());
-                sequence.guesses = found.into();
+                (feed.draft_tokens, draft_tokens) = (found.len(), draft_tokens + found.len());
+                sequence.draft_tokens = found.into();
             }
         }
-        self.guesses.made += guesses as u64;
+        self.speculation_stats.drafted += draft_tokens as u64;
         Ok(())
     }
 
@@ -184,12 +184,12 @@ impl<E: Engine> Scheduler<E> {
             let (was_compiling, waits) = (sequence.compiling, only_grammars_work || !sequence.compiling);
             let wait = if waits { deadline.saturating_duration_since(Instant::now()) } else { Duration::ZERO };
             while let Some(event) = sequence.next_event(&mut self.engine, wait)? {
-                let was_guessed = matches!(event, Ok(Token { finish: None, .. })) && !sequence.outputs.is_empty();
+                let was_drafted = matches!(event, Ok(Token { finish: None, .. })) && !sequence.outputs.is_empty();
                 events.push((sequence.id, event));
-                if !was_guessed {
+                if !was_drafted {
                     break;
                 }
-                self.guesses.right += 1;
+                self.speculation_stats.accepted += 1;
             }
             self.compiled.extend((was_compiling && !sequence.compiling).then_some(sequence.id));
         }

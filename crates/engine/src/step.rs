@@ -1,7 +1,7 @@
 //! The seam between the scheduler and an engine.
 
 use crate::prefix::Prompt;
-use crate::sampling::{Ask, Shortlist};
+use crate::sampling::{Shortlist, ShortlistParams};
 use crate::{Error, PoolUse};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub(crate) enum Want {
     /// The best candidates alone, which spares sending whole logits between ranks.
     Top(usize),
     /// What settles nearly every draw. An engine may give logits instead.
-    Shortlist(Ask),
+    Shortlist(ShortlistParams),
     Logits,
     Hidden,
 }
@@ -40,17 +40,17 @@ pub(crate) struct Feed {
     pub position: usize,
     pub tokens: Vec<u32>,
     pub want: Want,
-    /// So many of the last tokens are guesses. Each has an output, as has the token before them.
-    pub guesses: usize,
+    /// So many of the last tokens are draft tokens. Each has an output, as has the token before them.
+    pub draft_tokens: usize,
 }
 
 impl Feed {
     pub fn new(sequence: SequenceId, position: usize, tokens: Vec<u32>, want: Want) -> Self {
-        Self { sequence, position, tokens, want, guesses: 0 }
+        Self { sequence, position, tokens, want, draft_tokens: 0 }
     }
 
     pub fn outputs(&self) -> usize {
-        1 + self.guesses
+        1 + self.draft_tokens
     }
 }
 
@@ -109,7 +109,7 @@ pub(crate) trait Engine {
         EFFICIENT_CHUNK
     }
 
-    /// How many outputs a step with guesses may have. 0 if tokens cannot be taken back.
+    /// How many outputs a step with draft tokens may have. 0 if tokens cannot be taken back.
     fn most_outputs(&self) -> usize {
         0
     }

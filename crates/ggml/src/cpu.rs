@@ -1,6 +1,6 @@
 //! ggml's CPU back end, and its threads. They are reached through the variant in use, never through linked functions.
 
-use crate::crowding::Crowding;
+use crate::contention::Contention;
 use crate::{Error, registry, simd};
 use llama_cpp_sys_2 as sys;
 use std::cell::RefCell;
@@ -57,7 +57,7 @@ pub(crate) struct Cpu {
     device: sys::ggml_backend_dev_t,
     backend: sys::ggml_backend_t,
     pool: RefCell<ThreadPool>,
-    crowding: RefCell<Crowding>,
+    contention: RefCell<Contention>,
     set_threads: SetThreads,
     set_pool: SetPool,
 }
@@ -79,8 +79,8 @@ impl Cpu {
             let backend = Some(sys::ggml_backend_dev_init(device, null())).filter(|backend| !backend.is_null())?;
             set_threads(backend, threads as i32);
             set_pool(backend, pool.raw);
-            let (pool, crowding) = (pool.into(), Crowding::new(threads).into());
-            Some((backend, Self { device, backend, pool, crowding, set_threads, set_pool }))
+            let (pool, contention) = (pool.into(), Contention::new(threads).into());
+            Some((backend, Self { device, backend, pool, contention, set_threads, set_pool }))
         }
     }
 
@@ -90,7 +90,7 @@ impl Cpu {
 
     /// Fits its threads to the cores that they get. That takes a new pool, since idle workers spin after each graph.
     pub(crate) fn adapt(&self) {
-        let threads = self.crowding.borrow_mut().threads();
+        let threads = self.contention.borrow_mut().threads();
         if let Some(pool) = (threads != self.threads()).then(|| ThreadPool::new(threads, POLL_LEVEL)).flatten() {
             // SAFETY: the back end is live and not computing, and lets go of the old pool before that is freed.
             unsafe {

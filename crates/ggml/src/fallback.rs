@@ -36,7 +36,7 @@ unsafe extern "C" {
 }
 
 /// A run of a segment's operations that its device computes, or one that it lacks.
-pub(crate) enum Stretch {
+pub(crate) enum Subgraph {
     Own { graph: *mut sys::ggml_cgraph, _owner: Context },
     Cpu(RawTensor),
 }
@@ -88,28 +88,28 @@ unsafe fn admit(device: &Device, node: RawTensor) -> Result<(), Error> {
 }
 
 /// Cuts a segment around what the device lacks. `graph` must be live and placed.
-pub(crate) unsafe fn stretches(device: &Device, graph: *mut sys::ggml_cgraph) -> Result<Vec<Stretch>, Error> {
+pub(crate) unsafe fn subgraphs(device: &Device, graph: *mut sys::ggml_cgraph) -> Result<Vec<Subgraph>, Error> {
     // SAFETY: the caller vouches for the graph, and each context has room for a part of it.
     unsafe {
         let nodes = (0..sys::ggml_graph_n_nodes(graph)).map(|index| sys::ggml_graph_node(graph, index));
         let nodes: Vec<_> = nodes.map(|node| (node, is_supported(device, node))).collect();
         let mut end = 0;
-        let stretch = |run: &[(RawTensor, bool)]| {
+        let subgraph = |run: &[(RawTensor, bool)]| {
             end += run.len() as i32;
             if let [(node, false)] = *run {
-                return admit(device, node).map(|()| Stretch::Cpu(node));
+                return admit(device, node).map(|()| Subgraph::Cpu(node));
             }
             let context = Context::new(sys::ggml_graph_overhead_custom(1, false));
-            Ok(Stretch::Own {
+            Ok(Subgraph::Own {
                 graph: pyrosome_graph_part(context.0, graph, end - run.len() as i32, end),
                 _owner: context,
             })
         };
-        nodes.chunk_by(|a, b| a.1 && b.1).map(stretch).collect()
+        nodes.chunk_by(|a, b| a.1 && b.1).map(subgraph).collect()
     }
 }
 
-impl Stretch {
+impl Subgraph {
     /// Its nodes must be live and placed.
     pub(crate) unsafe fn compute(&self, device: &Device) -> sys::ggml_status {
         // SAFETY: the caller vouches for the nodes.

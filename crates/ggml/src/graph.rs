@@ -3,7 +3,7 @@
 use crate::builder::{Described, Description};
 use crate::context::{Context, new_tensor};
 use crate::device::Target;
-use crate::fallback::{self, Stretch};
+use crate::fallback::{self, Subgraph};
 use crate::{Device, Error, Kind, Segment};
 use llama_cpp_sys_2 as sys;
 use std::cell::RefCell;
@@ -30,14 +30,14 @@ struct Parts {
     description: Description,
     /// By segment: the graph by which its memory is allocated.
     lifetimes: Vec<*mut sys::ggml_cgraph>,
-    placement: RefCell<Placement>,
+    allocation: RefCell<Allocation>,
 }
 
 #[derive(Default)]
-struct Placement {
+struct Allocation {
     scratch_token: Rc<()>,
     /// By segment.
-    stretches: Vec<Vec<Stretch>>,
+    subgraphs: Vec<Vec<Subgraph>>,
 }
 
 impl Graph {
@@ -53,19 +53,19 @@ impl Graph {
             lifetimes
         };
         let lifetimes = description.segments.iter().map(optimize).collect();
-        Self(Rc::new(Parts { target, description, lifetimes, placement: RefCell::default() }))
+        Self(Rc::new(Parts { target, description, lifetimes, allocation: RefCell::default() }))
     }
 
     /// Gives every node an address in the device's scratch memory, unless it has one. It grows that memory if need be,
     /// and fails if the device cannot compute the graph.
     pub fn place(&self, device: &Device) -> Result<(), Error> {
-        let Parts { target, description, lifetimes, placement } = &*self.0;
+        let Parts { target, description, lifetimes, allocation } = &*self.0;
         assert!(*target == device.target(), "a graph of another device");
-        if Rc::ptr_eq(&placement.borrow().scratch_token, &device.scratch_token.borrow()) {
+        if Rc::ptr_eq(&allocation.borrow().scratch_token, &device.scratch_token.borrow()) {
             return Ok(());
         }
         // SAFETY: the descriptions are live and ours, and no queued work reads those of a stale graph. Addresses from an earlier
-        // placement are cleared first.
+        // allocation are cleared first.
         unsafe {
             // A segment that moves the scratch memory leaves those before it stale.
             loop {
@@ -79,10 +79,10 @@ impl Graph {
                     sys::ggml_gallocr_alloc_graph(device.scratch, graph).then_some(()).ok_or(Error::ComputeMemory)?;
                 }
                 if Rc::ptr_eq(&token, &device.scratch_token.borrow()) {
-                    let stretches =
-                        description.segments.iter().map(|segment| fallback::stretches(device, segment.graph));
-                    placement
-                        .replace(Placement { scratch_token: token, stretches: stretches.collect::<Result<_, _>>()? });
+                    let subgraphs =
+                        description.segments.iter().map(|segment| fallback::subgraphs(device, segment.graph));
+                    allocation
+                        .replace(Allocation { scratch_token: token, subgraphs: subgraphs.collect::<Result<_, _>>()? });
                     return Ok(());
                 }
             }
@@ -100,12 +100,12 @@ impl Graph {
                 return Err(Error::Index { index, bound: *bound });
             }
         }
-        for stretch in &self.0.placement.borrow().stretches[segment.0] {
+        for subgraph in &self.0.allocation.borrow().subgraphs[segment.0] {
             device.make_ready();
             ports.iter().for_each(|port| port.queue(device));
             device.note_queued(self.0.clone());
             // SAFETY: every node is placed in live scratch memory, and the device keeps the graph and its operands.
-            match unsafe { stretch.compute(device) } {
+            match unsafe { subgraph.compute(device) } {
                 sys::GGML_STATUS_SUCCESS => {}
                 status => return Err(Error::Compute(status)),
             }
@@ -136,7 +136,7 @@ impl Device {
             }
         }
         let before = self.scratch_bytes();
-        // SAFETY: the caller vouches for the graph. A new token marks all placements as stale if the memory moves.
+        // SAFETY: the caller vouches for the graph. A new token marks all allocations as stale if the memory moves.
         let is_reserved = unsafe { sys::ggml_gallocr_reserve(self.scratch, graph) };
         if !is_reserved || self.scratch_bytes() != before {
             self.scratch_token.take();

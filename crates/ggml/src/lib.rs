@@ -5,10 +5,10 @@
 
 mod attention;
 mod builder;
+mod contention;
 mod context;
 mod copy;
 mod cpu;
-mod crowding;
 mod device;
 mod fallback;
 mod gpu;
@@ -37,7 +37,7 @@ pub use device::Device;
 pub use gpu::{Gpu, gpu_back_ends, gpu_module_failures, gpus};
 pub use graph::Graph;
 pub use kind::Kind;
-pub use llama::{Links, LlamaContext, LlamaError, LlamaModel, LlamaRoom, LlamaRun, RemoteLayers, Rpc};
+pub use llama::{Links, LlamaContext, LlamaError, LlamaModel, LlamaRun, LlamaSettings, RemoteLayers, Rpc};
 pub use memory::{Contents, Usage};
 pub use ops::{Indices, Node, Pairs, Rope};
 pub use port::{Field, Port};

@@ -49,8 +49,8 @@ pub(crate) struct Capacities<'a> {
 
 impl<'a> Capacities<'a> {
     pub fn new(model: &'a Model, options: &Options, kv_type: KvType) -> Self {
-        let row_values = match &model.foreign {
-            Some(foreign) => foreign.layers.iter().map(|layer| layer.cache_values).fold(0.0, f64::max),
+        let row_values = match &model.libllama {
+            Some(libllama) => libllama.layers.iter().map(|layer| layer.cache_values).fold(0.0, f64::max),
             None => (model.config.kv_heads * model.config.attended_sizes()[0]) as f64,
         };
         let rows = MAX_CACHE_TENSOR_BYTES as f64 / (row_values * bytes_per_value(kv_type.data_type()));
@@ -105,7 +105,7 @@ impl<'a> Capacities<'a> {
         let by_rings = |ring: usize| (capacity.slots() / (POOL_PER_RING * ring)).max(SEQUENCES_WITH_RINGS);
         let most = self.ring_slots(capacity).map_or(MAX_SEQUENCES, by_rings).min(MAX_SEQUENCES);
         let most = Capacity { sequences: most.min(capacity.step_tokens), ..capacity };
-        let sequences = self.model.foreign.as_ref().map_or(most.running(), |foreign| foreign.sequences(most));
+        let sequences = self.model.libllama.as_ref().map_or(most.running(), |libllama| libllama.sequences(most));
         Capacity { sequences, ..capacity }
     }
 
@@ -120,9 +120,9 @@ impl<'a> Capacities<'a> {
 
     /// The most that a pool takes by default where memory is no limit.
     fn largest_default_pool(self) -> usize {
-        match &self.model.foreign {
+        match &self.model.libllama {
             // It keeps nothing from one text to the next.
-            Some(foreign) if foreign.pooling.is_some() => 0,
+            Some(libllama) if libllama.pooling.is_some() => 0,
             Some(_) => LIBLLAMA_TOKENS.min(self.addressable_tokens),
             None => self.addressable_tokens,
         }
@@ -131,7 +131,7 @@ impl<'a> Capacities<'a> {
     /// The best capacity that `fits`, given that `frugal(GRANULE)` does. Sequences give way before the step does, and
     /// the step before the context.
     pub fn choose(self, fits: impl Fn(Capacity) -> bool) -> Capacity {
-        let longest = self.context(if self.model.foreign.is_some() { LIBLLAMA_TOKENS } else { usize::MAX });
+        let longest = self.context(if self.model.libllama.is_some() { LIBLLAMA_TOKENS } else { usize::MAX });
         let holding = |tokens: usize, batch: Batch| {
             let capacity = self.with(self.context.unwrap_or(longest.min(tokens)), batch);
             Capacity { pool_tokens: self.pool.map_or(tokens, granules), ..capacity }

@@ -1,6 +1,6 @@
 //! A topology made ready for the search: the fit machines in one order, with levelled speeds and one link per pair.
 //!
-//! A seat is a device that can take a rank. Each machine's index is the seat of its CPU, and the GPUs' seats follow.
+//! The devices that can take a rank are numbered: each CPU has its machine's index, and the GPUs follow.
 
 use crate::{Gpu, Link, LinkKind, Machine, Speed, Topology, TransportChoice};
 
@@ -17,8 +17,8 @@ const WITHIN_NODE: [Link; 2] = [
 pub(crate) struct Cluster {
     /// Those with the model's files first, then by name. Ties go to the earlier.
     pub machines: Vec<Machine>,
-    /// By seat past the machines: a machine, and which of its GPUs.
-    gpu_seats: Vec<(usize, usize)>,
+    /// By device number past the CPUs: a machine, and which of its GPUs.
+    gpu_devices: Vec<(usize, usize)>,
     links: Vec<Option<Link>>,
     /// The least latency of any link, whatever the transport.
     latencies: Vec<Option<f64>>,
@@ -88,8 +88,8 @@ impl Cluster {
         let mut machines: Vec<Machine> = order.iter().map(|&index| all[index].clone()).collect();
         level(machines.iter_mut().map(|machine| &mut machine.speed).collect());
         level(machines.iter_mut().flat_map(|machine| &mut machine.gpus).map(|gpu| &mut gpu.speed).collect());
-        let seats = |(node, machine): (usize, &Machine)| (0..machine.gpus.len()).map(move |gpu| (node, gpu));
-        let gpu_seats = machines.iter().enumerate().flat_map(seats).collect();
+        let devices = |(node, machine): (usize, &Machine)| (0..machine.gpus.len()).map(move |gpu| (node, gpu));
+        let gpu_devices = machines.iter().enumerate().flat_map(devices).collect();
 
         let (count, mut places) = (machines.len(), vec![None; all.len()]);
         order.iter().enumerate().for_each(|(place, &index)| places[index] = Some(place));
@@ -117,30 +117,30 @@ impl Cluster {
         }
         let classes = classes(links.iter().flatten().map(|link| cost(link).0), SAME_DISTANCE);
         let distances = links.iter().map(|link| link.map(|link| class_of(&classes, cost(&link).0))).collect();
-        Self { machines, gpu_seats, links, latencies, distances, transport }
+        Self { machines, gpu_devices, links, latencies, distances, transport }
     }
 
-    pub fn node(&self, seat: usize) -> usize {
-        seat.checked_sub(self.machines.len()).map_or(seat, |index| self.gpu_seats[index].0)
+    pub fn node(&self, device: usize) -> usize {
+        device.checked_sub(self.machines.len()).map_or(device, |index| self.gpu_devices[index].0)
     }
 
-    pub fn machine(&self, seat: usize) -> &Machine {
-        &self.machines[self.node(seat)]
+    pub fn machine(&self, device: usize) -> &Machine {
+        &self.machines[self.node(device)]
     }
 
-    pub fn gpu(&self, seat: usize) -> Option<&Gpu> {
-        let (node, gpu) = self.gpu_seats[seat.checked_sub(self.machines.len())?];
+    pub fn gpu(&self, device: usize) -> Option<&Gpu> {
+        let (node, gpu) = self.gpu_devices[device.checked_sub(self.machines.len())?];
         Some(&self.machines[node].gpus[gpu])
     }
 
-    /// Each with its seat.
+    /// Each with its device number.
     pub fn gpus_of(&self, node: usize) -> impl Iterator<Item = (usize, &Gpu)> {
-        let first = self.machines.len() + self.gpu_seats.partition_point(|&(other, _)| other < node);
+        let first = self.machines.len() + self.gpu_devices.partition_point(|&(other, _)| other < node);
         (first..).zip(&self.machines[node].gpus)
     }
 
-    pub fn speed(&self, seat: usize) -> Speed {
-        self.gpu(seat).map_or(self.machine(seat).speed, |gpu| gpu.speed)
+    pub fn speed(&self, device: usize) -> Speed {
+        self.gpu(device).map_or(self.machine(device).speed, |gpu| gpu.speed)
     }
 
     /// How fast a node's fastest device reads weights.
@@ -156,10 +156,10 @@ impl Cluster {
         discrete.map(|gpu| gpu.free_bytes).fold(machine.free_bytes, u64::saturating_add)
     }
 
-    /// The nodes of these seats, each once.
+    /// The nodes of these devices, each once.
     pub fn nodes(&self, members: &[usize]) -> Vec<usize> {
         let mut nodes = Vec::with_capacity(members.len());
-        for node in members.iter().map(|&seat| self.node(seat)) {
+        for node in members.iter().map(|&device| self.node(device)) {
             if self.machines[node].gpus.is_empty() || !nodes.contains(&node) {
                 nodes.push(node);
             }
@@ -194,7 +194,7 @@ impl Cluster {
     }
 
     pub fn no_link_reason(&self, pair: [usize; 2]) -> String {
-        let [a, b] = pair.map(|seat| self.seat_name(seat));
+        let [a, b] = pair.map(|device| self.device_name(device));
         let (kind, fix) = match self.transport {
             TransportChoice::Auto => ("", "connect them, or leave one out with --on"),
             TransportChoice::Shm => ("shared-memory ", "use --transport auto"),
@@ -208,8 +208,8 @@ impl Cluster {
         self.nodes(members).into_iter().map(|node| self.machines[node].name.clone()).collect()
     }
 
-    pub fn seat_name(&self, seat: usize) -> String {
-        let node = &self.machine(seat).name;
-        self.gpu(seat).map_or_else(|| node.clone(), |gpu| format!("{} of {node}", gpu.name))
+    pub fn device_name(&self, device: usize) -> String {
+        let node = &self.machine(device).name;
+        self.gpu(device).map_or_else(|| node.clone(), |gpu| format!("{} of {node}", gpu.name))
     }
 }

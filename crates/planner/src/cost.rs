@@ -35,7 +35,7 @@ pub(crate) struct Cost<'a> {
     pub config: &'a Config,
     pub sizes: &'a Sizes,
     pub cluster: &'a Cluster,
-    /// Each rank's seat and shard.
+    /// Each rank's device and shard.
     pub members: &'a [usize],
     pub shards: &'a [Shard],
     pub ram_experts: &'a [RamExperts],

@@ -68,6 +68,6 @@ pub struct Options {
     pub context: Option<usize>,
     /// The tokens of the KV pool, which all sequences share.
     pub pool: Option<usize>,
-    /// The name of a small model that guesses tokens. Whoever plans sets its memory aside.
+    /// The name of a small model that drafts tokens. Whoever plans sets its memory aside.
     pub draft: Option<String>,
 }

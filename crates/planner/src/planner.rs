@@ -4,7 +4,7 @@ use crate::balance::{Claim, Load, balance};
 use crate::capacity::{AMPLE_CONTEXT, Capacities, USEFUL_CONTEXT};
 use crate::cluster::Cluster;
 use crate::cost::Cost;
-use crate::foreign::ForeignModel;
+use crate::libllama::LibllamaCost;
 use crate::memory::{Footprint, Place};
 use crate::pools::{Demand, Need, RamExperts};
 use crate::search::Arrangement;
@@ -20,7 +20,7 @@ const NAMED_NODES: usize = 8;
 
 pub(crate) struct Planner<'a> {
     pub model: &'a Model,
-    pub foreign: Option<ForeignModel<'a>>,
+    pub libllama: Option<LibllamaCost<'a>>,
     options: &'a Options,
     kv_type: KvType,
     pub capacities: Capacities<'a>,
@@ -28,8 +28,8 @@ pub(crate) struct Planner<'a> {
     pub cluster: Cluster,
 }
 
-/// A layout on seats.
-pub(crate) struct Placement {
+/// A layout on devices.
+pub(crate) struct Assignment {
     pub members: Vec<usize>,
     layout: Layout,
     neighbours: Option<Vec<[usize; 2]>>,
@@ -53,14 +53,15 @@ impl<'a> Planner<'a> {
     /// The model must be valid.
     pub fn new(model: &'a Model, topology: &Topology, options: &'a Options, kv_type: KvType) -> Self {
         let cluster = Cluster::new(topology, options.transport, 4.0 * model.config.hidden as f64);
-        let foreign = model.foreign.as_ref().map(|foreign| ForeignModel { foreign, config: &model.config, kv_type });
+        let libllama =
+            model.libllama.as_ref().map(|libllama| LibllamaCost { info: libllama, config: &model.config, kv_type });
         let capacities = Capacities::new(model, options, kv_type);
-        Self { model, foreign, options, kv_type, capacities, sizes: Sizes::new(model, kv_type), cluster }
+        Self { model, libllama, options, kv_type, capacities, sizes: Sizes::new(model, kv_type), cluster }
     }
 
     pub fn split(&self, widths: &[usize]) -> Split {
         match (self.options.split, widths) {
-            (Split::Auto, &[width]) if width > 1 && self.foreign.is_none() => Split::Tensor,
+            (Split::Auto, &[width]) if width > 1 && self.libllama.is_none() => Split::Tensor,
             (Split::Auto, _) => Split::Pipeline,
             (explicit, _) => explicit,
         }
@@ -71,9 +72,9 @@ impl<'a> Planner<'a> {
     }
 
     /// `None` if the layout is not one of this model on so many machines.
-    pub fn place(&self, members: &[usize], layout: Layout, neighbours: Option<Vec<[usize; 2]>>) -> Option<Placement> {
-        let (runs, shards) = match &self.model.foreign {
-            Some(foreign) => (foreign.runs(&layout, self.cluster.gpu(*members.first()?).is_some())?, Vec::new()),
+    pub fn place(&self, members: &[usize], layout: Layout, neighbours: Option<Vec<[usize; 2]>>) -> Option<Assignment> {
+        let (runs, shards) = match &self.model.libllama {
+            Some(libllama) => (libllama.runs(&layout, self.cluster.gpu(*members.first()?).is_some())?, Vec::new()),
             None => (Vec::new(), layout.shards(self.model)?),
         };
         (layout.ranks() == members.len()).then_some(())?;
@@ -87,12 +88,12 @@ impl<'a> Planner<'a> {
         };
         let footprints = shards.iter().enumerate().map(footprint).collect();
         let ram_experts = vec![RamExperts::default(); members.len()];
-        Some(Placement { members: members.to_vec(), layout, neighbours, runs, shards, footprints, ram_experts })
+        Some(Assignment { members: members.to_vec(), layout, neighbours, runs, shards, footprints, ram_experts })
     }
 
     fn load(&self, stages: usize, capacity: Capacity) -> Load {
-        if let Some(foreign) = self.foreign {
-            return foreign.load(stages, capacity);
+        if let Some(libllama) = self.libllama {
+            return libllama.load(stages, capacity);
         }
         let config = &self.model.config;
         let rows = |held: bool| if held { config.vocabulary } else { 0 };
@@ -118,21 +119,21 @@ impl<'a> Planner<'a> {
     pub fn plan(&self, arrangement: &Arrangement) -> Result<Plan, Miss> {
         let members = &arrangement.members;
         let (roomy, may_spill) =
-            (self.capacities.roomy(AMPLE_CONTEXT), members.iter().any(|&seat| self.may_spill(seat)));
+            (self.capacities.roomy(AMPLE_CONTEXT), members.iter().any(|&device| self.may_spill(device)));
         let attempts = [
             Some((roomy, true, false)),
             may_spill.then_some((roomy, true, true)),
             Some((self.capacities.frugal(USEFUL_CONTEXT), false, may_spill)),
         ];
         let least = self.capacities.frugal(GRANULE);
-        let placement = attempts
+        let assignment = attempts
             .into_iter()
             .flatten()
             .filter(|&(capacity, ..)| capacity != least && self.might_hold(members, capacity))
             .find_map(|(capacity, by_speed, spills)| self.solve(arrangement, capacity, by_speed, spills).ok())
             .map_or_else(|| self.solve(arrangement, least, false, may_spill), Ok)?;
-        let capacity = self.capacities.choose(|capacity| self.fits(&placement, capacity));
-        Ok(self.assess(placement, self.split_of(arrangement), capacity))
+        let capacity = self.capacities.choose(|capacity| self.fits(&assignment, capacity));
+        Ok(self.assess(assignment, self.split_of(arrangement), capacity))
     }
 
     fn solve(
@@ -141,7 +142,7 @@ impl<'a> Planner<'a> {
         capacity: Capacity,
         by_speed: bool,
         spills: bool,
-    ) -> Result<Placement, Miss> {
+    ) -> Result<Assignment, Miss> {
         let Arrangement { members, widths, fastest_first, by_experts, neighbours } = arrangement;
         let load = match by_experts {
             // What every rank holds besides comes off its room in the corrections.
@@ -162,16 +163,16 @@ impl<'a> Planner<'a> {
             }
             let (layout, dealt) = balance(&load, widths, &claims, by_speed && *fastest_first && !spills);
             let layout = if *by_experts { Layout::expert(self.model, &layout.stages[0].shares) } else { layout };
-            let mut placement =
+            let mut assignment =
                 self.place(members, layout, neighbours.clone()).expect("balancing deals out every layer");
             if spills {
-                self.spill(&mut placement, capacity);
+                self.spill(&mut assignment, capacity);
             }
-            let demands = self.demands(&placement, capacity);
+            let demands = self.demands(&assignment, capacity);
             if demands.iter().all(|demand| demand.need <= demand.free) {
-                return Ok(placement);
+                return Ok(assignment);
             }
-            let spare: Vec<f64> = members.iter().map(|&seat| self.spare(members, seat, &demands, spills)).collect();
+            let spare: Vec<f64> = members.iter().map(|&device| self.spare(members, device, &demands, spills)).collect();
             let ratio = demands.iter().map(|demand| demand.need / demand.free.max(1.0)).fold(0.0, f64::max);
             if ratio < miss.ratio {
                 (miss.demands, miss.ratio) = (demands, ratio);
@@ -188,29 +189,29 @@ impl<'a> Planner<'a> {
         Err(miss)
     }
 
-    fn planned(&self, placement: &Placement, rank: usize, capacity: Capacity) -> PlannedRank {
-        let (seat, Need { ram, gpu: on_gpu }) = (placement.members[rank], self.need(placement, rank, capacity));
-        let (machine, gpu) = (self.cluster.machine(seat), self.cluster.gpu(seat));
+    fn planned(&self, assignment: &Assignment, rank: usize, capacity: Capacity) -> PlannedRank {
+        let (device, Need { ram, gpu: on_gpu }) = (assignment.members[rank], self.need(assignment, rank, capacity));
+        let (machine, gpu) = (self.cluster.machine(device), self.cluster.gpu(device));
         PlannedRank {
             id: machine.id.clone(),
             name: machine.name.clone(),
             bytes: (if gpu.is_some_and(|gpu| gpu.unified) { ram } else { ram + on_gpu }) as u64,
-            weight_bytes: match &self.model.foreign {
-                Some(foreign) => foreign.weight_bytes(placement.runs[rank].clone(), rank == 0) as u64,
-                None => placement.footprints[rank].weights as u64,
+            weight_bytes: match &self.model.libllama {
+                Some(libllama) => libllama.weight_bytes(assignment.runs[rank].clone(), rank == 0) as u64,
+                None => assignment.footprints[rank].weights as u64,
             },
             gpu: gpu.map(|gpu| GpuShare {
                 name: gpu.name.clone(),
                 bytes: on_gpu as u64,
                 unified: gpu.unified,
-                ram_expert_layers: placement.ram_experts[rank].layers.clone(),
+                ram_expert_layers: assignment.ram_experts[rank].layers.clone(),
             }),
         }
     }
 
-    pub fn assess(&self, placement: Placement, split: Split, capacity: Capacity) -> Plan {
-        let ranks = (0..placement.members.len()).map(|rank| self.planned(&placement, rank, capacity)).collect();
-        let Placement { members, layout, neighbours, runs, shards, ram_experts, .. } = placement;
+    pub fn assess(&self, assignment: Assignment, split: Split, capacity: Capacity) -> Plan {
+        let ranks = (0..assignment.members.len()).map(|rank| self.planned(&assignment, rank, capacity)).collect();
+        let Assignment { members, layout, neighbours, runs, shards, ram_experts, .. } = assignment;
         let (config, sizes, cluster) = (&self.model.config, &self.sizes, &self.cluster);
         let cost = Cost {
             config,
@@ -223,8 +224,8 @@ impl<'a> Planner<'a> {
             neighbours: neighbours.as_deref(),
         };
         let Capacity { context, pool_tokens, step_tokens, sequences } = capacity;
-        let (engine, [decode_tokens_per_s, prefill_tokens_per_s]) = match self.foreign {
-            Some(foreign) => (EngineKind::Libllama, foreign.speeds(cluster, &members, &runs, step_tokens)),
+        let (engine, [decode_tokens_per_s, prefill_tokens_per_s]) = match self.libllama {
+            Some(libllama) => (EngineKind::Libllama, libllama.speeds(cluster, &members, &runs, step_tokens)),
             None => (EngineKind::Native, [cost.decode_tokens_per_s(), cost.prefill_tokens_per_s(step_tokens)]),
         };
         Plan {
@@ -237,7 +238,7 @@ impl<'a> Planner<'a> {
             context,
             pool_tokens,
             step_tokens,
-            sequences: self.model.foreign.as_ref().map_or(sequences, |foreign| foreign.sequences(capacity)),
+            sequences: self.model.libllama.as_ref().map_or(sequences, |libllama| libllama.sequences(capacity)),
             decode_tokens_per_s,
             prefill_tokens_per_s,
             layout,
@@ -250,7 +251,7 @@ impl<'a> Planner<'a> {
         let short = pools.iter().map(|pool| (pool.need - pool.free).max(0.0)).sum::<f64>() as u64;
         pools.sort_by_key(|pool| pool.need <= pool.free);
         let describe = |&Demand { pool, need, free }: &Demand| {
-            format!("{} on {}, which has {} free", size(need as u64), self.cluster.seat_name(pool), size(free as u64))
+            format!("{} on {}, which has {} free", size(need as u64), self.cluster.device_name(pool), size(free as u64))
         };
         let mut needs: Vec<String> = pools.iter().take(NAMED_NODES).map(describe).collect();
         needs

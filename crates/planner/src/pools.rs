@@ -3,7 +3,7 @@
 use crate::Gpu;
 use crate::balance::Claim;
 use crate::memory::MIB;
-use crate::planner::{Placement, Planner};
+use crate::planner::{Assignment, Planner};
 use pyrosome_checkpoint::{Capacity, LayerShard, Part, Weight};
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ impl Need {
 /// What all ranks together ask of one pool.
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
-    /// A GPU's seat, or for RAM its node's.
+    /// A GPU's device number, or for RAM that of its node's CPU.
     pub pool: usize,
     pub need: f64,
     pub free: f64,
@@ -46,27 +46,31 @@ pub(crate) struct RamExperts {
 }
 
 impl Planner<'_> {
-    pub fn need(&self, placement: &Placement, rank: usize, capacity: Capacity) -> Need {
-        let gpu = self.cluster.gpu(placement.members[rank]);
-        if let Some(foreign) = self.foreign {
+    pub fn need(&self, assignment: &Assignment, rank: usize, capacity: Capacity) -> Need {
+        let gpu = self.cluster.gpu(assignment.members[rank]);
+        if let Some(libllama) = self.libllama {
             let (bytes, layers) =
-                (foreign.bytes(&placement.runs, rank, gpu.is_some(), capacity), &placement.runs[rank]);
+                (libllama.bytes(&assignment.runs, rank, gpu.is_some(), capacity), &assignment.runs[rank]);
             let on_cpu = Need { ram: (bytes.0 + bytes.1).ceil(), gpu: 0.0 };
             return gpu.map_or(on_cpu, |gpu| Need::with_driver(gpu, bytes, layers.len()));
         }
-        let (footprint, shard) = (&placement.footprints[rank], &placement.shards[rank]);
+        let (footprint, shard) = (&assignment.footprints[rank], &assignment.shards[rank]);
         let Some(gpu) = gpu else { return Need { ram: footprint.bytes(&self.model.config, capacity), gpu: 0.0 } };
         let embedding = if self.sizes.tied { 0.0 } else { self.sizes.table_bytes(shard.embedding.len(), 0) };
-        let experts = placement.ram_experts[rank].bytes;
+        let experts = assignment.ram_experts[rank].bytes;
         let bytes = footprint.bytes_with_gpu(&self.model.config, capacity, embedding + experts, experts > 0.0);
         Need::with_driver(gpu, bytes, shard.layers.len())
     }
 
-    pub fn demands(&self, placement: &Placement, capacity: Capacity) -> Vec<Demand> {
-        let mut demands: Vec<Demand> = Vec::with_capacity(placement.members.len());
-        for (rank, &seat) in placement.members.iter().enumerate() {
-            let (Need { ram, gpu: need }, node) = (self.need(placement, rank, capacity), self.cluster.node(seat));
-            demands.extend(self.cluster.gpu(seat).map(|gpu| Demand { pool: seat, need, free: gpu.free_bytes as f64 }));
+    pub fn demands(&self, assignment: &Assignment, capacity: Capacity) -> Vec<Demand> {
+        let mut demands: Vec<Demand> = Vec::with_capacity(assignment.members.len());
+        for (rank, &device) in assignment.members.iter().enumerate() {
+            let (Need { ram, gpu: need }, node) = (self.need(assignment, rank, capacity), self.cluster.node(device));
+            demands.extend(self.cluster.gpu(device).map(|gpu| Demand {
+                pool: device,
+                need,
+                free: gpu.free_bytes as f64,
+            }));
             let machine = &self.cluster.machines[node];
             let is_shared = !machine.gpus.is_empty();
             match is_shared.then(|| demands.iter_mut().find(|demand| demand.pool == node)).flatten() {
@@ -77,13 +81,13 @@ impl Planner<'_> {
         demands
     }
 
-    pub fn fits(&self, placement: &Placement, capacity: Capacity) -> bool {
-        self.demands(placement, capacity).iter().all(|demand| demand.need <= demand.free)
+    pub fn fits(&self, assignment: &Assignment, capacity: Capacity) -> bool {
+        self.demands(assignment, capacity).iter().all(|demand| demand.need <= demand.free)
     }
 
-    /// Whether a rank in this seat could leave experts in RAM.
-    pub fn may_spill(&self, seat: usize) -> bool {
-        self.model.config.experts.is_some() && self.cluster.gpu(seat).is_some_and(|gpu| !gpu.unified)
+    /// Whether a rank on this device could leave experts in RAM.
+    pub fn may_spill(&self, device: usize) -> bool {
+        self.model.config.experts.is_some() && self.cluster.gpu(device).is_some_and(|gpu| !gpu.unified)
     }
 
     fn routed_bytes(&self, part: &LayerShard) -> f64 {
@@ -91,79 +95,81 @@ impl Planner<'_> {
         if has_experts { self.sizes.layers[part.index].ffn(part).bytes } else { 0.0 }
     }
 
-    pub fn keep_in_ram(&self, placement: &mut Placement, rank: usize, layers: Range<usize>) {
-        let Some(shard) = placement.shards.get(rank) else { return };
+    pub fn keep_in_ram(&self, assignment: &mut Assignment, rank: usize, layers: Range<usize>) {
+        let Some(shard) = assignment.shards.get(rank) else { return };
         let parts = shard.layers.iter().filter(|part| layers.contains(&part.index));
         let bytes = parts.map(|part| self.routed_bytes(part)).sum();
-        placement.ram_experts[rank] = RamExperts { layers, bytes };
+        assignment.ram_experts[rank] = RamExperts { layers, bytes };
     }
 
     /// Moves the experts of each GPU's first layers to RAM, as few as let the rest fit.
-    pub fn spill(&self, placement: &mut Placement, capacity: Capacity) {
-        for rank in 0..placement.members.len() {
-            let seat = placement.members[rank];
-            let Some(gpu) = self.cluster.gpu(seat).filter(|_| self.may_spill(seat)) else { continue };
-            if self.need(placement, rank, capacity).gpu <= gpu.free_bytes as f64 {
+    pub fn spill(&self, assignment: &mut Assignment, capacity: Capacity) {
+        for rank in 0..assignment.members.len() {
+            let device = assignment.members[rank];
+            let Some(gpu) = self.cluster.gpu(device).filter(|_| self.may_spill(device)) else { continue };
+            if self.need(assignment, rank, capacity).gpu <= gpu.free_bytes as f64 {
                 continue;
             }
             // The GPU then needs room for the experts that it borrows, so this starts from all of them in RAM.
-            self.keep_in_ram(placement, rank, 0..self.model.config.layers);
-            let whole = self.need(placement, rank, capacity).gpu + placement.ram_experts[rank].bytes;
+            self.keep_in_ram(assignment, rank, 0..self.model.config.layers);
+            let whole = self.need(assignment, rank, capacity).gpu + assignment.ram_experts[rank].bytes;
             let (mut excess, mut layers) = (whole - gpu.free_bytes as f64, 0..0);
-            for part in &placement.shards[rank].layers {
+            for part in &assignment.shards[rank].layers {
                 let bytes = self.routed_bytes(part);
                 if excess > 0.0 && bytes > 0.0 {
                     layers = if layers.is_empty() { part.index } else { layers.start }..part.index + 1;
                     excess -= bytes;
                 }
             }
-            self.keep_in_ram(placement, rank, layers);
+            self.keep_in_ram(assignment, rank, layers);
         }
     }
 
     /// The part of its node's RAM in which a rank may put weights.
-    fn share_of_ram(&self, members: &[usize], seat: usize, spills: bool) -> f64 {
-        let uses_ram =
-            |seat: usize| self.cluster.gpu(seat).is_none_or(|gpu| gpu.unified) || (spills && self.may_spill(seat));
+    fn share_of_ram(&self, members: &[usize], device: usize, spills: bool) -> f64 {
+        let uses_ram = |device: usize| {
+            self.cluster.gpu(device).is_none_or(|gpu| gpu.unified) || (spills && self.may_spill(device))
+        };
         let sharers =
-            members.iter().filter(|&&other| self.cluster.node(other) == self.cluster.node(seat) && uses_ram(other));
-        if uses_ram(seat) { (sharers.count() as f64).recip() } else { 0.0 }
+            members.iter().filter(|&&other| self.cluster.node(other) == self.cluster.node(device) && uses_ram(other));
+        if uses_ram(device) { (sharers.count() as f64).recip() } else { 0.0 }
     }
 
     /// Each rank's room for `load` bytes, and its weight in a deal by speed.
     pub fn claims(&self, members: &[usize], load: f64, spills: bool) -> Vec<Claim> {
         let cluster = &self.cluster;
-        let own = |seat: usize| cluster.gpu(seat).filter(|gpu| !gpu.unified).map_or(0.0, |gpu| gpu.free_bytes as f64);
-        let ram_speed = |seat: usize| {
+        let own =
+            |device: usize| cluster.gpu(device).filter(|gpu| !gpu.unified).map_or(0.0, |gpu| gpu.free_bytes as f64);
+        let ram_speed = |device: usize| {
             let speed =
-                cluster.gpu(seat).filter(|gpu| gpu.unified).map_or(cluster.machine(seat).speed, |gpu| gpu.speed);
-            speed.bytes_per_s * self.share_of_ram(members, seat, spills)
+                cluster.gpu(device).filter(|gpu| gpu.unified).map_or(cluster.machine(device).speed, |gpu| gpu.speed);
+            speed.bytes_per_s * self.share_of_ram(members, device, spills)
         };
         // With experts in RAM the GPUs are filled, and what is left over sets the pace.
         let overflow = spills.then(|| {
-            let bytes = (load - members.iter().map(|&seat| own(seat)).sum::<f64>()).max(LEAST_OVERFLOW * load);
-            bytes / members.iter().map(|&seat| ram_speed(seat)).sum::<f64>()
+            let bytes = (load - members.iter().map(|&device| own(device)).sum::<f64>()).max(LEAST_OVERFLOW * load);
+            bytes / members.iter().map(|&device| ram_speed(device)).sum::<f64>()
         });
-        let claim = |&seat: &usize| {
-            let ram = cluster.machine(seat).free_bytes as f64 * self.share_of_ram(members, seat, spills);
-            let bound = cluster.gpu(seat).filter(|gpu| gpu.unified).map_or(f64::MAX, |gpu| gpu.free_bytes as f64);
+        let claim = |&device: &usize| {
+            let ram = cluster.machine(device).free_bytes as f64 * self.share_of_ram(members, device, spills);
+            let bound = cluster.gpu(device).filter(|gpu| gpu.unified).map_or(f64::MAX, |gpu| gpu.free_bytes as f64);
             let weight =
-                overflow.map_or(cluster.speed(seat).bytes_per_s, |seconds| own(seat) + seconds * ram_speed(seat));
-            Claim { weight: weight.max(1.0), room: (own(seat) + ram).min(bound).max(1.0) }
+                overflow.map_or(cluster.speed(device).bytes_per_s, |seconds| own(device) + seconds * ram_speed(device));
+            Claim { weight: weight.max(1.0), room: (own(device) + ram).min(bound).max(1.0) }
         };
         members.iter().map(claim).collect()
     }
 
     /// About how many more bytes of the load a rank could take. Negative if it must give some up.
-    pub fn spare(&self, members: &[usize], seat: usize, demands: &[Demand], spills: bool) -> f64 {
+    pub fn spare(&self, members: &[usize], device: usize, demands: &[Demand], spills: bool) -> f64 {
         let left = |pool: usize| demands.iter().find(|one| one.pool == pool).map_or(0.0, |one| one.free - one.need);
-        let ram = left(self.cluster.node(seat)) * self.share_of_ram(members, seat, spills);
-        match self.cluster.gpu(seat) {
+        let ram = left(self.cluster.node(device)) * self.share_of_ram(members, device, spills);
+        match self.cluster.gpu(device) {
             None => ram,
-            Some(gpu) if gpu.unified => left(seat).min(ram),
-            Some(_) if left(seat) < 0.0 => left(seat),
+            Some(gpu) if gpu.unified => left(device).min(ram),
+            Some(_) if left(device) < 0.0 => left(device),
             Some(_) if ram < 0.0 => ram,
-            Some(_) => left(seat) + ram,
+            Some(_) => left(device) + ram,
         }
     }
 }

@@ -1,11 +1,11 @@
 //! The planner's entry points: what the options allow, and which of the plans that fit comes first.
 
 use crate::capacity::USEFUL_CONTEXT;
+use crate::devices::device_sets;
 use crate::planner::Planner;
 use crate::search::{arrangements, subsets};
-use crate::seats::seatings;
 use crate::{
-    Cause, EngineChoice, MAX_RANKS, Machine, Options, Plan, PlannedRank, Ranking, Rejection, Split, Topology, foreign,
+    Cause, EngineChoice, MAX_RANKS, Machine, Options, Plan, PlannedRank, Ranking, Rejection, Split, Topology, libllama,
     wiring,
 };
 use pyrosome_checkpoint::Model;
@@ -34,17 +34,19 @@ pub fn rank(model: &Model, topology: &Topology, options: &Options) -> Ranking {
 /// Of the options only the transport counts. If the plan is running, add its own memory back to `free_bytes`.
 pub fn reassess(plan: &Plan, model: &Model, topology: &Topology, options: &Options) -> Option<Plan> {
     let planner = model.is_valid().then(|| Planner::new(model, topology, options, plan.kv_type))?;
-    let seat = |rank: &PlannedRank| {
+    let device = |rank: &PlannedRank| {
         let node = planner.cluster.machines.iter().position(|machine| machine.id == rank.id)?;
         match &rank.gpu {
-            Some(share) => planner.cluster.gpus_of(node).find(|(_, gpu)| gpu.name == share.name).map(|(seat, _)| seat),
+            Some(share) => {
+                planner.cluster.gpus_of(node).find(|(_, gpu)| gpu.name == share.name).map(|(device, _)| device)
+            }
             None => (!planner.cluster.machines[node].gpus_only).then_some(node),
         }
     };
-    let members: Vec<usize> = plan.ranks.iter().map(seat).collect::<Option<_>>()?;
-    let mut placement = planner.place(&members, plan.layout.clone(), plan.neighbours.clone())?;
+    let members: Vec<usize> = plan.ranks.iter().map(device).collect::<Option<_>>()?;
+    let mut assignment = planner.place(&members, plan.layout.clone(), plan.neighbours.clone())?;
     for (rank, planned) in plan.ranks.iter().enumerate() {
-        planner.keep_in_ram(&mut placement, rank, planned.ram_expert_layers());
+        planner.keep_in_ram(&mut assignment, rank, planned.ram_expert_layers());
     }
     let capacity = Some(plan.capacity()).filter(|capacity| capacity.is_valid())?;
     let cluster = &planner.cluster;
@@ -56,7 +58,7 @@ pub fn reassess(plan: &Plan, model: &Model, topology: &Topology, options: &Optio
     };
     let possible = is_linked && plan.context <= model.config.context;
     let assessed =
-        (possible && planner.fits(&placement, capacity)).then(|| planner.assess(placement, plan.split, capacity));
+        (possible && planner.fits(&assignment, capacity)).then(|| planner.assess(assignment, plan.split, capacity));
     assessed.filter(|assessed| assessed.engine == plan.engine)
 }
 
@@ -69,7 +71,7 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
     check(model, options)?;
     let planner = Planner::new(model, topology, options, options.kv_type.unwrap_or_default());
     planner.capacities.check()?;
-    planner.foreign.map_or(Ok(()), |foreign| foreign.check(options))?;
+    planner.libllama.map_or(Ok(()), |libllama| libllama.check(options))?;
     let cluster = &planner.cluster;
     let mut unfit: Vec<_> = topology.machines.iter().filter(|_| options.on.is_empty()).filter_map(unfit).collect();
     unfit.sort();
@@ -83,24 +85,24 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
     sets.sort_by_key(Vec::len);
     for nodes in sets {
         let mut shapes = Vec::new();
-        for members in seatings(cluster, &nodes, options.split) {
-            if let Some(reason) = planner.foreign.and_then(|foreign| foreign.refuses(members.len())) {
+        for members in device_sets(cluster, &nodes, options.split) {
+            if let Some(reason) = planner.libllama.and_then(|libllama| libllama.refuses(members.len())) {
                 let nodes = cluster.names(&members);
                 undivided.get_or_insert(Rejection { split: Split::Pipeline, nodes, reason, cause: Cause::Unfit });
                 continue;
             }
-            if planner.foreign.is_none() {
+            if planner.libllama.is_none() {
                 shapes.extend(wiring::arrangements(cluster, &members, options.split));
             }
-            match (cluster.unreachable(&members).or(cluster.unlinked(&members)), planner.foreign) {
-                (None, Some(_)) => shapes.extend(foreign::arrangements(cluster, &members, options.split)),
+            match (cluster.unreachable(&members).or(cluster.unlinked(&members)), planner.libllama) {
+                (None, Some(_)) => shapes.extend(libllama::arrangements(cluster, &members, options.split)),
                 (None, None) => {
                     shapes.extend(arrangements(cluster, &members, options.split, model.config.experts.is_some()))
                 }
                 (Some(pair), _) => {
                     let (split, nodes) = (planner.split(&[members.len()]), cluster.names(&members));
                     let is_served = shapes.iter().any(|shape| planner.split(&shape.widths) == split);
-                    let is_new = !is_served && named_pairs.insert(pair.map(|seat| cluster.node(seat)));
+                    let is_new = !is_served && named_pairs.insert(pair.map(|device| cluster.node(device)));
                     let reason = || cluster.no_link_reason(pair);
                     unlinked.extend(is_new.then(|| Rejection { split, nodes, reason: reason(), cause: Cause::Link }));
                 }
@@ -136,13 +138,13 @@ fn check(model: &Model, options: &Options) -> Result<(), String> {
     let block = kv_type.data_type().block_values();
     if !model.is_valid() {
         Err("the model's description is not valid; run the same version of Pyrosome on every node".into())
-    } else if let Some(foreign) = model.foreign.as_ref().filter(|_| options.engine == EngineChoice::Native) {
-        Err(format!("--engine native cannot run it, because {}; use --engine auto", foreign.reason))
-    } else if options.engine == EngineChoice::Libllama && model.foreign.is_none() {
+    } else if let Some(libllama) = model.libllama.as_ref().filter(|_| options.engine == EngineChoice::Native) {
+        Err(format!("--engine native cannot run it, because {}; use --engine auto", libllama.reason))
+    } else if options.engine == EngineChoice::Libllama && model.libllama.is_none() {
         Err("--engine libllama reads only GGUF files, and this model is in safetensors or MLX format; choose a GGUF \
              of it, or use --engine auto"
             .into())
-    } else if options.split == Split::Expert && model.config.experts.is_none() && model.foreign.is_none() {
+    } else if options.split == Split::Expert && model.config.experts.is_none() && model.libllama.is_none() {
         Err("--split expert needs a mixture of experts, and this model is dense; use --split tensor".into())
     } else if let Some(context) = options.context.filter(|context| !(2..=limit).contains(context)) {
         Err(format!("--context {context} is outside the model's range of 2 to {limit} tokens"))

@@ -16,7 +16,7 @@ const GROUP_WIDTHS: [usize; 6] = [2, 3, 4, 8, 16, 32];
 /// How many classes of link, fastest first, are tried as the bound of a tensor group.
 const GROUP_DISTANCES: usize = 3;
 
-/// Seats in rank order, cut into stages.
+/// Devices in rank order, cut into stages.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Arrangement {
     pub members: Vec<usize>,

@@ -100,7 +100,7 @@ pub struct NodeUrl {
 }
 
 #[derive(Args)]
-pub struct Placement {
+pub struct PlacementArgs {
     /// What runs the model: auto, native, or libllama for a GGUF file
     #[arg(long, default_value_t)]
     engine: EngineChoice,
@@ -125,12 +125,12 @@ pub struct Placement {
     /// The KV pool that all running requests and the prefix cache share [default: up to half of the free memory]
     #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
     pool: Option<usize>,
-    /// A small model of the same family, to guess tokens for speculative decoding
+    /// A small model of the same family, to draft tokens for speculative decoding
     #[arg(long, value_name = "MODEL", value_parser = units::model_or_path)]
     draft: Option<String>,
 }
 
-impl Placement {
+impl PlacementArgs {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         (options.engine, options.split, options.transport) = (self.engine, self.split, self.transport);
@@ -165,7 +165,7 @@ pub struct Target {
     /// org/repo, org/repo:Q8_0, a name in a --models-dir, or a path
     pub model: String,
     #[command(flatten)]
-    pub placement: Placement,
+    pub placement: PlacementArgs,
     #[command(flatten)]
     pub private: PrivateArgs,
     #[command(flatten)]
@@ -187,7 +187,7 @@ pub struct RunArgs {
     /// Makes sampling repeatable
     #[arg(long, allow_negative_numbers = true)]
     pub seed: Option<i64>,
-    /// Decode one token at a time, without guesses
+    /// Decode one token at a time, without speculative decoding
     #[arg(long, conflicts_with = "draft")]
     pub no_speculation: bool,
 }
@@ -347,7 +347,7 @@ pub struct LoadArgs {
     /// org/repo, org/repo:Q8_0, a name in a --models-dir, or a path
     pub model: String,
     #[command(flatten)]
-    pub placement: Placement,
+    pub placement: PlacementArgs,
     /// Another name for requests to use; repeatable
     #[arg(long, value_name = "NAME")]
     pub alias: Vec<String>,

@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 const MAX_QUEUED_BYTES: usize = 1 << 20;
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 
 struct Queue {
     has_thread: bool,
@@ -43,7 +43,7 @@ impl Write for Stderr {
 
     /// Gives up after a moment.
     fn flush(&mut self) -> io::Result<()> {
-        drop(CHANGED.wait_timeout_while(queue(), LAST_WORDS, |queue| queue.is_writing || !queue.bytes.is_empty()));
+        drop(CHANGED.wait_timeout_while(queue(), FLUSH_DEADLINE, |queue| queue.is_writing || !queue.bytes.is_empty()));
         Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::io::ErrorKind;
 
 use serde::{Deserialize, Serialize};
 
+use crate::entries::{Lock, StoreEntry};
 use crate::found::{Found, Origin};
-use crate::shelves::{Lock, Shelf};
 use crate::{Error, LocalModel, ModelName, Stamp, Store, StoreConfig, disk, folders, hub_cache};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,11 +93,11 @@ impl Store {
     /// One for each name, in one pass over the folders. Of several with one name it is the one that `locate` takes.
     fn whole_models(&self) -> Holdings<Found> {
         let StoreConfig { model_dirs, hub_cache, .. } = &self.0.config;
-        let whole = |(listed, shelf): (String, Shelf)| {
-            Found::on_shelf("", shelf, None).transpose().map(|found| found.map(|found| Found { listed, ..found }))
+        let whole = |(listed, entry): (String, StoreEntry)| {
+            Found::in_store("", entry, None).transpose().map(|found| found.map(|found| Found { listed, ..found }))
         };
-        let mut all = match self.0.shelves.all() {
-            Ok(shelves) => shelves.into_iter().filter_map(whole).collect(),
+        let mut all = match self.0.entries.all() {
+            Ok(entries) => entries.into_iter().filter_map(whole).collect(),
             Err(error) => vec![Err(error)],
         };
         all.extend(model_dirs.iter().flat_map(|folder| folders::list(folder)));
@@ -136,8 +136,8 @@ impl Store {
         };
         let mut found: Vec<Held> = found.into_iter().filter_map(elsewhere).collect();
         // If they cannot be listed, that is among the errors already.
-        for (name, shelf) in self.0.shelves.all().unwrap_or_default() {
-            match on_shelf(&name, &shelf) {
+        for (name, entry) in self.0.entries.all().unwrap_or_default() {
+            match held_in(&name, &entry) {
                 Ok(held) => found.extend(held),
                 Err(error) => unreadable.push(error),
             }
@@ -148,14 +148,14 @@ impl Store {
 
     /// The bytes of an unfinished download, as far as they can be told.
     pub fn bytes_begun(&self, name: &ModelName) -> u64 {
-        let shelf = self.stored(name).ok().flatten();
-        let held = shelf.iter().flat_map(|shelf| on_shelf("", shelf).unwrap_or_default());
+        let entry = self.stored(name).ok().flatten();
+        let held = entry.iter().flat_map(|entry| held_in("", entry).unwrap_or_default());
         held.filter(|held| held.extent == Extent::Partial).map(|held| held.bytes).sum()
     }
 
-    fn stored(&self, name: &ModelName) -> Result<Option<Shelf>, Error> {
+    fn stored(&self, name: &ModelName) -> Result<Option<StoreEntry>, Error> {
         name.check()?;
-        self.0.shelves.pick(name, |_| Ok(true))
+        self.0.entries.pick(name, |_| Ok(true))
     }
 
     /// Whether removing `name` would take files that `other` means too, as with two tags of one checkpoint.
@@ -167,33 +167,33 @@ impl Store {
     /// Removes the store's files of a model, whole, partial or in shards, and gives their bytes. `None` if it has none.
     /// With `rehearse` it only finds out whether it could.
     pub fn remove(&self, name: &ModelName, rehearse: bool) -> Result<Option<u64>, Error> {
-        let Some(shelf) = self.stored(name)? else { return Ok(None) };
-        let lock = |purpose| shelf.try_lock(purpose)?.ok_or_else(|| Error::InUse { model: name.to_string() });
+        let Some(entry) = self.stored(name)? else { return Ok(None) };
+        let lock = |purpose| entry.try_lock(purpose)?.ok_or_else(|| Error::InUse { model: name.to_string() });
         let _locks = [lock(Lock::Download)?, lock(Lock::Shards)?, lock(Lock::Use)?];
-        let bytes = on_shelf("", &shelf)?.iter().map(|held| held.bytes).sum();
+        let bytes = held_in("", &entry)?.iter().map(|held| held.bytes).sum();
         if !rehearse {
             // The records go last, so that an interrupted removal can be repeated.
-            for manifest in shelf.begun()? {
+            for manifest in entry.begun()? {
                 manifest
                     .files
                     .keys()
-                    .try_for_each(|file| self.0.hashes.forget(&shelf.snapshot(&manifest).join(file)))?;
-                shelf.clear_snapshot(&manifest)?;
+                    .try_for_each(|file| self.0.hashes.forget(&entry.snapshot(&manifest).join(file)))?;
+                entry.clear_snapshot(&manifest)?;
             }
-            [shelf.shards(), shelf.partial(), shelf.manifest_path()].iter().try_for_each(|path| disk::remove(path))?;
+            [entry.shards(), entry.partial(), entry.manifest_path()].iter().try_for_each(|path| disk::remove(path))?;
         }
         Ok(Some(bytes))
     }
 }
 
-fn on_shelf(name: &str, shelf: &Shelf) -> Result<Vec<Held>, Error> {
-    let model_bytes = shelf.any_manifest()?.map_or(0, |manifest| manifest.bytes());
+fn held_in(name: &str, entry: &StoreEntry) -> Result<Vec<Held>, Error> {
+    let model_bytes = entry.any_manifest()?.map_or(0, |manifest| manifest.bytes());
     let held = |extent, bytes| Held { name: name.to_owned(), extent, location: Location::Store, bytes, model_bytes };
-    let files = match (shelf.whole()?, shelf.begun()?.first()) {
+    let files = match (entry.whole()?, entry.begun()?.first()) {
         (Some(whole), _) => Some(held(Extent::Whole, whole.bytes())),
-        (None, Some(begun)) => Some(held(Extent::Partial, shelf.bytes_here(begun).iter().sum())),
+        (None, Some(begun)) => Some(held(Extent::Partial, entry.bytes_here(begun).iter().sum())),
         (None, None) => None,
     };
-    let shards = Some(shelf.shard_bytes()).filter(|&bytes| bytes > 0).map(|bytes| held(Extent::Shard, bytes));
+    let shards = Some(entry.shard_bytes()).filter(|&bytes| bytes > 0).map(|bytes| held(Extent::Shard, bytes));
     Ok(files.into_iter().chain(shards).collect())
 }

@@ -1,8 +1,8 @@
 //! Getting a model from the hub.
 
-use crate::filling::Filling;
 use crate::hub::Repository;
 use crate::transfer::Transfer;
+use crate::writer::EntryWriter;
 use crate::{Error, LocalModel, ModelName, Progress, Store};
 
 impl Store {
@@ -29,17 +29,17 @@ impl Store {
         let repo = self.repository_of(name)?;
         let (repository, runtime) = (Repository::new(&self.0.config, repo)?, progress.runtime()?);
         let latest = runtime.block_on(repository.latest(name.tag()))?;
-        let filling = Filling::begin(self, name, &latest, progress)?;
-        if filling.shelf.whole()?.is_some() {
+        let writer = EntryWriter::begin(self, name, &latest, progress)?;
+        if writer.entry.whole()?.is_some() {
             return Ok(());
         }
-        let pinned = revision.or(filling.shelf.begun()?.into_iter().next().map(|begun| begun.revision));
+        let pinned = revision.or(writer.entry.begun()?.into_iter().next().map(|begun| begun.revision));
         let earlier = match pinned.filter(|pinned| *pinned != latest.revision) {
             Some(pinned) => runtime.block_on(repository.at(&pinned, name.tag()))?,
             None => None,
         };
         let manifest = earlier.filter(|earlier| earlier.variant() == latest.variant()).unwrap_or(latest);
-        filling.run(&manifest, |name, partial, recount| {
+        writer.run(&manifest, |name, partial, recount| {
             let (revision, file, received) = (&manifest.revision, &manifest.files[name], &self.0.from_hub);
             let transfer = Transfer { repository: &repository, revision, name, file, progress, received };
             runtime.block_on(transfer.complete(partial, recount))

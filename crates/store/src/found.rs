@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use pyrosome_checkpoint::Problem;
 
+use crate::entries::{InUse, StoreEntry};
 use crate::hash::{is_hex, of_chunks};
 use crate::hashes::Record;
 use crate::manifest::{Index, Manifest, StoredFile};
-use crate::shelves::{InUse, Shelf};
 use crate::variant::{self, Variant};
 use crate::{Activity, Error, Progress, Stamp, Store, disk};
 
@@ -25,7 +25,7 @@ pub(crate) enum Origin {
     Folder,
     /// With the snapshot's commit.
     HubCache(String),
-    Store(Shelf, Manifest),
+    Store(StoreEntry, Manifest),
 }
 
 pub(crate) struct Found {
@@ -119,15 +119,15 @@ impl Found {
         Self { local, listed: model.to_owned(), files, origin: Origin::Folder }
     }
 
-    /// `None` unless the shelf has all its files.
-    pub(crate) fn on_shelf(repo: &str, shelf: Shelf, tag: Option<&str>) -> Result<Option<Self>, Error> {
-        let Some(manifest) = shelf.whole()? else { return Ok(None) };
-        let (snapshot, variant) = (shelf.snapshot(&manifest), manifest.variant());
+    /// `None` unless the entry has all its files.
+    pub(crate) fn in_store(repo: &str, entry: StoreEntry, tag: Option<&str>) -> Result<Option<Self>, Error> {
+        let Some(manifest) = entry.whole()? else { return Ok(None) };
+        let (snapshot, variant) = (entry.snapshot(&manifest), manifest.variant());
         let names: Vec<String> = manifest.files.keys().cloned().collect();
         let listed = manifest.name.clone().unwrap_or_else(|| variant::listed(repo, &names, &variant));
         let files = names.into_iter().map(|file| (file.clone(), snapshot.join(file))).collect();
         let local = LocalModel::new(&snapshot, &variant, tag);
-        Ok(Some(Self { local, listed, files, origin: Origin::Store(shelf, manifest) }))
+        Ok(Some(Self { local, listed, files, origin: Origin::Store(entry, manifest) }))
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -144,7 +144,7 @@ impl Found {
     }
 
     pub(crate) fn hold(&self) -> Result<InUse, Error> {
-        if let Origin::Store(shelf, _) = &self.origin { shelf.hold() } else { Ok(InUse::default()) }
+        if let Origin::Store(entry, _) = &self.origin { entry.hold() } else { Ok(InUse::default()) }
     }
 
     fn expected(&self, name: &str) -> Option<&StoredFile> {
@@ -190,7 +190,7 @@ impl Store {
         }
         if !unread.is_empty() {
             // Where the home is read-only, the hashes stay in memory.
-            let _ = self.0.shelves.mark_format();
+            let _ = self.0.entries.mark_format();
             progress.turn_to(Activity::Checking);
             progress.set(0, unread.iter().filter_map(|(_, path)| disk::known_size(path)).sum());
         }
@@ -198,7 +198,7 @@ impl Store {
             let expected = found.expected(name);
             match (hashes.learn(path, expected, |bytes| progress.advance(bytes))?, &found.origin, expected) {
                 (Some(record), ..) => _ = records.insert(name.clone(), record),
-                (None, Origin::Store(shelf, _), Some(file)) => self.set_aside(shelf, path, file)?,
+                (None, Origin::Store(entry, _), Some(file)) => self.set_aside(entry, path, file)?,
                 (None, ..) => {}
             }
         }

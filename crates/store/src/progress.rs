@@ -49,9 +49,9 @@ pub struct Progress {
 }
 
 /// Cancels the work when the future that waits for it is dropped.
-struct Leash<'p>(Option<&'p Progress>);
+struct CancelOnDrop<'p>(Option<&'p Progress>);
 
-impl Drop for Leash<'_> {
+impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
         if let Some(progress) = self.0 {
             progress.cancel();
@@ -114,10 +114,10 @@ impl Progress {
         &self,
         work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let ((sender, result), progress, mut leash) = (oneshot::channel(), self.clone(), Leash(Some(self)));
+        let ((sender, result), progress, mut guard) = (oneshot::channel(), self.clone(), CancelOnDrop(Some(self)));
         std::thread::Builder::new().spawn(move || _ = sender.send(work(&progress))).map_err(Error::Thread)?;
         let result = result.await;
-        leash.0 = None;
+        guard.0 = None;
         result.map_err(|_| Error::Thread(std::io::Error::other("it panicked")))?
     }
 

@@ -7,10 +7,10 @@ use std::time::{Duration, SystemTime};
 use pyrosome_checkpoint::{Checkpoint, Layout, Model, Problem, ShardFile, Slice, Weight};
 use serde::{Deserialize, Serialize};
 
+use crate::entries::{InUse, Lock, StoreEntry};
 use crate::hash::is_hex;
 use crate::partial::{self, Partial};
 use crate::peer::{Item, Receiver};
-use crate::shelves::{InUse, Lock, Shelf};
 use crate::vocabulary::Condition;
 use crate::{Content, Error, LocalModel, ModelName, Peer, Progress, Stamp, Store, disk};
 
@@ -116,7 +116,7 @@ fn remove_if_idle(shard: &Path) -> Result<(), Error> {
     [record_of(shard), shard.to_owned(), partial::journal_of(shard)].iter().try_for_each(|path| disk::remove(path))
 }
 
-impl Shelf {
+impl StoreEntry {
     /// Finished or not, the last used first.
     fn shard_files(&self) -> Result<Vec<PathBuf>, Error> {
         let names = disk::list(&self.shards())?.files.into_iter().filter(|name| name.ends_with(".shard"));
@@ -176,19 +176,19 @@ impl Shelf {
 }
 
 impl Store {
-    pub(crate) fn shelf_with_shards(&self, name: &ModelName) -> Result<Option<Shelf>, Error> {
+    pub(crate) fn entry_with_shards(&self, name: &ModelName) -> Result<Option<StoreEntry>, Error> {
         name.check()?;
-        match self.0.shelves.pick(name, |shelf| Ok(shelf.shard_content()?.is_some())) {
+        match self.0.entries.pick(name, |entry| Ok(entry.shard_content()?.is_some())) {
             Err(Error::TagNeeded { .. }) => Ok(None),
-            shelf => shelf,
+            entry => entry,
         }
     }
 
     pub fn shards(&self, name: &ModelName) -> Result<Option<Shards>, Error> {
-        let Some(shelf) = self.shelf_with_shards(name)? else { return Ok(None) };
+        let Some(entry) = self.entry_with_shards(name)? else { return Ok(None) };
         let (mut model, mut keys, mut layouts) = (None, Vec::new(), Vec::new());
-        for path in shelf.shard_files()? {
-            let Some(record) = finished(&path)?.filter(|record| record.quantize == shelf.quantize(name)) else {
+        for path in entry.shard_files()? {
+            let Some(record) = finished(&path)?.filter(|record| record.quantize == entry.quantize(name)) else {
                 continue;
             };
             if model.is_none() {
@@ -198,7 +198,7 @@ impl Store {
             layouts.push(record.layout);
         }
         let (described, has_vocabulary) =
-            (model.zip(shelf.shard_content()?), shelf.vocabulary_condition()? != Condition::Damaged);
+            (model.zip(entry.shard_content()?), entry.vocabulary_condition()? != Condition::Damaged);
         Ok(described.map(|(model, content)| Shards { model, content, layouts, keys, has_vocabulary }))
     }
 
@@ -232,34 +232,34 @@ impl Store {
         progress: &Progress,
     ) -> Result<RankFiles, Error> {
         let can_fetch = receiver.has_peers();
-        let is_current = |shelf: &Shelf| -> Result<bool, Error> {
+        let is_current = |entry: &StoreEntry| -> Result<bool, Error> {
             let is_trusted =
                 |condition| condition == Condition::Sound || condition == Condition::Unchecked && !can_fetch;
-            Ok(shelf.shard_content()?.is_some_and(|own| own.is_same(content))
-                && (!cut.reads_vocabulary || is_trusted(shelf.vocabulary_condition()?)))
+            Ok(entry.shard_content()?.is_some_and(|own| own.is_same(content))
+                && (!cut.reads_vocabulary || is_trusted(entry.vocabulary_condition()?)))
         };
-        let shelf = match self.shelf_with_shards(name)? {
-            Some(shelf) if is_current(&shelf)? => match shelf.ready_shard(cut)? {
+        let entry = match self.entry_with_shards(name)? {
+            Some(entry) if is_current(&entry)? => match entry.ready_shard(cut)? {
                 Some(files) => return Ok(files),
-                None => shelf,
+                None => entry,
             },
-            _ => self.0.shelves.shelf(name, &receiver.index()?.manifest.variant())?,
+            _ => self.0.entries.entry(name, &receiver.index()?.manifest.variant())?,
         };
-        self.0.shelves.mark_format()?;
-        let _lock = shelf.lock(Lock::Shards, progress, || shelf.shard_bytes())?;
-        if !is_current(&shelf)? {
-            shelf.take_vocabulary(name, content, receiver)?;
+        self.0.entries.mark_format()?;
+        let _lock = entry.lock(Lock::Shards, progress, || entry.shard_bytes())?;
+        if !is_current(&entry)? {
+            entry.take_vocabulary(name, content, receiver)?;
         }
-        if let Some(files) = shelf.ready_shard(cut)? {
+        if let Some(files) = entry.ready_shard(cut)? {
             return Ok(files);
         }
         // A copy of a folder that has changed since must never stand in for it.
-        if let Some(outdated) = shelf.whole()?.filter(|copy| !copy.is_from_hub() && copy.revision != content.weights) {
-            shelf.clear_snapshot(&outdated)?;
-            disk::remove(&shelf.manifest_path())?;
+        if let Some(outdated) = entry.whole()?.filter(|copy| !copy.is_from_hub() && copy.revision != content.weights) {
+            entry.clear_snapshot(&outdated)?;
+            disk::remove(&entry.manifest_path())?;
         }
-        let path = shelf.shards().join(format!("{}.shard", cut.key));
-        shelf.prune_layouts(&path, &cut.layout)?;
+        let path = entry.shards().join(format!("{}.shard", cut.key));
+        entry.prune_layouts(&path, &cut.layout)?;
         // No hash covers a whole shard, so nothing but its journal can vouch for it.
         if disk::metadata(&partial::journal_of(&path))?.is_none() {
             disk::remove(&path)?;
@@ -270,7 +270,7 @@ impl Store {
         self.make_room(name, cut.bytes.saturating_sub(partial::bytes_at(&path)))?;
 
         let mut record =
-            Record { quantize: shelf.quantize(name), layout: cut.layout.clone(), finished: false, stamp: None };
+            Record { quantize: entry.quantize(name), layout: cut.layout.clone(), finished: false, stamp: None };
         disk::write_json(&record_of(&path), &record)?;
         let mut partial = Partial::open(&path, cut.bytes, progress)?;
         progress.set(partial.filled(), cut.bytes);
@@ -280,7 +280,7 @@ impl Store {
         let stamp = disk::stamp(&path).map_err(Error::disk(&path))?;
         record.finished = true;
         disk::write_json(&record_of(&path), &record)?;
-        let files = shelf.rank_files(path, lock)?;
+        let files = entry.rank_files(path, lock)?;
         // The rank loads from memory meanwhile. If the power fails first, the journal shows what is missing.
         let _ = std::thread::Builder::new().spawn(move || {
             if partial.sync().is_ok() && disk::stamp(partial.path()).is_ok_and(|now| now == stamp) {
@@ -291,15 +291,15 @@ impl Store {
     }
 
     /// A whole copy makes them needless.
-    pub(crate) fn drop_idle_shards(&self, shelf: &Shelf) -> Result<(), Error> {
-        shelf.try_lock(Lock::Shards)?.map_or(Ok(()), |_lock| shelf.prune(|_| false))
+    pub(crate) fn drop_idle_shards(&self, entry: &StoreEntry) -> Result<(), Error> {
+        entry.try_lock(Lock::Shards)?.map_or(Ok(()), |_lock| entry.prune(|_| false))
     }
 
     /// Removes the shards that no rank has used for 30 days.
     pub fn drop_old_shards(&self) -> Result<(), Error> {
-        for (_, shelf) in self.0.shelves.all()?.iter().filter(|(_, shelf)| shelf.shards().exists()) {
-            if let Some(_lock) = shelf.try_lock(Lock::Shards)? {
-                shelf.prune(|shard| last_use(shard).elapsed().unwrap_or_default() < KEPT_UNUSED)?;
+        for (_, entry) in self.0.entries.all()?.iter().filter(|(_, entry)| entry.shards().exists()) {
+            if let Some(_lock) = entry.try_lock(Lock::Shards)? {
+                entry.prune(|shard| last_use(shard).elapsed().unwrap_or_default() < KEPT_UNUSED)?;
             }
         }
         Ok(())
@@ -317,14 +317,14 @@ impl Store {
             matches!(finished(shard), Ok(Some(_))) && File::open(shard).is_ok_and(|file| file.try_lock().is_ok())
         };
         let mut idle = Vec::new();
-        for (_, shelf) in self.0.shelves.all()? {
-            idle.extend(shelf.shard_files()?.into_iter().filter(is_idle));
+        for (_, entry) in self.0.entries.all()? {
+            idle.extend(entry.shard_files()?.into_iter().filter(is_idle));
         }
         idle.sort_by_cached_key(|shard| last_use(shard));
         if fits(idle.iter().map(|shard| partial::bytes_at(shard)).sum()) {
             idle.iter().take_while(|_| !fits(0)).try_for_each(|shard| remove_if_idle(shard))?;
         }
-        let (model, path) = (name.to_string(), self.0.shelves.root.clone());
+        let (model, path) = (name.to_string(), self.0.entries.root.clone());
         if fits(0) { Ok(()) } else { Err(Error::NoRoom { model, path, needed: with_spare, free: free() }) }
     }
 }

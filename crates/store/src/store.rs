@@ -2,9 +2,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, path};
 
+use crate::entries::StoreEntries;
 use crate::found::{Found, Origin};
 use crate::hashes::Hashes;
-use crate::shelves::Shelves;
 use crate::{
     Content, Error, LocalModel, ModelName, Progress, RankFiles, Space, Stamp, StoreConfig, disk, folders, hub_cache,
 };
@@ -16,7 +16,7 @@ pub struct Store(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
     pub config: StoreConfig,
-    pub shelves: Shelves,
+    pub entries: StoreEntries,
     pub hashes: Hashes,
     pub from_hub: AtomicU64,
     pub from_peers: AtomicU64,
@@ -45,9 +45,9 @@ impl Store {
         for folder in [&mut config.home].into_iter().chain(&mut config.model_dirs).chain(&mut config.hub_cache) {
             *folder = path::absolute(&folder).map_err(Error::disk(folder))?;
         }
-        let shelves = Shelves::open(config.home.join("models"))?;
-        let hashes = Hashes::new(shelves.root.join("hashes"));
-        Ok(Self(Arc::new(Inner { config, shelves, hashes, from_hub: 0.into(), from_peers: 0.into() })))
+        let entries = StoreEntries::open(config.home.join("models"))?;
+        let hashes = Hashes::new(entries.root.join("hashes"));
+        Ok(Self(Arc::new(Inner { config, entries, hashes, from_hub: 0.into(), from_peers: 0.into() })))
     }
 
     pub fn is_offline(&self) -> bool {
@@ -55,7 +55,7 @@ impl Store {
     }
 
     pub fn space(&self) -> Option<Space> {
-        disk::space(&self.0.shelves.root)
+        disk::space(&self.0.entries.root)
     }
 
     pub fn received(&self) -> Received {
@@ -74,7 +74,7 @@ impl Store {
         let (in_use, stamp) = (found.hold()?, found.stamp()?);
         // A removal may have come between finding and holding.
         let is_left = match &found.origin {
-            Origin::Store(shelf, manifest) => shelf.whole()?.as_ref() == Some(manifest),
+            Origin::Store(entry, manifest) => entry.whole()?.as_ref() == Some(manifest),
             _ => true,
         };
         Ok(is_left.then_some(RankFiles { weights: found.local, stamp, _in_use: in_use }))
@@ -82,10 +82,10 @@ impl Store {
 
     pub(crate) fn locate(&self, name: &ModelName) -> Result<Option<Found>, Error> {
         name.check()?;
-        let (Inner { config, shelves, .. }, model, tag) = (&*self.0, name.untagged(), name.tag());
-        let stored = || match shelves.pick(name, |shelf| Ok(shelf.whole()?.is_some())) {
+        let (Inner { config, entries, .. }, model, tag) = (&*self.0, name.untagged(), name.tag());
+        let stored = || match entries.pick(name, |entry| Ok(entry.whole()?.is_some())) {
             Ok(None) | Err(Error::TagNeeded { .. }) => Ok(None),
-            Ok(Some(shelf)) => Found::on_shelf(&shelf.repository().unwrap_or_else(|| model.clone()), shelf, tag),
+            Ok(Some(entry)) => Found::in_store(&entry.repository().unwrap_or_else(|| model.clone()), entry, tag),
             Err(error) => Err(error),
         };
         match name {

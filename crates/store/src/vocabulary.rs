@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use crate::entries::StoreEntry;
 use crate::hash::{CHUNK, fingerprint, of_chunk};
 use crate::peer::{Item, Receiver};
-use crate::shelves::Shelf;
 use crate::variant::{self, Variant};
 use crate::{Content, Error, LocalModel, ModelName, RankFiles, Stamp, Store, disk};
 
@@ -22,7 +22,7 @@ pub(crate) enum Condition {
     Damaged,
 }
 
-impl Shelf {
+impl StoreEntry {
     fn vocabulary(&self) -> PathBuf {
         self.shards().join("vocabulary")
     }
@@ -49,7 +49,7 @@ impl Shelf {
         })
     }
 
-    /// Fetches the vocabulary, and notes whose shards the shelf holds. Those of other weights go.
+    /// Fetches the vocabulary, and notes whose shards the entry holds. Those of other weights go.
     pub(crate) fn take_vocabulary(
         &self,
         name: &ModelName,
@@ -92,12 +92,12 @@ impl Shelf {
 impl Store {
     /// What the tokenizer of a rank with a shard opens. `None` if it is gone, damaged or another model's.
     pub fn hold_vocabulary(&self, name: &ModelName, content: &Content) -> Result<Option<RankFiles>, Error> {
-        let Some(shelf) = self.shelf_with_shards(name)? else { return Ok(None) };
-        let (in_use, folder) = (shelf.hold()?, shelf.vocabulary());
+        let Some(entry) = self.entry_with_shards(name)? else { return Ok(None) };
+        let (in_use, folder) = (entry.hold()?, entry.vocabulary());
         let stamp = Stamp::of(disk::files_and_subfolders(&folder)?.iter().map(|file| folder.join(file)).collect())?;
-        let is_right = shelf.shard_content()?.is_some_and(|own| own.is_same(content))
-            && shelf.vocabulary_condition()? != Condition::Damaged;
-        let path = if shelf.is_checkpoint() { folder } else { folder.join(GGUF_VOCABULARY) };
+        let is_right = entry.shard_content()?.is_some_and(|own| own.is_same(content))
+            && entry.vocabulary_condition()? != Condition::Damaged;
+        let path = if entry.is_checkpoint() { folder } else { folder.join(GGUF_VOCABULARY) };
         Ok(is_right.then_some(RankFiles { weights: LocalModel { path, quantize: None }, stamp, _in_use: in_use }))
     }
 }

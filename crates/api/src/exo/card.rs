@@ -29,7 +29,7 @@ impl Card {
     pub fn new(id: String, model: &Model) -> Self {
         let config = &model.config;
         let native = || format!("{:?}", config.family).to_lowercase();
-        let family = model.foreign.as_ref().map_or_else(native, |foreign| foreign.architecture.clone());
+        let family = model.libllama.as_ref().map_or_else(native, |libllama| libllama.architecture.clone());
         Self {
             id,
             bytes: model.held_bytes(),
@@ -37,7 +37,7 @@ impl Card {
             hidden: config.hidden,
             kv_heads: Some(config.kv_heads).filter(|&count| count > 0),
             context: config.context,
-            supports_tensor: model.foreign.is_none(),
+            supports_tensor: model.libllama.is_none(),
             only_embeds: model.only_embeds(),
             family,
             is_custom: false,

@@ -1,9 +1,9 @@
 //! A GGUF model, in one file or several.
 
 mod architectures;
-mod foreign;
 mod header;
 mod keys;
+mod libllama;
 mod names;
 mod parts;
 
@@ -23,7 +23,7 @@ pub(crate) fn open(files: &dyn Files, path: &Path, recipe: Option<&Recipe>) -> R
     }
     let (header, paths) = parts::read(files, path)?;
     let source = match native(&header) {
-        Err(Problem::Unsupported(reason)) => foreign::describe(&header, reason),
+        Err(Problem::Unsupported(reason)) => libllama::describe(&header, reason),
         native => native,
     };
     Ok(Source { paths, ..source.map_err(|problem| problem.at(path))? })
@@ -32,14 +32,14 @@ pub(crate) fn open(files: &dyn Files, path: &Path, recipe: Option<&Recipe>) -> R
 /// The same as libllama would run it, though the native engine could.
 pub(crate) fn open_for_libllama(files: &dyn Files, path: &Path) -> Result<Source, Error> {
     let (header, _) = parts::read(files, path)?;
-    foreign::describe(&header, "--engine libllama was given".to_owned()).map_err(|problem| problem.at(path))
+    libllama::describe(&header, "--engine libllama was given".to_owned()).map_err(|problem| problem.at(path))
 }
 
 fn native(header: &header::Header) -> Result<Source, Problem> {
     let mut entries = header.entries.clone();
     let config = keys::config(&header.values, &mut entries)?;
     let places = bind(&config, &entries, |weight| vec![names::tensor(&config, weight).into()])?;
-    Ok(Source { config, places, paths: Vec::new(), foreign: None, headless: false })
+    Ok(Source { config, places, paths: Vec::new(), libllama: None, headless: false })
 }
 
 /// A GGUF file with a model's keys and none of its tensors, which is enough for its tokenizer and chat template.

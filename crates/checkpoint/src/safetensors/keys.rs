@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 /// Options of related models, which no family here implements, and the keys that name a model's own code or files.
-const FOREIGN: [&str; 9] = [
+const UNSUPPORTED_KEYS: [&str; 9] = [
     "model_file",
     "transformers_weights",
     "use_bidirectional_attention",
@@ -146,7 +146,7 @@ pub(super) fn config(json: &Value) -> Result<Config, Problem> {
         return Err(Problem::Unsupported(format!("its activation is {}", quoted(&activation))));
     }
     keys.only("is_causal", true)?;
-    if let Some(key) = FOREIGN.into_iter().find(|key| !matches!(json[key], Value::Null | Value::Bool(false))) {
+    if let Some(key) = UNSUPPORTED_KEYS.into_iter().find(|key| !matches!(json[key], Value::Null | Value::Bool(false))) {
         return Err(Problem::Unsupported(format!("it sets {key}")));
     }
     let (hidden, heads): (usize, usize) = (keys.required("hidden_size")?, keys.required("num_attention_heads")?);

@@ -50,7 +50,7 @@ pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
     }
     let Outline { config, quantization, .. } = outline;
     let places = bind(&config, &Tensors { listed, quantization }, |weight| names::of(&config, weight));
-    Ok(Source { places: places.map_err(|problem| problem.at(folder))?, config, paths, foreign: None, headless })
+    Ok(Source { places: places.map_err(|problem| problem.at(folder))?, config, paths, libllama: None, headless })
 }
 
 /// The model that a `config.json` alone implies.

@@ -88,7 +88,7 @@ fn fuzzed_headers_are_refused_or_can_be_read() {
             assert!(Model::describe(opened, None).ok().is_none_or(|model| model.is_valid()));
             let Ok(checkpoint) = Checkpoint::open(opened, None) else { return false };
             let model = checkpoint.model();
-            if model.foreign.is_none() {
+            if model.libllama.is_none() {
                 for (weight, slice) in Layout::tensor(model, &[1, 1]).shard(model, 1).unwrap().slices(model) {
                     checkpoint.read(weight, &slice, |_| {}).unwrap();
                 }

@@ -66,7 +66,7 @@ fn a_gguf_key_or_tensor_that_nothing_reads_keeps_the_file_from_the_native_engine
         bytes[start..][..known.len()].copy_from_slice(unknown.as_bytes());
         let file = tempfile::NamedTempFile::with_suffix(".gguf").unwrap();
         fs::write(file.path(), bytes).unwrap();
-        let reason = Checkpoint::open(file.path(), None).unwrap().model().foreign.clone().unwrap().reason;
+        let reason = Checkpoint::open(file.path(), None).unwrap().model().libllama.clone().unwrap().reason;
         assert!(reason.contains(unknown), "{name}: {reason}");
     }
 }

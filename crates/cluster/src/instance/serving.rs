@@ -6,7 +6,7 @@ use crate::host::ToHost;
 use crate::ledger::key_of;
 use crate::{Error, Node, lock};
 use pyrosome_engine::runner::{FromRunner, ToRunner};
-use pyrosome_engine::{Event, Failure, Lexicon, MAX_REQUESTS, Request, Token};
+use pyrosome_engine::{Event, Failure, MAX_REQUESTS, Request, Token, TokenTable};
 use pyrosome_vocab::Vocabulary;
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -66,9 +66,9 @@ impl Drop for Place<'_> {
     }
 }
 
-fn lexicon(vocabulary: &Vocabulary) -> Lexicon {
+fn token_table(vocabulary: &Vocabulary) -> TokenTable {
     let token = |token| (vocabulary.bytes(token).to_vec(), vocabulary.is_special(token));
-    Lexicon { tokens: (0..vocabulary.size() as u32).map(token).collect(), end_tokens: vocabulary.end_tokens.clone() }
+    TokenTable { tokens: (0..vocabulary.size() as u32).map(token).collect(), end_tokens: vocabulary.end_tokens.clone() }
 }
 
 /// Serves until a rank fails.
@@ -79,7 +79,7 @@ pub(super) async fn serve(
     jobs: &mut mpsc::Receiver<Job>,
 ) -> Result<Infallible, Fault> {
     let mut clients: HashMap<u64, Client> = HashMap::new();
-    let (mut next_id, mut last_token, mut has_lexicon) = (0, None, false);
+    let (mut next_id, mut last_token, mut has_token_table) = (0, None, false);
     loop {
         tokio::select! {
             () = run.departures.notified() => cancel_departed(&mut clients, ranks).await,
@@ -89,9 +89,9 @@ pub(super) async fn serve(
                 if client.is_closed() {
                     continue;
                 }
-                if request.grammar.is_some() && !has_lexicon && let Ok(tokenizer) = run.tokenizer() {
-                    has_lexicon = true;
-                    ranks.send(0, &ToHost::Runner(ToRunner::Lexicon(lexicon(tokenizer.vocabulary())))).await;
+                if request.grammar.is_some() && !has_token_table && let Ok(tokenizer) = run.tokenizer() {
+                    has_token_table = true;
+                    ranks.send(0, &ToHost::Runner(ToRunner::TokenTable(token_table(tokenizer.vocabulary())))).await;
                 }
                 next_id += 1;
                 clients.insert(next_id, client);

@@ -10,7 +10,7 @@ pub(crate) struct Traffic {
     pub running: usize,
     pub queued: usize,
     pub pool: pyrosome_engine::PoolUse,
-    pub guesses: pyrosome_engine::Guesses,
+    pub speculation: pyrosome_engine::SpeculationStats,
     ranks: Vec<Times>,
 }
 
@@ -32,7 +32,7 @@ impl Traffic {
         let Some(first) = figures.first() else { return };
         (self.running, self.queued, self.pool) =
             (first.running, open_requests.saturating_sub(first.running), first.pool);
-        self.guesses = first.guesses;
+        self.speculation = first.speculation;
         self.ranks.resize(figures.len(), Times::default());
         for team in teams {
             let network = figures[team.clone()].iter().map(|rank| rank.work.collectives).min().unwrap_or_default();

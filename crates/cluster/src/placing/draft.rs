@@ -33,7 +33,7 @@ fn name_of(options: &Options) -> Option<Result<ModelName, String>> {
 impl Draft {
     fn new(name: ModelName, draft: Model, model: &Model, options: &Options) -> Result<Self, String> {
         let sizes = [&draft, model].map(|model| model.config.vocabulary);
-        if draft.foreign.is_some() {
+        if draft.libllama.is_some() {
             return Err("it is of no native family".to_owned());
         } else if sizes[0].abs_diff(sizes[1]) > sizes[1] / PADDING_DIVISOR {
             return Err(format!("it has {} tokens and the model {}", sizes[0], sizes[1]));

@@ -106,7 +106,7 @@ impl Survey {
             return Some("has different files under that name".to_owned());
         }
         let has_some = self.has_files(node) || self.shard_sets().any(|(id, _)| id == node);
-        let can_get = self.model.foreign.is_some() || download && self.wholes().next().is_some();
+        let can_get = self.model.libllama.is_some() || download && self.wholes().next().is_some();
         (!has_some && !can_get).then(|| "does not have its files".to_owned())
     }
 }

@@ -52,8 +52,8 @@ impl State {
                 .or(plan.map(|plan| plan.pool_tokens))
                 .unwrap_or(0),
             draft: spec.options.draft.clone(),
-            guessed_tokens: traffic.guesses.made,
-            accepted_tokens: traffic.guesses.right,
+            guessed_tokens: traffic.speculation.drafted,
+            accepted_tokens: traffic.speculation.accepted,
             stages: plan.map(|plan| plan.layout.stages.clone()).unwrap_or_default(),
             ranks: run.map_or_else(planned, |run| traffic.fill(run.ranks.clone())),
         }

@@ -24,7 +24,7 @@ use losses::Failure;
 use peer::{Alarm, Peer, Presence, READ_AHEAD_BYTES};
 use pool::Pool;
 use session::Claim;
-pub(crate) use session::{CHUNK_BYTES, Lane, Next, Pace, Session, Space, Step};
+pub(crate) use session::{Attempt, CHUNK_BYTES, Lane, Next, Pace, Session, Space};
 use tables::Tables;
 pub(crate) use tables::{Request, Table};
 pub(crate) use transfer::Call;

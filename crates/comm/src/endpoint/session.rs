@@ -61,7 +61,7 @@ pub(crate) enum Next {
 
 /// What one attempt to advance a session did, and the ranks that it still has business with.
 #[derive(Default)]
-pub(crate) struct Step {
+pub(crate) struct Attempt {
     pub progressed: bool,
     pub read: u64,
     pub write: u64,
@@ -251,34 +251,34 @@ impl Endpoint {
         }
     }
 
-    /// Calls `attempt` until it is finished. Peers that hold it up for a whole timeout are lost.
+    /// Calls `advance` until it is finished. Peers that hold it up for a whole timeout are lost.
     pub fn drive(
         &mut self,
         session: &Session,
-        mut attempt: impl FnMut(&mut Self, &mut Step) -> Result<(), Error>,
+        mut advance: impl FnMut(&mut Self, &mut Attempt) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let timeout = self.deadlines.timeout;
         let mut wait = self.begin_wait(timeout);
         loop {
-            let mut step = Step::default();
-            attempt(self, &mut step)?;
-            if !step.unfinished {
+            let mut attempt = Attempt::default();
+            advance(self, &mut attempt)?;
+            if !attempt.unfinished {
                 return Ok(());
             }
             self.health()?;
             // A rank that only writes must read as well, lest two such ranks wait for each other.
-            let awaited = if step.read == 0 { step.write } else { step.read };
-            if step.read == 0 && !step.progressed {
-                ranks::each(step.write).try_for_each(|rank| self.check_abort(session, rank))?;
+            let awaited = if attempt.read == 0 { attempt.write } else { attempt.read };
+            if attempt.read == 0 && !attempt.progressed {
+                ranks::each(attempt.write).try_for_each(|rank| self.check_abort(session, rank))?;
             }
-            let interest = Interest { read: awaited, write: step.write };
+            let interest = Interest { read: awaited, write: attempt.write };
             let moved = self.advance_transfers(interest, INBOX_BYTES);
-            if step.progressed {
+            if attempt.progressed {
                 wait.extend(timeout);
             }
             let before = wait.now;
-            let in_time = self.pause(&mut wait, step.progressed | moved, interest);
-            if step.progressed {
+            let in_time = self.pause(&mut wait, attempt.progressed | moved, interest);
+            if attempt.progressed {
                 continue;
             }
             for rank in ranks::each(awaited) {

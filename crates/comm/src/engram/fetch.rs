@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Owner, Shards};
-use crate::endpoint::{Endpoint, Lane, Next, Request, Session, Space, Step, Table};
+use crate::endpoint::{Attempt, Endpoint, Lane, Next, Request, Session, Space, Table};
 use crate::error::exact_length;
 use crate::ranks::{self, bit, has};
 use crate::{Error, Group};
@@ -88,8 +88,9 @@ impl Fetch {
         }
         let remote = ranks::set((0..awaited.len()).filter(|&owner| !awaited[owner].is_empty()));
         group.service.turn().within(&self.session, |endpoint| {
-            endpoint.drive(&self.session, |endpoint, step| {
-                ranks::each(remote).try_for_each(|owner| self.collect(endpoint, owner, &mut awaited[owner], out, step))
+            endpoint.drive(&self.session, |endpoint, attempt| {
+                ranks::each(remote)
+                    .try_for_each(|owner| self.collect(endpoint, owner, &mut awaited[owner], out, attempt))
             })
         })
     }
@@ -101,13 +102,13 @@ impl Fetch {
         owner: usize,
         awaited: &mut &[Wanted],
         out: &mut [u8],
-        step: &mut Step,
+        attempt: &mut Attempt,
     ) -> Result<(), Error> {
         let row_bytes = self.shards.row_bytes;
         while !awaited.is_empty() {
             match endpoint.take(&self.session, owner, Lane::Rows(owner))? {
                 Next::NotYet => {
-                    (step.read, step.unfinished) = (step.read | bit(owner), true);
+                    (attempt.read, attempt.unfinished) = (attempt.read | bit(owner), true);
                     break;
                 }
                 Next::Masked => self.clear(std::mem::take(awaited), out),
@@ -127,7 +128,7 @@ impl Fetch {
                     endpoint.return_buffer(answer);
                 }
             }
-            step.progressed = true;
+            attempt.progressed = true;
         }
         Ok(())
     }

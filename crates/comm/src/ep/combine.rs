@@ -10,7 +10,7 @@ use super::outputs::Outputs;
 use super::reducer::Reducer;
 use super::routing::Arrivals;
 use super::{Element, Handle, Layout};
-use crate::endpoint::{Endpoint, Lane, Pace, Session, Space, Step};
+use crate::endpoint::{Attempt, Endpoint, Lane, Pace, Session, Space};
 use crate::error::{exact_length, in_range, least_length};
 use crate::ranks::{self, bit};
 use crate::{Error, Group, MAX_MESSAGE_BYTES};
@@ -129,8 +129,8 @@ impl<'a> Combine<'a> {
     pub fn detach(self, group: &mut Group) -> Result<Combine<'static>, Error> {
         let Self { exchange, mut sender, weights } = self;
         let sender = group.service.turn().within(&exchange.session, |endpoint| {
-            endpoint.drive(&exchange.session, |endpoint, step| {
-                sender.advance(endpoint, &exchange.session, Pace::Queue, step);
+            endpoint.drive(&exchange.session, |endpoint, attempt| {
+                sender.advance(endpoint, &exchange.session, Pace::Queue, attempt);
                 Ok(())
             })?;
             sender.legs.iter().for_each(|leg| endpoint.overlap(leg.to, leg.bytes_sent));
@@ -153,9 +153,9 @@ impl<'a> Combine<'a> {
         group.service.turn().within(&session, |endpoint| {
             exact_length("the output in bytes", out.len(), handle.sent_tokens() * row_bytes)?;
             bias.iter().try_for_each(|bias| exact_length("a bias in bytes", bias.len(), out.len()))?;
-            endpoint.drive(&session, |endpoint, step| {
-                sender.advance(endpoint, &session, Pace::Link, step);
-                exchange.hear(endpoint, step)
+            endpoint.drive(&session, |endpoint, attempt| {
+                sender.advance(endpoint, &session, Pace::Link, attempt);
+                exchange.hear(endpoint, attempt)
             })?;
 
             let mut own = match sender.reduction {
@@ -164,18 +164,18 @@ impl<'a> Combine<'a> {
             };
             let for_host = |origin| Reducer::for_host(&mut exchange, &handle, origin, row_bytes);
             let mut guests: Vec<_> = sender.guests().map(for_host).collect();
-            endpoint.drive(&session, |endpoint, step| {
-                sender.advance(endpoint, &session, Pace::Link, step);
+            endpoint.drive(&session, |endpoint, attempt| {
+                sender.advance(endpoint, &session, Pace::Link, attempt);
                 for guest in guests.iter_mut().filter(|guest| !guest.is_finished()) {
-                    sender.pass_on(guest, endpoint, &session, step)?;
+                    sender.pass_on(guest, endpoint, &session, attempt)?;
                 }
-                let ready = own.ready(endpoint, &session, step)?;
+                let ready = own.ready(endpoint, &session, attempt)?;
                 if ready > 0 {
                     let out = &mut out[own.next_token() * row_bytes..][..ready * row_bytes];
                     own.sum(element, &sender.outputs, bias, out);
-                    step.progressed = true;
+                    attempt.progressed = true;
                 }
-                step.unfinished |= !own.is_finished();
+                attempt.unfinished |= !own.is_finished();
                 Ok(())
             })?;
             guests.into_iter().chain([own]).for_each(|reducer| reducer.release(endpoint));
@@ -234,7 +234,7 @@ impl Sender<'_> {
     }
 
     /// Sends one message of each leg that has room.
-    fn advance(&mut self, endpoint: &mut Endpoint, session: &Session, pace: Pace, step: &mut Step) {
+    fn advance(&mut self, endpoint: &mut Endpoint, session: &Session, pace: Pace, attempt: &mut Attempt) {
         let mut legs = std::mem::take(&mut self.legs);
         for leg in legs.iter_mut().filter(|leg| !leg.tokens.is_empty()) {
             if endpoint.has_room(session, leg.to, pace) {
@@ -245,11 +245,11 @@ impl Sender<'_> {
                     endpoint.put(session, leg.to, Lane::Rows(leg.origin), batch.bytes, |out| self.pack(&batch, out));
                 }
                 leg.bytes_sent += batch.bytes;
-                step.progressed = true;
+                attempt.progressed = true;
             } else {
-                step.write |= bit(leg.to);
+                attempt.write |= bit(leg.to);
             }
-            step.unfinished |= !leg.tokens.is_empty();
+            attempt.unfinished |= !leg.tokens.is_empty();
         }
         self.legs = legs;
     }
@@ -289,21 +289,21 @@ impl Sender<'_> {
         guest: &mut Reducer<'_>,
         endpoint: &mut Endpoint,
         session: &Session,
-        step: &mut Step,
+        attempt: &mut Attempt,
     ) -> Result<(), Error> {
-        step.unfinished = true;
+        attempt.unfinished = true;
         if !endpoint.has_room(session, guest.origin, Pace::Link) {
-            step.write |= bit(guest.origin);
+            attempt.write |= bit(guest.origin);
             return Ok(());
         }
-        let bytes = guest.ready(endpoint, session, step)? * self.outputs.row_bytes;
+        let bytes = guest.ready(endpoint, session, attempt)? * self.outputs.row_bytes;
         if bytes > 0 {
             let (origin, mut sum) = (guest.origin, |out: &mut [u8]| guest.sum(self.element, &self.outputs, &[], out));
             if !endpoint.put(session, origin, Lane::Rows(origin), bytes, &mut sum) {
                 // The origin has left, but the rows of this host must still be used up.
                 sum(&mut vec![0; bytes]);
             }
-            step.progressed = true;
+            attempt.progressed = true;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use super::exchange::{Call, Exchange, Inbound, Term, rows_per_message};
 use super::routing::{Arrivals, Departures};
 use super::rows::{Placer, nth};
 use super::{Handle, Layout, Routing, Rows, RowsMut};
-use crate::endpoint::{Endpoint, Lane, Pace, Session, Space, Step};
+use crate::endpoint::{Attempt, Endpoint, Lane, Pace, Session, Space};
 use crate::ranks::{self, bit, has};
 use crate::{Error, Group};
 
@@ -89,8 +89,8 @@ impl<'a> Dispatch<'a> {
     pub fn detach(self, group: &mut Group) -> Result<Dispatch<'static>, Error> {
         let Self { exchange, mut sender, handle } = self;
         let kept = group.service.turn().within(&exchange.session, |endpoint| {
-            endpoint.drive(&exchange.session, |endpoint, step| {
-                sender.advance(endpoint, &exchange.session, Pace::Queue, step);
+            endpoint.drive(&exchange.session, |endpoint, attempt| {
+                sender.advance(endpoint, &exchange.session, Pace::Queue, attempt);
                 Ok(())
             })?;
             for leg in &sender.legs {
@@ -123,10 +123,12 @@ impl<'a> Dispatch<'a> {
             let mut sources: Vec<_> =
                 others.map(|source| Source::new(&mut self.exchange, &handle, source, &rows)).collect();
             let mut own = handle.0.tokens_from(rank);
-            endpoint.drive(&session, |endpoint, step| {
-                self.sender.advance(endpoint, &session, Pace::Link, step);
-                self.sender.place_own(&handle, &mut own, &mut placer, step);
-                sources.iter_mut().try_for_each(|source| source.advance(endpoint, &session, &rows, &mut placer, step))
+            endpoint.drive(&session, |endpoint, attempt| {
+                self.sender.advance(endpoint, &session, Pace::Link, attempt);
+                self.sender.place_own(&handle, &mut own, &mut placer, attempt);
+                sources
+                    .iter_mut()
+                    .try_for_each(|source| source.advance(endpoint, &session, &rows, &mut placer, attempt))
             })?;
             endpoint.return_buffer(self.sender.kept.take().unwrap_or_default());
             self.exchange.finish(endpoint);
@@ -135,9 +137,9 @@ impl<'a> Dispatch<'a> {
     }
 
     fn hear(&mut self, endpoint: &mut Endpoint, session: &Session) -> Result<Handle, Error> {
-        endpoint.drive(session, |endpoint, step| {
-            self.sender.advance(endpoint, session, Pace::Link, step);
-            self.exchange.hear(endpoint, step)
+        endpoint.drive(session, |endpoint, attempt| {
+            self.sender.advance(endpoint, session, Pace::Link, attempt);
+            self.exchange.hear(endpoint, attempt)
         })?;
         if let Some(handle) = &self.handle {
             return Ok(handle.clone());
@@ -202,7 +204,7 @@ struct Sender<'a> {
 
 impl Sender<'_> {
     /// Sends one message to each rank that has room.
-    fn advance(&mut self, endpoint: &mut Endpoint, session: &Session, pace: Pace, step: &mut Step) {
+    fn advance(&mut self, endpoint: &mut Endpoint, session: &Session, pace: Pace, attempt: &mut Attempt) {
         let wire_bytes = self.rows.wire_bytes();
         for leg in self.legs.iter_mut().filter(|leg| leg.left > 0) {
             if endpoint.has_room(session, leg.to, pace) {
@@ -215,11 +217,11 @@ impl Sender<'_> {
                         .put(session, leg.to, lane, count * wire_bytes, |out| leg.pack(&self.sent, &self.rows, out));
                 }
                 leg.left -= count;
-                step.progressed = true;
+                attempt.progressed = true;
             } else {
-                step.write |= bit(leg.to);
+                attempt.write |= bit(leg.to);
             }
-            step.unfinished |= leg.left > 0;
+            attempt.unfinished |= leg.left > 0;
         }
     }
 
@@ -237,7 +239,7 @@ impl Sender<'_> {
     }
 
     /// Places one message's worth of the rows that stay, in step with the sending, which has brought them into cache.
-    fn place_own(&self, handle: &Handle, own: &mut Range<usize>, placer: &mut Placer<'_>, step: &mut Step) {
+    fn place_own(&self, handle: &Handle, own: &mut Range<usize>, placer: &mut Placer<'_>, attempt: &mut Attempt) {
         let (first, wire_bytes) = (handle.0.tokens_from(self.sent.rank).start, self.rows.wire_bytes());
         for token in own.by_ref().take(rows_per_message(wire_bytes, false)) {
             let content = match &self.kept {
@@ -245,9 +247,9 @@ impl Sender<'_> {
                 None => self.rows.get(handle.source_tokens()[token] as usize),
             };
             placer.place(token, Some(content));
-            step.progressed = true;
+            attempt.progressed = true;
         }
-        step.unfinished |= own.start < own.end;
+        attempt.unfinished |= own.start < own.end;
     }
 }
 
@@ -281,10 +283,10 @@ impl<'a> Source<'a> {
         session: &Session,
         shape: &Rows<'_>,
         placer: &mut Placer<'_>,
-        step: &mut Step,
+        attempt: &mut Attempt,
     ) -> Result<(), Error> {
         loop {
-            self.inbound.refill(endpoint, session, step)?;
+            self.inbound.refill(endpoint, session, attempt)?;
             if self.inbound.masked {
                 self.tokens.by_ref().for_each(|token| placer.place(token, None));
                 self.passing = &[];
@@ -296,7 +298,7 @@ impl<'a> Source<'a> {
             let full =
                 ranks::set(ranks::each(self.mates).filter(|&mate| !endpoint.has_room(session, mate, Pace::Link)));
             if full != 0 {
-                step.write |= full;
+                attempt.write |= full;
                 break;
             }
             let rows = bytes.chunks_exact(shape.wire_bytes());
@@ -319,9 +321,9 @@ impl<'a> Source<'a> {
             }
             self.passing = rest;
             self.inbound.consume(bytes.len());
-            step.progressed = true;
+            attempt.progressed = true;
         }
-        step.unfinished |= !self.tokens.is_empty() || !self.passing.is_empty();
+        attempt.unfinished |= !self.tokens.is_empty() || !self.passing.is_empty();
         Ok(())
     }
 }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::routing::Arrivals;
-use crate::endpoint::{CHUNK_BYTES, Endpoint, Lane, Next, Session, Space, Step};
+use crate::endpoint::{Attempt, CHUNK_BYTES, Endpoint, Lane, Next, Session, Space};
 use crate::ranks::{self, bit};
 use crate::{Error, Group};
 
@@ -109,7 +109,7 @@ impl Exchange {
     }
 
     /// Takes the openings that have come.
-    pub fn hear(&mut self, endpoint: &mut Endpoint, step: &mut Step) -> Result<(), Error> {
+    pub fn hear(&mut self, endpoint: &mut Endpoint, attempt: &mut Attempt) -> Result<(), Error> {
         for from in ranks::each(self.unheard) {
             match endpoint.take(&self.session, from, Lane::Opening)? {
                 Next::NotYet => continue,
@@ -126,9 +126,9 @@ impl Exchange {
                 }
             }
             self.unheard &= !bit(from);
-            step.progressed = true;
+            attempt.progressed = true;
         }
-        (step.read, step.unfinished) = (self.unheard, self.unheard != 0);
+        (attempt.read, attempt.unfinished) = (self.unheard, self.unheard != 0);
         Ok(())
     }
 
@@ -189,7 +189,7 @@ impl Inbound {
     }
 
     /// Takes the next message if no rows are at hand, or notes that it is awaited.
-    pub fn refill(&mut self, endpoint: &mut Endpoint, session: &Session, step: &mut Step) -> Result<(), Error> {
+    pub fn refill(&mut self, endpoint: &mut Endpoint, session: &Session, attempt: &mut Attempt) -> Result<(), Error> {
         loop {
             if !std::mem::replace(&mut self.checked, true) {
                 let length = self.rows().len();
@@ -208,7 +208,7 @@ impl Inbound {
                 Next::Message(bytes) => (self.bytes, self.checked) = (bytes, false),
                 Next::Masked => self.masked = true,
                 Next::NotYet => {
-                    step.read |= bit(self.from);
+                    attempt.read |= bit(self.from);
                     return Ok(());
                 }
             }

@@ -6,7 +6,7 @@ use super::outputs::Outputs;
 use super::placement::Home;
 use super::rows::nth;
 use super::{Element, Handle};
-use crate::endpoint::{Endpoint, Session, Step};
+use crate::endpoint::{Attempt, Endpoint, Session};
 use crate::ranks::{self, bit};
 use crate::{Error, MAX_RANKS};
 
@@ -118,10 +118,10 @@ impl<'a> Reducer<'a> {
     }
 
     /// How many tokens, up to a message's worth, have all their parts at hand.
-    pub fn ready(&mut self, endpoint: &mut Endpoint, session: &Session, step: &mut Step) -> Result<usize, Error> {
+    pub fn ready(&mut self, endpoint: &mut Endpoint, session: &Session, attempt: &mut Attempt) -> Result<usize, Error> {
         let mut at_hand = [usize::MAX; MAX_RANKS];
         for input in self.inputs.iter_mut().flatten() {
-            input.refill(endpoint, session, step)?;
+            input.refill(endpoint, session, attempt)?;
             if !input.masked {
                 at_hand[input.from] = input.rows().len() / self.row_bytes;
             }

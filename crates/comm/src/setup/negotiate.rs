@@ -25,7 +25,7 @@ const APART: &str = "the ranks are on different hosts";
 type Token = [u8; 16];
 
 /// A step's result, or the reason for giving up on shared memory.
-type Step<T> = Result<T, String>;
+type Negotiated<T> = Result<T, String>;
 
 /// The best that works for a pair.
 struct Choice {
@@ -52,59 +52,73 @@ pub(super) fn links(
     deadline: Instant,
 ) -> Result<Vec<Connection>, Error> {
     let wiring = Wiring::new(config);
-    let talk = |pair: Pair| Talk { are_neighbours: wiring.joins(config.rank, pair.peer), pair, config, deadline };
-    let mut talks: Vec<_> = pairs.into_iter().map(talk).collect();
-    let (below, above) = talks.split_at_mut(dialled);
+    let negotiation =
+        |pair: Pair| Negotiation { are_neighbours: wiring.joins(config.rank, pair.peer), pair, config, deadline };
+    let mut negotiations: Vec<_> = pairs.into_iter().map(negotiation).collect();
+    let (below, above) = negotiations.split_at_mut(dialled);
 
-    let mut lender = Lender::new(above.iter().all(|talk| talk.willing().is_err() || talk.pair.control.is_local()));
-    let offered = step(above, std::iter::repeat(()), |talk, ()| talk.offer(&mut lender))?;
-    let opened = step(below, std::iter::repeat(()), |talk, ()| talk.open())?;
-    let answered = step(above, offered, Talk::answer)?;
+    let mut lender = Lender::new(
+        above.iter().all(|negotiation| negotiation.willing().is_err() || negotiation.pair.control.is_local()),
+    );
+    let offered = step(above, std::iter::repeat(()), |negotiation, ()| negotiation.offer(&mut lender))?;
+    let opened = step(below, std::iter::repeat(()), |negotiation, ()| negotiation.open())?;
+    let answered = step(above, offered, Negotiation::answer)?;
     drop(lender);
-    let mut outcomes = step(below, opened, Talk::confirm)?;
-    outcomes.extend(step(above, answered, Talk::conclude)?);
+    let mut outcomes = step(below, opened, Negotiation::confirm)?;
+    outcomes.extend(step(above, answered, Negotiation::conclude)?);
 
-    let sharing = talks.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
-    let own_neighbours = ranks::set(sharing.map(|(talk, _)| talk.pair.peer));
-    step(&mut talks, std::iter::repeat(()), |talk, ()| talk.pair.control.send(&own_neighbours))?;
-    let neighbours = step(&mut talks, std::iter::repeat(()), |talk, ()| talk.pair.control.receive(talk.deadline))?;
+    let sharing = negotiations.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+    let own_neighbours = ranks::set(sharing.map(|(negotiation, _)| negotiation.pair.peer));
+    step(&mut negotiations, std::iter::repeat(()), |negotiation, ()| negotiation.pair.control.send(&own_neighbours))?;
+    let neighbours = step(&mut negotiations, std::iter::repeat(()), |negotiation, ()| {
+        negotiation.pair.control.receive(negotiation.deadline)
+    })?;
 
-    let tries_rdma = |talk: &Talk<'_>, outcome: &Step<ShmLink>| talk.are_neighbours && outcome.is_err();
-    let remaining = talks.iter_mut().zip(&outcomes).enumerate().filter(|(_, (talk, shm))| tries_rdma(talk, shm));
-    let remaining = remaining.map(|(index, (talk, _))| (&mut talk.pair, index >= dialled)).collect();
+    let tries_rdma =
+        |negotiation: &Negotiation<'_>, outcome: &Negotiated<ShmLink>| negotiation.are_neighbours && outcome.is_err();
+    let remaining = negotiations
+        .iter_mut()
+        .zip(&outcomes)
+        .enumerate()
+        .filter(|(_, (negotiation, shm))| tries_rdma(negotiation, shm));
+    let remaining = remaining.map(|(index, (negotiation, _))| (&mut negotiation.pair, index >= dialled)).collect();
     let mut attempts = rdma::links(remaining, config, deadline)?.into_iter();
-    let choose = |(talk, shm): (&Talk<'_>, Step<ShmLink>)| {
-        let rdma = if tries_rdma(talk, &shm) { attempts.next() } else { None };
-        talk.choose(shm, rdma)
+    let choose = |(negotiation, shm): (&Negotiation<'_>, Negotiated<ShmLink>)| {
+        let rdma = if tries_rdma(negotiation, &shm) { attempts.next() } else { None };
+        negotiation.choose(shm, rdma)
     };
-    let choices: Vec<_> = talks.iter().zip(outcomes).map(choose).collect();
+    let choices: Vec<_> = negotiations.iter().zip(outcomes).map(choose).collect();
 
-    agree(&mut talks, &choices, config)?;
-    let finish = |((talk, choice), neighbours): ((Talk<'_>, _), _)| talk.finish(choice, neighbours);
-    talks.into_iter().zip(choices).zip(neighbours).map(finish).collect()
+    agree(&mut negotiations, &choices, config)?;
+    let finish =
+        |((negotiation, choice), neighbours): ((Negotiation<'_>, _), _)| negotiation.finish(choice, neighbours);
+    negotiations.into_iter().zip(choices).zip(neighbours).map(finish).collect()
 }
 
 fn step<'a, S, T>(
-    talks: &mut [Talk<'a>],
+    negotiations: &mut [Negotiation<'a>],
     states: impl IntoIterator<Item = S>,
-    mut take: impl FnMut(&mut Talk<'a>, S) -> io::Result<T>,
+    mut take: impl FnMut(&mut Negotiation<'a>, S) -> io::Result<T>,
 ) -> Result<Vec<T>, Error> {
-    let one = |(talk, state): (&mut Talk<'a>, S)| {
-        take(talk, state).map_err(|cause| Error::SetupInterrupted { peer: talk.config.name(talk.pair.peer), cause })
+    let one = |(negotiation, state): (&mut Negotiation<'a>, S)| {
+        take(negotiation, state)
+            .map_err(|cause| Error::SetupInterrupted { peer: negotiation.config.name(negotiation.pair.peer), cause })
     };
-    talks.iter_mut().zip(states).map(one).collect()
+    negotiations.iter_mut().zip(states).map(one).collect()
 }
 
 /// Gives every rank the same verdict. It is also a barrier, so that nobody expects heartbeats from a rank still busy
 /// with set-up.
-fn agree(talks: &mut [Talk<'_>], choices: &[Choice], config: &GroupConfig) -> Result<(), Error> {
-    let own = talks.iter().zip(choices).find_map(|(talk, choice)| {
-        let transport = config.transport.filter(|&wanted| talk.are_neighbours && wanted != choice.transport)?;
-        let ranks = [talk.pair.peer.min(config.rank), talk.pair.peer.max(config.rank)];
+fn agree(negotiations: &mut [Negotiation<'_>], choices: &[Choice], config: &GroupConfig) -> Result<(), Error> {
+    let own = negotiations.iter().zip(choices).find_map(|(negotiation, choice)| {
+        let transport = config.transport.filter(|&wanted| negotiation.are_neighbours && wanted != choice.transport)?;
+        let ranks = [negotiation.pair.peer.min(config.rank), negotiation.pair.peer.max(config.rank)];
         Some(Refusal { ranks, transport, reason: choice.reason.clone().unwrap_or_default() })
     });
-    step(talks, std::iter::repeat(()), |talk, ()| talk.pair.control.send(&own))?;
-    let theirs = step(talks, std::iter::repeat(()), |talk, ()| talk.pair.control.receive(talk.deadline))?;
+    step(negotiations, std::iter::repeat(()), |negotiation, ()| negotiation.pair.control.send(&own))?;
+    let theirs = step(negotiations, std::iter::repeat(()), |negotiation, ()| {
+        negotiation.pair.control.receive(negotiation.deadline)
+    })?;
     match theirs.into_iter().chain([own]).flatten().min_by_key(|refusal| refusal.ranks) {
         None => Ok(()),
         Some(Refusal { ranks, transport, reason }) => {
@@ -115,15 +129,15 @@ fn agree(talks: &mut [Talk<'_>], choices: &[Choice], config: &GroupConfig) -> Re
 }
 
 /// The negotiation with one peer.
-struct Talk<'a> {
+struct Negotiation<'a> {
     pair: Pair,
     are_neighbours: bool,
     config: &'a GroupConfig,
     deadline: Instant,
 }
 
-impl Talk<'_> {
-    fn offer(&mut self, lender: &mut Lender) -> io::Result<Step<ShmLink>> {
+impl Negotiation<'_> {
+    fn offer(&mut self, lender: &mut Lender) -> io::Result<Negotiated<ShmLink>> {
         let created = self.willing().and_then(|()| {
             let (segment, offer) = Segment::create(self.config.size(), lender).map_err(|error| self.reason(&error))?;
             Ok((ShmLink::new(segment, true), offer))
@@ -131,36 +145,36 @@ impl Talk<'_> {
         self.tell(created)
     }
 
-    fn open(&mut self) -> io::Result<Step<ShmLink>> {
-        self.respond(Ok(()), |talk, (), offer: SegmentOffer| {
-            talk.willing()?;
-            let patience = talk.deadline.saturating_duration_since(Instant::now());
-            let segment = Segment::open(offer, patience).map_err(|error| talk.reason(&error))?;
-            talk.write_token(ShmLink::new(segment, false))
+    fn open(&mut self) -> io::Result<Negotiated<ShmLink>> {
+        self.respond(Ok(()), |negotiation, (), offer: SegmentOffer| {
+            negotiation.willing()?;
+            let patience = negotiation.deadline.saturating_duration_since(Instant::now());
+            let segment = Segment::open(offer, patience).map_err(|error| negotiation.reason(&error))?;
+            negotiation.write_token(ShmLink::new(segment, false))
         })
     }
 
-    fn answer(&mut self, link: Step<ShmLink>) -> io::Result<Step<ShmLink>> {
-        self.respond(link, |talk, link, token| talk.write_token(talk.expect_token(link, token)?))
+    fn answer(&mut self, link: Negotiated<ShmLink>) -> io::Result<Negotiated<ShmLink>> {
+        self.respond(link, |negotiation, link, token| negotiation.write_token(negotiation.expect_token(link, token)?))
     }
 
-    fn confirm(&mut self, link: Step<ShmLink>) -> io::Result<Step<ShmLink>> {
-        self.respond(link, |talk, link, token| Ok((talk.expect_token(link, token)?, ())))
+    fn confirm(&mut self, link: Negotiated<ShmLink>) -> io::Result<Negotiated<ShmLink>> {
+        self.respond(link, |negotiation, link, token| Ok((negotiation.expect_token(link, token)?, ())))
     }
 
-    fn conclude(&mut self, link: Step<ShmLink>) -> io::Result<Step<ShmLink>> {
+    fn conclude(&mut self, link: Negotiated<ShmLink>) -> io::Result<Negotiated<ShmLink>> {
         let Ok(link) = link else { return Ok(link) };
-        Ok(self.pair.control.receive::<Step<()>>(self.deadline)?.map(|()| link))
+        Ok(self.pair.control.receive::<Negotiated<()>>(self.deadline)?.map(|()| link))
     }
 
     /// Unless either side has declined, takes the peer's note, acts on it and replies.
     fn respond<S, Heard: serde::de::DeserializeOwned, Said: Serialize>(
         &mut self,
-        state: Step<S>,
-        act: impl FnOnce(&Self, S, Heard) -> Step<(ShmLink, Said)>,
-    ) -> io::Result<Step<ShmLink>> {
+        state: Negotiated<S>,
+        act: impl FnOnce(&Self, S, Heard) -> Negotiated<(ShmLink, Said)>,
+    ) -> io::Result<Negotiated<ShmLink>> {
         let heard = match state {
-            Ok(state) => self.pair.control.receive::<Step<Heard>>(self.deadline)?.map(|note| (state, note)),
+            Ok(state) => self.pair.control.receive::<Negotiated<Heard>>(self.deadline)?.map(|note| (state, note)),
             Err(reason) => Err(reason),
         };
         match heard {
@@ -169,12 +183,12 @@ impl Talk<'_> {
         }
     }
 
-    fn tell(&mut self, outcome: Step<(ShmLink, impl Serialize)>) -> io::Result<Step<ShmLink>> {
+    fn tell(&mut self, outcome: Negotiated<(ShmLink, impl Serialize)>) -> io::Result<Negotiated<ShmLink>> {
         self.pair.control.send(&outcome.as_ref().map(|(_, note)| note))?;
         Ok(outcome.map(|(link, _)| link))
     }
 
-    fn willing(&self) -> Step<()> {
+    fn willing(&self) -> Negotiated<()> {
         let host = |rank| self.config.hosts.get(rank);
         match self.config.transport {
             Some(other) if other != Transport::Shm => Err(format!("rank {} is set to use {other}", self.config.rank)),
@@ -193,13 +207,13 @@ impl Talk<'_> {
         Envelope { tag: 0, length: size_of::<Token>() as u32, label: self.config.epoch }
     }
 
-    fn write_token(&self, mut link: ShmLink) -> Step<(ShmLink, Token)> {
+    fn write_token(&self, mut link: ShmLink) -> Negotiated<(ShmLink, Token)> {
         let token: Token = random_bytes().map_err(|error| error.to_string())?;
         link.post(self.token_envelope(), &token).map_err(|error| self.reason(&error))?;
         Ok((link, token))
     }
 
-    fn expect_token(&self, mut link: ShmLink, token: Token) -> Step<ShmLink> {
+    fn expect_token(&self, mut link: ShmLink, token: Token) -> Negotiated<ShmLink> {
         let mut found = false;
         let polled = link.poll(&mut |envelope, piece| {
             found = envelope == self.token_envelope() && piece == token;
@@ -212,7 +226,7 @@ impl Talk<'_> {
         }
     }
 
-    fn choose(&self, shm: Step<ShmLink>, rdma: Option<Outcome>) -> Choice {
+    fn choose(&self, shm: Negotiated<ShmLink>, rdma: Option<Outcome>) -> Choice {
         let (link, transport, reason): (Option<Box<dyn Link>>, _, _) = match (shm, rdma) {
             (Ok(link), _) => (Some(Box::new(link)), Transport::Shm, None),
             (Err(shm), Some(Ok(link))) => (Some(Box::new(link)), Transport::Rdma, (shm != APART).then_some(shm)),

@@ -79,7 +79,7 @@ enum Order {
 }
 
 /// Why a trial failed, and at which rank.
-struct Setback {
+struct FailedTrial {
     rank: usize,
     obstacle: Obstacle,
     /// The devices of the lower and of the higher rank.
@@ -87,7 +87,7 @@ struct Setback {
 }
 
 enum Stop {
-    Setback(usize, Obstacle),
+    FailedTrial(usize, Obstacle),
     Broken(io::Error),
 }
 
@@ -106,7 +106,7 @@ pub(crate) struct Search<'a> {
     mode: Mode,
     own: &'a [(Arc<Device>, Address)],
     peer_addresses: usize,
-    setbacks: Vec<Setback>,
+    failed_trials: Vec<FailedTrial>,
 }
 
 fn host(config: &GroupConfig, rank: usize) -> String {
@@ -124,8 +124,8 @@ impl<'a> Search<'a> {
     ) -> io::Result<Result<Self, String>> {
         let theirs: Result<(Mode, usize), Obstacle> = control.receive(deadline)?;
         if let (Ok(own), &Ok((mode, peer_addresses))) = (&ports.addresses, &theirs) {
-            let (mode, setbacks) = (mode.min(ports.mode), Vec::new());
-            return Ok(Ok(Self { control, config, peer, deadline, mode, own, peer_addresses, setbacks }));
+            let (mode, failed_trials) = (mode.min(ports.mode), Vec::new());
+            return Ok(Ok(Self { control, config, peer, deadline, mode, own, peer_addresses, failed_trials }));
         }
         let obstacles = [(config.rank, ports.addresses.as_ref().err()), (peer, theirs.as_ref().err())];
         let mut obstacles: Vec<_> = obstacles.into_iter().filter_map(|(rank, found)| Some((rank, found?))).collect();
@@ -153,22 +153,22 @@ impl<'a> Search<'a> {
 
         let (start, left) = (Instant::now(), self.deadline.saturating_duration_since(Instant::now()));
         for &[own, theirs] in &paths {
-            if !self.setbacks.is_empty() && start.elapsed() > SEARCH_TIME.min(left / 4) {
+            if !self.failed_trials.is_empty() && start.elapsed() > SEARCH_TIME.min(left / 4) {
                 break;
             }
             if let Some(link) = self.order(own, theirs, &far, SHORT_WAIT)? {
                 return Ok(Ok(link));
             }
         }
-        if let Some(silent) = self.setbacks.iter().position(|setback| setback.obstacle == Obstacle::Silence)
+        if let Some(silent) = self.failed_trials.iter().position(|failure| failure.obstacle == Obstacle::Silence)
             && start.elapsed() + LONG_WAIT < left / 2
             && let Some(link) = self.order(paths[silent][0], paths[silent][1], &far, LONG_WAIT)?
         {
             return Ok(Ok(link));
         }
-        // Silence is expected of all but one of several cables, so any other setback says more.
-        let telling = self.setbacks.iter().position(|setback| setback.obstacle != Obstacle::Silence);
-        let reported = telling.or((!self.setbacks.is_empty()).then_some(0));
+        // Silence is expected of all but one of several cables, so any other failure says more.
+        let telling = self.failed_trials.iter().position(|failure| failure.obstacle != Obstacle::Silence);
+        let reported = telling.or((!self.failed_trials.is_empty()).then_some(0));
         self.control.send(&Order::GiveUp(reported))?;
         Ok(Err(self.explain(reported)))
     }
@@ -194,12 +194,12 @@ impl<'a> Search<'a> {
     }
 
     fn explain(&self, trial: Option<usize>) -> String {
-        match trial.and_then(|trial| self.setbacks.get(trial)) {
+        match trial.and_then(|trial| self.failed_trials.get(trial)) {
             None => "no RDMA ports of the two hosts share a subnet; cable them, and give each cable a subnet".into(),
-            Some(Setback { obstacle: Obstacle::Silence, devices, .. }) => format!(
+            Some(FailedTrial { obstacle: Obstacle::Silence, devices, .. }) => format!(
                 "the RDMA ports are up, but no test message passed between {devices}; check the cable and the addresses"
             ),
-            Some(Setback { rank, obstacle, .. }) => obstacle.explain(&host(self.config, *rank)),
+            Some(FailedTrial { rank, obstacle, .. }) => obstacle.explain(&host(self.config, *rank)),
         }
     }
 
@@ -208,11 +208,11 @@ impl<'a> Search<'a> {
         match self.trial(device, near, far, wait) {
             Ok(link) => Ok(Some(link)),
             Err(Stop::Broken(error)) => Err(error),
-            Err(Stop::Setback(rank, obstacle)) => {
+            Err(Stop::FailedTrial(rank, obstacle)) => {
                 let mut ends = [(self.config.rank, near), (self.peer, far)];
                 ends.sort_by_key(|&(rank, _)| rank);
                 let devices = ends.map(|(_, end)| format!("{} ({})", end.device, end.gid)).join(" and ");
-                self.setbacks.push(Setback { rank, obstacle, devices });
+                self.failed_trials.push(FailedTrial { rank, obstacle, devices });
                 Ok(None)
             }
         }
@@ -253,12 +253,16 @@ impl<'a> Search<'a> {
         self.control.send(&step.as_ref().map(|(told, _)| told))?;
         match (step, self.hear::<Result<Told, Obstacle>>()?) {
             (Ok((_, kept)), Ok(told)) => Ok((kept, told)),
-            (Err(own), Ok(_)) => Err(Stop::Setback(self.config.rank, own)),
-            (Ok(_), Err(theirs)) => Err(Stop::Setback(self.peer, theirs)),
+            (Err(own), Ok(_)) => Err(Stop::FailedTrial(self.config.rank, own)),
+            (Ok(_), Err(theirs)) => Err(Stop::FailedTrial(self.peer, theirs)),
             (Err(own), Err(theirs)) => {
                 let order = |rank, obstacle: &Obstacle| (*obstacle == Obstacle::Silence, rank);
                 let is_own = order(self.config.rank, &own) < order(self.peer, &theirs);
-                Err(if is_own { Stop::Setback(self.config.rank, own) } else { Stop::Setback(self.peer, theirs) })
+                Err(if is_own {
+                    Stop::FailedTrial(self.config.rank, own)
+                } else {
+                    Stop::FailedTrial(self.peer, theirs)
+                })
             }
         }
     }

@@ -21,9 +21,9 @@ fn a_bad_key_is_explained_and_no_key_is_ever_shown() {
     let key = ClusterKey::generate().unwrap();
     let hex = key.to_hex();
     let short = hex[1..].parse::<ClusterKey>().unwrap_err();
-    let foreign = format!("{}é", &hex[1..]).parse::<ClusterKey>().unwrap_err();
-    assert!(matches!((&short, &foreign), (Error::KeyLength { found: 63 }, Error::KeyDigit { position: 64 })));
-    assert!(!format!("{short} {foreign}").contains(&hex[8..16]));
+    let not_hex = format!("{}é", &hex[1..]).parse::<ClusterKey>().unwrap_err();
+    assert!(matches!((&short, &not_hex), (Error::KeyLength { found: 63 }, Error::KeyDigit { position: 64 })));
+    assert!(!format!("{short} {not_hex}").contains(&hex[8..16]));
     assert_eq!(format!("{key:?}"), "ClusterKey(hidden)");
 }
 

@@ -2,7 +2,7 @@
 
 use super::Worst;
 use super::models::{Reference, TinyModel};
-use crate::device::Seat;
+use crate::device::RankDevice;
 use crate::runner::PATIENCE;
 use crate::step::{Engine, Feed, Output, Want};
 use crate::{Error, KvType};
@@ -14,8 +14,13 @@ const LAGS: [usize; 3] = [0, 2, 5];
 /// miss so many positions. Each kind of step reaches more than that.
 const REROUTED_POSITIONS: usize = 2;
 
-pub(super) fn compare(model: &TinyModel, seat: Seat, kv_type: KvType, reference: &Reference) -> Result<Worst, Error> {
-    let (mut engine, Reference { tokens, logits }) = (model.load(seat, kv_type)?, reference);
+pub(super) fn compare(
+    model: &TinyModel,
+    device: RankDevice,
+    kv_type: KvType,
+    reference: &Reference,
+) -> Result<Worst, Error> {
+    let (mut engine, Reference { tokens, logits }) = (model.load(device, kv_type)?, reference);
     let routes = model.files.open()?.model().config.experts.is_some_and(|experts| experts.per_token < experts.count);
     let mut by_row: Vec<Worst> = logits.iter().map(|_| Worst::default()).collect();
     for step in 0..logits.len() + LAGS[LAGS.len() - 1] {

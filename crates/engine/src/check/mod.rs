@@ -13,7 +13,7 @@ mod tests;
 
 pub use speed::{Speeds, Timing};
 
-use crate::device::Seat;
+use crate::device::RankDevice;
 use crate::{Error, GpuSetup, KvType};
 use models::{HEAD_128, MODELS, TinyModel};
 use pyrosome_checkpoint::{DataType, Model};
@@ -30,12 +30,12 @@ const PRODUCT_THREADS: usize = 2;
 /// What a node proves at its start: a float type, and one quantized type of each kind of kernel.
 const BASIC_TYPES: [&str; 4] = ["F16", "Q8_0", "Q4_0", "Q4_K"];
 
-/// One question with a known answer. Its name is how it travels and is stored.
+/// One computation with a known answer. Its name is how it travels and is stored.
 #[derive(Clone, Copy)]
-pub struct Case(Question);
+pub struct Case(CaseKind);
 
 #[derive(Clone, Copy)]
-enum Question {
+enum CaseKind {
     Logits(&'static TinyModel, KvType),
     Draws,
     Products(DataType),
@@ -92,16 +92,16 @@ fn weight_types() -> impl Iterator<Item = DataType> {
 }
 
 /// Opens a device anew. It keeps its weights for life, so each case has its own.
-fn open(gpu: Option<&str>, threads: usize) -> Result<Seat, Error> {
+fn open(gpu: Option<&str>, threads: usize) -> Result<RankDevice, Error> {
     let gpu = gpu.map(|name| GpuSetup { name: name.to_owned(), ram_expert_layers: 0..0 });
-    Ok(Seat::open(gpu.as_ref(), threads)?)
+    Ok(RankDevice::open(gpu.as_ref(), threads)?)
 }
 
 impl Case {
     pub fn all() -> Vec<Self> {
-        let logits = MODELS.iter().map(|model| Question::Logits(model, KvType::F16));
-        let others = [Question::Logits(&HEAD_128, KvType::Q8_0), Question::Draws];
-        logits.chain(others).chain(weight_types().map(Question::Products)).map(Self).collect()
+        let logits = MODELS.iter().map(|model| CaseKind::Logits(model, KvType::F16));
+        let others = [CaseKind::Logits(&HEAD_128, KvType::Q8_0), CaseKind::Draws];
+        logits.chain(others).chain(weight_types().map(CaseKind::Products)).map(Self).collect()
     }
 
     pub fn named(name: &str) -> Option<Self> {
@@ -111,8 +111,8 @@ impl Case {
     /// What every device must pass, whatever it is to run.
     pub fn basic() -> Vec<Self> {
         let types = weight_types().filter(|data_type| BASIC_TYPES.contains(&data_type.to_string().as_str()));
-        let others = [Question::Logits(&HEAD_128, KvType::F16), Question::Draws];
-        types.map(Question::Products).chain(others).map(Self).collect()
+        let others = [CaseKind::Logits(&HEAD_128, KvType::F16), CaseKind::Draws];
+        types.map(CaseKind::Products).chain(others).map(Self).collect()
     }
 
     /// Those and the ones for this model's types of weights, family, head size and cache.
@@ -120,44 +120,44 @@ impl Case {
         let basic: Vec<String> = Self::basic().iter().map(Self::to_string).collect();
         let holds = |data_type| {
             model.tensors.values().any(|tensor| tensor.held == data_type)
-                || model.foreign.as_ref().is_some_and(|foreign| foreign.types.contains(&data_type))
+                || model.libllama.as_ref().is_some_and(|libllama| libllama.types.contains(&data_type))
         };
         let applies = |case: &Self| match case.0 {
-            Question::Logits(_, KvType::Q8_0) => kv_type == KvType::Q8_0,
-            Question::Logits(tiny, _) => tiny.stands_for(model),
-            Question::Draws => true,
-            Question::Products(data_type) => holds(data_type),
+            CaseKind::Logits(_, KvType::Q8_0) => kv_type == KvType::Q8_0,
+            CaseKind::Logits(tiny, _) => tiny.stands_for(model),
+            CaseKind::Draws => true,
+            CaseKind::Products(data_type) => holds(data_type),
         };
         Self::all().into_iter().filter(|case| applies(case) || basic.contains(&case.to_string())).collect()
     }
 
     fn tolerance(self) -> f32 {
         match self.0 {
-            Question::Logits(..) => LOGITS_TOLERANCE,
-            Question::Draws => 0.0,
-            Question::Products(_) => PRODUCT_TOLERANCE,
+            CaseKind::Logits(..) => LOGITS_TOLERANCE,
+            CaseKind::Draws => 0.0,
+            CaseKind::Products(_) => PRODUCT_TOLERANCE,
         }
     }
 
     /// Asks the GPU of this name, or else the CPU.
     pub fn run(self, gpu: Option<&str>) -> Outcome {
-        let threads = if matches!(self.0, Question::Products(_)) { PRODUCT_THREADS } else { 1 };
+        let threads = if matches!(self.0, CaseKind::Products(_)) { PRODUCT_THREADS } else { 1 };
         match open(gpu, threads) {
-            Ok(seat) => self.run_on(seat),
+            Ok(device) => self.run_on(device),
             Err(error) => Outcome::unanswered(&self.to_string(), Verdict::NotRun, error.to_string()),
         }
     }
 
-    fn run_on(self, seat: Seat) -> Outcome {
-        let device = seat.device.clone();
+    fn run_on(self, device: RankDevice) -> Outcome {
+        let handle = device.handle.clone();
         let worst = match self.0 {
-            Question::Logits(model, kv_type) => logits::compare(model, seat, kv_type, &model.reference()),
-            Question::Draws => {
-                HEAD_128.load(seat, KvType::F16).and_then(|engine| draws::compare(engine, &HEAD_128.reference()))
+            CaseKind::Logits(model, kv_type) => logits::compare(model, device, kv_type, &model.reference()),
+            CaseKind::Draws => {
+                HEAD_128.load(device, KvType::F16).and_then(|engine| draws::compare(engine, &HEAD_128.reference()))
             }
-            Question::Products(data_type) => products::Problem::new(data_type).compare(&device),
+            CaseKind::Products(data_type) => products::Problem::new(data_type).compare(&handle),
         };
-        Outcome { on_cpu: device.fallbacks(), ..self.judge(worst) }
+        Outcome { on_cpu: handle.fallbacks(), ..self.judge(worst) }
     }
 
     fn judge(self, worst: Result<Worst, Error>) -> Outcome {
@@ -181,10 +181,10 @@ impl Case {
 impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Question::Logits(model, KvType::F16) => write!(formatter, "{} logits", model.name),
-            Question::Logits(_, kv_type) => write!(formatter, "{kv_type} cache"),
-            Question::Draws => formatter.write_str("sampling"),
-            Question::Products(data_type) => write!(formatter, "{data_type} products"),
+            CaseKind::Logits(model, KvType::F16) => write!(formatter, "{} logits", model.name),
+            CaseKind::Logits(_, kv_type) => write!(formatter, "{kv_type} cache"),
+            CaseKind::Draws => formatter.write_str("sampling"),
+            CaseKind::Products(data_type) => write!(formatter, "{data_type} products"),
         }
     }
 }
@@ -197,7 +197,7 @@ impl Outcome {
 
     /// Whether another type of cache would do without this case.
     pub fn is_about_the_cache(&self) -> bool {
-        matches!(Case::named(&self.case), Some(Case(Question::Logits(_, KvType::Q8_0))))
+        matches!(Case::named(&self.case), Some(Case(CaseKind::Logits(_, KvType::Q8_0))))
     }
 
     /// Whether the device itself is at fault.

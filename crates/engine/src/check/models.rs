@@ -1,6 +1,6 @@
 //! The tiny models in the program, with the logits that transformers gives for them.
 
-use crate::device::Seat;
+use crate::device::RankDevice;
 use crate::native::{Leader, Rank};
 use crate::{Error, KvType, RankConfig};
 use pyrosome_checkpoint::{Capacity, Checkpoint, Family, Files, Layout, Model};
@@ -19,7 +19,7 @@ pub(super) struct Embedded(pub &'static [(&'static str, &'static [u8])]);
 
 /// The models whose operations a tiny one has.
 #[derive(Clone, Copy)]
-enum Likeness {
+enum Coverage {
     Family(Family),
     /// A GPU has an attention kernel for each width of keys, and none for the narrow heads of the families' models.
     KeySize(usize),
@@ -27,7 +27,7 @@ enum Likeness {
 
 pub(super) struct TinyModel {
     pub name: &'static str,
-    likeness: Likeness,
+    coverage: Coverage,
     pub files: Embedded,
     reference: &'static [u8],
 }
@@ -46,10 +46,10 @@ macro_rules! fixture {
 }
 
 macro_rules! safetensors {
-    ($folder:literal, $name:literal, $likeness:expr) => {
+    ($folder:literal, $name:literal, $coverage:expr) => {
         TinyModel {
             name: $name,
-            likeness: $likeness,
+            coverage: $coverage,
             files: Embedded(&[
                 ("config.json", fixture!($folder, "/", $name, "/config.json")),
                 ("model.safetensors", fixture!($folder, "/", $name, "/model.safetensors")),
@@ -60,36 +60,36 @@ macro_rules! safetensors {
 }
 
 macro_rules! gguf {
-    ($folder:literal, $name:literal, $likeness:expr) => {
+    ($folder:literal, $name:literal, $coverage:expr) => {
         TinyModel {
             name: $name,
-            likeness: $likeness,
+            coverage: $coverage,
             files: Embedded(&[("model.gguf", fixture!($folder, "/", $name, "-f32.gguf"))]),
             reference: fixture!("references/", $name, ".json"),
         }
     };
 }
 
-pub(super) static HEAD_64: TinyModel = gguf!("check", "head-64", Likeness::KeySize(64));
-pub(super) static HEAD_128: TinyModel = safetensors!("check", "head-128", Likeness::KeySize(128));
+pub(super) static HEAD_64: TinyModel = gguf!("check", "head-64", Coverage::KeySize(64));
+pub(super) static HEAD_128: TinyModel = safetensors!("check", "head-128", Coverage::KeySize(128));
 pub(super) static Q4_K_LLAMA: Embedded = Embedded(&[("model.gguf", fixture!("models/llama-q4k.gguf"))]);
 
 pub(super) static MODELS: [&TinyModel; 15] = [
-    &gguf!("models", "llama-8x2", Likeness::Family(Family::Llama)),
-    &safetensors!("families", "mistral", Likeness::Family(Family::Mistral)),
-    &safetensors!("families", "mixtral", Likeness::Family(Family::Mixtral)),
-    &safetensors!("families", "qwen2", Likeness::Family(Family::Qwen2)),
-    &safetensors!("families", "qwen3", Likeness::Family(Family::Qwen3)),
-    &safetensors!("families", "qwen3-moe", Likeness::Family(Family::Qwen3Moe)),
-    &gguf!("models", "granite", Likeness::Family(Family::GraniteMoe)),
-    &safetensors!("families", "gpt-oss", Likeness::Family(Family::GptOss)),
-    &safetensors!("families", "deepseek-v2", Likeness::Family(Family::DeepSeek)),
-    &safetensors!("families", "deepseek-v3", Likeness::Family(Family::DeepSeek)),
-    &safetensors!("families", "kimi-k2", Likeness::Family(Family::DeepSeek)),
-    &safetensors!("families", "glm4-moe", Likeness::Family(Family::Glm4Moe)),
+    &gguf!("models", "llama-8x2", Coverage::Family(Family::Llama)),
+    &safetensors!("families", "mistral", Coverage::Family(Family::Mistral)),
+    &safetensors!("families", "mixtral", Coverage::Family(Family::Mixtral)),
+    &safetensors!("families", "qwen2", Coverage::Family(Family::Qwen2)),
+    &safetensors!("families", "qwen3", Coverage::Family(Family::Qwen3)),
+    &safetensors!("families", "qwen3-moe", Coverage::Family(Family::Qwen3Moe)),
+    &gguf!("models", "granite", Coverage::Family(Family::GraniteMoe)),
+    &safetensors!("families", "gpt-oss", Coverage::Family(Family::GptOss)),
+    &safetensors!("families", "deepseek-v2", Coverage::Family(Family::DeepSeek)),
+    &safetensors!("families", "deepseek-v3", Coverage::Family(Family::DeepSeek)),
+    &safetensors!("families", "kimi-k2", Coverage::Family(Family::DeepSeek)),
+    &safetensors!("families", "glm4-moe", Coverage::Family(Family::Glm4Moe)),
     &HEAD_64,
     &HEAD_128,
-    &safetensors!("check", "head-576", Likeness::KeySize(576)),
+    &safetensors!("check", "head-576", Coverage::KeySize(576)),
 ];
 
 impl Embedded {
@@ -104,11 +104,11 @@ impl Embedded {
         Ok(Checkpoint::open_files(Arc::new(self), Path::new(name), name.ends_with(".json").then_some("F32"))?)
     }
 
-    pub fn load(self, seat: Seat, kv_type: KvType, capacity: Capacity) -> Result<Leader, Error> {
+    pub fn load(self, device: RankDevice, kv_type: KvType, capacity: Capacity) -> Result<Leader, Error> {
         let checkpoint = self.open()?;
         let model = checkpoint.model().clone();
         let config = RankConfig { layout: Layout::tensor(&model, &[1]), model, kv_type, capacity };
-        Ok(Leader::new(Rank::load(&checkpoint, config, Group::solo(), seat)?))
+        Ok(Leader::new(Rank::load(&checkpoint, config, Group::solo(), device)?))
     }
 }
 
@@ -128,15 +128,15 @@ impl Files for Embedded {
 }
 
 impl TinyModel {
-    pub fn stands_for(&self, Model { config, foreign, .. }: &Model) -> bool {
+    pub fn stands_for(&self, Model { config, libllama, .. }: &Model) -> bool {
         // GGUF calls Mixtral a Llama.
         let family = match config.family {
             Family::Llama if config.experts.is_some() => Family::Mixtral,
             family => family,
         };
-        match self.likeness {
-            Likeness::Family(own) => own == family && foreign.is_none(),
-            Likeness::KeySize(size) => size == config.attended_sizes()[0],
+        match self.coverage {
+            Coverage::Family(own) => own == family && libllama.is_none(),
+            Coverage::KeySize(size) => size == config.attended_sizes()[0],
         }
     }
 
@@ -144,7 +144,7 @@ impl TinyModel {
         serde_json::from_slice(self.reference).expect("the tests read every built-in reference")
     }
 
-    pub fn load(&self, seat: Seat, kv_type: KvType) -> Result<Leader, Error> {
-        self.files.load(seat, kv_type, CAPACITY)
+    pub fn load(&self, device: RankDevice, kv_type: KvType) -> Result<Leader, Error> {
+        self.files.load(device, kv_type, CAPACITY)
     }
 }

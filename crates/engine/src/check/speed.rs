@@ -1,7 +1,7 @@
 //! Both engines' speed on a tiny model. Its weights cost next to nothing, so this shows what a step costs besides.
 
 use super::models::{Embedded, HEAD_64, Q4_K_LLAMA};
-use crate::device::Seat;
+use crate::device::RankDevice;
 use crate::llama::{Decoder, Share};
 use crate::scheduler::Scheduler;
 use crate::step::Engine;
@@ -50,22 +50,22 @@ impl Timing {
 
     /// Times the GPU of this name, or else one thread of the CPU.
     pub fn run(self, gpu: Option<&str>) -> Result<Speeds, String> {
-        let speeds = super::open(gpu, 1).and_then(|seat| match self.engine {
-            "native" => self.file.load(seat, KvType::F16, CAPACITY).and_then(measure),
-            _ => load_in_libllama(self.file, &seat).and_then(measure),
+        let speeds = super::open(gpu, 1).and_then(|device| match self.engine {
+            "native" => self.file.load(device, KvType::F16, CAPACITY).and_then(measure),
+            _ => load_in_libllama(self.file, &device).and_then(measure),
         });
         speeds.map_err(|error| error.to_string())
     }
 }
 
-fn load_in_libllama(file: Embedded, seat: &Seat) -> Result<Decoder, Error> {
+fn load_in_libllama(file: Embedded, device: &RankDevice) -> Result<Decoder, Error> {
     // libllama reads only from a path.
     let copy = tempfile::NamedTempFile::new().map_err(Error::TemporaryFile)?;
     std::fs::write(&copy, file.0[0].1).map_err(Error::TemporaryFile)?;
     let model = file.open()?.model().clone().for_libllama(&Disk, copy.path())?;
     let config = RankConfig { layout: Layout::pipeline(&model, &[1]), model, kv_type: KvType::F16, capacity: CAPACITY };
-    let share = Share::agree(&config, Group::solo(), &seat.device, seat.meter.clone())?;
-    Ok(Decoder::new(share.lead(copy.path(), &seat.device, 1, Box::new(drop))?))
+    let share = Share::agree(&config, Group::solo(), &device.handle, device.meter.clone())?;
+    Ok(Decoder::new(share.lead(copy.path(), &device.handle, 1, Box::new(drop))?))
 }
 
 fn measure(engine: impl Engine) -> Result<Speeds, Error> {

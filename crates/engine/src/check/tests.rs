@@ -4,7 +4,7 @@ use super::*;
 use pyrosome_checkpoint::Checkpoint;
 use std::path::Path;
 
-fn cpu() -> Seat {
+fn cpu() -> RankDevice {
     open(None, 1).unwrap()
 }
 
@@ -23,7 +23,7 @@ fn one_wrong_block_of_weights_is_a_wrong_answer() {
     for data_type in weight_types().filter(|data_type| data_type.block_values() > 1) {
         let (mut problem, block) = (Problem::new(data_type), data_type.bytes(data_type.block_values()));
         problem.weights.copy_within(block..2 * block, 0);
-        assert_wrong(&Case(Question::Products(data_type)).judge(problem.compare(&cpu().device)), "token");
+        assert_wrong(&Case(CaseKind::Products(data_type)).judge(problem.compare(&cpu().handle)), "token");
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 /// One of libllama's sequences. Without an owner it keeps its tokens for a later prompt, until its room is needed.
 #[derive(Clone, Default)]
-struct Seat {
+struct CacheEntry {
     owner: Option<SequenceId>,
     /// What the cache holds.
     tokens: Vec<u32>,
@@ -19,8 +19,8 @@ struct Seat {
     last_use: u64,
 }
 
-impl Seat {
-    /// Tokens that two seats share count for both.
+impl CacheEntry {
+    /// Tokens that two entries share count for both.
     fn room(&self) -> usize {
         self.reserved.max(self.tokens.len())
     }
@@ -28,7 +28,7 @@ impl Seat {
 
 pub(crate) struct Decoder {
     llama: Llama,
-    seats: Vec<Seat>,
+    entries: Vec<CacheEntry>,
     is_recurrent: bool,
     clock: u64,
     finished: Option<Vec<Output>>,
@@ -36,47 +36,52 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub fn new(llama: Llama) -> Self {
-        let (seats, is_recurrent) = (vec![Seat::default(); llama.sequences], llama.context.model().is_recurrent());
-        Self { llama, seats, is_recurrent, clock: 0, finished: None }
+        let (entries, is_recurrent) =
+            (vec![CacheEntry::default(); llama.sequences], llama.context.model().is_recurrent());
+        Self { llama, entries, is_recurrent, clock: 0, finished: None }
     }
 
-    fn seat_of(&self, sequence: SequenceId) -> Option<usize> {
-        self.seats.iter().position(|seat| seat.owner == Some(sequence))
+    fn entry_of(&self, sequence: SequenceId) -> Option<usize> {
+        self.entries.iter().position(|entry| entry.owner == Some(sequence))
     }
 
     fn idle(&self) -> impl Iterator<Item = usize> {
-        (0..self.seats.len()).filter(|&seat| self.seats[seat].owner.is_none())
+        (0..self.entries.len()).filter(|&entry| self.entries[entry].owner.is_none())
     }
 
     /// The room that other sequences cannot give up.
     fn taken_besides(&self, sequence: SequenceId) -> usize {
-        self.seats.iter().filter(|seat| seat.owner.is_some_and(|owner| owner != sequence)).map(Seat::room).sum()
+        self.entries
+            .iter()
+            .filter(|entry| entry.owner.is_some_and(|owner| owner != sequence))
+            .map(CacheEntry::room)
+            .sum()
     }
 
-    /// Shortens a seat to `length` tokens, or to none if its cache cannot do that.
-    fn truncate(&mut self, seat: usize, length: usize) {
-        if length < self.seats[seat].tokens.len() {
-            let kept = if self.llama.context.truncate(seat, length) { length } else { 0 };
-            self.llama.context.truncate(seat, kept);
-            self.seats[seat].tokens.truncate(kept);
+    /// Shortens an entry to `length` tokens, or to none if its cache cannot do that.
+    fn truncate(&mut self, entry: usize, length: usize) {
+        if length < self.entries[entry].tokens.len() {
+            let kept = if self.llama.context.truncate(entry, length) { length } else { 0 };
+            self.llama.context.truncate(entry, kept);
+            self.entries[entry].tokens.truncate(kept);
         }
     }
 
     fn evict_until_all_fit(&mut self) {
-        while self.seats.iter().map(Seat::room).sum::<usize>() > self.llama.slots {
-            let filled = self.idle().filter(|&seat| !self.seats[seat].tokens.is_empty());
-            let Some(oldest) = filled.min_by_key(|&seat| self.seats[seat].last_use) else { return };
+        while self.entries.iter().map(CacheEntry::room).sum::<usize>() > self.llama.slots {
+            let filled = self.idle().filter(|&entry| !self.entries[entry].tokens.is_empty());
+            let Some(oldest) = filled.min_by_key(|&entry| self.entries[entry].last_use) else { return };
             self.truncate(oldest, 0);
         }
     }
 
-    /// How much of a prompt a seat can provide. A recurrent state is of all its tokens or of no use.
-    fn offer(&self, seat: usize, prompt: Prompt) -> usize {
-        let Seat { owner, tokens: cached, origin, .. } = &self.seats[seat];
+    /// How much of a prompt an entry can provide. A recurrent state is of all its tokens or of no use.
+    fn offer(&self, entry: usize, prompt: Prompt) -> usize {
+        let CacheEntry { owner, tokens: cached, origin, .. } = &self.entries[entry];
         let shared = origin.offer(cached, prompt);
         let is_usable = match self.is_recurrent {
             true => owner.is_none() && shared == cached.len(),
-            false => shared == cached.len() || self.llama.context.can_resume(seat, shared),
+            false => shared == cached.len() || self.llama.context.can_resume(entry, shared),
         };
         if is_usable { shared } else { 0 }
     }
@@ -92,13 +97,13 @@ impl Engine for Decoder {
             return false;
         }
         let vacant =
-            || self.idle().min_by_key(|&seat| (!self.seats[seat].tokens.is_empty(), self.seats[seat].last_use));
-        let Some(seat) = self.seat_of(sequence).or_else(vacant) else { return false };
-        if self.seats[seat].owner.replace(sequence).is_none() {
-            self.truncate(seat, 0);
-            self.seats[seat].origin = Origin::default();
+            || self.idle().min_by_key(|&entry| (!self.entries[entry].tokens.is_empty(), self.entries[entry].last_use));
+        let Some(entry) = self.entry_of(sequence).or_else(vacant) else { return false };
+        if self.entries[entry].owner.replace(sequence).is_none() {
+            self.truncate(entry, 0);
+            self.entries[entry].origin = Origin::default();
         }
-        self.seats[seat].reserved = tokens;
+        self.entries[entry].reserved = tokens;
         self.evict_until_all_fit();
         true
     }
@@ -108,28 +113,31 @@ impl Engine for Decoder {
         if self.taken_besides(sequence) + tokens.len() > self.llama.slots {
             return None;
         }
-        let offers =
-            self.seats.iter().enumerate().map(|(index, seat)| (self.offer(index, prompt), seat.owner.is_none(), index));
+        let offers = self
+            .entries
+            .iter()
+            .enumerate()
+            .map(|(index, entry)| (self.offer(index, prompt), entry.owner.is_none(), index));
         let (shared, is_idle, source) = offers.max()?;
         if shared == 0 {
-            let seat = self.reserve(sequence, tokens.len()).then(|| self.seat_of(sequence))??;
-            self.seats[seat].origin = origin;
+            let entry = self.reserve(sequence, tokens.len()).then(|| self.entry_of(sequence))??;
+            self.entries[entry].origin = origin;
             return Some(0);
         }
-        // An idle seat that is mostly of another conversation is left to that, if there is another seat.
-        let other = self.idle().filter(|&seat| seat != source).min_by_key(|&seat| self.seats[seat].last_use);
-        let takes_over = is_idle && (other.is_none() || 2 * shared >= self.seats[source].tokens.len());
-        let seat = if takes_over { source } else { other? };
-        if seat != source {
-            self.truncate(seat, 0);
-            self.llama.context.fork(source, seat);
-            self.seats[seat].tokens = self.seats[source].tokens.clone();
+        // An idle entry that is mostly of another conversation is left to that, if there is another entry.
+        let other = self.idle().filter(|&entry| entry != source).min_by_key(|&entry| self.entries[entry].last_use);
+        let takes_over = is_idle && (other.is_none() || 2 * shared >= self.entries[source].tokens.len());
+        let entry = if takes_over { source } else { other? };
+        if entry != source {
+            self.truncate(entry, 0);
+            self.llama.context.fork(source, entry);
+            self.entries[entry].tokens = self.entries[source].tokens.clone();
         }
-        self.truncate(seat, shared);
-        let taken = &mut self.seats[seat];
+        self.truncate(entry, shared);
+        let taken = &mut self.entries[entry];
         (taken.owner, taken.origin, taken.reserved) = (Some(sequence), origin, tokens.len());
         self.evict_until_all_fit();
-        Some(self.seats[seat].tokens.len())
+        Some(self.entries[entry].tokens.len())
     }
 
     fn shares_prefixes(&self) -> bool {
@@ -137,18 +145,18 @@ impl Engine for Decoder {
     }
 
     fn release(&mut self, sequence: SequenceId) {
-        if let Some(seat) = self.seat_of(sequence) {
-            if !self.seats[seat].origin.is_shared() {
-                self.truncate(seat, 0);
+        if let Some(entry) = self.entry_of(sequence) {
+            if !self.entries[entry].origin.is_shared() {
+                self.truncate(entry, 0);
             }
             self.clock += 1;
-            let seat = &mut self.seats[seat];
-            (seat.owner, seat.reserved, seat.last_use) = (None, 0, self.clock);
+            let entry = &mut self.entries[entry];
+            (entry.owner, entry.reserved, entry.last_use) = (None, 0, self.clock);
         }
     }
 
     fn clear(&mut self) -> Result<(), Error> {
-        self.seats.fill(Seat::default());
+        self.entries.fill(CacheEntry::default());
         self.llama.context.clear();
         Ok(())
     }
@@ -162,29 +170,29 @@ impl Engine for Decoder {
         let (mut runs, mut lasts) = (Vec::new(), Vec::new());
         let wants: Vec<Want> = step.iter().flat_map(|feed| repeat_n(feed.want.clone(), feed.outputs())).collect();
         let mut index = 0;
-        for Feed { sequence, position, tokens, want, guesses } in &step {
-            let seat = self.seat_of(*sequence).ok_or(Error::Step("it has no room"))?;
-            self.truncate(seat, *position);
-            let Seat { tokens: cached, reserved, .. } = &mut self.seats[seat];
-            if cached.len() != *position || tokens.len() <= *guesses || position + tokens.len() > *reserved {
+        for Feed { sequence, position, tokens, want, draft_tokens } in &step {
+            let entry = self.entry_of(*sequence).ok_or(Error::Step("it has no room"))?;
+            self.truncate(entry, *position);
+            let CacheEntry { tokens: cached, reserved, .. } = &mut self.entries[entry];
+            if cached.len() != *position || tokens.len() <= *draft_tokens || position + tokens.len() > *reserved {
                 return Err(Error::Step("it lies outside its room"));
             }
             cached.extend(tokens);
-            let (tokens, guesses) = tokens.split_at(tokens.len() - guesses);
+            let (tokens, draft_tokens) = tokens.split_at(tokens.len() - draft_tokens);
             let (body, last) = tokens.split_at(tokens.len() - usize::from(*want == Want::Hidden));
             let answers = matches!(want, Want::Top(_) | Want::Shortlist(_) | Want::Logits);
             if !body.is_empty() {
-                runs.push((index, LlamaRun { sequence: seat, position: *position, tokens: body, answers }));
+                runs.push((index, LlamaRun { sequence: entry, position: *position, tokens: body, answers }));
             }
             if !last.is_empty() {
                 lasts.push((
                     index,
-                    LlamaRun { sequence: seat, position: position + body.len(), tokens: last, answers: true },
+                    LlamaRun { sequence: entry, position: position + body.len(), tokens: last, answers: true },
                 ));
             }
-            for (tokens, position) in guesses.chunks(1).zip(position + tokens.len()..) {
+            for (tokens, position) in draft_tokens.chunks(1).zip(position + tokens.len()..) {
                 index += 1;
-                runs.push((index, LlamaRun { sequence: seat, position, tokens, answers }));
+                runs.push((index, LlamaRun { sequence: entry, position, tokens, answers }));
             }
             index += 1;
         }
@@ -208,11 +216,13 @@ impl Engine for Decoder {
     }
 
     fn most_outputs(&self) -> usize {
-        if self.is_recurrent { 0 } else { self.seats.len() }
+        if self.is_recurrent { 0 } else { self.entries.len() }
     }
 
     fn pool_use(&self) -> PoolUse {
-        let room = |owned: bool| self.seats.iter().filter(|seat| seat.owner.is_some() == owned).map(Seat::room).sum();
+        let room = |owned: bool| {
+            self.entries.iter().filter(|entry| entry.owner.is_some() == owned).map(CacheEntry::room).sum()
+        };
         PoolUse { used: room(true), cached: room(false), size: self.llama.slots }
     }
 }

@@ -12,22 +12,22 @@ const RPC: u16 = 4;
 const IDLE_WAIT: Duration = Duration::from_secs(60);
 
 /// Reports why the rank cannot go on. The process ends after it.
-pub(crate) type LastWords = Box<dyn Fn(Error) + Send + Sync>;
+pub(crate) type FatalHandler = Box<dyn Fn(Error) + Send + Sync>;
 
 /// The leader has a thread per follower. One that waits keeps the others out, which only delays them: followers never
 /// wait for each other, and the loss of any of them ends the wait.
 pub(super) struct GroupLinks {
     group: Mutex<Group>,
-    last_words: LastWords,
+    on_fatal: FatalHandler,
     meter: Meter,
     /// When a follower was last given something to do.
     busy_since: Mutex<Option<Instant>>,
 }
 
 impl GroupLinks {
-    pub fn install(group: Group, meter: Meter, last_words: LastWords) -> Result<(&'static Self, Rpc), Error> {
+    pub fn install(group: Group, meter: Meter, on_fatal: FatalHandler) -> Result<(&'static Self, Rpc), Error> {
         let links: &Self =
-            Box::leak(Box::new(Self { group: Mutex::new(group), last_words, meter, busy_since: Mutex::default() }));
+            Box::leak(Box::new(Self { group: Mutex::new(group), on_fatal, meter, busy_since: Mutex::default() }));
         Ok((links, Rpc::over(links).ok_or(Error::Plan)?))
     }
 
@@ -43,7 +43,7 @@ impl GroupLinks {
     fn or_exit<T>(&self, work: impl FnOnce(&mut Group) -> Result<T, pyrosome_comm::Error>) -> T {
         let mut group = self.group();
         work(&mut group).unwrap_or_else(|error| {
-            (self.last_words)(error.into());
+            (self.on_fatal)(error.into());
             pyrosome_ggml::exit(1)
         })
     }

@@ -10,15 +10,15 @@ mod tests;
 
 pub(crate) use decoder::Decoder;
 pub(crate) use encoder::Encoder;
-pub(crate) use links::LastWords;
+pub(crate) use links::FatalHandler;
 
 use crate::figures::{Meter, Work};
 use crate::step::{Feed, Limits};
 use crate::{Error, RankConfig};
 use links::GroupLinks;
-use pyrosome_checkpoint::Foreign;
+use pyrosome_checkpoint::LibllamaInfo;
 use pyrosome_comm::Group;
-use pyrosome_ggml::{Device, Kind, LlamaContext, LlamaModel, LlamaRoom, LlamaRun, RemoteLayers};
+use pyrosome_ggml::{Device, Kind, LlamaContext, LlamaModel, LlamaRun, LlamaSettings, RemoteLayers};
 use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 /// One rank's place in an instance.
 pub(crate) struct Share<'c> {
     config: &'c RankConfig,
-    foreign: &'c Foreign,
+    libllama: &'c LibllamaInfo,
     group: Group,
     meter: Meter,
     /// By rank.
@@ -46,66 +46,66 @@ pub(crate) struct Llama {
 impl<'c> Share<'c> {
     /// Returns once every rank has called it.
     pub fn agree(config: &'c RankConfig, mut group: Group, device: &Device, meter: Meter) -> Result<Self, Error> {
-        let foreign = config.model.foreign.as_ref().filter(|_| config.model.is_valid()).ok_or(Error::Plan)?;
+        let libllama = config.model.libllama.as_ref().filter(|_| config.model.is_valid()).ok_or(Error::Plan)?;
         let on_gpus = group.all().all_gather(&[u8::from(LlamaModel::holds_last_layers(device))])?;
-        let layers = foreign.runs(&config.layout, on_gpus[0] == [1]).filter(|layers| layers.len() == group.size());
+        let layers = libllama.runs(&config.layout, on_gpus[0] == [1]).filter(|layers| layers.len() == group.size());
         let is_sane = config.capacity.is_valid();
-        Ok(Self { config, foreign, layers: layers.filter(|_| is_sane).ok_or(Error::Plan)?, group, meter })
+        Ok(Self { config, libllama, layers: layers.filter(|_| is_sane).ok_or(Error::Plan)?, group, meter })
     }
 
     pub fn weight_bytes(&self) -> u64 {
         let rank = self.group.rank();
-        self.foreign.weight_bytes(self.layers[rank].clone(), rank == 0) as u64
+        self.libllama.weight_bytes(self.layers[rank].clone(), rank == 0) as u64
     }
 
     /// Those of its weights that it multiplies by, which leaves out an embedding that is not the head.
     pub fn device_bytes(&self) -> u64 {
         let rank = self.group.rank();
-        let head = if rank == 0 { self.foreign.tables.active_bytes } else { 0.0 };
-        (self.foreign.weight_bytes(self.layers[rank].clone(), false) + head) as u64
+        let head = if rank == 0 { self.libllama.tables.active_bytes } else { 0.0 };
+        (self.libllama.weight_bytes(self.layers[rank].clone(), false) + head) as u64
     }
 
     pub fn read_bytes(&self) -> u64 {
-        if self.group.rank() == 0 { self.foreign.weight_bytes(0..self.foreign.layers.len(), true) as u64 } else { 0 }
+        if self.group.rank() == 0 { self.libllama.weight_bytes(0..self.libllama.layers.len(), true) as u64 } else { 0 }
     }
 
     /// Serves rank 0 until the process ends.
-    pub fn follow(self, device: &Device, last_words: LastWords) -> Result<(), Error> {
-        GroupLinks::install(self.group, self.meter, last_words)?.1.serve(device, 0);
+    pub fn follow(self, device: &Device, on_fatal: FatalHandler) -> Result<(), Error> {
+        GroupLinks::install(self.group, self.meter, on_fatal)?.1.serve(device, 0);
         Err(Error::Malformed(0))
     }
 
     /// Loads the model onto all ranks, and runs one token so that broken weights fail the load and not a request.
-    pub fn lead(self, path: &Path, device: &Device, threads: usize, last_words: LastWords) -> Result<Llama, Error> {
-        let Self { config, foreign, group, meter, layers } = self;
-        let linked = (group.size() > 1).then(|| GroupLinks::install(group, meter.clone(), last_words)).transpose()?;
+    pub fn lead(self, path: &Path, device: &Device, threads: usize, on_fatal: FatalHandler) -> Result<Llama, Error> {
+        let Self { config, libllama, group, meter, layers } = self;
+        let linked = (group.size() > 1).then(|| GroupLinks::install(group, meter.clone(), on_fatal)).transpose()?;
         let remote = linked.map(|(_, rpc)| RemoteLayers {
             rpc,
             peers: layers.iter().map(Range::len).enumerate().skip(1).collect(),
             own: layers[0].len(),
-            unused: foreign.unused_blocks,
+            unused: libllama.unused_blocks,
         });
         let model = LlamaModel::load(path, device, remote.as_ref())?;
-        if remote.is_some() && model.layers() != foreign.layers.len() {
-            return Err(Error::LayerCount { listed: foreign.layers.len(), run: model.layers() });
+        if remote.is_some() && model.layers() != libllama.layers.len() {
+            return Err(Error::LayerCount { listed: libllama.layers.len(), run: model.layers() });
         }
 
         let slots = config.capacity.slots();
-        let (sequences, vocabulary) = (foreign.sequences(config.capacity), model.vocabulary());
-        let room = LlamaRoom {
+        let (sequences, vocabulary) = (libllama.sequences(config.capacity), model.vocabulary());
+        let settings = LlamaSettings {
             cache: Kind::from_id(config.kv_type.data_type().id()).ok_or(Error::Plan)?,
             slots,
             sequences,
             // A text that is pooled goes through in one piece.
-            step_tokens: if foreign.pooling.is_some() { config.capacity.context } else { config.capacity.step_tokens }
+            step_tokens: if libllama.pooling.is_some() { config.capacity.context } else { config.capacity.step_tokens }
                 .max(sequences),
             threads,
-            pooling: foreign.pooling,
+            pooling: libllama.pooling,
         };
-        let mut context = LlamaContext::new(model, &room)?;
+        let mut context = LlamaContext::new(model, &settings)?;
         let (first, mut is_finite) = ([LlamaRun { sequence: 0, position: 0, tokens: &[0], answers: true }], false);
         let check = |_, values: &[f32]| is_finite = values.iter().all(|value| !value.is_nan());
-        if foreign.pooling.is_some() { context.hidden(&first, check) } else { context.logits(&first, check) }?;
+        if libllama.pooling.is_some() { context.hidden(&first, check) } else { context.logits(&first, check) }?;
         context.truncate(0, 0);
 
         let step_tokens = config.capacity.step_tokens.min(slots);

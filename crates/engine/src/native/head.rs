@@ -5,7 +5,7 @@
 use super::batch::write;
 use super::shape::bucket;
 use crate::Error;
-use crate::sampling::{self, Ask, CANDIDATES, Candidate, MAX_PROBES, Shortlist};
+use crate::sampling::{self, CANDIDATES, Candidate, MAX_PROBES, Shortlist, ShortlistParams};
 use crate::step::{Output, Want};
 use pyrosome_checkpoint::Config;
 use pyrosome_ggml::{Builder, Device, Field, Graph, Kind, Port, Segment, Tensor};
@@ -24,7 +24,7 @@ struct Reduction {
     /// So many of the best tokens. With none, the logits are only stored.
     best: usize,
     has_probes: bool,
-    /// As in `Ask::temperatures`.
+    /// As in `ShortlistParams::temperatures`.
     has_masses: [bool; 2],
 }
 
@@ -83,8 +83,8 @@ impl Head {
             tokens,
             gives_states,
         };
-        let ask = Ask { noise: None, raised: vec![0], temperatures: [Some(1.0); 2] };
-        let largest = head.reduction(device, &vec![(&Want::Shortlist(ask), 0); rows]);
+        let params = ShortlistParams { noise: None, raised: vec![0], temperatures: [Some(1.0); 2] };
+        let largest = head.reduction(device, &vec![(&Want::Shortlist(params), 0); rows]);
         head.graph(device, largest).map_or(Ok(()), |largest| largest.graph.place(device))?;
         Ok(head)
     }
@@ -104,7 +104,7 @@ impl Head {
             match want {
                 Want::Top(..=1) => all.best = all.best.max(1),
                 Want::Top(_) => all.best = CANDIDATES,
-                Want::Shortlist(Ask { noise, raised, temperatures }) => {
+                Want::Shortlist(ShortlistParams { noise, raised, temperatures }) => {
                     (all.best, all.has_probes) = (CANDIDATES, all.has_probes || noise.is_some() || !raised.is_empty());
                     all.has_masses = [0, 1].map(|at| all.has_masses[at] || temperatures[at].is_some());
                 }
@@ -167,9 +167,10 @@ impl Head {
 
     /// The tokens that a want has probed here.
     fn probes(&self, want: &Want, position: usize) -> impl Iterator<Item = u32> {
-        let ask = if let Want::Shortlist(ask) = want { Some(ask) } else { None };
-        ask.into_iter()
-            .flat_map(move |ask| ask.probes(position))
+        let params = if let Want::Shortlist(params) = want { Some(params) } else { None };
+        params
+            .into_iter()
+            .flat_map(move |params| params.probes(position))
             .filter(|&token| self.tokens.contains(&(token as usize)))
     }
 
@@ -214,7 +215,7 @@ impl Head {
         }
         for (at, field) in reduced.inverse_temperatures.iter().enumerate() {
             let inverse = |(want, _): &(&Want, _)| {
-                if let Want::Shortlist(ask) = want { ask.temperatures[at].map_or(1.0, f32::recip) } else { 1.0 }
+                if let Want::Shortlist(params) = want { params.temperatures[at].map_or(1.0, f32::recip) } else { 1.0 }
             };
             field.iter().for_each(|field| write(device, field, wants.iter().map(inverse), 1.0));
         }
@@ -233,8 +234,8 @@ impl Head {
                 Want::Shortlist(_) if logits.is_empty() => {
                     Output::Shortlist(Shortlist { state: state(), ..Shortlist::new(Vec::new(), 0, [].into_iter()) })
                 }
-                Want::Shortlist(ask) => {
-                    Output::Shortlist(Shortlist { state: state(), ..Shortlist::of(logits, first, ask, position) })
+                Want::Shortlist(params) => {
+                    Output::Shortlist(Shortlist { state: state(), ..Shortlist::of(logits, first, params, position) })
                 }
                 Want::Logits => Output::Logits(logits.to_vec()),
                 Want::Hidden => Output::Hidden(state()),
@@ -253,11 +254,11 @@ impl Head {
                 best.truncate(*count);
                 Output::Top(best)
             }
-            Want::Shortlist(ask) => {
+            Want::Shortlist(params) => {
                 let most = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0);
                 let log_mass = |at: usize| {
                     let share: f32 = row_of(device, reduced.shares[at].as_ref()?, row)[most];
-                    Some(f64::from(logits[most]) / f64::from(ask.temperatures[at]?) - f64::from(share).ln())
+                    Some(f64::from(logits[most]) / f64::from(params.temperatures[at]?) - f64::from(share).ln())
                 };
                 let probed = reduced.probed.iter().flat_map(|probed| row_of(device, probed, row));
                 let list = Shortlist::new(best, self.tokens.len(), self.probes(want, position).zip(probed));

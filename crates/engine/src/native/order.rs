@@ -113,7 +113,7 @@ impl Order {
         };
         let placed = |&Placed { offset, ring, ref feed }: &Placed| {
             let end = feed.position.saturating_add(feed.tokens.len());
-            feed.guesses < feed.tokens.len()
+            feed.draft_tokens < feed.tokens.len()
                 && end <= capacity.context
                 && inside(Region::Pool, offset, end)
                 && ring < rings.map_or(1, |rings| rings.count)

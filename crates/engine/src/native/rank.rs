@@ -13,7 +13,7 @@ use super::shard_model::{Ends, ShardModel};
 use super::stage::Stage;
 use super::workspace::Workspace;
 use crate::Error;
-use crate::device::Seat;
+use crate::device::RankDevice;
 use crate::figures::{Meter, timed};
 use crate::step::{Feed, Output, Want};
 use pyrosome_checkpoint::Checkpoint;
@@ -47,7 +47,12 @@ pub(crate) struct Rank {
 
 impl Rank {
     /// Loads this rank's shard with all the memory that its steps will need, and returns once every rank has.
-    pub fn load(checkpoint: &Checkpoint, config: RankConfig, mut group: Group, seat: Seat) -> Result<Self, Error> {
+    pub fn load(
+        checkpoint: &Checkpoint,
+        config: RankConfig,
+        mut group: Group,
+        device: RankDevice,
+    ) -> Result<Self, Error> {
         let (model, rank) = (checkpoint.model(), group.rank());
         if *model != config.model {
             return Err(Error::DifferentModel);
@@ -66,8 +71,8 @@ impl Rank {
         };
         let layers = config.layout.expert_ranks.as_ref();
         let placements = layers.map(|layers| layers.iter().enumerate().filter_map(placement).collect()).transpose()?;
-        let stage = Stage::meet(&mut group, &config, &seat)?;
-        let Seat { device, ram_expert_layers, meter, .. } = seat;
+        let stage = Stage::meet(&mut group, &config, &device)?;
+        let RankDevice { handle: device, ram_expert_layers, meter, .. } = device;
 
         let mut loader = Loader {
             device: &device,
@@ -120,8 +125,8 @@ impl Rank {
                 feed: Feed::new(0, length - 1, vec![0], Want::Logits),
             };
             let count = (tokens - decoding).min(capacity.context);
-            let guesses = (capacity.outputs() - decoding).min(count) - 1;
-            let feed = Feed { guesses, ..Feed::new(0, capacity.context - count, vec![0; count], Want::Logits) };
+            let draft_tokens = (capacity.outputs() - decoding).min(count) - 1;
+            let feed = Feed { draft_tokens, ..Feed::new(0, capacity.context - count, vec![0; count], Want::Logits) };
             // A prompt that comes first has the queries gathered.
             let feeds =
                 std::iter::once(Placed { offset: 0, ring: 0, feed }).chain((0..decoding).map(decoder)).collect();

@@ -3,7 +3,7 @@
 use super::RankConfig;
 use super::order;
 use crate::Error;
-use crate::device::Seat;
+use crate::device::RankDevice;
 use pyrosome_checkpoint::Shard;
 use pyrosome_comm::Group;
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,7 @@ pub(super) struct Stage {
 
 impl Stage {
     /// Returns once every rank has called it.
-    pub fn meet(group: &mut Group, config: &RankConfig, seat: &Seat) -> Result<Self, Error> {
+    pub fn meet(group: &mut Group, config: &RankConfig, device: &RankDevice) -> Result<Self, Error> {
         let (rank, layout) = (group.rank(), &config.layout);
         // Under the expert split a rank shares no layer but the experts.
         let teams = if layout.expert_ranks.is_some() {
@@ -42,9 +42,9 @@ impl Stage {
             |stage: usize, rank: usize| teams[stage - 1].start + (rank - teams[stage].start) % teams[stage - 1].len();
         let next = teams.get(stage + 1).cloned().unwrap_or_default();
         let own = Peer {
-            kernels: seat.kernels.clone(),
-            is_gpu: seat.device.is_gpu(),
-            ram_expert_layers: seat.ram_expert_layers.clone(),
+            kernels: device.kernels.clone(),
+            is_gpu: device.handle.is_gpu(),
+            ram_expert_layers: device.ram_expert_layers.clone(),
         };
         let all = group.all().all_gather(&postcard::to_stdvec(&own).map_err(|_| Error::Malformed(rank))?)?;
         Ok(Self {

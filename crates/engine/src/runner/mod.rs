@@ -1,17 +1,17 @@
 //! The runner: one rank in a process of its own, because ggml aborts on errors and must not take a node down.
 
-mod foreign;
+mod libllama;
 mod protocol;
 
 pub use protocol::{DraftSetup, FromRunner, Join, Loaded, Setup, ToRunner, body_length, decode, encode};
 
-use crate::device::Seat;
+use crate::device::RankDevice;
 use crate::figures::Meter;
 use crate::native::{Leader, Rank};
 use crate::scheduler::Scheduler;
 use crate::step::Engine;
 use crate::{Error, Figures, Token};
-use foreign::ForeignRank;
+use libllama::LibllamaRank;
 use pyrosome_checkpoint::Checkpoint;
 use pyrosome_comm::{ClusterKey, Group, GroupConfig, Listener};
 use std::fs::File;
@@ -98,14 +98,14 @@ fn run(node: &ToNode) -> Result<(), Error> {
         .map(|link| (link.transport, link.fallback_reason.map(|own| no_rdma.clone().unwrap_or(own))))
         .collect();
 
-    let seat = Seat::open(setup.gpu.as_ref(), setup.threads)?;
-    let draft = setup.draft.map(|draft| load_draft(draft, &seat, setup.key)).transpose()?;
-    if config.model.foreign.is_some() {
-        let (checkpoint, device, threads) = (checkpoint.as_ref(), seat.device, setup.threads);
-        return ForeignRank { checkpoint, config, group, device, threads, links, draft }.run(&commands, node);
+    let device = RankDevice::open(setup.gpu.as_ref(), setup.threads)?;
+    let draft = setup.draft.map(|draft| load_draft(draft, &device, setup.key)).transpose()?;
+    if config.model.libllama.is_some() {
+        let (checkpoint, device, threads) = (checkpoint.as_ref(), device.handle, setup.threads);
+        return LibllamaRank { checkpoint, config, group, device, threads, links, draft }.run(&commands, node);
     }
     let checkpoint = checkpoint.ok_or(Error::Plan)?;
-    let mut shard = Rank::load(&checkpoint, config, group, Seat { meter: node.meter.clone(), ..seat })?;
+    let mut shard = Rank::load(&checkpoint, config, group, RankDevice { meter: node.meter.clone(), ..device })?;
     let (weight_bytes, gpu_bytes) = (shard.weight_bytes, shard.gpu_bytes());
     let loaded = Loaded { weight_bytes, gpu_bytes, read_bytes: checkpoint.bytes_read(), links };
     if rank > 0 {
@@ -120,13 +120,13 @@ fn run(node: &ToNode) -> Result<(), Error> {
 /// It shares the rank's device, so that two pools of threads do not compete for the cores.
 fn load_draft(
     DraftSetup { path, quantize, config }: DraftSetup,
-    seat: &Seat,
+    device: &RankDevice,
     key: ClusterKey,
 ) -> Result<Leader, Error> {
     let listener = Listener::bind(Ipv4Addr::LOCALHOST.into())?;
     let alone = GroupConfig::new(0, vec![(Ipv4Addr::LOCALHOST, listener.port()).into()], key, 0);
     let (checkpoint, group) = (Checkpoint::open(&path, quantize.as_deref())?, Group::connect(listener, alone)?);
-    let mut draft = Leader::new(Rank::load(&checkpoint, config, group, Seat::new(seat.device.clone(), 0..0))?);
+    let mut draft = Leader::new(Rank::load(&checkpoint, config, group, RankDevice::new(device.handle.clone(), 0..0))?);
     draft.warm_up().map(|()| draft)
 }
 
@@ -171,8 +171,8 @@ fn lead<E: Engine>(
     let (mut scheduler, mut next_load_report) = (Scheduler::new(engine), Instant::now());
     draft.into_iter().for_each(|draft| scheduler.set_draft(Box::new(draft)));
     let publish = |scheduler: &mut Scheduler<E>| {
-        let load = (scheduler.running(), scheduler.engine().pool_use(), scheduler.guesses);
-        node.meter.update(|figures| (figures.running, figures.pool, figures.guesses) = load);
+        let load = (scheduler.running(), scheduler.engine().pool_use(), scheduler.speculation_stats);
+        node.meter.update(|figures| (figures.running, figures.pool, figures.speculation) = load);
     };
     publish(&mut scheduler);
     node.send_ready(loaded)?;
@@ -185,7 +185,7 @@ fn lead<E: Engine>(
                         node.send(&FromRunner::Events(vec![(id, Err(failure))]))?;
                     }
                 }
-                ToRunner::Lexicon(lexicon) => scheduler.set_lexicon(lexicon),
+                ToRunner::TokenTable(token_table) => scheduler.set_token_table(token_table),
                 ToRunner::Cancel(id) => scheduler.cancel(id),
                 ToRunner::Join(_) => return Err(Error::Plan),
             }

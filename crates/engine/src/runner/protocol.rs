@@ -1,6 +1,6 @@
 //! What a runner and its node say to each other: frames of a little-endian `u32` length and a postcard message.
 
-use crate::{Event, Figures, GpuSetup, Lexicon, RankConfig, Request};
+use crate::{Event, Figures, GpuSetup, RankConfig, Request, TokenTable};
 use pyrosome_comm::{ClusterKey, Transport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ pub struct Setup {
     pub interfaces: Vec<NonZeroU32>,
 }
 
-/// A small model that rank 0 runs whole, to guess tokens.
+/// A small model that rank 0 runs whole, to draft tokens.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DraftSetup {
     pub path: PathBuf,
@@ -53,7 +53,7 @@ pub struct Join {
 pub enum ToRunner {
     Join(Box<Join>),
     /// Sent once, before the first request with a grammar.
-    Lexicon(Lexicon),
+    TokenTable(TokenTable),
     Generate(u64, Request),
     Cancel(u64),
 }

@@ -17,7 +17,7 @@ const MASS_ERROR: f64 = 1e-4;
 
 /// What a shortlist must have besides the best tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Ask {
+pub(crate) struct ShortlistParams {
     /// The luckiest tokens under this noise.
     pub noise: Option<NoiseKey>,
     /// These tokens, which a bias may lift from anywhere.
@@ -26,7 +26,7 @@ pub(crate) struct Ask {
     pub temperatures: [Option<f32>; 2],
 }
 
-impl Ask {
+impl ShortlistParams {
     /// The tokens whose logits are wanted whatever they are, for the token at `position`.
     pub fn probes(&self, position: usize) -> impl Iterator<Item = u32> {
         let luckiest = self.noise.into_iter().flat_map(move |noise| noise.luckiest(position));
@@ -56,14 +56,14 @@ impl Shortlist {
     }
 
     /// From logits in RAM, whose first entry is that of `first_token`.
-    pub fn of(logits: &[f32], first_token: u32, ask: &Ask, position: usize) -> Self {
+    pub fn of(logits: &[f32], first_token: u32, params: &ShortlistParams, position: usize) -> Self {
         let probe = |token: u32| Some((token, *logits.get(token.checked_sub(first_token)? as usize)?));
         let best = top(logits, first_token, CANDIDATES);
         let most = best.first().map_or(f32::NEG_INFINITY, |&(_, logit)| logit);
-        let list = Self::new(best, logits.len(), ask.probes(position).filter_map(probe));
+        let list = Self::new(best, logits.len(), params.probes(position).filter_map(probe));
         Self {
             floor: if is_finite(logits) { list.floor } else { f32::NAN },
-            log_masses: ask.temperatures.map(|temperature| Some(log_sum(logits, most, temperature?))),
+            log_masses: params.temperatures.map(|temperature| Some(log_sum(logits, most, temperature?))),
             ..list
         }
     }

@@ -11,9 +11,9 @@ fn output(request: &Request, logits: &[f32], has_mask: bool) -> Output {
     let (low, high) = logits.split_at(logits.len() / 2);
     match request.sampling.want(logits.len(), has_mask) {
         Want::Top(count) => Output::Top(top(logits, 0, count)),
-        Want::Shortlist(ask) => {
-            let mut list = Shortlist::of(low, 0, &ask, request.tokens.len());
-            list.merge(Shortlist::of(high, low.len() as u32, &ask, request.tokens.len()));
+        Want::Shortlist(params) => {
+            let mut list = Shortlist::of(low, 0, &params, request.tokens.len());
+            list.merge(Shortlist::of(high, low.len() as u32, &params, request.tokens.len()));
             Output::Shortlist(list)
         }
         _ => Output::Logits(logits.to_vec()),

@@ -29,7 +29,7 @@ impl<E: Engine> Scheduler<E> {
         }
         self.is_cache_spoiled = true;
         for sequence in self.sequences.iter_mut().filter(|one| one.admitted || victims.contains(&one.id)) {
-            // A guess could be the token that does it.
+            // A draft token could be the one that does it.
             (sequence.is_suspect, sequence.request.speculate) = (true, false);
         }
     }

@@ -33,9 +33,9 @@ pub(super) struct Sequence {
     sampling: bool,
     debt: u32,
     vocabulary: usize,
-    /// For its last token, and then for each guess.
+    /// For its last token, and then for each draft token.
     pub outputs: VecDeque<Output>,
-    pub guesses: VecDeque<u32>,
+    pub draft_tokens: VecDeque<u32>,
     pub lookup: Lookup,
 }
 
@@ -56,7 +56,7 @@ impl Sequence {
             debt: 0,
             vocabulary,
             outputs: VecDeque::new(),
-            guesses: VecDeque::new(),
+            draft_tokens: VecDeque::new(),
             lookup: Lookup::default(),
         }
     }
@@ -70,7 +70,7 @@ impl Sequence {
     pub fn restart(&mut self) {
         (self.admitted, self.sampling) = (false, false);
         self.outputs.clear();
-        self.guesses.clear();
+        self.draft_tokens.clear();
     }
 
     /// Whether its tokens are final until it is fed.
@@ -86,8 +86,8 @@ impl Sequence {
         if self.admitted && !self.sampling { self.request.tokens.len() - self.fed } else { 0 }
     }
 
-    /// The most guesses that could still become part of its answer. A grammar's masks come one token at a time.
-    pub fn spare_guesses(&self, context: usize) -> usize {
+    /// The most draft tokens that could still become part of its answer. A grammar's masks come one token at a time.
+    pub fn spare_draft_tokens(&self, context: usize) -> usize {
         let request = &self.request;
         let left = (request.max_tokens - request.answer().len()).min(context.saturating_sub(request.tokens.len()));
         if request.speculate && self.constraint.is_none() && self.sampling { left.saturating_sub(1) } else { 0 }
@@ -148,10 +148,10 @@ impl Sequence {
         self.debt = self.debt.saturating_sub(1);
         request.tokens.push(id);
         self.lookup.note(id);
-        if self.guesses.pop_front() == Some(id) {
+        if self.draft_tokens.pop_front() == Some(id) {
             (self.fed, self.sampling) = (self.fed + 1, true);
         } else {
-            self.guesses.clear();
+            self.draft_tokens.clear();
             self.outputs.clear();
         }
         let spent = request.answer().len() >= request.max_tokens || request.tokens.len() >= context;

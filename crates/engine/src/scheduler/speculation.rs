@@ -1,7 +1,7 @@
-//! Speculative decoding: a step also takes guesses at an answer's next tokens, and gives an output for each.
+//! Speculative decoding: a step also takes draft tokens for an answer, and gives an output for each.
 //!
-//! Every token is still drawn from the model's own output, and a guess counts only if it is that very token. So guesses
-//! change how many tokens a step yields, and never which.
+//! Every token is still drawn from the model's own output, and a draft token is accepted only if it is that very token.
+//! So drafts change how many tokens a step yields, and never which.
 
 mod draft;
 mod lookup;
@@ -20,15 +20,15 @@ use step_times::StepTimes;
 pub(super) const MOST_ANSWERS: usize = 4;
 /// Few sizes keep the recorded graphs few, and their times well known.
 const COUNTS: [usize; 4] = [1, 3, 7, 15];
-/// Guesses must promise this much more speed, which covers the noise in the times.
+/// A draft must promise this much more speed, which covers the noise in the times.
 const LEAST_GAIN: f64 = 1.08;
 
-/// The step that guesses would join.
+/// The step that draft tokens would join.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct DraftBudget {
     pub answers: usize,
     /// Those of earlier answers.
-    pub guesses: usize,
+    pub draft_tokens: usize,
     /// The most that this answer may add.
     pub spare: usize,
 }
@@ -39,7 +39,7 @@ pub(super) struct Speculation {
     draft: Option<Draft>,
     /// Takes every step to last an hour, so that choices do not depend on the machine.
     #[cfg(test)]
-    pub guesses_are_free: bool,
+    pub drafts_are_free: bool,
 }
 
 impl Speculation {
@@ -50,7 +50,7 @@ impl Speculation {
     /// Learns from a step without prompts.
     pub fn note_step(&mut self, tokens: usize, took: Duration) {
         #[cfg(test)]
-        let took = if self.guesses_are_free { Duration::from_secs(3600) } else { took };
+        let took = if self.drafts_are_free { Duration::from_secs(3600) } else { took };
         self.times.note(tokens, took.as_secs_f64());
     }
 
@@ -58,15 +58,16 @@ impl Speculation {
         self.draft.iter_mut().for_each(|draft| draft.release(sequence));
     }
 
-    /// The guesses that promise the most tokens per second, which may be none.
-    pub fn guess(&mut self, sequence: &mut Sequence, room: Room) -> Result<Vec<u32>, Error> {
-        let (mut found, chances) = sequence.lookup.guess(&sequence.request.tokens, room.spare);
-        let (count, gain) = best_count(&self.times, room, &chances, 0.0);
+    /// The draft tokens that promise the most tokens per second, which may be none.
+    pub fn propose(&mut self, sequence: &mut Sequence, budget: DraftBudget) -> Result<Vec<u32>, Error> {
+        let (mut found, chances) = sequence.lookup.propose(&sequence.request.tokens, budget.spare);
+        let (count, gain) = best_count(&self.times, budget, &chances, 0.0);
         if let Some(draft) = &mut self.draft {
             draft.learn(sequence);
-            let (drafted, draft_gain) = best_count(&self.times, room, &vec![draft.chance; room.spare], draft.token_s);
+            let (drafted, draft_gain) =
+                best_count(&self.times, budget, &vec![draft.chance; budget.spare], draft.token_s);
             if draft_gain > gain {
-                return draft.guess(sequence, drafted);
+                return draft.propose(sequence, drafted);
             }
         }
         found.truncate(count);
@@ -74,15 +75,15 @@ impl Speculation {
     }
 }
 
-/// How many guesses to take, and the gain in speed. Each has its chance of being right if all before it are.
-fn best_count(times: &StepTimes, room: Room, chances: &[f64], seconds_each: f64) -> (usize, f64) {
-    let tokens = room.answers + room.guesses;
+/// How many draft tokens to take, and the gain in speed. Each has its chance of being accepted if all before it are.
+fn best_count(times: &StepTimes, budget: DraftBudget, chances: &[f64], seconds_each: f64) -> (usize, f64) {
+    let tokens = budget.answers + budget.draft_tokens;
     let gain = |count: usize| {
         let all_right = chances.get(..count)?.iter().scan(1.0, |before, chance| {
             *before *= chance;
             Some(*before)
         });
-        let growth = 1.0 + all_right.sum::<f64>() / room.answers as f64;
+        let growth = 1.0 + all_right.sum::<f64>() / budget.answers as f64;
         let (without, with) = times.compare(tokens, count)?;
         Some((count, growth * without / (with + seconds_each * count as f64)))
     };
@@ -105,9 +106,9 @@ mod tests {
     }
 
     #[test]
-    fn guesses_are_taken_only_as_far_as_they_pay() {
-        let room = Room { answers: 1, guesses: 0, spare: 15 };
-        let count = |times: &StepTimes, chance, seconds_each| best_count(times, room, &[chance; 15], seconds_each).0;
+    fn draft_tokens_are_taken_only_as_far_as_they_pay() {
+        let budget = DraftBudget { answers: 1, draft_tokens: 0, spare: 15 };
+        let count = |times: &StepTimes, chance, seconds_each| best_count(times, budget, &[chance; 15], seconds_each).0;
         let cheap = times(&[(1, 1.0), (2, 1.1), (4, 1.3), (8, 1.7), (16, 2.5)]);
         assert_eq!([0.1, 0.5, 0.9, 0.99].map(|chance| count(&cheap, chance, 0.0)), [0, 3, 7, 15]);
         assert_eq!(count(&cheap, 0.9, 0.8), 0, "the draft is too slow");

@@ -1,14 +1,14 @@
 //! A model's cache, and running tokens through it.
 
 use super::{LlamaError, LlamaModel};
+use crate::contention::Contention;
 use crate::cpu::{MAX_THREADS, ThreadPool};
-use crate::crowding::Crowding;
 use crate::{Kind, log};
 use llama_cpp_sys_2 as sys;
 use std::ptr::{NonNull, null_mut};
 
 /// What a context has room for. All of it is taken at once.
-pub struct LlamaRoom {
+pub struct LlamaSettings {
     pub cache: Kind,
     /// The tokens of all sequences together.
     pub slots: usize,
@@ -32,7 +32,7 @@ pub struct LlamaRun<'t> {
 pub struct LlamaContext {
     raw: NonNull<sys::llama_context>,
     _pool: ThreadPool,
-    crowding: Crowding,
+    contention: Contention,
     pooled: bool,
     sequences: usize,
     step_tokens: usize,
@@ -44,28 +44,28 @@ fn narrow(count: usize) -> i32 {
 }
 
 impl LlamaContext {
-    pub fn new(model: LlamaModel, room: &LlamaRoom) -> Result<Self, LlamaError> {
-        let threads = room.threads.clamp(1, MAX_THREADS);
+    pub fn new(model: LlamaModel, settings: &LlamaSettings) -> Result<Self, LlamaError> {
+        let threads = settings.threads.clamp(1, MAX_THREADS);
         // Spinning would take cores from other ranks on this host, which work while this one waits.
         let pool = ThreadPool::new(threads, 0).ok_or_else(|| LlamaError::Context("its threads do not start".into()))?;
-        let (crowding, threads) = (Crowding::new(threads), narrow(threads));
+        let (contention, threads) = (Contention::new(threads), narrow(threads));
         let [slots, sequences, step_tokens] =
-            [room.slots, room.sequences, room.step_tokens].map(|count| narrow(count) as u32);
+            [settings.slots, settings.sequences, settings.step_tokens].map(|count| narrow(count) as u32);
         log::take_error();
         // SAFETY: the model is live and moves into the result. `Drop` frees the context before the pool and the model.
         unsafe {
             let mut parameters = sys::llama_context_default_params();
             (parameters.n_ctx, parameters.n_seq_max) = (slots, sequences);
             (parameters.n_batch, parameters.n_ubatch) = (step_tokens, step_tokens);
-            parameters.n_outputs_max = if room.pooling.is_some() { step_tokens } else { sequences };
+            parameters.n_outputs_max = if settings.pooling.is_some() { step_tokens } else { sequences };
             (parameters.n_threads, parameters.n_threads_batch) = (threads, threads);
-            (parameters.type_k, parameters.type_v) = (room.cache.0, room.cache.0);
+            (parameters.type_k, parameters.type_v) = (settings.cache.0, settings.cache.0);
             // Flash attention would round an F32 cache to F16.
-            if room.cache == Kind::F32 {
+            if settings.cache == Kind::F32 {
                 parameters.flash_attn_type = sys::LLAMA_FLASH_ATTN_TYPE_DISABLED;
             }
-            parameters.embeddings = room.pooling.is_some();
-            parameters.pooling_type = room.pooling.map_or(sys::LLAMA_POOLING_TYPE_NONE, Into::into);
+            parameters.embeddings = settings.pooling.is_some();
+            parameters.pooling_type = settings.pooling.map_or(sys::LLAMA_POOLING_TYPE_NONE, Into::into);
             // Sliding-window layers get room for every token, so that most prefixes can be used again.
             (parameters.kv_unified, parameters.swa_full, parameters.no_perf) = (true, true, true);
             // That would copy this rank's weights to another device for each prompt.
@@ -74,8 +74,8 @@ impl LlamaContext {
                 .ok_or_else(|| LlamaError::Context(log::take_error()))?;
             sys::llama_attach_threadpool(raw.as_ptr(), pool.raw, pool.raw);
             let step_tokens = sys::llama_n_batch(raw.as_ptr()) as usize;
-            let (pooled, sequences) = (room.pooling.is_some(), room.sequences);
-            Ok(Self { raw, _pool: pool, crowding, pooled, sequences, step_tokens, model })
+            let (pooled, sequences) = (settings.pooling.is_some(), settings.sequences);
+            Ok(Self { raw, _pool: pool, contention, pooled, sequences, step_tokens, model })
         }
     }
 
@@ -119,7 +119,7 @@ impl LlamaContext {
             seq_id: lists.as_mut_ptr(),
             logits: outputs.as_mut_ptr(),
         };
-        let (raw, threads) = (self.raw.as_ptr(), narrow(self.crowding.threads()));
+        let (raw, threads) = (self.raw.as_ptr(), narrow(self.contention.threads()));
         // SAFETY: each array has one entry per token and outlives the call. libllama checks their values.
         let status = unsafe {
             sys::llama_set_embeddings(raw, hidden);

@@ -1,18 +1,18 @@
 use super::*;
-use pyrosome_checkpoint::{Bulk, Foreign};
+use pyrosome_checkpoint::{LibllamaInfo, TensorSizes};
 
 /// The tiny Gemma 3's eight layers at 1 GiB each, with 2 GiB of tables.
 fn gemma() -> Model {
     let mut model = Model::describe(&tiny("../libllama/gemma3.gguf"), None).unwrap();
-    let bulk = |bytes: f64| Bulk { bytes, largest_bytes: 1e8, active_bytes: bytes, active_values: bytes };
-    let foreign = model.foreign.as_mut().unwrap();
-    foreign.layers.iter_mut().for_each(|layer| layer.weights = bulk(GIB as f64));
-    foreign.tables = bulk(2.0 * GIB as f64);
+    let sizes = |bytes: f64| TensorSizes { bytes, largest_bytes: 1e8, active_bytes: bytes, active_values: bytes };
+    let libllama = model.libllama.as_mut().unwrap();
+    libllama.layers.iter_mut().for_each(|layer| layer.weights = sizes(GIB as f64));
+    libllama.tables = sizes(2.0 * GIB as f64);
     model
 }
 
 /// The tiny Gemma 3 with one more key, of a whole number.
-fn with_key(key: &str, value: u32) -> Result<Foreign, String> {
+fn with_key(key: &str, value: u32) -> Result<LibllamaInfo, String> {
     let (mut bytes, file) =
         (std::fs::read(tiny("../libllama/gemma3.gguf")).unwrap(), tempfile::NamedTempFile::new().unwrap());
     let entry = |key: &str| {
@@ -23,7 +23,7 @@ fn with_key(key: &str, value: u32) -> Result<Foreign, String> {
     bytes.splice(24..24, [entry(key), entry(&padding)].concat());
     bytes[16] += 2;
     std::fs::write(&file, bytes).unwrap();
-    Model::describe(file.path(), None).map(|model| model.foreign.unwrap()).map_err(|error| error.to_string())
+    Model::describe(file.path(), None).map(|model| model.libllama.unwrap()).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -56,7 +56,8 @@ fn gpus_take_the_layers() {
 #[test]
 fn a_model_whose_layers_share_a_cache_stays_on_one_node_with_the_reason() {
     let mut model = gemma();
-    model.foreign.as_mut().unwrap().indivisible = with_key("gemma3.attention.shared_kv_layers", 2).unwrap().indivisible;
+    model.libllama.as_mut().unwrap().indivisible =
+        with_key("gemma3.attention.shared_kv_layers", 2).unwrap().indivisible;
     let small = mesh([machine("a", 7 * GIB), machine("b", 7 * GIB)], 100e-6);
     let large = mesh([machine("a", 12 * GIB), machine("b", 12 * GIB)], 100e-6);
     assert_eq!(names(&best(&model, &large, json!({}))), ["a"]);

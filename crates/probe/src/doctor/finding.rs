@@ -1,6 +1,6 @@
 //! A finding, and the codes that scripts may rely on.
 
-use super::step::Step;
+use super::action::Action;
 use serde::{Serialize, Serializer};
 use std::fmt;
 
@@ -117,7 +117,7 @@ pub struct Finding {
     /// Empty if there is nothing to do.
     pub fix: String,
     #[serde(skip)]
-    pub(super) step: Option<Step>,
+    pub(super) action: Option<Action>,
 }
 
 /// Other hosts name their devices and write their errors, and nothing of theirs may steer a terminal or a script.
@@ -128,7 +128,7 @@ pub(super) fn one_line(text: impl AsRef<str>) -> String {
 impl Finding {
     pub(super) fn new(code: Code, severity: Severity, host: &str, message: impl AsRef<str>) -> Self {
         let (host, message) = (one_line(host), one_line(message));
-        Self { code, severity, host, message, evidence: String::new(), fix: String::new(), step: None }
+        Self { code, severity, host, message, evidence: String::new(), fix: String::new(), action: None }
     }
 
     pub(super) fn seen(self, evidence: impl AsRef<str>) -> Self {
@@ -139,7 +139,7 @@ impl Finding {
         Self { fix: one_line(fix), ..self }
     }
 
-    pub(super) fn step(self, step: impl Into<Option<Step>>) -> Self {
-        Self { step: step.into(), ..self }
+    pub(super) fn action(self, action: impl Into<Option<Action>>) -> Self {
+        Self { action: action.into(), ..self }
     }
 }

@@ -1,7 +1,7 @@
 //! What concerns any host: its tools, its build, its sleep, and how it differs from the others.
 
 use super::Severity::{Info, Warning};
-use super::step::Step;
+use super::action::Action;
 use super::{Code, Finding, list};
 use crate::facts::{Host, Mac, numbers};
 use crate::inventory::{Cause, Failure, file};
@@ -63,11 +63,11 @@ fn sleep(host: &Host) -> Option<Finding> {
     let finding = Finding::new(Code::MaySleep, Warning, &host.name, "it may sleep, which takes its shards down");
     if let Some(minutes) = host.mac.as_ref().and_then(|mac| mac.sleep_minutes).filter(|&minutes| minutes > 0) {
         let fix = "sudo pmset -c sleep 0; keep a laptop open and on mains power";
-        return Some(finding.seen(format!("pmset: sleep {minutes}")).fix(fix).step(Step::KeepMacAwake { minutes }));
+        return Some(finding.seen(format!("pmset: sleep {minutes}")).fix(fix).action(Action::KeepMacAwake { minutes }));
     }
     let cause = host.linux.as_ref()?.sleep_cause.as_ref()?;
     let finding = finding.seen(format!("{cause}, and suspend.target is not masked"));
-    Some(finding.fix("sudo systemctl mask sleep.target suspend.target").step(Step::KeepLinuxAwake))
+    Some(finding.fix("sudo systemctl mask sleep.target suspend.target").action(Action::KeepLinuxAwake))
 }
 
 /// A finding for each host whose version is not the highest.

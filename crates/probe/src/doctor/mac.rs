@@ -1,7 +1,7 @@
 //! One Mac's settings. What depends on the other end of a cable is in `cables` and `subnets`.
 
 use super::Severity::{Error, Info, Warning};
-use super::step::Step;
+use super::action::Action;
 use super::{Code, Finding, list};
 use crate::facts::{Host, Mac, Port};
 use std::collections::BTreeSet;
@@ -74,7 +74,7 @@ fn bridges(host: &Host, mac: &Mac) -> Vec<Finding> {
         let cabled = list(cabled.iter().map(|port| port.label()));
         finding(severity, format!("holds {cabled}: it takes the addresses that RDMA needs, and loops frames in a mesh"))
             .fix("in System Settings > Network, make Thunderbolt Bridge inactive, and give each cable a subnet")
-            .step(Step::Unbridge { bridge: bridge.clone(), members })
+            .action(Action::Unbridge { bridge: bridge.clone(), members })
     };
     mac.ports.iter().filter_map(|port| port.bridge.as_ref()).collect::<BTreeSet<_>>().into_iter().map(finding).collect()
 }
@@ -112,5 +112,5 @@ fn wired_limit(host: &Host, mac: &Mac) -> Option<Finding> {
     }
     let message = format!("Metal may use only about three quarters of the {} GiB of memory", memory >> 10);
     let finding = Finding::new(Code::WiredLimit, Info, &host.name, message).seen("sysctl: iogpu.wired_limit_mb is 0");
-    Some(finding.fix(format!("sudo sysctl iogpu.wired_limit_mb={mib}")).step(Step::RaiseWiredLimit { mib }))
+    Some(finding.fix(format!("sudo sysctl iogpu.wired_limit_mb={mib}")).action(Action::RaiseWiredLimit { mib }))
 }

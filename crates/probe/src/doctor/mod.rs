@@ -1,5 +1,6 @@
 //! The rules of `doctor`: inventories in, findings out.
 
+mod action;
 mod cables;
 mod cluster;
 mod finding;
@@ -8,7 +9,6 @@ mod host;
 mod mac;
 mod rdma;
 mod script;
-mod step;
 mod subnets;
 mod summary;
 

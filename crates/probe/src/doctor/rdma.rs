@@ -1,8 +1,8 @@
 //! Each RDMA device followed from the kernel to registered memory, as far as the first step that fails.
 
 use super::Severity::{Error, Info, Warning};
+use super::action::Action;
 use super::finding::one_line;
-use super::step::Step;
 use super::{Code, Finding, list};
 use crate::facts::{Device, DevicePort, Host, State};
 use crate::inventory::VerbsDevice;
@@ -97,7 +97,7 @@ fn memlock(host: &Host, message: &str) -> Finding {
     }
     let fix = "start the node after `ulimit -l unlimited`, which may take `* - memlock unlimited` in \
                /etc/security/limits.conf and a new login; a systemd unit takes LimitMEMLOCK=infinity";
-    finding.fix(fix).step(Step::RaiseMemlock)
+    finding.fix(fix).action(Action::RaiseMemlock)
 }
 
 fn kernel_fault(host: &Host, device: &Device) -> Option<Finding> {
@@ -111,7 +111,7 @@ fn kernel_fault(host: &Host, device: &Device) -> Option<Finding> {
         let finding = finding(Code::RdmaUverbsMissing, Error, "the kernel offers programs no access")
             .seen("/sys/class/infiniband_verbs has no entry")
             .fix("sudo modprobe ib_uverbs (outside any container)");
-        return Some(finding.step((!host.in_container()).then_some(Step::LoadUverbs)));
+        return Some(finding.action((!host.in_container()).then_some(Action::LoadUverbs)));
     }
     let nodes = host.rdma.nodes.as_ref()?;
     device.node.as_ref().map_or(nodes.is_empty(), |node| !nodes.contains(node)).then(|| {

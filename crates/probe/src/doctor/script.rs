@@ -1,6 +1,6 @@
 //! The script that applies the fixes, and undoes them. Nothing here runs it.
 
-use super::step::{FUNCTIONS, Step};
+use super::action::{Action, FUNCTIONS};
 use super::{Diagnosis, Finding, HostSummary, Severity, list};
 
 const HEAD: &str = r#"#!/bin/sh
@@ -30,22 +30,23 @@ fn function(name: &str, lines: Vec<String>) -> String {
 
 /// The two functions of one host. `findings` are those that concern it.
 fn host_section(number: usize, host: &HostSummary, findings: &[&Finding]) -> String {
-    let mut scripted: Vec<_> = findings.iter().filter_map(|finding| Some((finding, finding.step.as_ref()?))).collect();
+    let mut scripted: Vec<_> =
+        findings.iter().filter_map(|finding| Some((finding, finding.action.as_ref()?))).collect();
     // The bridge must let go of a port before the port takes an address.
     scripted.sort_by_key(|(finding, _)| finding.code);
-    scripted.dedup_by_key(|(_, step)| *step);
+    scripted.dedup_by_key(|(_, action)| *action);
     let (mut apply, mut undo) = (Vec::new(), Vec::new());
-    for (finding, step) in &scripted {
-        let [applying, undoing] = step.lines();
+    for (finding, action) in &scripted {
+        let [applying, undoing] = action.lines();
         apply.push(format!("# {}: {}", finding.code.name(), finding.message));
-        apply.extend(matches!(step, Step::Address { .. }).then(|| format!("# By hand: {}", finding.fix)));
+        apply.extend(matches!(action, Action::Address { .. }).then(|| format!("# By hand: {}", finding.fix)));
         apply.extend(applying);
         undo.splice(..0, undoing);
     }
     for lines in [&mut apply, &mut undo] {
         lines.push(if scripted.is_empty() { "echo 'There is nothing to change here.'" } else { "echo Done." }.into());
     }
-    let manual = findings.iter().filter(|finding| finding.step.is_none() && finding.severity != Severity::Info);
+    let manual = findings.iter().filter(|finding| finding.action.is_none() && finding.severity != Severity::Info);
     let notes = manual.map(|finding| format!("Left to do by hand ({}): {}", finding.code.name(), finding.fix));
     apply.extend(notes.map(|note| format!("printf '%s\\n' {}", quote(&note))));
     let (apply, undo) = (function(&format!("apply_{number}"), apply), function(&format!("undo_{number}"), undo));

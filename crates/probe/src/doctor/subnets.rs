@@ -1,9 +1,9 @@
 //! One subnet for each cable.
 
 use super::Severity::{Error, Warning};
+use super::action::Action;
 use super::cables::{End, Wiring};
 use super::mac::{could_use_rdma, must_unbridge};
-use super::step::Step;
 use super::{Code, Finding};
 use crate::facts::Address;
 use std::net::Ipv4Addr;
@@ -82,7 +82,7 @@ fn prescribe(end: End, fault: Option<Finding>, address: Address, other: Address)
         Finding::new(Code::SubnetMismatch, Warning, &end.host.name, message).seen(format!("ifconfig: {before}"))
     });
     let fix = format!("sudo {}, and give the other end {other}", address.command(&interface));
-    Some(fault.or(moved)?.fix(fix).step(Step::Address { interface, address, before }))
+    Some(fault.or(moved)?.fix(fix).action(Action::Address { interface, address, before }))
 }
 
 /// A free address in the subnet of `kept`.

@@ -105,12 +105,12 @@ pub fn describe(instance: &InstanceStatus) -> String {
     });
     let speed = instance.predicted_decode_tokens_per_s.map(|predicted| {
         let measured = instance.measured_decode_tokens_per_s.map(|speed| format!(", {speed:.1} measured"));
-        let guesses = Some((instance.accepted_tokens, instance.guessed_tokens)).filter(|&(_, made)| made > 0);
-        let guesses = guesses.map(|(right, made)| format!("; {right} of {made} guesses were right"));
+        let drafts = Some((instance.accepted_tokens, instance.guessed_tokens)).filter(|&(_, all)| all > 0);
+        let drafts = drafts.map(|(accepted, all)| format!("; {accepted} of {all} draft tokens were accepted"));
         format!(
             "decode: {predicted:.1} tokens/s predicted{}{}",
             measured.unwrap_or_default(),
-            guesses.unwrap_or_default()
+            drafts.unwrap_or_default()
         )
     });
     let engine = instance.engine.map(|engine| format!(", {engine} engine")).unwrap_or_default();

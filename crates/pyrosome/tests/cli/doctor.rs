@@ -63,10 +63,10 @@ fn nodes_of_one_machine_are_one_host_and_what_is_saved_is_judged_alike_and_holds
 #[test]
 fn each_reason_for_not_joining_has_its_code() {
     let (home, stranger) = (Home::new(), Home::new());
-    let (foreign, mute) = (stranger.serve("x", &[]), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (other_key, mute) = (stranger.serve("x", &[]), TcpListener::bind("127.0.0.1:0").unwrap());
     let (mute_address, mut gone) = (mute.local_addr().unwrap().to_string(), home.serve("gone", &[]));
     gone.kill();
-    let node = home.serve("a", &["--peer", &gone.listen, "--peer", &foreign.listen, "--peer", &mute_address]);
+    let node = home.serve("a", &["--peer", &gone.listen, "--peer", &other_key.listen, "--peer", &mute_address]);
     let key: pyrosome_comm::ClusterKey = stdout(home.run(&["key"])).parse().unwrap();
     let session = rustls::ClientConnection::new(key.tls_client().unwrap(), pyrosome_comm::tls_server_name()).unwrap();
     let mut stream = rustls::StreamOwned::new(session, TcpStream::connect(&node.listen).unwrap());
@@ -75,7 +75,7 @@ fn each_reason_for_not_joining_has_its_code() {
     for (code, part) in [
         ("protocol-differs", "127.0.0.1"),
         ("peer-unreachable", &gone.listen),
-        ("key-differs", &foreign.listen),
+        ("key-differs", &other_key.listen),
         ("port-blocked", &mute_address),
     ] {
         let finding = await_finding(&node, code);

@@ -23,8 +23,8 @@ fn a_draft_from_another_node_runs_beside_rank_0_and_changes_no_answer() {
     assert!(taken() > without);
     assert_eq!(a.chat("granite", json!({"max_tokens": 40, "speculate": null})).text(), expected);
     // An untimed draft always gets one try.
-    a.await_instance("it has guessed", |instance| instance["guessed_tokens"].as_u64() > Some(0));
-    assert_has(&stdout(a.cli(&["status"])), &["guesses were right"]);
+    a.await_instance("it has drafted", |instance| instance["guessed_tokens"].as_u64() > Some(0));
+    assert_has(&stdout(a.cli(&["status"])), &["draft tokens were accepted"]);
 
     assert_has(&failure(a.cli(&["load", "llama-8x2", "--draft=absent"])), &["its draft cannot be used", "absent"]);
     let by_path = json!({"model": "llama-8x2", "draft": tiny("llama-9x3")}).to_string();

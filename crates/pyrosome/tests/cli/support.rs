@@ -236,7 +236,7 @@ impl Response {
     }
 }
 
-/// A greedy request for 24 tokens, with `changes` on top. It takes no guesses, which depend on timing and round apart.
+/// A greedy request for 24 tokens, with `changes` on top. It takes no drafts, which depend on timing and round apart.
 pub fn request(model: &str, changes: Value) -> Value {
     let messages = json!([{"role": "user", "content": "Why is the sky blue?"}]);
     let mut body =

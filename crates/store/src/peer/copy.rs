@@ -1,7 +1,7 @@
 //! Taking a whole model from other nodes.
 
 use super::{Item, Peer, Receiver};
-use crate::filling::Filling;
+use crate::writer::EntryWriter;
 use crate::{Error, ModelName, Progress, Store};
 
 impl Store {
@@ -20,7 +20,7 @@ impl Store {
             let mut receiver = Receiver::new(&store, &name, weights, peers, progress);
             let index = receiver.index()?;
             let manifest = index.manifest.for_copy_of(&name);
-            Filling::begin(&store, &name, &manifest, progress)?.run(&manifest, |file, partial, recount| {
+            EntryWriter::begin(&store, &name, &manifest, progress)?.run(&manifest, |file, partial, recount| {
                 let hashes = &index.chunks[file];
                 partial.retain(|chunk, hash| hashes[chunk] == hash)?;
                 recount(partial);

@@ -22,7 +22,7 @@ const LATER_WAIT: Duration = Duration::from_secs(300);
 /// For what is held in memory: an index, or a tokenizer's file.
 const MAX_SMALL_BYTES: u64 = 512 << 20;
 
-enum Trouble {
+enum ReceiveError {
     /// Another try may work.
     Link(io::Error),
     /// Another peer may work.
@@ -30,7 +30,7 @@ enum Trouble {
     Own(Error),
 }
 
-impl From<io::Error> for Trouble {
+impl From<io::Error> for ReceiveError {
     fn from(error: io::Error) -> Self {
         Self::Link(error)
     }
@@ -101,9 +101,9 @@ impl<'a> Receiver<'a> {
                 partial.gaps(&(0..size)).iter().map(|gap| gap.start / CHUNK..gap.end.div_ceil(CHUNK)).collect();
             let result = receiver.request(item, chunks, size..size + 1, |chunk, bytes, hash| {
                 if hashes.is_some_and(|hashes| hashes[chunk] != hash) {
-                    return Err(Trouble::Refused("its file is not the one that was listed".to_owned()));
+                    return Err(ReceiveError::Refused("its file is not the one that was listed".to_owned()));
                 }
-                partial.put(chunk, bytes, hash).and_then(|new| progress.advance(new)).map_err(Trouble::Own)
+                partial.put(chunk, bytes, hash).and_then(|new| progress.advance(new)).map_err(ReceiveError::Own)
             });
             if partial.filled() > before {
                 receiver.peers[0].1 = 0;
@@ -113,7 +113,7 @@ impl<'a> Receiver<'a> {
     }
 
     /// Repeats `attempt`, on one peer after another, until it works or none is left.
-    fn persist<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Trouble>) -> Result<T, Error> {
+    fn persist<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, ReceiveError>) -> Result<T, Error> {
         let mut last = "no node that is up holds all of it".to_owned();
         while let Some((peer, failures)) = self.peers.front() {
             std::thread::sleep(PAUSE * *failures);
@@ -124,9 +124,9 @@ impl<'a> Receiver<'a> {
                     self.peers[0].1 = 0;
                     return Ok(result);
                 }
-                Err(Trouble::Own(error)) => return Err(error),
-                Err(Trouble::Refused(cause)) => (cause, true),
-                Err(Trouble::Link(error)) => (describe(&error), false),
+                Err(ReceiveError::Own(error)) => return Err(error),
+                Err(ReceiveError::Refused(cause)) => (cause, true),
+                Err(ReceiveError::Link(error)) => (describe(&error), false),
             };
             self.connection = None;
             if let Some((peer, failures)) = self.peers.pop_front() {
@@ -143,15 +143,15 @@ impl<'a> Receiver<'a> {
         item: &Item,
         chunks: Vec<Range<u64>>,
         sizes: Range<u64>,
-        mut sink: impl FnMut(usize, &[u8], u64) -> Result<(), Trouble> + Send,
-    ) -> Result<(), Trouble> {
+        mut sink: impl FnMut(usize, &[u8], u64) -> Result<(), ReceiveError> + Send,
+    ) -> Result<(), ReceiveError> {
         let mut stream = self.connection.take().map_or_else(|| (self.peers[0].0.connect)(), Ok)?;
         let request = Request { model: self.model.clone(), weights: self.weights.clone(), item: item.clone(), chunks };
         let bytes = serde_json::to_vec(&request).map_err(io::Error::from)?;
         Frame { kind: Kind::Request, number: 0, bytes }.write(&mut stream)?;
         let size = self.next(&mut stream, Kind::Size, Vec::new())?.number;
         if !sizes.contains(&size) {
-            return Err(Trouble::Refused(format!("it offers a file of another size, {size} bytes")));
+            return Err(ReceiveError::Refused(format!("it offers a file of another size, {size} bytes")));
         }
         let ((frames, queue), (spent, spare)) = (mpsc::sync_channel::<(u64, Frame)>(QUEUED_CHUNKS), mpsc::channel());
         let keep = move || {
@@ -171,7 +171,7 @@ impl<'a> Receiver<'a> {
                 let frame = self.next(&mut stream, Kind::Chunk, spare.try_recv().unwrap_or_default())?;
                 self.store.0.from_peers.fetch_add(frame.bytes.len() as u64, Ordering::Relaxed);
                 // The keeper ends early only with an error of its own, which comes first.
-                frames.send((chunk, frame)).map_err(|_| Trouble::from(malformed()))
+                frames.send((chunk, frame)).map_err(|_| ReceiveError::from(malformed()))
             });
             drop(frames);
             keeper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(received)
@@ -181,15 +181,17 @@ impl<'a> Receiver<'a> {
         Ok(())
     }
 
-    fn next(&self, stream: &mut dyn Stream, kind: Kind, mut buffer: Vec<u8>) -> Result<Frame, Trouble> {
+    fn next(&self, stream: &mut dyn Stream, kind: Kind, mut buffer: Vec<u8>) -> Result<Frame, ReceiveError> {
         let deadline = Instant::now() + if kind == Kind::Size { FIRST_WAIT } else { LATER_WAIT };
         loop {
-            self.progress.go_on().map_err(Trouble::Own)?;
+            self.progress.go_on().map_err(ReceiveError::Own)?;
             let frame = Frame::read(stream, buffer)?;
             match frame.kind {
-                Kind::Wait if Instant::now() > deadline => return Err(Trouble::Refused("its disk has stalled".into())),
+                Kind::Wait if Instant::now() > deadline => {
+                    return Err(ReceiveError::Refused("its disk has stalled".into()));
+                }
                 Kind::Wait => buffer = frame.bytes,
-                Kind::Refusal => return Err(Trouble::Refused(String::from_utf8_lossy(&frame.bytes).into_owned())),
+                Kind::Refusal => return Err(ReceiveError::Refused(String::from_utf8_lossy(&frame.bytes).into_owned())),
                 other if other == kind => return Ok(frame),
                 _ => return Err(malformed().into()),
             }

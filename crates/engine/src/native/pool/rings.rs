@@ -106,21 +106,21 @@ impl Rings {
     /// Gives a new sequence a ring with the window after `self.cached(prompt, shared)`, where the other layers have `shared`
     /// tokens. It gets the first ring that is free, so that those in use lie together and share their attention.
     pub fn admit(&mut self, sequence: SequenceId, prompt: Prompt, shared: usize) {
-        let seat = self.rings.iter().position(|ring| ring.owner.is_none()).expect("the pool limits the owners");
+        let free = self.rings.iter().position(|ring| ring.owner.is_none()).expect("the pool limits the owners");
         let (source, stamp) = (self.best_source(prompt, shared), self.tick());
         if let Some((_, index)) = source {
             self.rings[index].stamp = stamp;
         }
         // The snapshot that lies there moves to the place of the least one, unless it is that one.
-        if let Some(refuge) = self.victim(source.map(|(_, index)| index)).filter(|_| self.rings[seat].stamp > 0) {
-            self.evict(refuge);
-            self.copy(seat, refuge);
+        if let Some(victim) = self.victim(source.map(|(_, index)| index)).filter(|_| self.rings[free].stamp > 0) {
+            self.evict(victim);
+            self.copy(free, victim);
         }
         match source {
-            Some((_, index)) => self.copy(index, seat),
-            None => self.rings[seat] = Ring::default(),
+            Some((_, index)) => self.copy(index, free),
+            None => self.rings[free] = Ring::default(),
         }
-        let (ring, cached) = (&mut self.rings[seat], source.map_or(0, |(shared, _)| shared));
+        let (ring, cached) = (&mut self.rings[free], source.map_or(0, |(shared, _)| shared));
         ring.tokens.truncate(cached);
         (ring.fallback, ring.id) = (Fallback { id: ring.id, tokens: cached }, stamp);
         let Prompt { tokens, origin } = prompt;

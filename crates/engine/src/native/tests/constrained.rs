@@ -3,23 +3,23 @@
 use super::serving::{every_split, greedy, ids, serve};
 use super::*;
 use crate::scheduler::Scheduler;
-use crate::{Failure, Finish, Lexicon, Request};
+use crate::{Failure, Finish, Request, TokenTable};
 use serde_json::{Value, json};
 use std::time::Duration;
 
 const ENDS: [u32; 2] = [2, 0];
 
 /// Shorter than the model's vocabulary, as where that is padded.
-fn lexicon() -> Lexicon {
+fn token_table() -> TokenTable {
     let special = ["<|stop|>", "<|call|>", "<|end|>"].map(|name| (name.into(), true));
     let bytes = (0..=255).map(|byte| (vec![byte], false));
     let words = ["{\"", "\":", "\",\"", "true", "\"}", "12", "é", "<|call|>"].map(|word| (word.into(), false));
-    Lexicon { tokens: special.into_iter().chain(bytes).chain(words).collect(), end_tokens: ENDS.into() }
+    TokenTable { tokens: special.into_iter().chain(bytes).chain(words).collect(), end_tokens: ENDS.into() }
 }
 
 fn scheduler(engine: Leader) -> Scheduler<Leader> {
     let mut scheduler = Scheduler::new(engine);
-    scheduler.set_lexicon(lexicon());
+    scheduler.set_token_table(token_table());
     scheduler
 }
 
@@ -45,7 +45,7 @@ fn answers_fit_their_schema_in_every_split_and_go_on_alike_from_any_token() {
         "x-guidance": {"whitespace_flexible": false},
     });
     let grammar = format!("start: <|call|> body <[1]>\nbody: %json {schema}");
-    let (requests, words) = (Vec::from_iter((0..6).map(|seed| constrained(&grammar, seed))), lexicon().tokens);
+    let (requests, words) = (Vec::from_iter((0..6).map(|seed| constrained(&grammar, seed))), token_table().tokens);
     let mut first_answers = None;
     for (split, trial) in every_split() {
         let answers = trial.run(|engine| {

@@ -1,6 +1,6 @@
 //! What a decoding step costs a GPU. Counts are exact, so they are tests.
 
-use super::gpu::{SeatOf, gpu, model};
+use super::gpu::{DeviceOf, gpu, model};
 use super::serving::{greedy, serve, text};
 use super::*;
 use crate::scheduler::Scheduler;
@@ -11,10 +11,10 @@ use std::time::Duration;
 
 /// Rank 0 counts, and the others do not.
 macro_rules! counted {
-    ($counter:ident, $seat:ident) => {
+    ($counter:ident, $device:ident) => {
         static $counter: Counter = Counter::new();
-        let $seat: SeatOf =
-            |rank| if rank == 0 { Seat::new($counter.open(Quirks::default()), 0..0) } else { gpu(0..0) };
+        let $device: DeviceOf =
+            |rank| if rank == 0 { RankDevice::new($counter.open(Quirks::default()), 0..0) } else { gpu(0..0) };
     };
 }
 
@@ -77,12 +77,12 @@ fn unequal(streams: usize, longest: usize) -> Vec<usize> {
 }
 
 /// A model with the depth and vocabulary of a real one.
-fn check_thin_model(name: &str, seat: SeatOf, counter: &Counter) {
+fn check_thin_model(name: &str, device: DeviceOf, counter: &Counter) {
     let (folder, script) = (tempfile::tempdir().unwrap(), fixture("../../benchmarks/shapes.py"));
     assert!(std::process::Command::new("python3").arg(script).arg(folder.path()).arg(name).status().unwrap().success());
     let trial = |shares: &[u64]| {
         let mut trial =
-            Trial { seat, ..Trial::new(folder.path().join(format!("{name}.gguf")), None, Layout::tensor, shares) };
+            Trial { device, ..Trial::new(folder.path().join(format!("{name}.gguf")), None, Layout::tensor, shares) };
         trial.config.kv_type = KvType::F16;
         trial.config.capacity = Capacity { context: 4096, pool_tokens: 1 << 17, step_tokens: 512, sequences: 32 };
         trial
@@ -109,27 +109,27 @@ fn check_thin_model(name: &str, seat: SeatOf, counter: &Counter) {
 
 #[test]
 fn a_step_of_llama_is_cheap() {
-    counted!(COUNTER, seat);
-    check_thin_model("llama-8b-thin", seat, &COUNTER);
+    counted!(COUNTER, device);
+    check_thin_model("llama-8b-thin", device, &COUNTER);
 }
 
 #[test]
 fn a_step_of_qwen_is_cheap() {
-    counted!(COUNTER, seat);
-    check_thin_model("qwen3-30b-thin", seat, &COUNTER);
+    counted!(COUNTER, device);
+    check_thin_model("qwen3-30b-thin", device, &COUNTER);
 }
 
 #[test]
 fn a_step_of_gpt_oss_is_cheap() {
-    counted!(COUNTER, seat);
-    check_thin_model("gpt-oss-20b-thin", seat, &COUNTER);
+    counted!(COUNTER, device);
+    check_thin_model("gpt-oss-20b-thin", device, &COUNTER);
 }
 
 #[test]
 fn over_a_long_answer_graphs_are_replayed_and_padding_at_most_doubles_what_is_read() {
-    counted!(COUNTER, seat);
+    counted!(COUNTER, device);
     for (streams, longest, steps) in [(32, 1500, 700), (128, 300, 120)] {
-        let mut trial = Trial { seat, ..model("llama-8x2", Layout::tensor, &[1]) };
+        let mut trial = Trial { device, ..model("llama-8x2", Layout::tensor, &[1]) };
         trial.config.capacity = Capacity { context: 4096, pool_tokens: 1 << 18, ..trial.config.capacity };
         let (lengths, layers) = (unequal(streams, longest), trial.config.model.config.layers);
         let cost = decode(&trial, &COUNTER, &lengths, &greedily(), [0, steps]);
@@ -161,7 +161,7 @@ fn a_sampled_token_of_smollm2_costs_under_an_eighth_of_a_row_of_logits() {
     let everything = Sampling { top_p: 0.9, repetition_penalty: 1.1, logprobs: Some(5), ..warm.clone() };
     for (split, divide) in SPLITS {
         let mut trial = Trial::new(folder.join("SmolLM2-135M-Instruct-Q8_0.gguf"), None, divide, &[1, 1]);
-        trial.seat = |_| Seat::new(COUNTER.open(Quirks::default()), 0..0);
+        trial.device = |_| RankDevice::new(COUNTER.open(Quirks::default()), 0..0);
         let Config { hidden, vocabulary, .. } = trial.config.model.config;
         // For each token: what both ranks' devices give their hosts, and what the follower sends.
         let bytes = |sampling: &Sampling| {

@@ -155,10 +155,11 @@ fn smaller_caches_stay_close() {
 
 #[test]
 fn a_gpu_matches_with_its_experts_anywhere() {
-    let seats: [gpu::SeatOf; 2] = [|_| gpu::gpu(0..0), |_| gpu::gpu(0..usize::MAX)];
+    let devices: [gpu::DeviceOf; 2] = [|_| gpu::gpu(0..0), |_| gpu::gpu(0..usize::MAX)];
     for name in FAMILIES {
-        for seat in seats {
-            let error = error_in_shared_steps(Trial { seat, ..trial(name, Layout::tensor, &[1, 1]) }, &reference(name));
+        for device in devices {
+            let error =
+                error_in_shared_steps(Trial { device, ..trial(name, Layout::tensor, &[1, 1]) }, &reference(name));
             assert!(error < TOLERANCE, "{name}: {error}");
         }
     }
@@ -167,17 +168,17 @@ fn a_gpu_matches_with_its_experts_anywhere() {
 /// A ring has 256 slots, and the references go twice round it.
 #[test]
 fn layers_that_keep_only_their_window_match() {
-    let setups: [(gpu::SeatOf, KvType, f32); 3] = [
-        (|_| Seat::open(None, 1).unwrap(), KvType::F32, TOLERANCE),
-        (|_| Seat::open(None, 1).unwrap(), KvType::F16, 0.01),
+    let setups: [(gpu::DeviceOf, KvType, f32); 3] = [
+        (|_| RankDevice::open(None, 1).unwrap(), KvType::F32, TOLERANCE),
+        (|_| RankDevice::open(None, 1).unwrap(), KvType::F16, 0.01),
         (|_| gpu::gpu(0..0), KvType::F32, TOLERANCE),
     ];
-    for (name, (seat, kv_type, tolerance)) in
+    for (name, (device, kv_type, tolerance)) in
         ["mistral", "gpt-oss"].into_iter().flat_map(|name| setups.map(|setup| (name, setup)))
     {
         let expected: Logits = reference(name);
         for (label, mut trial) in in_every_split(name, &[1, 1]) {
-            (trial.seat, trial.config.kv_type) = (seat, kv_type);
+            (trial.device, trial.config.kv_type) = (device, kv_type);
             trial.config.capacity = Capacity { context: 1024, pool_tokens: 0, step_tokens: 200, sequences: 2 };
             assert_eq!(trial.config.capacity.rings(&trial.config.model.config).map(|rings| rings.slots), Some(256));
             let error = trial.error(&expected);

@@ -7,23 +7,23 @@ use crate::{Request, Sampling};
 use pyrosome_counting::{Counter, Quirks};
 use std::ops::Range;
 
-pub(super) type SeatOf = fn(usize) -> Seat;
+pub(super) type DeviceOf = fn(usize) -> RankDevice;
 
-pub(super) fn gpu(ram_expert_layers: Range<usize>) -> Seat {
-    Seat::new(pyrosome_counting::gpu(Quirks::default()), ram_expert_layers)
+pub(super) fn gpu(ram_expert_layers: Range<usize>) -> RankDevice {
+    RankDevice::new(pyrosome_counting::gpu(Quirks::default()), ram_expert_layers)
 }
 
-pub(super) fn like_metal(_: usize) -> Seat {
-    Seat::new(pyrosome_counting::gpu(Quirks { is_like_metal: true, ..Quirks::default() }), 0..0)
+pub(super) fn like_metal(_: usize) -> RankDevice {
+    RankDevice::new(pyrosome_counting::gpu(Quirks { is_like_metal: true, ..Quirks::default() }), 0..0)
 }
 
-fn cpu(_: usize) -> Seat {
-    Seat::open(None, 1).unwrap()
+fn cpu(_: usize) -> RankDevice {
+    RankDevice::open(None, 1).unwrap()
 }
 
 #[test]
 fn ranks_on_gpus_match_with_experts_anywhere_and_beside_cpus() {
-    let seatings: [(&str, SeatOf); 4] = [
+    let setups: [(&str, DeviceOf); 4] = [
         ("all on the GPU", |_| gpu(0..0)),
         ("in shared memory", like_metal),
         ("some experts in RAM", |rank| gpu(0..rank + 1)),
@@ -32,11 +32,11 @@ fn ranks_on_gpus_match_with_experts_anywhere_and_beside_cpus() {
     let all_splits = [SPLITS[0], SPLITS[1], ("expert", Layout::expert)];
     for (model, splits) in [("llama-9x3", &all_splits[..2]), ("granite", &all_splits)] {
         let expected = reference(model);
-        for (seating, seat) in seatings {
+        for (setup, device) in setups {
             for &(split, divide) in splits {
                 for shares in [&[1, 1][..], &[0, 1]] {
-                    let error = Trial { seat, ..Trial::new(tiny(model), None, divide, shares) }.error(&expected);
-                    assert!(error < TOLERANCE, "{model}, {seating}, {split} as {shares:?}: {error}");
+                    let error = Trial { device, ..Trial::new(tiny(model), None, divide, shares) }.error(&expected);
+                    assert!(error < TOLERANCE, "{model}, {setup}, {split} as {shares:?}: {error}");
                 }
             }
         }
@@ -52,7 +52,7 @@ pub(super) fn model(name: &str, divide: Divide, shares: &[u64]) -> Trial {
 #[test]
 fn only_routed_experts_and_the_embedding_stay_in_ram() {
     for name in ["gpt-oss", "deepseek-v3"] {
-        let trial = |seat: SeatOf| Trial { seat, ..model(name, Layout::tensor, &[1]) };
+        let trial = |device: DeviceOf| Trial { device, ..model(name, Layout::tensor, &[1]) };
         let (whole, spilled) = (trial(|_| gpu(0..0)), trial(|_| gpu(0..usize::MAX)));
         let described = &whole.config.model;
         let slices = whole.config.layout.shard(described, 0).unwrap().slices(described);
@@ -74,8 +74,8 @@ fn experts_in_ram_read_prompts_on_the_gpu_and_decode_on_the_cpu() {
     for (path, quantize) in
         [(fixture("families/gpt-oss"), "F32"), (fixture("families/deepseek-v3"), "F32"), (tiny("granite"), "Q8_0")]
     {
-        let run = |seat: SeatOf| {
-            Trial { seat, ..Trial::new(path.clone(), Some(quantize), Layout::tensor, &[1]) }.run(|mut engine| {
+        let run = |device: DeviceOf| {
+            Trial { device, ..Trial::new(path.clone(), Some(quantize), Layout::tensor, &[1]) }.run(|mut engine| {
                 [0..199, 199..200].map(|range| {
                     let before = COUNTER.counts();
                     (feed(&mut engine, range.start, &tokens[range], Want::Hidden), COUNTER.counts() - before)
@@ -83,7 +83,8 @@ fn experts_in_ram_read_prompts_on_the_gpu_and_decode_on_the_cpu() {
             })
         };
         let [(Output::Hidden(expected), _), _] = run(|_| gpu(0..0)) else { panic!() };
-        let [(output, prompt), (_, decoding)] = run(|_| Seat::new(COUNTER.open(Quirks::default()), 0..usize::MAX));
+        let [(output, prompt), (_, decoding)] =
+            run(|_| RankDevice::new(COUNTER.open(Quirks::default()), 0..usize::MAX));
         // The last layer has one token, so the CPU runs it, and rounds quantized products in its own way.
         assert!(relative_error(&output, &expected) < if quantize == "F32" { 1e-5 } else { 0.02 }, "{quantize}");
         assert_eq!((decoding.expert_products, prompt.allocations), (0, 0));
@@ -94,23 +95,23 @@ fn experts_in_ram_read_prompts_on_the_gpu_and_decode_on_the_cpu() {
 #[test]
 fn a_gpu_follows_its_own_routing_with_one_wait_and_counts_it_as_a_cpu_does() {
     static COUNTER: Counter = Counter::new();
-    let observe = |seat: SeatOf| {
-        Trial { seat, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) }.run(|mut engine| {
+    let observe = |device: DeviceOf| {
+        Trial { device, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) }.run(|mut engine| {
             let before = COUNTER.counts();
             feed(&mut engine, 0, &[1, 2, 3, 4, 5], Want::Top(1));
             ((COUNTER.counts() - before).waits, engine.take_expert_load())
         })
     };
     let (_, load) = observe(cpu);
-    assert_eq!(observe(|_| Seat::new(COUNTER.open(Quirks::default()), 0..0)), (1, load.clone()));
-    assert_eq!(observe(|_| Seat::new(COUNTER.open(Quirks::default()), 1..2)), (2, load));
+    assert_eq!(observe(|_| RankDevice::new(COUNTER.open(Quirks::default()), 0..0)), (1, load.clone()));
+    assert_eq!(observe(|_| RankDevice::new(COUNTER.open(Quirks::default()), 1..2)), (2, load));
 }
 
 #[test]
 fn unlike_gpus_each_follow_their_own_routing_and_a_cpu_makes_them_agree() {
     static COUNTER: Counter = Counter::new();
-    let waits = |seat: SeatOf, mixed_kernels| {
-        let trial = Trial { seat, mixed_kernels, ..model("mixtral", Layout::tensor, &[1, 1]) };
+    let waits = |device: DeviceOf, mixed_kernels| {
+        let trial = Trial { device, mixed_kernels, ..model("mixtral", Layout::tensor, &[1, 1]) };
         assert!(trial.error(&reference("mixtral")) < TOLERANCE);
         trial.run(|mut engine| {
             let before = COUNTER.counts();
@@ -118,29 +119,30 @@ fn unlike_gpus_each_follow_their_own_routing_and_a_cpu_makes_them_agree() {
             (COUNTER.counts() - before).waits
         })
     };
-    let gpus: SeatOf = |rank| if rank == 0 { Seat::new(COUNTER.open(Quirks::default()), 0..0) } else { gpu(0..0) };
-    let beside_a_cpu: SeatOf =
-        |rank| if rank == 0 { Seat::new(COUNTER.open(Quirks::default()), 0..0) } else { cpu(rank) };
+    let gpus: DeviceOf =
+        |rank| if rank == 0 { RankDevice::new(COUNTER.open(Quirks::default()), 0..0) } else { gpu(0..0) };
+    let beside_a_cpu: DeviceOf =
+        |rank| if rank == 0 { RankDevice::new(COUNTER.open(Quirks::default()), 0..0) } else { cpu(rank) };
     let alike = waits(gpus, false);
     assert!(waits(gpus, true) == alike && waits(beside_a_cpu, false) > alike);
 }
 
 #[test]
 fn operations_that_a_gpu_lacks_give_the_same_numbers() {
-    fn lacking(lacks: &'static str) -> Seat {
-        Seat::new(pyrosome_counting::gpu(Quirks { lacks, ..Quirks::default() }), 0..0)
+    fn lacking(lacks: &'static str) -> RankDevice {
+        RankDevice::new(pyrosome_counting::gpu(Quirks { lacks, ..Quirks::default() }), 0..0)
     }
-    let seats: [SeatOf; 2] =
+    let devices: [DeviceOf; 2] =
         [|_| lacking("FLASH_ATTN_EXT,ARGSORT,GLU"), |_| lacking("SET_ROWS,ROPE,GET_ROWS,MUL_MAT_ID,ADD")];
-    for seat in seats {
-        let trial = Trial { seat, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) };
+    for device in devices {
+        let trial = Trial { device, ..Trial::new(tiny("granite"), None, Layout::tensor, &[1]) };
         assert!(trial.error(&reference("granite")) < TOLERANCE);
     }
 }
 
 #[test]
 fn a_lone_latent_head_stays_on_the_gpu() {
-    let mut trial = Trial { seat: |_| gpu(0..0), ..model("deepseek-v3", Layout::tensor, &[1]) };
+    let mut trial = Trial { device: |_| gpu(0..0), ..model("deepseek-v3", Layout::tensor, &[1]) };
     let RankConfig { model, layout, .. } = &mut trial.config;
     *layout = Layout::tensor(model, &[1, model.config.heads as u64 - 1]);
     assert_eq!(layout.shard(model, 0).unwrap().layers[0].heads, 0..1);
@@ -175,10 +177,10 @@ fn answers(mut trial: Trial, requests: &[Request], sequences: usize) -> (Vec<Vec
     (answers.iter().map(|answer| ids(answer)).collect(), logprobs.collect())
 }
 
-fn assert_answers_as_alone(name: &str, requests: &[Request], setups: &[(Divide, &[u64], SeatOf)]) {
+fn assert_answers_as_alone(name: &str, requests: &[Request], setups: &[(Divide, &[u64], DeviceOf)]) {
     let (tokens, logprobs) = answers(model(name, Layout::tensor, &[1]), requests, 1);
-    for (index, &(divide, shares, seat)) in setups.iter().enumerate() {
-        let found = answers(Trial { seat, ..model(name, divide, shares) }, requests, 128);
+    for (index, &(divide, shares, device)) in setups.iter().enumerate() {
+        let found = answers(Trial { device, ..model(name, divide, shares) }, requests, 128);
         assert_eq!((&found.0, found.1.len()), (&tokens, logprobs.len()), "{name}, set-up {index}");
         assert!(
             !logprobs.is_empty() && found.1.iter().zip(&logprobs).all(|(a, b)| (a - b).abs() < TOLERANCE),
@@ -189,8 +191,8 @@ fn assert_answers_as_alone(name: &str, requests: &[Request], setups: &[(Divide, 
 
 #[test]
 fn a_crowd_on_gpus_gets_the_answers_that_each_request_gets_alone_on_a_cpu() {
-    let beside_a_cpu: SeatOf = |rank| if rank == 0 { cpu(rank) } else { gpu(0..0) };
-    let setups: [(Divide, &[u64], SeatOf); 5] = [
+    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { cpu(rank) } else { gpu(0..0) };
+    let setups: [(Divide, &[u64], DeviceOf); 5] = [
         (Layout::tensor, &[1], like_metal),
         (Layout::tensor, &[1, 2], |_| gpu(0..0)),
         (Layout::tensor, &[1, 1], beside_a_cpu),
@@ -202,27 +204,27 @@ fn a_crowd_on_gpus_gets_the_answers_that_each_request_gets_alone_on_a_cpu() {
     assert_answers_as_alone("llama-9x3", &crowd(150, 300), &setups[1..2]);
 }
 
-fn vulkan(ram_expert_layers: Range<usize>) -> Seat {
-    Seat::new(Device::gpu("Vulkan0", 1).unwrap(), ram_expert_layers)
+fn vulkan(ram_expert_layers: Range<usize>) -> RankDevice {
+    RankDevice::new(Device::gpu("Vulkan0", 1).unwrap(), ram_expert_layers)
 }
 
 #[test]
 #[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
 fn vulkan_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
-    let beside_a_cpu: SeatOf = |rank| if rank == 0 { vulkan(0..0) } else { Seat::open(None, 1).unwrap() };
-    let seatings: [(&str, SeatOf, &[u64]); 3] = [
+    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { vulkan(0..0) } else { RankDevice::open(None, 1).unwrap() };
+    let setups: [(&str, DeviceOf, &[u64]); 3] = [
         ("alone", |_| vulkan(0..0), &[1]),
         ("with experts in RAM", |_| vulkan(0..usize::MAX), &[1]),
         ("beside a CPU", beside_a_cpu, &[1, 1]),
     ];
     let mut misses = Vec::new();
     for name in ["llama-9x3", "granite", "gpt-oss", "deepseek-v3"] {
-        for (seating, seat, shares) in seatings {
-            let trial = Trial { seat, ..model(name, Layout::tensor, shares) };
-            if trial.config.model.config.experts.is_some() || !seating.contains("experts") {
+        for (setup, device, shares) in setups {
+            let trial = Trial { device, ..model(name, Layout::tensor, shares) };
+            if trial.config.model.config.experts.is_some() || !setup.contains("experts") {
                 let error = trial.error(&reference(name));
-                println!("{name} {seating}: {error:.1e}");
-                misses.extend((error >= TOLERANCE).then_some((name, seating)));
+                println!("{name} {setup}: {error:.1e}");
+                misses.extend((error >= TOLERANCE).then_some((name, setup)));
             }
         }
     }
@@ -234,7 +236,7 @@ fn vulkan_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
 fn vulkan_chooses_the_tokens_of_a_q4_k_file_with_a_rounded_cache() {
     for kv_type in [KvType::F16, KvType::Q8_0] {
         let mut trial = Trial::new(tiny("llama-q4k.gguf"), None, Layout::tensor, &[1]);
-        (trial.seat, trial.config.kv_type) = (|_| vulkan(0..0), kv_type);
+        (trial.device, trial.config.kv_type) = (|_| vulkan(0..0), kv_type);
         let (_, decisive) = quantized::check_choices(&trial, &reference::<Vec<_>>("llama-q4k"), &kv_type.to_string());
         assert!(decisive >= 20, "{decisive} choices prove too little");
     }
@@ -243,8 +245,8 @@ fn vulkan_chooses_the_tokens_of_a_q4_k_file_with_a_rounded_cache() {
 #[test]
 #[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
 fn vulkan_gives_a_crowd_the_answers_that_each_request_gets_alone_on_a_cpu() {
-    let beside_a_cpu: SeatOf = |rank| if rank == 0 { vulkan(0..1) } else { cpu(rank) };
-    let setups: [(Divide, &[u64], SeatOf); 2] =
+    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { vulkan(0..1) } else { cpu(rank) };
+    let setups: [(Divide, &[u64], DeviceOf); 2] =
         [(Layout::tensor, &[1], |_| vulkan(0..0)), (Layout::tensor, &[1, 1], beside_a_cpu)];
     assert_answers_as_alone("gpt-oss", &crowd(14, 600), &setups);
 }

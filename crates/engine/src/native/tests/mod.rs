@@ -18,7 +18,7 @@ mod trained;
 
 use super::program::SKIP_ALL_REDUCE;
 use super::*;
-use crate::device::Seat;
+use crate::device::RankDevice;
 use crate::runner::PATIENCE;
 use crate::step::{Engine, Feed, Output, Want};
 use pyrosome_checkpoint::{Checkpoint, DataType};
@@ -60,7 +60,7 @@ struct Trial {
     config: RankConfig,
     transport: Transport,
     /// By rank.
-    seat: fn(usize) -> Seat,
+    device: fn(usize) -> RankDevice,
     mixed_kernels: bool,
     skip_all_reduce: bool,
     /// The bytes that followers have sent to the leader, in all runs.
@@ -82,7 +82,7 @@ impl Trial {
             quantize,
             config,
             transport: Transport::Shm,
-            seat: |_| Seat::open(None, 1).unwrap(),
+            device: |_| RankDevice::open(None, 1).unwrap(),
             mixed_kernels: false,
             skip_all_reduce: false,
             sent: AtomicU64::new(0),
@@ -103,9 +103,9 @@ impl Trial {
             assert!(group.links().iter().all(|link| link.transport == self.transport));
             let path = self.followers_path.as_ref().filter(|_| rank > 0).unwrap_or(&self.path);
             let checkpoint = Checkpoint::open(path, self.quantize).unwrap();
-            let mut seat = (self.seat)(rank);
-            seat.kernels.extend(self.mixed_kernels.then(|| rank.to_string()));
-            let loaded = Rank::load(&checkpoint, self.config.clone(), group, seat).unwrap();
+            let mut device = (self.device)(rank);
+            device.kernels.extend(self.mixed_kernels.then(|| rank.to_string()));
+            let loaded = Rank::load(&checkpoint, self.config.clone(), group, device).unwrap();
             ((checkpoint.bytes_read(), loaded.weight_bytes), loaded)
         };
         std::thread::scope(|scope| {

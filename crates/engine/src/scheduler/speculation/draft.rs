@@ -1,5 +1,5 @@
-//! Guesses from a small model. It draws with the answer's own noise, so it picks the large model's token about as often
-//! as their distributions allow.
+//! Draft tokens from a small model. It draws with the answer's own noise, so it picks the large model's token about as
+//! often as their distributions allow.
 
 use super::{Sequence, blend};
 use crate::prefix::{Prompt, shared_prefix};
@@ -17,56 +17,56 @@ const FORGETTING_RATE: f64 = 0.002;
 
 /// What the draft holds of one answer.
 #[derive(Default)]
-struct Thread {
+struct DraftSequence {
     /// How many of the answer's tokens are in its cache.
     fed: usize,
-    /// Those that followed, until the answer has shown which were right.
-    guesses: Vec<u32>,
+    /// Those that followed, until the answer has shown which are accepted.
+    draft_tokens: Vec<u32>,
 }
 
 pub(super) struct Draft {
     engine: Box<dyn Engine>,
     /// The large model's. Two models of a family may pad theirs differently.
     vocabulary: usize,
-    threads: BTreeMap<SequenceId, Thread>,
-    /// That a guess is right if those before it are.
+    sequences: BTreeMap<SequenceId, DraftSequence>,
+    /// That a draft token is accepted if those before it are.
     pub chance: f64,
-    /// What a guess costs.
+    /// What a draft token costs.
     pub token_s: f64,
 }
 
 impl Draft {
     pub fn new(engine: Box<dyn Engine>, vocabulary: usize) -> Self {
-        Self { engine, vocabulary, threads: BTreeMap::new(), chance: FIRST_CHANCE, token_s: 0.0 }
+        Self { engine, vocabulary, sequences: BTreeMap::new(), chance: FIRST_CHANCE, token_s: 0.0 }
     }
 
     pub fn release(&mut self, sequence: SequenceId) {
-        self.threads.remove(&sequence);
+        self.sequences.remove(&sequence);
         self.engine.release(sequence);
     }
 
-    /// Compares its last guesses with what the answer has become.
+    /// Compares its last draft tokens with what the answer has become.
     pub fn learn(&mut self, sequence: &Sequence) {
-        let Some(thread) = self.threads.get_mut(&sequence.id).filter(|thread| !thread.guesses.is_empty()) else {
+        let Some(own) = self.sequences.get_mut(&sequence.id).filter(|own| !own.draft_tokens.is_empty()) else {
             return blend(&mut self.chance, FIRST_CHANCE, FORGETTING_RATE);
         };
-        let guesses = std::mem::take(&mut thread.guesses);
-        let right = shared_prefix(&guesses, &sequence.request.tokens[thread.fed..]);
-        for index in 0..guesses.len().min(right + 1) {
-            blend(&mut self.chance, f64::from(index < right), LEARNING_RATE);
+        let draft_tokens = std::mem::take(&mut own.draft_tokens);
+        let accepted = shared_prefix(&draft_tokens, &sequence.request.tokens[own.fed..]);
+        for index in 0..draft_tokens.len().min(accepted + 1) {
+            blend(&mut self.chance, f64::from(index < accepted), LEARNING_RATE);
         }
-        // The last guess was never fed.
-        thread.fed += right.min(guesses.len() - 1);
+        // The last draft token was never fed.
+        own.fed += accepted.min(draft_tokens.len() - 1);
     }
 
-    /// Up to `count` guesses. It gives none while it catches up with a long prompt, a chunk at a time.
-    pub fn guess(&mut self, Sequence { id, request, .. }: &mut Sequence, count: usize) -> Result<Vec<u32>, Error> {
+    /// Up to `count` draft tokens. It gives none while it catches up with a long prompt, a chunk at a time.
+    pub fn propose(&mut self, Sequence { id, request, .. }: &mut Sequence, count: usize) -> Result<Vec<u32>, Error> {
         let (id, length, limits) = (*id, request.tokens.len(), self.engine.limits());
         if length + count > limits.context {
             self.release(id);
             return Ok(Vec::new());
         }
-        let fed = self.threads.get(&id).map(|thread| thread.fed);
+        let fed = self.sequences.get(&id).map(|own| own.fed);
         let Some(fed) = fed.or_else(|| self.engine.admit(id, Prompt::of(request))) else { return Ok(Vec::new()) };
         // The last token's output is needed.
         let (mut fed, chunk) = (fed.min(length - 1), EFFICIENT_CHUNK.min(limits.step_tokens));
@@ -82,19 +82,19 @@ impl Draft {
                 fed = request.tokens.len();
                 match sample(request, self.vocabulary, output, None) {
                     Ok(Draw::Token(token, _)) if (token as usize) < self.vocabulary => request.tokens.push(token),
-                    // It would spread through the cache, and end all guessing.
+                    // It would spread through the cache, and end all drafting.
                     Err(Failure::NotFinite) => {
                         request.tokens.truncate(length);
-                        self.threads.clear();
+                        self.sequences.clear();
                         return self.engine.clear().map(|()| Vec::new());
                     }
                     _ => break,
                 }
             }
         }
-        let guesses = request.tokens.split_off(length);
-        self.threads.insert(id, Thread { fed: fed.min(length), guesses: guesses.clone() });
-        Ok(guesses)
+        let draft_tokens = request.tokens.split_off(length);
+        self.sequences.insert(id, DraftSequence { fed: fed.min(length), draft_tokens: draft_tokens.clone() });
+        Ok(draft_tokens)
     }
 
     fn step(&mut self, sequence: SequenceId, position: usize, tokens: &[u32], want: Want) -> Result<Output, Error> {

@@ -1,4 +1,4 @@
-//! Guesses from the context itself: what followed the answer's last tokens where they stood before.
+//! Draft tokens from the context itself: what followed the answer's last tokens where they stood before.
 
 use super::blend;
 use std::collections::VecDeque;
@@ -9,7 +9,7 @@ const LONGEST_MATCH: usize = 16;
 const FIRST_CHANCES: [f64; 4] = [0.25, 0.5, 0.75, 0.9];
 const LEARNING_RATE: f64 = 0.1;
 
-/// It learns from every guess, taken or not, since the answer shows for free whether it was right.
+/// It learns from every proposal, taken or not, since the answer shows for free whether it was right.
 pub(in crate::scheduler) struct Lookup {
     chances: [f64; 4],
     expected: VecDeque<u32>,
@@ -43,14 +43,14 @@ fn best_match(tokens: &[u32]) -> (usize, usize) {
 }
 
 impl Lookup {
-    /// Up to `most` guesses, and each one's chance of being right if those before it are.
-    pub fn guess(&mut self, tokens: &[u32], most: usize) -> (Vec<u32>, Vec<f64>) {
+    /// Up to `most` draft tokens, and each one's chance of being accepted if those before it are.
+    pub fn propose(&mut self, tokens: &[u32], most: usize) -> (Vec<u32>, Vec<f64>) {
         let (end, matched) = best_match(tokens);
         let count = if matched < SHORTEST_MATCH { 0 } else { most };
         // A copy that runs into the present repeats itself.
-        let guesses: Vec<u32> = tokens[end..].iter().copied().cycle().take(count).collect();
-        (self.expected, self.matched) = (guesses.clone().into(), matched);
-        (guesses, (matched..matched + count).map(|length| self.chances[class(length)]).collect())
+        let draft_tokens: Vec<u32> = tokens[end..].iter().copied().cycle().take(count).collect();
+        (self.expected, self.matched) = (draft_tokens.clone().into(), matched);
+        (draft_tokens, (matched..matched + count).map(|length| self.chances[class(length)]).collect())
     }
 
     /// Takes the answer's next token.
@@ -70,15 +70,15 @@ mod tests {
 
     #[test]
     fn it_continues_the_longest_and_then_the_latest_copy_and_learns_from_misses() {
-        let guess = |tokens: &[u32]| Lookup::default().guess(tokens, 3).0;
-        assert_eq!(guess(&[1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]), [4, 5, 6]);
-        assert_eq!(guess(&[1, 2, 3, 1, 2, 4, 5, 6, 1, 2]), [4, 5, 6]);
-        assert_eq!(guess(&[7, 8, 7, 8]), [7, 8, 7]);
-        assert!([&[][..], &[1], &[1, 2, 1]].into_iter().all(|tokens| guess(tokens).is_empty()));
+        let propose = |tokens: &[u32]| Lookup::default().propose(tokens, 3).0;
+        assert_eq!(propose(&[1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]), [4, 5, 6]);
+        assert_eq!(propose(&[1, 2, 3, 1, 2, 4, 5, 6, 1, 2]), [4, 5, 6]);
+        assert_eq!(propose(&[7, 8, 7, 8]), [7, 8, 7]);
+        assert!([&[][..], &[1], &[1, 2, 1]].into_iter().all(|tokens| propose(tokens).is_empty()));
 
         let (mut lookup, tokens) = (Lookup::default(), [1, 2, 3, 1, 2]);
         let chances = [9, 3, 3].map(|next| {
-            let chance = lookup.guess(&tokens, 1).1[0];
+            let chance = lookup.propose(&tokens, 1).1[0];
             lookup.note(next);
             chance
         });

@@ -4,7 +4,7 @@ use super::blend;
 use std::collections::BTreeMap;
 
 /// After this many steps a time is forgotten, so that a size that was once slow gets another try.
-const SHELF_LIFE: u64 = 400;
+const MAX_AGE_STEPS: u64 = 400;
 /// What one more token is hoped to add to a step, until that has been timed.
 const HOPED_COST: f64 = 0.15;
 
@@ -18,7 +18,7 @@ pub(super) struct StepTimes {
 impl StepTimes {
     pub fn note(&mut self, tokens: usize, seconds: f64) {
         self.steps += 1;
-        self.by_tokens.retain(|_, (_, seen)| self.steps - *seen < SHELF_LIFE);
+        self.by_tokens.retain(|_, (_, seen)| self.steps - *seen < MAX_AGE_STEPS);
         let (mean, seen) = self.by_tokens.entry(tokens).or_insert((seconds, 0));
         // A neighbour can only slow a step down, so a quick one says more.
         let weight = if seconds < *mean { 0.5 } else { 0.2 };

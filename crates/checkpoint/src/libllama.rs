@@ -12,9 +12,9 @@ const MAX_SIZE: usize = 1 << 24;
 const TOKENS_PER_STATE: usize = 1024;
 const MAX_STATES: usize = 8;
 
-/// Some tensors. Floats, since a header's sizes may add up past any integer.
+/// Of a set of tensors. Floats, since a header's sizes may add up past any integer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Bulk {
+pub struct TensorSizes {
     pub bytes: f64,
     pub largest_bytes: f64,
     /// What one token reads, which leaves out the experts that it does not choose.
@@ -23,8 +23,8 @@ pub struct Bulk {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct ForeignLayer {
-    pub weights: Bulk,
+pub struct LibllamaLayer {
+    pub weights: TensorSizes,
     /// The keys and values of one token.
     pub cache_values: f64,
     /// The recurrent state of one sequence, which is F32.
@@ -34,15 +34,15 @@ pub struct ForeignLayer {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Foreign {
+pub struct LibllamaInfo {
     pub architecture: String,
     /// Why the native engine does not run it.
     pub reason: String,
-    pub layers: Vec<ForeignLayer>,
+    pub layers: Vec<LibllamaLayer>,
     /// Blocks after the layers, for drafting tokens. They are not loaded.
     pub unused_blocks: usize,
     /// All that belongs to no layer. Rank 0 holds it, and the head is its active part.
-    pub tables: Bulk,
+    pub tables: TensorSizes,
     /// The embedding's size if it doubles as the head. A GPU or a repacked layout then needs a copy.
     pub tied_bytes: f64,
     pub quantized: bool,
@@ -56,7 +56,7 @@ pub struct Foreign {
     pub indivisible: Option<String>,
 }
 
-impl Foreign {
+impl LibllamaInfo {
     /// How many sequences can run at once.
     pub fn sequences(&self, capacity: Capacity) -> usize {
         let is_recurrent = self.layers.iter().any(|layer| layer.state_values > 0.0);
@@ -91,11 +91,12 @@ impl Foreign {
 
     pub(crate) fn fits(&self, model: &Model) -> bool {
         let config = &model.config;
-        let of_bulk = |bulk: &Bulk| [bulk.bytes, bulk.largest_bytes, bulk.active_bytes, bulk.active_values];
-        let of_layer = |layer: &ForeignLayer| {
-            of_bulk(&layer.weights).into_iter().chain([layer.cache_values, layer.state_values, layer.width])
+        let of_sizes =
+            |sizes: &TensorSizes| [sizes.bytes, sizes.largest_bytes, sizes.active_bytes, sizes.active_values];
+        let of_layer = |layer: &LibllamaLayer| {
+            of_sizes(&layer.weights).into_iter().chain([layer.cache_values, layer.state_values, layer.width])
         };
-        let mut amounts = self.layers.iter().flat_map(of_layer).chain(of_bulk(&self.tables)).chain([self.tied_bytes]);
+        let mut amounts = self.layers.iter().flat_map(of_layer).chain(of_sizes(&self.tables)).chain([self.tied_bytes]);
         (1..=MAX_LAYERS).contains(&config.layers)
             && self.layers.len() == config.layers
             && self.unused_blocks <= MAX_LAYERS

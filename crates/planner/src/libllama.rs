@@ -7,7 +7,7 @@ use crate::memory::MIB;
 use crate::search::Arrangement;
 use crate::sizes::bytes_per_value;
 use crate::{Options, Split};
-use pyrosome_checkpoint::{Bulk, Capacity, Config, Foreign, ForeignLayer, KvType};
+use pyrosome_checkpoint::{Capacity, Config, KvType, LibllamaInfo, LibllamaLayer, TensorSizes};
 use std::ops::Range;
 
 /// ggml schedules 16 back ends, and rank 0 may have three.
@@ -32,7 +32,7 @@ const LAYER_STARTS: f64 = 8.0;
 /// is tried too.
 pub(crate) fn arrangements(cluster: &Cluster, members: &[usize], split: Split) -> Vec<Arrangement> {
     let memory = |rank: usize| cluster.all_memory(cluster.node(members[rank]));
-    let first = members.iter().position(|&seat| cluster.machine(seat).has_files).unwrap_or(0);
+    let first = members.iter().position(|&device| cluster.machine(device).has_files).unwrap_or(0);
     let roomiest = (0..members.len()).rev().max_by_key(|&rank| memory(rank));
     let led_by = |leader: usize| {
         let mut members = members.to_vec();
@@ -44,16 +44,16 @@ pub(crate) fn arrangements(cluster: &Cluster, members: &[usize], split: Split) -
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct ForeignModel<'a> {
-    pub foreign: &'a Foreign,
+pub(crate) struct LibllamaCost<'a> {
+    pub info: &'a LibllamaInfo,
     pub config: &'a Config,
     pub kv_type: KvType,
 }
 
-impl ForeignModel<'_> {
+impl LibllamaCost<'_> {
     /// Why it cannot follow the options.
     pub fn check(self, options: &Options) -> Result<(), String> {
-        let (split, reason) = (options.split, &self.foreign.reason);
+        let (split, reason) = (options.split, &self.info.reason);
         if matches!(split, Split::Tensor | Split::Expert) {
             return Err(format!("--split {split} needs the native engine, and {reason}; use --split pipeline"));
         }
@@ -62,7 +62,7 @@ impl ForeignModel<'_> {
 
     /// Why it cannot have so many ranks.
     pub fn refuses(self, ranks: usize) -> Option<String> {
-        match &self.foreign.indivisible {
+        match &self.info.indivisible {
             Some(reason) if ranks > 1 => Some(format!(
                 "libllama cannot divide this model, because {reason}; run it on one device, with --nodes 1"
             )),
@@ -71,32 +71,32 @@ impl ForeignModel<'_> {
     }
 
     /// A layer's weights, cache and states.
-    fn layer_bytes(self, layer: &ForeignLayer, capacity: Capacity) -> f64 {
-        let sequences = self.foreign.sequences(capacity) as f64;
+    fn layer_bytes(self, layer: &LibllamaLayer, capacity: Capacity) -> f64 {
+        let sequences = self.info.sequences(capacity) as f64;
         let cache = layer.cache_values * bytes_per_value(self.kv_type.data_type()) * capacity.slots() as f64;
         layer.weights.bytes + cache + 4.0 * layer.state_values * sequences
     }
 
     pub fn load(self, stages: usize, capacity: Capacity) -> Load {
-        let bytes: f64 = self.foreign.layers.iter().map(|layer| self.layer_bytes(layer, capacity)).sum();
-        let table_bytes = (0..stages).map(|stage| if stage == 0 { self.foreign.tables.bytes } else { 0.0 }).collect();
+        let bytes: f64 = self.info.layers.iter().map(|layer| self.layer_bytes(layer, capacity)).sum();
+        let table_bytes = (0..stages).map(|stage| if stage == 0 { self.info.tables.bytes } else { 0.0 }).collect();
         Load { layers: self.config.layers, layer_bytes: bytes / self.config.layers as f64, table_bytes }
     }
 
     /// A runner's peak on its device and besides that on its host, where `runs` has each rank's layers.
     pub fn bytes(self, runs: &[Range<usize>], rank: usize, on_gpu: bool, capacity: Capacity) -> (f64, f64) {
-        let Self { foreign, config, kv_type } = self;
-        let layers = &foreign.layers[runs[rank].clone()];
-        let most = |size: fn(&ForeignLayer) -> f64| layers.iter().map(size).fold(0.0, f64::max);
+        let Self { info, config, kv_type } = self;
+        let layers = &info.layers[runs[rank].clone()];
+        let most = |size: fn(&LibllamaLayer) -> f64| layers.iter().map(size).fold(0.0, f64::max);
         let (hidden, vocabulary) = (config.hidden as f64, config.vocabulary as f64);
-        let (slots, sequences) = (capacity.slots() as f64, foreign.sequences(capacity) as f64);
+        let (slots, sequences) = (capacity.slots() as f64, info.sequences(capacity) as f64);
         // A pooled text goes through at once, and libllama keeps a row of logits for each of its tokens.
-        let (step, attended, logit_rows) = match foreign.pooling {
+        let (step, attended, logit_rows) = match info.pooling {
             Some(_) => (capacity.context as f64, capacity.context as f64, capacity.context as f64),
             None => (slots.min(capacity.step_tokens as f64), slots, LOGIT_COPIES * sequences),
         };
         let held: f64 = layers.iter().map(|layer| self.layer_bytes(layer, capacity)).sum();
-        let pairs = if foreign.layers.iter().any(|layer| layer.cache_values > 0.0) { step * attended } else { 0.0 };
+        let pairs = if info.layers.iter().any(|layer| layer.cache_values > 0.0) { step * attended } else { 0.0 };
         // Without flash attention, which an F32 cache rules out, every head has a score for every pair of tokens.
         let scores = if kv_type == KvType::F32 { config.heads as f64 * pairs } else { 0.0 };
         let activations = step * (8.0 * hidden + 3.0 * most(|layer| layer.width));
@@ -107,38 +107,38 @@ impl ForeignModel<'_> {
         }
 
         let fixed = RUNNER_BYTES + PEER_BYTES * (runs.len() - 1) as f64 + LAYER_GRAPH_BYTES * config.layers as f64;
-        let (host, logits) = (fixed + TOKEN_BYTES * vocabulary + foreign.tables.bytes, 4.0 * logit_rows * vocabulary);
+        let (host, logits) = (fixed + TOKEN_BYTES * vocabulary + info.tables.bytes, 4.0 * logit_rows * vocabulary);
         // A tensor that is sent, uploaded or repacked is first read whole, before there is a cache.
-        let staged = foreign.layers.iter().map(|layer| layer.weights.largest_bytes).fold(0.0, f64::max);
+        let staged = info.layers.iter().map(|layer| layer.weights.largest_bytes).fold(0.0, f64::max);
         if on_gpu {
-            let head = foreign.tables.active_bytes;
-            let staged = staged.max(head) + foreign.tied_bytes - head;
+            let head = info.tables.active_bytes;
+            let staged = staged.max(head) + info.tied_bytes - head;
             return (running + head + logits / LOGIT_COPIES, host + staged.max(masks + logits));
         }
-        let head_copy = if foreign.quantized { foreign.tied_bytes } else { 0.0 };
-        let loading = foreign.weight_bytes(runs[rank].clone(), false) + staged;
+        let head_copy = if info.quantized { info.tied_bytes } else { 0.0 };
+        let loading = info.weight_bytes(runs[rank].clone(), false) + staged;
         ((running + logits).max(loading), host + head_copy)
     }
 
     /// Tokens per second in decoding and in prefill.
     pub fn speeds(self, cluster: &Cluster, members: &[usize], runs: &[Range<usize>], step_tokens: usize) -> [f64; 2] {
-        let rank_seconds = |seat: usize, run: &Range<usize>, tokens: f64| {
-            let speed = cluster.speed(seat);
-            let work = |bulk: &Bulk, tokens: f64| {
-                let read = bulk.bytes.min(bulk.active_bytes * tokens);
-                (read / speed.bytes_per_s).max(2.0 * bulk.active_values * tokens / speed.flops)
+        let rank_seconds = |device: usize, run: &Range<usize>, tokens: f64| {
+            let speed = cluster.speed(device);
+            let work = |sizes: &TensorSizes, tokens: f64| {
+                let read = sizes.bytes.min(sizes.active_bytes * tokens);
+                (read / speed.bytes_per_s).max(2.0 * sizes.active_values * tokens / speed.flops)
             };
-            let layers: f64 = self.foreign.layers[run.clone()].iter().map(|layer| work(&layer.weights, tokens)).sum();
-            let starts = if cluster.gpu(seat).is_some() { 1.0 } else { LAYER_STARTS * run.len() as f64 };
+            let layers: f64 = self.info.layers[run.clone()].iter().map(|layer| work(&layer.weights, tokens)).sum();
+            let starts = if cluster.gpu(device).is_some() { 1.0 } else { LAYER_STARTS * run.len() as f64 };
             // Hidden states go from rank 0 to each follower and back.
-            let ends = match cluster.link(members[0], seat) {
+            let ends = match cluster.link(members[0], device) {
                 Some(link) => 2.0 * (link.seconds(4.0 * self.config.hidden as f64 * tokens) + WAKE_S),
-                None => work(&self.foreign.tables, 1.0),
+                None => work(&self.info.tables, 1.0),
             };
             layers + starts * speed.segment_s + speed.wait_s + ends
         };
         [1.0, step_tokens.clamp(1, PROMPT_TOKENS) as f64].map(|tokens| {
-            tokens / members.iter().zip(runs).map(|(&seat, run)| rank_seconds(seat, run, tokens)).sum::<f64>()
+            tokens / members.iter().zip(runs).map(|(&device, run)| rank_seconds(device, run, tokens)).sum::<f64>()
         })
     }
 }

@@ -2,9 +2,9 @@
 
 use crate::facts::Address;
 
-/// The names in a step have been checked to be letters and digits.
+/// The names in an action have been checked to be letters and digits.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Step {
+pub(super) enum Action {
     Unbridge { bridge: String, members: Vec<String> },
     Address { interface: String, address: Address, before: Option<Address> },
     KeepMacAwake { minutes: u64 },
@@ -14,7 +14,7 @@ pub(super) enum Step {
     RaiseMemlock,
 }
 
-/// The shell functions that steps call, each after those that it calls itself.
+/// The shell functions that actions call, each after those that it calls itself.
 pub(super) const FUNCTIONS: [(&str, &str); 5] = [
     (
         "put",
@@ -73,7 +73,7 @@ const SYSTEMD_LIMITS: [&str; 2] =
     ["/etc/systemd/system.conf.d/90-pyrosome.conf", "/etc/systemd/user.conf.d/90-pyrosome.conf"];
 const MODULES: &str = "/etc/modules-load.d/pyrosome.conf";
 
-impl Step {
+impl Action {
     /// The lines that make it, and those that undo it. Either may run twice.
     pub fn lines(&self) -> [Vec<String>; 2] {
         match self {

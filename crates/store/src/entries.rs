@@ -1,4 +1,4 @@
-//! The store's own folder, whose layout `docs/downloads.md` gives. A shelf is all that it keeps of one variant.
+//! The store's own folder, whose layout `docs/downloads.md` gives. An entry is all that it keeps of one variant.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
@@ -15,12 +15,12 @@ const CHECKPOINT: &str = "safetensors";
 /// More than the holder of a lock spends on all its retries.
 const STALLS_BEFORE_STUCK: u32 = 40;
 
-pub(crate) struct Shelves {
+pub(crate) struct StoreEntries {
     pub root: PathBuf,
 }
 
 #[derive(Clone)]
-pub(crate) struct Shelf {
+pub(crate) struct StoreEntry {
     /// Of the repository or model folder, and so shared with its other variants.
     folder: PathBuf,
     /// `safetensors`, or a GGUF file's name.
@@ -39,7 +39,7 @@ impl InUse {
     }
 }
 
-impl Shelves {
+impl StoreEntries {
     /// Writes nothing, so that a read-only home works until something has to be downloaded.
     pub(crate) fn open(root: PathBuf) -> Result<Self, Error> {
         let path = root.join("format");
@@ -70,47 +70,47 @@ impl Shelves {
         name.split('/').try_fold(self.root.join(kind), |folder, part| disk::join_any_case(&folder, part))
     }
 
-    pub(crate) fn shelf(&self, name: &ModelName, variant: &Variant) -> Result<Shelf, Error> {
+    pub(crate) fn entry(&self, name: &ModelName, variant: &Variant) -> Result<StoreEntry, Error> {
         let key = match variant {
             Variant::Gguf(file) => file.replace('/', "--"),
             Variant::Checkpoint => CHECKPOINT.to_owned(),
         };
-        Ok(Shelf { folder: self.folder(name)?, key })
+        Ok(StoreEntry { folder: self.folder(name)?, key })
     }
 
-    /// The shelf that a name means, of those that pass `counts`.
+    /// The entry that a name means, of those that pass `counts`.
     pub(crate) fn pick(
         &self,
         name: &ModelName,
-        counts: impl Fn(&Shelf) -> Result<bool, Error>,
-    ) -> Result<Option<Shelf>, Error> {
-        let mut shelves = Vec::new();
-        for (shelf, variant) in shelves_in(&self.folder(name)?)? {
-            shelves.extend(counts(&shelf)?.then_some((shelf, variant)));
+        counts: impl Fn(&StoreEntry) -> Result<bool, Error>,
+    ) -> Result<Option<StoreEntry>, Error> {
+        let mut entries = Vec::new();
+        for (entry, variant) in entries_in(&self.folder(name)?)? {
+            entries.extend(counts(&entry)?.then_some((entry, variant)));
         }
-        match variant::select(&name.untagged(), &files_of(&shelves), name.tag()) {
-            Ok(wanted) => Ok(shelves.into_iter().find(|(_, variant)| *variant == wanted).map(|(shelf, _)| shelf)),
+        match variant::select(&name.untagged(), &files_of(&entries), name.tag()) {
+            Ok(wanted) => Ok(entries.into_iter().find(|(_, variant)| *variant == wanted).map(|(entry, _)| entry)),
             Err(error @ Error::TagNeeded { .. }) => Err(error),
             Err(_) => Ok(None),
         }
     }
 
-    /// Every shelf, with the name that it is listed as.
-    pub(crate) fn all(&self) -> Result<Vec<(String, Shelf)>, Error> {
+    /// Every entry, with the name that it is listed as.
+    pub(crate) fn all(&self) -> Result<Vec<(String, StoreEntry)>, Error> {
         let (mut all, hub) = (Vec::new(), self.root.join("hub"));
         for owner in disk::list(&hub)?.folders {
             for name in disk::list(&hub.join(&owner))?.folders {
-                let shelves = shelves_in(&hub.join(&owner).join(&name))?;
-                let (repo, files) = (format!("{owner}/{name}"), files_of(&shelves));
+                let entries = entries_in(&hub.join(&owner).join(&name))?;
+                let (repo, files) = (format!("{owner}/{name}"), files_of(&entries));
                 all.extend(
-                    shelves.into_iter().map(|(shelf, variant)| (variant::listed(&repo, &files, &variant), shelf)),
+                    entries.into_iter().map(|(entry, variant)| (variant::listed(&repo, &files, &variant), entry)),
                 );
             }
         }
         for kind in ["named", "paths"].map(|kind| self.root.join(kind)) {
             for name in disk::list(&kind)?.folders {
-                for (shelf, _) in shelves_in(&kind.join(name))? {
-                    all.extend(shelf.any_manifest()?.and_then(|manifest| manifest.name).map(|name| (name, shelf)));
+                for (entry, _) in entries_in(&kind.join(name))? {
+                    all.extend(entry.any_manifest()?.and_then(|manifest| manifest.name).map(|name| (name, entry)));
                 }
             }
         }
@@ -118,7 +118,7 @@ impl Shelves {
     }
 }
 
-fn shelves_in(folder: &Path) -> Result<Vec<(Shelf, Variant)>, Error> {
+fn entries_in(folder: &Path) -> Result<Vec<(StoreEntry, Variant)>, Error> {
     let manifests = disk::list(&folder.join("manifests"))?.files;
     let mut keys: Vec<String> = manifests.iter().filter_map(|file| Some(file.strip_suffix(".json")?.into())).collect();
     for kind in ["partial", "shards"] {
@@ -127,24 +127,24 @@ fn shelves_in(folder: &Path) -> Result<Vec<(Shelf, Variant)>, Error> {
     keys.retain(|key| key == CHECKPOINT || variant::is_gguf(key));
     keys.sort();
     keys.dedup();
-    let shelves = keys.into_iter().map(|key| Shelf { folder: folder.to_owned(), key });
-    shelves.map(|shelf| shelf.variant().map(|variant| (shelf, variant))).collect()
+    let entries = keys.into_iter().map(|key| StoreEntry { folder: folder.to_owned(), key });
+    entries.map(|entry| entry.variant().map(|variant| (entry, variant))).collect()
 }
 
-/// Enough file names to tell the shelves apart by tag.
-fn files_of(shelves: &[(Shelf, Variant)]) -> Vec<String> {
-    let files = |(_, variant): &(Shelf, Variant)| match variant {
+/// Enough file names to tell the entries apart by tag.
+fn files_of(entries: &[(StoreEntry, Variant)]) -> Vec<String> {
+    let files = |(_, variant): &(StoreEntry, Variant)| match variant {
         Variant::Gguf(file) => vec![file.clone()],
         Variant::Checkpoint => vec![variant::CONFIG.to_owned(), variant::SINGLE_WEIGHTS.to_owned()],
     };
-    shelves.iter().flat_map(files).collect()
+    entries.iter().flat_map(files).collect()
 }
 
 fn read_manifest(path: &Path) -> Result<Option<Manifest>, Error> {
     Ok(disk::read_json(path)?.filter(|manifest: &Manifest| manifest.flaw().is_none()))
 }
 
-impl Shelf {
+impl StoreEntry {
     /// `ORG/REPO` in the letter case that the store has it in, if it is a hub's.
     pub(crate) fn repository(&self) -> Option<String> {
         let mut parts = self.folder.iter().rev().map(|part| part.to_string_lossy());

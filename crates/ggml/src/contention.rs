@@ -16,7 +16,7 @@ const LACKING_CORES: f64 = 0.4;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(16);
 
-pub(crate) struct Crowding {
+pub(crate) struct Contention {
     most: usize,
     threads: usize,
     /// `None` until they are read for this number of threads.
@@ -26,7 +26,7 @@ pub(crate) struct Crowding {
     retry: Duration,
 }
 
-impl Crowding {
+impl Contention {
     pub(crate) fn new(most: usize) -> Self {
         let now = Instant::now();
         Self { most, threads: most, since: None, next_look: now, next_try: now, retry: FIRST_RETRY }
@@ -71,13 +71,13 @@ mod tests {
 
     /// The threads in each tenth of a second, while so many cores are to be had.
     fn simulate(most: usize, cores: impl Fn(u32) -> f64, tenths: u32) -> Vec<usize> {
-        let (mut crowding, mut times, start) = (Crowding::new(most), ThreadTimes::default(), Instant::now());
+        let (mut contention, mut times, start) = (Contention::new(most), ThreadTimes::default(), Instant::now());
         let tenth = |index: u32| {
-            let wanted = WINDOW * crowding.threads as u32;
+            let wanted = WINDOW * contention.threads as u32;
             let running = wanted.min(WINDOW.mul_f64(cores(index)));
             times = ThreadTimes { running: times.running + running, waiting: times.waiting + wanted - running };
-            crowding.note(times, start + WINDOW * index);
-            crowding.threads
+            contention.note(times, start + WINDOW * index);
+            contention.threads
         };
         (0..tenths).map(tenth).collect()
     }
@@ -91,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn it_takes_the_cores_back_soon_after_a_short_crowding_and_in_time_after_a_long_one() {
+    fn it_takes_the_cores_back_soon_after_a_short_contention_and_in_time_after_a_long_one() {
         for (crowded, latest) in [(3, 10), (600, 765)] {
             let threads = simulate(8, |tenth| if tenth < crowded { 3.0 } else { 8.0 }, 1000);
             assert!(threads[2] == 3 && threads[latest..].iter().all(|&threads| threads == 8), "{threads:?}");

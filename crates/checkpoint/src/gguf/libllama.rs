@@ -5,7 +5,7 @@ use super::header::{Header, Value};
 use super::keys::ROTATED_WEIGHTS;
 use crate::error::quoted;
 use crate::source::{Entry, Source};
-use crate::{Bulk, Config, Family, Foreign, ForeignLayer, Problem};
+use crate::{Config, Family, LibllamaInfo, LibllamaLayer, Problem, TensorSizes};
 use std::collections::BTreeMap;
 
 /// Architectures that look at a whole text at once, whatever their keys say.
@@ -87,12 +87,12 @@ impl Keys<'_> {
         own.or(fused).or(latent).unwrap_or(by_keys) + self.amount("attention.indexer.key_length")
     }
 
-    fn layer(&self, block: &Block) -> ForeignLayer {
+    fn layer(&self, block: &Block) -> LibllamaLayer {
         let is_recurrent = block.keys().any(|name| RECURRENT_STEMS.iter().any(|stem| name.starts_with(stem)));
-        let mut layer = ForeignLayer {
+        let mut layer = LibllamaLayer {
             cache_values: self.cache_values(block, is_recurrent) * self.amount("num_loops").max(1.0),
             state_values: if is_recurrent { self.state_values() } else { 0.0 },
-            ..ForeignLayer::default()
+            ..LibllamaLayer::default()
         };
         for (name, entry) in block {
             let [_, rows, matrices] = entry.shape.map(|size| size as f64);
@@ -117,7 +117,7 @@ impl Keys<'_> {
     }
 }
 
-impl Bulk {
+impl TensorSizes {
     fn add(&mut self, entry: &Entry, active: f64) {
         let bytes = entry.bytes() as f64;
         self.bytes += bytes;
@@ -153,7 +153,7 @@ pub(super) fn describe(header: &Header, reason: String) -> Result<Source, Proble
     let count = keys.size("block_count", None)?.saturating_sub(unused_blocks);
     let head = header.entries.get_key_value("output.weight").map_or("token_embd.weight", |(name, _)| name);
 
-    let (mut blocks, mut tables) = (vec![Block::new(); count.min(header.entries.len())], Bulk::default());
+    let (mut blocks, mut tables) = (vec![Block::new(); count.min(header.entries.len())], TensorSizes::default());
     for (name, entry) in &header.entries {
         let in_block = name.trim_start_matches("enc.").strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
         match in_block.and_then(|(index, rest)| Some((index.parse::<usize>().ok()?, rest))) {
@@ -163,7 +163,7 @@ pub(super) fn describe(header: &Header, reason: String) -> Result<Source, Proble
     }
     let (hidden, heads) = (keys.size("embedding_length", None)?, (keys.amount("attention.head_count") as usize).max(1));
     let types = BTreeMap::from_iter(header.entries.values().map(|entry| (entry.data_type.id(), entry.data_type)));
-    let foreign = Foreign {
+    let libllama = LibllamaInfo {
         architecture: architecture.clone(),
         reason,
         layers: blocks.iter().map(|block| keys.layer(block)).collect(),
@@ -183,7 +183,8 @@ pub(super) fn describe(header: &Header, reason: String) -> Result<Source, Proble
         context: keys.size("context_length", None)?,
         ..Config::plain(Family::Llama, hidden, heads, head_size)
     };
-    let source = Source { config, paths: Vec::new(), places: BTreeMap::new(), foreign: Some(foreign), headless: false };
+    let source =
+        Source { config, paths: Vec::new(), places: BTreeMap::new(), libllama: Some(libllama), headless: false };
     let absurd = || Problem::Corrupt("its layer count, sizes or context length are out of range".into());
     source.model(None).is_valid().then_some(source).ok_or_else(absurd)
 }

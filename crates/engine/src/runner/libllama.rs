@@ -10,7 +10,7 @@ use pyrosome_ggml::Device;
 use std::rc::Rc;
 use std::sync::mpsc::Receiver;
 
-pub(super) struct ForeignRank<'r> {
+pub(super) struct LibllamaRank<'r> {
     /// Only rank 0 needs it.
     pub checkpoint: Option<&'r Checkpoint>,
     pub config: RankConfig,
@@ -21,11 +21,11 @@ pub(super) struct ForeignRank<'r> {
     pub draft: Option<Leader>,
 }
 
-impl ForeignRank<'_> {
+impl LibllamaRank<'_> {
     pub fn run(self, commands: &Receiver<ToRunner>, node: &ToNode) -> Result<(), Error> {
         let Self { checkpoint, config, group, device, threads, links, draft } = self;
         let (leads, reporter) = (group.rank() == 0, node.clone());
-        let last_words = Box::new(move |error| reporter.fail(&error));
+        let on_fatal = Box::new(move |error| reporter.fail(&error));
         let share = Share::agree(&config, group, &device, node.meter.clone())?;
         let (weight_bytes, read_bytes) = (share.weight_bytes(), share.read_bytes());
         let gpu_bytes = if device.is_gpu() { share.device_bytes() } else { 0 };
@@ -33,14 +33,14 @@ impl ForeignRank<'_> {
         if !leads {
             // Its weights are still to come, but the instance waits for rank 0, which sends them.
             node.send_ready(loaded)?;
-            return share.follow(&device, last_words);
+            return share.follow(&device, on_fatal);
         }
         let checkpoint = checkpoint.ok_or(Error::DifferentModel)?;
         if checkpoint.model().clone().for_libllama(&Disk, checkpoint.path())? != config.model {
             return Err(Error::DifferentModel);
         }
-        let llama = share.lead(&first_gguf_part(checkpoint.path()), &device, threads, last_words)?;
-        if config.model.foreign.as_ref().is_some_and(|foreign| foreign.pooling.is_some()) {
+        let llama = share.lead(&first_gguf_part(checkpoint.path()), &device, threads, on_fatal)?;
+        if config.model.libllama.as_ref().is_some_and(|libllama| libllama.pooling.is_some()) {
             lead(Encoder::new(llama), None, loaded, commands, node)
         } else {
             lead(Decoder::new(llama), draft, loaded, commands, node)

@@ -1,40 +1,40 @@
-//! Bringing the whole files of one variant onto its shelf, from whatever source.
+//! Bringing the whole files of one variant into the store, from whatever source.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 
+use crate::entries::{Lock, StoreEntry};
 use crate::manifest::{Manifest, StoredFile};
 use crate::partial::{self, Partial};
-use crate::shelves::{Lock, Shelf};
 use crate::{Activity, Error, ModelName, Progress, Store, disk, hub_cache};
 
-/// Holds the shelf's download lock.
-pub(crate) struct Filling<'a> {
+/// Holds the entry's download lock.
+pub(crate) struct EntryWriter<'a> {
     store: &'a Store,
     name: &'a ModelName,
-    pub shelf: Shelf,
+    pub entry: StoreEntry,
     progress: &'a Progress,
     _lock: File,
 }
 
-impl<'a> Filling<'a> {
-    /// Waits for any other process that fills this shelf, and reports that one's progress meanwhile.
+impl<'a> EntryWriter<'a> {
+    /// Waits for any other process that fills this entry, and reports that one's progress meanwhile.
     pub(crate) fn begin(
         store: &'a Store,
         name: &'a ModelName,
         manifest: &Manifest,
         progress: &'a Progress,
     ) -> Result<Self, Error> {
-        let shelf = store.0.shelves.shelf(name, &manifest.variant())?;
-        store.0.shelves.mark_format()?;
+        let entry = store.0.entries.entry(name, &manifest.variant())?;
+        store.0.entries.mark_format()?;
         let look = || {
-            let done = shelf.bytes_here(shelf.begun().unwrap_or_default().first().unwrap_or(manifest)).iter().sum();
+            let done = entry.bytes_here(entry.begun().unwrap_or_default().first().unwrap_or(manifest)).iter().sum();
             progress.set(done, manifest.bytes());
             done
         };
-        let _lock = shelf.lock(Lock::Download, progress, look)?;
-        Ok(Self { store, name, shelf, progress, _lock })
+        let _lock = entry.lock(Lock::Download, progress, look)?;
+        Ok(Self { store, name, entry, progress, _lock })
     }
 
     /// Gets the missing files and marks the model as whole. `fill` completes and checks one file, given its name and a
@@ -44,25 +44,25 @@ impl<'a> Filling<'a> {
         manifest: &Manifest,
         mut fill: impl FnMut(&str, &mut Partial, &dyn Fn(&Partial)) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let Self { store, shelf, progress, .. } = &self;
-        let snapshot = shelf.snapshot(manifest);
+        let Self { store, entry, progress, .. } = &self;
+        let snapshot = entry.snapshot(manifest);
         self.turn_to(manifest)?;
         let mut files: Vec<_> = manifest.files.iter().enumerate().collect();
         // A refusal then shows before the long wait.
         files.sort_by_key(|(_, (_, file))| file.size);
         let mut missing = Vec::new();
-        progress.set(shelf.bytes_here(manifest).iter().sum(), manifest.bytes());
+        progress.set(entry.bytes_here(manifest).iter().sum(), manifest.bytes());
         for (index, (name, file)) in files {
             let path = snapshot.join(name);
             if !self.holds(&path, file)? && !self.borrow(&path, file)? {
                 missing.push((index, name, file));
             }
         }
-        let here = shelf.bytes_here(manifest);
+        let here = entry.bytes_here(manifest);
         let mut done: u64 = here.iter().sum();
         store.make_room(self.name, manifest.bytes() - done)?;
         for (index, name, file) in missing {
-            let mut partial = Partial::open(&shelf.partial().join(&file.hash), file.size, progress)?;
+            let mut partial = Partial::open(&entry.partial().join(&file.hash), file.size, progress)?;
             let others = done - here[index];
             let recount = |partial: &Partial| progress.set(others + partial.filled(), manifest.bytes());
             recount(&partial);
@@ -74,34 +74,34 @@ impl<'a> Filling<'a> {
             store.0.hashes.note(&path, file.clone(), partial.chunk_hashes())?;
             done = others + file.size;
         }
-        disk::move_file(&shelf.pin_path(), &shelf.manifest_path())?;
+        disk::move_file(&entry.pin_path(), &entry.manifest_path())?;
         progress.set(done, manifest.bytes());
-        disk::remove(&shelf.partial())?;
-        store.drop_idle_shards(shelf)
+        disk::remove(&entry.partial())?;
+        store.drop_idle_shards(entry)
     }
 
     /// Pins the revision. Of another one, it keeps the files that have not changed and removes the rest.
     fn turn_to(&self, manifest: &Manifest) -> Result<(), Error> {
-        let (shelf, hashes) = (&self.shelf, &self.store.0.hashes);
-        for earlier in shelf.begun()?.iter().filter(|earlier| earlier.revision != manifest.revision) {
+        let (entry, hashes) = (&self.entry, &self.store.0.hashes);
+        for earlier in entry.begun()?.iter().filter(|earlier| earlier.revision != manifest.revision) {
             for (name, file) in &earlier.files {
-                let path = shelf.snapshot(earlier).join(name);
+                let path = entry.snapshot(earlier).join(name);
                 if manifest.files.get(name) == Some(file) && disk::metadata(&path)?.is_some() {
-                    disk::move_file(&path, &shelf.snapshot(manifest).join(name))?;
+                    disk::move_file(&path, &entry.snapshot(manifest).join(name))?;
                 }
                 hashes.forget(&path)?;
             }
-            shelf.clear_snapshot(earlier)?;
+            entry.clear_snapshot(earlier)?;
         }
-        let is_wanted = |entry: &String| manifest.files.values().any(|file| entry.starts_with(&file.hash));
-        for entry in disk::list(&shelf.partial())?.files.iter().filter(|entry| !is_wanted(entry)) {
-            let path = shelf.partial().join(entry);
-            if path != shelf.pin_path() {
+        let is_wanted = |name: &String| manifest.files.values().any(|file| name.starts_with(&file.hash));
+        for name in disk::list(&entry.partial())?.files.iter().filter(|name| !is_wanted(name)) {
+            let path = entry.partial().join(name);
+            if path != entry.pin_path() {
                 disk::remove(&path)?;
             }
         }
-        disk::write_json(&shelf.pin_path(), manifest)?;
-        disk::remove(&shelf.manifest_path())
+        disk::write_json(&entry.pin_path(), manifest)?;
+        disk::remove(&entry.manifest_path())
     }
 
     /// Whether the right file lies at `path`. A wrong one is set aside.
@@ -112,7 +112,7 @@ impl<'a> Filling<'a> {
         };
         let is_right = self.store.0.hashes.learn(path, Some(file), advance)?.is_some();
         if !is_right {
-            self.store.set_aside(&self.shelf, path, file)?;
+            self.store.set_aside(&self.entry, path, file)?;
         }
         Ok(is_right)
     }
@@ -138,12 +138,12 @@ impl<'a> Filling<'a> {
 
 impl Store {
     /// Turns a damaged file back into one on its way, so that only its bad chunks are fetched again.
-    pub(crate) fn set_aside(&self, shelf: &Shelf, path: &Path, file: &StoredFile) -> Result<(), Error> {
+    pub(crate) fn set_aside(&self, entry: &StoreEntry, path: &Path, file: &StoredFile) -> Result<(), Error> {
         // A linked file is the Hugging Face cache's too, which is never written.
         let is_ours = fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_file() && metadata.nlink() == 1);
         match self.0.hashes.last(path).filter(|record| is_ours && record.file == *file) {
             Some(record) => {
-                let aside = shelf.partial().join(&file.hash);
+                let aside = entry.partial().join(&file.hash);
                 partial::expect(&aside, file.size, &record.chunks)?;
                 disk::move_file(path, &aside)
             }
