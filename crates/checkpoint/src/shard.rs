@@ -54,13 +54,13 @@ pub struct Shard {
     pub last: bool,
 }
 
-/// Deals out units by shares. What rounding gives or takes is made up in later deals, so that totals stay true.
-struct Partitioner {
+/// Divides units by shares. What rounding gives or takes is made up in later splits, so that totals stay true.
+struct Splitter {
     fractions: Vec<f64>,
     owed: Vec<f64>,
 }
 
-impl Partitioner {
+impl Splitter {
     fn new(shares: &[u64]) -> Self {
         let total: f64 = shares.iter().map(|&share| share as f64).sum();
         let fraction = |&share: &u64| if total > 0.0 { share as f64 / total } else { 1.0 / shares.len() as f64 };
@@ -68,7 +68,7 @@ impl Partitioner {
     }
 
     /// Cuts `0..size` at multiples of `unit`.
-    fn partition(&mut self, size: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    fn split(&mut self, size: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let units = size.div_ceil(unit);
         let mut counts: Vec<usize> = self.fractions.iter().map(|part| (part * units as f64) as usize).collect();
         for ((owed, part), &count) in self.owed.iter_mut().zip(&self.fractions).zip(&counts) {
@@ -98,10 +98,10 @@ impl Layout {
 
     /// Each rank holds its share of every layer's experts. There are at most 256 ranks.
     pub fn expert(model: &Model, shares: &[u64]) -> Self {
-        let mut partitioner = Partitioner::new(shares);
+        let mut splitter = Splitter::new(shares);
         let layer = |index| {
             let count = model.config.experts_at(index).map_or(0, |experts| experts.count);
-            (0..=u8::MAX).zip(partitioner.partition(count, 1)).flat_map(|(rank, run)| run.map(move |_| rank)).collect()
+            (0..=u8::MAX).zip(splitter.split(count, 1)).flat_map(|(rank, run)| run.map(move |_| rank)).collect()
         };
         Self { expert_ranks: Some((0..model.config.layers).map(layer).collect()), ..Self::tensor(model, shares) }
     }
@@ -114,7 +114,7 @@ impl Layout {
     /// One rank per stage.
     pub fn pipeline(model: &Model, shares: &[u64]) -> Self {
         let stage = |layers| Stage { layers, shares: vec![1] };
-        Self::new(Partitioner::new(shares).partition(model.config.layers, 1).map(stage).collect())
+        Self::new(Splitter::new(shares).split(model.config.layers, 1).map(stage).collect())
     }
 
     pub fn ranks(&self) -> usize {
@@ -177,10 +177,8 @@ impl Stage {
             head: if last { tokens } else { 0..0 },
             last,
         };
-        let mut shards: Vec<Shard> =
-            Partitioner::new(&self.shares).partition(config.vocabulary, GRAIN).map(shard).collect();
-        let [mut heads_partitioner, mut ffn_partitioner, mut shared_partitioner] =
-            [(); 3].map(|()| Partitioner::new(&self.shares));
+        let mut shards: Vec<Shard> = Splitter::new(&self.shares).split(config.vocabulary, GRAIN).map(shard).collect();
+        let [mut heads_splitter, mut ffn_splitter, mut shared_splitter] = [(); 3].map(|()| Splitter::new(&self.shares));
         let group = config.group_size();
         let together = if config.latent.is_some() && config.heads >= 4 * LATENT_HEADS { LATENT_HEADS } else { 1 };
         for index in self.layers.clone() {
@@ -191,20 +189,16 @@ impl Stage {
             };
             let out_block = block(Part::AttentionOut);
             let unit = (1..out_block).find(|sets| (sets * together * config.value_size()).is_multiple_of(out_block));
-            let all_heads = heads_partitioner.partition(config.heads, unit.unwrap_or(out_block) * together);
+            let all_heads = heads_splitter.split(config.heads, unit.unwrap_or(out_block) * together);
 
             let shared = config.experts_at(index).map_or(0, |experts| experts.shared_ffn);
             let all_shared =
-                shared_partitioner.partition(shared, if shared > 0 { block(Part::SharedDown).max(GRAIN) } else { 1 });
+                shared_splitter.split(shared, if shared > 0 { block(Part::SharedDown).max(GRAIN) } else { 1 });
 
             let [width, _, experts] = Weight::Layer(index, Part::Down).shape(config);
             let unit = block(Part::Down).max(GRAIN);
             let whole_experts = experts > 1 && width / unit < shards.len();
-            let cuts = if whole_experts {
-                ffn_partitioner.partition(experts, 1)
-            } else {
-                ffn_partitioner.partition(width, unit)
-            };
+            let cuts = if whole_experts { ffn_splitter.split(experts, 1) } else { ffn_splitter.split(width, unit) };
             for (((shard, heads), cut), shared_ffn) in shards.iter_mut().zip(all_heads).zip(cuts).zip(all_shared) {
                 let kv_heads = if heads.is_empty() { 0..0 } else { heads.start / group..heads.end.div_ceil(group) };
                 let (ffn, experts) = if whole_experts { (0..width, cut) } else { (cut, 0..experts) };

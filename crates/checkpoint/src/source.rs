@@ -41,9 +41,7 @@ impl Source {
         let encodings = self.places.iter().map(|(&weight, place)| (weight, place.tensors[0].encoding));
         let described = bind::describe(self.config.clone(), encodings, recipe);
         let mut model = Model { libllama: self.libllama.clone(), headless: self.headless, ..described };
-        model
-            .notes
-            .extend(self.libllama.iter().map(|libllama| format!("libllama runs it, because {}", libllama.reason)));
+        model.notes.extend(self.libllama.iter().map(|info| format!("libllama runs it, because {}", info.reason)));
         model
     }
 }

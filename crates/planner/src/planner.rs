@@ -53,8 +53,7 @@ impl<'a> Planner<'a> {
     /// The model must be valid.
     pub fn new(model: &'a Model, topology: &Topology, options: &'a Options, kv_type: KvType) -> Self {
         let cluster = Cluster::new(topology, options.transport, 4.0 * model.config.hidden as f64);
-        let libllama =
-            model.libllama.as_ref().map(|libllama| LibllamaCost { info: libllama, config: &model.config, kv_type });
+        let libllama = model.libllama.as_ref().map(|info| LibllamaCost { info, config: &model.config, kv_type });
         let capacities = Capacities::new(model, options, kv_type);
         Self { model, libllama, options, kv_type, capacities, sizes: Sizes::new(model, kv_type), cluster }
     }

@@ -66,11 +66,8 @@ impl Planner<'_> {
         let mut demands: Vec<Demand> = Vec::with_capacity(assignment.members.len());
         for (rank, &device) in assignment.members.iter().enumerate() {
             let (Need { ram, gpu: need }, node) = (self.need(assignment, rank, capacity), self.cluster.node(device));
-            demands.extend(self.cluster.gpu(device).map(|gpu| Demand {
-                pool: device,
-                need,
-                free: gpu.free_bytes as f64,
-            }));
+            let gpu = self.cluster.gpu(device);
+            demands.extend(gpu.map(|gpu| Demand { pool: device, need, free: gpu.free_bytes as f64 }));
             let machine = &self.cluster.machines[node];
             let is_shared = !machine.gpus.is_empty();
             match is_shared.then(|| demands.iter_mut().find(|demand| demand.pool == node)).flatten() {

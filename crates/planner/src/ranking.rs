@@ -38,7 +38,7 @@ pub fn reassess(plan: &Plan, model: &Model, topology: &Topology, options: &Optio
         let node = planner.cluster.machines.iter().position(|machine| machine.id == rank.id)?;
         match &rank.gpu {
             Some(share) => {
-                planner.cluster.gpus_of(node).find(|(_, gpu)| gpu.name == share.name).map(|(device, _)| device)
+                planner.cluster.gpus_of(node).find(|(_, gpu)| gpu.name == share.name).map(|(index, _)| index)
             }
             None => (!planner.cluster.machines[node].gpus_only).then_some(node),
         }

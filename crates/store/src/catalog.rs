@@ -174,10 +174,8 @@ impl Store {
         if !rehearse {
             // The records go last, so that an interrupted removal can be repeated.
             for manifest in entry.begun()? {
-                manifest
-                    .files
-                    .keys()
-                    .try_for_each(|file| self.0.hashes.forget(&entry.snapshot(&manifest).join(file)))?;
+                let snapshot = entry.snapshot(&manifest);
+                manifest.files.keys().try_for_each(|file| self.0.hashes.forget(&snapshot.join(file)))?;
                 entry.clear_snapshot(&manifest)?;
             }
             [entry.shards(), entry.partial(), entry.manifest_path()].iter().try_for_each(|path| disk::remove(path))?;

@@ -193,10 +193,8 @@ impl StoreEntry {
     }
 
     pub(crate) fn any_manifest(&self) -> Result<Option<Manifest>, Error> {
-        self.begun()?
-            .into_iter()
-            .next()
-            .map_or_else(|| read_manifest(&self.shards_manifest_path()), |one| Ok(Some(one)))
+        let begun = self.begun()?.into_iter().next();
+        begun.map_or_else(|| read_manifest(&self.shards_manifest_path()), |one| Ok(Some(one)))
     }
 
     pub(crate) fn is_checkpoint(&self) -> bool {

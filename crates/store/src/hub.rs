@@ -95,12 +95,8 @@ impl Repository {
 
     /// The repository that this one is a quantization of, if its card says so.
     pub(crate) async fn quantized_from(&self) -> Result<Option<String>, Error> {
-        Ok(self
-            .main_branch()
-            .await?
-            .tags
-            .iter()
-            .find_map(|tag| Some(tag.strip_prefix("base_model:quantized:")?.into())))
+        let Revision { tags, .. } = self.main_branch().await?;
+        Ok(tags.iter().find_map(|tag| Some(tag.strip_prefix("base_model:quantized:")?.into())))
     }
 
     async fn files(&self, revision: &str) -> Result<Vec<Entry>, Error> {

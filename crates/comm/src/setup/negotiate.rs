@@ -8,6 +8,7 @@
 use std::io;
 use std::time::Instant;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::meet::Pair;
@@ -52,74 +53,63 @@ pub(super) fn links(
     deadline: Instant,
 ) -> Result<Vec<Connection>, Error> {
     let wiring = Wiring::new(config);
-    let negotiation =
+    let begin =
         |pair: Pair| Negotiation { are_neighbours: wiring.joins(config.rank, pair.peer), pair, config, deadline };
-    let mut negotiations: Vec<_> = pairs.into_iter().map(negotiation).collect();
-    let (below, above) = negotiations.split_at_mut(dialled);
+    let mut sides: Vec<_> = pairs.into_iter().map(begin).collect();
+    let (below, above) = sides.split_at_mut(dialled);
 
-    let mut lender = Lender::new(
-        above.iter().all(|negotiation| negotiation.willing().is_err() || negotiation.pair.control.is_local()),
-    );
-    let offered = step(above, std::iter::repeat(()), |negotiation, ()| negotiation.offer(&mut lender))?;
-    let opened = step(below, std::iter::repeat(()), |negotiation, ()| negotiation.open())?;
+    let mut lender = Lender::new(above.iter().all(|side| side.willing().is_err() || side.pair.control.is_local()));
+    let offered = step(above, std::iter::repeat(()), |side, ()| side.offer(&mut lender))?;
+    let opened = step(below, std::iter::repeat(()), |side, ()| side.open())?;
     let answered = step(above, offered, Negotiation::answer)?;
     drop(lender);
     let mut outcomes = step(below, opened, Negotiation::confirm)?;
     outcomes.extend(step(above, answered, Negotiation::conclude)?);
 
-    let sharing = negotiations.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
-    let own_neighbours = ranks::set(sharing.map(|(negotiation, _)| negotiation.pair.peer));
-    step(&mut negotiations, std::iter::repeat(()), |negotiation, ()| negotiation.pair.control.send(&own_neighbours))?;
-    let neighbours = step(&mut negotiations, std::iter::repeat(()), |negotiation, ()| {
-        negotiation.pair.control.receive(negotiation.deadline)
-    })?;
+    let sharing = sides.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+    let own_neighbours = ranks::set(sharing.map(|(side, _)| side.pair.peer));
+    let neighbours = exchange(&mut sides, &own_neighbours)?;
 
-    let tries_rdma =
-        |negotiation: &Negotiation<'_>, outcome: &Negotiated<ShmLink>| negotiation.are_neighbours && outcome.is_err();
-    let remaining = negotiations
-        .iter_mut()
-        .zip(&outcomes)
-        .enumerate()
-        .filter(|(_, (negotiation, shm))| tries_rdma(negotiation, shm));
-    let remaining = remaining.map(|(index, (negotiation, _))| (&mut negotiation.pair, index >= dialled)).collect();
+    let tries_rdma = |side: &Negotiation<'_>, outcome: &Negotiated<ShmLink>| side.are_neighbours && outcome.is_err();
+    let remaining = sides.iter_mut().zip(&outcomes).enumerate().filter(|(_, (side, shm))| tries_rdma(side, shm));
+    let remaining = remaining.map(|(index, (side, _))| (&mut side.pair, index >= dialled)).collect();
     let mut attempts = rdma::links(remaining, config, deadline)?.into_iter();
-    let choose = |(negotiation, shm): (&Negotiation<'_>, Negotiated<ShmLink>)| {
-        let rdma = if tries_rdma(negotiation, &shm) { attempts.next() } else { None };
-        negotiation.choose(shm, rdma)
+    let choose = |(side, shm): (&Negotiation<'_>, Negotiated<ShmLink>)| {
+        let rdma = if tries_rdma(side, &shm) { attempts.next() } else { None };
+        side.choose(shm, rdma)
     };
-    let choices: Vec<_> = negotiations.iter().zip(outcomes).map(choose).collect();
+    let choices: Vec<_> = sides.iter().zip(outcomes).map(choose).collect();
 
-    agree(&mut negotiations, &choices, config)?;
-    let finish =
-        |((negotiation, choice), neighbours): ((Negotiation<'_>, _), _)| negotiation.finish(choice, neighbours);
-    negotiations.into_iter().zip(choices).zip(neighbours).map(finish).collect()
+    agree(&mut sides, &choices, config)?;
+    let finish = |((side, choice), neighbours): ((Negotiation<'_>, _), _)| side.finish(choice, neighbours);
+    sides.into_iter().zip(choices).zip(neighbours).map(finish).collect()
 }
 
 fn step<'a, S, T>(
-    negotiations: &mut [Negotiation<'a>],
+    sides: &mut [Negotiation<'a>],
     states: impl IntoIterator<Item = S>,
     mut take: impl FnMut(&mut Negotiation<'a>, S) -> io::Result<T>,
 ) -> Result<Vec<T>, Error> {
-    let one = |(negotiation, state): (&mut Negotiation<'a>, S)| {
-        take(negotiation, state)
-            .map_err(|cause| Error::SetupInterrupted { peer: negotiation.config.name(negotiation.pair.peer), cause })
+    let one = |(side, state): (&mut Negotiation<'a>, S)| {
+        take(side, state).map_err(|cause| Error::SetupInterrupted { peer: side.config.name(side.pair.peer), cause })
     };
-    negotiations.iter_mut().zip(states).map(one).collect()
+    sides.iter_mut().zip(states).map(one).collect()
+}
+
+fn exchange<T: Serialize + DeserializeOwned>(sides: &mut [Negotiation<'_>], own: &T) -> Result<Vec<T>, Error> {
+    step(sides, std::iter::repeat(()), |side, ()| side.pair.control.send(own))?;
+    step(sides, std::iter::repeat(()), |side, ()| side.pair.control.receive(side.deadline))
 }
 
 /// Gives every rank the same verdict. It is also a barrier, so that nobody expects heartbeats from a rank still busy
 /// with set-up.
-fn agree(negotiations: &mut [Negotiation<'_>], choices: &[Choice], config: &GroupConfig) -> Result<(), Error> {
-    let own = negotiations.iter().zip(choices).find_map(|(negotiation, choice)| {
-        let transport = config.transport.filter(|&wanted| negotiation.are_neighbours && wanted != choice.transport)?;
-        let ranks = [negotiation.pair.peer.min(config.rank), negotiation.pair.peer.max(config.rank)];
+fn agree(sides: &mut [Negotiation<'_>], choices: &[Choice], config: &GroupConfig) -> Result<(), Error> {
+    let own = sides.iter().zip(choices).find_map(|(side, choice)| {
+        let transport = config.transport.filter(|&wanted| side.are_neighbours && wanted != choice.transport)?;
+        let ranks = [side.pair.peer.min(config.rank), side.pair.peer.max(config.rank)];
         Some(Refusal { ranks, transport, reason: choice.reason.clone().unwrap_or_default() })
     });
-    step(negotiations, std::iter::repeat(()), |negotiation, ()| negotiation.pair.control.send(&own))?;
-    let theirs = step(negotiations, std::iter::repeat(()), |negotiation, ()| {
-        negotiation.pair.control.receive(negotiation.deadline)
-    })?;
-    match theirs.into_iter().chain([own]).flatten().min_by_key(|refusal| refusal.ranks) {
+    match exchange(sides, &own)?.into_iter().chain([own]).flatten().min_by_key(|refusal| refusal.ranks) {
         None => Ok(()),
         Some(Refusal { ranks, transport, reason }) => {
             let [first, second] = ranks.map(|rank| config.name(rank));
@@ -146,20 +136,20 @@ impl Negotiation<'_> {
     }
 
     fn open(&mut self) -> io::Result<Negotiated<ShmLink>> {
-        self.respond(Ok(()), |negotiation, (), offer: SegmentOffer| {
-            negotiation.willing()?;
-            let patience = negotiation.deadline.saturating_duration_since(Instant::now());
-            let segment = Segment::open(offer, patience).map_err(|error| negotiation.reason(&error))?;
-            negotiation.write_token(ShmLink::new(segment, false))
+        self.respond(Ok(()), |side, (), offer: SegmentOffer| {
+            side.willing()?;
+            let patience = side.deadline.saturating_duration_since(Instant::now());
+            let segment = Segment::open(offer, patience).map_err(|error| side.reason(&error))?;
+            side.write_token(ShmLink::new(segment, false))
         })
     }
 
     fn answer(&mut self, link: Negotiated<ShmLink>) -> io::Result<Negotiated<ShmLink>> {
-        self.respond(link, |negotiation, link, token| negotiation.write_token(negotiation.expect_token(link, token)?))
+        self.respond(link, |side, link, token| side.write_token(side.expect_token(link, token)?))
     }
 
     fn confirm(&mut self, link: Negotiated<ShmLink>) -> io::Result<Negotiated<ShmLink>> {
-        self.respond(link, |negotiation, link, token| Ok((negotiation.expect_token(link, token)?, ())))
+        self.respond(link, |side, link, token| Ok((side.expect_token(link, token)?, ())))
     }
 
     fn conclude(&mut self, link: Negotiated<ShmLink>) -> io::Result<Negotiated<ShmLink>> {
@@ -168,7 +158,7 @@ impl Negotiation<'_> {
     }
 
     /// Unless either side has declined, takes the peer's note, acts on it and replies.
-    fn respond<S, Heard: serde::de::DeserializeOwned, Said: Serialize>(
+    fn respond<S, Heard: DeserializeOwned, Said: Serialize>(
         &mut self,
         state: Negotiated<S>,
         act: impl FnOnce(&Self, S, Heard) -> Negotiated<(ShmLink, Said)>,

@@ -87,7 +87,7 @@ struct FailedTrial {
 }
 
 enum Stop {
-    FailedTrial(usize, Obstacle),
+    Failed(usize, Obstacle),
     Broken(io::Error),
 }
 
@@ -208,7 +208,7 @@ impl<'a> Search<'a> {
         match self.trial(device, near, far, wait) {
             Ok(link) => Ok(Some(link)),
             Err(Stop::Broken(error)) => Err(error),
-            Err(Stop::FailedTrial(rank, obstacle)) => {
+            Err(Stop::Failed(rank, obstacle)) => {
                 let mut ends = [(self.config.rank, near), (self.peer, far)];
                 ends.sort_by_key(|&(rank, _)| rank);
                 let devices = ends.map(|(_, end)| format!("{} ({})", end.device, end.gid)).join(" and ");
@@ -253,16 +253,12 @@ impl<'a> Search<'a> {
         self.control.send(&step.as_ref().map(|(told, _)| told))?;
         match (step, self.hear::<Result<Told, Obstacle>>()?) {
             (Ok((_, kept)), Ok(told)) => Ok((kept, told)),
-            (Err(own), Ok(_)) => Err(Stop::FailedTrial(self.config.rank, own)),
-            (Ok(_), Err(theirs)) => Err(Stop::FailedTrial(self.peer, theirs)),
+            (Err(own), Ok(_)) => Err(Stop::Failed(self.config.rank, own)),
+            (Ok(_), Err(theirs)) => Err(Stop::Failed(self.peer, theirs)),
             (Err(own), Err(theirs)) => {
                 let order = |rank, obstacle: &Obstacle| (*obstacle == Obstacle::Silence, rank);
                 let is_own = order(self.config.rank, &own) < order(self.peer, &theirs);
-                Err(if is_own {
-                    Stop::FailedTrial(self.config.rank, own)
-                } else {
-                    Stop::FailedTrial(self.peer, theirs)
-                })
+                Err(if is_own { Stop::Failed(self.config.rank, own) } else { Stop::Failed(self.peer, theirs) })
             }
         }
     }

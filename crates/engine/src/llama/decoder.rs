@@ -51,11 +51,11 @@ impl Decoder {
 
     /// The room that other sequences cannot give up.
     fn taken_besides(&self, sequence: SequenceId) -> usize {
-        self.entries
-            .iter()
-            .filter(|entry| entry.owner.is_some_and(|owner| owner != sequence))
-            .map(CacheEntry::room)
-            .sum()
+        self.room(|owner| owner.is_some_and(|owner| owner != sequence))
+    }
+
+    fn room(&self, counts: impl Fn(Option<SequenceId>) -> bool) -> usize {
+        self.entries.iter().filter(|entry| counts(entry.owner)).map(CacheEntry::room).sum()
     }
 
     /// Shortens an entry to `length` tokens, or to none if its cache cannot do that.
@@ -68,7 +68,7 @@ impl Decoder {
     }
 
     fn evict_until_all_fit(&mut self) {
-        while self.entries.iter().map(CacheEntry::room).sum::<usize>() > self.llama.slots {
+        while self.room(|_| true) > self.llama.slots {
             let filled = self.idle().filter(|&entry| !self.entries[entry].tokens.is_empty());
             let Some(oldest) = filled.min_by_key(|&entry| self.entries[entry].last_use) else { return };
             self.truncate(oldest, 0);
@@ -113,12 +113,8 @@ impl Engine for Decoder {
         if self.taken_besides(sequence) + tokens.len() > self.llama.slots {
             return None;
         }
-        let offers = self
-            .entries
-            .iter()
-            .enumerate()
-            .map(|(index, entry)| (self.offer(index, prompt), entry.owner.is_none(), index));
-        let (shared, is_idle, source) = offers.max()?;
+        let offer = |entry| (self.offer(entry, prompt), self.entries[entry].owner.is_none(), entry);
+        let (shared, is_idle, source) = (0..self.entries.len()).map(offer).max()?;
         if shared == 0 {
             let entry = self.reserve(sequence, tokens.len()).then(|| self.entry_of(sequence))??;
             self.entries[entry].origin = origin;
@@ -220,9 +216,7 @@ impl Engine for Decoder {
     }
 
     fn pool_use(&self) -> PoolUse {
-        let room = |owned: bool| {
-            self.entries.iter().filter(|entry| entry.owner.is_some() == owned).map(CacheEntry::room).sum()
-        };
+        let room = |owned: bool| self.room(|owner| owner.is_some() == owned);
         PoolUse { used: room(true), cached: room(false), size: self.llama.slots }
     }
 }

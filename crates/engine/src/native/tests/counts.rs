@@ -1,20 +1,19 @@
 //! What a decoding step costs a GPU. Counts are exact, so they are tests.
 
-use super::gpu::{DeviceOf, gpu, model};
+use super::gpu::{DeviceOf, counting, gpu, model};
 use super::serving::{greedy, serve, text};
 use super::*;
 use crate::scheduler::Scheduler;
 use crate::{Request, Sampling};
 use pyrosome_checkpoint::Config;
-use pyrosome_counting::{Counter, Counts, Quirks};
+use pyrosome_counting::{Counter, Counts};
 use std::time::Duration;
 
 /// Rank 0 counts, and the others do not.
 macro_rules! counted {
     ($counter:ident, $device:ident) => {
         static $counter: Counter = Counter::new();
-        let $device: DeviceOf =
-            |rank| if rank == 0 { RankDevice::new($counter.open(Quirks::default()), 0..0) } else { gpu(0..0) };
+        let $device: DeviceOf = |rank| if rank == 0 { counting(&$counter, 0..0) } else { gpu(0..0) };
     };
 }
 
@@ -161,7 +160,7 @@ fn a_sampled_token_of_smollm2_costs_under_an_eighth_of_a_row_of_logits() {
     let everything = Sampling { top_p: 0.9, repetition_penalty: 1.1, logprobs: Some(5), ..warm.clone() };
     for (split, divide) in SPLITS {
         let mut trial = Trial::new(folder.join("SmolLM2-135M-Instruct-Q8_0.gguf"), None, divide, &[1, 1]);
-        trial.device = |_| RankDevice::new(COUNTER.open(Quirks::default()), 0..0);
+        trial.device = |_| counting(&COUNTER, 0..0);
         let Config { hidden, vocabulary, .. } = trial.config.model.config;
         // For each token: what both ranks' devices give their hosts, and what the follower sends.
         let bytes = |sampling: &Sampling| {

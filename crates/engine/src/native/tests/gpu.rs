@@ -13,6 +13,10 @@ pub(super) fn gpu(ram_expert_layers: Range<usize>) -> RankDevice {
     RankDevice::new(pyrosome_counting::gpu(Quirks::default()), ram_expert_layers)
 }
 
+pub(super) fn counting(counter: &'static Counter, ram_expert_layers: Range<usize>) -> RankDevice {
+    RankDevice::new(counter.open(Quirks::default()), ram_expert_layers)
+}
+
 pub(super) fn like_metal(_: usize) -> RankDevice {
     RankDevice::new(pyrosome_counting::gpu(Quirks { is_like_metal: true, ..Quirks::default() }), 0..0)
 }
@@ -83,8 +87,7 @@ fn experts_in_ram_read_prompts_on_the_gpu_and_decode_on_the_cpu() {
             })
         };
         let [(Output::Hidden(expected), _), _] = run(|_| gpu(0..0)) else { panic!() };
-        let [(output, prompt), (_, decoding)] =
-            run(|_| RankDevice::new(COUNTER.open(Quirks::default()), 0..usize::MAX));
+        let [(output, prompt), (_, decoding)] = run(|_| counting(&COUNTER, 0..usize::MAX));
         // The last layer has one token, so the CPU runs it, and rounds quantized products in its own way.
         assert!(relative_error(&output, &expected) < if quantize == "F32" { 1e-5 } else { 0.02 }, "{quantize}");
         assert_eq!((decoding.expert_products, prompt.allocations), (0, 0));
@@ -103,8 +106,8 @@ fn a_gpu_follows_its_own_routing_with_one_wait_and_counts_it_as_a_cpu_does() {
         })
     };
     let (_, load) = observe(cpu);
-    assert_eq!(observe(|_| RankDevice::new(COUNTER.open(Quirks::default()), 0..0)), (1, load.clone()));
-    assert_eq!(observe(|_| RankDevice::new(COUNTER.open(Quirks::default()), 1..2)), (2, load));
+    assert_eq!(observe(|_| counting(&COUNTER, 0..0)), (1, load.clone()));
+    assert_eq!(observe(|_| counting(&COUNTER, 1..2)), (2, load));
 }
 
 #[test]
@@ -119,10 +122,8 @@ fn unlike_gpus_each_follow_their_own_routing_and_a_cpu_makes_them_agree() {
             (COUNTER.counts() - before).waits
         })
     };
-    let gpus: DeviceOf =
-        |rank| if rank == 0 { RankDevice::new(COUNTER.open(Quirks::default()), 0..0) } else { gpu(0..0) };
-    let beside_a_cpu: DeviceOf =
-        |rank| if rank == 0 { RankDevice::new(COUNTER.open(Quirks::default()), 0..0) } else { cpu(rank) };
+    let gpus: DeviceOf = |rank| if rank == 0 { counting(&COUNTER, 0..0) } else { gpu(0..0) };
+    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { counting(&COUNTER, 0..0) } else { cpu(rank) };
     let alike = waits(gpus, false);
     assert!(waits(gpus, true) == alike && waits(beside_a_cpu, false) > alike);
 }
@@ -211,7 +212,7 @@ fn vulkan(ram_expert_layers: Range<usize>) -> RankDevice {
 #[test]
 #[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
 fn vulkan_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
-    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { vulkan(0..0) } else { RankDevice::open(None, 1).unwrap() };
+    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { vulkan(0..0) } else { cpu(rank) };
     let setups: [(&str, DeviceOf, &[u64]); 3] = [
         ("alone", |_| vulkan(0..0), &[1]),
         ("with experts in RAM", |_| vulkan(0..usize::MAX), &[1]),
