@@ -10,7 +10,7 @@ use crate::mesh::{Gossip, Path, PathStream};
 use crate::wire::{Channel, read_opening, write_frame};
 use crate::{EngineChoice, Error, Node};
 use futures_util::future::{BoxFuture, join_all};
-use pyrosome_engine::Request;
+use pyrosome_engine::PackedTask;
 use pyrosome_engine::runner::HEARTBEAT;
 use pyrosome_store::ModelName;
 use pyrosome_vocab::Span;
@@ -72,7 +72,7 @@ pub(crate) enum RunCall {
     /// Gives `Vec<u32>` for one window of a text.
     Encode(Vec<Span>),
     /// Gives one `Token` after another.
-    Generate(Request),
+    Submit(PackedTask),
 }
 
 /// `None` says that the callee is still working.

@@ -1,7 +1,7 @@
-//! Embeddings of plain text. They travel as a request for one token, and so are batched and fail over like any other.
+//! Embeddings of plain text. They are batched and fail over like any other task.
 
 use crate::{Error, Excess, Session};
-use pyrosome_engine::{Failure, Request};
+use pyrosome_engine::{Event, Failure, Task};
 use pyrosome_vocab::Text;
 
 impl Session {
@@ -13,7 +13,9 @@ impl Session {
 
     /// A vector of length one: pooled as an embedding model says, and otherwise the last token's hidden state.
     pub async fn embed(&self, tokens: Vec<u32>) -> Result<Vec<f32>, Error> {
-        let state = self.generate(Request::embedding(tokens))?.next().await?.embedding.unwrap_or_default();
+        let Event::Embedding(state) = self.submit(Task::Embed(tokens))?.next_event().await? else {
+            return Err(Failure::Empty.into());
+        };
         let length = state.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
         if !length.is_normal() {
             return Err(Failure::NotFinite.into());

@@ -6,7 +6,7 @@ use crate::launch::Serving;
 use crate::ledger::{Spec, key_of};
 use crate::wire::Channel;
 use crate::{Error, InstanceStatus, Node, Options, lock};
-use pyrosome_engine::{Request, Token};
+use pyrosome_engine::{Event, Failure, Request, Task, Token};
 use pyrosome_store::ModelName;
 use pyrosome_vocab::{Span, Vocabulary};
 use serde::de::DeserializeOwned;
@@ -46,7 +46,7 @@ pub struct Session {
 /// The tokens of one request. Dropping it cancels the request.
 pub struct Generation {
     pursuit: Pursuit,
-    request: Request,
+    task: Task,
     channel: Option<Channel>,
     cached_tokens: Option<usize>,
 }
@@ -172,11 +172,13 @@ impl Session {
 
     /// The request is sent by `start`, or when its first token is asked for.
     pub fn generate(&self, request: Request) -> Result<Generation, Error> {
-        if !request.embed {
-            self.check_generates()?;
-        }
-        request.check(self.status().context)?;
-        Ok(Generation { pursuit: self.pursuit.clone(), request, channel: None, cached_tokens: None })
+        self.check_generates()?;
+        self.submit(Task::Generate(request))
+    }
+
+    pub(crate) fn submit(&self, task: Task) -> Result<Generation, Error> {
+        task.check(self.status().context, self.vocabulary.size())?;
+        Ok(Generation { pursuit: self.pursuit.clone(), task, channel: None, cached_tokens: None })
     }
 }
 
@@ -195,12 +197,16 @@ impl Generation {
 
     /// The next token. The last one carries `finish`.
     pub async fn next(&mut self) -> Result<Token, Error> {
+        self.next_event().await?.into_token().ok_or_else(|| Failure::EmbeddingsOnly.into())
+    }
+
+    pub(crate) async fn next_event(&mut self) -> Result<Event, Error> {
         let (mut closing, stopping) = (self.pursuit.closing.clone(), self.pursuit.node.clone());
         let pursue = async {
             loop {
                 let channel = self.connect().await?;
                 match self.receive(channel).await {
-                    Ok(token) => return Ok(token),
+                    Ok(event) => return Ok(event),
                     Err(error) => self.pursuit.recover(error).await?,
                 }
             }
@@ -208,7 +214,7 @@ impl Generation {
         tokio::select! {
             biased;
             _ = closing.wait_for(|&closing| closing) => Err(stopping.stopping()),
-            token = pursue => token,
+            event = pursue => event,
         }
     }
 
@@ -224,7 +230,7 @@ impl Generation {
         }
         loop {
             let Pursuit { node, serving: Serving { steward, epoch, .. }, .. } = &self.pursuit;
-            let call = Call::Run(*epoch, RunCall::Generate(self.request.clone()));
+            let call = Call::Run(*epoch, RunCall::Submit(self.task.pack()));
             let offer = async {
                 let mut channel = node.call(steward, &call).await?;
                 await_reply::<()>(&mut channel).await.map_err(|error| node.unreachable(steward, error))??;
@@ -238,16 +244,19 @@ impl Generation {
     }
 
     /// A stream that fails is dropped, so no token of an earlier run can follow those of a later one.
-    async fn receive(&mut self, mut channel: Channel) -> Result<Token, Error> {
+    async fn receive(&mut self, mut channel: Channel) -> Result<Event, Error> {
         let Pursuit { node, serving: Serving { steward, .. }, .. } = &self.pursuit;
-        let token: Token = await_reply(&mut channel).await.map_err(|error| node.unreachable(steward, error))??;
-        if token.position != self.request.tokens.len() {
-            return Err(node.unreachable(steward, "its tokens came out of order"));
+        let event: Event = await_reply(&mut channel).await.map_err(|error| node.unreachable(steward, error))??;
+        match (&event, &mut self.task) {
+            (Event::Token(token), Task::Generate(request)) if token.position == request.tokens.len() => {
+                request.tokens.push(token.id);
+                self.cached_tokens.get_or_insert(token.cached);
+            }
+            (Event::Embedding(_), Task::Embed(_)) => {}
+            _ => return Err(node.unreachable(steward, "its tokens came out of order")),
         }
-        self.request.tokens.push(token.id);
-        self.cached_tokens.get_or_insert(token.cached);
         self.pursuit.setbacks.clear();
         self.channel = Some(channel);
-        Ok(token)
+        Ok(event)
     }
 }

@@ -14,6 +14,7 @@ pub mod runner;
 mod sampling;
 mod scheduler;
 mod step;
+mod task;
 
 pub use device::GpuSetup;
 pub use figures::{Figures, PoolUse, SpeculationStats, Work};
@@ -23,6 +24,7 @@ pub use native::RankConfig;
 pub use pyrosome_checkpoint::KvType;
 pub use pyrosome_ggml::{check_back_end_settings, cpu_variant_failures, gpu_back_ends, gpu_module_failures};
 pub use pyrosome_ggml::{gpus, kernels, unused_cpu_features};
-pub use request::{CacheScope, Event, Failure, Finish, Logprobs, MAX_REQUESTS, Request, Sampling, Token};
+pub use request::{CacheScope, Failure, Finish, Logprobs, MAX_REQUESTS, Request, Sampling, Token};
+pub use task::{Event, PackedTask, Task};
 
 use error::Error;

@@ -33,6 +33,10 @@ pub(crate) fn whole_blocks(tokens: usize) -> usize {
 }
 
 impl Origin {
+    pub fn unshared(prompt_length: usize) -> Self {
+        Self { scope: None, prompt_length }
+    }
+
     /// Whether its tokens may outlast it.
     pub fn is_shared(&self) -> bool {
         self.scope.is_some()

@@ -67,8 +67,6 @@ pub struct Request {
     pub sampling: Sampling,
     /// What the answer must match, in llguidance's Lark syntax. An end token follows once it is complete.
     pub grammar: Option<String>,
-    /// Asks for one `Token` with an embedding, and no text.
-    pub embed: bool,
     /// Whether it may start from the prefix cache, and leave its tokens there.
     pub cache_prompt: bool,
     pub cache_scope: CacheScope,
@@ -85,39 +83,22 @@ impl Request {
             end_tokens,
             sampling,
             grammar: None,
-            embed: false,
             cache_prompt: true,
             cache_scope: CacheScope::default(),
             speculate: false,
         }
     }
 
-    pub fn embedding(tokens: Vec<u32>) -> Self {
-        // Pooling may need the hidden state of every token.
-        Self { embed: true, cache_prompt: false, ..Self::new(tokens, 1, Vec::new(), Sampling::default()) }
-    }
-
     pub(crate) fn answer(&self) -> &[u32] {
         &self.tokens[self.prompt_length..]
     }
 
-    /// Refuses a request that leaves nothing to generate within `context`.
-    pub fn check(&self, context: usize) -> Result<(), Failure> {
-        let length = self.tokens.len();
-        if length == 0 || length.checked_sub(self.prompt_length).is_none_or(|generated| generated >= self.max_tokens) {
+    pub(crate) fn check(&self, vocabulary: usize) -> Result<(), Failure> {
+        if self.tokens.len().checked_sub(self.prompt_length).is_none_or(|generated| generated >= self.max_tokens) {
             return Err(Failure::Empty);
         }
         if let Some(bytes) = self.grammar.as_ref().map(String::len).filter(|&bytes| bytes > MAX_GRAMMAR_BYTES) {
             return Err(Failure::Grammar(format!("it has {bytes} bytes, and the limit is {MAX_GRAMMAR_BYTES}")));
-        }
-        let needed = length + usize::from(!self.embed);
-        if needed > context { Err(Failure::PastContext { prompt: length, context }) } else { Ok(()) }
-    }
-
-    /// Refuses a request that names tokens which a model with this many lacks.
-    pub fn check_tokens(&self, vocabulary: usize) -> Result<(), Failure> {
-        if let Some(&token) = self.tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(Failure::UnknownToken { token, vocabulary });
         }
         let mut biases = self.sampling.logit_bias.iter();
         let wrong = biases.find(|(token, bias)| *token as usize >= vocabulary || !bias.is_finite());
@@ -149,8 +130,6 @@ pub struct Token {
     pub finish: Option<Finish>,
     /// How many tokens of the prompt came from the prefix cache.
     pub cached: usize,
-    /// The answer to `Request::embedding`, not normalized.
-    pub embedding: Option<Vec<f32>>,
 }
 
 /// Why one request failed, while its instance goes on.
@@ -177,5 +156,3 @@ pub enum Failure {
     #[error("this model makes embeddings and cannot generate text; send it to /v1/embeddings, or choose a chat model")]
     EmbeddingsOnly,
 }
-
-pub type Event = Result<Token, Failure>;

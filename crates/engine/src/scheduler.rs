@@ -8,7 +8,7 @@ mod speculation;
 use crate::grammar::{Grammars, TokenTable};
 use crate::prefix::Prompt;
 use crate::step::{Engine, Feed, Limits, Output, SequenceId};
-use crate::{Error, Event, Failure, MAX_REQUESTS, Request, SpeculationStats, Token};
+use crate::{Error, Event, Failure, MAX_REQUESTS, SpeculationStats, Task};
 use pace::{Pace, STEP_TIME};
 use pyrosome_checkpoint::capacity::{CHUNKS_PER_STAGE, MIN_CHUNK};
 use sequence::Sequence;
@@ -23,6 +23,8 @@ const SHARED_CHUNK: usize = 128;
 const WORTH_WAITING: usize = 64;
 /// How long all sequences wait for late masks, so that a step keeps its shape. After that they go on without.
 const MASK_WAIT: Duration = Duration::from_millis(2);
+
+type Events = Vec<(SequenceId, Result<Event, Failure>)>;
 
 struct InFlight {
     /// Each with its number of outputs.
@@ -97,18 +99,20 @@ impl<E: Engine> Scheduler<E> {
     }
 
     /// `id` must not have been used before.
-    pub fn add(&mut self, id: SequenceId, mut request: Request) -> Result<(), Failure> {
-        request.check(self.limits.context)?;
-        request.check_tokens(self.limits.vocabulary)?;
+    pub fn add(&mut self, id: SequenceId, task: impl Into<Task>) -> Result<(), Failure> {
+        let mut task = task.into();
+        task.check(self.limits.context, self.limits.vocabulary)?;
         if self.sequences.len() >= MAX_REQUESTS {
             return Err(Failure::Overloaded(MAX_REQUESTS));
         }
-        let constraint = match (&request.grammar, &self.grammars) {
-            (None, _) => None,
-            (Some(_), Some(grammars)) => Some(grammars.constrain(&mut request)?),
-            (Some(_), None) => return Err(Failure::Grammar("the runner lacks the model's vocabulary".to_owned())),
+        let constraint = match &mut task {
+            Task::Generate(request) if request.grammar.is_some() => {
+                let lacking = || Failure::Grammar("the runner lacks the model's vocabulary".to_owned());
+                Some(self.grammars.as_ref().ok_or_else(lacking)?.constrain(request)?)
+            }
+            _ => None,
         };
-        self.sequences.push(Sequence::new(id, request, constraint, self.limits.vocabulary));
+        self.sequences.push(Sequence::new(id, task, constraint, self.limits.vocabulary));
         Ok(())
     }
 
@@ -120,7 +124,7 @@ impl<E: Engine> Scheduler<E> {
     }
 
     /// Submits a step if one is due, and collects one if it ends in time. It waits only when nothing was due.
-    pub fn advance(&mut self, wait: Duration) -> Result<Vec<(SequenceId, Event)>, Error> {
+    pub fn advance(&mut self, wait: Duration) -> Result<Events, Error> {
         self.isolate()?;
         let mut step = if self.in_flight.len() < self.limits.depth { self.next_step() } else { Vec::new() };
         let wait = if step.is_empty() { wait } else { Duration::ZERO };
@@ -166,7 +170,7 @@ impl<E: Engine> Scheduler<E> {
             } else {
                 Vec::new()
             };
-            if !found.is_empty() && self.engine.reserve(sequence.id, sequence.request.tokens.len() + found.len()) {
+            if !found.is_empty() && self.engine.reserve(sequence.id, sequence.task.tokens().len() + found.len()) {
                 feed.tokens.extend(&found);
                 (feed.draft_tokens, draft_tokens) = (found.len(), draft_tokens + found.len());
                 sequence.draft_tokens = found.into();
@@ -177,14 +181,14 @@ impl<E: Engine> Scheduler<E> {
     }
 
     /// Gives each sequence the tokens that it can have, and ends those that are done.
-    fn sample(&mut self, only_grammars_work: bool) -> Result<Vec<(SequenceId, Event)>, Error> {
+    fn sample(&mut self, only_grammars_work: bool) -> Result<Events, Error> {
         let (deadline, mut events) = (Instant::now() + MASK_WAIT, Vec::new());
         for sequence in self.sequences.iter_mut().filter(|sequence| sequence.compiling || !sequence.outputs.is_empty())
         {
             let (was_compiling, waits) = (sequence.compiling, only_grammars_work || !sequence.compiling);
             let wait = if waits { deadline.saturating_duration_since(Instant::now()) } else { Duration::ZERO };
             while let Some(event) = sequence.next_event(&mut self.engine, wait)? {
-                let was_drafted = matches!(event, Ok(Token { finish: None, .. })) && !sequence.outputs.is_empty();
+                let was_drafted = event.as_ref().is_ok_and(|event| !event.is_last()) && !sequence.outputs.is_empty();
                 events.push((sequence.id, event));
                 if !was_drafted {
                     break;
@@ -194,7 +198,7 @@ impl<E: Engine> Scheduler<E> {
             self.compiled.extend((was_compiling && !sequence.compiling).then_some(sequence.id));
         }
         self.screen(&mut events);
-        for (id, _) in events.iter().filter(|(_, event)| !matches!(event, Ok(Token { finish: None, .. }))) {
+        for (id, _) in events.iter().filter(|(_, event)| event.as_ref().ok().is_none_or(Event::is_last)) {
             self.cancel(*id);
         }
         Ok(events)
@@ -204,7 +208,7 @@ impl<E: Engine> Scheduler<E> {
     /// later recompute what the cache has not kept.
     fn grow(&mut self) {
         for index in 0..self.sequences.len() {
-            let (id, length) = (self.sequences[index].id, self.sequences[index].request.tokens.len());
+            let (id, length) = (self.sequences[index].id, self.sequences[index].task.tokens().len());
             while self.sequences[index].admitted && !self.engine.reserve(id, length) {
                 let Some(youngest) = self.sequences.iter_mut().rfind(|other| other.admitted) else { return };
                 self.engine.release(youngest.id);
@@ -220,8 +224,8 @@ impl<E: Engine> Scheduler<E> {
             if running >= self.limits.sequences {
                 return;
             }
-            let Sequence { id, ref request, .. } = self.sequences[index];
-            let (prompt, is_kept_out) = (Prompt::of(request), on_trial.is_some_and(|suspect| suspect != id));
+            let (id, prompt) = (self.sequences[index].id, self.sequences[index].prompt());
+            let is_kept_out = on_trial.is_some_and(|suspect| suspect != id);
             if is_kept_out || !self.sequences[index].can_start() || self.is_being_computed(prompt) {
                 continue;
             }
@@ -234,7 +238,7 @@ impl<E: Engine> Scheduler<E> {
     /// Whether a running prompt is about to leave much more of this one in the cache.
     fn is_being_computed(&self, prompt: Prompt) -> bool {
         let is_ahead = |other: &Sequence| {
-            let Prompt { tokens, origin } = Prompt::of(&other.request);
+            let Prompt { tokens, origin } = other.prompt();
             other.unfed() >= WORTH_WAITING && origin.offer(tokens, prompt) >= other.fed + WORTH_WAITING
         };
         self.engine.shares_prefixes() && self.sequences.iter().any(is_ahead)
@@ -273,7 +277,7 @@ impl<E: Engine> Scheduler<E> {
         let mut prompts: Vec<_> = self.sequences.iter_mut().filter(|sequence| sequence.unfed() > 1).collect();
         let Some(shortest) = (0..prompts.len()).min_by_key(|&index| prompts[index].unfed()) else { return Vec::new() };
         if depth > 1 {
-            let tokens: usize = prompts.iter().map(|sequence| sequence.request.tokens.len()).sum();
+            let tokens: usize = prompts.iter().map(|sequence| sequence.task.tokens().len()).sum();
             room = room.min(tokens.div_ceil(depth * CHUNKS_PER_STAGE).next_multiple_of(MIN_CHUNK));
         }
         let (most, mut counts) = (room.div_ceil(prompts.len().min(lanes)), vec![0; prompts.len()]);

@@ -17,7 +17,7 @@ use crate::report::RunReport;
 use crate::wire::Channel;
 use crate::{Error, InstanceState, Node, RankStatus, lock};
 use pyrosome_checkpoint::Model;
-use pyrosome_engine::{MAX_REQUESTS, Request, Token};
+use pyrosome_engine::{Event, MAX_REQUESTS, PackedTask};
 use pyrosome_planner::{Plan, TransportChoice};
 use serving::{Job, Place};
 use std::io;
@@ -53,7 +53,6 @@ pub(crate) struct Run {
     transport: TransportChoice,
     progress: watch::Sender<Progress>,
     usage: Mutex<Usage>,
-    vocabulary: usize,
     jobs: mpsc::Sender<Job>,
     /// One for each request that it may hold.
     places: Semaphore,
@@ -75,7 +74,6 @@ impl Run {
             progress: watch::Sender::new(Progress { state, ranks, tokenizer: None, ending: None }),
             usage: Mutex::new(Usage::new(plan.ranks.len())),
             plan,
-            vocabulary: launch.model.config.vocabulary,
             jobs,
             places: Semaphore::new(MAX_REQUESTS),
             departures: Notify::new(),
@@ -146,12 +144,12 @@ impl Run {
     }
 
     /// Replies once the request is running or queued, and then with each token.
-    async fn generate(&self, channel: &mut Channel, request: Request) -> io::Result<()> {
+    async fn generate(&self, channel: &mut Channel, task: PackedTask) -> io::Result<()> {
         let mut place = None;
-        reply(channel, async { Place::take(self, request).await.map(|taken| place = Some(taken)) }).await?;
+        reply(channel, async { Place::take(self, task).await.map(|taken| place = Some(taken)) }).await?;
         while let Some(held) = &mut place {
             let mut more = false;
-            let next = async { held.next().await.inspect(|token: &Token| more = token.finish.is_none()) };
+            let next = async { held.next().await.inspect(|event: &Event| more = !event.is_last()) };
             reply(channel, next).await?;
             place.take_if(|_| !more);
         }
@@ -164,13 +162,13 @@ impl Node {
         let Some(run) = self.peek(|state| state.runs.get(&epoch).cloned()) else {
             return reply::<()>(channel, async { Err(Error::Moving("the model".to_owned())) }).await;
         };
-        let _visit = usage::Visit::begin(&run.usage, matches!(call, RunCall::Generate(_)));
+        let _visit = usage::Visit::begin(&run.usage, matches!(call, RunCall::Submit(_)));
         match call {
             RunCall::Vocabulary => reply(channel, async { Ok(run.tokenizer()?.vocabulary().clone()) }).await,
             RunCall::Encode(window) => {
                 reply(channel, async { run.tokenizer()?.encode(&run.spec.model, window).await }).await
             }
-            RunCall::Generate(request) => run.generate(channel, request).await,
+            RunCall::Submit(task) => run.generate(channel, task).await,
         }
     }
 }

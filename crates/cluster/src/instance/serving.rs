@@ -6,7 +6,7 @@ use crate::host::ToHost;
 use crate::ledger::key_of;
 use crate::{Error, Node, lock};
 use pyrosome_engine::runner::{FromRunner, ToRunner};
-use pyrosome_engine::{Event, Failure, MAX_REQUESTS, Request, Token, TokenTable};
+use pyrosome_engine::{Event, Failure, MAX_REQUESTS, PackedTask, TokenTable};
 use pyrosome_vocab::Vocabulary;
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -14,26 +14,25 @@ use std::time::Instant;
 use tokio::sync::{SemaphorePermit, mpsc};
 
 /// `None` says that the request's grammar is usable.
-type Client = mpsc::Sender<Option<Event>>;
+type Client = mpsc::Sender<Option<Result<Event, Failure>>>;
 
-pub(super) type Job = (Request, Client);
+pub(super) type Job = (PackedTask, Client);
 
 /// A request that a run has accepted. Dropping it cancels the request.
 pub(super) struct Place<'r> {
     run: &'r Run,
-    events: mpsc::Receiver<Option<Event>>,
+    events: mpsc::Receiver<Option<Result<Event, Failure>>>,
     _permit: SemaphorePermit<'r>,
 }
 
 impl<'r> Place<'r> {
     /// Only a grammar needs rank 0's word, so other requests are answered at once, even in the middle of a long step.
-    pub async fn take(run: &'r Run, request: Request) -> Result<Self, Error> {
-        request.check_tokens(run.vocabulary)?;
+    pub async fn take(run: &'r Run, task: PackedTask) -> Result<Self, Error> {
         let permit = run.places.try_acquire().map_err(|_| Failure::Overloaded(MAX_REQUESTS))?;
         // With room for the whole answer, a slow client never holds up the others.
-        let (client, events) = mpsc::channel(request.max_tokens.min(run.plan.context) + 2);
-        let (mut place, has_grammar) = (Self { run, events, _permit: permit }, request.grammar.is_some());
-        if run.jobs.send((request, client)).await.is_err() {
+        let (client, events) = mpsc::channel(task.max_tokens.min(run.plan.context) + 2);
+        let (mut place, has_grammar) = (Self { run, events, _permit: permit }, task.has_grammar);
+        if run.jobs.send((task, client)).await.is_err() {
             return Err(run.ending().await);
         }
         if has_grammar {
@@ -42,15 +41,15 @@ impl<'r> Place<'r> {
         Ok(place)
     }
 
-    pub async fn next(&mut self) -> Result<Token, Error> {
+    pub async fn next(&mut self) -> Result<Event, Error> {
         loop {
-            if let Some(token) = self.event().await? {
-                return Ok(token);
+            if let Some(event) = self.event().await? {
+                return Ok(event);
             }
         }
     }
 
-    async fn event(&mut self) -> Result<Option<Token>, Error> {
+    async fn event(&mut self) -> Result<Option<Event>, Error> {
         tokio::select! {
             biased;
             Some(event) = self.events.recv() => Ok(event.transpose()?),
@@ -83,19 +82,19 @@ pub(super) async fn serve(
     loop {
         tokio::select! {
             () = run.departures.notified() => cancel_departed(&mut clients, ranks).await,
-            Some((request, client)) = jobs.recv() => {
+            Some((task, client)) = jobs.recv() => {
                 // Rank 0 has the same bound, and this request may have the place of one that has just left.
                 cancel_departed(&mut clients, ranks).await;
                 if client.is_closed() {
                     continue;
                 }
-                if request.grammar.is_some() && !has_token_table && let Ok(tokenizer) = run.tokenizer() {
+                if task.has_grammar && !has_token_table && let Ok(tokenizer) = run.tokenizer() {
                     has_token_table = true;
                     ranks.send(0, &ToHost::Runner(ToRunner::TokenTable(token_table(tokenizer.vocabulary())))).await;
                 }
                 next_id += 1;
                 clients.insert(next_id, client);
-                ranks.send(0, &ToHost::Runner(ToRunner::Generate(next_id, request))).await;
+                ranks.send(0, &ToHost::Runner(ToRunner::Submit(next_id, task))).await;
             }
             message = ranks.receive() => match message {
                 None => ranks.beat().await,
@@ -104,7 +103,7 @@ pub(super) async fn serve(
                 }
                 Some((_, FromRunner::Events(events))) => {
                     for (id, event) in events {
-                        let more = matches!(event, Ok(Token { finish: None, .. }));
+                        let more = event.as_ref().is_ok_and(|event| !event.is_last());
                         let alone = (clients.len() == 1).then(|| (id, Instant::now()));
                         if let Some(((before, then), (_, now))) = std::mem::replace(&mut last_token, alone).zip(alone)
                             && before == id

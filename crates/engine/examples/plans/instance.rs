@@ -3,7 +3,7 @@
 use crate::{Result, Setup, Subject};
 use pyrosome_comm::ClusterKey;
 use pyrosome_engine::runner::{self, FromRunner, Join, ToRunner};
-use pyrosome_engine::{RankConfig, Request};
+use pyrosome_engine::{RankConfig, Request, Task};
 use pyrosome_planner::Plan;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -93,12 +93,12 @@ impl Instance {
         let (leader, start, mut open, mut times) = (&mut self.runners[0], Instant::now(), requests.len(), Vec::new());
         for request in requests {
             self.requests += 1;
-            leader.send(&ToRunner::Generate(self.requests, request))?;
+            leader.send(&ToRunner::Submit(self.requests, Task::Generate(request).pack()))?;
         }
         while open > 0 {
             let FromRunner::Events(events) = leader.receive()? else { continue };
             for (_, event) in events {
-                open -= usize::from(event?.finish.is_some());
+                open -= usize::from(event?.is_last());
                 times.push(start.elapsed().as_secs_f64());
             }
         }

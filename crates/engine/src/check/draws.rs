@@ -5,7 +5,7 @@ use super::{Worst, largest_magnitude};
 use crate::sampling::{Draw, sample};
 use crate::scheduler::Scheduler;
 use crate::step::{Engine, Output};
-use crate::{Error, Request, Sampling};
+use crate::{Error, Event, Request, Sampling};
 use std::time::Duration;
 
 /// Rounding decides between tokens whose logits are closer than this part of the largest.
@@ -62,7 +62,7 @@ pub(super) fn compare(engine: impl Engine, Reference { tokens, logits }: &Refere
     while !scheduler.is_idle() {
         for (id, event) in scheduler.advance(Duration::ZERO)? {
             let (_, request, is_right) = &mut requests[id as usize];
-            let Ok(token) = event else {
+            let Ok(Event::Token(token)) = event else {
                 *is_right = false;
                 continue;
             };

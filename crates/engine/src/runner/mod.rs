@@ -10,7 +10,7 @@ use crate::figures::Meter;
 use crate::native::{Leader, Rank};
 use crate::scheduler::Scheduler;
 use crate::step::Engine;
-use crate::{Error, Figures, Token};
+use crate::{Error, Event, Figures};
 use libllama::LibllamaRank;
 use pyrosome_checkpoint::Checkpoint;
 use pyrosome_comm::{ClusterKey, Group, GroupConfig, Listener};
@@ -180,8 +180,8 @@ fn lead<E: Engine>(
         let first = if scheduler.is_idle() { commands.recv_timeout(IDLE_WAIT).ok() } else { None };
         for command in first.into_iter().chain(commands.try_iter()) {
             match command {
-                ToRunner::Generate(id, request) => {
-                    if let Err(failure) = scheduler.add(id, request) {
+                ToRunner::Submit(id, task) => {
+                    if let Err(failure) = scheduler.add(id, task.unpack()?) {
                         node.send(&FromRunner::Events(vec![(id, Err(failure))]))?;
                     }
                 }
@@ -198,7 +198,7 @@ fn lead<E: Engine>(
         if !compiled.is_empty() {
             node.send(&FromRunner::Compiled(compiled))?;
         }
-        if events.iter().any(|(_, event)| matches!(event, Ok(Token { finish: Some(_), .. }))) {
+        if events.iter().any(|(_, event)| event.as_ref().is_ok_and(Event::is_last)) {
             // A client that has its whole answer then finds it counted.
             node.send_figures()?;
             if Instant::now() >= next_load_report {

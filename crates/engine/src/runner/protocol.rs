@@ -1,6 +1,6 @@
 //! What a runner and its node say to each other: frames of a little-endian `u32` length and a postcard message.
 
-use crate::{Event, Figures, GpuSetup, RankConfig, Request, TokenTable};
+use crate::{Event, Failure, Figures, GpuSetup, PackedTask, RankConfig, TokenTable};
 use pyrosome_comm::{ClusterKey, Transport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -54,7 +54,7 @@ pub enum ToRunner {
     Join(Box<Join>),
     /// Sent once, before the first request with a grammar.
     TokenTable(TokenTable),
-    Generate(u64, Request),
+    Submit(u64, PackedTask),
     Cancel(u64),
 }
 
@@ -77,7 +77,7 @@ pub enum FromRunner {
     Ready(Loaded),
     /// The grammars of these requests are usable.
     Compiled(Vec<u64>),
-    Events(Vec<(u64, Event)>),
+    Events(Vec<(u64, Result<Event, Failure>)>),
     /// Sent a few times a second while they change, and before `Ready` and the end of an answer.
     Figures(Figures),
     /// By layer and expert: how many tokens have chosen it since the last such message.

@@ -4,9 +4,9 @@
 //! tokens, to neighbours and to whoever gets the room next. When an output shows one, the cache is cleared, and those
 //! that ran are computed again, one at a time. Only a request that fails alone fails.
 
-use super::Scheduler;
+use super::{Events, Scheduler};
 use crate::step::{Engine, SequenceId};
-use crate::{Error, Event, Failure};
+use crate::{Error, Failure};
 
 impl<E: Engine> Scheduler<E> {
     /// The suspect whose turn it is. No other sequence runs until it has given a token.
@@ -15,7 +15,7 @@ impl<E: Engine> Scheduler<E> {
     }
 
     /// Holds back the failures that may be another request's doing, and clears the suspects that have given a token.
-    pub(super) fn screen(&mut self, events: &mut Vec<(SequenceId, Event)>) {
+    pub(super) fn screen(&mut self, events: &mut Events) {
         let mut victims = Vec::new();
         events.retain(|(id, event)| {
             let Some(sequence) = self.sequences.iter_mut().find(|sequence| sequence.id == *id) else { return true };
@@ -30,7 +30,7 @@ impl<E: Engine> Scheduler<E> {
         self.is_cache_spoiled = true;
         for sequence in self.sequences.iter_mut().filter(|one| one.admitted || victims.contains(&one.id)) {
             // A draft token could be the one that does it.
-            (sequence.is_suspect, sequence.request.speculate) = (true, false);
+            (sequence.is_suspect, sequence.speculates) = (true, false);
         }
     }
 

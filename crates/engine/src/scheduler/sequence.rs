@@ -1,10 +1,11 @@
-//! One request on its way through the scheduler.
+//! One task on its way through the scheduler.
 
 use super::speculation::Lookup;
 use crate::grammar::Constraint;
+use crate::prefix::{Origin, Prompt};
 use crate::sampling::{Draw, sample};
 use crate::step::{Engine, Feed, Limits, Output, SequenceId, Want};
-use crate::{Error, Event, Failure, Finish, Logprobs, Request, Token};
+use crate::{Error, Event, Failure, Finish, Task, Token};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -15,7 +16,9 @@ const MOST_DEBT: u32 = 24;
 
 pub(super) struct Sequence {
     pub id: SequenceId,
-    pub request: Request,
+    pub task: Task,
+    /// Whether steps may also take draft tokens for it.
+    pub speculates: bool,
     constraint: Option<Constraint>,
     /// Whether its grammar has yet to prove usable.
     pub compiling: bool,
@@ -40,11 +43,13 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, request: Request, constraint: Option<Constraint>, vocabulary: usize) -> Self {
+    pub fn new(id: SequenceId, task: Task, constraint: Option<Constraint>, vocabulary: usize) -> Self {
         let compiling = constraint.is_some();
         Self {
             id,
-            request,
+            // A grammar's masks come one token at a time.
+            speculates: constraint.is_none() && matches!(&task, Task::Generate(request) if request.speculate),
+            task,
             constraint,
             compiling,
             admitted: false,
@@ -61,9 +66,17 @@ impl Sequence {
         }
     }
 
+    pub fn prompt(&self) -> Prompt<'_> {
+        match &self.task {
+            Task::Generate(request) => Prompt::of(request),
+            // Pooling may need the hidden state of every token, so none comes from the cache.
+            Task::Embed(tokens) => Prompt { tokens, origin: Origin::unshared(tokens.len()) },
+        }
+    }
+
     pub fn admit(&mut self, cached: usize) {
         (self.admitted, self.fed) = (true, cached);
-        self.cached.get_or_insert(cached.min(self.request.prompt_length));
+        self.cached = self.cached.or(Some(cached.min(self.prompt().origin.prompt_length)));
     }
 
     /// Forgets all that the engine has done for it, but for the tokens that it has given.
@@ -79,36 +92,40 @@ impl Sequence {
     }
 
     pub fn is_decoding(&self) -> bool {
-        self.admitted && self.fed + 1 >= self.request.tokens.len()
+        self.admitted && self.fed + 1 >= self.task.tokens().len()
     }
 
     pub fn unfed(&self) -> usize {
-        if self.admitted && !self.sampling { self.request.tokens.len() - self.fed } else { 0 }
+        if self.admitted && !self.sampling { self.task.tokens().len() - self.fed } else { 0 }
     }
 
-    /// The most draft tokens that could still become part of its answer. A grammar's masks come one token at a time.
+    /// The most draft tokens that could still become part of its answer.
     pub fn spare_draft_tokens(&self, context: usize) -> usize {
-        let request = &self.request;
+        let Task::Generate(request) = &self.task else { return 0 };
         let left = (request.max_tokens - request.answer().len()).min(context.saturating_sub(request.tokens.len()));
-        if request.speculate && self.constraint.is_none() && self.sampling { left.saturating_sub(1) } else { 0 }
+        if self.speculates && self.sampling { left.saturating_sub(1) } else { 0 }
     }
 
     pub fn feed(&mut self, count: usize) -> Feed {
         let position = self.fed;
         self.fed += count;
-        self.sampling = self.fed == self.request.tokens.len();
-        let want = match self.sampling {
-            false => Want::Nothing,
-            true if self.request.embed => Want::Hidden,
-            true if self.debt > MOST_DEBT => Want::Logits,
-            true => self.request.sampling.want(self.vocabulary, self.constraint.is_some()),
+        self.sampling = self.fed == self.task.tokens().len();
+        let want = match &self.task {
+            _ if !self.sampling => Want::Nothing,
+            Task::Embed(_) => Want::Hidden,
+            Task::Generate(_) if self.debt > MOST_DEBT => Want::Logits,
+            Task::Generate(request) => request.sampling.want(self.vocabulary, self.constraint.is_some()),
         };
-        Feed::new(self.id, position, self.request.tokens[position..self.fed].to_vec(), want)
+        Feed::new(self.id, position, self.task.tokens()[position..self.fed].to_vec(), want)
     }
 
-    /// Its next token, once the model's output and the grammar's mask are both there. Waits only for the mask, and for
+    /// Its next event, once the model's output and the grammar's mask are both there. Waits only for the mask, and for
     /// the engine if the draw needs whole logits.
-    pub fn next_event(&mut self, engine: &mut impl Engine, wait: Duration) -> Result<Option<Event>, Error> {
+    pub fn next_event(
+        &mut self,
+        engine: &mut impl Engine,
+        wait: Duration,
+    ) -> Result<Option<Result<Event, Failure>>, Error> {
         let Limits { context, .. } = engine.limits();
         let mask = match self.constraint.as_mut().map(|constraint| constraint.mask(wait)) {
             Some(Err(failure)) => return Ok(Some(Err(failure))),
@@ -119,32 +136,20 @@ impl Sequence {
         self.compiling = false;
         let Some(mut output) = self.outputs.pop_front() else { return Ok(None) };
         self.sampling = false;
-        if let Output::Hidden(values) = output {
-            let (position, cached) = (self.request.tokens.len(), self.cached.unwrap_or(0));
-            let embedding = Some(values).filter(|values| values.iter().all(|value| value.is_finite()));
-            let token = |values| Token {
-                id: 0,
-                position,
-                logprobs: None,
-                finish: Some(Finish::End),
-                cached,
-                embedding: Some(values),
-            };
-            return Ok(Some(embedding.map(token).ok_or(Failure::NotFinite)));
-        }
-        loop {
-            output = match sample(&self.request, self.vocabulary, output, mask) {
-                Ok(Draw::Token(id, logprobs)) => return Ok(Some(Ok(self.take(id, logprobs, context)))),
+        let Task::Generate(request) = &mut self.task else {
+            let Output::Hidden(values) = output else { return Err(Error::Step("an embedding got no hidden state")) };
+            let is_finite = values.iter().all(|value| value.is_finite());
+            return Ok(Some(is_finite.then_some(Event::Embedding(values)).ok_or(Failure::NotFinite)));
+        };
+        let (id, logprobs) = loop {
+            output = match sample(request, self.vocabulary, output, mask) {
+                Ok(Draw::Token(id, logprobs)) => break (id, logprobs),
                 Ok(Draw::NeedsLogits(state)) => Output::Logits(engine.logits(&state)?),
                 Err(failure) => return Ok(Some(Err(failure))),
             };
             self.debt += MISS_DEBT;
-        }
-    }
-
-    fn take(&mut self, id: u32, logprobs: Option<Logprobs>, context: usize) -> Token {
-        let (request, cached) = (&mut self.request, self.cached.unwrap_or(0));
-        let position = request.tokens.len();
+        };
+        let (position, cached) = (request.tokens.len(), self.cached.unwrap_or(0));
         self.debt = self.debt.saturating_sub(1);
         request.tokens.push(id);
         self.lookup.note(id);
@@ -159,6 +164,6 @@ impl Sequence {
         if let Some(constraint) = self.constraint.as_mut().filter(|_| finish.is_none()) {
             constraint.advance(id);
         }
-        Token { id, position, logprobs, finish, cached, embedding: None }
+        Ok(Some(Ok(Event::Token(Token { id, position, logprobs, finish, cached }))))
     }
 }

@@ -60,7 +60,7 @@ impl Speculation {
 
     /// The draft tokens that promise the most tokens per second, which may be none.
     pub fn propose(&mut self, sequence: &mut Sequence, budget: DraftBudget) -> Result<Vec<u32>, Error> {
-        let (mut found, chances) = sequence.lookup.propose(&sequence.request.tokens, budget.spare);
+        let (mut found, chances) = sequence.lookup.propose(sequence.task.tokens(), budget.spare);
         let (count, gain) = best_count(&self.times, budget, &chances, 0.0);
         if let Some(draft) = &mut self.draft {
             draft.learn(sequence);

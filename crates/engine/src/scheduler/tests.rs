@@ -1,6 +1,6 @@
 use super::*;
 use crate::step::Want;
-use crate::{Finish, Sampling};
+use crate::{Finish, Request, Sampling, Token};
 use std::collections::BTreeMap;
 
 const POISON: u32 = 200;
@@ -71,7 +71,11 @@ impl Engine for Summing {
             let logit = if self.is_spoiled { f32::NAN } else { 0.0 };
             cached.extend(feed.tokens);
             assert!(cached.len() <= self.reserved[&feed.sequence]);
-            if feed.want == Want::Nothing { Output::Nothing } else { Output::Top(vec![(next(cached), logit)]) }
+            match feed.want {
+                Want::Nothing => Output::Nothing,
+                Want::Hidden => Output::Hidden(vec![next(cached) as f32, logit]),
+                _ => Output::Top(vec![(next(cached), logit)]),
+            }
         };
         let outputs = step.into_iter().map(run).collect();
         self.in_flight.push_back(outputs);
@@ -92,7 +96,7 @@ fn drain(scheduler: &mut Scheduler<Summing>) -> BTreeMap<SequenceId, Vec<Token>>
     let mut answers: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for _ in 0..100_000 {
         for (id, event) in scheduler.advance(Duration::MAX).unwrap() {
-            answers.entry(id).or_default().push(event.unwrap());
+            answers.entry(id).or_default().push(event.unwrap().into_token().unwrap());
         }
         if scheduler.is_idle() {
             assert!(scheduler.engine.reserved.is_empty());
@@ -151,7 +155,7 @@ fn a_token_that_is_not_finite_fails_only_its_own_request_even_if_that_has_left()
             }
             for (id, event) in scheduler.advance(Duration::MAX).unwrap() {
                 match event {
-                    Ok(token) => answers.entry(id).or_default().push(token.id),
+                    Ok(event) => answers.entry(id).or_default().push(event.into_token().unwrap().id),
                     Err(failure) => failed.extend((id != leaving).then_some((id, failure))),
                 }
             }
@@ -223,6 +227,16 @@ fn a_request_cancelled_in_flight_frees_its_room_and_says_nothing() {
     assert_eq!(scheduler.in_flight.len(), 1);
     scheduler.cancel(1);
     assert!(drain(&mut scheduler).is_empty());
+}
+
+#[test]
+fn an_embedding_may_fill_the_context_and_ends_its_task() {
+    let mut scheduler = scheduler(10, 1);
+    assert_eq!(scheduler.add(0, Task::Embed(vec![7; 11])), Err(Failure::PastContext { prompt: 11, context: 10 }));
+    scheduler.add(0, Task::Embed(vec![7; 10]).pack().unpack().unwrap()).unwrap();
+    let events: Vec<_> = (0..4).flat_map(|_| scheduler.advance(Duration::MAX).unwrap()).collect();
+    assert_eq!(events, [(0, Ok(Event::Embedding(vec![70.0, 0.0])))]);
+    assert!(scheduler.is_idle() && scheduler.engine.reserved.is_empty());
 }
 
 #[test]

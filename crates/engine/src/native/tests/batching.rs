@@ -48,7 +48,7 @@ pub(super) fn generate(engine: Leader, requests: &[Request], together: bool) -> 
         scheduler.add(id as u64, request.clone()).unwrap();
         while !scheduler.is_idle() && (!together || id + 1 == requests.len()) {
             for (id, event) in scheduler.advance(Duration::from_secs(1)).unwrap() {
-                answers[id as usize].push(event.unwrap().id);
+                answers[id as usize].push(event.unwrap().into_token().unwrap().id);
             }
         }
     }

@@ -6,9 +6,9 @@ mod fuzzing;
 use super::order::{Move, Order, Placed, Region};
 use super::serving::greedy;
 use super::*;
-use crate::Request;
-use crate::runner::{ToRunner, decode, encode};
+use crate::runner::{decode, encode};
 use crate::scheduler::Scheduler;
+use crate::{Request, Task};
 use fuzzing::Fuzzer;
 use std::time::Duration;
 
@@ -45,12 +45,12 @@ fn fuzzed_requests_fail_alone_or_are_answered() {
     let mut request = Request { speculate: true, end_tokens: vec![2], ..greedy(&[5, 6, 5, 6, 5], 4) };
     let sampling = &mut request.sampling;
     (sampling.temperature, sampling.top_p, sampling.top_k, sampling.logit_bias) = (0.5, 0.9, 5, vec![(3, 1.0)]);
-    let sound = encode(&ToRunner::Generate(1, request)).unwrap().split_off(4);
+    let sound = encode(&Task::Generate(request)).unwrap().split_off(4);
     let taken = granite().run(|leader| {
         let (mut scheduler, mut ids) = (Scheduler::new(leader), 0..);
         Fuzzer::run(&sound, sound.len(), 1000, |bytes| {
-            let (Ok(ToRunner::Generate(_, request)), Some(id)) = (decode(bytes), ids.next()) else { return false };
-            let is_taken = scheduler.add(id, request).is_ok();
+            let (Ok(task), Some(id)) = (decode::<Task>(bytes), ids.next()) else { return false };
+            let is_taken = scheduler.add(id, task).is_ok();
             (0..3).for_each(|_| drop(scheduler.advance(Duration::ZERO).unwrap()));
             scheduler.cancel(id);
             is_taken

@@ -26,7 +26,7 @@ pub(super) fn serve(scheduler: &mut Scheduler<Leader>, requests: &[Request]) -> 
     (first..).zip(requests).for_each(|(id, request)| scheduler.add(id, request.clone()).unwrap());
     while !scheduler.is_idle() {
         for (id, event) in scheduler.advance(Duration::from_secs(1)).unwrap() {
-            answers[(id - first) as usize].push(event.unwrap());
+            answers[(id - first) as usize].push(event.unwrap().into_token().unwrap());
         }
     }
     assert_eq!(scheduler.engine().pool_use().used, 0);
@@ -132,7 +132,7 @@ fn a_pool_of_a_thousand_tokens_refuses_a_longer_prompt_and_takes_eight_shorter_o
             (0..).zip(&requests).for_each(|(id, request)| scheduler.add(id, request.clone()).unwrap());
             while !scheduler.is_idle() {
                 for (id, event) in scheduler.advance(Duration::from_secs(1)).unwrap() {
-                    answers[id as usize].push(event.unwrap().id);
+                    answers[id as usize].push(event.unwrap().into_token().unwrap().id);
                 }
                 let pool = scheduler.engine().pool_use();
                 assert!(scheduler.running() <= lanes && pool.used + pool.cached <= 1024 * lanes, "{split}: {pool:?}");

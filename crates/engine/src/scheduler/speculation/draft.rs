@@ -6,7 +6,7 @@ use crate::prefix::{Prompt, shared_prefix};
 use crate::runner::PATIENCE;
 use crate::sampling::{Draw, sample};
 use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Output, SequenceId, Want};
-use crate::{Error, Failure};
+use crate::{Error, Failure, Task};
 use std::collections::BTreeMap;
 use std::time::Instant;
 
@@ -51,7 +51,7 @@ impl Draft {
             return blend(&mut self.chance, FIRST_CHANCE, FORGETTING_RATE);
         };
         let draft_tokens = std::mem::take(&mut own.draft_tokens);
-        let accepted = shared_prefix(&draft_tokens, &sequence.request.tokens[own.fed..]);
+        let accepted = shared_prefix(&draft_tokens, &sequence.task.tokens()[own.fed..]);
         for index in 0..draft_tokens.len().min(accepted + 1) {
             blend(&mut self.chance, f64::from(index < accepted), LEARNING_RATE);
         }
@@ -60,7 +60,8 @@ impl Draft {
     }
 
     /// Up to `count` draft tokens. It gives none while it catches up with a long prompt, a chunk at a time.
-    pub fn propose(&mut self, Sequence { id, request, .. }: &mut Sequence, count: usize) -> Result<Vec<u32>, Error> {
+    pub fn propose(&mut self, Sequence { id, task, .. }: &mut Sequence, count: usize) -> Result<Vec<u32>, Error> {
+        let Task::Generate(request) = task else { return Ok(Vec::new()) };
         let (id, length, limits) = (*id, request.tokens.len(), self.engine.limits());
         if length + count > limits.context {
             self.release(id);
