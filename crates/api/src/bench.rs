@@ -1,15 +1,15 @@
 //! Times a prefill, and then decoding, as the tokens arrive at this node.
 
-use crate::body::Body;
-use crate::question::random;
+use crate::request::random;
 use crate::{ApiError, App};
 use axum::Json;
-use axum::extract::State;
+use axum::http::HeaderMap;
 use futures_util::future::try_join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use pyrosome_checkpoint::capacity::{MAX_SEQUENCES, MIN_CHUNK, granules};
 use pyrosome_cluster::{Generation, InstanceStatus, Session};
 use pyrosome_engine::{Request, Sampling};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Instant;
@@ -19,7 +19,7 @@ const DECODE_ATTEMPTS: usize = 4;
 /// How far the first stream may run ahead for that, besides the steps that read the others' prompts.
 const HEAD_START_TOKENS: usize = 4096;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct BenchRequest {
     pub model: String,
@@ -42,10 +42,7 @@ pub struct BenchResult {
     pub decode_tokens_per_s: f64,
 }
 
-pub(crate) async fn bench(
-    State(app): State<App>,
-    Body(request): Body<BenchRequest>,
-) -> Result<Json<BenchResult>, ApiError> {
+pub(crate) async fn bench(app: App, _: HeaderMap, request: BenchRequest) -> Result<Json<BenchResult>, ApiError> {
     let BenchRequest { model, prompt_tokens, decode_tokens, depth, streams } = request;
     let streams = streams.unwrap_or(1);
     if !(1..=MAX_SEQUENCES).contains(&streams) {

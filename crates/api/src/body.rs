@@ -2,7 +2,7 @@
 
 use crate::intake::MAX_BYTES;
 use crate::{ApiError, blocking};
-use axum::extract::{FromRequest, Request};
+use axum::extract::Request;
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use std::borrow::Cow;
@@ -12,25 +12,27 @@ const MAX_DEPTH: usize = 100;
 const MAX_VALUES: usize = 1 << 20;
 /// These take several times as much as other values.
 const MAX_FIELDS_AND_LISTS: usize = 1 << 17;
-/// A larger body is parsed on another thread, so that it does not hold up the tokens of others.
-const SMALL_BYTES: usize = 32 << 10;
 /// Four for each message that a request may have. The smallest takes some 400 bytes once it is parsed.
 const MAX_OBJECTS: usize = 1 << 17;
 
+/// Parses a body and gives it to `read`, on another thread, so that neither holds up the tokens of others.
+///
 /// Any content type will do, since `curl -d` sets none that fits. The Origin check keeps web forms out.
-pub(crate) struct Body<T>(pub T);
-
-impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Body<T> {
-    type Rejection = ApiError;
-
-    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        if request.headers().get("content-encoding").is_some_and(|encoding| encoding != "identity") {
-            let message = "the body has a Content-Encoding, which is not supported; send it uncompressed";
-            return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "compressed_body", message));
-        }
-        let bytes = axum::body::to_bytes(request.into_body(), MAX_BYTES).await.map_err(ApiError::invalid)?;
-        if bytes.len() <= SMALL_BYTES { parse(&bytes) } else { blocking(move || parse(&bytes)).await }.map(Self)
+pub(crate) async fn read<B: DeserializeOwned, T: Send + 'static>(
+    request: Request,
+    read: impl FnOnce(B) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    if request.headers().get("content-encoding").is_some_and(|encoding| encoding != "identity") {
+        let message = "the body has a Content-Encoding, which is not supported; send it uncompressed";
+        return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "compressed_body", message));
     }
+    let bytes = axum::body::to_bytes(request.into_body(), MAX_BYTES).await.map_err(ApiError::invalid)?;
+    blocking(move || {
+        let body = parse(&bytes)?;
+        drop(bytes);
+        read(body)
+    })
+    .await
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {

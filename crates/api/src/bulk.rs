@@ -2,7 +2,7 @@
 //! it is rendered.
 
 use crate::ApiError;
-use pyrosome_chat::Conversation;
+use pyrosome_chat::{Conversation, Role, ToolCall};
 use pyrosome_cluster::Session;
 use pyrosome_vocab::{Encoded, MAX_PROMPT_BYTES, Text};
 use serde_json::Value;
@@ -16,8 +16,15 @@ const SHORT_BYTES: usize = 32;
 
 pub(crate) fn is_bulky(conversation: &Conversation) -> bool {
     let (mut bytes, mut strings) = (0, 0);
-    let values = conversation.messages.iter().chain(&conversation.tools);
-    values.for_each(|value| each_string(value, &mut |text| (bytes, strings) = (bytes + text.len(), strings + 1)));
+    let mut count = |text: &str| (bytes, strings) = (bytes + text.len(), strings + 1);
+    for message in &conversation.messages {
+        let texts =
+            [&message.content, &message.reasoning].into_iter().chain(&message.tool_call_id).chain(&message.name);
+        texts.for_each(|text| count(text));
+        message.tool_calls.iter().for_each(|call| each_string_of_call(call, &mut count));
+        message.extra.values().for_each(|value| each_string(value, &mut count));
+    }
+    conversation.tools.iter().for_each(|tool| each_string(tool, &mut count));
     bytes > ORDINARY_BYTES || strings > ORDINARY_STRINGS
 }
 
@@ -53,14 +60,14 @@ pub(crate) fn refuse_past_limit(conversation: &Conversation) -> Result<(), ApiEr
 
 /// What every template shows, and with details the calls and schemas too. Reasoning is left out, as templates may do.
 /// Short strings among the details are only counted.
-fn contents(conversation: &Conversation, with_details: bool) -> (Text<'_>, usize) {
+fn contents<'c>(conversation: &'c Conversation, with_details: bool) -> (Text<'c>, usize) {
     let (mut texts, mut short_strings) = (Vec::new(), 0);
     for message in &conversation.messages {
-        let content = message["content"].as_str().unwrap_or_default();
-        match message["role"].as_str() {
+        let content = message.content.as_str();
+        match message.role {
             // Some take the words beside a call for reasoning.
-            Some("assistant") if !message["tool_calls"].is_null() => {}
-            Some("assistant") => {
+            Role::Assistant if !message.tool_calls.is_empty() => {}
+            Role::Assistant => {
                 texts.extend([content.rsplit_once("think>").map_or(content, |parts| parts.1).trim(), "\n"])
             }
             _ => texts.extend([content.trim(), "\n"]),
@@ -68,16 +75,22 @@ fn contents(conversation: &Conversation, with_details: bool) -> (Text<'_>, usize
     }
     texts.extend(conversation.tools.iter().filter_map(|tool| tool["function"]["description"].as_str()));
     if with_details {
-        let calls = conversation.messages.iter().map(|message| &message["tool_calls"]);
-        for value in calls.chain(conversation.tools.iter().map(|tool| &tool["function"]["parameters"])) {
-            each_string(value, &mut |text| match text.len() > SHORT_BYTES {
-                // Escaped characters have several times the tokens that the prompt will have.
-                true if !text.contains("\\u") => texts.push(text),
-                _ => short_strings += 1,
-            });
-        }
+        let mut add = |text: &'c str| match text.len() > SHORT_BYTES {
+            // Escaped characters have several times the tokens that the prompt will have.
+            true if !text.contains("\\u") => texts.push(text),
+            _ => short_strings += 1,
+        };
+        let calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
+        calls.for_each(|call| each_string_of_call(call, &mut add));
+        conversation.tools.iter().for_each(|tool| each_string(&tool["function"]["parameters"], &mut add));
     }
     (texts.into_iter().map(|text| (text, true)).collect(), short_strings)
+}
+
+fn each_string_of_call<'c>(call: &'c ToolCall, visit: &mut impl FnMut(&'c str)) {
+    visit(&call.id);
+    visit(&call.name);
+    each_string(&call.arguments, visit);
 }
 
 fn each_string<'v>(value: &'v Value, visit: &mut impl FnMut(&'v str)) {

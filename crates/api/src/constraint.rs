@@ -1,9 +1,9 @@
 //! The fields with which clients of llama.cpp, vLLM and SGLang constrain an answer, in any dialect.
 
+use crate::ApiError;
 use crate::fields::Field;
 use crate::openai::response_format;
-use crate::question::Prompt;
-use crate::{ApiError, blocking};
+use crate::request::Prompt;
 use pyrosome_chat::ResponseFormat;
 use serde_json::Value;
 
@@ -27,8 +27,8 @@ const STRUCTURED_OUTPUTS: [(&str, Read); 5] = [
     ("grammar", grammar_text),
 ];
 
-/// A conversation takes the constraint as its response format. That of any other prompt is returned beside it.
-pub(crate) fn read(body: &Field, mut prompt: Prompt) -> Result<(Prompt, ResponseFormat), ApiError> {
+/// A conversation takes the constraint as its response format. For any other prompt, its grammar is returned.
+pub(crate) fn read(body: &Field, prompt: &mut Prompt) -> Result<Option<String>, ApiError> {
     let (structured, standard) = (body.get("structured_outputs"), body.get("response_format"));
     structured.object()?;
     body.refuse(&["grammar_lazy", "guided_whitespace_pattern", "structural_tag"])?;
@@ -39,7 +39,7 @@ pub(crate) fn read(body: &Field, mut prompt: Prompt) -> Result<(Prompt, Response
         "disable_additional_properties",
     ])?;
     let mut raw = ResponseFormat::Text;
-    let format = match &mut prompt {
+    let format = match prompt {
         Prompt::Chat(conversation) => &mut conversation.response_format,
         _ => {
             raw = response_format(&standard, &standard.get("json_schema").get("schema").or(standard.get("schema")))?;
@@ -61,15 +61,7 @@ pub(crate) fn read(body: &Field, mut prompt: Prompt) -> Result<(Prompt, Response
             }
         }
     }
-    Ok((prompt, raw))
-}
-
-/// For a prompt that is no conversation.
-pub(crate) async fn grammar(format: ResponseFormat) -> Result<Option<String>, ApiError> {
-    match format {
-        ResponseFormat::Text => Ok(None),
-        _ => blocking(move || Ok(pyrosome_chat::completion_grammar(&format)?)).await,
-    }
+    Ok(pyrosome_chat::completion_grammar(&raw)?)
 }
 
 fn schema(field: &Field) -> Result<ResponseFormat, ApiError> {

@@ -3,7 +3,7 @@
 use crate::answer::check_tokens;
 use crate::fields::Field;
 use crate::models::untagged;
-use crate::question::{TokenLimit, model_name, refuse_for_embedding};
+use crate::request::{TokenLimit, model_name, refuse_for_embedding};
 use crate::{ApiError, App};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use pyrosome_cluster::{Excess, Session};
@@ -18,7 +18,7 @@ enum Input {
     Tokens(Vec<u32>),
 }
 
-pub(crate) struct Embed {
+pub(crate) struct EmbedRequest {
     model: String,
     inputs: Vec<Input>,
     dimensions: Option<usize>,
@@ -36,10 +36,11 @@ pub(crate) struct Embeddings {
     pub tokens: usize,
 }
 
-impl Embed {
+impl EmbedRequest {
     /// `input` is a text, token ids, or a list of either.
     pub fn read(body: &Field, input: &Field) -> Result<Self, ApiError> {
         refuse_for_embedding(body)?;
+        let input = input.clone().either(["string", "array"])?;
         let entries = if input.value[0].is_number() { vec![input.clone()] } else { input.one_or_more() };
         if entries.len() > MAX_INPUTS {
             return Err(input.invalid(format!("has {} entries; send at most {MAX_INPUTS}", entries.len())));
@@ -86,7 +87,7 @@ impl Embed {
             tokens.truncate(tokens.len() - vocabulary.text_end.len());
             tokens.drain(..vocabulary.text_start.len());
         }
-        check_tokens("input", tokens.iter().copied(), vocabulary)?;
+        check_tokens("input", &tokens, vocabulary)?;
         let most = self.token_limit.map(|limit| limit.tokens.min(context)).or(self.truncate.then_some(context));
         if let Some(most) = most.filter(|&most| tokens.len() > most) {
             // The tokens around the text stay, since pooling may read them.

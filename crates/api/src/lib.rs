@@ -24,13 +24,13 @@ mod models;
 mod ollama;
 mod openai;
 mod preview;
-mod question;
+mod request;
 mod routes;
 mod templates;
 mod tenant;
 mod time;
 mod tokenize;
-mod toolbox;
+mod tool_set;
 
 pub use bench::{BenchRequest, BenchResult};
 pub use guard::Access;

@@ -1,7 +1,6 @@
 //! The routes behind `status`, `logs`, `plan`, `load`, `unload` and `bench`.
 
 use crate::bench::bench;
-use crate::body::Body;
 use crate::guard::is_secret;
 use crate::routes::Routes;
 use crate::{ApiError, App, Preview};
@@ -12,6 +11,7 @@ use axum::http::{HeaderMap, StatusCode};
 use pyrosome_checkpoint::Model;
 use pyrosome_cluster::{CommBench, InstanceStatus, Inventories, Options, Status};
 use pyrosome_store::ModelName;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 pub const OWNER_HEADER: &str = "x-pyrosome-owner";
 const MAX_ALIAS_BYTES: usize = 200;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct LoadRequest {
     pub model: String,
@@ -32,12 +32,13 @@ pub struct LoadRequest {
     pub options: Options,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct PlanRequest {
     pub model: String,
     /// Stands in for a model that no node has.
     #[serde(default)]
+    #[schemars(with = "Option<Value>")]
     pub description: Option<Model>,
     #[serde(flatten)]
     pub options: Options,
@@ -48,12 +49,12 @@ pub(crate) struct LogQuery {
     node: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub(crate) struct UnloadRequest {
     model: String,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct CommBenchRequest {
     #[serde(default)]
@@ -67,11 +68,11 @@ pub(crate) fn routes(routes: &mut Routes) {
         .get("/v1/cluster", status, "Nodes, links and instances")
         .get("/v1/cluster/inventory", inventory, "What each node read on its host")
         .get("/v1/cluster/logs", logs, "The log of this node, or of the one that `?node=` names")
-        .post("/v1/cluster/plan", plan, "Plan", "Ranks the placements of a model")
-        .post("/v1/cluster/load", load, "Load", "Loads a model, and answers once it is ready or has failed")
-        .post("/v1/cluster/unload", unload, "Model", "Removes an instance")
-        .post("/v1/cluster/bench", bench, "Bench", "Times prefill and decoding")
-        .post("/v1/cluster/bench/comm", bench_comm, "BenchComm", "Times collectives and dispatch");
+        .post_typed("/v1/cluster/plan", plan, "Ranks the placements of a model")
+        .post_typed("/v1/cluster/load", load, "Loads a model, and answers once it is ready or has failed")
+        .post_typed("/v1/cluster/unload", unload, "Removes an instance")
+        .post_typed("/v1/cluster/bench", bench, "Times prefill and decoding")
+        .post_typed("/v1/cluster/bench/comm", bench_comm, "Times collectives and dispatch");
 }
 
 pub(crate) async fn status(State(app): State<App>) -> Json<Status> {
@@ -103,21 +104,13 @@ pub(crate) fn model_name(app: &App, headers: &HeaderMap, text: &str) -> Result<M
     }
 }
 
-pub(crate) async fn plan(
-    State(app): State<App>,
-    headers: HeaderMap,
-    Body(request): Body<PlanRequest>,
-) -> Result<Json<Preview>, ApiError> {
+pub(crate) async fn plan(app: App, headers: HeaderMap, request: PlanRequest) -> Result<Json<Preview>, ApiError> {
     let model = model_name(&app, &headers, &request.model)?;
     request.options.draft.as_ref().map(|draft| model_name(&app, &headers, draft)).transpose()?;
     Ok(Json(app.node.plan(&model, request.description, &request.options).await?.into()))
 }
 
-pub(crate) async fn load(
-    State(app): State<App>,
-    headers: HeaderMap,
-    Body(request): Body<LoadRequest>,
-) -> Result<Json<InstanceStatus>, ApiError> {
+pub(crate) async fn load(app: App, headers: HeaderMap, request: LoadRequest) -> Result<Json<InstanceStatus>, ApiError> {
     let model = model_name(&app, &headers, &request.model)?;
     request.options.draft.as_ref().map(|draft| model_name(&app, &headers, draft)).transpose()?;
     let aliases: Vec<String> = request.aliases.iter().map(|alias| alias.trim().to_owned()).collect();
@@ -132,17 +125,11 @@ pub(crate) async fn load(
     }))
 }
 
-pub(crate) async fn unload(
-    State(app): State<App>,
-    Body(request): Body<UnloadRequest>,
-) -> Result<Json<Value>, ApiError> {
+pub(crate) async fn unload(app: App, _: HeaderMap, request: UnloadRequest) -> Result<Json<Value>, ApiError> {
     app.node.unload(&request.model).await?;
     Ok(Json(json!({"unloaded": request.model})))
 }
 
-pub(crate) async fn bench_comm(
-    State(app): State<App>,
-    Body(request): Body<CommBenchRequest>,
-) -> Result<Json<CommBench>, ApiError> {
+pub(crate) async fn bench_comm(app: App, _: HeaderMap, request: CommBenchRequest) -> Result<Json<CommBench>, ApiError> {
     Ok(Json(app.node.bench_comm(&request.options, request.tokens).await?))
 }

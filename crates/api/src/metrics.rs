@@ -94,7 +94,7 @@ impl Meter {
         let (metrics, labels) = (&self.metrics, &self.labels);
         match update {
             Ok(Update::DefaultModel(_) | Update::Sampling(_) | Update::Admitted(_)) => {}
-            Ok(Update::Setback(_)) => _ = metrics.failovers.get_or_create(labels).inc(),
+            Ok(Update::Failover(_)) => _ = metrics.failovers.get_or_create(labels).inc(),
             Ok(Update::Piece(piece)) => {
                 metrics.generated_tokens.get_or_create(labels).inc();
                 if let Usage { completion: 1, prompt, cached, .. } = piece.usage {

@@ -1,59 +1,60 @@
 //! What a model would be fed, without loading its weights.
 
 use crate::answer::document;
-use crate::body::Body;
 use crate::fields::Field;
-use crate::openai::chat_prompt;
-use crate::question::{Prompt, model_name};
+use crate::openai::conversation;
+use crate::request::{CHAT_EXAMPLE, model_name};
 use crate::routes::Routes;
 use crate::{ApiError, App};
 use axum::Json;
-use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use pyrosome_cluster::Lexicon;
+use pyrosome_chat::Conversation;
 use pyrosome_vocab::{Span, Vocabulary};
 use serde_json::{Value, json};
 use std::convert::Infallible;
 use std::sync::Arc;
 
+pub(crate) const COUNTS: &str = "Counts the prompt, and loads no weights";
+const EXAMPLE: &str = r#"{"model": "owner/model", "content": "Hello"}"#;
 const TOKENS_AT_ONCE: usize = 2048;
 
+/// With the options of llama.cpp's server.
+struct TokenizeRequest {
+    model: String,
+    span: Span,
+    adds_special: bool,
+    with_pieces: bool,
+}
+
 pub(crate) fn routes(routes: &mut Routes) {
-    routes.post("/tokenize", tokenize, "Tokenize", "The token ids of a text");
-    routes.post("/apply-template", apply_template, "ChatCompletion", "The prompt that a chat request becomes");
+    routes.post("/tokenize", EXAMPLE, read, tokenize, "The token ids of a text");
+    let read_chat = |_: &App, body: &Field| Ok((model_name(body)?, conversation(body)?));
+    routes.post("/apply-template", CHAT_EXAMPLE, read_chat, apply_template, "The prompt that a chat request becomes");
 }
 
-async fn spans(app: &App, lexicon: &Lexicon, prompt: Prompt) -> Result<Vec<Span>, ApiError> {
-    match prompt {
-        Prompt::Chat(conversation) => Ok(app.templates.prepare(lexicon.vocabulary(), conversation).await?.spans),
-        Prompt::Text(text) => Ok(document(text, lexicon.vocabulary())),
-        Prompt::Tokens(_) => Err(ApiError::invalid("the prompt is token ids already")),
-    }
-}
-
-pub(crate) async fn count(app: &App, model: &str, prompt: Prompt) -> Result<usize, ApiError> {
+pub(crate) async fn count(app: &App, model: &str, conversation: Box<Conversation>) -> Result<usize, ApiError> {
     let lexicon = app.lexicon(model).await?;
-    Ok(lexicon.encode(spans(app, &lexicon, prompt).await?).await?.len())
+    Ok(lexicon.encode(app.templates.prepare(lexicon.vocabulary(), conversation).await?.spans).await?.len())
 }
 
-async fn apply_template(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let body = Field::root(&body)?;
-    let prompt = chat_prompt(&body)?;
-    let spans = spans(&app, &app.lexicon(&model_name(&body)?).await?, prompt).await?;
+async fn apply_template(app: App, (model, conversation): (String, Box<Conversation>)) -> Result<Json<Value>, ApiError> {
+    let spans = app.templates.prepare(app.lexicon(&model).await?.vocabulary(), conversation).await?.spans;
     Ok(Json(json!({"prompt": spans.into_iter().map(|span| span.text).collect::<String>()})))
 }
 
-/// With the options of llama.cpp's server.
-async fn tokenize(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
-    let body = Field::root(&body)?;
-    let text = body.get("content").required_text()?.to_owned();
-    let (literal, with_pieces) = (body.get("parse_special").flag()? == Some(false), body.get("with_pieces").is_true()?);
-    let adds_special = body.get("add_special").is_true()?;
-    let lexicon = app.lexicon(&model_name(&body)?).await?;
+fn read(_: &App, body: &Field) -> Result<TokenizeRequest, ApiError> {
+    let (text, literal) = (body.get("content").required_text()?.to_owned(), body.get("parse_special").is_false()?);
+    let (adds_special, with_pieces) = (body.get("add_special").is_true()?, body.get("with_pieces").is_true()?);
+    Ok(TokenizeRequest { model: model_name(body)?, span: Span { text, literal }, adds_special, with_pieces })
+}
+
+async fn tokenize(app: App, request: TokenizeRequest) -> Result<Response, ApiError> {
+    let TokenizeRequest { model, span, adds_special, with_pieces } = request;
+    let lexicon = app.lexicon(&model).await?;
     let mut spans = if adds_special { document(String::new(), lexicon.vocabulary()) } else { Vec::new() };
-    spans.push(Span { text, literal });
+    spans.push(span);
     Ok(token_list(lexicon.encode(spans).await?, lexicon.vocabulary().clone(), with_pieces))
 }
 

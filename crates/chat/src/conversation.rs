@@ -2,13 +2,12 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
+use crate::Message;
+
 /// What a request in any dialect asks the model to answer.
 #[derive(Clone, Debug)]
 pub struct Conversation {
-    /// In the shape of OpenAI's chat, with text or null as content. The roles are `system`, `developer`, `user`,
-    /// `assistant` (with `reasoning_content` and `tool_calls`, whose arguments are JSON text or an object) and `tool`
-    /// (with `tool_call_id` or `name`).
-    pub messages: Vec<Value>,
+    pub messages: Vec<Message>,
     /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`.
     pub tools: Vec<Value>,
     /// The names of tools that may be called, but that the prompt does not list at its top. A message describes them.

@@ -1,14 +1,15 @@
 //! A conversation to a prompt and a grammar, by the model's chat template, and generated tokens to text, reasoning
 //! and tool calls.
 
+mod adapt;
+mod capabilities;
 mod conversation;
 mod error;
 mod grammar;
-mod habits;
 mod jinja;
 mod json;
 mod literal;
-mod messages;
+mod message;
 mod parser;
 mod python;
 mod regular;
@@ -22,6 +23,7 @@ mod tools;
 pub use conversation::{Conversation, Reasoning, ResponseFormat, ToolChoice};
 pub use error::Error;
 pub use grammar::completion_grammar;
+pub use message::{Message, Role, ToolCall};
 pub use parser::{Delta, Parser};
 pub use renderer::{WORKER_COMMAND, serve_worker};
 pub use stream::TextStream;

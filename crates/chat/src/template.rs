@@ -3,12 +3,12 @@ use std::process::Command;
 use pyrosome_vocab::{Span, Vocabulary};
 use serde_json::{Map, Value};
 
+use crate::capabilities::Capabilities;
 use crate::grammar::{Thinking, grammar};
-use crate::habits::Habits;
 use crate::literal::{self, Marker};
 use crate::renderer::{Renderer, own_worker};
 use crate::syntax::{Form, Markup, Opening};
-use crate::{Conversation, Error, Parser, Reasoning, ResponseFormat, ToolChoice, messages, tools};
+use crate::{Conversation, Error, Parser, Reasoning, ResponseFormat, ToolChoice, adapt, tools};
 
 /// Shows where a message that is to be continued ends in the prompt. It is a noncharacter, as the mark is.
 const CUT: &str = "\u{fdd1}";
@@ -19,7 +19,7 @@ pub struct Template {
     /// The variables that every prompt has.
     globals: Map<String, Value>,
     marker: Marker,
-    habits: Habits,
+    capabilities: Capabilities,
     markup: Markup,
     reasons: bool,
 }
@@ -47,10 +47,10 @@ impl Template {
         };
         let mut template = Self::start(Some(source), vocabulary, own_worker)?;
         // It would have the model write calls in a form that no parser here reads.
-        if !template.habits.lists_tools && source.contains("tool_calls") {
+        if !template.capabilities.lists_tools && source.contains("tool_calls") {
             return Self::new(vocabulary);
         }
-        template.habits.lists_tools = true;
+        template.capabilities.lists_tools = true;
         Ok(template)
     }
 
@@ -73,25 +73,25 @@ impl Template {
         for (name, token) in [("bos_token", &vocabulary.bos_token), ("eos_token", &vocabulary.eos_token)] {
             globals.extend(token.as_deref().map(|token| (name.to_owned(), token.into())));
         }
-        let habits = Habits::probe(source, |messages, tools| {
+        let capabilities = Capabilities::probe(source, |messages, tools| {
             let mut variables = globals.clone();
             variables.extend(tools.map(|tools| ("tools".to_owned(), tools)));
             renderer.render(with_messages(variables, messages.to_vec(), true))
         })?;
-        let markup = Markup::new(habits.syntax, source, vocabulary);
-        let reasons = habits.syntax.form == Form::Harmony || markup.think.iter().any(|tag| source.contains(tag));
+        let markup = Markup::new(capabilities.syntax, source, vocabulary);
+        let reasons = capabilities.syntax.form == Form::Harmony || markup.think.iter().any(|tag| source.contains(tag));
         let marker = Marker::new(vocabulary).map_err(|error| Error::InvalidTemplate { reason: error.to_string() })?;
-        Ok(Self { renderer, globals, marker, habits, markup, reasons })
+        Ok(Self { renderer, globals, marker, capabilities, markup, reasons })
     }
 
     /// Whether the template has a form of its own for tools. Any other gets them in its system prompt.
     pub fn supports_tools(&self) -> bool {
-        self.habits.lists_tools || self.habits.calls.is_some()
+        self.capabilities.lists_tools || self.capabilities.calls.is_some()
     }
 
     /// The name of the form in which the model is expected to call tools.
     pub fn tool_format(&self) -> &'static str {
-        self.habits.syntax.name
+        self.capabilities.syntax.name
     }
 
     pub fn supports_reasoning(&self) -> bool {
@@ -101,14 +101,14 @@ impl Template {
     /// Special-token text anywhere in the conversation comes out in literal spans.
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared, Error> {
         let can_describe =
-            self.habits.lists_tools && self.habits.syntax.is_writable() && !conversation.tools.is_empty();
-        match self.prepare_with(conversation, &conversation.tools, self.habits.lists_tools) {
+            self.capabilities.lists_tools && self.capabilities.syntax.is_writable() && !conversation.tools.is_empty();
+        match self.prepare_with(conversation, &conversation.tools, self.capabilities.lists_tools) {
             // Hermes's own template fails on a list of types, for one.
             Err(error @ Error::Failed { .. }) if can_describe => {
                 self.prepare_with(conversation, &conversation.tools, false).map_err(|_| error)
             }
             // That of gpt-oss fails on an enum whose default is a number.
-            Err(error @ Error::Failed { .. }) if self.habits.lists_tools && !conversation.tools.is_empty() => {
+            Err(error @ Error::Failed { .. }) if self.capabilities.lists_tools && !conversation.tools.is_empty() => {
                 let simplified: Vec<_> = conversation.tools.iter().map(tools::simplified).collect();
                 self.prepare_with(conversation, &simplified, true).map_err(|_| error)
             }
@@ -132,12 +132,12 @@ impl Template {
         let mut instructions = None;
         conversation.drop_unlisted(&mut definitions);
         if !definitions.is_empty() && template_lists_tools {
-            definitions.iter_mut().filter(|_| self.habits.needs_whole_tools).for_each(tools::make_whole);
+            definitions.iter_mut().filter(|_| self.capabilities.needs_whole_tools).for_each(tools::make_whole);
             variables.insert("tools".into(), definitions.into());
         } else if !definitions.is_empty() {
-            instructions = Some(tools::instructions(&definitions, self.habits.syntax));
+            instructions = Some(tools::instructions(&definitions, self.capabilities.syntax));
         }
-        let messages = messages::adapt(&conversation.messages, instructions.clone(), &self.habits, &self.marker)?;
+        let messages = adapt::fitted(&conversation.messages, instructions.clone(), &self.capabilities, &self.marker);
 
         let (prompt, opening, grammar) = if conversation.continue_final_message {
             let (prompt, opening) = self.continued(conversation, variables, messages)?;
@@ -148,7 +148,7 @@ impl Template {
             let render = |messages| self.renderer.render(with_messages(variables.clone(), messages, new_turn));
             let mut prompt = match render(messages) {
                 Err(error @ (Error::Refused { .. } | Error::Failed { .. })) => {
-                    let plain = messages::plain(&conversation.messages, instructions, &self.habits, &self.marker)?;
+                    let plain = adapt::plain(&conversation.messages, instructions, &self.capabilities, &self.marker);
                     render(plain).map_err(|_| error)?
                 }
                 result => result?,
@@ -191,7 +191,7 @@ impl Template {
             variables.extend((!enabled).then(|| ("thinking_budget".to_owned(), 0.into())));
         }
         // gpt-oss always reasons, and knows three levels.
-        let effort = match (self.habits.syntax.form == Form::Harmony, effort.as_deref()) {
+        let effort = match (self.capabilities.syntax.form == Form::Harmony, effort.as_deref()) {
             (true, _) if enabled == Some(false) => Some("low"),
             (true, Some("none" | "minimal")) => Some("low"),
             (true, Some("xhigh" | "max")) => Some("high"),

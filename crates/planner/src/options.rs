@@ -2,6 +2,7 @@
 
 use crate::EngineKind;
 use pyrosome_checkpoint::KvType;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +10,7 @@ use std::str::FromStr;
 /// An enum of lower-case words, which reads them in any case.
 macro_rules! choice {
     ($name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
         #[serde(rename_all = "lowercase")]
         pub enum $name {
             #[default]
@@ -52,11 +53,11 @@ impl EngineChoice {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Options {
-    /// For `Libllama`, whoever plans describes the model with `Model::for_libllama`.
+    // For `Libllama`, whoever plans describes the model with `Model::for_libllama`.
     pub engine: EngineChoice,
     pub split: Split,
     /// Exactly this many nodes.
@@ -68,6 +69,6 @@ pub struct Options {
     pub context: Option<usize>,
     /// The tokens of the KV pool, which all sequences share.
     pub pool: Option<usize>,
-    /// The name of a small model that drafts tokens. Whoever plans sets its memory aside.
+    /// The name of a small model that drafts tokens.
     pub draft: Option<String>,
 }

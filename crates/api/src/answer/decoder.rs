@@ -1,7 +1,7 @@
 //! Tokens to text, reasoning and calls, as far as a request's rules let them through.
 
 use super::markup_stops::{MarkupStops, RawToken};
-use crate::question::OutputRules;
+use crate::request::OutputRules;
 use pyrosome_chat::{Delta, Parser};
 use pyrosome_engine::Finish;
 use pyrosome_vocab::Vocabulary;

@@ -1,14 +1,14 @@
 //! Shortens a prompt, where its request asks for that.
 
-use crate::question::{TokenLimit, from_turn, turn_starts};
+use crate::request::{TokenLimit, from_turn, turn_starts};
 use crate::{ApiError, App, bulk};
 use pyrosome_chat::Conversation;
 use pyrosome_cluster::{Excess, Session};
 use pyrosome_vocab::Text;
 
 /// The tokens that a shortened prompt may have. Its answer gets what it asked for, up to a quarter of the context.
-pub(super) fn room(context: usize, max_tokens: Option<usize>) -> usize {
-    context - max_tokens.unwrap_or(usize::MAX).min(context.div_ceil(4))
+pub(super) fn room(context: usize, max_tokens: usize) -> usize {
+    context - max_tokens.min(context.div_ceil(4))
 }
 
 pub(super) fn cut_tokens(tokens: &mut Vec<u32>, limit: TokenLimit, room: usize) {

@@ -4,16 +4,9 @@ use super::{Decoder, Update};
 use crate::ApiError;
 use futures_util::{Stream, StreamExt, stream};
 use pyrosome_chat::Delta;
-use pyrosome_engine::{Finish, Logprobs, Request};
+use pyrosome_engine::{Finish, Logprobs, Request, Token};
 use serde_json::{Value, json};
 use std::time::{Duration, Instant};
-
-pub(super) struct Sampled {
-    pub id: u32,
-    pub logprobs: Option<Logprobs>,
-    pub finish: Option<Finish>,
-    pub cached_tokens: usize,
-}
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Usage {
@@ -134,7 +127,7 @@ impl Reader {
     /// Drops `tokens` as soon as the answer ends, which at a stop string is before they do.
     pub fn read(
         self,
-        tokens: impl Stream<Item = Result<Sampled, ApiError>> + Send + Unpin,
+        tokens: impl Stream<Item = Result<Token, ApiError>> + Send + Unpin,
     ) -> impl Stream<Item = Result<Update, ApiError>> + Send {
         let admitted = Update::Admitted(self.usage);
         let pieces = stream::try_unfold(Some((self, tokens)), |state| async move {
@@ -147,11 +140,11 @@ impl Reader {
         stream::iter([Ok(admitted)]).chain(pieces)
     }
 
-    fn take(&mut self, token: Sampled) -> Piece {
+    fn take(&mut self, token: Token) -> Piece {
         let now = Instant::now();
         let first_token = *self.first_token.get_or_insert(now);
         self.usage.completion += 1;
-        self.usage.cached = token.cached_tokens.min(self.usage.prompt);
+        self.usage.cached = token.cached.min(self.usage.prompt);
         let is_end_token = token.finish == Some(Finish::End);
         let deltas = self.decoder.push(token.id, token.finish);
         self.usage.reasoning += usize::from(!is_end_token && self.decoder.was_reasoning());

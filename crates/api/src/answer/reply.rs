@@ -2,7 +2,7 @@
 
 use super::reader::Piece;
 use super::{Ending, Logprob, Usage};
-use crate::question::random;
+use crate::request::random;
 use pyrosome_chat::Delta;
 use serde_json::{Map, Value};
 
@@ -32,7 +32,7 @@ pub(crate) enum Change {
 }
 
 /// What one token did to the reply.
-pub(crate) struct Step {
+pub(crate) struct Chunk {
     pub changes: Vec<Change>,
     pub logprob: Option<Logprob>,
     pub ending: Option<Ending>,
@@ -53,7 +53,7 @@ impl Block {
     }
 }
 
-impl Step {
+impl Chunk {
     /// What was added to blocks of this kind.
     pub fn added(&self, reply: &Reply, kind: &Kind) -> String {
         let texts = self.changes.iter().filter_map(|change| match change {
@@ -74,7 +74,7 @@ impl Reply {
         self.blocks.iter().any(|block| matches!(block.kind, Kind::Call { .. }))
     }
 
-    pub(super) fn apply(&mut self, piece: Piece) -> Step {
+    pub(super) fn apply(&mut self, piece: Piece) -> Chunk {
         self.usage = piece.usage;
         let mut changes = Vec::new();
         for delta in piece.deltas {
@@ -100,7 +100,7 @@ impl Reply {
         if piece.ending.is_some() {
             changes.extend(self.close());
         }
-        Step { changes, logprob: piece.logprob, ending: piece.ending }
+        Chunk { changes, logprob: piece.logprob, ending: piece.ending }
     }
 
     fn close(&self) -> Option<Change> {

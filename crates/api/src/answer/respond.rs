@@ -1,6 +1,6 @@
 //! An answer as an HTTP response in some dialect, whole or streamed.
 
-use super::{Answer, Ending, Reply, Step, Update};
+use super::{Answer, Chunk, Ending, Reply, Update};
 use crate::ApiError;
 use axum::Json;
 use axum::body::Body;
@@ -45,8 +45,8 @@ pub(crate) trait Dialect: Send + 'static {
 
     fn begin(&mut self, _: &mut Frames) {}
 
-    /// `reply` includes the step.
-    fn advance(&mut self, reply: &Reply, step: &Step, frames: &mut Frames);
+    /// `reply` includes the chunk.
+    fn advance(&mut self, reply: &Reply, chunk: &Chunk, frames: &mut Frames);
 
     fn finish(&mut self, reply: &Reply, ending: &Ending, frames: &mut Frames);
 
@@ -97,7 +97,7 @@ async fn next_update(answer: &mut Answer, dialect: &mut impl Dialect) -> Result<
 }
 
 /// Whether it streams or not, a client that leaves drops `answer`.
-pub(crate) async fn respond(answer: Answer, dialect: impl Dialect, streams: bool) -> Result<Response, ApiError> {
+pub(crate) async fn respond(streams: bool, answer: Answer, dialect: impl Dialect) -> Result<Response, ApiError> {
     if streams { stream(answer, dialect).await } else { Ok(Json(collect(answer, dialect).await?).into_response()) }
 }
 
@@ -105,9 +105,9 @@ async fn collect(mut answer: Answer, mut dialect: impl Dialect) -> Result<Value,
     let mut reply = Reply::default();
     loop {
         if let Update::Piece(piece) = next_update(&mut answer, &mut dialect).await? {
-            let step = reply.apply(piece);
-            reply.logprobs.extend(step.logprob);
-            if let Some(ending) = step.ending {
+            let chunk = reply.apply(piece);
+            reply.logprobs.extend(chunk.logprob);
+            if let Some(ending) = chunk.ending {
                 return Ok(dialect.whole(&reply, &ending));
             }
         }
@@ -131,11 +131,11 @@ impl<D: Dialect> Streaming<D> {
             Ok(Update::DefaultModel(name)) => self.dialect.set_model(name),
             Ok(Update::Sampling(sampling)) => self.dialect.set_sampling(&sampling),
             Ok(Update::Admitted(usage)) => self.reply.usage = usage,
-            Ok(Update::Setback(cause)) => frames.comment(format_args!("failover {}", json!({"cause": cause}))),
+            Ok(Update::Failover(cause)) => frames.comment(format_args!("failover {}", json!({"cause": cause}))),
             Ok(Update::Piece(piece)) => {
-                let step = self.reply.apply(piece);
-                self.dialect.advance(&self.reply, &step, frames);
-                if let Some(ending) = &step.ending {
+                let chunk = self.reply.apply(piece);
+                self.dialect.advance(&self.reply, &chunk, frames);
+                if let Some(ending) = &chunk.ending {
                     self.dialect.finish(&self.reply, ending, frames);
                     return false;
                 }

@@ -5,8 +5,9 @@ use crate::ApiError;
 use crate::content::Content;
 use crate::fields::Field;
 use crate::messages::Messages;
-use crate::question;
-use crate::toolbox::Toolbox;
+use crate::request;
+use crate::tool_set::ToolSet;
+use pyrosome_chat::Role;
 
 /// Claude Code starts its system prompt with this line, whose end changes with each request. It means nothing to the
 /// model, and would keep all that follows it out of the prefix cache.
@@ -14,7 +15,7 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 pub(super) struct History {
     pub messages: Messages,
-    pub toolbox: Toolbox,
+    pub tool_set: ToolSet,
 }
 
 fn without_billing_header(text: &str) -> &str {
@@ -32,14 +33,14 @@ fn has_summary(turn: &Field) -> bool {
 }
 
 impl History {
-    pub fn read(system: &Field, turns: &[Field], toolbox: Toolbox) -> Result<Self, ApiError> {
-        let mut history = Self { messages: Messages::default(), toolbox };
+    pub fn read(system: &Field, turns: &[Field], tool_set: ToolSet) -> Result<Self, ApiError> {
+        let mut history = Self { messages: Messages::default(), tool_set };
         history.add_system(system)?;
         let newest_of_user = turns.iter().rposition(|turn| turn.value["role"] == "user");
         for (index, turn) in turns.iter().enumerate().skip(turns.iter().rposition(has_summary).unwrap_or(0)) {
-            match question::role(turn)?.as_str() {
-                "system" if turn.value["clear_at"] == "next_user_message" && Some(index) < newest_of_user => {}
-                "system" => history.add_system(&turn.get("content"))?,
+            match request::role(turn)? {
+                Role::System if turn.value["clear_at"] == "next_user_message" && Some(index) < newest_of_user => {}
+                Role::System => history.add_system(&turn.get("content"))?,
                 role => history.add_turn(role, &turn.get("content"))?,
             }
         }
@@ -47,7 +48,7 @@ impl History {
     }
 
     fn add_part(&mut self, block: &Field, content: &mut Content) -> Result<(), ApiError> {
-        match tools::change(block, &mut self.toolbox)? {
+        match tools::change(block, &mut self.tool_set)? {
             Some(text) => content.push(text),
             None => content.add(block),
         }
@@ -65,12 +66,12 @@ impl History {
         let texts: Vec<_> =
             texts.iter().map(|text| without_billing_header(text)).filter(|text| !text.is_empty()).collect();
         if !texts.is_empty() {
-            self.messages.say("system", &texts.join("\n"));
+            self.messages.say(Role::System, &texts.join("\n"));
         }
         Ok(())
     }
 
-    fn add_turn(&mut self, role: &str, blocks: &Field) -> Result<(), ApiError> {
+    fn add_turn(&mut self, role: Role, blocks: &Field) -> Result<(), ApiError> {
         let (mut content, count) = (Content::default(), self.messages.len());
         content.unread = (!blocks.is_set()).then(|| blocks.invalid("is missing"));
         for block in blocks.one_or_more() {
@@ -80,7 +81,7 @@ impl History {
                 "redacted_thinking" | "fallback" => {}
                 "compaction" if block.get("content").is_set() => {
                     let texts = [self.text_of(&block.get("content"))?, self.text_of(&block.get("tool_changes"))?];
-                    self.messages.say("user", texts.join("\n").trim_end());
+                    self.messages.say(Role::User, texts.join("\n").trim_end());
                 }
                 "compaction" => {}
                 // The tools that Anthropic runs have types of their own that end so.
@@ -93,7 +94,7 @@ impl History {
                     let text = lead.to_owned() + &self.text_of(&block.get("content"))?;
                     self.messages.result(block.get("tool_use_id").text()?, None, &text);
                 }
-                _ if role == "assistant" => {
+                _ if role == Role::Assistant => {
                     let text = self.text_of(&block)?;
                     self.messages.say(role, &text);
                 }

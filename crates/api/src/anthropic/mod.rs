@@ -6,39 +6,31 @@ mod response;
 mod signature;
 mod tools;
 
-use crate::answer::{self, respond};
-use crate::body::Body;
+use crate::answer::complete;
 use crate::fields::Field;
-use crate::question::{Question, model_name};
+use crate::request::{CHAT_EXAMPLE, GenerateRequest, Prompt, model_name};
 use crate::routes::Routes;
-use crate::{ApiError, App, blocking, tokenize};
+use crate::{ApiError, App, tokenize};
 use axum::Json;
-use axum::extract::State;
-use axum::response::Response;
+use pyrosome_chat::Conversation;
 use pyrosome_engine::Sampling;
-use response::Message;
+use response::MessageResponse;
 use serde_json::{Value, json};
 
 pub(crate) fn routes(routes: &mut Routes) {
-    routes.post("/v1/messages", create, "Messages", "Anthropic's messages");
-    routes.post("/v1/messages/count_tokens", count, "Messages", "Counts the prompt, and loads no weights");
+    routes.post("/v1/messages", CHAT_EXAMPLE, read, complete, "Anthropic's messages");
+    let read_prompt = |_: &App, body: &Field| Ok((model_name(body)?, request::conversation(body)?));
+    routes.post("/v1/messages/count_tokens", CHAT_EXAMPLE, read_prompt, count, tokenize::COUNTS);
 }
 
-/// The question, how to write its answer, and whether that streams.
-pub(crate) fn read(body: Value) -> Result<(Question, Message, bool), ApiError> {
-    let body = Field::root(&body)?;
-    let mut question = Question::new(&body, request::prompt(&body)?, &body, Sampling::default())?;
-    question.limit(&body.get("max_tokens"))?;
-    let message = Message::new(&question.model, body.value["thinking"]["display"] == "omitted");
-    Ok((question, message, body.get("stream").is_true()?))
+fn read(app: &App, body: &Field) -> Result<(GenerateRequest, MessageResponse), ApiError> {
+    let prompt = Prompt::Chat(request::conversation(body)?);
+    let mut request = GenerateRequest::new(app, body, prompt, body, Sampling::default())?;
+    request.limit(&body.get("max_tokens"))?;
+    let response = MessageResponse::new(&request.model, *body.get("thinking").get("display").value == "omitted");
+    Ok((request, response))
 }
 
-async fn create(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
-    let (question, message, streams) = blocking(move || read(body)).await?;
-    respond(answer::ask(&app, question), message, streams).await
-}
-
-async fn count(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let body = Field::root(&body)?;
-    Ok(Json(json!({"input_tokens": tokenize::count(&app, &model_name(&body)?, request::prompt(&body)?).await?})))
+async fn count(app: App, (model, conversation): (String, Box<Conversation>)) -> Result<Json<Value>, ApiError> {
+    Ok(Json(json!({"input_tokens": tokenize::count(&app, &model, conversation).await?})))
 }

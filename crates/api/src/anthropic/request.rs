@@ -5,20 +5,20 @@ use super::tools;
 use crate::ApiError;
 use crate::fields::Field;
 use crate::messages::entries;
-use crate::question::{self, Prompt};
+use crate::request;
 use pyrosome_chat::{Conversation, Reasoning, ResponseFormat, ToolChoice};
 
-pub(super) fn prompt(body: &Field) -> Result<Prompt, ApiError> {
+pub(super) fn conversation(body: &Field) -> Result<Box<Conversation>, ApiError> {
     body.refuse(&["container", "mcp_servers", "thread", "compaction"])?;
     let turns = entries(&body.get("messages"))?;
     if turns.is_empty() {
         return Err(body.get("messages").invalid("is empty; give at least one"));
     }
-    let toolbox = tools::declared(&body.get("tools"))?;
-    let History { mut messages, toolbox } = History::read(&body.get("system"), &turns, toolbox)?;
+    let tool_set = tools::declared(&body.get("tools"))?;
+    let History { mut messages, tool_set } = History::read(&body.get("system"), &turns, tool_set)?;
     messages.drop_empty_prefill();
-    let (choice, (tools, unlisted_tools)) = (body.get("tool_choice"), toolbox.finish());
-    Prompt::chat(Conversation {
+    let (choice, (tools, unlisted_tools)) = (body.get("tool_choice"), tool_set.finish());
+    request::checked(Conversation {
         continue_final_message: messages.end_in_prefill(),
         messages: messages.finish()?,
         tools,
@@ -27,7 +27,7 @@ pub(super) fn prompt(body: &Field) -> Result<Prompt, ApiError> {
         parallel_tool_calls: !choice.get("disable_parallel_tool_use").is_true()?,
         response_format: format(&body.get("output_config").get("format").or(body.get("output_format")))?,
         reasoning: reasoning(body, &turns)?,
-        template_arguments: question::template_arguments(body)?,
+        template_arguments: request::template_arguments(body)?,
     })
 }
 
@@ -62,7 +62,7 @@ fn reasoning(body: &Field, turns: &[Field]) -> Result<Reasoning, ApiError> {
         4096..16_384 => "medium",
         _ => "high",
     });
-    let effort_in = |field: &Field| question::reasoning(&field.get("output_config").get("effort"));
+    let effort_in = |field: &Field| request::reasoning(&field.get("output_config").get("effort"));
     let latest = turns.iter().rfind(|turn| !turn.value["output_config"]["effort"].is_null());
     let effort = latest.map_or_else(|| effort_in(body), effort_in)?.effort;
     Ok(Reasoning { enabled: Some(true), effort: effort.or(by_budget.map(str::to_owned)) })

@@ -2,11 +2,11 @@
 
 use super::signature;
 use crate::ApiError;
-use crate::answer::{Block, Change, Dialect, Ending, Frames, Kind, Reply, Step, Stop, Usage};
-use crate::question::random;
+use crate::answer::{Block, Change, Chunk, Dialect, Ending, Frames, Kind, Reply, Stop, Usage};
+use crate::request::random;
 use serde_json::{Value, json};
 
-pub(crate) struct Message {
+pub(crate) struct MessageResponse {
     id: String,
     model: String,
     has_started: bool,
@@ -38,7 +38,7 @@ fn emit_delta(index: usize, delta: Value, frames: &mut Frames) {
     frames.event(json!({"type": "content_block_delta", "index": index, "delta": delta}));
 }
 
-impl Message {
+impl MessageResponse {
     pub(super) fn new(model: &str, omits_thinking: bool) -> Self {
         Self { id: format!("msg_{:016x}", random()), model: model.to_owned(), has_started: false, omits_thinking }
     }
@@ -78,7 +78,7 @@ impl Message {
     }
 }
 
-impl Dialect for Message {
+impl Dialect for MessageResponse {
     fn set_model(&mut self, name: String) {
         self.model = name;
     }
@@ -91,9 +91,9 @@ impl Dialect for Message {
         message
     }
 
-    fn advance(&mut self, reply: &Reply, step: &Step, frames: &mut Frames) {
+    fn advance(&mut self, reply: &Reply, chunk: &Chunk, frames: &mut Frames) {
         self.start(reply, frames);
-        for change in &step.changes {
+        for change in &chunk.changes {
             match *change {
                 Change::Open(index) => {
                     let block = self.content(&reply.blocks[index], false);

@@ -3,8 +3,8 @@
 use crate::ApiError;
 use crate::content::describe;
 use crate::fields::Field;
-use crate::question;
-use crate::toolbox::{Scope, Toolbox};
+use crate::request;
+use crate::tool_set::{Scope, ToolSet};
 use serde_json::{Map, Value};
 
 fn is_run_by_client(tool: &Field) -> bool {
@@ -21,33 +21,33 @@ fn function(tool: &Field) -> Result<Value, ApiError> {
         let description = tool.get("description").text()?.unwrap_or_default();
         function["description"] = format!("{description}\nExamples of input: {}", examples.value).trim_start().into();
     }
-    question::tool(tool, function)
+    request::tool(tool, function)
 }
 
-pub(super) fn declared(list: &Field) -> Result<Toolbox, ApiError> {
+pub(super) fn declared(list: &Field) -> Result<ToolSet, ApiError> {
     let (own, built_in): (Vec<_>, Vec<_>) = list.list()?.into_iter().partition(is_run_by_client);
     let functions = own.iter().map(function).collect::<Result<Vec<_>, _>>()?;
-    question::check_built_in_tools(&functions, built_in.first())?;
+    request::check_built_in_tools(&functions, built_in.first())?;
     // Nothing would load a deferred tool that is left to Anthropic's own search.
     let lists_all = built_in.iter().any(|tool| tool.kind().starts_with("tool_search"));
-    let mut toolbox = Toolbox::default();
+    let mut tool_set = ToolSet::default();
     for (tool, function) in own.iter().zip(functions) {
-        toolbox.declare(function, None, lists_all || !tool.get("defer_loading").is_true()?);
+        tool_set.declare(function, None, lists_all || !tool.get("defer_loading").is_true()?);
     }
-    Ok(toolbox)
+    Ok(tool_set)
 }
 
 /// What to tell the model, if the block changes the tools.
-pub(super) fn change(block: &Field, toolbox: &mut Toolbox) -> Result<Option<String>, ApiError> {
+pub(super) fn change(block: &Field, tool_set: &mut ToolSet) -> Result<Option<String>, ApiError> {
     let named = |name: Field| name.required_text().map(|name| Scope::Tool(name.to_owned()));
     let tool = block.get("tool");
     Ok(Some(match (block.kind(), tool.kind()) {
-        ("tool_reference", _) => toolbox.offer(named(block.get("tool_name"))?),
-        ("tool_addition", "tool_reference") => toolbox.offer(named(tool.get("name"))?),
+        ("tool_reference", _) => tool_set.offer(named(block.get("tool_name"))?),
+        ("tool_addition", "tool_reference") => tool_set.offer(named(tool.get("name"))?),
         ("tool_addition", "tool_definition") if is_run_by_client(&tool.get("definition")) => {
-            toolbox.define(function(&tool.get("definition"))?, None)
+            tool_set.define(function(&tool.get("definition"))?, None)
         }
-        ("tool_removal", "tool_reference") => toolbox.withdraw(named(tool.get("name"))?),
+        ("tool_removal", "tool_reference") => tool_set.withdraw(named(tool.get("name"))?),
         ("tool_addition" | "tool_removal", _) => describe(block),
         _ => return Ok(None),
     }))

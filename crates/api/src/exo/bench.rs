@@ -1,13 +1,11 @@
 //! A chat completion that runs to its token limit, with exo's measurements.
 
 use super::shapes::{in_snake_case, memory};
-use crate::answer::{self, Dialect, Ending, Frames, Reply, Step, respond};
-use crate::body::Body;
+use crate::answer::{self, Chunk, Dialect, Ending, Frames, Reply, respond};
 use crate::fields::Field;
-use crate::openai::chat::{Chat, Envelope};
-use crate::openai::chat_question;
+use crate::openai::chat::{self, Chat};
+use crate::request::GenerateRequest;
 use crate::{ApiError, App};
-use axum::extract::State;
 use axum::response::Response;
 use serde_json::{Value, json};
 
@@ -17,17 +15,19 @@ struct Bench {
     reserved_bytes: u64,
 }
 
-pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
-    let fields = Field::root(&body)?;
-    let (mut question, streams) = (chat_question(&fields)?, fields.get("stream").is_true()?);
-    (question.ignore_eos, question.cache_prompt) = (true, fields.get("use_prefix_cache").is_true()?);
-    // A model that is kept from ending repeats itself, and guesses would flatter it.
-    question.speculate = fields.get("speculate").is_true()?;
-    let envelope = Envelope::new("chatcmpl", &fields, &question)?;
-    let ranks = app.open(&question.model).await?.1.status().ranks.clone();
-    let answer = app.exo.running.watch(&envelope.id, answer::ask(&app, question));
+pub(super) fn read(app: &App, body: &Field) -> Result<(GenerateRequest, Chat), ApiError> {
+    let (mut request, chat) = chat::read(app, body)?;
+    (request.ignore_eos, request.engine.cache_prompt) = (true, body.get("use_prefix_cache").is_true()?);
+    // A model that is kept from ending repeats itself, and draft tokens would flatter it.
+    request.engine.speculate = body.get("speculate").is_true()?;
+    Ok((request, chat))
+}
+
+pub(super) async fn create(app: App, (request, chat): (GenerateRequest, Chat)) -> Result<Response, ApiError> {
+    let ranks = app.open(&request.model).await?.1.status().ranks.clone();
+    let (streams, answer) = (request.streams, app.exo.running.watch(&chat.0.id, answer::generate(&app, request)));
     let reserved_bytes = ranks.iter().map(|rank| rank.reserved_bytes).max().unwrap_or(0);
-    respond(answer, Bench { chat: Chat(envelope), reserved_bytes }, streams).await
+    respond(streams, answer, Bench { chat, reserved_bytes }).await
 }
 
 impl Bench {
@@ -62,8 +62,8 @@ impl Dialect for Bench {
         self.chat.begin(frames);
     }
 
-    fn advance(&mut self, reply: &Reply, step: &Step, frames: &mut Frames) {
-        self.chat.advance(reply, step, frames);
+    fn advance(&mut self, reply: &Reply, chunk: &Chunk, frames: &mut Frames) {
+        self.chat.advance(reply, chunk, frames);
     }
 
     fn finish(&mut self, reply: &Reply, ending: &Ending, frames: &mut Frames) {

@@ -3,36 +3,46 @@
 use super::card::Card;
 use super::shapes::{field, memory, read_shard, shard};
 use super::{model_name, new_id};
-use crate::body::Body;
 use crate::fields::Field;
 use crate::{ApiError, App};
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use pyrosome_cluster::{Catalog, DownloadState, DownloadStatus, ModelCopy, NodeStatus};
-use pyrosome_store::{Extent, Location};
+use pyrosome_store::{Extent, Location, ModelName};
 use serde_json::{Value, json};
+
+pub(super) const START: &str = r#"{"targetNodeId": "NODE",
+    "shardMetadata": {"PipelineShardMetadata": {"modelCard": {"modelId": "owner/model"}}}}"#;
+pub(super) const CANCEL: &str = r#"{"targetNodeId": "NODE", "modelId": "owner/model"}"#;
 
 fn accepted() -> Json<Value> {
     Json(json!({"commandId": new_id()}))
 }
 
-fn target(body: &Field) -> Result<[String; 1], ApiError> {
-    Ok([field(body, "targetNodeId").required_text()?.to_owned()])
+/// A model and its node.
+type Download = (ModelName, String);
+
+fn download(body: &Field, card: &Field) -> Result<Download, ApiError> {
+    Ok((model_name(field(card, "modelId").required_text()?)?, field(body, "targetNodeId").required_text()?.to_owned()))
 }
 
-pub(super) async fn start(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let body = Field::root(&body)?;
-    let (_, shard) = read_shard(&field(&body, "shardMetadata"))?;
-    let model = model_name(field(&field(&shard, "modelCard"), "modelId").required_text()?)?;
-    app.node.start_pull(&model, &target(&body)?).await?;
+pub(super) fn read(_: &App, body: &Field) -> Result<Download, ApiError> {
+    download(body, body)
+}
+
+pub(super) fn read_start(_: &App, body: &Field) -> Result<Download, ApiError> {
+    download(body, &field(&read_shard(&field(body, "shardMetadata"))?.1, "modelCard"))
+}
+
+pub(super) async fn start(app: App, (model, node): Download) -> Result<Json<Value>, ApiError> {
+    app.node.start_pull(&model, &[node]).await?;
     app.exo.cards.keep(app.known_card(&model.to_string()).await);
     Ok(accepted())
 }
 
-pub(super) async fn cancel(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let body = Field::root(&body)?;
-    app.node.cancel_download(&model_name(field(&body, "modelId").required_text()?)?, &target(&body)?).await?;
+pub(super) async fn cancel(app: App, (model, node): Download) -> Result<Json<Value>, ApiError> {
+    app.node.cancel_download(&model, &[node]).await?;
     Ok(accepted())
 }
 

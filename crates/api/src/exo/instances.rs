@@ -2,7 +2,6 @@
 
 use super::shapes::{Instance, in_snake_case, read_instance};
 use super::{Pairs, model_name, new_id, not_found, query_as_body, refusal};
-use crate::body::Body;
 use crate::fields::{Field, quoted};
 use crate::{ApiError, App};
 use axum::Json;
@@ -12,10 +11,14 @@ use axum::response::IntoResponse;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use futures_util::{StreamExt, stream};
 use pyrosome_cluster::{Deployment, Options};
+use pyrosome_store::ModelName;
 use serde_json::{Value, json};
 use std::convert::Infallible;
 use std::time::Duration;
 
+pub(super) const EXAMPLE: &str = r#"{"instance": {"MlxRingInstance": {"instanceId": "ID", "shardAssignments": {
+    "modelId": "owner/model", "nodeToRunner": {"NODE": "RUNNER"},
+    "runnerToShard": {"RUNNER": {"PipelineShardMetadata": {"deviceRank": 0}}}}}}}"#;
 const MAX_ID_BYTES: usize = 100;
 const MAX_WAIT_SECONDS: f32 = 300.0;
 const POLL: Duration = Duration::from_millis(250);
@@ -35,22 +38,24 @@ impl App {
 }
 
 /// Answers once the instance is in the state, and before it has loaded.
-pub(super) async fn start(app: &App, model: &str, options: Options, id: String) -> Result<Json<Value>, ApiError> {
-    let model = model_name(model)?;
+pub(super) async fn create(
+    app: App,
+    (model, options, id): (ModelName, Options, String),
+) -> Result<Json<Value>, ApiError> {
     app.node.start_load(model.clone(), options, id).await.map_err(refusal)?;
     let card = app.known_card(&model.to_string()).await;
     Ok(Json(json!({"message": RECEIVED, "command_id": new_id(), "model_card": card.json()})))
 }
 
-pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let (id, model, options) = read_instance(&Field::root(&body)?.get("instance"))?;
+pub(super) fn read(_: &App, body: &Field) -> Result<(ModelName, Options, String), ApiError> {
+    let (id, model, options) = read_instance(&body.get("instance"))?;
     let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
     if !is_plain || !(1..=MAX_ID_BYTES).contains(&id.len()) || ["previews", "placement", "await"].contains(&id) {
         let message =
             format!("instanceId must be 1 to {MAX_ID_BYTES} letters, digits, - and _, and not a route's name");
         return Err(ApiError::invalid(message));
     }
-    start(&app, model, options, id.to_owned()).await
+    Ok((model_name(model)?, options, id.to_owned()))
 }
 
 pub(super) async fn get(

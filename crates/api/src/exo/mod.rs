@@ -12,7 +12,7 @@ mod state;
 
 pub(crate) use models::extend_entry;
 
-use crate::question::random;
+use crate::request::{CHAT_EXAMPLE, random};
 use crate::routes::Routes;
 use crate::{ApiError, App};
 use axum::Json;
@@ -25,6 +25,7 @@ use serde_json::{Value, json};
 /// The paths under which only exo's clients ask.
 const PREFIXES: [&str; 8] =
     ["/state", "/instance", "/place_instance", "/download/", "/bench/", "/models/", "/node_id", "/v1/cancel/"];
+const MODEL_EXAMPLE: &str = r#"{"model_id": "owner/model"}"#;
 
 /// What this node remembers for exo's clients, until it stops.
 #[derive(Default)]
@@ -41,25 +42,25 @@ pub(crate) fn routes(routes: &mut Routes) {
         .get("/state/{*path}", state::part, "exo: a part of the state, by keys and indices")
         .get("/models", models::list, "The models, with those added for exo unless `?status=downloaded`")
         .get("/models/search", models::search, "exo: searches the hub for `?query=`")
-        .post("/models/add", models::add, "ExoModel", "exo: lists a model of the hub")
+        .post("/models/add", MODEL_EXAMPLE, models::read, models::add, "exo: lists a model of the hub")
         .delete("/models/custom/{*model}", models::forget, "exo: stops listing an added model")
         .get("/instance/previews", placement::previews, "exo: the placements of `?model_id=`")
         .get("/instance/placement", placement::one, "exo: one placement of `?model_id=`")
-        .post("/place_instance", placement::place, "ExoPlacement", "exo: chooses a placement and starts it")
-        .post("/instance", instances::create, "ExoInstance", "exo: starts a previewed placement")
+        .post("/place_instance", MODEL_EXAMPLE, placement::read, placement::place, "exo: places and starts a model")
+        .post("/instance", instances::EXAMPLE, instances::read, instances::create, "exo: starts a previewed placement")
         .get("/instance/await", instances::wait, "exo: waits until `?model_id=` has an instance")
         .get("/instance/{id}", instances::get, "exo: one instance")
         .delete("/instance/{id}", instances::delete, "exo: removes an instance")
-        .post("/download/start", downloads::start, "ExoDownload", "exo: brings a model to a node")
-        .post("/download/cancel", downloads::cancel, "ExoDownload", "exo: stops that")
+        .post("/download/start", downloads::START, downloads::read_start, downloads::start, "exo: pulls to a node")
+        .post("/download/cancel", downloads::CANCEL, downloads::read, downloads::cancel, "exo: stops that")
         .delete("/download/{node}/{*model}", downloads::delete, "exo: removes a node's download")
-        .post("/bench/chat/completions", bench::create, "ChatCompletion", "exo: a chat completion with its speeds")
-        .post("/v1/cancel/{id}", cancel::cancel, "Any", "exo: ends the chat completion with this id")
+        .post("/bench/chat/completions", CHAT_EXAMPLE, bench::read, bench::create, "exo: a chat with its speeds")
+        .post_without_body("/v1/cancel/{id}", cancel::cancel, "exo: ends the chat completion with this id")
         .get("/v1/feature-flags", async || Json(json!({"disaggregation": false})), "exo: optional features");
 
     let no_images = async || absent("Pyrosome runs only text models; use another server for images");
     for path in ["/v1/images/generations", "/v1/images/edits", "/bench/images/generations", "/bench/images/edits"] {
-        routes.post(path, no_images, "Any", "Not implemented");
+        routes.post_without_body(path, no_images, "Not implemented");
     }
     let no_events = async || absent("Pyrosome keeps no log of events; poll /state, or read /v1/cluster/logs");
     let no_traces = async || absent("Pyrosome keeps no traces; /v1/cluster shows where each rank's time goes");

@@ -2,13 +2,13 @@
 
 use super::card::Card;
 use super::{Pairs, model_name, not_found, query_as_body, refusal};
-use crate::body::Body;
 use crate::fields::{Field, quoted};
 use crate::{ApiError, App, openai};
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use pyrosome_cluster::ModelCard;
+use pyrosome_store::ModelName;
 use serde_json::{Value, json};
 
 const MAX_RESULTS: i64 = 100;
@@ -39,8 +39,11 @@ pub(super) async fn list(State(app): State<App>, query: Pairs) -> Result<Json<Va
     Ok(Json(list))
 }
 
-pub(super) async fn add(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let name = model_name(Field::root(&body)?.get("model_id").required_text()?)?;
+pub(super) fn read(_: &App, body: &Field) -> Result<ModelName, ApiError> {
+    model_name(body.get("model_id").required_text()?)
+}
+
+pub(super) async fn add(app: App, name: ModelName) -> Result<Json<Value>, ApiError> {
     let (model, _) = app.node.plan_each(&name, Vec::new()).await.map_err(refusal)?;
     let mut card = Card::new(name.to_string(), &model);
     card.is_custom = true;

@@ -1,15 +1,15 @@
 //! The planner's best plan for each of exo's combinations of sharding, transport and node count.
 
 use super::card::Card;
-use super::shapes::{Instance, METAS, SHARDINGS, choice};
-use super::{Pairs, instances, model_name, new_id, query_as_body, refusal};
-use crate::body::Body;
+use super::shapes::{Instance, METAS, SHARDINGS};
+use super::{Pairs, instances, models, new_id, query_as_body, refusal};
 use crate::fields::{Field, quoted};
 use crate::{ApiError, App};
 use axum::Json;
 use axum::extract::State;
 use pyrosome_cluster::{NodeStatus, Options, Split, TransportChoice};
 use pyrosome_planner::Plan;
+use pyrosome_store::ModelName;
 use serde_json::{Map, Value, json};
 use std::cmp::Reverse;
 
@@ -17,6 +17,14 @@ fn options(split: Split, transport: TransportChoice, count: usize) -> Options {
     let mut options = Options::default();
     (options.split, options.transport, options.nodes) = (split, transport, Some(count));
     options
+}
+
+/// A model, with its split and transport on the fewest nodes that are allowed.
+pub(super) fn read(app: &App, request: &Field) -> Result<(ModelName, Options), ApiError> {
+    let split = request.get("sharding").choice(&SHARDINGS)?.unwrap_or(Split::Pipeline);
+    let transport = request.get("instance_meta").choice(&METAS)?.unwrap_or(TransportChoice::Tcp);
+    let least = request.get("min_nodes").integer(1..=i64::from(u16::MAX))?.unwrap_or(1) as usize;
+    Ok((models::read(app, request)?, options(split, transport, least)))
 }
 
 impl App {
@@ -31,23 +39,20 @@ impl App {
     /// For each of `wishes`, the best plan or why there is none.
     async fn best_plans(
         &self,
-        model: &Field<'_>,
+        name: &ModelName,
         wishes: &[Options],
     ) -> Result<(Card, Vec<Result<Plan, String>>), ApiError> {
-        let name = model_name(model.required_text()?)?;
-        let (model, rankings) = self.node.plan_each(&name, wishes.to_vec()).await.map_err(refusal)?;
+        let (model, rankings) = self.node.plan_each(name, wishes.to_vec()).await.map_err(refusal)?;
         let best = rankings.iter().map(|ranking| ranking.plans.first().cloned().ok_or_else(|| ranking.refusal()));
         Ok((self.exo.cards.keep(Card::new(name.to_string(), &model)), best.collect()))
     }
 
     /// On the fewest nodes that will do, as exo chooses.
-    async fn smallest_plan(&self, request: &Field<'_>) -> Result<(Card, Plan, Options), ApiError> {
-        let split = choice(&request.get("sharding"), SHARDINGS)?;
-        let transport = choice(&request.get("instance_meta"), METAS)?;
-        let least = request.get("min_nodes").integer(1..=i64::from(u16::MAX))?.unwrap_or(1) as usize;
+    async fn smallest_plan(&self, name: &ModelName, wish: Options) -> Result<(Card, Plan, Options), ApiError> {
+        let (split, transport, least) = (wish.split, wish.transport, wish.nodes.unwrap_or(1));
         let most = self.workers().await.len().max(least);
         let wishes: Vec<_> = (least..=most).map(|count| options(split, transport, count)).collect();
-        let (card, plans) = self.best_plans(&request.get("model_id"), &wishes).await?;
+        let (card, plans) = self.best_plans(name, &wishes).await?;
         let mut reason = String::new();
         for (plan, options) in plans.into_iter().zip(wishes) {
             match plan {
@@ -82,7 +87,7 @@ pub(super) async fn previews(State(app): State<App>, query: Pairs) -> Result<Jso
             wishes.push(wish);
         }
     }
-    let (card, plans) = app.best_plans(&query.get("model_id"), &wishes).await?;
+    let (card, plans) = app.best_plans(&models::read(&app, &query)?, &wishes).await?;
     let preview = |(((sharding, meta), options), plan): ((_, &Options), Result<Plan, String>)| {
         let instance = plan.as_ref().ok().map(|plan| Instance::planned(new_id(), plan, options).json(&card));
         json!({
@@ -99,12 +104,12 @@ fn bytes_by_node(plan: &Plan) -> Map<String, Value> {
 }
 
 pub(super) async fn one(State(app): State<App>, query: Pairs) -> Result<Json<Value>, ApiError> {
-    let query = query_as_body(query, &["min_nodes"])?;
-    let (card, plan, options) = app.smallest_plan(&Field::root(&query)?).await?;
+    let (model, wish) = read(&app, &Field::root(&query_as_body(query, &["min_nodes"])?)?)?;
+    let (card, plan, options) = app.smallest_plan(&model, wish).await?;
     Ok(Json(Instance::planned(new_id(), &plan, &options).json(&card)))
 }
 
-pub(super) async fn place(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let (card, _, options) = app.smallest_plan(&Field::root(&body)?).await?;
-    instances::start(&app, &card.id, options, new_id()).await
+pub(super) async fn place(app: App, (model, wish): (ModelName, Options)) -> Result<Json<Value>, ApiError> {
+    let (.., options) = app.smallest_plan(&model, wish).await?;
+    instances::create(app, (model, options, new_id())).await
 }

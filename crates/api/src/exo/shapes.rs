@@ -111,13 +111,6 @@ pub(super) fn field<'v>(object: &Field<'v>, camel_case: &str) -> Field<'v> {
     object.get(camel_case).or(object.get(&snake_case(camel_case)))
 }
 
-/// The choice with this name, in any case. Without one it is the first.
-pub(super) fn choice<T: Copy>(name: &Field, choices: [(&str, T); 2]) -> Result<T, ApiError> {
-    let Some(word) = name.word()? else { return Ok(choices[0].1) };
-    let named = choices.iter().find(|(known, _)| known.eq_ignore_ascii_case(&word));
-    named.map(|(_, value)| *value).ok_or_else(|| name.invalid(format!("must be {} or {}", choices[0].0, choices[1].0)))
-}
-
 /// The content of a one-key object, with the choice that its key starts with.
 fn variant<'v, T: Copy>(object: &Field<'v>, choices: [(&str, T); 2], end: &str) -> Result<(T, Field<'v>), ApiError> {
     let tags = choices.map(|(name, value)| (format!("{name}{end}"), value));

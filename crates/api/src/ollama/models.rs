@@ -1,6 +1,5 @@
 //! Models as Ollama lists and shows them.
 
-use crate::body::Body;
 use crate::fields::Field;
 use crate::time::rfc3339;
 use crate::{ApiError, App};
@@ -67,10 +66,12 @@ fn parameters(sampling: &SamplingFields) -> String {
     lines.into_iter().filter_map(|(name, value)| Some(format!("{name} {}", value?))).collect::<Vec<_>>().join("\n")
 }
 
-pub(super) async fn show(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let body = Field::root(&body)?;
-    let name = body.get("model").or(body.get("name")).required_text()?;
-    let (card, lexicon) = (app.card(name).await?, app.lexicon(name).await?);
+pub(super) fn read_name(_: &App, body: &Field) -> Result<String, ApiError> {
+    Ok(body.get("model").or(body.get("name")).required_text()?.to_owned())
+}
+
+pub(super) async fn show(app: App, name: String) -> Result<Json<Value>, ApiError> {
+    let (card, lexicon) = (app.card(&name).await?, app.lexicon(&name).await?);
     let reasons = app.templates.with(lexicon.vocabulary(), false, |template| Ok(template.supports_reasoning())).await;
     let capabilities = match reasons {
         _ if card.model.only_embeds() => &["embedding"][..],

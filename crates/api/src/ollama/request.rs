@@ -1,30 +1,30 @@
 //! Ollama's chat and generate requests.
 
 use super::Route;
-use crate::ApiError;
 use crate::content::Content;
 use crate::fields::Field;
 use crate::messages::{Messages, entries};
-use crate::question::{self, Prompt, Question};
-use pyrosome_chat::{Conversation, Reasoning, ResponseFormat};
+use crate::request::{self, GenerateRequest, Prompt};
+use crate::{ApiError, App};
+use pyrosome_chat::{Conversation, Reasoning, ResponseFormat, Role};
 use pyrosome_engine::Sampling;
 use serde_json::Value;
 
-pub(super) fn question(body: &Field, route: Route) -> Result<Question, ApiError> {
+pub(super) fn read(app: &App, body: &Field, route: Route) -> Result<GenerateRequest, ApiError> {
     let options = body.get("options");
     options.object()?;
     // Ollama's own defaults.
     let mut defaults = Sampling::default();
     (defaults.temperature, defaults.top_k, defaults.top_p) = (0.8, 40, 0.9);
     defaults.penalty_window = 64;
-    let mut question = Question::new(body, prompt(body, route)?, &options, defaults)?;
+    let mut request = GenerateRequest::new(app, body, prompt(body, route)?, &options, defaults)?;
     if *options.get("num_predict").value != 0 {
-        question.limit(&options.get("num_predict"))?;
+        request.limit(&options.get("num_predict"))?;
     }
-    question.report_logprobs(body.get("logprobs").is_true()?, &body.get("top_logprobs"))?;
+    request.report_logprobs(body.get("logprobs").is_true()?, &body.get("top_logprobs"))?;
     // Its calls carry their arguments as an object.
-    question.streams_calls = false;
-    Ok(question)
+    (request.streams, request.streams_calls) = (!body.get("stream").is_false()?, false);
+    Ok(request)
 }
 
 fn prompt(body: &Field, route: Route) -> Result<Prompt, ApiError> {
@@ -36,25 +36,26 @@ fn prompt(body: &Field, route: Route) -> Result<Prompt, ApiError> {
             return Ok(Prompt::Text(body.get("prompt").required_text()?.to_owned()));
         }
         Route::Generate => {
-            for (role, text) in [("system", body.get("system")), ("user", body.get("prompt"))] {
+            for (role, text) in [(Role::System, body.get("system")), (Role::User, body.get("prompt"))] {
                 if text.is_used() {
                     messages.say(role, text.required_text()?);
                 }
             }
         }
     }
-    Prompt::chat(Conversation {
+    request::checked(Conversation {
         continue_final_message: messages.end_in_prefill(),
         messages: messages.finish()?,
-        tools: question::nested_tools(&body.get("tools"))?,
-        response_format: format(&body.get("format"))?,
-        reasoning: match body.get("think") {
+        tools: request::nested_tools(&body.get("tools"))?,
+        response_format: format(&body.get("format").either(["string", "object"])?)?,
+        reasoning: match body.get("think").either(["boolean", "string"])? {
             flag if flag.value.is_boolean() => Reasoning { enabled: flag.flag()?, effort: None },
-            effort => question::reasoning(&effort)?,
+            effort => request::reasoning(&effort)?,
         },
-        template_arguments: question::template_arguments(body)?,
+        template_arguments: request::template_arguments(body)?,
         ..Conversation::default()
     })
+    .map(Prompt::Chat)
 }
 
 fn add(message: &Field, messages: &mut Messages) -> Result<(), ApiError> {
@@ -63,15 +64,14 @@ fn add(message: &Field, messages: &mut Messages) -> Result<(), ApiError> {
         content.omit("image", || images.invalid("is not supported; leave it out of the request"));
     }
     // Ollama leaves a role that it does not know to the template, and few know any other.
-    let role =
-        question::role(message).or_else(|error| message.get("role").text()?.map(|_| "user".into()).ok_or(error))?;
-    if role == "tool" {
+    let role = request::role(message).or_else(|error| message.get("role").text()?.map(|_| Role::User).ok_or(error))?;
+    if role == Role::Tool {
         let name = message.get("tool_name").or(message.get("name"));
         messages.result(message.get("tool_call_id").text()?, name.text()?, &content.text());
         return Ok(());
     }
-    messages.send(&role, content);
-    if role == "assistant" {
+    messages.send(role, content);
+    if role == Role::Assistant {
         messages.think(message.get("thinking").text()?.unwrap_or_default());
         for call in message.get("tool_calls").list()? {
             let function = call.get("function");

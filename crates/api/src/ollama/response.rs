@@ -1,7 +1,7 @@
 //! Ollama's answers, whole or as one JSON object a line.
 
 use crate::ApiError;
-use crate::answer::{Block, Change, Dialect, Ending, Format, Frames, Kind, Logprob, Reply, Step};
+use crate::answer::{Block, Change, Chunk, Dialect, Ending, Format, Frames, Kind, Logprob, Reply};
 use crate::time::{now, rfc3339};
 use serde_json::{Value, json};
 use std::time::Duration;
@@ -110,14 +110,14 @@ impl Dialect for Lines {
         self.counted(content, reply, ending)
     }
 
-    fn advance(&mut self, reply: &Reply, step: &Step, frames: &mut Frames) {
+    fn advance(&mut self, reply: &Reply, chunk: &Chunk, frames: &mut Frames) {
         let closed =
             |change: &Change| if let Change::Close(index) = change { call(&reply.blocks[*index]) } else { None };
         let content = Content {
-            text: step.added(reply, &Kind::Text),
-            thinking: step.added(reply, &Kind::Reasoning),
-            calls: step.changes.iter().filter_map(closed).collect(),
-            logprobs: step.logprob.as_slice(),
+            text: chunk.added(reply, &Kind::Text),
+            thinking: chunk.added(reply, &Kind::Reasoning),
+            calls: chunk.changes.iter().filter_map(closed).collect(),
+            logprobs: chunk.logprob.as_slice(),
         };
         if content.text.len() + content.thinking.len() + content.calls.len() + content.logprobs.len() > 0 {
             frames.data(self.line(content));

@@ -1,13 +1,11 @@
 //! A chat completion, whole or in chunks.
 
-use super::chat_question;
-use crate::answer::{self, Block, Change, Dialect, Ending, Frames, Kind, Logprob, Reply, Step, Usage, respond};
-use crate::body::Body;
+use super::request::chat_request;
+use crate::answer::{self, Block, Change, Chunk, Dialect, Ending, Frames, Kind, Logprob, Reply, Usage, respond};
 use crate::fields::Field;
-use crate::question::{Question, random};
+use crate::request::{GenerateRequest, random};
 use crate::time::now;
 use crate::{ApiError, App};
-use axum::extract::State;
 use axum::response::Response;
 use serde_json::{Map, Value, json};
 
@@ -24,12 +22,14 @@ pub(crate) struct Envelope {
 
 pub(crate) struct Chat(pub Envelope);
 
-pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
-    let fields = Field::root(&body)?;
-    let (question, streams) = (chat_question(&fields)?, fields.get("stream").is_true()?);
-    let dialect = Chat(Envelope::new("chatcmpl", &fields, &question)?);
-    drop(body);
-    respond(app.exo.running.watch(&dialect.0.id, answer::ask(&app, question)), dialect, streams).await
+pub(crate) fn read(app: &App, body: &Field) -> Result<(GenerateRequest, Chat), ApiError> {
+    let request = chat_request(app, body)?;
+    let envelope = Envelope::new("chatcmpl", body, &request)?;
+    Ok((request, Chat(envelope)))
+}
+
+pub(super) async fn create(app: App, (request, chat): (GenerateRequest, Chat)) -> Result<Response, ApiError> {
+    respond(request.streams, app.exo.running.watch(&chat.0.id, answer::generate(&app, request)), chat).await
 }
 
 fn usage(usage: &Usage) -> Value {
@@ -51,12 +51,12 @@ pub(super) fn finish_reason(reply: &Reply, ending: &Ending) -> &'static str {
 }
 
 impl Envelope {
-    pub fn new(prefix: &str, body: &Field, question: &Question) -> Result<Self, ApiError> {
+    pub fn new(prefix: &str, body: &Field, request: &GenerateRequest) -> Result<Self, ApiError> {
         Ok(Self {
             id: format!("{prefix}-{:016x}", random()),
             created: now().as_secs(),
-            model: question.model.clone(),
-            logprobs: question.sampling.logprobs.is_some(),
+            model: request.model.clone(),
+            logprobs: request.engine.sampling.logprobs.is_some(),
             include_usage: body.get("stream_options").get("include_usage").is_true()?,
         })
     }
@@ -89,10 +89,10 @@ fn call(block: &Block, arguments: &str) -> Option<Value> {
     Some(json!({"id": format!("call_{id}"), "type": "function", "function": {"name": name, "arguments": arguments}}))
 }
 
-/// One entry for each call that the step touches, since some clients read no more.
-fn call_deltas(reply: &Reply, step: &Step) -> Vec<Value> {
+/// One entry for each call that the chunk touches, since some clients read no more.
+fn call_deltas(reply: &Reply, chunk: &Chunk) -> Vec<Value> {
     let mut deltas: Vec<Value> = Vec::new();
-    for change in &step.changes {
+    for change in &chunk.changes {
         let (Change::Open(at) | Change::Extend(at, _)) = change else { continue };
         let block = &reply.blocks[*at];
         let Kind::Call { index, .. } = block.kind else { continue };
@@ -141,19 +141,19 @@ impl Dialect for Chat {
         frames.data(self.0.wrap(CHUNK, self.choices("delta", json!({"role": "assistant", "content": ""}), &[], None)));
     }
 
-    fn advance(&mut self, reply: &Reply, step: &Step, frames: &mut Frames) {
+    fn advance(&mut self, reply: &Reply, chunk: &Chunk, frames: &mut Frames) {
         let mut delta = Map::new();
         for (field, kind) in [("reasoning_content", Kind::Reasoning), ("content", Kind::Text)] {
-            let text = step.added(reply, &kind);
+            let text = chunk.added(reply, &kind);
             delta.extend((!text.is_empty()).then(|| (field.to_owned(), text.into())));
         }
-        let calls = call_deltas(reply, step);
+        let calls = call_deltas(reply, chunk);
         delta.extend((!calls.is_empty()).then(|| ("tool_calls".to_owned(), calls.into())));
-        if delta.is_empty() && step.logprob.is_some() {
+        if delta.is_empty() && chunk.logprob.is_some() {
             delta.insert("content".to_owned(), "".into());
         }
         if !delta.is_empty() {
-            frames.data(self.0.wrap(CHUNK, self.choices("delta", delta.into(), step.logprob.as_slice(), None)));
+            frames.data(self.0.wrap(CHUNK, self.choices("delta", delta.into(), chunk.logprob.as_slice(), None)));
         }
     }
 

@@ -1,13 +1,10 @@
 //! The completion of raw text, with no chat template.
 
 use super::chat::{Envelope, finish_reason};
-use crate::answer::{self, Dialect, Ending, Frames, Kind, Logprob, Reply, Step, respond};
-use crate::body::Body;
+use crate::answer::{Chunk, Dialect, Ending, Frames, Kind, Logprob, Reply};
 use crate::fields::Field;
-use crate::question::{Prompt, Question};
+use crate::request::{GenerateRequest, Prompt, token_count};
 use crate::{ApiError, App};
-use axum::extract::State;
-use axum::response::Response;
 use pyrosome_engine::Sampling;
 use serde_json::{Map, Value, json};
 
@@ -15,7 +12,7 @@ const OBJECT: &str = "text_completion";
 /// OpenAI's default for this route alone.
 const MAX_TOKENS: usize = 16;
 
-struct Completion {
+pub(super) struct Completion {
     envelope: Envelope,
     /// The prompt, if it is to come first.
     echo: String,
@@ -23,29 +20,25 @@ struct Completion {
     offset: usize,
 }
 
-pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
-    let fields = Field::root(&body)?;
-    fields.refuse(&["suffix"])?;
-    let mut question = Question::new(&fields, prompt(&fields.get("prompt"))?, &fields, Sampling::default())?;
-    match fields.get("max_completion_tokens").or(fields.get("max_tokens")).or(fields.get("n_predict")) {
-        limit if limit.is_set() => question.limit(&limit)?,
-        _ => question.max_tokens = Some(MAX_TOKENS),
+pub(super) fn read(app: &App, body: &Field) -> Result<(GenerateRequest, Completion), ApiError> {
+    body.refuse(&["suffix"])?;
+    let prompt = prompt(&body.get("prompt").either(["string", "array"])?)?;
+    let mut request = GenerateRequest::new(app, body, prompt, body, Sampling::default())?;
+    let limit = body.get("max_completion_tokens").or(body.get("max_tokens")).or(body.get("n_predict"));
+    request.engine.max_tokens = token_count(&limit)?.unwrap_or(MAX_TOKENS);
+    match body.get("logprobs").either(["integer", "boolean"])? {
+        flag if flag.value.is_boolean() => request.report_logprobs(flag.is_true()?, &body.get("top_logprobs"))?,
+        count => request.report_logprobs(count.is_set(), &count)?,
     }
-    match fields.get("logprobs") {
-        flag if flag.value.is_boolean() => question.report_logprobs(flag.is_true()?, &fields.get("top_logprobs"))?,
-        count => question.report_logprobs(count.is_set(), &count)?,
-    }
-    let text = if let Prompt::Text(text) = &question.prompt { Some(text.as_str()) } else { None };
-    let echo = match (fields.get("echo").is_true()?, text) {
+    let text = if let Prompt::Text(text) = &request.prompt { Some(text.as_str()) } else { None };
+    let echo = match (body.get("echo").is_true()?, text) {
         (false, _) => String::new(),
-        (true, Some(text)) if question.sampling.logprobs.is_none() => text.to_owned(),
-        _ => return Err(fields.get("echo").invalid("is not supported with logprobs or with token ids")),
+        (true, Some(text)) if request.engine.sampling.logprobs.is_none() => text.to_owned(),
+        _ => return Err(body.get("echo").invalid("is not supported with logprobs or with token ids")),
     };
     let offset = text.unwrap_or_default().chars().count();
-    let dialect = Completion { envelope: Envelope::new("cmpl", &fields, &question)?, echo, offset };
-    let streams = fields.get("stream").is_true()?;
-    drop(body);
-    respond(answer::ask(&app, question), dialect, streams).await
+    let dialect = Completion { envelope: Envelope::new("cmpl", body, &request)?, echo, offset };
+    Ok((request, dialect))
 }
 
 fn prompt(field: &Field) -> Result<Prompt, ApiError> {
@@ -92,10 +85,10 @@ impl Dialect for Completion {
         self.envelope.whole(OBJECT, choices, reply, ending)
     }
 
-    fn advance(&mut self, reply: &Reply, step: &Step, frames: &mut Frames) {
-        let text = step.added(reply, &Kind::Text);
-        if !text.is_empty() || step.logprob.is_some() {
-            let choices = self.choices(&text, step.logprob.as_slice(), None);
+    fn advance(&mut self, reply: &Reply, chunk: &Chunk, frames: &mut Frames) {
+        let text = chunk.added(reply, &Kind::Text);
+        if !text.is_empty() || chunk.logprob.is_some() {
+            let choices = self.choices(&text, chunk.logprob.as_slice(), None);
             frames.data(self.envelope.wrap(OBJECT, choices));
         }
     }

@@ -1,11 +1,9 @@
 //! OpenAI's embeddings.
 
-use crate::body::Body;
-use crate::embed::{Embed, Embeddings};
+use crate::embed::{EmbedRequest, Embeddings};
 use crate::fields::Field;
 use crate::{ApiError, App, blocking};
 use axum::Json;
-use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
@@ -29,26 +27,27 @@ struct Entry {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Vector {
+pub(super) enum Vector {
     Floats(Vec<f32>),
     Base64(String),
 }
 
-pub(super) async fn create(State(app): State<App>, Body(body): Body<Value>) -> Result<Response, ApiError> {
-    let body = Field::root(&body)?;
-    let (input, format) = (body.get("input"), body.get("encoding_format"));
+type Encode = fn(Vec<f32>) -> Vector;
+
+fn base64(vector: Vec<f32>) -> Vector {
+    Vector::Base64(BASE64_STANDARD.encode(vector.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<_>>()))
+}
+
+pub(super) fn read(_: &App, body: &Field) -> Result<(EmbedRequest, Encode), ApiError> {
+    let input = body.get("input");
     if !input.is_used() {
         return Err(input.invalid("is empty; give a text or a list of texts"));
     }
-    let encode: fn(Vec<f32>) -> Vector = match format.word()?.as_deref() {
-        None | Some("float") => Vector::Floats,
-        Some("base64") => |vector| {
-            let bytes: Vec<u8> = vector.into_iter().flat_map(f32::to_le_bytes).collect();
-            Vector::Base64(BASE64_STANDARD.encode(bytes))
-        },
-        Some(_) => return Err(format.invalid("must be float or base64")),
-    };
-    let request = Embed::read(&body, &input)?;
+    let encode = body.get("encoding_format").choice::<Encode>(&[("float", Vector::Floats), ("base64", base64)])?;
+    Ok((EmbedRequest::read(body, &input)?, encode.unwrap_or(Vector::Floats)))
+}
+
+pub(super) async fn create(app: App, (request, encode): (EmbedRequest, Encode)) -> Result<Response, ApiError> {
     let Embeddings { model, vectors, tokens } = request.run(&app).await?;
     blocking(move || {
         let entry = |(index, vector)| Entry { object: "embedding", index, embedding: encode(vector) };

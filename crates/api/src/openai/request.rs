@@ -1,31 +1,30 @@
 //! A chat completion request, and the fields that OpenAI's other requests share with it.
 
-use crate::ApiError;
 use crate::fields::{Field, quoted};
-use crate::question::{self, Prompt, Question};
+use crate::request::{self, GenerateRequest, Prompt};
+use crate::{ApiError, App};
 use pyrosome_chat::{Conversation, ResponseFormat, ToolChoice};
 use pyrosome_engine::Sampling;
 use serde_json::Value;
 use std::collections::HashSet;
 
-pub(crate) fn chat_question(body: &Field) -> Result<Question, ApiError> {
+pub(super) fn chat_request(app: &App, body: &Field) -> Result<GenerateRequest, ApiError> {
     body.refuse(&["audio", "functions", "echo", "add_special_tokens"])?;
-    if body.get("web_search_options").is_set() {
-        return Err(body.get("web_search_options").invalid("is not supported; offer a search function in tools"));
-    }
+    let search = body.get("web_search_options");
+    search.refuse_if(search.is_set(), || "is not supported; offer a search function in tools".into())?;
     if let Some(other) = body.get("modalities").list()?.iter().find(|modality| *modality.value != "text") {
         return Err(other.invalid(format!("is {}, and only text is supported", quoted(other.required_text()?))));
     }
-    let mut question = Question::new(body, chat_prompt(body)?, body, Sampling::default())?;
-    question.limit(&body.get("max_completion_tokens").or(body.get("max_tokens")))?;
-    question.report_logprobs(body.get("logprobs").is_true()?, &body.get("top_logprobs"))?;
-    Ok(question)
+    let mut request = GenerateRequest::new(app, body, Prompt::Chat(conversation(body)?), body, Sampling::default())?;
+    request.limit(&body.get("max_completion_tokens").or(body.get("max_tokens")))?;
+    request.report_logprobs(body.get("logprobs").is_true()?, &body.get("top_logprobs"))?;
+    Ok(request)
 }
 
-pub(crate) fn chat_prompt(body: &Field) -> Result<Prompt, ApiError> {
-    let mut tools = question::nested_tools(&body.get("tools"))?;
+pub(crate) fn conversation(body: &Field) -> Result<Box<Conversation>, ApiError> {
+    let mut tools = request::nested_tools(&body.get("tools"))?;
     let name = |tool: &Field| Ok(tool.get("function").get("name").or(tool.get("name")).required_text()?.to_owned());
-    let mut reasoning = question::reasoning(&body.get("reasoning_effort").or(body.get("reasoning").get("effort")))?;
+    let mut reasoning = request::reasoning(&body.get("reasoning_effort").or(body.get("reasoning").get("effort")))?;
     // DeepSeek's and GLM's servers take Anthropic's switch.
     let switch = Some(body.get("thinking").kind()).filter(|kind| !kind.is_empty()).map(|kind| kind != "disabled");
     reasoning.enabled = body.get("reasoning").get("enabled").flag()?.or(switch).or(reasoning.enabled);
@@ -33,7 +32,7 @@ pub(crate) fn chat_prompt(body: &Field) -> Result<Prompt, ApiError> {
     let last = body.get("messages").value.as_array().and_then(|messages| messages.last());
     let is_prefix = last.is_some_and(|last| last["prefix"] == true || last["partial"] == true);
     let format = body.get("response_format");
-    Prompt::chat(Conversation {
+    request::checked(Conversation {
         messages: super::history::messages(body)?,
         tool_choice: tool_choice(&body.get("tool_choice"), &mut tools, name)?,
         tools,
@@ -42,7 +41,7 @@ pub(crate) fn chat_prompt(body: &Field) -> Result<Prompt, ApiError> {
         response_format: response_format(&format, &format.get("json_schema").get("schema").or(format.get("schema")))?,
         reasoning,
         continue_final_message: body.get("continue_final_message").is_true()? || is_prefix,
-        template_arguments: question::template_arguments(body)?,
+        template_arguments: request::template_arguments(body)?,
     })
 }
 
@@ -58,7 +57,7 @@ pub(super) fn tool_choice(
         Some("required" | "any") => Ok(ToolChoice::Required),
         Some(_) => Err(field.invalid("must be auto, none, required or a function")),
     };
-    match field.kind() {
+    match field.clone().either(["string", "object"])?.kind() {
         "" if !field.value.is_object() => mode(field),
         "function" | "custom" => name(field).map(ToolChoice::Named),
         "allowed_tools" => {

@@ -1,9 +1,9 @@
 //! Whatever order an agent's messages come in, a template takes them and loses none.
 
-use pyrosome_chat::Conversation;
-use serde_json::{Value, json};
+use pyrosome_chat::{Conversation, ToolCall};
+use serde_json::json;
 
-use crate::model::{FAMILIES, Model, SPECIALS, question, templates};
+use crate::model::{FAMILIES, Model, SPECIALS, question, templates, typed};
 use crate::{support, text};
 
 /// A letter for each message: system, user, assistant, one call or two, a result of the latest open call, an orphan
@@ -38,7 +38,7 @@ fn history(order: &str) -> (Conversation, Vec<String>) {
         message["content"] = content.into();
         messages.push(message);
     }
-    (Conversation { messages, ..question() }, words)
+    (Conversation { messages: typed(&messages), ..question() }, words)
 }
 
 /// What goes wrong with each order.
@@ -81,9 +81,8 @@ fn a_template_with_rules_that_no_probe_finds_gets_plain_turns() {
 #[test]
 fn a_call_with_an_overlong_name_or_deep_arguments_is_shown() {
     let deep = format!("{{\"a\": {}\"kernel\"{}}}", "[".repeat(124), "]".repeat(124));
-    let call = json!({"function": {"name": "f".repeat(100_000), "arguments": deep}});
     let mut conversation = history("ucr").0;
-    conversation.messages[1]["tool_calls"] = Value::from(vec![call]);
+    conversation.messages[1].tool_calls = vec![ToolCall::new(None, &"f".repeat(100_000), deep.into())];
     let Some(model) = Model::real("Qwen-Qwen3-0.6B", &[]) else { return };
     let prompt = model.prompt(&conversation);
     assert!(prompt.contains("kernel") && prompt.contains("ffff") && prompt.len() < 5000, "{prompt}");

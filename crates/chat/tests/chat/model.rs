@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs, process};
 
-use pyrosome_chat::{Conversation, Delta, Error, Parser, Template};
+use pyrosome_chat::{Conversation, Delta, Error, Message, Parser, Template, ToolCall};
 use serde_json::{Value, json};
 
 use crate::{support, text};
@@ -134,7 +134,7 @@ impl Model {
 
     /// What the template writes for a turn of the assistant with the first `count` calls, up to its end token.
     pub fn written_calls(&self, count: usize) -> String {
-        let conversation = Conversation { messages: exchange(count), ..question() };
+        let conversation = Conversation { messages: typed(&exchange(count)), ..question() };
         let prompt = self.prompt(&conversation);
         let turn = prompt.rsplit_once(QUESTION).unwrap().1;
         let starts = [
@@ -238,10 +238,28 @@ pub fn exchange(count: usize) -> Vec<Value> {
     messages
 }
 
+/// From the shape that transformers takes.
+pub fn typed(messages: &[Value]) -> Vec<Message> {
+    let one = |given: &Value| {
+        let text = |key: &str| given[key].as_str().map(str::to_owned);
+        let call = |call: &Value| {
+            let function = &call["function"];
+            ToolCall::new(call["id"].as_str(), function["name"].as_str().unwrap(), function["arguments"].clone())
+        };
+        let role = serde_json::from_value(given["role"].clone()).unwrap();
+        let mut message = Message::new(role, text("content").unwrap_or_default());
+        (message.tool_call_id, message.name) = (text("tool_call_id"), text("name"));
+        message.reasoning = text("reasoning_content").unwrap_or_default();
+        message.tool_calls = given["tool_calls"].as_array().into_iter().flatten().map(call).collect();
+        message
+    };
+    messages.iter().map(one).collect()
+}
+
 /// With tools, and with reasoning off.
 pub fn question() -> Conversation {
     let mut conversation =
-        Conversation { messages: exchange(0)[..2].to_vec(), tools: tools(), ..Conversation::default() };
+        Conversation { messages: typed(&exchange(0)[..2]), tools: tools(), ..Conversation::default() };
     conversation.reasoning.enabled = Some(false);
     conversation
 }

@@ -3,7 +3,7 @@
 use pyrosome_chat::{Conversation, Error, Reasoning, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::model::{FAMILIES, Model, SPECIALS, question};
+use crate::model::{FAMILIES, Model, SPECIALS, question, typed};
 use crate::text;
 
 fn turn(role: &str, content: &str) -> Value {
@@ -16,9 +16,9 @@ fn untidy(text: impl Fn(&str) -> String) -> Conversation {
     let result = |id: &str, content: &str| json!({"role": "tool", "tool_call_id": id, "content": text(content)});
     let escaped = json!({"key": text("first-argument")}).to_string().replace('<', "\\u003c");
     let calls = [call("toolu_01_long_id", escaped), call("b", format!("{{broken {}", text("second-argument")))];
-    let messages = vec![
+    let messages = [
         turn("system", "Be brief."),
-        turn("developer", "Be kind."),
+        turn("system", "Be kind."),
         turn("user", &text("first-question")),
         turn("user", &text("second-question")),
         turn("assistant", "Looking."),
@@ -30,7 +30,7 @@ fn untidy(text: impl Fn(&str) -> String) -> Conversation {
     ];
     let described = json!({"name": "described", "description": text("description"), "parameters": {"type": "object"}});
     let tools = [json!({"name": "bare"}), described].map(|function| json!({"type": "function", "function": function}));
-    Conversation { messages, tools: tools.into(), ..Conversation::default() }
+    Conversation { messages: typed(&messages), tools: tools.into(), ..Conversation::default() }
 }
 
 fn missing(prompt: &str) -> Vec<&'static str> {
@@ -80,7 +80,8 @@ fn reasoning_controls_reach_each_template() {
     for (name, enabled, effort, expected) in cases {
         let Some(model) = Model::real(name, &[]) else { return };
         let reasoning = Reasoning { enabled, effort: effort.map(str::to_owned) };
-        let conversation = Conversation { messages: vec![turn("user", "Hi")], reasoning, ..Conversation::default() };
+        let conversation =
+            Conversation { messages: typed(&[turn("user", "Hi")]), reasoning, ..Conversation::default() };
         let prompt = model.prompt(&conversation) + "$";
         assert!(prompt.contains(expected) && model.template.supports_reasoning(), "{name}: {prompt}");
     }
@@ -90,7 +91,7 @@ fn reasoning_controls_reach_each_template() {
 fn reasoning_before_a_call_returns_to_the_model() {
     let mut conversation = untidy(str::to_owned);
     conversation.messages.truncate(8);
-    conversation.messages[5]["content"] = "Said.".into();
+    conversation.messages[5].content = "Said.".into();
     for name in [
         "Qwen-Qwen3-0.6B",
         "GLM-4.6",
@@ -109,7 +110,7 @@ fn reasoning_before_a_call_returns_to_the_model() {
 
 #[test]
 fn a_last_message_is_continued() {
-    let messages = vec![turn("user", "Hi"), turn("assistant", "It is ")];
+    let messages = typed(&[turn("user", "Hi"), turn("assistant", "It is ")]);
     let conversation = Conversation { messages, continue_final_message: true, ..Conversation::default() };
     for (name, _) in FAMILIES {
         let Some(model) = Model::real(name, &SPECIALS) else { return };
@@ -133,7 +134,6 @@ fn a_template_without_tools_gets_them_in_its_system_prompt() {
         Conversation { tool_choice: ToolChoice::Required, tools: Vec::new(), ..question() },
         Conversation { tools: vec![json!({"function": {"name": "a\"b"}})], ..question() },
         Conversation { tools: vec![json!({"function": {"name": "a", "parameters": 1}})], ..question() },
-        Conversation { messages: vec![json!({"role": "user", "content": 1})], ..question() },
         Conversation { continue_final_message: true, ..question() },
     ];
     for conversation in refused {

@@ -9,7 +9,7 @@ use pyrosome_vocab::Tokenizer;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::model::{self, Model, exchange, tools};
+use crate::model::{self, Model, exchange, tools, typed};
 use crate::{support, text};
 
 const MODELS: [&str; 2] = ["SmolLM2-135M-Instruct", "granite-3.1-1b-a400m-instruct"];
@@ -167,7 +167,7 @@ fn compare_template(name: &str, source: &str, expected: &[Option<String>]) -> Ve
         if model::FAMILIES.iter().any(|(family, _)| *family == name) && !is_mended {
             let tools = arguments.remove("tools").and_then(|tools| tools.as_array().cloned()).unwrap_or_default();
             let conversation = Conversation {
-                messages: messages.clone(),
+                messages: typed(messages),
                 tools,
                 template_arguments: arguments,
                 ..Conversation::default()

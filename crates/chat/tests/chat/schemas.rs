@@ -4,7 +4,7 @@ use std::process::Command;
 use std::{fs, thread};
 
 use llguidance::Matcher;
-use pyrosome_chat::{Conversation, Error, ResponseFormat, ToolChoice};
+use pyrosome_chat::{Conversation, Error, Message, ResponseFormat, Role, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -236,7 +236,7 @@ fn a_strict_tool_is_kept_to_in_a_message_that_is_continued() {
     for model in models(&SPECIALS).filter(|model| model.most_calls() > 1) {
         let mut conversation = Conversation { continue_final_message: true, ..question() };
         conversation.tools[0]["function"]["strict"] = true.into();
-        conversation.messages.push(json!({"role": "assistant", "content": "I will"}));
+        conversation.messages.push(Message::new(Role::Assistant, "I will"));
         let output = format!(" write.{}", model.written_calls(1));
         assert!(accepts(&model, &conversation, &output), "{output}");
         assert!(!accepts(&model, &conversation, &output.replace("-7", "true")), "{output}");

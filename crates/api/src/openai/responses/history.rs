@@ -5,8 +5,9 @@ use crate::ApiError;
 use crate::content::{Content, describe, readable_fields};
 use crate::fields::Field;
 use crate::messages::Messages;
-use crate::question;
-use crate::toolbox::{Scope, Toolbox, name_of};
+use crate::request;
+use crate::tool_set::{Scope, ToolSet, name_of};
+use pyrosome_chat::Role;
 use serde_json::{Map, Value, json};
 
 /// The type of the tool with which a client finds further tools, and its name for the model.
@@ -16,7 +17,7 @@ const OUTCOME: [&str; 6] = ["status", "output", "outputs", "result", "results", 
 
 pub(super) struct History<'v> {
     pub messages: Messages,
-    pub toolbox: Toolbox,
+    pub tool_set: ToolSet,
     pub origins: Origins,
     pub client_searches: bool,
     pub effort: Field<'v>,
@@ -29,7 +30,7 @@ impl<'v> History<'v> {
     pub fn read(body: &Field<'v>, items: &[Field<'v>]) -> Result<Self, ApiError> {
         let mut history = Self {
             messages: Messages::default(),
-            toolbox: Toolbox::default(),
+            tool_set: ToolSet::default(),
             origins: Origins::new(),
             client_searches: false,
             effort: body.get("reasoning").get("effort"),
@@ -37,7 +38,9 @@ impl<'v> History<'v> {
             has_begun: false,
         };
         if body.get("instructions").is_used() {
-            history.messages.say("system", &body.get("instructions").content()?);
+            let instructions = Content::read(&body.get("instructions"));
+            history.messages.say(Role::System, &instructions.text());
+            instructions.unread.map_or(Ok(()), Err)?;
         }
         history.declare(&body.get("tools"))?;
         items.iter().try_for_each(|item| history.add(item))?;
@@ -49,11 +52,11 @@ impl<'v> History<'v> {
         let instructs = ["system", "developer"].iter().any(|role| item.value["role"] == *role);
         self.has_begun |= !instructs && kind != "additional_tools";
         match kind {
-            "message" | "" => self.messages.send(&question::role(item)?, Content::read(&item.get("content"))),
+            "message" | "" => self.messages.send(request::role(item)?, Content::read(&item.get("content"))),
             "agent_message" => {
                 let author = item.get("author").text()?.unwrap_or("another agent");
                 let text = Content::read(&item.get("content")).text();
-                self.messages.say("user", &format!("Message from {author}:\n{text}"));
+                self.messages.say(Role::User, &format!("Message from {author}:\n{text}"));
             }
             "reasoning" => {
                 let parts = if item.get("content").is_used() { item.get("content") } else { item.get("summary") };
@@ -79,7 +82,7 @@ impl<'v> History<'v> {
                 self.messages.result(id.or(item.get("id").text()?), name_in(item).ok().as_deref(), &text);
             }
             _ if kind.ends_with("_call") || id.is_some() => self.add_built_in_call(item, id),
-            _ => self.messages.say("user", &describe(item)),
+            _ => self.messages.say(Role::User, &describe(item)),
         }
         Ok(())
     }
@@ -103,7 +106,7 @@ impl<'v> History<'v> {
         for tool in list.list()?.iter().filter(|tool| tool.kind() == SEARCH && tool.value["execution"] == "client") {
             let mut function = Map::from_iter([("name".to_owned(), SEARCH.into())]);
             function.extend(["description", "parameters"].map(|name| (name.to_owned(), tool.value[name].clone())));
-            tools.functions.push(question::tool(tool, function)?);
+            tools.functions.push(request::tool(tool, function)?);
             self.client_searches = true;
         }
         let namespace = |function: &Value| tools.origins.get(name_of(function))?.namespace.clone();
@@ -114,7 +117,7 @@ impl<'v> History<'v> {
 
     fn declare(&mut self, list: &Field) -> Result<(), ApiError> {
         for (function, namespace) in self.functions(list)? {
-            self.toolbox.declare(function, namespace, true);
+            self.tool_set.declare(function, namespace, true);
         }
         Ok(())
     }
@@ -122,12 +125,12 @@ impl<'v> History<'v> {
     /// Returns what to tell the model.
     fn define(&mut self, list: &Field) -> Result<Vec<String>, ApiError> {
         let functions = self.functions(list)?.into_iter();
-        Ok(functions.map(|(function, namespace)| self.toolbox.define(function, namespace)).collect())
+        Ok(functions.map(|(function, namespace)| self.tool_set.define(function, namespace)).collect())
     }
 
     fn tell(&mut self, notes: &[String]) {
         if !notes.is_empty() {
-            self.messages.say("system", &notes.join("\n"));
+            self.messages.say(Role::System, &notes.join("\n"));
         }
     }
 
@@ -136,17 +139,17 @@ impl<'v> History<'v> {
         self.format = item.get("text").get("format").or(self.format.clone());
         let (update, mut notes) = (item.get("tools"), Vec::new());
         if update.get("replace").is_set() {
-            notes.push(self.toolbox.withdraw(Scope::All));
+            notes.push(self.tool_set.withdraw(Scope::All));
         }
         for entry in update.get("replace").or(update.get("add")).list()? {
-            notes.extend(scope(&entry.get("reference"))?.map(|scope| self.toolbox.offer(scope)));
+            notes.extend(scope(&entry.get("reference"))?.map(|scope| self.tool_set.offer(scope)));
             if entry.get("definition").is_set() {
                 let list = json!({"definition": [entry.get("definition").value]});
                 notes.extend(self.define(&Field::root(&list)?.get("definition"))?);
             }
         }
         for reference in update.get("remove").list()? {
-            notes.extend(scope(&reference)?.map(|scope| self.toolbox.withdraw(scope)));
+            notes.extend(scope(&reference)?.map(|scope| self.tool_set.withdraw(scope)));
         }
         self.tell(&notes);
         Ok(())

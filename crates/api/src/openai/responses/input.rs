@@ -7,7 +7,7 @@ use crate::ApiError;
 use crate::fields::Field;
 use crate::messages::entries;
 use crate::openai::request::{response_format, tool_choice};
-use crate::question::{self, Prompt};
+use crate::request;
 use axum::http::StatusCode;
 use pyrosome_chat::Conversation;
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 const MAX_REFERENCES: usize = 4096;
 
 pub(super) struct Input {
-    pub prompt: Prompt,
+    pub conversation: Box<Conversation>,
     /// All of them, with references resolved. `instructions` are not among them, and so last for one response.
     pub items: Vec<Value>,
     pub tools: Origins,
@@ -30,7 +30,7 @@ impl Input {
         let earlier = previous.map(|id| store.history(id).map_err(|error| error.about("previous_response_id")));
         let mut lists = json!({"earlier": [], "input": []});
         lists["earlier"] = earlier.transpose()?.unwrap_or_default().into();
-        lists["input"] = resolve(&body.get("input"), store)?.into();
+        lists["input"] = resolve(&body.get("input").either(["string", "array"])?, store)?.into();
 
         let root = Field::root(&lists)?;
         let items = [root.get("earlier").list()?, root.get("input").list()?].concat();
@@ -40,30 +40,30 @@ impl Input {
         if let Some(trigger) = items.last().filter(|item| item.kind() == "compaction_trigger") {
             return Err(trigger.unsupported_kind("a message that asks for a summary"));
         }
-        let History { messages, toolbox, origins, client_searches, effort, format, .. } = History::read(body, &items)?;
+        let History { messages, tool_set, origins, client_searches, effort, format, .. } = History::read(body, &items)?;
         let offered = body.get("tools").list()?;
         let built_in = offered.iter().find(|tool| !["function", "custom", "namespace"].contains(&tool.kind()));
-        let (mut functions, unlisted_tools) = toolbox.finish();
-        question::check_built_in_tools(&functions, built_in)?;
-        let prompt = Prompt::chat(Conversation {
+        let (mut functions, unlisted_tools) = tool_set.finish();
+        request::check_built_in_tools(&functions, built_in)?;
+        let conversation = request::checked(Conversation {
             messages: messages.finish()?,
             tool_choice: tool_choice(&body.get("tool_choice"), &mut functions, name_in)?,
             tools: functions,
             unlisted_tools,
             parallel_tool_calls: body.get("parallel_tool_calls").flag()?.unwrap_or(true),
             response_format: response_format(&format, &format.get("schema"))?,
-            reasoning: question::reasoning(&effort)?,
+            reasoning: request::reasoning(&effort)?,
             continue_final_message: false,
-            template_arguments: question::template_arguments(body)?,
+            template_arguments: request::template_arguments(body)?,
         })?;
         let items = ["earlier", "input"].into_iter().flat_map(|name| store::items(lists[name].take())).collect();
-        Ok(Self { prompt, items, tools: origins, client_searches })
+        Ok(Self { conversation, items, tools: origins, client_searches })
     }
 }
 
 fn resolve(input: &Field, store: &Store) -> Result<Vec<Value>, ApiError> {
     if let Some(text) = input.value.as_str() {
-        return Ok(vec![question::message("user", text)]);
+        return Ok(vec![json!({"role": "user", "content": text})]);
     }
     let is_reference = |item: &Field| match item.kind() {
         "" => item.get("id").is_set() && !item.get("role").is_set(),
@@ -78,7 +78,7 @@ fn resolve(input: &Field, store: &Store) -> Result<Vec<Value>, ApiError> {
         true => match store.item(item.get("id").required_text()?, &mut parsed) {
             // The client has no copy of an earlier item that this node has forgotten.
             Err(error) if error.status == StatusCode::NOT_FOUND && index + 1 < items.len() => {
-                Ok(question::message("assistant", "[earlier item omitted: it is no longer stored]"))
+                Ok(json!({"role": "assistant", "content": "[earlier item omitted: it is no longer stored]"}))
             }
             found => found,
         },

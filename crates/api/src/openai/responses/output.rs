@@ -4,9 +4,9 @@ use super::Store;
 use super::history::SEARCH;
 use super::tools::{INPUT, Origin, Origins};
 use crate::ApiError;
-use crate::answer::{Block, Change, Dialect, Ending, Frames, Kind, Reply, Step};
+use crate::answer::{Block, Change, Chunk, Dialect, Ending, Frames, Kind, Reply};
 use crate::fields::Field;
-use crate::question::{Question, random};
+use crate::request::{GenerateRequest, random};
 use crate::time::now;
 use axum::http::StatusCode;
 use pyrosome_engine::Sampling;
@@ -49,7 +49,7 @@ fn custom_input(block: &Block) -> String {
 impl Output {
     pub(super) fn new(
         body: &Field,
-        question: &Question,
+        request: &GenerateRequest,
         tools: Origins,
         client_searches: bool,
         keep: Option<(Store, String)>,
@@ -57,9 +57,9 @@ impl Output {
         let key = format!("{:016x}{:016x}", random(), random());
         let mut blank = json!({
             "id": format!("resp_{key}"), "object": "response", "created_at": now().as_secs(), "status": IN_PROGRESS,
-            "model": question.model, "output": [], "error": null, "incomplete_details": null, "usage": null,
-            "store": keep.is_some(), "max_output_tokens": question.max_tokens,
-            "truncation": if question.drops_old_turns { "auto" } else { "disabled" },
+            "model": request.model, "output": [], "error": null, "incomplete_details": null, "usage": null,
+            "store": keep.is_some(), "max_output_tokens": Some(request.engine.max_tokens).filter(|&count| count < usize::MAX),
+            "truncation": if request.drops_old_turns { "auto" } else { "disabled" },
         });
         let echoed = json!({
             "instructions": null, "previous_response_id": null, "tools": [], "tool_choice": "auto",
@@ -218,8 +218,8 @@ impl Dialect for Output {
         }
     }
 
-    fn advance(&mut self, reply: &Reply, step: &Step, frames: &mut Frames) {
-        for change in &step.changes {
+    fn advance(&mut self, reply: &Reply, chunk: &Chunk, frames: &mut Frames) {
+        for change in &chunk.changes {
             match *change {
                 Change::Open(index) => self.open(&reply.blocks[index], index, frames),
                 Change::Extend(index, ref text) => {
@@ -230,7 +230,7 @@ impl Dialect for Output {
                     }
                 }
                 Change::Close(index) => {
-                    let ending = step.ending.as_ref().filter(|_| index + 1 == reply.blocks.len());
+                    let ending = chunk.ending.as_ref().filter(|_| index + 1 == reply.blocks.len());
                     self.close(&reply.blocks[index], index, status(ending), frames);
                 }
             }

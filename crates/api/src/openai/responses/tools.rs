@@ -2,7 +2,7 @@
 
 use crate::ApiError;
 use crate::fields::Field;
-use crate::question;
+use crate::request;
 use serde_json::{Value, json};
 use std::collections::HashMap;
 
@@ -85,7 +85,7 @@ impl Tools {
             }
             function.insert("parameters".to_owned(), parameters);
         }
-        self.functions.push(question::tool(tool, function)?);
+        self.functions.push(request::tool(tool, function)?);
         self.origins.insert(flat, Origin { namespace: namespace.map(str::to_owned), name: name.to_owned(), is_custom });
         Ok(())
     }

@@ -78,6 +78,43 @@ fn the_description_names_only_schemas_that_it_has() {
 }
 
 #[test]
+fn a_route_refuses_by_name_what_its_schema_forbids() {
+    let home = Home::new();
+    let node = home.serve("a", &[]);
+    let description = get(&node, "/openapi.json").json();
+    let schema_of = |path: &str| {
+        let body = &description["paths"][path]["post"]["requestBody"]["content"]["application/json"];
+        description.pointer(&body["schema"]["$ref"].as_str().unwrap()[1..]).unwrap()
+    };
+    let chat = &schema_of(CHAT)["properties"];
+    assert_eq!(chat["repeat_penalty"], json!({"type": "number", "minimum": 0.01, "maximum": 100}));
+    assert_eq!(chat["messages"]["items"]["properties"]["tool_calls"]["type"], "array");
+    assert_has(chat["mirostat"]["description"].as_str().unwrap(), &["above 0 is not supported"]);
+    assert_eq!(schema_of(CHAT)["required"], json!(["messages"]));
+    assert_eq!(schema_of("/v1/cluster/load")["properties"]["split"]["enum"][2], "tensor");
+
+    let values = json!({"boolean": true, "integer": 7, "string": "word", "array": ["word"], "object": {"a": 1}});
+    for path in DIALECTS.into_iter().chain(["/v1/completions", "/api/generate", "/v1/embeddings", "/tokenize"]) {
+        let schema = schema_of(path);
+        // It is read, and only its model is missing.
+        assert_eq!(post(&node, path, schema["examples"][0].clone()).status, 404, "{path}");
+        for (name, field) in schema["properties"].as_object().unwrap().iter().filter(|(_, one)| !one["type"].is_null())
+        {
+            let types = field["type"].to_string().replace("number", "integer");
+            let wrong = values.as_object().unwrap().iter().filter(|(kind, _)| !types.contains(*kind));
+            let past = |limit: &str, by: f64| field[limit].as_f64().map(|limit| json!(limit + by));
+            for value in wrong.map(|(_, value)| value.clone()).chain(past("minimum", -1.0)).chain(past("maximum", 1.0))
+            {
+                let mut body = schema["examples"][0].clone();
+                body[name] = value;
+                let response = post(&node, path, body.clone());
+                assert!(response.status == 400 && response.body.contains(name), "{path} {body}: {}", response.body);
+            }
+        }
+    }
+}
+
+#[test]
 fn metrics_count_what_the_answers_report() {
     let home = Home::new();
     let nodes = home.cluster(2);

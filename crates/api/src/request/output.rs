@@ -5,13 +5,11 @@ use crate::fields::Field;
 
 const MAX_STOP_STRINGS: usize = 32;
 const MAX_STOP_BYTES: usize = 1024;
-const MAX_STOP_TOKENS: usize = 1024;
 
 #[derive(Clone)]
 pub(crate) struct OutputRules {
     /// None is empty.
     pub stop_strings: Vec<String>,
-    pub stop_tokens: Vec<u32>,
     /// Whether the text ends with the string or token that stopped it.
     pub shows_stop: bool,
     /// Whether the text has the special tokens that are no markup.
@@ -21,15 +19,9 @@ pub(crate) struct OutputRules {
 
 impl OutputRules {
     pub(super) fn read(controls: &Field) -> Result<Self, ApiError> {
-        let ids = controls.get("stop_token_ids");
-        let stop_tokens = ids.tokens()?;
-        if stop_tokens.len() > MAX_STOP_TOKENS {
-            return Err(ids.invalid(format!("has {} tokens; send at most {MAX_STOP_TOKENS}", stop_tokens.len())));
-        }
         let excludes_reasoning = controls.get("reasoning").get("exclude").is_true()?;
         Ok(Self {
-            stop_strings: [strings(&controls.get("stop_sequences"))?, strings(&controls.get("stop"))?].concat(),
-            stop_tokens,
+            stop_strings: [strings(controls.get("stop_sequences"))?, strings(controls.get("stop"))?].concat(),
             shows_stop: controls.get("include_stop_str_in_output").is_true()?,
             shows_special_tokens: controls.get("skip_special_tokens").is_false()?,
             shows_reasoning: !controls.get("include_reasoning").is_false()? && !excludes_reasoning,
@@ -37,7 +29,8 @@ impl OutputRules {
     }
 }
 
-fn strings(field: &Field) -> Result<Vec<String>, ApiError> {
+fn strings(field: Field) -> Result<Vec<String>, ApiError> {
+    let field = field.either(["string", "array"])?;
     let invalid = || field.invalid(format!("takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes"));
     if field.value.as_array().is_some_and(|items| items.len() > MAX_STOP_STRINGS) {
         return Err(invalid());

@@ -20,7 +20,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(crate) struct Toolbox {
+pub(crate) struct ToolSet {
     entries: Vec<Entry>,
     places: HashMap<String, usize>,
     /// The number of the latest change to each scope, and whether that offers its tools.
@@ -32,7 +32,7 @@ pub(crate) fn name_of(function: &Value) -> &str {
     function["function"]["name"].as_str().unwrap_or_default()
 }
 
-impl Toolbox {
+impl ToolSet {
     /// The first tool of a name stands. One that is not listed is hidden until it is loaded.
     pub fn declare(&mut self, function: Value, namespace: Option<String>, is_listed: bool) {
         if *self.places.entry(name_of(&function).to_owned()).or_insert(self.entries.len()) == self.entries.len() {

@@ -10,17 +10,21 @@ pub(crate) use sampling::overlay;
 pub(crate) use truncation::{TokenLimit, from_turn, turn_starts};
 pub(crate) use unsupported::{refuse_for_embedding, refuse_for_generating};
 
-use crate::ApiError;
 use crate::fields::{Field, quoted};
-use pyrosome_chat::{Conversation, Reasoning, ResponseFormat, ToolChoice};
-use pyrosome_engine::Sampling;
+use crate::{ApiError, App};
+use pyrosome_chat::{Conversation, Reasoning, Role, ToolChoice};
+use pyrosome_engine::{Request, Sampling};
 use pyrosome_vocab::SamplingFields;
 use serde_json::{Map, Value, json};
 
 pub(crate) const MAX_MESSAGES: usize = 32_768;
+pub(crate) const CHAT_EXAMPLE: &str = r#"{"model": "owner/model", "messages": [{"role": "user", "content": "Hello"}]}"#;
+pub(crate) const PROMPT_EXAMPLE: &str = r#"{"model": "owner/model", "prompt": "Hello"}"#;
+pub(crate) const INPUT_EXAMPLE: &str = r#"{"model": "owner/model", "input": "Hello"}"#;
 const MAX_TOOLS: usize = 2048;
 const MAX_TOOL_NAME_BYTES: usize = 256;
 const MAX_ALTERNATIVES: i64 = 20;
+const MAX_STOP_TOKENS: usize = 1024;
 
 pub(crate) enum Prompt {
     Chat(Box<Conversation>),
@@ -29,108 +33,108 @@ pub(crate) enum Prompt {
     Tokens(Vec<u32>),
 }
 
-pub(crate) struct Question {
+pub(crate) struct GenerateRequest {
     /// Empty for the default model.
     pub model: String,
     pub prompt: Prompt,
-    /// For a prompt that is no conversation, which has its own.
-    pub format: ResponseFormat,
     /// Whether a raw text gets the token with which the model expects a document to start.
     pub adds_bos: bool,
     pub token_limit: Option<TokenLimit>,
     /// Whether a conversation that outgrows the context loses its oldest turns, and is not refused.
     pub drops_old_turns: bool,
-    pub max_tokens: Option<usize>,
     pub output: OutputRules,
     pub ignore_eos: bool,
-    /// The model's own fields go on top of this, and then `requested_sampling`.
-    pub sampling: Sampling,
+    /// What the scheduler gets, once the model has given it the prompt's tokens, a grammar and its own defaults.
+    pub engine: Request,
+    /// These overrule the model's defaults, which overrule the dialect's in `engine`.
     pub requested_sampling: SamplingFields,
+    pub streams: bool,
     /// Whether a tool call is passed on piece by piece, before it is known to be sound.
     pub streams_calls: bool,
-    /// Whether it may start from the prefix cache, and leave its tokens there.
-    pub cache_prompt: bool,
-    /// It shares that cache only with requests that have the same.
-    pub cache_salt: String,
-    pub speculate: bool,
 }
 
-impl Prompt {
-    pub fn chat(conversation: Conversation) -> Result<Self, ApiError> {
-        let Conversation { messages, tools, tool_choice, .. } = &conversation;
-        if messages.is_empty() {
-            return Err(ApiError::invalid("messages is empty; give at least one"));
-        }
-        for (name, count, most) in [("messages", messages.len(), MAX_MESSAGES), ("tools", tools.len(), MAX_TOOLS)] {
-            if count > most {
-                return Err(ApiError::invalid(format!("the request has {count} {name}; send at most {most}")));
-            }
-        }
-        let problem = match tool_choice {
-            ToolChoice::Named(name) if tools.iter().all(|tool| tool["function"]["name"] != **name) => {
-                format!("names {}, which is not a function in tools", quoted(name))
-            }
-            ToolChoice::Required if tools.is_empty() => "asks for a call, but tools has no function".to_owned(),
-            _ => return Ok(Self::Chat(Box::new(conversation))),
-        };
-        Err(ApiError::invalid(format!("tool_choice {problem}")).about("tool_choice"))
+pub(crate) fn checked(conversation: Conversation) -> Result<Box<Conversation>, ApiError> {
+    let Conversation { messages, tools, tool_choice, .. } = &conversation;
+    if messages.is_empty() {
+        return Err(ApiError::invalid("messages is empty; give at least one"));
     }
+    for (name, count, most) in [("messages", messages.len(), MAX_MESSAGES), ("tools", tools.len(), MAX_TOOLS)] {
+        if count > most {
+            return Err(ApiError::invalid(format!("the request has {count} {name}; send at most {most}")));
+        }
+    }
+    let problem = match tool_choice {
+        ToolChoice::Named(name) if tools.iter().all(|tool| tool["function"]["name"] != **name) => {
+            format!("names {}, which is not a function in tools", quoted(name))
+        }
+        ToolChoice::Required if tools.is_empty() => "asks for a call, but tools has no function".to_owned(),
+        _ => return Ok(Box::new(conversation)),
+    };
+    Err(ApiError::invalid(format!("tool_choice {problem}")).about("tool_choice"))
 }
 
-impl Question {
+impl GenerateRequest {
     /// `controls` holds the sampling fields, whose names the dialects share.
-    pub fn new(body: &Field, prompt: Prompt, controls: &Field, defaults: Sampling) -> Result<Self, ApiError> {
+    pub fn new(
+        app: &App,
+        body: &Field,
+        mut prompt: Prompt,
+        controls: &Field,
+        defaults: Sampling,
+    ) -> Result<Self, ApiError> {
         [body, controls].into_iter().try_for_each(refuse_for_generating)?;
-        let (prompt, format) = crate::constraint::read(body, prompt)?;
+        let max_tokens = token_count(&controls.get("n_predict"))?.unwrap_or(usize::MAX);
+        let mut engine =
+            Request::new(Vec::new(), max_tokens, stop_tokens(controls)?, sampling::base(controls, defaults)?);
+        engine.grammar = crate::constraint::read(body, &mut prompt)?;
+        let salt = controls.get("cache_salt").or(body.get("cache_salt"));
+        engine.cache_scope = app.tenant.cache_scope(salt.text()?.unwrap_or_default());
+        engine.cache_prompt = !controls.get("cache_prompt").or(body.get("cache_prompt")).is_false()?;
+        engine.speculate = !controls.get("speculate").is_false()?;
+        let streams = body.get("stream").is_true()?;
+        let truncation = body.get("truncation").choice(&[("auto", true), ("disabled", false)])?;
         Ok(Self {
             model: model_name(body)?,
             prompt,
-            format,
             adds_bos: !body.get("add_special_tokens").is_false()?,
             token_limit: TokenLimit::read(body)?,
-            drops_old_turns: drops_old_turns(body)?,
-            max_tokens: token_count(&controls.get("n_predict"))?,
+            // As OpenAI's responses or Ollama ask for it.
+            drops_old_turns: truncation.unwrap_or(*body.get("truncate").value == true),
             output: OutputRules::read(controls)?,
             ignore_eos: controls.get("ignore_eos").is_true()?,
-            sampling: sampling::base(controls, defaults)?,
+            engine,
             requested_sampling: sampling::requested(controls)?,
-            streams_calls: body.get("stream").is_true()?,
-            cache_prompt: controls.get("cache_prompt").or(body.get("cache_prompt")).flag()?.unwrap_or(true),
-            cache_salt: controls.get("cache_salt").or(body.get("cache_salt")).text()?.unwrap_or_default().to_owned(),
-            speculate: controls.get("speculate").flag()?.unwrap_or(true),
+            streams,
+            streams_calls: streams,
         })
     }
 
     /// The dialect's own field overrules llama.cpp's `n_predict`.
     pub fn limit(&mut self, max_tokens: &Field) -> Result<(), ApiError> {
-        if max_tokens.is_set() {
-            self.max_tokens = token_count(max_tokens)?;
-        }
+        self.engine.max_tokens = token_count(max_tokens)?.unwrap_or(self.engine.max_tokens);
         Ok(())
     }
 
     pub fn report_logprobs(&mut self, wanted: bool, alternatives: &Field) -> Result<(), ApiError> {
         let alternatives = alternatives.integer(0..=MAX_ALTERNATIVES)?.unwrap_or(0) as usize;
-        self.sampling.logprobs = (wanted || alternatives > 0).then_some(alternatives);
+        self.engine.sampling.logprobs = (wanted || alternatives > 0).then_some(alternatives);
         Ok(())
     }
 }
 
 /// Clients of llama.cpp and Ollama send -1 or -2 for no limit.
-fn token_count(limit: &Field) -> Result<Option<usize>, ApiError> {
-    match *limit.value == -1 || *limit.value == -2 {
-        true => Ok(None),
-        false => Ok(limit.integer(1..=i64::MAX)?.map(|count| count as usize)),
+pub(crate) fn token_count(limit: &Field) -> Result<Option<usize>, ApiError> {
+    match limit.integer(-2..=i64::MAX)? {
+        Some(0) => Err(limit.invalid("is 0, but must be 1 or more, or -1 for no limit")),
+        count => Ok(count.map(|count| usize::try_from(count).unwrap_or(usize::MAX))),
     }
 }
 
-/// As OpenAI's responses or Ollama ask for it.
-fn drops_old_turns(body: &Field) -> Result<bool, ApiError> {
-    let truncation = body.get("truncation");
-    match truncation.word()?.as_deref() {
-        None | Some("disabled") => Ok(*body.get("truncate").value == true),
-        Some("auto") => Ok(true),
-        Some(_) => Err(truncation.invalid("must be auto or disabled")),
+fn stop_tokens(controls: &Field) -> Result<Vec<u32>, ApiError> {
+    let ids = controls.get("stop_token_ids");
+    match ids.tokens()? {
+        tokens if tokens.len() <= MAX_STOP_TOKENS => Ok(tokens),
+        tokens => Err(ids.invalid(format!("has {} tokens; send at most {MAX_STOP_TOKENS}", tokens.len()))),
     }
 }
 
@@ -143,14 +147,14 @@ pub(crate) fn random() -> u64 {
     RandomState::new().hash_one(())
 }
 
-pub(crate) fn role(message: &Field) -> Result<String, ApiError> {
-    let known = |role: &String| ["system", "developer", "user", "assistant", "tool"].contains(&role.as_str());
-    let role = message.get("role").word()?.filter(known);
-    role.ok_or_else(|| message.invalid("needs a role of system, developer, user, assistant or tool"))
-}
-
-pub(crate) fn message(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
+pub(crate) fn role(message: &Field) -> Result<Role, ApiError> {
+    match message.get("role").word()?.as_deref() {
+        Some("system" | "developer") => Ok(Role::System),
+        Some("user") => Ok(Role::User),
+        Some("assistant") => Ok(Role::Assistant),
+        Some("tool") => Ok(Role::Tool),
+        _ => Err(message.invalid("needs a role of system, developer, user, assistant or tool")),
+    }
 }
 
 /// A tool as templates take it, with its fields in the client's order. `source` is where it came from.

@@ -13,7 +13,7 @@ const ARGUMENT: &str = "probe-argument";
 const TEXT: &str = "probe-text";
 const OTHER: &str = "probe-other";
 
-pub(crate) struct Habits {
+pub(crate) struct Capabilities {
     pub syntax: &'static Syntax,
     /// Whether the template puts `tools` in the prompt, for calls in `syntax`.
     pub lists_tools: bool,
@@ -131,7 +131,7 @@ impl<F: Fn(&[Value], Option<Value>) -> Result<String, Error>> Probe<F> {
     }
 }
 
-impl Habits {
+impl Capabilities {
     /// `render` takes messages and perhaps tools.
     pub(crate) fn probe(
         source: &str,

@@ -139,9 +139,8 @@ fn refuse(fields: &Field, table: &Table) -> Result<(), ApiError> {
     for (advice, group) in table {
         for &(path, neutral) in *group {
             let field = path.split('.').fold(fields.clone(), |field, name| field.get(name));
-            if field.is_set() && !neutral.holds(&field) {
-                return Err(field.invalid(format!("{}is not supported; {advice}", neutral.others())));
-            }
+            let problem = || format!("{}is not supported; {advice}", neutral.others());
+            field.refuse_if(field.is_set() && !neutral.holds(&field), problem)?;
         }
     }
     Ok(())

@@ -1,10 +1,11 @@
-//! How a question's tokens are drawn. Each field comes from the request, else the model's files, else the dialect.
+//! How a request's tokens are drawn. Each field comes from the request, else the model's files, else the dialect.
 
 use super::random;
 use crate::ApiError;
 use crate::fields::{Field, quoted};
 use pyrosome_engine::Sampling;
 use pyrosome_vocab::SamplingFields;
+use serde_json::json;
 
 const MAX_BIASED_TOKENS: usize = 4096;
 const MAX_SAMPLERS: usize = 64;
@@ -26,7 +27,7 @@ pub(super) fn requested(controls: &Field) -> Result<SamplingFields, ApiError> {
         repetition_penalty: repetition.number(SamplingFields::REPETITION_PENALTIES)?,
         penalty_window: window.map(|count| usize::try_from(count).unwrap_or(usize::MAX)),
     };
-    turn_off_unlisted(&controls.get("samplers"), &mut fields)?;
+    turn_off_unlisted(&controls.get("samplers").either(["string", "array"])?, &mut fields)?;
     Ok(fields)
 }
 
@@ -92,6 +93,7 @@ pub(crate) fn overlay(mut sampling: Sampling, fields: SamplingFields) -> Samplin
 }
 
 fn logit_bias(field: &Field) -> Result<Vec<(u32, f32)>, ApiError> {
+    field.note(|| json!({"type": "object"}));
     if !field.is_used() {
         return Ok(Vec::new());
     }
