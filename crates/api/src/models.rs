@@ -2,7 +2,7 @@
 
 use crate::fields::quoted;
 use crate::{ApiError, App, lock};
-use pyrosome_cluster::{Error, Lexicon, ModelCard, Session};
+use pyrosome_cluster::{Error, ModelCard, ModelTokenizer, Session};
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
@@ -96,8 +96,8 @@ impl App {
     }
 
     /// Loads no weights.
-    pub(crate) async fn lexicon(&self, name: &str) -> Result<Lexicon, ApiError> {
-        Ok(self.find(name, |name| async move { self.node.lexicon(&name).await }).await?.1)
+    pub(crate) async fn tokenizer(&self, name: &str) -> Result<ModelTokenizer, ApiError> {
+        Ok(self.find(name, |name| async move { self.node.tokenizer(&name).await }).await?.1)
     }
 
     pub(crate) async fn card(&self, name: &str) -> Result<ModelCard, ApiError> {

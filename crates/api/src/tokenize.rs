@@ -35,12 +35,12 @@ pub(crate) fn routes(routes: &mut Routes) {
 }
 
 pub(crate) async fn count(app: &App, model: &str, conversation: Box<Conversation>) -> Result<usize, ApiError> {
-    let lexicon = app.lexicon(model).await?;
-    Ok(lexicon.encode(app.templates.prepare(lexicon.vocabulary(), conversation).await?.spans).await?.len())
+    let tokenizer = app.tokenizer(model).await?;
+    Ok(tokenizer.encode(app.templates.prepare(tokenizer.vocabulary(), conversation).await?.spans).await?.len())
 }
 
 async fn apply_template(app: App, (model, conversation): (String, Box<Conversation>)) -> Result<Json<Value>, ApiError> {
-    let spans = app.templates.prepare(app.lexicon(&model).await?.vocabulary(), conversation).await?.spans;
+    let spans = app.templates.prepare(app.tokenizer(&model).await?.vocabulary(), conversation).await?.spans;
     Ok(Json(json!({"prompt": spans.into_iter().map(|span| span.text).collect::<String>()})))
 }
 
@@ -52,10 +52,10 @@ fn read(_: &App, body: &Field) -> Result<TokenizeRequest, ApiError> {
 
 async fn tokenize(app: App, request: TokenizeRequest) -> Result<Response, ApiError> {
     let TokenizeRequest { model, span, adds_special, with_pieces } = request;
-    let lexicon = app.lexicon(&model).await?;
-    let mut spans = if adds_special { document(String::new(), lexicon.vocabulary()) } else { Vec::new() };
+    let tokenizer = app.tokenizer(&model).await?;
+    let mut spans = if adds_special { document(String::new(), tokenizer.vocabulary()) } else { Vec::new() };
     spans.push(span);
-    Ok(token_list(lexicon.encode(spans).await?, lexicon.vocabulary().clone(), with_pieces))
+    Ok(token_list(tokenizer.encode(spans).await?, tokenizer.vocabulary().clone(), with_pieces))
 }
 
 /// Written as the client reads it, since it can be tens of times the size of its text.

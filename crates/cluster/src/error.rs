@@ -1,4 +1,5 @@
 use pyrosome_engine::Failure;
+use pyrosome_mesh::{Mesh, Unreachable};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 use std::io::{self, ErrorKind};
@@ -67,6 +68,28 @@ pub enum Error {
     NotDownloaded(String),
 }
 
+/// Declares a call between nodes: its request, its reply, and what the caller may send after the request.
+macro_rules! call {
+    ($request:ty => $reply:ty) => {
+        $crate::error::call!($request => $reply, ());
+    };
+    ($request:ty => $reply:ty, $input:ty) => {
+        impl pyrosome_mesh::Call for $request {
+            const NAME: &str = stringify!($request);
+            type Reply = $reply;
+            type Error = $crate::error::Error;
+            type Input = $input;
+        }
+    };
+}
+pub(crate) use call;
+
+impl From<Unreachable> for Error {
+    fn from(Unreachable { node, cause }: Unreachable) -> Self {
+        Self::Unreachable { node, cause }
+    }
+}
+
 /// Whether a message tells of a system that was short of something, or of a disk that failed to answer. Causes come as
 /// text from other processes and nodes, so this is all that is left of their kind.
 pub(crate) fn is_transient(message: &str) -> bool {
@@ -85,6 +108,10 @@ impl Error {
     /// Whether the same attempt may work later, with nothing changed by anyone.
     pub(crate) fn is_transient(&self) -> bool {
         matches!(self, Self::DiskUnavailable { .. }) || is_transient(&self.to_string())
+    }
+
+    pub(crate) fn stopping(mesh: &Mesh) -> Self {
+        Self::Stopping(mesh.profile.name.clone())
     }
 
     pub(crate) fn instance(model: &ModelName, was_ready: bool, cause: String) -> Self {

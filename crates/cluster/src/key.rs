@@ -1,6 +1,6 @@
 //! The cluster key on disk: `cluster.key` in the state folder, 64 hex digits that only their owner can read.
 
-use crate::Error;
+use crate::error::Error;
 use pyrosome_comm::ClusterKey;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Read, Write};

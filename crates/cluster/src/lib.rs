@@ -1,69 +1,35 @@
 //! Nodes, the instances placed on them, and the runners that hold their shards.
+//!
+//! The parts are `devices`, `files`, `instances` and `requests`. Each owns its state, uses only those before it, and
+//! talks to its like on other nodes through the mesh. `node` wires them.
 
-mod calls;
-mod cards;
-mod check;
-mod comm_bench;
-mod deployment;
-mod embedding;
-mod encoding;
+mod config;
+mod devices;
 mod error;
-mod expert_load;
 mod files;
-mod gpus;
-mod host;
-mod identity;
 mod in_flight;
-mod instance;
-mod inventory;
+mod instances;
 mod key;
-mod launch;
-mod ledger;
-mod lexicon;
 mod log;
-mod measure;
-mod membership;
-mod mesh;
 mod node;
-mod placing;
-mod reconciler;
-mod rendezvous;
-mod report;
-mod session;
-mod state;
+mod processes;
+mod requests;
 mod status;
-mod steward;
 mod stored;
-mod wire;
 
-pub use cards::ModelCard;
-pub use check::{DeviceCheck, DeviceReport, EngineSpeeds, answer_cases, time_engine};
-pub use comm_bench::CommBench;
-pub use deployment::Deployment;
-pub use encoding::Excess;
+pub use config::NodeConfig;
+pub use devices::{CommBench, DeviceCheck, DeviceReport, EngineSpeeds, Inventories, answer_cases, time_engine};
+pub use devices::{inventory_without_node, list_gpus, measure_device, measure_gpu, take_inventory};
 pub use error::Error;
-pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal, SoleCopy};
-pub use gpus::list_gpus;
-pub use inventory::{Inventories, inventory_without_node, take_inventory};
+pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal};
+pub use instances::{InstanceState, InstanceStatus, ModelCard, RankStatus};
 pub use key::{load_key, owner_proof, store_key, stored_key};
-pub use lexicon::Lexicon;
 pub use log::Log;
-pub use measure::{measure_device, measure_gpu};
-pub use node::{Node, NodeConfig};
+pub use node::Node;
+pub use processes::{
+    CHECK_COMMAND, LIST_GPUS_COMMAND, MEASURE_COMMAND, RUNNER_COMMAND, TIME_COMMAND, TOKENIZER_COMMAND,
+};
+pub use pyrosome_mesh::PeerProblem;
 pub use pyrosome_planner::{EngineChoice, Options, Split, TransportChoice, size};
-pub use session::{Generation, Session};
-pub use status::{GpuStatus, InstanceState, InstanceStatus, LinkStatus, NodeStatus, PeerProblem, RankStatus, Status};
-
-/// The arguments with which a node starts its own executable: as a runner, as a tokenizer for GGUF files, to
-/// measure a device, to list the GPUs, to check a device against known answers, and to time an engine on it.
-pub const RUNNER_COMMAND: &str = "internal-runner";
-pub const TOKENIZER_COMMAND: &str = "internal-tokenizer";
-pub const MEASURE_COMMAND: &str = "internal-measure";
-pub const LIST_GPUS_COMMAND: &str = "internal-list-gpus";
-pub const CHECK_COMMAND: &str = "internal-check";
-pub const TIME_COMMAND: &str = "internal-time";
-
-/// Locks shared state that stays consistent even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+pub use requests::{Excess, Generation, ModelTokenizer, Session};
+pub use status::{Deployment, GpuStatus, LinkStatus, NodeStatus, SoleCopy, Status};

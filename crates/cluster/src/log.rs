@@ -1,6 +1,8 @@
 //! The last lines of a node's log, kept in memory for `logs`.
 
-use crate::lock;
+use crate::error::call;
+use pyrosome_mesh::lock;
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
@@ -10,6 +12,10 @@ const MAX_LINE_CHARACTERS: usize = 2000;
 /// Clones share their lines.
 #[derive(Clone, Default)]
 pub struct Log(Arc<Mutex<VecDeque<String>>>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ReadLog;
+call!(ReadLog => Vec<String>);
 
 impl Log {
     pub(crate) fn lines(&self) -> Vec<String> {

@@ -16,7 +16,7 @@ impl Store {
     ) -> Result<LocalModel, Error> {
         let (store, name, revision) = (self.clone(), name.clone(), revision.map(str::to_owned));
         let work = move |progress: &Progress| {
-            if let Some(whole) = store.examine_here(&name, false, progress)? {
+            if let Some(whole) = store.examine(&name, false, progress)? {
                 return Ok(whole.local);
             }
             store.download(&name, revision, progress)?;

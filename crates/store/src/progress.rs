@@ -101,7 +101,7 @@ impl Progress {
         self.go_on()
     }
 
-    pub(crate) fn cancel(&self) {
+    pub fn cancel(&self) {
         self.cancelled.send_replace(true);
     }
 

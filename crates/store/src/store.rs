@@ -128,17 +128,8 @@ impl Store {
 
     /// Finds a whole model, and checks the store's own copy again if it has changed on disk: a damaged one is not found.
     /// With `identify`, a model from elsewhere is read too if that is needed to give its content.
-    pub async fn examine(&self, name: &ModelName, identify: bool, progress: &Progress) -> Result<Option<Whole>, Error> {
-        let (store, name) = (self.clone(), name.clone());
-        progress.apart(move |progress| store.examine_here(&name, identify, progress)).await
-    }
-
-    pub(crate) fn examine_here(
-        &self,
-        name: &ModelName,
-        identify: bool,
-        progress: &Progress,
-    ) -> Result<Option<Whole>, Error> {
+    /// It blocks until it is done, or `progress` is cancelled.
+    pub fn examine(&self, name: &ModelName, identify: bool, progress: &Progress) -> Result<Option<Whole>, Error> {
         // The Hugging Face cache may stand in for a damaged download.
         for _ in 0..2 {
             let Some(found) = self.locate(name)? else { break };

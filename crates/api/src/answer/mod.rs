@@ -118,7 +118,7 @@ async fn start(app: &App, session: Session, request: GenerateRequest, arrival: I
     let mut generation = session.generate(engine)?;
     generation.start().await?;
     let mut meter = app.metrics.meter(&session.status().model);
-    let setbacks = stream::unfold(session.setbacks(), async |mut setbacks| {
+    let setbacks = stream::unfold(session.failovers(), async |mut setbacks| {
         setbacks.changed().await.ok()?;
         let cause = setbacks.borrow_and_update().clone();
         Some((Ok(Update::Failover(cause)), setbacks))

@@ -71,8 +71,8 @@ pub(super) fn read_name(_: &App, body: &Field) -> Result<String, ApiError> {
 }
 
 pub(super) async fn show(app: App, name: String) -> Result<Json<Value>, ApiError> {
-    let (card, lexicon) = (app.card(&name).await?, app.lexicon(&name).await?);
-    let reasons = app.templates.with(lexicon.vocabulary(), false, |template| Ok(template.supports_reasoning())).await;
+    let (card, tokenizer) = (app.card(&name).await?, app.tokenizer(&name).await?);
+    let reasons = app.templates.with(tokenizer.vocabulary(), false, |template| Ok(template.supports_reasoning())).await;
     let capabilities = match reasons {
         _ if card.model.only_embeds() => &["embedding"][..],
         Ok(true) => &["completion", "tools", "thinking"],
@@ -91,8 +91,8 @@ pub(super) async fn show(app: App, name: String) -> Result<Json<Value>, ApiError
     info.insert("general.architecture".to_owned(), architecture.into());
     info.insert("general.basename".to_owned(), card.name.as_str().into());
     Ok(Json(json!({
-        "modelfile": "", "parameters": parameters(&lexicon.vocabulary().sampling),
-        "template": lexicon.vocabulary().chat_template.as_deref().unwrap_or_default(),
+        "modelfile": "", "parameters": parameters(&tokenizer.vocabulary().sampling),
+        "template": tokenizer.vocabulary().chat_template.as_deref().unwrap_or_default(),
         "details": details(&card), "model_info": info, "capabilities": capabilities,
         "modified_at": rfc3339(Duration::from_secs(card.modified)),
     })))

@@ -1,14 +1,14 @@
-//! The cluster's model files: listing them, removing them, and noticing which exist only once.
+//! The cluster's model files: listing and removing them.
 
-use super::{FilesCall, blocking};
-use crate::ledger::key_of;
-use crate::state::State;
-use crate::{Error, InstanceState, Node};
+use super::Files;
+use super::identity::key_of;
+use crate::error::{Error, call};
 use pyrosome_checkpoint::Model;
+use pyrosome_mesh::blocking;
 use pyrosome_store::{Extent, Held, Holdings, Location, ModelName, Store, StoredModel};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::fmt;
+use std::sync::Arc;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -69,35 +69,21 @@ pub struct Removal {
     pub absent: Vec<String>,
 }
 
-/// A loaded model that the loss of a node would take from the cluster.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct SoleCopy {
-    pub model: String,
-    /// `None` if only shards are left.
-    pub node: Option<String>,
-}
+#[derive(Serialize, Deserialize)]
+struct ListFiles;
+call!(ListFiles => Listing);
 
-impl fmt::Display for SoleCopy {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { model, node } = self;
-        let is_plain = model.chars().all(|character| character.is_alphanumeric() || "-_.+/:".contains(character));
-        let word = if is_plain { model.clone() } else { format!("'{}'", model.replace('\'', r"'\''")) };
-        match node {
-            Some(node) => write!(
-                formatter,
-                "losing node {node} would lose the only copy of {model}; make another with `pyrosome pull {word} --on NODE`"
-            ),
-            None => {
-                write!(formatter, "no node that is up has all of {model}, so it can run only on the shards that it has")
-            }
-        }
-    }
+/// Gives the bytes, if the store has any of the model.
+#[derive(Serialize, Deserialize)]
+struct Remove {
+    model: ModelName,
+    rehearse: bool,
 }
+call!(Remove => Option<u64>);
 
 /// One node's part of the catalog.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Listing {
+struct Listing {
     /// Each with whether an instance uses it.
     held: Vec<(Held, bool)>,
     /// What the checkpoints among them take in memory, by name.
@@ -175,77 +161,52 @@ impl Catalog {
     }
 }
 
-impl State {
-    pub(crate) fn loaded_models(&self) -> Vec<ModelName> {
-        self.ledger.live().map(|(_, record)| record.spec.model.clone()).collect()
+impl Files {
+    pub(super) fn serve_catalog(self: &Arc<Self>) {
+        self.mesh.serve(self, async |files, ListFiles| {
+            let (in_use, headers, node) = (files.in_use(), files.headers.clone(), files.mesh.profile.name.clone());
+            let list = files.disk.look(move |disk| {
+                Ok(Listing::take(node, &disk.store, &in_use, |model| Some(headers.read(disk, model).ok()?.model)))
+            });
+            list.await
+        });
+        self.mesh.serve(self, async |files, Remove { model, rehearse }| {
+            let (disk, key, in_use) = (files.disk.clone(), key_of(&model), files.in_use());
+            let remove = move || match user_of(&disk.store, &model, &in_use) {
+                Some(user) => Err(Error::FilesInUse(user.to_string())),
+                None => disk.store.remove(&model, rehearse).map_err(|error| disk.store_error(error)),
+            };
+            blocking(remove).await.inspect(|_| files.jobs.forget_failures(&key))
+        });
     }
 
     fn nodes_down(&self) -> Vec<String> {
-        let down = self.members.others().filter(|report| !self.members.is_up(&report.profile.id));
-        down.map(|report| report.profile.name.clone()).collect()
+        let members = self.mesh.members();
+        members.others().filter(|node| !members.is_up(&node.profile.id)).map(|node| node.profile.name.clone()).collect()
     }
 
-    /// On a single machine there is nothing to say.
-    pub(crate) fn sole_copies(&self) -> Vec<SoleCopy> {
-        let in_company = self.ledger.live().filter(|_| self.members.others().next().is_some());
-        let ready = in_company
-            .filter(|(_, record)| self.duty_of(record).is_some_and(|(_, duty)| duty.state == InstanceState::Ready));
-        let sole = ready.filter_map(|(key, record)| {
-            let mut holders = self.members.up().filter(|report| report.whole.contains_key(key));
-            let node = holders.next().map(|report| report.profile.name.clone());
-            holders.next().is_none().then(|| SoleCopy { model: record.spec.model.to_string(), node })
-        });
-        sole.collect()
-    }
-}
-
-impl Node {
     /// The model files on every node that is up.
     pub async fn catalog(&self) -> Catalog {
-        let (mut listings, mut absent) = (Vec::new(), self.peek(|state| state.nodes_down()));
-        for (node, listing) in self.ask_each(self.nodes_named(&[]).unwrap_or_default(), || FilesCall::List).await {
+        let (mut listings, mut absent) = (Vec::new(), self.nodes_down());
+        for (node, listing) in self.mesh.ask_all(&ListFiles).await {
             match listing {
                 Ok(listing) => listings.push(listing),
-                Err(_) => absent.push(self.peek(|state| state.members.name(&node))),
+                Err(_) => absent.push(self.mesh.members().name(&node)),
             }
         }
         Catalog::join(listings, absent)
     }
 
-    pub(super) async fn listing(&self) -> Result<Listing, Error> {
-        let loaded = self.peek(|state| state.loaded_models());
-        self.on_disk(move |node| {
-            let describe = |model| Some(node.card_of(model).ok()?.model);
-            Ok(Listing::take(node.0.profile.name.clone(), &node.0.store, &loaded, describe))
-        })
-        .await
-    }
-
     /// Removes what Pyrosome has downloaded of a model from the named nodes, or from all. If one of them refuses,
     /// none removes anything.
     pub async fn remove_model(&self, model: &ModelName, nodes: &[String]) -> Result<Removal, Error> {
-        self.refresh(None).await;
-        let absent = self.peek(|state| state.nodes_down()).into_iter().filter(|_| nodes.is_empty()).collect();
+        let absent = if nodes.is_empty() { self.nodes_down() } else { Vec::new() };
         let (nodes, mut removal) = (self.nodes_named(nodes)?, Removal { absent, ..Removal::default() });
         for rehearse in [true, false] {
-            for (node, bytes) in
-                self.ask_each(nodes.clone(), || FilesCall::Remove { model: model.clone(), rehearse }).await
-            {
-                let bytes: Option<u64> = bytes?;
-                removal.freed_bytes.extend(bytes.map(|bytes| (self.peek(|state| state.members.name(&node)), bytes)));
+            for (node, bytes) in self.mesh.ask_each(nodes.clone(), &Remove { model: model.clone(), rehearse }).await {
+                removal.freed_bytes.extend(bytes?.map(|bytes| (self.mesh.members().name(&node), bytes)));
             }
         }
         if removal.freed_bytes.is_empty() { Err(Error::NotDownloaded(model.to_string())) } else { Ok(removal) }
-    }
-
-    pub(super) async fn remove_here(&self, model: ModelName, rehearse: bool) -> Result<Option<u64>, Error> {
-        let (node, key, loaded) = (self.clone(), key_of(&model), self.peek(|state| state.loaded_models()));
-        let remove = move || match user_of(&node.0.store, &model, &loaded) {
-            Some(user) => Err(Error::FilesInUse(user.to_string())),
-            None => node.0.store.remove(&model, rehearse).map_err(|error| node.store_error(error)),
-        };
-        let freed = blocking(remove).await?;
-        self.update(|state| state.files.jobs.forget_failures(&key));
-        Ok(freed)
     }
 }

@@ -1,20 +1,20 @@
 //! What a node tells the planning node about its files of one model.
 
+use super::Files;
 use super::disk::DISK_DEADLINE;
-use super::jobs::{Job, Task};
-use crate::expert_load::ExpertLoad;
-use crate::identity::Signature;
-use crate::ledger::key_of;
-use crate::{EngineChoice, Error, Node};
+use super::identity::Signature;
+use super::jobs::Task;
+use crate::error::Error;
 use pyrosome_checkpoint::{Checkpoint, Disk, Model};
-use pyrosome_store::{LocalModel, ModelName, Shards, Stamp, Whole};
+use pyrosome_mesh::blocking;
+use pyrosome_planner::EngineChoice;
+use pyrosome_store::{LocalModel, ModelName, Shards, Whole};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Holding {
     pub whole: Option<WholeCopy>,
     pub shards: Option<Shards>,
-    pub load: ExpertLoad,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub(crate) struct WholeCopy {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Look {
+pub(crate) enum Depth {
     /// A `config.json` is enough, as for a preview of plans.
     Description,
     Weights,
@@ -36,72 +36,60 @@ pub(crate) enum Look {
     Content,
 }
 
-impl Node {
-    pub(super) fn can_download(&self, model: &ModelName) -> bool {
-        matches!(model, ModelName::Hub { .. }) && !self.0.store.is_offline()
-    }
-
-    /// The store's stamps mean something on one host only.
-    pub(super) fn stamp_here(&self, stamp: &Stamp) -> String {
-        format!("{} {}", self.0.profile.host, stamp.value())
-    }
-
+impl Files {
     /// It may read for long, and ends with an error once nothing more is read.
     pub(super) async fn examine(&self, model: &ModelName, identify: bool) -> Result<Option<Whole>, Error> {
         // A disk that hangs must not get a thread for every request.
         let name = model.clone();
-        if self.on_disk(move |node| node.0.store.find(&name).map_err(|error| node.store_error(error))).await?.is_none()
-        {
+        if self.disk.read(move |store| store.find(&name)).await?.is_none() {
             return Ok(None);
         }
-        let job = Job::begin(self, model, Task::Examine);
+        let job = self.jobs.begin(model, Task::Examine);
         let stalled = async {
             let mut read = None;
             while read.replace(job.progress.moved()) != read {
                 tokio::time::sleep(DISK_DEADLINE).await;
             }
         };
+        let (store, name, progress) = (self.disk.store.clone(), model.clone(), job.progress.clone());
         let examined = async {
             tokio::select! {
                 biased;
-                whole = self.0.store.examine(model, identify, &job.progress) => whole.map_err(|error| self.store_error(error)),
-                () = stalled => Err(self.silent_disk()),
+                whole = blocking(move || store.examine(&name, identify, &progress)) => whole.map_err(|error| self.disk.store_error(error)),
+                () = stalled => Err(self.disk.silent()),
             }
         };
         job.watch(examined).await
     }
 
-    pub(crate) async fn inspect(&self, model: &ModelName, look: Look, engine: EngineChoice) -> Result<Holding, Error> {
-        let whole = if look == Look::Description {
+    pub async fn inspect(&self, model: &ModelName, depth: Depth, engine: EngineChoice) -> Result<Holding, Error> {
+        let whole = if depth == Depth::Description {
             let name = model.clone();
-            let found =
-                self.on_disk(move |node| node.0.store.model(&name).map_err(|error| node.store_error(error))).await?;
+            let found = self.disk.read(move |store| store.model(&name)).await?;
             found.map(|found| Whole { local: found.local, is_original: true, stamp: found.stamp, content: None })
         } else {
-            self.examine(model, look == Look::Content).await?
+            self.examine(model, depth == Depth::Content).await?
         };
-        let (name, load) = (model.clone(), self.peek(|state| state.expert_loads.get(&key_of(model))));
-        let for_libllama = engine == EngineChoice::Libllama;
-        self.on_disk(move |node| {
-            let describe = |Whole { local: LocalModel { path, quantize }, is_original, stamp, content }| {
-                let model = match look {
-                    Look::Description => Model::describe(&path, quantize.as_deref()),
-                    _ => Checkpoint::open(&path, quantize.as_deref()).map(|checkpoint| checkpoint.model().clone()),
+        let (name, for_libllama) = (model.clone(), engine == EngineChoice::Libllama);
+        self.disk
+            .look(move |disk| {
+                let describe = |Whole { local: LocalModel { path, quantize }, is_original, stamp, content }| {
+                    let model = match depth {
+                        Depth::Description => Model::describe(&path, quantize.as_deref()),
+                        _ => Checkpoint::open(&path, quantize.as_deref()).map(|checkpoint| checkpoint.model().clone()),
+                    };
+                    let model =
+                        if for_libllama { model.and_then(|model| model.for_libllama(&Disk, &path)) } else { model };
+                    let model = model.map_err(|error| disk.error(error))?;
+                    let signature = Signature { stamp: disk.stamp(&stamp), content };
+                    let place = format!("{} on node {}", path.display(), disk.mesh.profile.name);
+                    Ok::<_, Error>(WholeCopy { model, is_original, signature, place })
                 };
-                let model = if for_libllama { model.and_then(|model| model.for_libllama(&Disk, &path)) } else { model };
-                let model = model.map_err(|error| node.files_error(error))?;
-                let signature = Signature { stamp: node.stamp_here(&stamp), content };
-                let place = format!("{} on node {}", path.display(), node.0.profile.name);
-                Ok::<_, Error>(WholeCopy { model, is_original, signature, place })
-            };
-            // libllama reads only whole files.
-            let shards = if for_libllama {
-                None
-            } else {
-                node.0.store.shards(&name).map_err(|error| node.store_error(error))?
-            };
-            Ok(Holding { whole: whole.map(describe).transpose()?, shards, load })
-        })
-        .await
+                // libllama reads only whole files.
+                let shards = if for_libllama { Ok(None) } else { disk.store.shards(&name) };
+                let shards = shards.map_err(|error| disk.store_error(error))?;
+                Ok(Holding { whole: whole.map(describe).transpose()?, shards })
+            })
+            .await
     }
 }

@@ -1,13 +1,14 @@
 //! The transfers under way on this node, as `status` lists them.
 
-use crate::ledger::key_of;
-use crate::{Error, Node, size};
+use super::identity::key_of;
+use crate::error::Error;
+use pyrosome_mesh::{Mesh, lock, section};
+use pyrosome_planner::size;
 use pyrosome_store::{Activity, ModelName, Progress, Sample};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
-use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::Notify;
 
@@ -95,6 +96,10 @@ impl fmt::Display for DownloadStatus {
     }
 }
 
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Downloads(pub Vec<DownloadStatus>);
+section!(Downloads);
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Task {
     /// Listed only while it reads the disk, and never cancelled.
@@ -115,16 +120,16 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(crate) struct Jobs {
+struct Table {
     running: BTreeMap<u64, Entry>,
     tickets: u64,
     /// By key, the oldest first: those whose failure no request has carried to a user.
     failed: Vec<(String, DownloadStatus)>,
 }
 
-impl Jobs {
+impl Table {
     /// Of the jobs that share one download, only the one that does the work.
-    pub fn statuses(&self) -> Vec<DownloadStatus> {
+    fn statuses(&self) -> Vec<DownloadStatus> {
         let mut shown: BTreeMap<(&str, bool), &DownloadStatus> = BTreeMap::new();
         let running = self.running.values().filter_map(|entry| Some((&entry.key, entry.status.as_ref()?)));
         for (key, status) in self.failed.iter().map(|(key, status)| (key, status)).chain(running) {
@@ -136,29 +141,73 @@ impl Jobs {
         shown.into_values().cloned().collect()
     }
 
-    pub(super) fn is_fetching(&self, repo: &str) -> bool {
-        self.running.values().filter_map(|entry| entry.fetching.as_ref()).any(|other| other.eq_ignore_ascii_case(repo))
-    }
-
-    /// The keys of the downloads that nobody waits for.
-    pub(super) fn in_background(&self) -> Vec<&str> {
-        self.running.values().filter(|entry| entry.task == Task::Background).map(|entry| &*entry.key).collect()
-    }
-
-    /// Stops a model's transfers and forgets its failures. Says whether there were any.
-    pub(super) fn cancel(&mut self, key: &str) -> bool {
-        let running = self.running.values().filter(|entry| entry.key == key && entry.task != Task::Examine);
-        running.inspect(|entry| entry.cancel.notify_one()).count() + self.forget_failures(key) > 0
-    }
-
-    pub(super) fn forget_failures(&mut self, key: &str) -> usize {
+    fn forget_failures(&mut self, key: &str) -> usize {
         self.failed.extract_if(.., |(other, _)| other == key).count()
     }
 }
 
-/// Listed until it is dropped.
+pub(super) struct Jobs {
+    mesh: Arc<Mesh>,
+    table: Mutex<Table>,
+}
+
+impl Jobs {
+    pub fn new(mesh: Arc<Mesh>) -> Arc<Self> {
+        Arc::new(Self { mesh, table: Mutex::default() })
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Table) -> T) -> T {
+        let mut table = lock(&self.table);
+        let result = change(&mut table);
+        self.mesh.publish(Downloads(table.statuses()));
+        result
+    }
+
+    pub fn is_fetching(&self, repo: &str) -> bool {
+        lock(&self.table)
+            .running
+            .values()
+            .flat_map(|entry| &entry.fetching)
+            .any(|other| other.eq_ignore_ascii_case(repo))
+    }
+
+    /// The keys of the downloads that nobody waits for.
+    pub fn in_background(&self) -> Vec<String> {
+        lock(&self.table)
+            .running
+            .values()
+            .filter(|entry| entry.task == Task::Background)
+            .map(|entry| entry.key.clone())
+            .collect()
+    }
+
+    /// Stops a model's transfers and forgets its failures. Says whether there were any.
+    pub fn cancel(&self, key: &str) -> bool {
+        self.update(|table| {
+            let running = table.running.values().filter(|entry| entry.key == key && entry.task != Task::Examine);
+            running.inspect(|entry| entry.cancel.notify_one()).count() + table.forget_failures(key) > 0
+        })
+    }
+
+    pub fn forget_failures(&self, key: &str) {
+        self.update(|table| table.forget_failures(key));
+    }
+
+    pub fn begin(self: &Arc<Self>, model: &ModelName, task: Task) -> Job {
+        let (mut table, key, cancel) = (lock(&self.table), key_of(model), Arc::new(Notify::new()));
+        if task != Task::Examine {
+            table.forget_failures(&key);
+        }
+        table.tickets += 1;
+        let ticket = table.tickets;
+        table.running.insert(ticket, Entry { key, task, status: None, cancel: cancel.clone(), fetching: None });
+        Job { jobs: self.clone(), model: model.clone(), task, ticket, cancel, progress: Progress::default() }
+    }
+}
+
+/// Listed until it is dropped, which also cancels it.
 pub(super) struct Job {
-    node: Node,
+    jobs: Arc<Jobs>,
     pub model: ModelName,
     task: Task,
     ticket: u64,
@@ -167,43 +216,22 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub fn begin(node: &Node, model: &ModelName, task: Task) -> Self {
-        let (key, cancel) = (key_of(model), Arc::new(Notify::new()));
-        let ticket = node.peek(|state| {
-            let jobs = &mut state.files.jobs;
-            if task != Task::Examine {
-                jobs.forget_failures(&key);
-            }
-            jobs.tickets += 1;
-            jobs.running
-                .insert(jobs.tickets, Entry { key, task, status: None, cancel: cancel.clone(), fetching: None });
-            jobs.tickets
-        });
-        let job =
-            Self { node: node.clone(), model: model.clone(), task, ticket, cancel, progress: Progress::default() };
-        if task == Task::Background {
-            job.publish();
-        }
-        job
-    }
-
     fn status(&self) -> DownloadStatus {
-        let status = DownloadStatus::new(&self.node.0.profile.name, &self.model, self.progress.sample());
+        let status = DownloadStatus::new(&self.jobs.mesh.profile.name, &self.model, self.progress.sample());
         DownloadStatus { shard: self.task == Task::Shard, ..status }
     }
 
-    fn publish(&self) {
+    pub fn publish(&self) {
         let status = Some(self.status()).filter(|status| self.task != Task::Examine || status.total_bytes > 0);
-        self.node.update(|state| state.files.jobs.running.get_mut(&self.ticket).map(|entry| entry.status = status));
+        self.jobs.update(|table| table.running.get_mut(&self.ticket).map(|entry| entry.status = status));
     }
 
     pub fn mark_fetching(&self, repo: Option<String>) {
-        self.node.peek(|state| state.files.jobs.running.get_mut(&self.ticket).map(|entry| entry.fetching = repo));
+        self.jobs.update(|table| table.running.get_mut(&self.ticket).map(|entry| entry.fetching = repo));
     }
 
     /// Waits for `work` and publishes its progress, unless it is cancelled or the node stops.
     pub async fn watch<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let mut work = pin!(work);
         let samples = async {
             loop {
                 tokio::time::sleep(SAMPLE_INTERVAL).await;
@@ -212,9 +240,8 @@ impl Job {
         };
         tokio::select! {
             biased;
-            result = &mut work => result,
+            result = self.jobs.mesh.unless_leaving(work) => result.unwrap_or_else(|| Err(Error::stopping(&self.jobs.mesh))),
             () = self.cancel.notified() => Err(Error::Cancelled(self.model.to_string())),
-            () = self.node.leaving() => Err(self.node.stopping()),
             never = samples => never,
         }
     }
@@ -227,8 +254,7 @@ impl Job {
         tracing::warn!("{} could not be downloaded: {error}", self.model);
         let (state, error) = (DownloadState::Failed, Some(error.to_string()));
         let status = DownloadStatus { state, error, bytes_per_s: None, seconds_left: None, ..self.status() };
-        self.node.peek(|state| {
-            let failed = &mut state.files.jobs.failed;
+        self.jobs.update(|Table { failed, .. }| {
             failed.push((key_of(&self.model), status));
             failed.drain(..failed.len().saturating_sub(KEPT_FAILURES));
         });
@@ -237,6 +263,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.node.update(|state| state.files.jobs.running.remove(&self.ticket));
+        self.progress.cancel();
+        self.jobs.update(|table| table.running.remove(&self.ticket));
     }
 }

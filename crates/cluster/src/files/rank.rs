@@ -1,20 +1,27 @@
-//! How a rank comes by its weights.
+//! How a rank comes by its weights, and how nodes supply them to each other.
 
-use super::FilesCall;
+use super::Files;
+use super::disk::Disk;
 use super::jobs::{Job, Task};
-use crate::calls::Call;
-use crate::{Error, Node};
+use super::tokenizers::SharedTokenizer;
+use crate::error::{Error, call};
 use futures_util::future::try_join_all;
+use pyrosome_mesh::blocking;
 use pyrosome_planner::Plan;
-use pyrosome_store::{Content, Cut, ModelName, RankFiles, Stamp};
+use pyrosome_store::{Content, Cut, ModelName, Peer, RankFiles, Stamp};
 use serde::{Deserialize, Serialize};
-use std::time::Instant;
+use std::io;
+use std::sync::{Arc, mpsc};
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 const CHANGED: &str = "its files changed while the model was being loaded";
+/// Two for each rank of the largest instance.
+static SENDERS: Semaphore = Semaphore::const_new(128);
 
 /// What the planning node has found that a rank must read. Each kind names the one content that all ranks share.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Need {
+pub(crate) enum RankSource {
     /// Its weights come from rank 0.
     Nothing,
     /// The node's own whole copy, unchanged since it had this stamp.
@@ -31,22 +38,60 @@ pub(crate) enum Need {
     },
 }
 
-impl Need {
-    /// Whether the files may have to come from another node.
-    pub fn is_from_peers(&self) -> bool {
-        matches!(self, Self::Shard { .. } | Self::Whole { .. })
+/// Replies once the callee has a rank's files.
+#[derive(Serialize, Deserialize)]
+struct Stage(ModelName, RankSource);
+call!(Stage => ());
+
+/// Blocks while it reads.
+fn hold_whole(disk: &Disk, model: &ModelName, stamp: Option<&str>) -> Result<RankFiles, Error> {
+    match disk.store.hold(model).map_err(|error| disk.store_error(error))? {
+        Some(files) if stamp.is_none_or(|stamp| stamp == disk.stamp(&files.stamp)) => Ok(files),
+        Some(_) => Err(disk.error(CHANGED)),
+        None => Err(disk.error(format!("the files of {model} are gone"))),
     }
 }
 
-impl Node {
+impl Files {
+    pub(super) fn serve_ranks(self: &Arc<Self>) {
+        self.mesh
+            .serve(self, async |files, Stage(model, source)| files.rank_files(&model, &source, false).await.map(drop));
+        let store = self.disk.store.clone();
+        // The receiver reports any failure.
+        self.mesh.serve_bulk(move |mut stream| {
+            if let (Ok(permit), store) = (SENDERS.try_acquire(), store.clone()) {
+                let _ = std::thread::Builder::new().spawn(move || drop((store.supply(&mut stream), permit)));
+            }
+        });
+    }
+
+    /// The nodes with these ids as sources of files, the one with the fastest link first.
+    pub(super) fn peers(&self, nodes: &[String]) -> Vec<Peer> {
+        let (mut nodes, rate) =
+            (nodes.to_vec(), |node: &str| self.mesh.widest_path(node).map_or(0, |(rate, _)| 1 + rate as u64));
+        nodes.sort_by_cached_key(|node| std::cmp::Reverse(rate(node)));
+        let peer = |id: String| {
+            let (name, mesh, runtime) =
+                (self.mesh.members().name(&id), self.mesh.clone(), tokio::runtime::Handle::current());
+            let connect = move || {
+                let ((sender, connection), mesh, id) = (mpsc::channel(), mesh.clone(), id.clone());
+                runtime.spawn(async move { _ = sender.send(mesh.open_bulk(&id).await) });
+                Ok(Box::new(connection.recv().map_err(|_| io::Error::other("this node is stopping"))??) as Box<_>)
+            };
+            Peer { name, connect: Box::new(connect) }
+        };
+        nodes.into_iter().map(peer).collect()
+    }
+
     /// Finds or fetches a rank's files. `is_awaited` says whether a failure will reach a user some other way.
-    pub(crate) async fn rank_files(
+    pub async fn rank_files(
         &self,
         model: &ModelName,
-        need: &Need,
+        need: &RankSource,
         is_awaited: bool,
     ) -> Result<Option<RankFiles>, Error> {
-        let job = Job::begin(self, model, if matches!(need, Need::Shard { .. }) { Task::Shard } else { Task::Whole });
+        let job =
+            self.jobs.begin(model, if matches!(need, RankSource::Shard { .. }) { Task::Shard } else { Task::Whole });
         let files = job.watch(self.meet(&job, need)).await;
         if let (Err(error), false) = (&files, is_awaited) {
             job.keep_failure(error);
@@ -54,69 +99,71 @@ impl Node {
         files
     }
 
-    async fn meet(&self, Job { model, progress, .. }: &Job, need: &Need) -> Result<Option<RankFiles>, Error> {
-        let store = &self.0.store;
+    async fn meet(&self, Job { model, progress, .. }: &Job, need: &RankSource) -> Result<Option<RankFiles>, Error> {
+        let store = &self.disk.store;
         let stamp = match need {
-            Need::Nothing => return Ok(None),
-            Need::Own(stamp) => stamp.clone(),
-            Need::Shard { content, cut, sources } => {
+            RankSource::Nothing => return Ok(None),
+            RankSource::Own(stamp) => stamp.clone(),
+            RankSource::Shard { content, cut, sources } => {
                 let start = Instant::now();
                 let shard = store.shard(model, content, cut, self.peers(sources), progress).await;
                 let (bytes, seconds) = (progress.moved(), start.elapsed().as_secs_f64());
                 if bytes > 0 {
                     tracing::info!("received {bytes} bytes of its shard of {model} in {seconds:.3} s");
                 }
-                return shard.map(Some).map_err(|error| self.store_error(error));
+                return shard.map(Some).map_err(|error| self.disk.store_error(error));
             }
-            Need::Whole { content, sources } => {
+            RankSource::Whole { content, sources } => {
                 let copied = store.copy(model, Some(&content.weights), self.peers(sources), progress).await;
-                copied.map_err(|error| self.store_error(error))?;
+                copied.map_err(|error| self.disk.store_error(error))?;
                 self.note_whole_copies().await;
                 let whole = self.examine(model, false).await?;
                 let whole = whole.filter(|whole| whole.content.as_ref().is_some_and(|own| own.is_same(content)));
-                self.stamp_here(&whole.ok_or_else(|| self.files_error(CHANGED))?.stamp)
+                self.disk.stamp(&whole.ok_or_else(|| self.disk.error(CHANGED))?.stamp)
             }
         };
         let name = model.clone();
-        self.on_disk(move |node| node.hold_whole(&name, Some(&stamp))).await.map(Some)
+        self.disk.look(move |disk| hold_whole(disk, &name, Some(&stamp))).await.map(Some)
     }
 
-    /// Blocks while it reads.
-    pub(crate) fn hold_whole(&self, model: &ModelName, stamp: Option<&str>) -> Result<RankFiles, Error> {
-        match self.0.store.hold(model).map_err(|error| self.store_error(error))? {
-            Some(files) if stamp.is_none_or(|stamp| stamp == self.stamp_here(&files.stamp)) => Ok(files),
-            Some(_) => Err(self.files_error(CHANGED)),
-            None => Err(self.files_error(format!("the files of {model} are gone"))),
-        }
+    /// Gets a whole copy onto this node if need be, and holds it.
+    pub async fn whole_files(&self, model: ModelName) -> Result<RankFiles, Error> {
+        self.pull(&model, &[]).await?;
+        self.disk.look(move |disk| hold_whole(disk, &model, None)).await
     }
 
-    /// What the tokenizer opens, given the need of rank 0. Blocks while it reads.
-    pub(crate) fn hold_vocabulary(&self, model: &ModelName, need: &Need) -> Result<RankFiles, Error> {
-        match need {
-            Need::Shard { content, .. } => {
-                let held = self.0.store.hold_vocabulary(model, content).map_err(|error| self.store_error(error))?;
-                held.ok_or_else(|| self.files_error(CHANGED))
+    /// From the files of rank 0, which this node has by now.
+    pub async fn open_tokenizer(&self, model: ModelName, source: RankSource) -> Result<SharedTokenizer, Error> {
+        let hold = move |disk: &Disk| match source {
+            RankSource::Shard { content, .. } => {
+                let held = disk.store.hold_vocabulary(&model, &content).map_err(|error| disk.store_error(error))?;
+                held.ok_or_else(|| disk.error(CHANGED))
             }
-            Need::Own(stamp) => self.hold_whole(model, Some(stamp)),
-            Need::Whole { .. } | Need::Nothing => self.hold_whole(model, None),
-        }
+            RankSource::Own(stamp) => hold_whole(disk, &model, Some(&stamp)),
+            RankSource::Whole { .. } | RankSource::Nothing => hold_whole(disk, &model, None),
+        };
+        let files = self.disk.look(hold).await?;
+        let (tokenizers, path) = (self.tokenizers.clone(), files.weights.path.clone());
+        let tokenizer = blocking(move || tokenizers.open(&path)).await?;
+        self.check_unchanged(vec![files.stamp.clone()]).await.map(|()| tokenizer)
     }
 
     /// Comes after files were read. One that was written or replaced meanwhile may have given parts of two models.
-    pub(crate) async fn check_unchanged(&self, stamps: Vec<Stamp>) -> Result<(), Error> {
-        let check = |node: &Self, stamp: &Stamp| match stamp.is_current().map_err(|error| node.store_error(error))? {
-            true => Ok(()),
-            false => Err(node.files_error(CHANGED)),
-        };
-        self.on_disk(move |node| stamps.iter().try_for_each(|stamp| check(node, stamp))).await
+    pub async fn check_unchanged(&self, stamps: Vec<Stamp>) -> Result<(), Error> {
+        let are_current = move |_: &_| stamps.iter().try_fold(true, |all, stamp| Ok(all && stamp.is_current()?));
+        if self.disk.read(are_current).await? { Ok(()) } else { Err(self.disk.error(CHANGED)) }
     }
 
     /// Brings the files of a plan to its nodes, while the instance still runs on another.
-    pub(crate) async fn stage(&self, model: &ModelName, plan: &Plan, needs: &[Need]) -> Result<(), Error> {
-        let calls =
-            plan.ranks.iter().zip(needs).filter(|(_, need)| need.is_from_peers()).map(|(rank, need)| {
-                self.ask::<()>(&rank.id, Call::Files(FilesCall::Stage(model.clone(), need.clone())))
-            });
+    pub async fn stage(&self, model: &ModelName, plan: &Plan, needs: &[RankSource]) -> Result<(), Error> {
+        let moves = |(_, need): &(_, &RankSource)| matches!(need, RankSource::Shard { .. } | RankSource::Whole { .. });
+        let calls = plan
+            .ranks
+            .iter()
+            .zip(needs)
+            .filter(moves)
+            .map(|(rank, need)| (&rank.id, Stage(model.clone(), need.clone())));
+        let calls = calls.map(async |(node, call)| self.mesh.ask(node, &call).await);
         try_join_all(calls.collect::<Vec<_>>()).await.map(drop)
     }
 }

@@ -1,14 +1,16 @@
 //! Keeping this node's report true as files and disks change: its copies of the loaded models, and its model folders.
 
-use super::blocking;
-use crate::Node;
-use crate::identity::Signature;
-use crate::ledger::key_of;
-use crate::state::State;
+use super::Files;
+use super::headers::{ListHeaders, ReadHeader};
+use super::identity::{Copies, Signature, key_of};
+use pyrosome_mesh::{blocking, lock, spawn};
 use pyrosome_store::Stamp;
 use std::collections::BTreeMap;
 use std::fs;
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::{Instant, timeout};
 
 /// How soon a replaced file or a returning disk is noticed.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -17,9 +19,25 @@ const SEARCH_INTERVAL: Duration = Duration::from_secs(30);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// The pause before files are read again that could not be.
 const READ_RETRY: Duration = Duration::from_secs(600);
-const FOLDERS: &str = "its model folders";
 
-impl Node {
+impl Files {
+    /// Answers other nodes and watches the disks. A node that is not `lasting` lives for one command.
+    pub fn start(self: &Arc<Self>, folders: Vec<PathBuf>, is_lasting: bool) {
+        self.serve_catalog();
+        self.serve_pulls();
+        self.serve_ranks();
+        self.mesh.serve(self, async |files, ReadHeader(model)| files.headers.clone().find(&files.disk, model).await);
+        self.mesh.serve(self, async |files, ListHeaders| Ok(files.headers.list(&files.disk, files.in_use()).await));
+        spawn(self.clone().keep_watching(folders));
+        spawn(self.clone().keep_identifying(is_lasting));
+    }
+
+    fn update_copies(&self, change: impl FnOnce(&mut BTreeMap<String, Signature>)) {
+        let mut copies = lock(&self.copies);
+        change(&mut copies.0);
+        self.mesh.publish(Copies::clone(&copies));
+    }
+
     /// Tells the cluster which of the loaded models this node has whole.
     pub(super) async fn note_whole_copies(&self) {
         self.look_at_copies(BTreeMap::new()).await;
@@ -27,7 +45,7 @@ impl Node {
 
     /// A model is not searched for while its stamp among `known` is current. Gives the stamps for the next look.
     async fn look_at_copies(&self, mut known: BTreeMap<String, Stamp>) -> BTreeMap<String, Stamp> {
-        let (store, loaded) = (self.0.store.clone(), self.peek(|state| state.loaded_models()));
+        let (store, loaded) = (self.disk.store.clone(), self.in_use());
         let look = move || {
             let stamp = |model| match known.remove(&key_of(model)) {
                 Some(stamp) if stamp.is_current()? => Ok(Some(stamp)),
@@ -36,59 +54,53 @@ impl Node {
             loaded.iter().map(key_of).zip(loaded.iter().map(stamp)).collect::<Vec<_>>()
         };
         let (found, mut stamps) = (blocking(look).await, BTreeMap::new());
-        self.update(|state| {
-            let mut before = std::mem::take(&mut state.files.whole);
+        self.update_copies(|copies| {
+            let mut before = std::mem::take(copies);
             for (key, stamp) in found {
                 let earlier = before.remove(&key);
                 let signature = match stamp {
                     Ok(Some(stamp)) => {
-                        let new = Signature { stamp: self.stamp_here(&stamp), content: None };
+                        let new = Signature { stamp: self.disk.stamp(&stamp), content: None };
                         stamps.insert(key.clone(), stamp);
                         Some(earlier.filter(|earlier| earlier.stamp == new.stamp).unwrap_or(new))
                     }
                     Ok(None) => None,
                     Err(_) => earlier,
                 };
-                state.files.whole.extend(signature.map(|signature| (key, signature)));
+                copies.extend(signature.map(|signature| (key, signature)));
             }
         });
         stamps
     }
 
-    async fn look_at_folders(&self) {
-        let folders = self.0.config.model_dirs.clone();
+    async fn look_at_folders(&self, folders: Vec<PathBuf>) {
         let look = move || {
             let failures = folders.iter().filter_map(|folder| Some((folder.display(), fs::read_dir(folder).err()?)));
             Vec::from_iter(failures.map(|(folder, error)| format!("{folder} cannot be read: {error}")))
         };
         let failures = blocking(look).await;
-        self.update(|state| match failures.is_empty() {
-            true => state.faults.remove(FOLDERS),
-            false => {
-                let fix = "connect its disk or correct --models-dir, and its models are found without a restart";
-                state.faults.insert(FOLDERS, format!("{}; {fix}", failures.join("; ")))
-            }
-        });
+        let fix = "connect its disk or correct --models-dir, and its models are found without a restart";
+        self.mesh.set_problem(
+            "its model folders",
+            (!failures.is_empty()).then(|| format!("{}; {fix}", failures.join("; "))),
+        );
     }
 
     /// Does both for as long as the node runs, and removes the shards that have long been idle.
-    pub(crate) async fn keep_files(self) {
-        tokio::spawn(self.clone().keep_identifying());
-        let (mut seen, mut stamps) = (None, BTreeMap::new());
+    async fn keep_watching(self: Arc<Self>, folders: Vec<PathBuf>) {
+        let (mut in_use, mut stamps) = (self.in_use.subscribe(), BTreeMap::new());
         let (mut next_search, mut next_sweep) = (Instant::now(), Instant::now());
+        in_use.mark_changed();
         loop {
-            let news =
-                self.until(LOOK_INTERVAL, |state| Some(state.ledger.revision).filter(|&now| seen != Some(now))).await;
-            seen = news.or(seen);
-            if news.is_some() || Instant::now() >= next_search {
+            if timeout(LOOK_INTERVAL, in_use.changed()).await.is_ok() || Instant::now() >= next_search {
                 next_search = Instant::now() + SEARCH_INTERVAL;
                 stamps.clear();
             }
             stamps = self.look_at_copies(stamps).await;
-            self.look_at_folders().await;
+            self.look_at_folders(folders.clone()).await;
             if Instant::now() >= next_sweep {
                 next_sweep = Instant::now() + SWEEP_INTERVAL;
-                let store = self.0.store.clone();
+                let store = self.disk.store.clone();
                 if let Err(error) = blocking(move || store.drop_old_shards()).await {
                     tracing::warn!("old shards cannot be removed: {error}");
                 }
@@ -98,41 +110,36 @@ impl Node {
 
     /// Reads this node's copies of the loaded models for their content, so that no launch has to wait for that and no
     /// failover finds it unknown. The store remembers it for as long as the files stay the same.
-    async fn keep_identifying(self) {
+    async fn keep_identifying(self: Arc<Self>, is_lasting: bool) {
         let mut failed: Vec<String> = Vec::new();
         loop {
-            let unread = |state: &State| {
-                // A node that lives for one command has nothing to compare with.
-                let matters = self.0.config.persistent || state.members.others().next().is_some();
-                let mut copies = state
-                    .files
-                    .whole
-                    .iter()
-                    .filter(|(_, copy)| matters && copy.content.is_none() && !failed.contains(&copy.stamp));
-                copies.find_map(|(key, copy)| Some((state.ledger.get(key)?.spec.model.clone(), copy.stamp.clone())))
+            let unread = || {
+                let copies = lock(&self.copies);
+                let mut unread =
+                    copies.0.iter().filter(|(_, copy)| copy.content.is_none() && !failed.contains(&copy.stamp));
+                let model = |key: &String| self.in_use().into_iter().find(|model| key_of(model) == *key);
+                let found = unread.find_map(|(key, copy)| Some((model(key)?, key.clone(), copy.stamp.clone())));
+                // A node that is alone and lives for one command has nothing to compare with.
+                found.filter(|_| is_lasting || self.mesh.members().others().next().is_some())
             };
-            let Some((model, stamp)) = self.until(READ_RETRY, unread).await else {
+            let Ok((model, key, stamp)) = timeout(READ_RETRY, self.mesh.wait_for(unread)).await else {
                 failed.clear();
                 continue;
             };
-            let key = key_of(&model);
-            let is_moot =
-                |state: &State| state.files.whole.get(&key).is_none_or(|copy| copy.stamp != stamp).then_some(());
+            let is_moot = || lock(&self.copies).0.get(&key).is_none_or(|copy| copy.stamp != stamp).then_some(());
             let whole = tokio::select! {
+                biased;
                 whole = self.examine(&model, true) => whole.ok().flatten(),
-                () = async { while self.until(READ_RETRY, is_moot).await.is_none() {} } => continue,
+                () = self.mesh.wait_for(is_moot) => continue,
             };
-            match whole.filter(|whole| self.stamp_here(&whole.stamp) == stamp).and_then(|whole| whole.content) {
-                Some(content) => self.update(|state| {
-                    if let Some(copy) = state.files.whole.get_mut(&key).filter(|copy| copy.stamp == stamp) {
-                        copy.content = Some(content);
-                    }
-                }),
-                None => {
-                    self.peek(|state| failed.retain(|old| state.files.whole.values().any(|copy| copy.stamp == *old)));
+            let content = whole.filter(|whole| self.disk.stamp(&whole.stamp) == stamp).and_then(|whole| whole.content);
+            self.update_copies(|copies| match copies.get_mut(&key).filter(|copy| copy.stamp == stamp) {
+                Some(copy) if content.is_some() => copy.content = content,
+                _ => {
+                    failed.retain(|old| copies.values().any(|copy| copy.stamp == *old));
                     failed.push(stamp);
                 }
-            }
+            });
         }
     }
 }

@@ -36,6 +36,7 @@ mod soak;
 mod speculation;
 mod state;
 mod stress;
+mod structure;
 mod support;
 #[path = "../../../../tests/trained.rs"]
 mod trained;

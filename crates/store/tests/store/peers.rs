@@ -95,7 +95,7 @@ async fn a_copy_resumes_after_a_break_and_refuses_a_garbled_chunk() {
 #[tokio::test]
 async fn a_shard_has_a_ranks_slices_and_is_kept_and_repaired() {
     let ((source, target, _root), model) = (stores(&fixture("models")), name("granite"));
-    let whole = source.examine(&model, true, &Progress::default()).await.unwrap().unwrap();
+    let whole = source.examine(&model, true, &Progress::default()).unwrap().unwrap();
     let (content, original) = (whole.content.unwrap(), Checkpoint::open(&whole.local.path, None).unwrap());
     let stage = Stage { layers: 0..original.model().config.layers, shares: vec![1, 1] };
     let layout = Layout { stages: vec![stage], expert_ranks: None };
@@ -166,7 +166,7 @@ async fn a_path_is_handed_out_only_if_it_is_a_model() {
 #[tokio::test]
 async fn a_vocabulary_that_was_stored_without_hashes_is_used_alone_and_replaced_in_company() {
     let ((source, target, _root), model) = (stores(&fixture("models")), name("granite"));
-    let whole = source.examine(&model, true, &Progress::default()).await.unwrap().unwrap();
+    let whole = source.examine(&model, true, &Progress::default()).unwrap().unwrap();
     let (content, original) = (whole.content.unwrap(), Checkpoint::open(&whole.local.path, None).unwrap());
     let stage = Stage { layers: 0..original.model().config.layers, shares: vec![1] };
     let cut = Cut::new(original.model(), &Layout { stages: vec![stage], expert_ranks: None }, 0).unwrap();

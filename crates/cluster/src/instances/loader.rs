@@ -1,0 +1,324 @@
+//! Loading and unloading from any node: write the record, and wait for its coordinator.
+
+use super::draft::draft_name;
+use super::ledger::{Assignment, Ledger, MAX_INSTANCES, Record, Retries, Spec, Version};
+use super::placing::Placer;
+use super::registry::Registry;
+use super::saving::Saver;
+use super::snapshot::{Awaited, InstanceReport, Snapshot};
+use super::status::{InstanceState, InstanceStatus};
+use crate::error::Error;
+use crate::files::{Files, Identity, key_of};
+use crate::in_flight::PerKey;
+use pyrosome_checkpoint::capacity::granules;
+use pyrosome_mesh::{clock, detached, lock};
+use pyrosome_planner::{Options, Split, TransportChoice};
+use pyrosome_store::ModelName;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+const MAX_ALIASES: usize = 32;
+/// How long an instance may go without any coordinator taking it up.
+const COORDINATOR_DEADLINE: Duration = Duration::from_secs(30);
+const UNLOAD_DEADLINE: Duration = Duration::from_secs(10);
+
+/// A ready run.
+#[derive(Clone)]
+pub(crate) struct Serving {
+    pub coordinator: String,
+    pub epoch: u64,
+    pub identity: Identity,
+    pub status: InstanceStatus,
+}
+
+fn too_many() -> String {
+    format!("the cluster has {MAX_INSTANCES} instances, which is the limit; unload one")
+}
+
+impl Record {
+    /// Whether the instance meets every explicit choice in `options`, or will when it can.
+    fn obeys(&self, options: &Options) -> bool {
+        let Some(plan) = self.assignment.chosen.as_ref().filter(|_| *options != self.spec.options) else {
+            return *options == self.spec.options || *options == Options::default();
+        };
+        let is_named = |rank: &pyrosome_planner::PlannedRank| {
+            options.on.iter().any(|name| name.trim() == rank.id || name.trim().eq_ignore_ascii_case(&rank.name))
+        };
+        let count = options.nodes.or(Some(options.on.len()).filter(|&count| count > 0));
+        options.engine.allows(plan.engine)
+            && (options.split == Split::Auto || options.split == plan.split)
+            && (options.transport == TransportChoice::Auto || options.transport == self.spec.options.transport)
+            && count.is_none_or(|count| count == plan.nodes().count())
+            && (options.on.is_empty() || plan.ranks.iter().all(is_named))
+            && (options.draft.is_none() || options.draft == self.spec.options.draft)
+            && options.kv_type.is_none_or(|kv_type| kv_type == plan.kv_type)
+            && options.context.is_none_or(|context| context == plan.context)
+            && options.pool.is_none_or(|pool| granules(pool) == plan.pool_tokens)
+    }
+}
+
+/// Joins `wanted` to what the ledger holds. Gives the spec and the placement to start from if it takes a new
+/// instance. `failed` is the generation of the model's instance, if that has failed.
+fn weigh(ledger: &mut Ledger, wanted: &Spec, failed: Option<u64>) -> Result<Option<(Spec, Assignment)>, Error> {
+    let (key, model) = (key_of(&wanted.model), wanted.model.to_string());
+    let refuse = |reason| Err(Error::Placement { model: model.clone(), reason });
+    for alias in wanted.aliases.iter().chain(&wanted.id) {
+        if let Some(other) = ledger.named(alias).filter(|other| other.key() != key) {
+            return refuse(format!(
+                "the alias {alias:?} already names {}; unload that, or choose another",
+                other.spec.model
+            ));
+        }
+    }
+    let known = ledger.get(&key);
+    let mut spec = wanted.clone();
+    spec.aliases.extend(known.iter().flat_map(|known| known.spec.aliases.clone()));
+    spec.aliases.sort();
+    spec.aliases.dedup();
+    if spec.aliases.len() > MAX_ALIASES {
+        return refuse(format!("an instance can have {MAX_ALIASES} aliases"));
+    }
+    let Some(known) = known else {
+        if ledger.live().count() >= MAX_INSTANCES {
+            return refuse(too_many());
+        }
+        return Ok(Some((spec, Assignment::default())));
+    };
+
+    let has_failed = failed == Some(known.version.generation);
+    (spec.pinned, spec.download) = (spec.pinned || known.spec.pinned, spec.download || known.spec.download);
+    if !known.obeys(&wanted.options) || wanted.id.as_ref().is_some_and(|id| *id != known.id()) {
+        let is_content = known.spec.pinned && !has_failed && known.assignment.fallback.is_none();
+        return if is_content { Err(Error::Conflict(model)) } else { Ok(Some((spec, Assignment::default()))) };
+    }
+    spec.id.clone_from(&known.spec.id);
+    if known.spec.pinned || wanted.options == Options::default() {
+        spec.options = known.spec.options.clone();
+    }
+    if has_failed {
+        return Ok(Some((spec, known.assignment.clone())));
+    }
+    if spec.pinned && spec != known.spec {
+        ledger.amend(spec, clock());
+    }
+    Ok(None)
+}
+
+/// Shows an instance as `downloading` until it is dropped.
+struct Listed<'l>(&'l Loader, u64);
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        self.0.update_awaited(|awaited| awaited.retain(|record| record.version.generation != self.1));
+    }
+}
+
+pub(crate) struct Loader {
+    registry: Arc<Registry>,
+    placer: Arc<Placer>,
+    files: Arc<Files>,
+    saver: Arc<Saver>,
+    awaited: Mutex<Vec<Record>>,
+    /// Held while a model's first placement is made, so that requests for it that arrive together share it.
+    placing: PerKey<tokio::sync::Mutex<()>>,
+}
+
+impl Loader {
+    pub fn new(registry: Arc<Registry>, placer: Arc<Placer>, files: Arc<Files>, saver: Arc<Saver>) -> Arc<Self> {
+        Arc::new(Self { registry, placer, files, saver, awaited: Mutex::default(), placing: PerKey::default() })
+    }
+
+    /// Loads and pins a model, downloading it where needed, and returns once it is ready or has failed.
+    pub async fn load(
+        &self,
+        model: ModelName,
+        options: Options,
+        aliases: Vec<String>,
+    ) -> Result<InstanceStatus, Error> {
+        self.provide(Spec { aliases, pinned: true, download: true, ..Spec::new(model, options) }).await
+    }
+
+    /// The same, but the instance gives way when it is idle and its memory is needed.
+    pub async fn load_unpinned(&self, model: ModelName, options: Options) -> Result<InstanceStatus, Error> {
+        self.provide(Spec { download: true, ..Spec::new(model, options) }).await
+    }
+
+    /// Pins a model under an id, and returns once the instance is listed, before it is downloaded or loaded.
+    pub async fn start_load(self: &Arc<Self>, model: ModelName, options: Options, id: String) -> Result<(), Error> {
+        // A name that leads nowhere is refused here, while the caller still listens.
+        self.placer.plan_each(&model, Vec::new()).await?;
+        let key = key_of(&model);
+        let awaited =
+            |cluster: &Snapshot| cluster.awaited().iter().find(|record| record.key() == key).map(|record| record.id());
+        let count = self.registry.snapshot().awaited().len();
+        match (awaited(&self.registry.snapshot()), count) {
+            (Some(other), _) => return if other == id { Ok(()) } else { Err(Error::Conflict(model.to_string())) },
+            (None, MAX_INSTANCES..) => return Err(Error::Placement { model: model.to_string(), reason: too_many() }),
+            (None, _) => {}
+        }
+        let (loader, spec) =
+            (self.clone(), Spec { pinned: true, download: true, id: Some(id), ..Spec::new(model, options) });
+        tokio::select! {
+            biased;
+            wanted = detached(async move { loader.want(&spec).await.inspect_err(|error| tracing::warn!("{error}")) }) => wanted,
+            Some(_) = self.registry.until(COORDINATOR_DEADLINE, awaited) => Ok(()),
+        }
+    }
+
+    async fn provide(&self, spec: Spec) -> Result<InstanceStatus, Error> {
+        if let Some(Ok(draft @ ModelName::Hub { .. })) = draft_name(&spec.options) {
+            match self.files.bring(&draft, None).await {
+                // No node may download. If none has it either, placing says so.
+                Err(Error::UnknownModel(_)) => {}
+                brought => brought?,
+            }
+        }
+        self.want(&spec).await?;
+        let serving = self.await_serving(&key_of(&spec.model)).await?;
+        Ok(serving.ok_or_else(|| Error::NotLoaded(spec.model.to_string()))?.status)
+    }
+
+    /// Makes the ledger hold an instance that meets `wanted`, and the other nodes know of it.
+    pub async fn want(&self, wanted: &Spec) -> Result<(), Error> {
+        self.registry.refresh(None).await;
+        let wanted = &Spec { model: self.files.spelling(&wanted.model).await, ..wanted.clone() };
+        self.placer.await_replacement(&wanted.model).await;
+        let written = match self.write_record(wanted).await {
+            Err(Error::UnknownModel(_)) if wanted.download => {
+                self.download(wanted).await?;
+                self.write_record(wanted).await
+            }
+            written => written,
+        };
+        self.registry.refresh(Some(&key_of(&wanted.model))).await;
+        written?;
+        if wanted.pinned { self.saver.save().await } else { Ok(()) }
+    }
+
+    fn update_awaited<T>(&self, change: impl FnOnce(&mut Vec<Record>) -> T) -> T {
+        let mut awaited = lock(&self.awaited);
+        let result = change(&mut awaited);
+        self.registry.mesh.publish(Awaited(awaited.clone()));
+        result
+    }
+
+    /// Downloads a model that a user has asked this node to load, and that no node has.
+    async fn download(&self, spec: &Spec) -> Result<(), Error> {
+        let disk = &self.files.disk;
+        if matches!(spec.model, ModelName::Hub { .. }) && disk.store.is_offline() {
+            return Err(disk.store_error(pyrosome_store::Error::Offline { name: spec.model.to_string() }));
+        }
+        let _listed = self.update_awaited(|awaited| {
+            let generation = clock().max(awaited.last().map_or(0, |last| last.version.generation + 1));
+            let version = Version { generation, author: self.registry.mesh.id().to_owned(), ..Version::default() };
+            awaited.push(Record {
+                version,
+                spec: spec.clone(),
+                assignment: Assignment::default(),
+                retries: Retries::default(),
+            });
+            Listed(self, generation)
+        });
+        self.files.bring(&spec.model, None).await
+    }
+
+    /// Creates the instance if one is needed and `assignment` is given. Otherwise as `weigh`.
+    fn merge(&self, wanted: &Spec, assignment: Option<Assignment>) -> Result<Option<(Spec, Assignment)>, Error> {
+        let failed =
+            |(_, report): (_, &InstanceReport)| (report.state == InstanceState::Failed).then_some(report.generation);
+        let failed = self.registry.snapshot().report_of(&key_of(&wanted.model)).and_then(failed);
+        self.registry.update(|ledger| match (weigh(ledger, wanted, failed)?, assignment) {
+            (Some((spec, _)), Some(assignment)) => {
+                ledger.create(spec, assignment, clock());
+                Ok(None)
+            }
+            (needed, _) => Ok(needed),
+        })
+    }
+
+    async fn write_record(&self, wanted: &Spec) -> Result<(), Error> {
+        if self.merge(wanted, None)?.is_none() {
+            return Ok(());
+        }
+        let _turn = self.placing.get(&key_of(&wanted.model)).lock_owned().await;
+        let Some((spec, earlier)) = self.merge(wanted, None)? else { return Ok(()) };
+        let assignment = match self.placer.first_placement(&spec, &earlier).await {
+            // Damaged files make a failed instance, so that the cause stays in view.
+            Err(Error::Files { .. }) if wanted.pinned => {
+                Assignment { owner: self.registry.mesh.id().to_owned(), ..Assignment::default() }
+            }
+            assignment => assignment?,
+        };
+        // Another node may have been quicker.
+        self.merge(wanted, Some(assignment)).map(drop)
+    }
+
+    /// Waits until the instance is ready or has failed for good. `None` if there is no such instance.
+    /// While its coordinator is at work, the deadlines of that work bound the wait.
+    pub async fn await_serving(&self, key: &str) -> Result<Option<Serving>, Error> {
+        let outcome = |cluster: &Snapshot| {
+            let Some(record) = cluster.ledger.get(key) else { return Some(Ok(None)) };
+            if cluster.members.staying().next().is_none() {
+                return Some(Err(Error::stopping(&self.registry.mesh)));
+            }
+            let (coordinator, report) = cluster.report_of(key)?;
+            match (report.state, &report.run) {
+                (InstanceState::Failed, _) => report.error.clone().map(Err),
+                (InstanceState::Ready, Some(run)) => {
+                    let (coordinator, identity) = (coordinator.clone(), report.identity.clone()?);
+                    Some(Ok(Some(Serving { coordinator, epoch: run.epoch, identity, status: cluster.status(record) })))
+                }
+                _ => None,
+            }
+        };
+        loop {
+            if let Some(outcome) = self.registry.until(COORDINATOR_DEADLINE, outcome).await {
+                return outcome;
+            }
+            let is_tended = |cluster: &Snapshot| cluster.ledger.get(key).is_none() || cluster.report_of(key).is_some();
+            self.registry.until(COORDINATOR_DEADLINE, |cluster| is_tended(cluster).then_some(())).await.ok_or_else(
+                || {
+                    let reason =
+                        "no node has taken it up; `pyrosome status` shows the nodes and their problems".to_owned();
+                    Error::Placement { model: key.to_owned(), reason }
+                },
+            )?;
+        }
+    }
+
+    /// Removes the instance with this model name, alias or id, or ends the download that it waits for.
+    pub async fn unload(&self, name: &str) -> Result<(), Error> {
+        self.registry.refresh(None).await;
+        let named = ModelName::parse(name).ok().map(|model| key_of(&model));
+        let is_named = |record: &&Record| record.id() == name.trim() || Some(record.key()) == named;
+        let awaited =
+            self.registry.snapshot().awaited().into_iter().find(is_named).map(|record| record.spec.model.clone());
+        if let Some(model) = awaited {
+            self.files.cancel(&model, self.files.nodes_named(&[])?).await;
+            return Ok(());
+        }
+        let key = self
+            .registry
+            .update(|ledger| ledger.named(name).map(Record::key).inspect(|key| ledger.unload(key, clock())));
+        let key = key.ok_or_else(|| Error::NotLoaded(name.to_owned()))?;
+        tracing::info!("{key} was unloaded");
+        self.registry.refresh(Some(&key)).await;
+        let is_over =
+            |cluster: &Snapshot| (cluster.is_released(&key) || cluster.ledger.get(&key).is_some()).then_some(());
+        self.registry.until(UNLOAD_DEADLINE, is_over).await;
+        self.saver.save().await
+    }
+
+    /// Stops a model's downloads on the named nodes, or on all, and keeps what has arrived. An instance that waits for
+    /// them is unloaded. Gives the names of the nodes that had one.
+    pub async fn cancel_download(&self, model: &ModelName, nodes: &[String]) -> Result<Vec<String>, Error> {
+        let (key, nodes) = (key_of(model), self.files.nodes_named(nodes)?);
+        self.registry.refresh(None).await;
+        let state = self.registry.snapshot().state_of(&key);
+        let names = self.files.cancel(model, nodes).await;
+        if !matches!(state, None | Some(InstanceState::Ready | InstanceState::Failed)) && !names.is_empty() {
+            self.unload(&key).await?;
+        }
+        Ok(names)
+    }
+}

@@ -1,0 +1,31 @@
+//! Instances: the ledger of what is meant to run, placing it, and supervising its runners.
+//!
+//! A `Loader` writes a record into the `Registry`. The record's `Coordinator` has a `Placer` find its ranks, and starts
+//! a run that calls each rank's `Host`.
+
+mod coordinator;
+mod draft;
+mod expert_load;
+mod host;
+mod ledger;
+mod loader;
+mod placing;
+mod reconciler;
+mod registry;
+mod run;
+mod saving;
+mod snapshot;
+mod status;
+mod traffic;
+
+pub(crate) use coordinator::Coordinator;
+pub(crate) use host::Host;
+pub(crate) use ledger::{Record, Spec};
+pub(crate) use loader::{Loader, Serving};
+pub use placing::ModelCard;
+pub(crate) use placing::Placer;
+pub(crate) use registry::Registry;
+pub(crate) use run::{RunEncode, RunVocabulary, Submit};
+pub(crate) use saving::{NodeState, Saver, WriteState};
+pub(crate) use snapshot::Snapshot;
+pub use status::{InstanceState, InstanceStatus, RankStatus};

@@ -1,0 +1,127 @@
+//! From a coordinator's order to all that its run needs: a plan, and for each rank files of the same identity.
+
+use super::Placer;
+use super::choice::Chooser;
+use super::survey::Survey;
+use super::topology::{Constraints, topology};
+use crate::error::Error;
+use crate::files::{Depth, key_of};
+use crate::instances::ledger::{Assignment, Spec};
+use crate::instances::reconciler::{Order, Purpose};
+use crate::instances::run::Launch;
+use pyrosome_planner::{Options, Plan, Topology};
+use pyrosome_store::ModelName;
+
+/// A plan is made again if one of its nodes turns out to have other weights.
+const PLANNING_ROUNDS: usize = 3;
+
+impl Placer {
+    /// `None` if a review finds nothing that is worth a restart.
+    pub async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
+        let Spec { model, download, .. } = &order.record.spec;
+        self.await_measurements().await;
+        let bound = order.record.assignment.identity.as_ref().and_then(|identity| identity.content.as_ref());
+        let (revision, failure) = match self.survey_for(&order.record).await {
+            Ok(survey) if survey.wholes().next().is_some() => return self.prepare(order, survey).await,
+            Ok(survey) => {
+                let content = bound.or(survey.shard_sets().next().map(|(_, shards)| &shards.content));
+                let revision = content.map(|content| content.revision.clone());
+                match self.prepare(order, survey).await {
+                    Ok(launch) => return Ok(launch),
+                    Err(error) => (revision, error),
+                }
+            }
+            Err(error @ Error::UnknownModel(_)) => (bound.map(|content| content.revision.clone()), error),
+            Err(error) => return Err(error),
+        };
+        if !download || order.purpose == Purpose::Review || !matches!(model, ModelName::Hub { .. }) {
+            return Err(failure);
+        }
+        match self.files.bring_back(model, revision).await {
+            // Every node is offline.
+            Err(Error::UnknownModel(_)) => Err(failure),
+            Err(error) => Err(error),
+            Ok(()) => self.prepare(order, self.survey_for(&order.record).await?).await,
+        }
+    }
+
+    fn topology_for(&self, spec: &Spec, survey: &Survey, avoid: &[String]) -> Topology {
+        topology(&self.mesh.members(), survey, &Constraints { apart: &[key_of(&spec.model)], download: true, avoid })
+    }
+
+    async fn pick(&self, order: &Order, survey: &Survey) -> Result<Option<Assignment>, Error> {
+        let (spec, standing) = (&order.record.spec, &order.record.assignment);
+        let chooser = Chooser { model: &survey.model, options: &spec.options, standing };
+        // A faster plan is no reason to take up files that may be others.
+        let is_sure = survey.bound.as_ref().is_some_and(|bound| survey.failure_among(&bound.holders).is_none());
+        Ok(match order.purpose {
+            _ if survey.is_replaced => Some(self.choose(spec, survey, standing, &order.avoid).await?),
+            Purpose::Review if !is_sure => None,
+            Purpose::Review => chooser.improve(&self.topology_for(spec, survey, &order.avoid)),
+            Purpose::Follow if chooser.can_follow(&self.topology_for(spec, survey, &[])) => Some(standing.clone()),
+            Purpose::Follow | Purpose::Choose => Some(self.choose(spec, survey, standing, &order.avoid).await?),
+        })
+    }
+
+    async fn prepare(&self, order: &Order, mut survey: Survey) -> Result<Option<Launch>, Error> {
+        let (spec, mut picked) = (&order.record.spec, None);
+        survey.draft = match self.find_draft(&spec.model, &survey.model, &spec.options).await {
+            // Requests are waiting, and only their speed depends on it.
+            Err(error) if order.record.assignment.served => {
+                tracing::warn!("{error}; it runs without");
+                None
+            }
+            draft => draft?,
+        };
+        for _ in 0..PLANNING_ROUNDS {
+            picked = self.pick(order, &survey).await.map_err(|error| survey.explain(error))?;
+            let Some(plan) = picked.as_ref().and_then(Assignment::plan) else { break };
+            if survey.lacks_contents(plan) {
+                let Survey { draft, bound, is_replaced, .. } = survey;
+                survey = Survey::take(&self.mesh, &spec.model, Depth::Content, spec.options.engine).await?;
+                (survey.draft, survey.is_replaced) = (draft, is_replaced);
+                if let Some(identity) = bound {
+                    survey.keep_to(identity);
+                }
+            }
+            survey.agree(plan);
+            if plan.ranks.iter().all(|rank| survey.objection(&rank.id, true).is_none()) {
+                break;
+            }
+        }
+        let Some(mut assignment) = picked else { return Ok(None) };
+        let (is_mine, mut options) = (assignment.owner == self.mesh.id(), Options::default());
+        options.transport = assignment.transport(&spec.options);
+        let plan = assignment.fallback.as_mut().map(|(plan, _)| plan).or(assignment.chosen.as_mut());
+        let Some(plan) = plan else { return Ok(None) };
+        let topology = self.topology_for(spec, &survey, &[]);
+        if let Some(recut) = survey.on_kept_shards(plan, &topology, &options) {
+            *plan = recut;
+        } else if is_mine {
+            even_out_experts(plan, &spec.model, &survey, &topology);
+        }
+        let (needs, downloads) = survey.needs(plan).map_err(|node| {
+            let reason = format!(
+                "node {node} lacks its part of the files, and no node that is up has all of them; \
+                 start the node that does, or get them with `pyrosome pull`"
+            );
+            survey.explain(Error::Placement { model: spec.model.to_string(), reason })
+        })?;
+        let identity = survey.identity(plan);
+        // The instance goes on serving meanwhile.
+        if downloads && order.purpose == Purpose::Review {
+            self.files.stage(&spec.model, plan, &needs).await?;
+        }
+        assignment.identity = Some(identity);
+        Ok(Some(Launch { model: survey.model, draft: survey.draft, assignment, needs, downloads }))
+    }
+}
+
+/// Only among nodes with the whole model, since it would give the others new shards at every launch.
+fn even_out_experts(plan: &mut Plan, model: &ModelName, survey: &Survey, topology: &Topology) {
+    if plan.ranks.iter().all(|rank| survey.has_files(&rank.id))
+        && let Some(gain) = plan.even_out_experts(topology, &survey.expert_load)
+    {
+        tracing::info!("placing the experts of {model} by their load saves the slowest rank {:.0}%", 100.0 * gain);
+    }
+}

@@ -1,0 +1,11 @@
+//! A run: one launch of an instance, led by the node of rank 0, which also holds the tokenizer.
+
+mod ranks;
+mod serving;
+mod state;
+mod supervisor;
+mod usage;
+
+pub(crate) use serving::{RunEncode, RunVocabulary, Submit};
+pub(super) use state::{Change, Launch, Run};
+pub(super) use supervisor::Supervisor;

@@ -1,0 +1,140 @@
+//! The cluster's instances at one moment: what the ledger holds, and what their coordinators say of them.
+
+use super::ledger::{Ledger, Record};
+use super::status::{InstanceState, InstanceStatus, RankStatus};
+use super::traffic::Traffic;
+use crate::devices::Reserved;
+use crate::error::Error;
+use crate::files::Identity;
+use pyrosome_mesh::{Members, section};
+use pyrosome_store::ModelName;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// By key: the instances of which a node is the coordinator.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Coordinated(pub BTreeMap<String, InstanceReport>);
+section!(Coordinated);
+
+/// The instances that users have asked a node for, and that cannot be planned until a download ends.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Awaited(pub Vec<Record>);
+section!(Awaited);
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(crate) struct InstanceReport {
+    pub generation: u64,
+    pub state: InstanceState,
+    /// The last failure.
+    pub error: Option<Error>,
+    pub run: Option<RunReport>,
+    /// Of that run's files.
+    pub identity: Option<Identity>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(crate) struct RunReport {
+    pub epoch: u64,
+    pub ranks: Vec<RankStatus>,
+    pub traffic: Traffic,
+}
+
+pub(crate) struct Snapshot {
+    pub members: Arc<Members>,
+    pub ledger: Arc<Ledger>,
+}
+
+impl Snapshot {
+    /// The coordinator of an instance and what it says of it, if it has taken it up yet.
+    pub fn report_of(&self, key: &str) -> Option<(&String, &InstanceReport)> {
+        let record = self.ledger.get(key)?;
+        let coordinator = record.coordinator(self.members.staying().map(|node| &node.profile.id))?;
+        let report = self.members.get(coordinator)?.section::<Coordinated>().0.get(key)?;
+        (report.generation == record.version.generation).then_some((coordinator, report))
+    }
+
+    pub fn state_of(&self, key: &str) -> Option<InstanceState> {
+        Some(self.report_of(key)?.1.state)
+    }
+
+    pub fn epoch_of(&self, key: &str) -> Option<u64> {
+        Some(self.report_of(key)?.1.run.as_ref()?.epoch)
+    }
+
+    /// Whether no node holds a rank of this instance, or is about to.
+    pub fn is_released(&self, key: &str) -> bool {
+        self.members
+            .up()
+            .all(|node| !node.section::<Reserved>().holds(key) && !node.section::<Coordinated>().0.contains_key(key))
+    }
+
+    /// The model that a request means by this name, alias or instance id.
+    pub fn model_named(&self, name: &str) -> Result<ModelName, Error> {
+        let known = self.ledger.named(name).map(|record| record.spec.model.clone());
+        known.or_else(|| ModelName::parse(name).ok()).ok_or_else(|| Error::UnknownModel(format!("{name:?}")))
+    }
+
+    /// Those of all nodes, one for each model that has no instance.
+    pub(super) fn awaited(&self) -> Vec<&Record> {
+        let mut records: Vec<_> = self.members.up().flat_map(|node| &node.section::<Awaited>().0).collect();
+        records.retain(|record| self.ledger.get(&record.key()).is_none());
+        records.sort_by_key(|record| (record.key(), record.version.generation));
+        records.dedup_by_key(|record| record.key());
+        records
+    }
+
+    /// Those of the ledger, and then those that wait for a download.
+    pub fn instances(&self) -> impl Iterator<Item = (&Record, InstanceStatus)> {
+        let downloading = |record| InstanceStatus { state: InstanceState::Downloading, ..self.status(record) };
+        let awaited = self.awaited().into_iter().map(move |record| (record, downloading(record)));
+        self.ledger.live().map(|(_, record)| (record, self.status(record))).chain(awaited)
+    }
+
+    pub fn status_named(&self, name: &str) -> Option<InstanceStatus> {
+        self.ledger.named(name).map(|record| self.status(record))
+    }
+
+    pub fn status(&self, record @ Record { spec, assignment, .. }: &Record) -> InstanceStatus {
+        let (plan, report) = (assignment.plan(), self.report_of(&record.key()).map(|(_, report)| report));
+        let run = report.and_then(|report| report.run.as_ref());
+        let waiting = if assignment.served { InstanceState::Recovering } else { InstanceState::Loading };
+        let (state, degraded) = (report.map_or(waiting, |report| report.state), assignment.fallback.is_some());
+        let error =
+            report.and_then(|report| report.error.as_ref()).filter(|_| degraded || state != InstanceState::Ready);
+        let planned = || plan.iter().flat_map(|plan| &plan.ranks).map(RankStatus::planned).collect();
+        let traffic = run.map(|run| run.traffic.clone()).unwrap_or_default();
+        InstanceStatus {
+            id: record.id(),
+            model: spec.model.to_string(),
+            aliases: spec.aliases.clone(),
+            engine: plan.map(|plan| plan.engine),
+            notes: plan.map(|plan| plan.notes.clone()).unwrap_or_default(),
+            only_embeds: plan.is_some_and(|plan| plan.only_embeds),
+            split: plan.map_or(spec.options.split, |plan| plan.split),
+            shape: plan.map_or_else(|| "no plan".to_owned(), |plan| plan.shape()),
+            pinned: spec.pinned,
+            degraded,
+            error: error.map(ToString::to_string),
+            state,
+            context: plan.map_or(0, |plan| plan.context),
+            sequences: plan.map_or(0, |plan| plan.total_sequences()),
+            kv_type: plan.map_or(spec.options.kv_type.unwrap_or_default(), |plan| plan.kv_type),
+            predicted_decode_tokens_per_s: plan.map(|plan| plan.decode_tokens_per_s),
+            measured_decode_tokens_per_s: run.and_then(|run| run.traffic.decode_tokens_per_s),
+            running_requests: traffic.running,
+            queued_requests: traffic.queued,
+            kv_used_tokens: traffic.pool.used,
+            kv_cached_tokens: traffic.pool.cached,
+            kv_pool_tokens: Some(traffic.pool.size)
+                .filter(|&size| size > 0)
+                .or(plan.map(|plan| plan.pool_tokens))
+                .unwrap_or(0),
+            draft: spec.options.draft.clone(),
+            guessed_tokens: traffic.speculation.drafted,
+            accepted_tokens: traffic.speculation.accepted,
+            stages: plan.map(|plan| plan.layout.stages.clone()).unwrap_or_default(),
+            ranks: run.map_or_else(planned, |run| run.ranks.clone()),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! An instance as users see it.
+
+use pyrosome_checkpoint::{KvType, Stage};
+use pyrosome_comm::Transport;
+use pyrosome_planner::{EngineKind, PlannedRank, Split};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum InstanceState {
+    Downloading,
+    Loading,
+    Ready,
+    Recovering,
+    Failed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct InstanceStatus {
+    pub id: String,
+    pub model: String,
+    pub aliases: Vec<String>,
+    /// `None` while there is no plan.
+    pub engine: Option<EngineKind>,
+    /// What converting the model's weights costs.
+    pub notes: Vec<String>,
+    pub only_embeds: bool,
+    pub split: Split,
+    /// The split in words.
+    pub shape: String,
+    pub pinned: bool,
+    pub degraded: bool,
+    /// The last failure, unless the instance is ready on its chosen plan.
+    pub error: Option<String>,
+    pub state: InstanceState,
+    pub context: usize,
+    /// How many requests it can run at once.
+    pub sequences: usize,
+    pub kv_type: KvType,
+    pub predicted_decode_tokens_per_s: Option<f64>,
+    /// Over the last few hundred tokens of requests that ran alone.
+    pub measured_decode_tokens_per_s: Option<f64>,
+    pub running_requests: usize,
+    pub queued_requests: usize,
+    /// The KV pool: the room of running requests, what the prefix cache keeps, and its size.
+    pub kv_used_tokens: usize,
+    pub kv_cached_tokens: usize,
+    pub kv_pool_tokens: usize,
+    /// Speculative decoding: the model that guesses, and the tokens guessed and guessed right since the instance loaded.
+    pub draft: Option<String>,
+    pub guessed_tokens: u64,
+    pub accepted_tokens: u64,
+    /// The pipeline's stages, which take the ranks in order.
+    pub stages: Vec<Stage>,
+    pub ranks: Vec<RankStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RankStatus {
+    pub node: String,
+    pub pid: Option<u32>,
+    /// The weights that it holds.
+    pub bytes: u64,
+    /// The memory set aside for it: weights, KV pool and compute buffers.
+    pub reserved_bytes: u64,
+    /// `CPU`, or the name of one of its node's GPUs.
+    pub device: String,
+    /// The parts of `reserved_bytes` and of `bytes` that lie on that GPU.
+    pub gpu_bytes: u64,
+    pub gpu_weight_bytes: u64,
+    /// How many layers keep their experts in RAM beside a GPU.
+    pub ram_expert_layers: usize,
+    /// What it read from the model's files.
+    pub read_bytes: u64,
+    /// The weights that the native engine has loaded so far.
+    pub loaded_bytes: u64,
+    pub transports: Vec<Transport>,
+    /// Why some link is not on a better transport.
+    pub fallbacks: Vec<String>,
+    /// Seconds since it loaded: computing, in collectives and transfers, and waiting for other ranks in a step.
+    pub compute_s: f64,
+    pub network_s: f64,
+    pub wait_s: f64,
+    /// The prompt and answer tokens that it has processed.
+    pub tokens: u64,
+}
+
+impl RankStatus {
+    pub(super) fn planned(rank: &PlannedRank) -> Self {
+        Self {
+            node: rank.name.clone(),
+            bytes: rank.weight_bytes,
+            reserved_bytes: rank.bytes,
+            device: rank.device().to_owned(),
+            gpu_bytes: rank.gpu_bytes(),
+            ram_expert_layers: rank.ram_expert_layers().len(),
+            ..Self::default()
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Using a ready instance. The node that took a request keeps its tokens, so when a run ends it sends prompt and answer
+//! so far to the next one, and the stream goes on.
+
+use super::failover::Failover;
+use crate::error::Error;
+use crate::instances::{InstanceStatus, RunEncode, Serving, Submit};
+use pyrosome_engine::{Event, Failure, Request, Task, Token};
+use pyrosome_mesh::Caller;
+use pyrosome_vocab::{Span, Vocabulary};
+use std::sync::Arc;
+use tokio::sync::watch;
+
+pub struct Session {
+    pub(super) failover: Failover,
+    pub(super) vocabulary: Arc<Vocabulary>,
+    /// A stopping node waits for it to be dropped, and turns it true when that takes too long.
+    pub(super) closing: watch::Receiver<bool>,
+}
+
+/// The tokens of one request. Dropping it cancels the request.
+pub struct Generation {
+    failover: Failover,
+    closing: watch::Receiver<bool>,
+    task: Task,
+    /// On which a run has accepted the task.
+    call: Option<Caller<Submit>>,
+    cached_tokens: Option<usize>,
+}
+
+impl Session {
+    pub fn vocabulary(&self) -> &Arc<Vocabulary> {
+        &self.vocabulary
+    }
+
+    pub fn status(&self) -> &InstanceStatus {
+        &self.failover.serving.status
+    }
+
+    /// Changes to the cause whenever a run fails a request of this session, which then waits for the next run.
+    pub fn failovers(&self) -> watch::Receiver<String> {
+        self.failover.cause.subscribe()
+    }
+
+    pub(super) async fn encode_window(&self, spans: Vec<Span>) -> Result<Vec<u32>, Error> {
+        self.failover.clone().ask(|epoch| RunEncode(epoch, spans.clone())).await
+    }
+
+    /// Refuses a model that only makes embeddings.
+    pub fn check_generates(&self) -> Result<(), Error> {
+        if self.status().only_embeds { Err(Failure::EmbeddingsOnly.into()) } else { Ok(()) }
+    }
+
+    /// The request is sent by `start`, or when its first token is asked for.
+    pub fn generate(&self, request: Request) -> Result<Generation, Error> {
+        self.check_generates()?;
+        self.submit(Task::Generate(request))
+    }
+
+    /// A vector of length one: pooled as an embedding model says, and otherwise the last token's hidden state.
+    pub async fn embed(&self, tokens: Vec<u32>) -> Result<Vec<f32>, Error> {
+        let event = self.submit(Task::Embed(tokens))?.advance(true).await?;
+        let Some(Event::Embedding(state)) = event else { return Err(Failure::Empty.into()) };
+        let length = state.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+        if !length.is_normal() {
+            return Err(Failure::NotFinite.into());
+        }
+        Ok(state.into_iter().map(|value| (f64::from(value) / length) as f32).collect())
+    }
+
+    fn submit(&self, task: Task) -> Result<Generation, Error> {
+        task.check(self.status().context, self.vocabulary.size())?;
+        Ok(Generation {
+            failover: self.failover.clone(),
+            closing: self.closing.clone(),
+            task,
+            call: None,
+            cached_tokens: None,
+        })
+    }
+}
+
+impl Generation {
+    /// Returns once the request is running or queued, without waiting for a token. A full queue and an unusable grammar
+    /// are errors here.
+    pub async fn start(&mut self) -> Result<(), Error> {
+        self.advance(false).await.map(drop)
+    }
+
+    /// The next token. The last one carries `finish`.
+    pub async fn next(&mut self) -> Result<Token, Error> {
+        self.advance(true).await?.and_then(Event::into_token).ok_or(Failure::Empty.into())
+    }
+
+    /// How many tokens of the prompt came from the prefix cache. It is 0 until the first token.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached_tokens.unwrap_or(0)
+    }
+
+    /// Tries one run after another, until one has accepted the task and, if that is `wanted`, given an event.
+    async fn advance(&mut self, wanted: bool) -> Result<Option<Event>, Error> {
+        let (mut closing, mesh) = (self.closing.clone(), self.failover.registry.mesh.clone());
+        let retry = async {
+            loop {
+                match self.attempt(wanted).await {
+                    Ok(event) => return Ok(event),
+                    Err(error) => self.failover.recover(error).await?,
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = closing.wait_for(|&closing| closing) => Err(Error::stopping(&mesh)),
+            event = retry => event,
+        }
+    }
+
+    /// A call that fails is dropped, so no token of an earlier run can follow those of a later one.
+    async fn attempt(&mut self, wanted: bool) -> Result<Option<Event>, Error> {
+        let mut call = match self.call.take() {
+            Some(call) => call,
+            None => {
+                let Failover { registry, serving: Serving { coordinator, epoch, .. }, .. } = &self.failover;
+                let mut call = registry.mesh.call(coordinator, &Submit(*epoch, self.task.pack())).await?;
+                call.reply().await.map(|_| call)?
+            }
+        };
+        let event = if wanted { call.reply().await? } else { None };
+        match (&event, &mut self.task) {
+            (Some(Event::Token(token)), Task::Generate(request)) if token.position == request.tokens.len() => {
+                request.tokens.push(token.id);
+                self.cached_tokens.get_or_insert(token.cached);
+                self.failover.failed_runs.clear();
+            }
+            (Some(Event::Embedding(_)), Task::Embed(_)) | (None, _) => {}
+            _ => return Err(call.unreachable("its tokens came out of order").into()),
+        }
+        self.call = Some(call);
+        Ok(event)
+    }
+}

@@ -1,0 +1,78 @@
+//! Flooding reports and the replica's changes over a path. A message goes out on each change, and an empty one is the
+//! heartbeat.
+
+use crate::mesh::Mesh;
+use crate::report::Report;
+use crate::wire::{Channel, HEARTBEAT, Reader, Writer};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io;
+use std::sync::Weak;
+use tokio::time::{Instant, timeout_at};
+
+/// The two travel together, so that nobody learns of a change before learning that its author is up.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Gossip {
+    pub reports: Vec<Report>,
+    pub changes: Vec<u8>,
+}
+
+/// What has been sent over one path.
+#[derive(Default)]
+pub(crate) struct Sent {
+    reports: BTreeMap<String, (u64, u64)>,
+    revision: u64,
+}
+
+impl Mesh {
+    pub(crate) fn news(&self, sent: &mut Sent, peer: &str) -> Gossip {
+        let replica = self.replica.get().and_then(Weak::upgrade);
+        let changes = replica.map(|replica| replica.changes_since(&mut sent.revision)).unwrap_or_default();
+        let members = self.members();
+        let mut is_news = |report: &&Report| {
+            let id = &report.profile.id;
+            let hears_it_directly = id == peer || (id != self.id() && report.neighbours.contains(peer));
+            !hears_it_directly && sent.reports.insert(id.clone(), report.version()) != Some(report.version())
+        };
+        let reports = members.up().filter(&mut is_news).cloned().collect();
+        sent.reports.retain(|id, _| members.get(id).is_some());
+        Gossip { reports, changes }
+    }
+
+    pub(crate) fn merge(&self, changes: &[u8]) {
+        if let Some(replica) = self.replica.get().filter(|_| !changes.is_empty()).and_then(Weak::upgrade) {
+            replica.merge(changes);
+        }
+    }
+
+    async fn speak(&self, mut writer: Writer<Gossip>, mut sent: Sent, peer: &str) -> io::Result<Infallible> {
+        let (mut changes, mut next_beat) = (self.changes(), Instant::now());
+        loop {
+            let news = self.news(&mut sent, peer);
+            if !news.reports.is_empty() || !news.changes.is_empty() || Instant::now() >= next_beat {
+                writer.send(&news).await?;
+                next_beat = Instant::now() + HEARTBEAT;
+            }
+            let _ = timeout_at(next_beat, changes.changed()).await;
+        }
+    }
+
+    async fn listen(&self, mut reader: Reader<Gossip>) -> io::Result<Infallible> {
+        loop {
+            let Gossip { reports, changes } = reader.receive().await?;
+            self.hear(reports);
+            self.merge(&changes);
+        }
+    }
+
+    /// Gives the error that ends it.
+    pub(crate) async fn gossip(&self, channel: Channel<Gossip, Gossip>, sent: Sent, peer: &str) -> io::Error {
+        let Err(error) = tokio::select! {
+            biased;
+            ending = self.listen(channel.reader) => ending,
+            ending = self.speak(channel.writer, sent, peer) => ending,
+        };
+        error
+    }
+}
