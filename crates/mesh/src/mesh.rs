@@ -166,7 +166,11 @@ impl Mesh {
 
     /// Takes in other nodes' reports, as gossip does.
     pub fn hear(&self, reports: Vec<Report>) {
-        self.update(|state| reports.into_iter().fold(false, |is_rewired, report| state.hear(report) | is_rewired));
+        self.update(|state| {
+            // A problem that has lasted long enough by now is then shown by both of its nodes.
+            let is_due = !reports.is_empty() && !state.unreached_since.is_empty();
+            reports.into_iter().fold(is_due, |is_rewired, report| state.hear(report) | is_rewired)
+        });
     }
 
     /// Tells all nodes, if it is news.

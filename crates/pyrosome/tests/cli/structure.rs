@@ -33,7 +33,7 @@ fn imports(modules: &BTreeMap<Module, String>, own: &Module, code: &str) -> BTre
     let is_export = |statement: &str| statement.lines().any(|line| line.starts_with("pub") && line.contains(" use "));
     let statements = code.split(';').filter(|statement| !is_export(statement));
     let words =
-        statements.flat_map(|text| text.split(|letter: char| !letter.is_alphanumeric() && !"_:".contains(letter)));
+        statements.flat_map(|text| text.split(|letter: char| !letter.is_alphanumeric() && !"_:$".contains(letter)));
     let resolve = |path: &str| {
         let (first, rest) = path.split_once("::")?;
         let mut module = match first {
