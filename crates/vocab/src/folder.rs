@@ -1,8 +1,8 @@
 //! The tokenizer of a checkpoint folder, run by the `tokenizers` crate.
 
 use std::collections::BTreeSet;
-use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
+use std::thread;
 
 use tokenizers::normalizer::Range;
 use tokenizers::{
@@ -38,7 +38,7 @@ impl FolderEncoder {
             let vocabulary = vocabulary(&tokenizer, settings)?;
             Ok((Self { tokenizer }, vocabulary))
         };
-        without_panic(load).map_err(|reason| Error::invalid(&path, reason))
+        on_own_thread(load).map_err(|reason| Error::invalid(&path, reason))
     }
 
     pub(crate) fn encode(&self, prompt: &Prompt, vocabulary: &Vocabulary) -> Result<Vec<u32>, Error> {
@@ -46,7 +46,7 @@ impl FolderEncoder {
             None => Ok(self.tokenizer.encode_fast(prompt.text.as_str(), false)?.get_ids().to_vec()),
             Some(masked) => self.encode_masked(&prompt.text, masked, vocabulary),
         };
-        without_panic(encode).map_err(|reason| Error::Encode { reason })
+        on_own_thread(encode).map_err(|reason| Error::Encode { reason })
     }
 
     /// Looks for added tokens in the masked text, and runs the usual steps on the true text between them.
@@ -133,9 +133,16 @@ fn vocabulary(tokenizer: &tokenizers::Tokenizer, settings: Settings) -> tokenize
 }
 
 /// `tokenizers` panics on some malformed files, and when a pattern backtracks too far.
-fn without_panic<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T, String> {
-    match panic::catch_unwind(AssertUnwindSafe(work)) {
-        Ok(result) => result.map_err(|error| error.to_string()),
-        Err(panic) => Err(panic.downcast::<String>().map_or_else(|_| "the library gave up".to_owned(), |text| *text)),
-    }
+///
+/// It also caches words for each thread and tokenizer until the thread ends, so on a pool's threads every load of a
+/// model would leave a cache behind.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> tokenizers::Result<T> + Send) -> Result<T, String> {
+    thread::scope(|scope| {
+        match thread::Builder::new().spawn_scoped(scope, work).map_err(|error| error.to_string())?.join() {
+            Ok(result) => result.map_err(|error| error.to_string()),
+            Err(panic) => {
+                Err(panic.downcast::<String>().map_or_else(|_| "the library gave up".to_owned(), |text| *text))
+            }
+        }
+    })
 }

@@ -57,8 +57,8 @@ pub(crate) struct Requests {
     registry: Arc<Registry>,
     loader: Arc<Loader>,
     files: Arc<Files>,
-    /// By epoch, the most recent first.
-    vocabularies: Mutex<Vec<(u64, Arc<Vocabulary>)>>,
+    /// By model, with the epoch of the run that gave it. The most recent comes first.
+    vocabularies: Mutex<Vec<(String, u64, Arc<Vocabulary>)>>,
     from_runs: InFlight<Result<Arc<Vocabulary>, Error>>,
     from_files: InFlight<Fetched>,
     closing: watch::Sender<bool>,
@@ -80,15 +80,16 @@ impl Requests {
         let spec = Spec::new(cluster.model_named(name)?, options);
         drop(cluster);
         let failover = Failover::begin(self.registry.clone(), self.loader.clone(), spec).await?;
-        let epoch = failover.serving.epoch;
+        let (model, epoch) = (&failover.serving.status.model, failover.serving.epoch);
         let fetch = async {
-            let cached = lock(&self.vocabularies).iter().find(|(known, _)| *known == epoch).cloned();
-            if let Some((_, vocabulary)) = cached {
+            let cached = lock(&self.vocabularies).iter().find(|(_, known, _)| *known == epoch).cloned();
+            if let Some((.., vocabulary)) = cached {
                 return Ok(vocabulary);
             }
             let vocabulary = Arc::new(failover.clone().ask(RunVocabulary).await?);
             let mut cache = lock(&self.vocabularies);
-            cache.insert(0, (epoch, vocabulary.clone()));
+            cache.retain(|(other, ..)| other != model);
+            cache.insert(0, (model.clone(), epoch, vocabulary.clone()));
             cache.truncate(CACHED_VOCABULARIES);
             Ok(vocabulary)
         };
