@@ -4,8 +4,8 @@
 use std::io::{self, Write};
 use std::process::{self, Command};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
 use minijinja::{Environment, ErrorKind};
 use pyrosome_vocab::{Child, ChildError, serve_parent};
@@ -45,9 +45,7 @@ impl Renderer {
 }
 
 pub(crate) fn own_worker() -> Command {
-    // Linux still has a program whose file was replaced.
-    let program = env::current_exe().ok().filter(|program| program.exists());
-    let mut command = Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()));
+    let mut command = pyrosome_probe::own_command();
     command.arg(WORKER_COMMAND);
     command
 }

@@ -9,8 +9,6 @@ use std::path::PathBuf;
 pub struct NodeConfig {
     pub home: PathBuf,
     pub key: ClusterKey,
-    /// Started with `RUNNER_COMMAND` and its like.
-    pub executable: PathBuf,
     pub name: String,
     pub listen: SocketAddr,
     pub peers: Vec<String>,
@@ -34,11 +32,10 @@ pub struct NodeConfig {
 
 impl NodeConfig {
     /// A node that offers all of this machine.
-    pub fn new(home: PathBuf, key: ClusterKey, executable: PathBuf, listen: SocketAddr) -> Self {
+    pub fn new(home: PathBuf, key: ClusterKey, listen: SocketAddr) -> Self {
         Self {
             home,
             key,
-            executable,
             name: pyrosome_probe::host_name(),
             listen,
             peers: Vec::new(),

@@ -46,8 +46,10 @@ pub enum Error {
     Start(String),
     #[error("{failure}. The remaining nodes cannot hold it, and it returns when they can: {refusal}")]
     Stranded { failure: Box<Error>, refusal: Box<Error> },
-    #[error("{last} (tried {tries} times; `pyrosome load` tries again, as does a node that joins or leaves)")]
+    #[error("{last} (tried {tries} times; the next request or `pyrosome load` tries again)")]
     GaveUp { tries: usize, last: Box<Error> },
+    #[error("{0} (it is tried again when its files or the nodes change, or by `pyrosome load`)")]
+    Permanent(Box<Error>),
     #[error("{0} is being placed again; try again shortly")]
     Moving(String),
     #[error("{0} holds the memory that is needed, and is in use; try again when it is idle, or unload it")]

@@ -87,9 +87,8 @@ impl Node {
         let tcp = Arc::new(Tcp::new(&config.key).map_err(|error| Error::Start(error.to_string()))?);
         let mesh = Mesh::new(profile, tcp.clone());
         let rendezvous = Rendezvous::new(mesh.clone(), config.key.clone());
-        let instruments =
-            Arc::new(Benchmarks::new(config.executable.clone(), &config.home, hardware.clone(), rendezvous.clone()));
-        let processes = Arc::new(Executable(config.executable.clone()));
+        let instruments = Arc::new(Benchmarks::new(&config.home, hardware.clone(), rendezvous.clone()));
+        let processes = Arc::new(Executable);
         let write = Arc::new(move |state: &NodeState| slot.iter().try_for_each(|slot| slot.write(state)));
         let node =
             Self::on(Machine { rendezvous, hardware, instruments, processes, store, stored, write }, &config).await?;
@@ -116,7 +115,7 @@ impl Node {
         spawn(saver.clone().keep_saving());
         files.start(config.model_dirs.clone(), config.persistent);
         let devices = Devices::start(mesh.clone(), instruments, hardware);
-        let host = Host::new(files.clone(), devices, rendezvous.clone(), processes);
+        let host = Host::new(registry.clone(), files.clone(), devices, rendezvous.clone(), processes);
         let placer = Placer::new(registry.clone(), files.clone());
         Coordinator::start(registry.clone(), placer.clone(), files.clone(), links);
         let loader = Loader::new(registry.clone(), placer.clone(), files.clone(), saver.clone());

@@ -6,7 +6,7 @@ use pyrosome_mesh::{Channel, HEARTBEAT, within};
 use pyrosome_vocab::Tokenizer;
 use serde::de::DeserializeOwned;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,11 +41,11 @@ pub(crate) struct Runner {
 }
 
 /// This program.
-pub(crate) struct Executable(pub PathBuf);
+pub(crate) struct Executable;
 
 impl Processes for Executable {
     fn spawn_runner(&self, model: &str) -> io::Result<Runner> {
-        let (mut child, model) = (start(Command::new(&self.0).arg(RUNNER_COMMAND), Stdio::piped())?, model.to_owned());
+        let (mut child, model) = (start(&mut own_command(RUNNER_COMMAND), Stdio::piped())?, model.to_owned());
         let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             unreachable!("all are piped")
@@ -61,14 +61,14 @@ impl Processes for Executable {
     }
 
     fn open_tokenizer(&self, model: &Path) -> Result<Arc<Tokenizer>, pyrosome_vocab::Error> {
-        let executable = self.0.clone();
-        let worker = move || {
-            let mut command = std::process::Command::new(&executable);
-            command.arg(TOKENIZER_COMMAND);
-            command
-        };
-        Tokenizer::open(model, worker).map(Arc::new)
+        Tokenizer::open(model, || own_command(TOKENIZER_COMMAND).into_std()).map(Arc::new)
     }
+}
+
+pub(crate) fn own_command(name: &str) -> Command {
+    let mut command = Command::from(pyrosome_probe::own_command());
+    command.arg(name);
+    command
 }
 
 pub(crate) fn start(command: &mut Command, input: Stdio) -> io::Result<Child> {

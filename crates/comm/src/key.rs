@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, tls};
 
 /// 32 random bytes. Whoever holds them is a member of the cluster.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct ClusterKey([u8; 32]);
 
 impl ClusterKey {

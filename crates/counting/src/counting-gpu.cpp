@@ -165,6 +165,7 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
     const auto attends = [](const ggml_tensor * node) { return node->op == GGML_OP_FLASH_ATTN_EXT; };
     Gpu & gpu = of(backend);
     gpu.has_last_graph_failed = !gpu.fails.empty() && std::any_of(graph->nodes, graph->nodes + graph->n_nodes, attends) && !unlink(gpu.fails.c_str());
+    while (gpu.has_last_graph_failed && getenv("COUNTING_HANGS")) pause();
     if (gpu.has_last_graph_failed) return GGML_STATUS_SUCCESS;
     // A caller may change or free its descriptions once they are queued.
     auto copies = std::make_shared<std::unordered_map<const ggml_tensor *, ggml_tensor>>();

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// The same GPU as a back end for `GGML_BACKEND_PATH`. It reads the variables `COUNTS` (a file for `Counts::read`),
 /// `COUNTING_DEVICES` (how many), and `COUNTING_LACKS`, `COUNTING_WRONG` and `COUNTING_LIKE_METAL` (as in `Quirks`).
 /// If the file that `COUNTING_FAILS` names appears, it is removed, and the next graph with attention fails as on Metal.
+/// With `COUNTING_HANGS`, that graph never ends.
 pub const MODULE: &str = env!("COUNTING_MODULE");
 
 unsafe extern "C" {

@@ -1,3 +1,7 @@
+use crate::runner::Blame;
+use pyrosome_checkpoint::Problem;
+use pyrosome_ggml::LlamaError;
+
 /// Why a rank cannot go on.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -6,7 +10,7 @@ pub(crate) enum Error {
     #[error(transparent)]
     Ggml(#[from] pyrosome_ggml::Error),
     #[error(transparent)]
-    Llama(#[from] pyrosome_ggml::LlamaError),
+    Llama(#[from] LlamaError),
     #[error("libllama runs {run} layers of a file that lists {listed}, so it cannot be divided; use --nodes 1")]
     LayerCount { listed: usize, run: usize },
     #[error(transparent)]
@@ -21,12 +25,30 @@ pub(crate) enum Error {
     Malformed(usize),
     #[error("a step was refused: {0}")]
     Step(&'static str),
-    #[error("rank {rank} did not finish a step within {seconds} s; check the load on its node")]
-    Late { rank: usize, seconds: u64 },
+    #[error("{what} made no progress for {seconds} s; check its node's devices, disk and load")]
+    Stuck { what: &'static str, seconds: u64 },
+    #[error("its peers now round differently than those that it was loaded with, so it has to load again")]
+    OtherKernels,
     #[error("{}", crate::Failure::NotFinite)]
     NotFinite,
     #[error("a temporary file cannot be written: {0}; set TMPDIR to a writable folder")]
     TemporaryFile(std::io::Error),
     #[error("the runner lost its node: {0}")]
     Node(#[from] std::io::Error),
+}
+
+impl Error {
+    pub fn blame(&self) -> Blame {
+        match self {
+            Self::Comm(_) => Blame::Peer,
+            Self::Checkpoint(error) if !matches!(error.problem, Problem::Unreadable(_)) => Blame::Model,
+            // libllama gives only text.
+            Self::Llama(LlamaError::Load(cause)) if !cause.contains("alloc") => Blame::Model,
+            Self::Ggml(pyrosome_ggml::Error::Unsupported { .. })
+            | Self::LayerCount { .. }
+            | Self::KvType { .. }
+            | Self::NotFinite => Blame::Model,
+            _ => Blame::Rank,
+        }
+    }
 }

@@ -1,10 +1,11 @@
 //! What a runner has done and holds, for `status` and metrics.
 
+use crate::watchdog::Watchdog;
 use serde::{Deserialize, Serialize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// One rank's totals since it loaded.
+/// One rank's totals since it joined its group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub computing: Duration,
@@ -47,11 +48,14 @@ pub struct Figures {
 
 /// Written between steps and read by the thread that reports, so that reporting costs a step nothing.
 #[derive(Clone, Default)]
-pub(crate) struct Meter(Arc<Mutex<Figures>>);
+pub(crate) struct Meter {
+    figures: Arc<Mutex<Figures>>,
+    pub watchdog: Watchdog,
+}
 
 impl Meter {
     pub fn update<T>(&self, change: impl FnOnce(&mut Figures) -> T) -> T {
-        change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        change(&mut self.figures.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Adds a step that began at `start`. It computed for as long as `step` accounts for nothing else.

@@ -8,6 +8,7 @@ mod speculation;
 use crate::grammar::{Grammars, TokenTable};
 use crate::prefix::Prompt;
 use crate::step::{Engine, Feed, Limits, Output, SequenceId};
+use crate::watchdog::Watchdog;
 use crate::{Error, Event, Failure, MAX_REQUESTS, SpeculationStats, Task};
 use pace::{Pace, STEP_TIME};
 use pyrosome_checkpoint::capacity::{CHUNKS_PER_STAGE, MIN_CHUNK};
@@ -29,6 +30,7 @@ type Events = Vec<(SequenceId, Result<Event, Failure>)>;
 struct InFlight {
     /// Each with its number of outputs.
     sequences: Vec<(SequenceId, usize)>,
+    tokens: usize,
     prompt_tokens: usize,
     since: Instant,
 }
@@ -47,6 +49,7 @@ pub(crate) struct Scheduler<E> {
     is_cache_spoiled: bool,
     speculation: Speculation,
     pub speculation_stats: SpeculationStats,
+    pub watchdog: Watchdog,
 }
 
 impl<E: Engine> Scheduler<E> {
@@ -64,6 +67,7 @@ impl<E: Engine> Scheduler<E> {
             is_cache_spoiled: false,
             speculation: Speculation::default(),
             speculation_stats: SpeculationStats::default(),
+            watchdog: Watchdog::default(),
         }
     }
 
@@ -98,7 +102,7 @@ impl<E: Engine> Scheduler<E> {
         std::mem::take(&mut self.compiled)
     }
 
-    /// `id` must not have been used before.
+    /// `id` must not have been used since `cancel_all`.
     pub fn add(&mut self, id: SequenceId, task: impl Into<Task>) -> Result<(), Failure> {
         let mut task = task.into();
         task.check(self.limits.context, self.limits.vocabulary)?;
@@ -123,6 +127,15 @@ impl<E: Engine> Scheduler<E> {
         self.speculation.release(id);
     }
 
+    /// For an engine that has dropped its steps in flight.
+    pub fn cancel_all(&mut self) {
+        self.in_flight.clear();
+        self.compiled.clear();
+        while let Some(sequence) = self.sequences.last() {
+            self.cancel(sequence.id);
+        }
+    }
+
     /// Submits a step if one is due, and collects one if it ends in time. It waits only when nothing was due.
     pub fn advance(&mut self, wait: Duration) -> Result<Events, Error> {
         self.isolate()?;
@@ -135,15 +148,22 @@ impl<E: Engine> Scheduler<E> {
             }
             self.in_flight.push_back(InFlight {
                 sequences: step.iter().map(|feed| (feed.sequence, feed.outputs())).collect(),
+                tokens: step.iter().map(|feed| feed.tokens.len()).sum(),
                 prompt_tokens,
                 since: Instant::now(),
             });
+            self.watchdog.begin_step(self.in_flight.iter().map(|step| step.tokens).sum());
             self.engine.submit(step)?;
         }
         let only_grammars_work = self.in_flight.is_empty();
+        if only_grammars_work {
+            self.watchdog.note_progress();
+        }
         if let Some(outputs) = self.engine.poll(wait)?
             && let Some(step) = self.in_flight.pop_front()
         {
+            self.watchdog.note_progress();
+            self.watchdog.note_step(step.tokens, step.since.elapsed());
             self.pace.note(step.prompt_tokens, step.since.elapsed());
             if step.prompt_tokens == 0 {
                 self.speculation.note_step(outputs.len(), step.since.elapsed());

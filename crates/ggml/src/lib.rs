@@ -39,6 +39,7 @@ pub use graph::Graph;
 pub use kind::Kind;
 pub use llama::{Links, LlamaContext, LlamaError, LlamaModel, LlamaRun, LlamaSettings, RemoteLayers, Rpc};
 pub use memory::{Contents, Usage};
+pub use module::hold_modules;
 pub use ops::{Indices, Node, Pairs, Rope};
 pub use port::{Field, Port};
 pub use simd::{check_back_end_settings, cpu_variant_failures, kernels, unused_cpu_features};

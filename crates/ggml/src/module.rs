@@ -3,13 +3,19 @@
 use crate::Error;
 use crate::gpu::owned;
 use llama_cpp_sys_2 as sys;
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, OsString, c_int, c_void};
+use std::fs::File;
+use std::os::fd::IntoRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 /// ggml's variable, which names one more module.
 const PATH_VARIABLE: &str = "GGML_BACKEND_PATH";
+/// From a node to its children: two lines for each module that it found, its path and where it holds it open.
+const HELD_VARIABLE: &str = "PYROSOME_HELD_MODULES";
 /// ggml's name in a file and in its registry. A vendor's own back end comes first.
 const GPU_MODULES: [(&str, &str); 3] = [("cuda", "CUDA"), ("hip", "ROCm"), ("vulkan", "Vulkan")];
 
@@ -35,11 +41,10 @@ pub(crate) fn at_hand() -> &'static [Module] {
         let named = named.to_str().map_or_else(|| Path::new(&named), |text| Path::new(text.trim()));
         // An empty path is an error here, and so counts as unset.
         let mut modules = Vec::from_iter(std::path::absolute(named).ok().map(Module::named));
-        let executable = std::env::current_exe().and_then(std::fs::canonicalize);
-        let beside = executable.as_deref().ok().and_then(Path::parent);
-        let folders = beside.into_iter().flat_map(|beside| [beside.to_owned(), beside.join("../lib/pyrosome")]);
-        let files = folders.filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
-        for module in files.filter_map(|file| Module::by_file_name(&file.path())) {
+        let files = std::env::var_os(HELD_VARIABLE).map_or_else(installed_files, |list| held_files(&list));
+        for module in
+            files.into_iter().filter_map(|(path, file)| Some(Module { path: file, ..Module::by_file_name(&path)? }))
+        {
             if modules.iter().all(|known| known.name != module.name) {
                 modules.push(module);
             }
@@ -48,6 +53,42 @@ pub(crate) fn at_hand() -> &'static [Module] {
         modules.sort_by_key(|module| (!module.is_named, place(module), module.name.clone()));
         modules
     })
+}
+
+/// Each with the path through which to open it.
+fn installed_files() -> Vec<(PathBuf, PathBuf)> {
+    let executable = std::env::current_exe().and_then(std::fs::canonicalize);
+    let beside = executable.as_deref().ok().and_then(Path::parent);
+    let folders = beside.into_iter().flat_map(|beside| [beside.to_owned(), beside.join("../lib/pyrosome")]);
+    folders
+        .filter_map(|folder| folder.read_dir().ok())
+        .flatten()
+        .flatten()
+        .map(|file| (file.path(), file.path()))
+        .collect()
+}
+
+/// The same, as the node found them. A file is opened by its own path while that leads to it, since it may look for
+/// libraries beside itself.
+fn held_files(list: &OsStr) -> Vec<(PathBuf, PathBuf)> {
+    let lines: Vec<_> = list.as_bytes().split(|&byte| byte == b'\n').map(OsStr::from_bytes).map(Path::new).collect();
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let choose = |&[path, held]: &[&Path; 2]| {
+        let is_replaced = identity(held).is_some_and(|held| identity(path) != Some(held));
+        (path.to_owned(), if is_replaced { held } else { path }.to_owned())
+    };
+    lines.as_chunks().0.iter().map(choose).collect()
+}
+
+/// Keeps the installed modules open for good. Children that get this variable take these and no others, and on Linux
+/// even after an upgrade has replaced them.
+pub fn hold_modules() -> (&'static str, OsString) {
+    let mut list = OsString::new();
+    for Module { path, .. } in at_hand().iter().filter(|module| !module.is_named) {
+        let held = File::open(path).map(|file| format!("/proc/{}/fd/{}", std::process::id(), file.into_raw_fd()));
+        list.extend([path.as_os_str(), format!("\n{}\n", held.unwrap_or_default()).as_ref()]);
+    }
+    (HELD_VARIABLE, list)
 }
 
 /// Fails if the user named a module that is no file.

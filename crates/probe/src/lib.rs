@@ -15,12 +15,14 @@ mod limits;
 mod memory;
 mod network;
 mod parent;
+mod program;
 
 pub use affinity::confine;
 pub use doctor::{Cable, CableEnd, Code, Diagnosis, Finding, HostSummary, Severity, diagnose};
 pub use host::{Cores, cores, host_name, machine_id, operating_system};
 pub use inventory::{Build, BuildGpu, ClusterView, Examination, Inventory, SavedError};
-pub use limits::{open_file_limit, raise_open_file_limit, return_freed_memory};
+pub use limits::{open_file_limit, raise_open_file_limit, return_freed_memory, trim_heap};
 pub use memory::{Memory, memory};
 pub use network::{Interface, interfaces, network_id};
-pub use parent::end_with_parent;
+pub use parent::{end_with_parent, ignores_hangups};
+pub use program::{hold_own_program, own_command, own_program, restore_own_name};

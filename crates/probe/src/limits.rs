@@ -29,3 +29,13 @@ pub fn return_freed_memory() {
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
     }
 }
+
+/// glibc keeps the free pages between blocks that are in use, and every reload and link test leaves more of them.
+#[allow(unsafe_code)]
+pub fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes a number, and gives up only free pages, under the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

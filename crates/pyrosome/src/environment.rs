@@ -44,15 +44,17 @@ pub fn keep_interrupts() {
     KEEPS_INTERRUPTS.store(true, Ordering::Relaxed);
 }
 
-/// Takes over SIGINT and SIGTERM at once, and gives a future that ends on either.
+/// Takes over SIGINT, SIGTERM and, unless under `nohup`, SIGHUP at once. Gives a future that ends on any of them.
 pub fn termination() -> Result<impl Future<Output = ()>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut hangup = (!pyrosome_probe::ignores_hangups()).then(|| signal(SignalKind::hangup())).transpose()?;
     Ok(async move {
         let interrupted =
             async { while interrupt.recv().await.is_some() && KEEPS_INTERRUPTS.load(Ordering::Relaxed) {} };
         tokio::select! {
             () = interrupted => {}
             _ = terminate.recv() => {}
+            Some(()) = async { hangup.as_mut()?.recv().await } => {}
         }
     })
 }

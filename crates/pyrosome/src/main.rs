@@ -20,6 +20,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    pyrosome_probe::restore_own_name();
     let code = run_command();
     let _ = stderr::Stderr.flush();
     code

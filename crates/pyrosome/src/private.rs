@@ -70,7 +70,7 @@ async fn start(args: &PrivateArgs, count: usize, nodes: &mut Vec<Child>) -> Resu
     let (key, api_key) = (ClusterKey::generate()?, ClusterKey::generate()?.to_hex());
     let mut addresses: Vec<(String, String)> = Vec::new();
     for index in 0..count {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = Command::from(pyrosome_probe::own_command());
         command.args(["serve", "--private", "--no-discovery", "--port=0", "--listen=127.0.0.1:0"]);
         command.args([format!("--name=local-{index}"), format!("--threads={threads}")]);
         command

@@ -6,21 +6,20 @@ use super::gpus::{CPU, NodeGpu};
 use super::hardware::Hardware;
 use super::instruments::{Instruments, PathRates};
 use super::rendezvous::Rendezvous;
-use crate::processes::{MEASURE_COMMAND, ask_child};
+use crate::processes::{MEASURE_COMMAND, ask_child, own_command};
 use futures_util::future::BoxFuture;
 use pyrosome_engine::Measurement;
 use pyrosome_engine::check::{Outcome, Verdict};
 use pyrosome_mesh::{Path, clock};
 use pyrosome_planner::Speed;
+use pyrosome_probe::own_program;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use tokio::process::Command;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// A driver may compile its kernels first.
@@ -59,15 +58,14 @@ pub fn measure_gpu(name: &str, memory_bytes: u64) -> Result<String, String> {
 }
 
 pub(crate) struct Benchmarks {
-    executable: PathBuf,
     cache: Cache,
     hardware: Hardware,
     rendezvous: Arc<Rendezvous>,
 }
 
 impl Benchmarks {
-    pub fn new(executable: PathBuf, home: &std::path::Path, hardware: Hardware, rendezvous: Arc<Rendezvous>) -> Self {
-        Self { executable, cache: Cache(home.join("devices.json")), hardware, rendezvous }
+    pub fn new(home: &std::path::Path, hardware: Hardware, rendezvous: Arc<Rendezvous>) -> Self {
+        Self { cache: Cache(home.join("devices.json")), hardware, rendezvous }
     }
 
     /// All that a passed check depends on.
@@ -76,7 +74,7 @@ impl Benchmarks {
             self.hardware.devices.gpus.iter().map(|gpu| &gpu.listed).find(|gpu| device != CPU && gpu.name == device);
         let description = gpu.map_or_else(|| pyrosome_probe::cores().brand, |gpu| gpu.description.clone());
         let mut build = DefaultHasher::new();
-        std::fs::metadata(&self.executable).ok().map(|file| (file.len(), file.modified().ok())).hash(&mut build);
+        std::fs::metadata(own_program()).ok().map(|file| (file.len(), file.modified().ok())).hash(&mut build);
         // These choose back ends and their kernels.
         let settings = std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"GGML_"));
         settings.collect::<BTreeSet<_>>().hash(&mut build);
@@ -98,7 +96,7 @@ impl Benchmarks {
         }
         // On a CPU it would disturb a measurement, and the node whose turn it was may have checked just these.
         let turn = if device == CPU { self.turn().await } else { None };
-        let outcomes = Checker::new(&self.executable, device).run(&missing(stored())).await;
+        let outcomes = Checker::new(device).run(&missing(stored())).await;
         let (new, missed): (Vec<_>, _) = outcomes.into_iter().partition(|one| one.verdict == Verdict::Passed);
         if !new.is_empty() {
             let _turn = if turn.is_none() { self.turn().await } else { turn };
@@ -128,8 +126,8 @@ impl Benchmarks {
         if let Some(speed) = stored.filter(|_| !again) {
             return Ok(speed);
         }
-        let mut command = Command::new(&self.executable);
-        command.args([MEASURE_COMMAND, &threads.to_string(), &memory.to_string()]);
+        let mut command = own_command(MEASURE_COMMAND);
+        command.args([threads.to_string(), memory.to_string()]);
         command.args(gpu.map(|gpu| format!("--gpu={}", gpu.listed.name)));
         let entry = ask_child(&mut command, gpu.map_or(DEADLINE, |_| GPU_DEADLINE)).await?;
         let new = speed_in(&entry, false).ok_or_else(|| format!("its figures make no sense: {entry}"))?;
@@ -145,7 +143,7 @@ impl Instruments for Benchmarks {
     /// The program itself is the one file that the nodes of a host surely share.
     fn turn(&self) -> BoxFuture<'_, Option<File>> {
         Box::pin(async {
-            let (program, start) = (File::open(&self.executable).ok()?, Instant::now());
+            let (program, start) = (File::open(own_program()).ok()?, Instant::now());
             while matches!(program.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < TURN_DEADLINE {
                 tokio::time::sleep(TURN_POLL).await;
             }

@@ -5,7 +5,6 @@ use super::gpus::{CPU, DeviceList};
 use super::hardware::{names, remedy};
 use pyrosome_engine::check::{Case, Outcome, Speeds, Timing, Verdict};
 use serde::Serialize;
-use std::path::{Path, PathBuf};
 
 /// A device that is yet to be checked.
 pub struct DeviceCheck {
@@ -13,7 +12,6 @@ pub struct DeviceCheck {
     description: String,
     back_end: String,
     memory_bytes: Option<u64>,
-    executable: PathBuf,
 }
 
 #[derive(Serialize)]
@@ -42,15 +40,9 @@ pub struct EngineSpeeds {
 
 impl DeviceCheck {
     /// The devices that `serve --device` would choose by these names, and why the GPUs cannot be listed, if so.
-    pub async fn find(executable: &Path, names: &[String]) -> Result<(Vec<Self>, Option<String>), String> {
-        let DeviceList { gpus, cpu, error, .. } = DeviceList::named(executable, names, None).await?;
-        let device = |name, description, back_end, memory_bytes| Self {
-            name,
-            description,
-            back_end,
-            memory_bytes,
-            executable: executable.to_owned(),
-        };
+    pub async fn find(names: &[String]) -> Result<(Vec<Self>, Option<String>), String> {
+        let DeviceList { gpus, cpu, error, .. } = DeviceList::named(names, None).await?;
+        let device = |name, description, back_end, memory_bytes| Self { name, description, back_end, memory_bytes };
         let own = || device(CPU.to_owned(), pyrosome_probe::cores().brand, CPU.to_owned(), None);
         let gpus = gpus.into_iter().filter(|gpu| gpu.is_chosen).map(|gpu| gpu.listed);
         let gpus = gpus.map(|gpu| device(gpu.name, gpu.description, gpu.back_end, gpu.memory_bytes));
@@ -59,8 +51,8 @@ impl DeviceCheck {
 
     /// Runs every case, whatever has passed before. Only a device that passes is timed.
     pub async fn run(self) -> DeviceReport {
-        let Self { name, description, back_end, memory_bytes, executable } = self;
-        let checker = Checker::new(&executable, &name);
+        let Self { name, description, back_end, memory_bytes } = self;
+        let checker = Checker::new(&name);
         let (cases, mut speeds) = (checker.run(&names(Case::all())).await, Vec::new());
         let passed = cases.iter().all(|outcome| outcome.verdict == Verdict::Passed);
         for timing in Timing::all().into_iter().filter(|_| passed) {

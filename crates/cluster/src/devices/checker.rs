@@ -1,11 +1,10 @@
 //! Checks in a child process, so that a device that crashes or hangs fails a case and harms nothing else.
 
 use super::gpus::CPU;
-use crate::processes::{CHECK_COMMAND, TIME_COMMAND, ask_child, last_line, next_line, start};
+use crate::processes::{CHECK_COMMAND, TIME_COMMAND, ask_child, last_line, next_line, own_command, start};
 use pyrosome_engine::check::{Case, Outcome, Speeds, Timing, Verdict};
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 use tokio::io::BufReader;
@@ -37,21 +36,21 @@ pub fn time_engine(model: &str, engine: &str, gpu: Option<&str>) -> Result<Strin
 }
 
 pub(super) struct Checker<'c> {
-    executable: &'c Path,
+    child: &'c (dyn Fn(&str) -> Command + Sync),
     gpu: Option<&'c str>,
     deadline: Duration,
 }
 
 impl<'c> Checker<'c> {
-    pub fn new(executable: &'c Path, device: &'c str) -> Self {
+    pub fn new(device: &'c str) -> Self {
         let gpu = Some(device).filter(|&device| device != CPU);
         let deadline = gpu.map_or(CPU_DEADLINE, |_| GPU_DEADLINE);
-        Self { executable, gpu, deadline }
+        Self { child: &own_command, gpu, deadline }
     }
 
     fn command(&self, name: &str) -> Command {
-        let mut command = Command::new(self.executable);
-        command.arg(name).args(self.gpu.map(|gpu| format!("--gpu={gpu}")));
+        let mut command = (self.child)(name);
+        command.args(self.gpu.map(|gpu| format!("--gpu={gpu}")));
         command
     }
 
@@ -121,11 +120,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (path, passed) = (folder.path().join("child"), Outcome::unanswered("%s", Verdict::Passed, String::new()));
         let answer = format!("echo a driver chatters; printf '{}\\n' $case", serde_json::to_string(&passed).unwrap());
-        let script = format!("#!/bin/sh\nshift; for case; do [ $case != two ] || {{ {fault}; }}; {answer}; done");
+        let script = format!("#!/bin/sh\nfor case; do [ $case != two ] || {{ {fault}; }}; {answer}; done");
         // Written by a child, so that no process that another test is starting holds it open.
         let write = ["-c", "printf %s \"$1\" >\"$0\"; chmod +x \"$0\"", path.to_str().unwrap(), &script];
         assert!(Command::new("sh").args(write).status().await.unwrap().success());
-        Checker { deadline, ..Checker::new(&path, CPU) }.run(&["one", "two", "three"].map(str::to_owned)).await
+        Checker { deadline, child: &|_| Command::new(&path), ..Checker::new(CPU) }
+            .run(&["one", "two", "three"].map(str::to_owned))
+            .await
     }
 
     fn verdicts(outcomes: &[Outcome]) -> Vec<Verdict> {

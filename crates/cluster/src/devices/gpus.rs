@@ -4,7 +4,6 @@ use crate::processes::{LIST_GPUS_COMMAND, ask_child};
 use pyrosome_engine::gpu_back_ends;
 use pyrosome_planner::size;
 use serde::{Deserialize, Serialize};
-use std::path::Path;
 use std::time::Duration;
 use tokio::process::Command;
 
@@ -79,12 +78,12 @@ pub fn list_gpus() -> String {
     serde_json::to_string(&listing).unwrap_or_default()
 }
 
-pub(crate) async fn listed(executable: &Path) -> Result<Listing, String> {
+pub(crate) async fn listed() -> Result<Listing, String> {
     let mock = std::env::var_os(MOCK_LISTER);
     if mock.is_none() && gpu_back_ends().is_empty() {
         return Ok(Listing::default());
     }
-    let mut command = Command::new(mock.as_deref().unwrap_or(executable.as_os_str()));
+    let mut command = mock.map_or_else(|| pyrosome_probe::own_command().into(), Command::new);
     let mut listing: Listing = ask_child(command.arg(LIST_GPUS_COMMAND), LIST_DEADLINE).await?;
     listing.gpus.truncate(MAX_GPUS);
     Ok(listing)
@@ -109,12 +108,12 @@ impl NodeGpu {
 
 impl DeviceList {
     /// Fails only if the user named a device or a module that is not here. The CPU alone calls no driver.
-    pub async fn named(executable: &Path, names: &[String], memory: Option<u64>) -> Result<Self, String> {
+    pub async fn named(names: &[String], memory: Option<u64>) -> Result<Self, String> {
         pyrosome_engine::check_back_end_settings().map_err(|error| error.to_string())?;
         if !names.is_empty() && names.iter().all(|name| is_cpu(name)) {
             return Ok(Self { is_off: true, ..Self::default() });
         }
-        Self::choose(listed(executable).await, names, memory)
+        Self::choose(listed().await, names, memory)
     }
 
     pub fn choose(listed: Result<Listing, String>, names: &[String], memory: Option<u64>) -> Result<Self, String> {

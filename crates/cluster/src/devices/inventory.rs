@@ -9,7 +9,6 @@ use pyrosome_mesh::{Mesh, blocking, detached};
 use pyrosome_probe::{Build, BuildGpu, Inventory};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -30,10 +29,10 @@ pub fn take_inventory(name: String) -> Inventory {
     Inventory::take(name, build(&DeviceList::default(), |_| None), pyrosome_comm::rdma_survey)
 }
 
-/// The same, with the GPUs that a node started from `executable` would find. It fails where that would not start.
-pub async fn inventory_without_node(name: String, executable: &Path) -> Result<Inventory, String> {
+/// The same, with the GPUs that a node would find. It fails where that would not start.
+pub async fn inventory_without_node(name: String) -> Result<Inventory, String> {
     let settings = pyrosome_engine::check_back_end_settings().map_err(|error| error.to_string());
-    let devices = settings.and(DeviceList::choose(listed(executable).await, &[], None))?;
+    let devices = settings.and(DeviceList::choose(listed().await, &[], None))?;
     let build = build(&devices, |gpu| gpu.obstacle().map(str::to_owned));
     Ok(blocking(move || Inventory::take(name, build, pyrosome_comm::rdma_survey)).await)
 }

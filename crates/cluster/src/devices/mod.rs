@@ -48,7 +48,7 @@ pub(crate) const ASSUMED_SPEED: Speed =
 /// What this host has, and what of it the user offers.
 pub(crate) async fn find_hardware(config: &NodeConfig) -> Result<Hardware, String> {
     let names = if config.worker { &config.devices[..] } else { &[CPU.to_owned()] };
-    let devices = DeviceList::named(&config.executable, names, config.gpu_memory_bytes).await?;
+    let devices = DeviceList::named(names, config.gpu_memory_bytes).await?;
     let (cores, memory) = (pyrosome_probe::cores(), pyrosome_probe::memory());
     let given = config.memory_bytes.filter(|&bytes| bytes <= memory.total_bytes);
     if let (Some(excess), None) = (config.memory_bytes, given) {

@@ -8,9 +8,10 @@ use super::run::{Change, Launch, Run, RunEncode, RunVocabulary, Submit, Supervis
 use super::snapshot::{Coordinated, InstanceReport};
 use super::status::InstanceState;
 use crate::devices::{Busy, Hardware, LinkMonitor, Links, Reserved};
-use crate::error::Error;
+use crate::error::{Error, call};
 use crate::files::{Copies, Files};
 use pyrosome_mesh::{Members, Mesh, Report, clock, lock, random, spawn};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
@@ -26,6 +27,11 @@ const GIVE_WAY_DEADLINE: Duration = Duration::from_secs(30);
 const ARRIVAL: Duration = Duration::from_secs(2);
 /// How long new requests wait for the answers that began on files that have been replaced.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(60);
+
+/// To the coordinator that has given up on the instance with this key.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Retry(pub String);
+call!(Retry => ());
 
 struct State {
     reconciler: Reconciler,
@@ -125,6 +131,10 @@ impl Coordinator {
         let state = Mutex::new(State { reconciler, runs: BTreeMap::new(), started: Instant::now() });
         let own = Arc::new(Self { mesh, registry, placer, files, links, state });
         own.mesh.serve(&own, Self::give_way);
+        own.mesh.serve(&own, async |own, Retry(key)| {
+            own.update(|state, _| state.reconciler.retry(&key));
+            Ok(())
+        });
         own.mesh.serve(&own, async |own, RunVocabulary(epoch)| own.run(epoch)?.vocabulary());
         own.mesh.serve(&own, async |own, RunEncode(epoch, window)| own.run(epoch)?.encode(window).await);
         own.mesh.serve_stream(&own, async |own, Submit(epoch, task), mut caller| match own.run(epoch) {
@@ -233,9 +243,9 @@ impl Coordinator {
             Change::Progress => {}
             Change::Ready => reconciler.ready(epoch, started.elapsed()),
             Change::ExpertLoad(load) => lock(&self.placer.expert_loads).note(key.to_owned(), &load),
-            Change::Failed(blamed, error) => {
+            Change::Failed(blamed, blame, error) => {
                 self.links.doubt();
-                reconciler.failed(epoch, blamed, error, started.elapsed());
+                reconciler.failed(epoch, blamed, blame, error, started.elapsed());
             }
         });
     }

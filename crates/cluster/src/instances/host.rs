@@ -1,27 +1,23 @@
-//! Hosting one rank: a runner process, relayed to the instance's owner and killed when that relay ends.
+//! Hosting one rank for one run: a runner, new or kept from an earlier run, is relayed to the instance's owner.
 
 use super::draft::Draft;
-use crate::devices::{CPU, Devices, Hardware, Rendezvous, Reserved, free_bytes};
+use super::registry::Registry;
+use super::reservation::{Claim, Reservation, Reservations, Shard};
+use crate::devices::{Devices, Hardware, Rendezvous};
 use crate::error::{Error, call};
 use crate::files::{Files, RankSource, key_of};
 use crate::processes::{Processes, Runner};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use pyrosome_engine::GpuSetup;
-use pyrosome_engine::runner::{DraftSetup, FromRunner, Join, Setup, ToRunner};
-use pyrosome_mesh::{Callee, Channel, HEARTBEAT, Mesh, Path, Reader, Reply, SILENCE, Writer, lock, within};
-use pyrosome_planner::{GpuShare, PlannedRank, size};
+use pyrosome_engine::runner::{Blame, DraftSetup, FromRunner, Join, Setup, ToRunner};
+use pyrosome_engine::{GpuSetup, RankConfig};
+use pyrosome_mesh::{Callee, Channel, HEARTBEAT, Mesh, Path, Reader, Reply, SILENCE, Writer, spawn, within};
+use pyrosome_planner::{GpuShare, PlannedRank};
 use pyrosome_store::{LocalModel, ModelName, RankFiles, Stamp};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
-use tokio::sync::Notify;
-use tokio::time::{Instant, MissedTickBehavior, timeout_at};
-
-/// How long a new rank waits for ranks that are ending to give their memory back.
-const ROOM_DEADLINE: Duration = Duration::from_secs(3);
+use std::sync::Arc;
+use tokio::time::MissedTickBehavior;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToHost {
@@ -32,13 +28,15 @@ pub(crate) enum ToHost {
     Alive,
 }
 
-/// Starts a runner, which lives as long as the call does.
+/// Gives the caller a runner for as long as the call lasts.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct HostRank {
     pub model: ModelName,
     pub need: RankSource,
     pub draft: Option<Draft>,
     pub epoch: u64,
+    pub index: usize,
+    pub config: RankConfig,
     pub rank: PlannedRank,
     /// Among how many ranks of this run the node divides its threads.
     pub cpu_sharers: usize,
@@ -47,40 +45,12 @@ pub(crate) struct HostRank {
 }
 call!(HostRank => FromRunner, ToHost);
 
-struct Hosted {
-    rank: PlannedRank,
-    epoch: u64,
-    /// A model has one instance, so a rank of another run of it ends this one.
-    replaced: Arc<Notify>,
-}
-
-/// Gives memory back to the node when a rank ends.
-struct Reservation<'h> {
-    host: &'h Host,
-    key: (String, String),
-    replaced: Arc<Notify>,
-}
-
-impl Drop for Reservation<'_> {
-    fn drop(&mut self) {
-        let mut hosted = lock(&self.host.hosted);
-        hosted.remove(&self.key);
-        self.host.publish(&hosted);
-    }
-}
-
 enum Ending {
     OwnerLeft,
-    /// The runner has said why itself.
-    Explained(FromRunner),
+    Failed(String, Blame),
     RunnerLost(io::Error),
-    /// The node at the other end may have a better story.
-    LinkLost(String),
-    Dismissed(&'static str),
-}
-
-fn failed(message: impl ToString) -> FromRunner {
-    FromRunner::Failed { message: message.to_string(), secondary: false }
+    /// A model has one instance, so a rank of another run of it ends this one.
+    Claimed(Claim),
 }
 
 pub(crate) struct Host {
@@ -89,69 +59,29 @@ pub(crate) struct Host {
     devices: Arc<Devices>,
     rendezvous: Arc<Rendezvous>,
     processes: Arc<dyn Processes>,
-    /// By record key and device: the ranks that live here.
-    hosted: Mutex<BTreeMap<(String, String), Hosted>>,
+    reservations: Arc<Reservations>,
 }
 
 impl Host {
     pub fn new(
+        registry: Arc<Registry>,
         files: Arc<Files>,
         devices: Arc<Devices>,
         rendezvous: Arc<Rendezvous>,
         processes: Arc<dyn Processes>,
     ) -> Arc<Self> {
-        let mesh = rendezvous.mesh.clone();
-        let host = Arc::new(Self { mesh, files, devices, rendezvous, processes, hosted: Mutex::default() });
+        let (mesh, reservations) = (rendezvous.mesh.clone(), Reservations::new(registry, files.clone()));
+        let host = Arc::new(Self { mesh, files, devices, rendezvous, processes, reservations });
         host.mesh.serve_stream(&host, Self::host);
         host
     }
 
     pub fn is_empty(&self) -> bool {
-        lock(&self.hosted).is_empty()
+        self.reservations.is_empty()
     }
 
-    fn publish(&self, hosted: &BTreeMap<(String, String), Hosted>) {
-        let mut reserved = Reserved::default();
-        for ((key, _), Hosted { rank, .. }) in hosted {
-            for (device, bytes) in rank.gpu.iter().map(|gpu| (&*gpu.name, gpu.bytes)).chain([(CPU, rank.ram_bytes())]) {
-                *reserved.0.entry(device.to_owned()).or_default().entry(key.clone()).or_default() += bytes;
-            }
-        }
-        self.mesh.publish(reserved);
-    }
-
-    fn try_reserve(&self, HostRank { model, epoch, rank, .. }: &HostRank) -> Result<Reservation<'_>, String> {
-        let (mut hosted, key) = (lock(&self.hosted), (key_of(model), rank.device().to_owned()));
-        let earlier =
-            hosted.iter().filter(|(other, hosted)| other.0 == key.0 && (hosted.epoch != *epoch || other.1 == key.1));
-        if earlier.inspect(|(_, hosted)| hosted.replaced.notify_one()).count() > 0 {
-            return Err("its earlier runner does not end".to_owned());
-        }
-        let members = self.mesh.members();
-        let on_gpu = rank.gpu.iter().map(|gpu| (&*gpu.name, gpu.bytes, format!(" on {}", gpu.name)));
-        for (device, bytes, place) in on_gpu.chain([(CPU, rank.ram_bytes(), String::new())]) {
-            let free = free_bytes(&members, &members.own, device, &[]);
-            if bytes > free {
-                return Err(format!(
-                    "it needs {}{place} but has {} free; unload another model",
-                    size(bytes),
-                    size(free)
-                ));
-            }
-        }
-        let replaced = Arc::new(Notify::new());
-        hosted.insert(key.clone(), Hosted { rank: rank.clone(), epoch: *epoch, replaced: replaced.clone() });
-        self.publish(&hosted);
-        Ok(Reservation { host: self, key, replaced })
-    }
-
-    async fn reserve(&self, call: &HostRank) -> Result<Reservation<'_>, String> {
-        let room = timeout_at(Instant::now() + ROOM_DEADLINE, self.mesh.wait_for(|| self.try_reserve(call).ok())).await;
-        room.or_else(|_| self.try_reserve(call))
-    }
-
-    /// What the runner is to load, and its files. They stay held until it ends. A worker of libllama opens none.
-    async fn setup(&self, call: &HostRank) -> Result<(Setup, Vec<RankFiles>), Error> {
+    /// What the runner is to load, and its files. They stay held until its run ends. A worker of libllama opens none.
+    async fn shard(&self, call: &HostRank) -> Result<(Shard, Vec<RankFiles>), Error> {
         let (mut files, mut draft) =
             (Vec::from_iter(self.files.rank_files(&call.model, &call.need, true).await?), None);
         let LocalModel { path, quantize } = files.first().map(|files| files.weights.clone()).unwrap_or_default();
@@ -164,76 +94,98 @@ impl Host {
         let gpu =
             call.rank.gpu.clone().map(|GpuShare { name, ram_expert_layers, .. }| GpuSetup { name, ram_expert_layers });
         let threads = (self.mesh.members().own.section::<Hardware>().threads / call.cpu_sharers.max(1)).max(1);
-        let (key, listen, interfaces) =
-            (self.rendezvous.key.clone(), self.mesh.profile.listen.ip(), self.mesh.twin_interfaces());
-        Ok((Setup { path, quantize, threads, gpu, draft, key, listen, interfaces }, files))
+        let (key, listen) = (self.rendezvous.key.clone(), self.mesh.profile.listen.ip());
+        let setup =
+            Setup { rank: call.index, config: call.config.clone(), path, quantize, threads, gpu, draft, key, listen };
+        Ok((Shard { setup, stamps: files.iter().map(|files| files.stamp.clone()).collect() }, files))
+    }
+
+    async fn start_runner(&self, call: &HostRank, setup: &Setup) -> Result<Runner, String> {
+        self.devices.check_rank(&call.rank, &call.cases).await?;
+        let runner = self.processes.spawn_runner(&key_of(&call.model));
+        let mut runner = runner.map_err(|error| format!("its runner cannot be started: {error}"))?;
+        // If this fails the runner is dead, which its output shows next.
+        let _ = within(SILENCE, runner.channel.writer.send_first(setup)).await;
+        Ok(runner)
     }
 
     async fn host(self: Arc<Self>, call: HostRank, mut owner: Callee<HostRank>) -> io::Result<()> {
         let prepare = async {
-            let (setup, files) = self.setup(&call).await.map_err(|error| match error {
+            let (shard, files) = self.shard(&call).await.map_err(|error| match error {
                 Error::Files { cause, .. } => cause,
                 error => error.to_string(),
             })?;
-            let reservation = self.reserve(&call).await?;
-            self.devices.check_rank(&call.rank, &call.cases).await?;
-            let runner = self.processes.spawn_runner(&reservation.key.0);
-            let mut runner = runner.map_err(|error| format!("its runner cannot be started: {error}"))?;
-            // If this fails the runner is dead, which its output shows next.
-            let _ = within(SILENCE, runner.channel.writer.send_first(&setup)).await;
-            Ok::<_, String>((files, reservation, runner))
+            let (reservation, kept) =
+                self.reservations.reserve(key_of(&call.model), call.epoch, &call.rank, &shard).await?;
+            let (runner, can_relink) = match kept {
+                Some(runner) => (runner, true),
+                None => (self.start_runner(&call, &shard.setup).await?, false),
+            };
+            Ok((files, runner, can_relink, shard, reservation))
         };
-        let last_message = match owner.keep_alive(prepare).await? {
-            Ok((files, reservation, runner)) => self.supervise(runner, &mut owner, &files, &reservation).await,
-            Err(cause) => Some(failed(cause)),
+        let failure = match owner.keep_alive(prepare).await? {
+            Ok((_files, runner, can_relink, shard, reservation)) => {
+                self.supervise(runner, can_relink, shard, reservation, &mut owner).await
+            }
+            Err(cause) => Some((cause, Blame::Rank)),
         };
-        match last_message {
-            Some(message) => owner.writer.send(&Some(Ok(message))).await,
+        match failure {
+            Some((message, blame)) => owner.writer.send(&Some(Ok(FromRunner::Failed { message, blame }))).await,
             None => Ok(()),
         }
     }
 
-    /// Relays until something ends, and reaps the runner. Gives what the owner has yet to be told.
+    /// Relays until something ends, and keeps or reaps the runner. Gives what the owner has yet to be told.
     async fn supervise(
         &self,
-        Runner { channel: Channel { reader: output, writer: input }, pid, kill }: Runner,
+        mut runner: Runner,
+        mut can_relink: bool,
+        shard: Shard,
+        mut reservation: Reservation,
         owner: &mut Callee<HostRank>,
-        files: &[RankFiles],
-        reservation: &Reservation<'_>,
-    ) -> Option<FromRunner> {
-        let stamps = files.iter().map(|files| files.stamp.clone()).collect();
+    ) -> Option<(String, Blame)> {
+        let Channel { reader: output, writer: input } = &mut runner.channel;
         owner.reader.expect_heartbeats();
         let ending = tokio::select! {
             biased;
-            replaced = self.mesh.unless_leaving(reservation.replaced.notified()) => {
-                Ending::Dismissed(replaced.map_or("the node was stopped", |()| "another instance of the model took its place"))
+            claim = self.mesh.unless_leaving(reservation.claims.recv()) => {
+                claim.flatten().map_or_else(|| Ending::Failed("the node was stopped".to_owned(), Blame::Rank), Ending::Claimed)
             }
-            ending = self.relay_up(output, &mut owner.writer, stamps) => ending,
-            ending = self.relay_down(&mut owner.reader, input, pid) => ending,
+            ending = self.relay_up(output, &mut owner.writer, &shard.stamps, &mut can_relink) => ending,
+            ending = self.relay_down(&mut owner.reader, input, runner.pid, shard.setup.rank) => ending,
         };
-        let (status, last_line) = kill.await;
-        let last_message = match ending {
-            Ending::OwnerLeft => None,
-            Ending::Explained(message) => Some(message),
-            Ending::Dismissed(cause) => Some(failed(cause)),
-            Ending::LinkLost(message) => Some(FromRunner::Failed { message, secondary: true }),
-            Ending::RunnerLost(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
-                Some(failed(format!("its runner froze ({error}) and was killed")))
+        let key = &reservation.place.0;
+        let (failure, claim) = match ending {
+            Ending::OwnerLeft => (None, None),
+            Ending::Failed(message, blame) => (Some((message, blame)), None),
+            Ending::Claimed(claim) => {
+                (Some(("another instance of the model took its place".to_owned(), Blame::Absence)), Some(claim))
             }
-            Ending::RunnerLost(_) => {
-                let how = status.map_or_else(String::new, |status| format!(" ({status})"));
-                let message =
-                    format!("its runner ended{how}{}", last_line.map_or_else(String::new, |line| format!(": {line}")));
-                Some(FromRunner::Failed { message, secondary: status.is_some_and(|status| status.success()) })
+            Ending::RunnerLost(error) => {
+                return Some(explain_loss(runner, error).await)
+                    .inspect(|(message, _)| tracing::warn!("a rank of {key} ended: {message}"));
             }
         };
-        if let Some(FromRunner::Failed { message, .. }) = &last_message {
-            tracing::warn!("a rank of {} ended: {message}", reservation.key.0);
+        let is_kept = can_relink && !matches!(failure, Some((_, Blame::Rank | Blame::Model)));
+        if let Some((message, _)) = &failure {
+            tracing::warn!("a rank of {key} {}: {message}", if is_kept { "left its run" } else { "ended" });
         }
-        last_message
+        if is_kept {
+            spawn(reservation.keep(runner, shard, claim));
+        } else {
+            runner.kill.await;
+        }
+        failure
     }
 
-    async fn relay_down(&self, owner: &mut Reader<ToHost>, mut runner: Writer<ToRunner>, pid: Option<u32>) -> Ending {
+    async fn relay_down(
+        &self,
+        owner: &mut Reader<ToHost>,
+        runner: &mut Writer<ToRunner>,
+        pid: Option<u32>,
+        rank: usize,
+    ) -> Ending {
+        let _ = runner.send(&ToRunner::Listen(self.mesh.twin_interfaces())).await;
         // A cable that the node knows to be dead need not wait for the ranks to find out.
         let mut losses = FuturesUnordered::new();
         let loss =
@@ -242,22 +194,22 @@ impl Host {
             let message = tokio::select! {
                 biased;
                 message = owner.receive() => message,
-                Some(cause) = losses.next() => return Ending::LinkLost(cause),
+                Some(cause) = losses.next() => return Ending::Failed(cause, Blame::Peer),
             };
             let command = match message {
                 Ok(ToHost::Alive) => continue,
                 Ok(ToHost::Runner(command)) => command,
                 Ok(ToHost::Join(mut join, nodes)) => {
                     match self.rendezvous.route(
-                        &nodes[..join.rank.min(nodes.len())],
+                        &nodes[..rank.min(nodes.len())],
                         &mut join.addresses,
                         &mut join.interfaces,
                     ) {
                         Ok(paths) => losses.extend(paths.into_iter().map(loss)),
-                        Err(cause) => return Ending::LinkLost(cause),
+                        Err(cause) => return Ending::Failed(cause, Blame::Peer),
                     }
                     join.no_rdma = self.rendezvous.no_rdma(&nodes).filter(|_| join.transport.is_none());
-                    if let Some((pid, (part, whole))) = pid.zip(self.rendezvous.share_of_cores(&nodes, join.rank)) {
+                    if let Some((pid, (part, whole))) = pid.zip(self.rendezvous.share_of_cores(&nodes, rank)) {
                         pyrosome_probe::confine(pid, part, whole);
                     }
                     ToRunner::Join(join)
@@ -272,9 +224,10 @@ impl Host {
     /// The heartbeats that go up are this node's own, so that the owner can tell a frozen runner from a lost node.
     async fn relay_up(
         &self,
-        mut runner: Reader<FromRunner>,
+        runner: &mut Reader<FromRunner>,
         owner: &mut Writer<Reply<HostRank>>,
-        stamps: Vec<Stamp>,
+        stamps: &[Stamp],
+        can_relink: &mut bool,
     ) -> Ending {
         let mut beats = tokio::time::interval(HEARTBEAT);
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -283,22 +236,33 @@ impl Host {
                 biased;
                 message = runner.receive() => match message {
                     Ok(FromRunner::Alive) => continue,
+                    Ok(FromRunner::Failed { message, blame }) => return Ending::Failed(message, blame),
                     Ok(message) => Some(message),
                     Err(error) => return Ending::RunnerLost(error),
                 },
                 _ = beats.tick() => None,
             };
-            if let Some(FromRunner::Ready(_)) = message
-                && let Err(error) = self.files.check_unchanged(stamps.clone()).await
-            {
-                return Ending::Explained(failed(error));
-            }
-            if let Some(message @ FromRunner::Failed { .. }) = message {
-                return Ending::Explained(message);
+            if let Some(FromRunner::Ready(loaded)) = &message {
+                if let Err(error) = self.files.check_unchanged(stamps.to_vec()).await {
+                    return Ending::Failed(error.to_string(), Blame::Rank);
+                }
+                *can_relink = loaded.can_relink;
             }
             if owner.send(&message.map(Ok)).await.is_err() {
                 return Ending::OwnerLeft;
             }
         }
     }
+}
+
+/// Why a runner's output ended or went silent.
+async fn explain_loss(runner: Runner, error: io::Error) -> (String, Blame) {
+    let (status, last_line) = runner.kill.await;
+    if error.kind() != io::ErrorKind::UnexpectedEof {
+        return (format!("its runner froze ({error}) and was killed"), Blame::Rank);
+    }
+    let how = status.map_or_else(String::new, |status| format!(" ({status})"));
+    let why = last_line.map_or_else(String::new, |line| format!(": {line}"));
+    let is_orderly = status.is_some_and(|status| status.success());
+    (format!("its runner ended{how}{why}"), if is_orderly { Blame::Peer } else { Blame::Rank })
 }

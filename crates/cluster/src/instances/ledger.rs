@@ -6,7 +6,7 @@ use pyrosome_planner::{Options, Plan, TransportChoice};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) const MAX_INSTANCES: usize = 256;
 /// The oldest tombstones go beyond this.
@@ -65,6 +65,16 @@ pub(crate) struct Assignment {
 impl Assignment {
     pub fn plan(&self) -> Option<&Plan> {
         self.fallback.as_ref().map(|(plan, _)| plan).or(self.chosen.as_ref())
+    }
+
+    /// Whether both put the same files on the same devices.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let devices = |assignment: &Self| -> BTreeSet<_> {
+            let ranks = assignment.plan().into_iter().flat_map(|plan| &plan.ranks);
+            ranks.map(|rank| (rank.id.clone(), rank.device().to_owned())).collect()
+        };
+        let identities = self.identity.as_ref().zip(other.identity.as_ref());
+        self.owner == other.owner && devices(self) == devices(other) && identities.is_none_or(|(a, b)| a.is_same(b))
     }
 
     pub fn transport(&self, options: &Options) -> TransportChoice {

@@ -12,13 +12,14 @@ mod loader;
 mod placing;
 mod reconciler;
 mod registry;
+mod reservation;
 mod run;
 mod saving;
 mod snapshot;
 mod status;
 mod traffic;
 
-pub(crate) use coordinator::Coordinator;
+pub(crate) use coordinator::{Coordinator, Retry};
 pub(crate) use host::Host;
 pub(crate) use ledger::{Record, Spec};
 pub(crate) use loader::{Loader, Serving};

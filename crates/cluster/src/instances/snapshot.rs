@@ -3,19 +3,23 @@
 use super::ledger::{Ledger, Record};
 use super::status::{InstanceState, InstanceStatus, RankStatus};
 use super::traffic::Traffic;
-use crate::devices::Reserved;
 use crate::error::Error;
 use crate::files::Identity;
 use pyrosome_mesh::{Members, section};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 /// By key: the instances of which a node is the coordinator.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Coordinated(pub BTreeMap<String, InstanceReport>);
 section!(Coordinated);
+
+/// The keys of the models of which a node has a rank, in a run or kept for the next.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct RankKeys(pub BTreeSet<String>);
+section!(RankKeys);
 
 /// The instances that users have asked a node for, and that cannot be planned until a download ends.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -62,11 +66,17 @@ impl Snapshot {
         Some(self.report_of(key)?.1.run.as_ref()?.epoch)
     }
 
+    /// Its coordinator, if that no longer tries it by itself.
+    pub fn given_up_by(&self, key: &str) -> Option<&String> {
+        let (coordinator, report) = self.report_of(key)?;
+        matches!(report.error, Some(Error::GaveUp { .. } | Error::Permanent(_))).then_some(coordinator)
+    }
+
     /// Whether no node holds a rank of this instance, or is about to.
     pub fn is_released(&self, key: &str) -> bool {
-        self.members
-            .up()
-            .all(|node| !node.section::<Reserved>().holds(key) && !node.section::<Coordinated>().0.contains_key(key))
+        self.members.up().all(|node| {
+            !node.section::<RankKeys>().0.contains(key) && !node.section::<Coordinated>().0.contains_key(key)
+        })
     }
 
     /// The model that a request means by this name, alias or instance id.

@@ -2,7 +2,7 @@
 
 use crate::error::Error;
 use crate::files::key_of;
-use crate::instances::{Loader, Registry, Serving, Spec};
+use crate::instances::{Loader, Registry, Retry, Serving, Spec};
 use pyrosome_mesh::Call;
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,6 +50,13 @@ async fn serving(registry: &Registry, loader: &Loader, spec: &Spec, stamp: u64) 
 
 impl Failover {
     pub async fn begin(registry: Arc<Registry>, loader: Arc<Loader>, spec: Spec) -> Result<Self, Error> {
+        let key = key_of(&spec.model);
+        let coordinator = registry.snapshot().given_up_by(&key).cloned();
+        if let Some(coordinator) = coordinator
+            && registry.mesh.ask(&coordinator, &Retry(key)).await.is_ok()
+        {
+            registry.refresh(None).await;
+        }
         let (serving, stamp) = (serving(&registry, &loader, &spec, u64::MAX).await?, stamp_of(&registry, &spec));
         Ok(Self { registry, loader, spec, stamp, serving, failed_runs: Vec::new(), cause: watch::Sender::default() })
     }

@@ -48,12 +48,15 @@ impl Instance {
     pub fn start(subject: &Subject, setup: Setup, plan: &Plan) -> Result<Self> {
         let (binary, key) = (std::env::current_exe()?.with_file_name("../pyrosome"), ClusterKey::generate()?);
         let (mut runners, mut addresses) = (Vec::new(), Vec::new());
-        for _ in &plan.ranks {
+        let (model, layout) = (subject.model.clone(), plan.layout.clone());
+        let config = RankConfig { model, layout, kv_type: plan.kv_type, capacity: plan.capacity() };
+        for rank in 0..plan.ranks.len() {
             let child =
                 Command::new(&binary).arg("internal-runner").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
             let mut runner = Runner(child.map_err(|error| format!("{}: {error}; build it first", binary.display()))?);
             runner.send(&runner::Setup {
-                interfaces: Vec::new(),
+                rank,
+                config: config.clone(),
                 path: subject.path.to_owned(),
                 quantize: subject.quantize.map(str::to_owned),
                 threads: setup.threads,
@@ -62,16 +65,13 @@ impl Instance {
                 key: key.clone(),
                 listen: Ipv4Addr::LOCALHOST.into(),
             })?;
+            runner.send(&ToRunner::Listen(Vec::new()))?;
             let FromRunner::Listening { port, .. } = runner.receive()? else { return Err("no port was given".into()) };
             addresses.push(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
             runners.push(runner);
         }
-        let (kv_type, capacity) = (plan.kv_type, plan.capacity());
-        let (model, layout) = (subject.model.clone(), plan.layout.clone());
-        let config = RankConfig { model, layout, kv_type, capacity };
         let names = plan.ranks.iter().map(|rank| rank.name.clone()).collect();
         let join = Join {
-            rank: 0,
             addresses,
             interfaces: Vec::new(),
             names,
@@ -79,10 +79,9 @@ impl Instance {
             no_rdma: None,
             epoch: 1,
             transport: Some(setup.transport),
-            config,
         };
-        for (rank, runner) in runners.iter_mut().enumerate() {
-            runner.send(&ToRunner::Join(Box::new(Join { rank, ..join.clone() })))?;
+        for runner in &mut runners {
+            runner.send(&ToRunner::Join(Box::new(join.clone())))?;
         }
         runners.iter_mut().try_for_each(|runner| runner.receive().map(drop))?;
         Ok(Self { runners, requests: 0 })

@@ -85,7 +85,7 @@ impl<'c> Share<'c> {
             own: layers[0].len(),
             unused: libllama.unused_blocks,
         });
-        let model = LlamaModel::load(path, device, remote.as_ref())?;
+        let model = LlamaModel::load(path, device, remote.as_ref(), &|| meter.watchdog.note_progress())?;
         if remote.is_some() && model.layers() != libllama.layers.len() {
             return Err(Error::LayerCount { listed: libllama.layers.len(), run: model.layers() });
         }
@@ -104,9 +104,11 @@ impl<'c> Share<'c> {
         };
         let mut context = LlamaContext::new(model, &settings)?;
         let (first, mut is_finite) = ([LlamaRun { sequence: 0, position: 0, tokens: &[0], answers: true }], false);
+        let start = Instant::now();
         let check = |_, values: &[f32]| is_finite = values.iter().all(|value| !value.is_nan());
         if libllama.pooling.is_some() { context.hidden(&first, check) } else { context.logits(&first, check) }?;
         context.truncate(0, 0);
+        meter.watchdog.note_step(1, start.elapsed());
 
         let step_tokens = config.capacity.step_tokens.min(slots);
         let limits =

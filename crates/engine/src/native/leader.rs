@@ -1,5 +1,6 @@
 //! Rank 0 as an `Engine`: it places sequences in the pool, sends out orders and merges the outputs.
 
+use super::lane::Lane;
 use super::order::{self, COMMANDS, Command, LOGITS, OUTPUTS, Order};
 use super::pool::Pool;
 use super::{Rank, RankConfig};
@@ -9,10 +10,10 @@ use crate::sampling::best_first;
 use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Limits, Output, SequenceId, Want};
 use crate::{Error, PoolUse, Work};
 use pyrosome_checkpoint::capacity::MAX_SEQUENCES;
+use pyrosome_comm::Group;
 use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::iter::repeat_n;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// In choosing a lane, each sequence that runs there weighs as much as computing this many prompt tokens.
@@ -25,7 +26,6 @@ struct InFlight {
     outputs: Vec<Output>,
     /// The ranks whose parts are still to come, each with the outputs that its part adds to.
     awaited: VecDeque<(usize, Vec<usize>)>,
-    since: Instant,
 }
 
 impl InFlight {
@@ -54,14 +54,6 @@ impl InFlight {
     }
 }
 
-/// A KV pool, and the ranks that work on its sequences. The expert split has one per rank, and the others have one.
-struct Lane {
-    pool: Pool,
-    ranks: Range<usize>,
-    /// Those of its ranks that give outputs.
-    answering: Range<usize>,
-}
-
 pub(crate) struct Leader {
     pub(super) rank: Rank,
     lanes: Vec<Lane>,
@@ -71,8 +63,7 @@ pub(crate) struct Leader {
 impl Leader {
     pub fn new(rank: Rank) -> Self {
         let (layout, everyone) = (&rank.config.layout, 0..rank.group.size());
-        let pool = |ranks: &Range<usize>| Pool::new(&rank.config, rank.stage.has_gpu(ranks.clone()));
-        let lane = |ranks, answering| Lane { pool: pool(&ranks), ranks, answering };
+        let lane = |ranks, answering| Lane::new(&rank, ranks, answering);
         let lanes = match layout.expert_ranks {
             Some(_) => everyone.map(|own| lane(own..own + 1, own..own + 1)).collect(),
             None => vec![lane(everyone, layout.teams().pop().unwrap_or_default())],
@@ -84,24 +75,47 @@ impl Leader {
         self.lanes.iter().position(|lane| lane.pool.holds(sequence))
     }
 
-    fn empty_pools(&mut self) {
+    /// Leaves the group. The sequences stay until they are released, without what steps in flight were to add.
+    pub fn unlink(&mut self) {
+        self.rank.unlink();
+        self.in_flight.clear();
+        self.lanes.iter_mut().for_each(|lane| lane.take_back_orders(&self.rank));
+    }
+
+    /// Each rank has a part of every token in its lane. So a lane keeps its tokens only if all of its ranks come
+    /// straight from the group that this one has left.
+    pub fn relink(&mut self, group: Group, epoch: u64) -> Result<(), Error> {
+        let left = self.rank.cache_epoch;
+        self.rank.relink(group, epoch)?;
         for lane in &mut self.lanes {
-            lane.pool = Pool::new(&self.rank.config, self.rank.stage.has_gpu(lane.ranks.clone()));
+            if self.rank.stage.peers[lane.ranks.clone()].iter().any(|peer| peer.cache_epoch != left) {
+                lane.empty(&self.rank);
+            }
         }
+        Ok(())
     }
 
     /// Runs one token through every rank, so that broken weights fail the load and not the first request.
     pub fn warm_up(&mut self) -> Result<(), Error> {
+        let mut is_sound = self.gives_numbers()?;
+        if !is_sound {
+            // A request of an earlier group may have spoiled the cache.
+            self.clear()?;
+            is_sound = self.gives_numbers()?;
+        }
+        self.take_expert_load();
+        self.rank.meter.update(|figures| figures.work = Work::default());
+        is_sound.then_some(()).ok_or(Error::NotFinite)
+    }
+
+    fn gives_numbers(&mut self) -> Result<bool, Error> {
+        let start = Instant::now();
         self.reserve(0, 1);
         self.submit(vec![Feed::new(0, 0, vec![0], Want::Logits)])?;
-        self.empty_pools();
-        self.take_expert_load();
         let outputs = self.poll(PATIENCE)?;
-        self.rank.meter.update(|figures| figures.work = Work::default());
-        match outputs.as_deref() {
-            Some([Output::Logits(logits)]) if logits.iter().all(|logit| logit.is_finite()) => Ok(()),
-            _ => Err(Error::NotFinite),
-        }
+        self.release(0);
+        self.rank.meter.watchdog.note_step(1, start.elapsed());
+        Ok(matches!(outputs.as_deref(), Some([Output::Logits(logits)]) if logits.iter().all(|logit| logit.is_finite())))
     }
 }
 
@@ -139,14 +153,15 @@ impl Engine for Leader {
     }
 
     fn release(&mut self, sequence: SequenceId) {
-        self.lanes.iter_mut().for_each(|lane| lane.pool.release(sequence));
+        self.lanes.iter_mut().for_each(|lane| lane.release(sequence));
     }
 
     fn clear(&mut self) -> Result<(), Error> {
+        // First, since the command may reach only some ranks.
+        self.lanes.iter_mut().for_each(|lane| lane.empty(&self.rank));
         let followers = 1..self.rank.group.size();
         order::send(&mut self.rank.group, followers, COMMANDS, &Command::Clear)?;
         self.rank.clear_cache();
-        self.empty_pools();
         Ok(())
     }
 
@@ -180,15 +195,16 @@ impl Engine for Leader {
         if !(1..=self.limits().step_tokens).contains(&tokens) || !orders.iter().all(|order| self.rank.accepts(order)) {
             return Err(Error::Step("it is empty, too large or has an unknown token"));
         }
+        self.lanes.iter_mut().zip(&orders).for_each(|(lane, order)| lane.begin_order(order));
         for (lane, order) in self.lanes.iter().zip(&orders) {
             order::send(
                 &mut self.rank.group,
                 lane.ranks.clone().filter(|&rank| rank > 0),
                 COMMANDS,
-                &Command::Step(Cow::Borrowed(order)),
+                &Command::Step(Cow::Borrowed(order), self.rank.meter.watchdog.patience()),
             )?;
         }
-        let mut step = InFlight { outputs: vec![Output::Nothing; wants.len()], wants, awaited, since: Instant::now() };
+        let mut step = InFlight { outputs: vec![Output::Nothing; wants.len()], wants, awaited };
         if let Some(own) = self.rank.execute(&orders[0])? {
             step.merge(own).ok_or(Error::Malformed(0))?;
         }
@@ -204,10 +220,13 @@ impl Engine for Leader {
             self.rank.meter.update(|figures| figures.work.waiting += start.elapsed());
             match part {
                 Some(bytes) => step.merge(order::decode(rank, &bytes)?).ok_or(Error::Malformed(rank))?,
-                None if step.since.elapsed() < PATIENCE => return Ok(None),
-                None => return Err(Error::Late { rank, seconds: PATIENCE.as_secs() }),
+                None => {
+                    self.rank.meter.watchdog.note_wait();
+                    return Ok(None);
+                }
             }
         }
+        self.lanes.iter_mut().for_each(Lane::finish_order);
         Ok(self.in_flight.pop_front().map(|step| step.outputs))
     }
 

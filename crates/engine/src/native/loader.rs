@@ -123,6 +123,7 @@ impl Loader<'_> {
                 let TensorInfo { stored, held } = tensors[&weight];
                 let slice = Slice([columns.clone(), self.slices[&weight].0[1].clone(), matrix..matrix + 1]);
                 self.checkpoint.read(weight, &slice, |bytes| {
+                    self.meter.watchdog.note_progress();
                     if stored == held {
                         return upload.push(bytes);
                     }

@@ -7,6 +7,7 @@ mod block;
 mod cache;
 mod groups;
 mod head;
+mod lane;
 mod layers;
 mod leader;
 mod loader;
@@ -27,7 +28,7 @@ use pyrosome_checkpoint::{Capacity, KvType, Layout, Model};
 use serde::{Deserialize, Serialize};
 
 /// What all ranks of an instance agree on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RankConfig {
     pub model: Model,
     pub layout: Layout,

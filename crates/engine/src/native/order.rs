@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::ops::Range;
+use std::time::Duration;
 
 /// A `Command` from the leader.
 pub(super) const COMMANDS: u16 = 1;
@@ -21,7 +22,8 @@ pub(super) const LOGITS: u16 = 4;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Command<'o> {
-    Step(Cow<'o, Order>),
+    /// With the watchdog's patience, since only the leader knows how large the whole step is.
+    Step(Cow<'o, Order>, Duration),
     /// Asks the last stage for the logits of this hidden state.
     Logits(Vec<f32>),
     /// Fills the cache with zeros.

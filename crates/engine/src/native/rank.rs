@@ -10,12 +10,13 @@ use super::pass::Role;
 use super::program::{Buffers, Program};
 use super::shape::Shape;
 use super::shard_model::{Ends, ShardModel};
-use super::stage::Stage;
+use super::stage::{Peer, Stage};
 use super::workspace::Workspace;
-use crate::Error;
 use crate::device::RankDevice;
 use crate::figures::{Meter, timed};
 use crate::step::{Feed, Output, Want};
+use crate::watchdog::Activity;
+use crate::{Error, Work};
 use pyrosome_checkpoint::Checkpoint;
 use pyrosome_checkpoint::capacity::{CACHED_GRAPHS, GRANULE};
 use pyrosome_comm::Group;
@@ -41,7 +42,9 @@ pub(crate) struct Rank {
     pub(super) buffers: Buffers,
     pub weight_bytes: u64,
     pub meter: Meter,
-    /// Its first order is the warm-up, which is no request's work.
+    /// That of the group whose leader has the account of what is in its cache.
+    pub cache_epoch: Option<u64>,
+    /// Its first order in a group is the warm-up, which is no request's work.
     is_warm: bool,
 }
 
@@ -71,7 +74,7 @@ impl Rank {
         };
         let layers = config.layout.expert_ranks.as_ref();
         let placements = layers.map(|layers| layers.iter().enumerate().filter_map(placement).collect()).transpose()?;
-        let stage = Stage::meet(&mut group, &config, &device)?;
+        let stage = Stage::meet(&mut group, &config, &Peer::new(&device))?;
         let RankDevice { handle: device, ram_expert_layers, meter, .. } = device;
 
         let mut loader = Loader {
@@ -105,11 +108,36 @@ impl Rank {
             buffers: Buffers::new(&model.config),
             weight_bytes: loaded_bytes,
             meter,
+            cache_epoch: None,
             is_warm: false,
         };
         loaded.reserve_scratch()?;
         loaded.group.all().barrier()?;
         Ok(loaded)
+    }
+
+    /// Leaves the group, on a thread of its own: a goodbye waits for ranks that may be frozen.
+    pub fn unlink(&mut self) {
+        let group = std::mem::replace(&mut self.group, Group::solo());
+        std::thread::spawn(move || drop(group));
+        self.device.wait();
+        self.is_warm = false;
+        self.meter.update(|figures| figures.work = Work::default());
+    }
+
+    /// Takes the same place in another group, whose other ranks call this or `load`. Returns once they have loaded.
+    pub fn relink(&mut self, mut group: Group, epoch: u64) -> Result<(), Error> {
+        let shards = self.config.layout.shards(&self.config.model).filter(|shards| shards.len() == group.size());
+        let shards = shards.ok_or(Error::Plan)?;
+        let own = Peer { cache_epoch: self.cache_epoch, ..self.stage.peers[group.rank()].clone() };
+        let stage = Stage::meet(&mut group, &self.config, &own)?;
+        let shared_routing = |stage: &Stage| stage.layers_with_shared_routing(&self.config, &shards);
+        if self.config.model.config.experts.is_some() && shared_routing(&stage) != shared_routing(&self.stage) {
+            return Err(Error::OtherKernels);
+        }
+        group.all().barrier()?;
+        (self.group, self.stage, self.cache_epoch) = (group, stage, Some(epoch));
+        Ok(())
     }
 
     /// Places the graphs of the largest steps, which also shows whether the device can compute them.
@@ -148,12 +176,14 @@ impl Rank {
         loop {
             let Some(bytes) = self.group.receive_within(0, COMMANDS, IDLE_WAIT)? else { continue };
             match order::decode(0, &bytes)? {
-                Command::Step(order) if self.accepts(&order) => {
+                Command::Step(order, patience) if self.accepts(&order) => {
+                    self.meter.watchdog.begin(Activity::Step(patience));
                     if let Some(outputs) = self.execute(&order)? {
                         order::send(&mut self.group, [0], OUTPUTS, &outputs)?;
                     }
+                    self.meter.watchdog.begin(Activity::Idle);
                 }
-                Command::Step(_) => return Err(Error::Malformed(0)),
+                Command::Step(..) => return Err(Error::Malformed(0)),
                 Command::Logits(state) => {
                     let logits = self.logits(&state)?;
                     order::send(&mut self.group, [0], LOGITS, &logits)?;

@@ -10,12 +10,20 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-/// What ranks tell each other of their devices.
-#[derive(Serialize, Deserialize)]
-struct Peer {
-    kernels: String,
-    is_gpu: bool,
-    ram_expert_layers: Range<usize>,
+/// What ranks tell each other of themselves.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Peer {
+    pub kernels: String,
+    pub is_gpu: bool,
+    pub ram_expert_layers: Range<usize>,
+    pub cache_epoch: Option<u64>,
+}
+
+impl Peer {
+    pub fn new(device: &RankDevice) -> Self {
+        let (kernels, ram_expert_layers) = (device.kernels.clone(), device.ram_expert_layers.clone());
+        Self { kernels, is_gpu: device.handle.is_gpu(), ram_expert_layers, cache_epoch: None }
+    }
 }
 
 pub(super) struct Stage {
@@ -24,12 +32,12 @@ pub(super) struct Stage {
     pub upstream: Option<usize>,
     pub downstream: Vec<usize>,
     /// By rank, of all stages.
-    peers: Vec<Peer>,
+    pub peers: Vec<Peer>,
 }
 
 impl Stage {
     /// Returns once every rank has called it.
-    pub fn meet(group: &mut Group, config: &RankConfig, device: &RankDevice) -> Result<Self, Error> {
+    pub fn meet(group: &mut Group, config: &RankConfig, own: &Peer) -> Result<Self, Error> {
         let (rank, layout) = (group.rank(), &config.layout);
         // Under the expert split a rank shares no layer but the experts.
         let teams = if layout.expert_ranks.is_some() {
@@ -41,12 +49,7 @@ impl Stage {
         let feeder =
             |stage: usize, rank: usize| teams[stage - 1].start + (rank - teams[stage].start) % teams[stage - 1].len();
         let next = teams.get(stage + 1).cloned().unwrap_or_default();
-        let own = Peer {
-            kernels: device.kernels.clone(),
-            is_gpu: device.handle.is_gpu(),
-            ram_expert_layers: device.ram_expert_layers.clone(),
-        };
-        let all = group.all().all_gather(&postcard::to_stdvec(&own).map_err(|_| Error::Malformed(rank))?)?;
+        let all = group.all().all_gather(&postcard::to_stdvec(own).map_err(|_| Error::Malformed(rank))?)?;
         Ok(Self {
             team: teams[stage].clone().collect(),
             upstream: (stage > 0).then(|| feeder(stage, rank)),

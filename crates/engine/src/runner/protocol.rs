@@ -1,4 +1,7 @@
 //! What a runner and its node say to each other: frames of a little-endian `u32` length and a postcard message.
+//!
+//! After `Setup` come any number of rounds, one for each group that the rank is in: `Listen`, `Join`, requests and
+//! `Unlink`. They are answered with `Listening`, `Ready`, events and `Unlinked`. Only the first round loads.
 
 use crate::{Event, Failure, Figures, GpuSetup, PackedTask, RankConfig, TokenTable};
 use pyrosome_comm::{ClusterKey, Transport};
@@ -11,9 +14,11 @@ use std::path::PathBuf;
 
 const MAX_FRAME_BYTES: usize = 64 << 20;
 
-/// The first frame, from the runner's own node.
-#[derive(Debug, Serialize, Deserialize)]
+/// The first frame, from the runner's own node. Runners with equal ones hold the same shard, if the files are unchanged.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
+    pub rank: usize,
+    pub config: RankConfig,
     pub path: PathBuf,
     pub quantize: Option<String>,
     pub threads: usize,
@@ -21,22 +26,19 @@ pub struct Setup {
     pub draft: Option<DraftSetup>,
     pub key: ClusterKey,
     pub listen: IpAddr,
-    /// Those that need a listener of their own.
-    pub interfaces: Vec<NonZeroU32>,
 }
 
 /// A small model that rank 0 runs whole, to draft tokens.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct DraftSetup {
     pub path: PathBuf,
     pub quantize: Option<String>,
     pub config: RankConfig,
 }
 
-/// The second frame, once every rank of the instance listens.
+/// Sent once every rank of the instance listens.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Join {
-    pub rank: usize,
     pub addresses: Vec<SocketAddr>,
     pub interfaces: Vec<Option<NonZeroU32>>,
     pub names: Vec<String>,
@@ -46,16 +48,19 @@ pub struct Join {
     pub neighbours: Option<Vec<[usize; 2]>>,
     /// Why RDMA is not to be tried.
     pub no_rdma: Option<String>,
-    pub config: RankConfig,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToRunner {
+    /// With the interfaces that need a listener of their own.
+    Listen(Vec<NonZeroU32>),
     Join(Box<Join>),
     /// Sent once, before the first request with a grammar.
     TokenTable(TokenTable),
     Submit(u64, PackedTask),
     Cancel(u64),
+    /// Leave the group and drop its requests, but keep weights and cache. It may come at any point of a round.
+    Unlink,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,9 +68,24 @@ pub struct Loaded {
     pub weight_bytes: u64,
     /// Those of its weights that lie on its GPU.
     pub gpu_bytes: u64,
+    /// In this round.
     pub read_bytes: u64,
     /// To each other rank: the transport, and why it is not a better one.
     pub links: Vec<(Transport, Option<String>)>,
+    /// Whether it can serve in another round.
+    pub can_relink: bool,
+}
+
+/// What a failure is put down to.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Blame {
+    /// The rank only saw another one fail, or its link to it. If it can relink, it waits for `Unlink`.
+    Peer,
+    Rank,
+    /// The same files would fail there in the same way again.
+    Model,
+    /// The rank's node went silent, perhaps only to sleep. No runner says this.
+    Absence,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,10 +104,11 @@ pub enum FromRunner {
     ExpertLoad(Vec<Vec<u32>>),
     /// Sent every second by a thread of its own, so that a busy runner is not taken for a frozen one.
     Alive,
-    /// The runner's last words. `secondary` means that it only saw another rank fail.
+    /// Nothing more of the round follows.
+    Unlinked,
     Failed {
         message: String,
-        secondary: bool,
+        blame: Blame,
     },
 }
 

@@ -3,7 +3,7 @@
 use super::{LlamaError, Rpc};
 use crate::{Device, log, registry};
 use llama_cpp_sys_2 as sys;
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
 use std::ptr::{NonNull, null, null_mut};
 
@@ -45,8 +45,18 @@ impl LlamaModel {
     }
 
     /// `path` is a GGUF file, or the first part of one. Weights are read and not mapped, so that those of other ranks
-    /// take no memory here.
-    pub fn load(path: &Path, device: &Device, remote: Option<&RemoteLayers>) -> Result<Self, LlamaError> {
+    /// take no memory here. `progress` is called for each tensor.
+    pub fn load(
+        path: &Path,
+        device: &Device,
+        remote: Option<&RemoteLayers>,
+        progress: &dyn Fn(),
+    ) -> Result<Self, LlamaError> {
+        unsafe extern "C" fn report(_: f32, progress: *mut c_void) -> bool {
+            // SAFETY: it is the pointer given below, and libllama calls this only during that load, on its thread.
+            unsafe { (*progress.cast::<&dyn Fn()>())() };
+            true
+        }
         let failure = |cause: &str| LlamaError::Load(cause.to_owned());
         let path = CString::new(path.as_os_str().as_encoded_bytes()).map_err(|_| failure("its path has a NUL byte"))?;
         let on_cpu = !Self::holds_last_layers(device);
@@ -84,6 +94,8 @@ impl LlamaModel {
             parameters.tensor_split = counts.as_ptr();
             parameters.load_mode = sys::LLAMA_LOAD_MODE_NONE;
             parameters.lazy_mode = sys::LLAMA_LAZY_MODE_OFF;
+            parameters.progress_callback = Some(report);
+            parameters.progress_callback_user_data = (&raw const progress).cast_mut().cast();
             if on_cpu && remote.is_some() {
                 let rule = |pattern, buft| sys::llama_model_tensor_buft_override { pattern, buft };
                 let rules =

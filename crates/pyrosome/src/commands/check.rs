@@ -30,7 +30,7 @@ struct Report {
 }
 
 pub async fn main(args: CheckArgs) -> Result<()> {
-    let found = DeviceCheck::find(&std::env::current_exe()?, &args.device).await;
+    let found = DeviceCheck::find(&args.device).await;
     let ((checks, gpu_error), mut devices) = (found.map_err(anyhow::Error::msg)?, Vec::new());
     for check in checks {
         super::note(format!("Checking {}", check.name));

@@ -34,7 +34,7 @@ async fn examine(node: &NodeUrl) -> Result<Examination> {
     }
     let here = Some(machine_id());
     if examination.inventories.iter().all(|inventory| inventory.machine != here) {
-        let inventory = inventory_without_node(host_name(), &std::env::current_exe()?).await;
+        let inventory = inventory_without_node(host_name()).await;
         examination.inventories.push(inventory.map_err(anyhow::Error::msg)?);
     }
     examination.inventories.sort_by_key(|inventory| inventory.machine != here);

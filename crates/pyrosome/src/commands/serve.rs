@@ -5,11 +5,15 @@ use anyhow::{Context, Result, anyhow, bail};
 use pyrosome_api::Access;
 use pyrosome_cluster::{Node, NodeConfig, owner_proof};
 use std::net::SocketAddr;
+use std::time::Duration;
 use tokio::sync::oneshot;
 use tracing_subscriber::fmt::writer::MakeWriterExt;
 
+const TRIM_INTERVAL: Duration = Duration::from_secs(5);
+
 pub async fn main(args: ServeArgs) -> Result<()> {
     stderr::detach().context("the thread that writes the log cannot be started")?;
+    pyrosome_probe::hold_own_program(pyrosome_engine::hold_modules());
     pyrosome_probe::raise_open_file_limit();
     pyrosome_probe::return_freed_memory();
     let mut termination = std::pin::pin!(environment::termination()?);
@@ -28,8 +32,7 @@ pub async fn main(args: ServeArgs) -> Result<()> {
         bail!("--allow-origin '*' lets every web page use this node; pass --api-key KEY, or --no-auth to allow that");
     }
     access.origins = args.allow_origin;
-    let executable = std::env::current_exe().context("the path of this program cannot be found")?;
-    let mut config = NodeConfig::new(environment::home()?, environment::cluster_key()?, executable, args.listen);
+    let mut config = NodeConfig::new(environment::home()?, environment::cluster_key()?, args.listen);
     let host_name = config.name.clone();
     access.host_names = [format!("{host_name}.local"), host_name].into_iter().chain(args.allow_host).collect();
     access.owner_proof = Some(owner_proof(&config.key));
@@ -67,6 +70,12 @@ pub async fn main(args: ServeArgs) -> Result<()> {
         tracing::info!("API on http://{address} and peers on {}", node.listen_address());
     }
 
+    tokio::spawn(async {
+        loop {
+            tokio::time::sleep(TRIM_INTERVAL).await;
+            pyrosome_probe::trim_heap();
+        }
+    });
     let life = async {
         tokio::select! {
             () = termination => {}

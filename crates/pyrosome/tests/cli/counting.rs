@@ -5,7 +5,7 @@ use crate::support::*;
 use pyrosome_counting::{Counts, MODULE};
 use serde_json::json;
 
-fn serve<'h>(home: &'h Home, variables: &[&str], flags: &[&str]) -> Node<'h> {
+pub fn serve<'h>(home: &'h Home, variables: &[&str], flags: &[&str]) -> Node<'h> {
     let module = format!("GGML_BACKEND_PATH={MODULE}");
     let flags = [&["--no-discovery", "--listen=127.0.0.1:0", "--memory=4G", "--gpu-memory=1G"], flags].concat();
     home.serve_under(&[&["/usr/bin/env", &module], variables].concat(), Place::default(), "a", &flags)

@@ -33,10 +33,10 @@ fn load(node: &Node, on: &str) -> Vec<Value> {
     of_ranks(&node.load(MODEL, &["--split=pipeline", "--on", on, "--kv-type=f32", "--context=2k"]), "pid")
 }
 
-/// Checks that the answer ended on other runners than it began on, and gives their instance.
+/// Checks that the answer ended on other runners than it began on, some or all, and gives their instance.
 fn assert_moved(node: &Node, before: &[Value]) -> Value {
     let instance = node.status()["instances"][0].clone();
-    assert!(instance["state"] == "ready" && !before.contains(&instance["ranks"][0]["pid"]), "{instance}");
+    assert!(instance["state"] == "ready" && of_ranks(&instance, "pid") != before, "{instance}");
     instance
 }
 

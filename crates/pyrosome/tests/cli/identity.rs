@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// The same file with other weights: the last floats change their sign.
-fn tuned(path: impl AsRef<Path>) -> Vec<u8> {
+pub fn tuned(path: impl AsRef<Path>) -> Vec<u8> {
     let mut bytes = fs::read(path).unwrap();
     bytes.iter_mut().rev().step_by(4).take(50_000).for_each(|byte| *byte ^= 0x80);
     bytes
@@ -36,10 +36,7 @@ fn text(node: &Node) -> String {
 /// An answer that has begun, and that the runner of rank 0 holds up.
 fn stalled_answer(node: &Node) -> (TcpStream, Value) {
     let pid = runner(node);
-    signal("STOP", &pid);
-    let stream = node.begin_chat("m", json!({"stream": true}));
-    stream.peek(&mut [0]).unwrap();
-    (stream, pid)
+    (node.stalled_stream("m", &pid), pid)
 }
 
 /// Its text, or its error.

@@ -19,6 +19,7 @@ mod http;
 mod hub;
 mod identity;
 mod instances;
+mod kept_ranks;
 mod libllama;
 mod membership;
 mod memory;

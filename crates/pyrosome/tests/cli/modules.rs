@@ -60,13 +60,16 @@ impl Installed {
         notes
     }
 
-    /// The CPU's kernels, as a node reports them that is started with this choice.
-    fn kernels(&self, choice: &str) -> String {
+    fn serve(&self, choice: &str, flags: &[&str]) -> Node<'_> {
         let program = self.path("bin/pyrosome");
         let script = format!("shift; PYROSOME_CPU='{choice}' exec '{}' \"$@\"", program.display());
-        let flags = ["--no-discovery", "--listen=127.0.0.1:0", "--no-worker"];
-        let node = self.home.serve_under(&["/bin/sh", "-c", &script, "sh"], Default::default(), "a", &flags);
-        node.status()["nodes"][0]["kernels"].as_str().unwrap().to_owned()
+        let flags = [&["--no-discovery", "--listen=127.0.0.1:0"], flags].concat();
+        self.home.serve_under(&["/bin/sh", "-c", &script, "sh"], Default::default(), "a", &flags)
+    }
+
+    /// The CPU's kernels, as a node reports them that is started with this choice.
+    fn kernels(&self, choice: &str) -> String {
+        self.serve(choice, &["--no-worker"]).status()["nodes"][0]["kernels"].as_str().unwrap().to_owned()
     }
 }
 
@@ -102,6 +105,24 @@ fn the_best_cpu_variant_that_suits_serves_both_engines() {
         let error = failure(installed.command(&SERVE).env("PYROSOME_CPU", choice).output().unwrap());
         assert_has(&error, &[&format!("PYROSOME_CPU is {choice}"), cause, "choose from built-in, best"]);
     }
+}
+
+#[test]
+fn a_node_goes_on_with_the_program_and_modules_that_it_was_started_with() {
+    let installed = Installed::new();
+    installed.variant("bin", "own", 20, "AMX_INT8");
+    let node = installed.serve("own", &["--models-dir", &tiny("")]);
+    installed.compile("new.so", "new", &["-DSCORE=20", "-DFEATURE=\"AMX_INT8\""]);
+    std::fs::copy("/bin/false", installed.path("new")).unwrap();
+    for (new, old) in [("new", "bin/pyrosome"), ("new.so", "bin/libggml-cpu-own.so")] {
+        std::fs::rename(installed.path(new), installed.path(old)).unwrap();
+    }
+    installed.take_notes();
+    let pid = &node.load("granite-f32", &[])["ranks"][0]["pid"];
+    assert_eq!(node.chat("granite-f32", serde_json::json!({})).status, 200);
+    assert_eq!(std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap(), "pyrosome\n");
+    let notes = installed.take_notes();
+    assert!(notes.contains("own ggml_threadpool_new") && !notes.contains("new opened"), "{notes}");
 }
 
 #[test]

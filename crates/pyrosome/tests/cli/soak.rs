@@ -16,7 +16,13 @@ const API: &str = "127.0.0.1:7000";
 /// Nodes give a silent peer up after 6 s.
 const LONG_SILENCE: Duration = Duration::from_secs(8);
 const SHORT_SILENCE: Duration = Duration::from_millis(700);
-const MOST_GROWTH_KIB: usize = 8 << 10;
+/// In the second half of a run, besides the lines that its log keeps.
+const MOST_GROWTH_KIB: usize = 256;
+/// In a shorter run than this, the second half still fills caches and pools, by up to so much.
+const SETTLING_FAULTS: usize = 48;
+const SETTLING_KIB: usize = 8 << 10;
+/// By then a node has ended its idle threads and trimmed its heap.
+const REST: Duration = Duration::from_secs(16);
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -123,7 +129,12 @@ fn answers_stay_right_and_nothing_leaks_through_kills_freezes_partitions_and_res
         }
     };
     let is_restored = |one: &Value| one["state"] == "ready" && one["degraded"] == false && one["running_requests"] == 0;
-    let mut before = (0, 0);
+    let at_rest = |node: &Node| {
+        node.await_instance("it is restored", is_restored);
+        sleep(if count < SETTLING_FAULTS { Duration::ZERO } else { REST });
+        (footprint(node), node.log().len() >> 10)
+    };
+    let (mut before, mut logged_before) = ((0, 0), 0);
     scope(|scope| {
         let (clients, _raise) = ([0, 1, 2, 3].map(|index| scope.spawn(move || client(index))), Raise(&done));
         let mut round = Vec::new();
@@ -164,20 +175,42 @@ fn answers_stay_right_and_nothing_leaks_through_kills_freezes_partitions_and_res
                 let _rest = turns.write();
                 nodes[0].await_instance("it is restored", is_restored);
             }
-            if number == count / 4 {
-                before = footprint(&nodes[0]);
+            if number == count / 2 {
+                let _rest = turns.write();
+                (before, logged_before) = at_rest(&nodes[0]);
             }
         }
     });
 
     assert_eq!(of_ranks(&nodes[0].await_instance("it is restored", is_restored), "node").len(), 4);
     eventually("only four nodes and their runners are left", || (home.processes().len() == 8).then_some(()));
-    let (after, answers) = (footprint(&nodes[0]), finished.iter().map(|count| count.load(Relaxed)).sum::<usize>());
+    let ((after, logged), answers) =
+        (at_rest(&nodes[0]), finished.iter().map(|count| count.load(Relaxed)).sum::<usize>());
     println!(
         "{split}: {answers} answers, {cut:?} cut with their node; KiB and descriptors: {before:?}, then {after:?}"
     );
-    assert!(after.0 <= before.0 + MOST_GROWTH_KIB);
-    eventually("its descriptors are no more than under load", || {
-        (footprint(&nodes[0]).1 <= before.1 + 8).then_some(())
-    });
+    let most = if count < SETTLING_FAULTS { SETTLING_KIB } else { MOST_GROWTH_KIB + (logged - logged_before) * 3 / 2 };
+    assert!(after.0 <= before.0 + most, "its heap may grow by {most} KiB");
+    eventually("its descriptors are no more than halfway", || (footprint(&nodes[0]).1 <= before.1 + 8).then_some(()));
+}
+
+#[test]
+#[ignore = "it waits for a minute; scripts/soak runs it"]
+fn a_rank_whose_gpu_hangs_is_named_and_replaced_and_the_answer_goes_on() {
+    let (home, model) = (Home::new(), "llama-8x2-f32");
+    let trigger = home.0.path().join("hang");
+    let variables = ["COUNTING_DEVICES=2", "COUNTING_HANGS=1", &format!("COUNTING_FAILS={}", trigger.display())];
+    let node = crate::counting::serve(&home, &variables, &["--device=gpu", "--models-dir", &tiny("")]);
+    for (engine, split, ranks) in [("native", "tensor", 2), ("libllama", "auto", 1)] {
+        let before = of_ranks(&node.load(model, &["--engine", engine, "--split", split]), "pid");
+        let ask = || node.chat(model, json!({"cache_prompt": false})).text();
+        let (expected, logged) = (ask(), node.log().len());
+        std::fs::write(&trigger, "").unwrap();
+        assert_eq!(ask(), expected);
+        let after = &node.status()["instances"][0];
+        assert_has(&node.log()[logged..], &["a step made no progress for 30 s"]);
+        let kept = of_ranks(after, "pid").iter().filter(|pid| before.contains(pid)).count();
+        assert_eq!((before.len(), kept), (ranks, ranks - 1), "{engine}");
+        stdout(node.cli(&["unload", model]));
+    }
 }

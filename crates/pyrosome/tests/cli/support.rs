@@ -231,6 +231,13 @@ impl Response {
         data.map(|data| serde_json::from_str(data).unwrap_or(data.into())).collect()
     }
 
+    /// That of a stream that ended well.
+    pub fn streamed_text(&self) -> String {
+        let events = self.events();
+        assert_eq!(events.last().unwrap(), "[DONE]", "{events:?}");
+        events.iter().filter_map(|event| event["choices"][0]["delta"]["content"].as_str()).collect()
+    }
+
     pub fn text(&self) -> String {
         self.json()["choices"][0]["message"]["content"].as_str().unwrap().to_owned()
     }
@@ -263,6 +270,14 @@ impl Node<'_> {
 
     pub fn begin_chat(&self, model: &str, changes: Value) -> TcpStream {
         self.begin("POST /v1/chat/completions", &[], request(model, changes).to_string().as_bytes())
+    }
+
+    /// Opens a stream that a stopped runner holds up, and gives it once its first bytes have come.
+    pub fn stalled_stream(&self, model: &str, runner: &Value) -> TcpStream {
+        signal("STOP", runner);
+        let stream = self.begin_chat(model, json!({"stream": true}));
+        stream.peek(&mut [0]).unwrap();
+        stream
     }
 
     pub fn chat(&self, model: &str, changes: Value) -> Response {

@@ -3,7 +3,9 @@
 
 use crate::instances::ledger::Assignment;
 use pyrosome_checkpoint::Model;
-use pyrosome_planner::{Options, Plan, Split, Topology, TransportChoice, displaces, rank, reassess};
+use pyrosome_planner::{
+    GpuShare, Options, Plan, PlannedRank, Split, Topology, TransportChoice, displaces, rank, reassess,
+};
 
 /// Speed is not worth shrinking the context below this.
 const AMPLE_CONTEXT: usize = 8192;
@@ -38,13 +40,58 @@ impl Chooser<'_> {
 
     /// The standing plan or fallback as it would run now.
     fn current(&self, topology: &Topology) -> Option<Plan> {
+        self.reassess(self.standing.plan()?, topology)
+    }
+
+    fn reassess(&self, plan: &Plan, topology: &Topology) -> Option<Plan> {
         let mut options = Options::default();
         options.transport = self.standing.transport(self.options);
-        reassess(self.standing.plan()?, self.model, topology, &options)
+        reassess(plan, self.model, topology, &options)
     }
 
     pub fn can_follow(&self, topology: &Topology) -> bool {
         self.current(topology).is_some()
+    }
+
+    fn is_explicit(&self) -> bool {
+        self.options.split != Split::Auto || self.options.nodes.is_some() || !self.options.on.is_empty()
+    }
+
+    /// The standing plan with spare devices in the places of lost ones, so that every other rank keeps its shard.
+    pub fn keep_shards(&self, topology: &Topology) -> Option<Assignment> {
+        let (running, fit) = (self.standing.plan()?, || topology.machines.iter().filter(|one| one.unfit.is_none()));
+        let is_lost = |rank: &PlannedRank| fit().all(|machine| machine.id != rank.id);
+        if !running.ranks.iter().any(is_lost) {
+            return self.can_follow(topology).then(|| self.standing.clone());
+        }
+        let others = fit().filter(|machine| running.ranks.iter().all(|rank| rank.id != machine.id));
+        let spares: Vec<_> = others
+            .flat_map(|machine| machine.gpus.iter().map(Some).chain([None]).map(move |gpu| (machine, gpu)))
+            .collect();
+        let substitute = |first: usize| {
+            let (mut plan, mut spares) = (running.clone(), spares[first..].iter().chain(&spares[..first]));
+            for rank in plan.ranks.iter_mut().filter(|rank| is_lost(rank)) {
+                let (&(machine, gpu), ram_expert_layers) = (spares.next()?, rank.ram_expert_layers());
+                rank.id.clone_from(&machine.id);
+                rank.gpu = gpu.map(|gpu| GpuShare {
+                    name: gpu.name.clone(),
+                    bytes: 0,
+                    unified: gpu.unified,
+                    ram_expert_layers,
+                });
+            }
+            self.reassess(&plan, topology)
+        };
+        let merit = |plan: &Plan| {
+            let has_files = |rank: &&PlannedRank| fit().any(|machine| machine.id == rank.id && machine.has_files);
+            (plan.ranks.iter().filter(has_files).count(), plan.decode_tokens_per_s.to_bits())
+        };
+        let best = (0..spares.len()).filter_map(substitute).max_by_key(merit)?;
+        Some(if self.standing.fallback.is_some() || self.is_explicit() || displaces(running, &best) {
+            self.assignment(self.standing.chosen.clone(), Some((best, self.standing.transport(self.options))))
+        } else {
+            self.assignment(Some(best), None)
+        })
     }
 
     /// The placement, or why there is none.
@@ -57,10 +104,8 @@ impl Chooser<'_> {
             return Ok(self.assignment(better.or(Some(standing)), None));
         }
         if let Some(best) = ranking.plans.first().cloned() {
-            let is_explicit =
-                self.options.split != Split::Auto || self.options.nodes.is_some() || !self.options.on.is_empty();
             return Ok(match chosen {
-                Some(lost) if *served && (is_explicit || displaces(lost, &best)) => {
+                Some(lost) if *served && (self.is_explicit() || displaces(lost, &best)) => {
                     self.assignment(chosen.clone(), Some((best, self.options.transport)))
                 }
                 _ => self.assignment(Some(best), None),

@@ -6,18 +6,58 @@ use super::survey::Survey;
 use super::topology::{Constraints, topology};
 use crate::error::Error;
 use crate::files::{Depth, key_of};
-use crate::instances::ledger::{Assignment, Spec};
+use crate::instances::ledger::{Assignment, Record, Spec};
 use crate::instances::reconciler::{Order, Purpose};
 use crate::instances::run::Launch;
-use pyrosome_planner::{Options, Plan, Topology};
+use crate::instances::snapshot::RankKeys;
+use pyrosome_planner::{EngineKind, Options, Plan, PlannedRank, Topology};
 use pyrosome_store::ModelName;
+use std::time::Duration;
 
 /// A plan is made again if one of its nodes turns out to have other weights.
 const PLANNING_ROUNDS: usize = 3;
+/// At which a rank is taken to load.
+const LOADED_BYTES_PER_S: u64 = 1 << 30;
+const LONGEST_WAIT_FOR_RETURN: Duration = Duration::from_secs(60);
 
 impl Placer {
     /// `None` if a review finds nothing that is worth a restart.
+    ///
+    /// Before it gives up surviving shards, it waits for a lost node about as long as loading them again would take.
+    /// So an outage is at most twice as long as it would have been with foresight.
     pub async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
+        let nodes = self.mesh.members().staying_ids();
+        let found = self.plan_launch(order).await;
+        let Some(before) = order.record.assignment.plan().filter(|_| order.purpose == Purpose::Choose) else {
+            return found;
+        };
+        let largest = self.survivors(order).iter().map(|rank| rank.weight_bytes).max();
+        let wait = Duration::from_secs(largest.unwrap_or(0) / LOADED_BYTES_PER_S).min(LONGEST_WAIT_FOR_RETURN);
+        let after = found.iter().flatten().find_map(|launch| launch.assignment.plan());
+        let is_complete = before.ranks.iter().all(|rank| nodes.contains(&rank.id));
+        if wait.is_zero() || is_complete || after.is_some_and(|after| after.layout == before.layout) {
+            return found;
+        }
+        tracing::info!("{} waits up to {} s for a node to return", order.record.spec.model, wait.as_secs());
+        self.registry.until(wait, |cluster| (!cluster.members.staying_ids().is_subset(&nodes)).then_some(())).await;
+        self.plan_launch(order).await
+    }
+
+    /// The ranks of a failed run whose runners are still there, and could link up again.
+    fn survivors<'o>(
+        &self,
+        Order { record: record @ Record { assignment, .. }, purpose, .. }: &'o Order,
+    ) -> Vec<&'o PlannedRank> {
+        let can_relink =
+            |plan: &&Plan| *purpose != Purpose::Review && assignment.served && plan.engine == EngineKind::Native;
+        let (members, key) = (self.mesh.members(), record.key());
+        let holds = |rank: &&PlannedRank| {
+            members.staying().any(|node| node.profile.id == rank.id && node.section::<RankKeys>().0.contains(&key))
+        };
+        assignment.plan().filter(can_relink).into_iter().flat_map(|plan| &plan.ranks).filter(holds).collect()
+    }
+
+    async fn plan_launch(&self, order: &Order) -> Result<Option<Launch>, Error> {
         let Spec { model, download, .. } = &order.record.spec;
         self.await_measurements().await;
         let bound = order.record.assignment.identity.as_ref().and_then(|identity| identity.content.as_ref());
@@ -59,7 +99,13 @@ impl Placer {
             Purpose::Review if !is_sure => None,
             Purpose::Review => chooser.improve(&self.topology_for(spec, survey, &order.avoid)),
             Purpose::Follow if chooser.can_follow(&self.topology_for(spec, survey, &[])) => Some(standing.clone()),
-            Purpose::Follow | Purpose::Choose => Some(self.choose(spec, survey, standing, &order.avoid).await?),
+            Purpose::Follow | Purpose::Choose => {
+                let keep = || chooser.keep_shards(&self.topology_for(spec, survey, &order.avoid));
+                match (!self.survivors(order).is_empty()).then(keep).flatten() {
+                    None => Some(self.choose(spec, survey, standing, &order.avoid).await?),
+                    kept => kept,
+                }
+            }
         })
     }
 
@@ -95,9 +141,11 @@ impl Placer {
         let plan = assignment.fallback.as_mut().map(|(plan, _)| plan).or(assignment.chosen.as_mut());
         let Some(plan) = plan else { return Ok(None) };
         let topology = self.topology_for(spec, &survey, &[]);
-        if let Some(recut) = survey.on_kept_shards(plan, &topology, &options) {
+        let keeps_shards = !self.survivors(order).is_empty()
+            && order.record.assignment.plan().is_some_and(|before| before.layout == plan.layout);
+        if let Some(recut) = survey.on_kept_shards(plan, &topology, &options).filter(|_| !keeps_shards) {
             *plan = recut;
-        } else if is_mine {
+        } else if is_mine && !keeps_shards {
             even_out_experts(plan, &spec.model, &survey, &topology);
         }
         let (needs, downloads) = survey.needs(plan).map_err(|node| {

@@ -7,6 +7,7 @@
 use super::ledger::{Assignment, Ledger, Record, Retries, Version};
 use crate::error::Error;
 use crate::files::Identity;
+use pyrosome_engine::runner::Blame;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -89,6 +90,8 @@ pub(crate) struct Controller {
     pub retries: Retries,
     /// Its run takes no new requests, and gives way to one on other files when its answers have ended.
     pub draining: bool,
+    /// What it cannot run on, and why. Only other devices or files are worth a launch.
+    ruled_out: Option<(Box<Assignment>, Error)>,
     /// `View::files` at the last tick.
     files: Option<u64>,
     /// The order that is out.
@@ -108,7 +111,16 @@ impl Controller {
         }
         let phase = Phase::Due(Duration::ZERO, if owner == me { Purpose::Follow } else { Purpose::Choose });
         let generation = record.version.generation;
-        Self { generation, phase, retries, draining: false, files: None, ticket: None, planned_for: None }
+        Self {
+            generation,
+            phase,
+            retries,
+            draining: false,
+            ruled_out: None,
+            files: None,
+            ticket: None,
+            planned_for: None,
+        }
     }
 
     pub fn epoch(&self) -> Option<u64> {
@@ -120,10 +132,15 @@ impl Controller {
         if let Phase::Running { assignment, .. } = &self.phase { assignment.identity.as_ref() } else { None }
     }
 
-    fn renew_tries(&mut self, now: Duration) {
+    fn renew_tries(&mut self) {
         self.retries.blamed.clear();
+        self.ruled_out = None;
+        self.retry();
+    }
+
+    fn retry(&mut self) {
         if matches!(self.phase, Phase::GaveUp(_)) {
-            self.phase = Phase::Due(now, Purpose::Choose);
+            self.phase = Phase::Due(Duration::ZERO, Purpose::Choose);
         }
     }
 
@@ -133,9 +150,10 @@ impl Controller {
             None if error.is_transient() => Phase::Blocked { retry: now + LOOK_AGAIN, error: error.clone() },
             None => Phase::GaveUp(Error::GaveUp { tries: BACKOFF.len() + 1, last: Box::new(error.clone()) }),
         };
+        self.retries.blamed.truncate(BACKOFF.len());
         self.retries.blamed.push(blamed);
         if matches!(self.phase, Phase::Blocked { .. }) {
-            self.renew_tries(now);
+            self.renew_tries();
         }
         (self.retries.last, self.ticket, self.draining) = (Some(error), None, false);
     }
@@ -195,6 +213,11 @@ impl Reconciler {
             .for_each(|controller| controller.draining = true);
     }
 
+    /// Gives an instance that has given up one more try.
+    pub fn retry(&mut self, key: &str) {
+        self.controllers.get_mut(key).into_iter().for_each(Controller::retry);
+    }
+
     /// Call it after every change, and several times a second.
     pub fn tick(&mut self, ledger: &mut Ledger, view: &View) -> Vec<Order> {
         if self.last_tick.replace(view.now).is_some_and(|last| view.now.saturating_sub(last) > SUSPENSION) {
@@ -212,7 +235,7 @@ impl Reconciler {
             let may_be_mended = std::mem::replace(&mut controller.files, files) != files
                 && matches!(controller.phase, Phase::GaveUp(_));
             if std::mem::replace(&mut controller.retries.members, view.members) != view.members || may_be_mended {
-                controller.renew_tries(view.now);
+                controller.renew_tries();
             }
             if let Phase::Running { assignment, .. } = &controller.phase
                 && **assignment != record.assignment
@@ -275,11 +298,22 @@ impl Reconciler {
                 controller.phase = Phase::Blocked { retry, error };
                 return false;
             }
+            // Under an instance that has served, the files may be in the middle of being replaced.
+            (Err(error @ Error::Files { .. }), None) if !error.is_transient() && !order.record.assignment.served => {
+                controller.phase = Phase::GaveUp(Error::Permanent(error.into()));
+                return false;
+            }
             (Err(error), None) => {
                 controller.fail(None, error, view.now);
                 return false;
             }
         };
+        if let Some((_, error)) = controller.ruled_out.as_ref().filter(|(failed, _)| failed.is_like(&assignment)) {
+            if controller.epoch().is_none() {
+                controller.phase = Phase::GaveUp(Error::Permanent(error.clone().into()));
+            }
+            return false;
+        }
         let stays = assignment.owner == self.me;
         if !stays && order.purpose == Purpose::Follow {
             // Nodes that see different links could pass it back and forth for ever.
@@ -314,12 +348,29 @@ impl Reconciler {
         }
     }
 
-    pub fn failed(&mut self, epoch: u64, blamed: Option<String>, error: Error, now: Duration) {
+    pub fn failed(&mut self, epoch: u64, blamed: Option<String>, blame: Blame, error: Error, now: Duration) {
         let Some(controller) = self.controller_of(epoch) else { return };
-        if matches!(controller.phase, Phase::Running { ready_since: Some(since), .. } if since + PROVEN <= now) {
-            controller.retries.blamed.clear();
+        let Phase::Running { assignment, ready_since, .. } = &controller.phase else { return };
+        let (tries, mut phase) = (&mut controller.retries.blamed, Phase::Due(now, Purpose::Choose));
+        if ready_since.is_some_and(|since| since + PROVEN <= now) {
+            tries.clear();
         }
-        controller.fail(blamed, error, now);
+        match blame {
+            // Nothing has failed: a node has slept, or the members are about to change.
+            Blame::Absence if ready_since.is_some() => {}
+            // It gets one more launch, if that can do without the node.
+            Blame::Model if !error.is_transient() => {
+                if tries.len() >= FAILURES_TO_AVOID {
+                    phase = Phase::GaveUp(Error::Permanent(error.clone().into()));
+                }
+                tries.retain(|node| *node != blamed);
+                tries.extend(vec![blamed; FAILURES_TO_AVOID]);
+                controller.ruled_out = Some((assignment.clone(), error.clone()));
+            }
+            _ => return controller.fail(blamed, error, now),
+        }
+        (controller.phase, controller.retries.last, controller.ticket, controller.draining) =
+            (phase, Some(error), None, false);
     }
 }
 

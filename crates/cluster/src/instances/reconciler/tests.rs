@@ -51,7 +51,11 @@ impl Bench {
     }
 
     fn fail(&mut self) {
-        self.reconciler.failed(self.epoch, Some("b".into()), crash(), self.view.now);
+        self.fail_with(Blame::Rank);
+    }
+
+    fn fail_with(&mut self, blame: Blame) {
+        self.reconciler.failed(self.epoch, Some("b".into()), blame, crash(), self.view.now);
     }
 
     fn phase(&self) -> &Phase {
@@ -73,6 +77,50 @@ fn failures_back_off_avoid_their_node_and_then_last_until_the_members_change() {
     assert!(matches!(bench.phase(), Phase::GaveUp(error) if error.to_string().contains("it crashed (tried 5 times")));
     bench.view.members += 1;
     assert!(bench.launch().0.avoid.is_empty());
+}
+
+#[test]
+fn a_request_gives_an_instance_that_has_given_up_one_more_try() {
+    let mut bench = Bench::new();
+    for tries in 1..=20 {
+        bench.launch();
+        bench.fail();
+        if tries >= 5 {
+            assert!(bench.order_within(60).is_none());
+            bench.reconciler.retry("m");
+        }
+    }
+}
+
+#[test]
+fn a_node_that_sleeps_again_and_again_uses_up_no_tries() {
+    let mut bench = Bench::new();
+    for _ in 0..20 {
+        let (order, wait) = bench.launch();
+        assert!(wait == 0 && order.avoid.is_empty());
+        bench.reconciler.ready(bench.epoch, bench.view.now);
+        bench.fail_with(Blame::Absence);
+    }
+}
+
+#[test]
+fn what_cannot_run_is_launched_again_only_on_other_files() {
+    let on_files = |stamp: &str| {
+        let identity =
+            serde_json::from_value(serde_json::json!({"stamps": [stamp], "holders": [], "place": ""})).unwrap();
+        Ok(Some(Assignment { identity: Some(identity), ..on("a") }))
+    };
+    let mut bench = Bench::new();
+    let (order, _) = bench.order_within(1).unwrap();
+    assert!(bench.answer(&order, on_files("broken")));
+    bench.fail_with(Blame::Model);
+    for (stamp, launches) in [("broken", false), ("broken", false), ("repaired", true)] {
+        let (order, _) = bench.order_within(1).unwrap();
+        assert!(order.avoid.contains(&"b".to_owned()));
+        assert_eq!(bench.answer(&order, on_files(stamp)), launches);
+        assert!(bench.order_within(60).is_none());
+        bench.reconciler.retry("m");
+    }
 }
 
 #[test]

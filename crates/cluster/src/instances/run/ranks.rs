@@ -1,7 +1,7 @@
 //! An owner's connections to the hosts of an instance's ranks.
 
 use crate::instances::host::{HostRank, ToHost};
-use pyrosome_engine::runner::FromRunner;
+use pyrosome_engine::runner::{Blame, FromRunner};
 use pyrosome_mesh::{Caller, Channel, HEARTBEAT, Writer, spawn_scoped};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
@@ -13,6 +13,7 @@ const QUEUED_MESSAGES: usize = 256;
 pub(super) struct Fault {
     pub rank: Option<usize>,
     pub cause: String,
+    pub blame: Blame,
 }
 
 pub(super) struct Ranks {
@@ -46,7 +47,7 @@ impl Ranks {
                 };
                 if !explained {
                     let message = format!("the node was lost ({error})");
-                    let _ = sender.send((rank, FromRunner::Failed { message, secondary: false })).await;
+                    let _ = sender.send((rank, FromRunner::Failed { message, blame: Blame::Absence })).await;
                 }
             }));
         }
@@ -82,18 +83,21 @@ impl Ranks {
     }
 
     /// The cause of a failure. A rank that only saw another one fail waits a moment for that one's own story.
-    pub async fn explain(&mut self, mut rank: usize, mut message: String, secondary: bool) -> Fault {
+    pub async fn explain(&mut self, mut rank: usize, mut message: String, mut blame: Blame) -> Fault {
         let deadline = Instant::now() + HEARTBEAT / 2;
-        while secondary && let Ok(Some((other, report))) = timeout_at(deadline, self.inbox.recv()).await {
-            if let FromRunner::Failed { message: cause, secondary: false } = report {
-                (rank, message) = (other, cause);
-                break;
+        while blame == Blame::Peer
+            && let Ok(Some((other, report))) = timeout_at(deadline, self.inbox.recv()).await
+        {
+            if let FromRunner::Failed { message: cause, blame: better } = report
+                && better != Blame::Peer
+            {
+                (rank, message, blame) = (other, cause, better);
             }
         }
-        Fault { rank: Some(rank), cause: format!("rank {rank} on node {}: {message}", self.names[rank]) }
+        Fault { rank: Some(rank), cause: format!("rank {rank} on node {}: {message}", self.names[rank]), blame }
     }
 
-    /// Hangs up, and waits a little for the hosts to do so too, which they do once their runners are gone.
+    /// Hangs up, and waits a little for the hosts to do so too, which they do once their runners are gone or kept.
     pub async fn close(mut self) {
         futures_util::future::join_all(self.writers.iter_mut().map(Writer::close)).await;
         let _ = timeout(3 * HEARTBEAT, async { while self.inbox.recv().await.is_some() {} }).await;

@@ -158,8 +158,8 @@ pub(super) async fn serve(
                     }
                 }
                 Some((rank, FromRunner::Figures(figures))) => lock(&run.usage).figures[rank] = figures,
-                Some((rank, FromRunner::Failed { message, secondary })) => {
-                    return Err(ranks.explain(rank, message, secondary).await);
+                Some((rank, FromRunner::Failed { message, blame })) => {
+                    return Err(ranks.explain(rank, message, blame).await);
                 }
                 Some((_, FromRunner::ExpertLoad(load))) if !load.is_empty() => {
                     report(Change::ExpertLoad(load));

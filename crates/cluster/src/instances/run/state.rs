@@ -8,6 +8,7 @@ use crate::instances::ledger::{Assignment, Spec};
 use crate::instances::snapshot::RunReport;
 use crate::instances::status::{InstanceState, RankStatus};
 use pyrosome_checkpoint::Model;
+use pyrosome_engine::runner::Blame;
 use pyrosome_engine::{Event, Failure, MAX_REQUESTS, PackedTask};
 use pyrosome_mesh::lock;
 use pyrosome_planner::{Plan, TransportChoice};
@@ -34,7 +35,7 @@ pub(crate) enum Change {
     /// By layer and expert: how many tokens have chosen it since the last such news.
     ExpertLoad(Vec<Vec<u32>>),
     /// With the node at fault, if that is known.
-    Failed(Option<String>, Error),
+    Failed(Option<String>, Blame, Error),
 }
 
 /// `None` says that the request's grammar is usable.

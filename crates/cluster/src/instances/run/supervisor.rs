@@ -10,9 +10,8 @@ use crate::instances::host::{HostRank, ToHost};
 use crate::instances::status::{InstanceState, RankStatus};
 use futures_util::future::try_join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use pyrosome_checkpoint::Model;
 use pyrosome_engine::RankConfig;
-use pyrosome_engine::runner::{FromRunner, Join, Loaded};
+use pyrosome_engine::runner::{Blame, FromRunner, Join, Loaded};
 use pyrosome_mesh::{Mesh, lock};
 use pyrosome_planner::{Plan, PlannedRank};
 use std::net::Ipv4Addr;
@@ -34,6 +33,8 @@ impl Supervisor {
         let names: Vec<String> = run.plan.ranks.iter().map(|rank| rank.name.clone()).collect();
         let degraded = if launch.assignment.fallback.is_some() { ", degraded" } else { "" };
         tracing::info!("loading {model} on {} ({}{degraded})", names.join(", "), run.plan.shape());
+        let Plan { layout, kv_type, .. } = run.plan.clone();
+        let config = RankConfig { model: launch.model.clone(), layout, kv_type, capacity: run.plan.capacity() };
         let mut ranks = None;
         let life = async {
             let host = async |(rank, planned): (usize, &PlannedRank)| {
@@ -44,10 +45,23 @@ impl Supervisor {
                 share.gpu.iter_mut().for_each(|gpu| gpu.bytes += more);
                 let of_draft = draft.iter().map(|draft| (&draft.config.model, draft.config.kv_type));
                 let cases = cases_for(of_draft.chain([(&launch.model, run.plan.kv_type)]));
-                let call =
-                    HostRank { model: model.clone(), need, draft, epoch: run.epoch, rank: share, cpu_sharers, cases };
+                let call = HostRank {
+                    model: model.clone(),
+                    need,
+                    draft,
+                    epoch: run.epoch,
+                    index: rank,
+                    config: config.clone(),
+                    rank: share,
+                    cpu_sharers,
+                    cases,
+                };
                 let called = mesh.call(&planned.id, &call).await;
-                called.map_err(|error| Fault { rank: Some(rank), cause: Error::from(error).to_string() })
+                called.map_err(|error| Fault {
+                    rank: Some(rank),
+                    cause: Error::from(error).to_string(),
+                    blame: Blame::Absence,
+                })
             };
             let hosts = try_join_all(run.plan.ranks.iter().enumerate().map(host).collect::<Vec<_>>()).await?;
             let ranks = ranks.insert(Ranks::new(hosts, names.clone()));
@@ -65,11 +79,11 @@ impl Supervisor {
             Err(fault) = life => Some(fault),
         };
         match fault {
-            Some(Fault { rank, cause }) => {
+            Some(Fault { rank, cause, blame }) => {
                 let error = Error::instance(model, run.state() == InstanceState::Ready, cause);
                 let blamed = rank.map(|rank| run.plan.ranks[rank].id.clone());
                 tracing::error!("{error}");
-                report(Change::Failed(blamed, error.clone()));
+                report(Change::Failed(blamed, blame, error.clone()));
                 run.end(error);
             }
             None => tracing::info!("{model} no longer runs on {}", names.join(", ")),
@@ -95,7 +109,7 @@ impl Supervisor {
                 biased;
                 message = ranks.receive() => message,
                 Some(opened) = opening.next() => {
-                    tokenizer = Some(Result::map_err(opened, |error: Error| Fault { rank: Some(0), cause: error.to_string() })?);
+                    tokenizer = Some(Result::map_err(opened, |error: Error| Fault { rank: Some(0), cause: error.to_string(), blame: Blame::Rank })?);
                     continue;
                 }
             };
@@ -106,7 +120,7 @@ impl Supervisor {
                     ports[rank] = Some(port);
                     if let Some(ports) = ports.iter().copied().collect::<Option<Vec<u16>>>() {
                         run.progress.send_modify(|progress| progress.state = InstanceState::Loading);
-                        introduce(run, ranks, &launch.model, &ports).await;
+                        introduce(run, ranks, &ports).await;
                         opening.push(files.open_tokenizer(run.spec.model.clone(), launch.needs[0].clone()));
                     }
                     report(Change::Progress);
@@ -116,8 +130,8 @@ impl Supervisor {
                     report(Change::Progress);
                     loading = loading.saturating_sub(1);
                 }
-                Some((rank, FromRunner::Failed { message, secondary })) => {
-                    return Err(ranks.explain(rank, message, secondary).await);
+                Some((rank, FromRunner::Failed { message, blame })) => {
+                    return Err(ranks.explain(rank, message, blame).await);
                 }
                 Some((rank, FromRunner::Figures(figures))) => lock(&run.usage).figures[rank] = figures,
                 Some(_) => {}
@@ -127,11 +141,10 @@ impl Supervisor {
 }
 
 /// Tells every rank the ports of the others. Its own node fills in their addresses.
-async fn introduce(run: &Run, ranks: &mut Ranks, model: &Model, ports: &[u16]) {
-    let Plan { layout, neighbours, kv_type, ranks: planned, .. } = run.plan.clone();
+async fn introduce(run: &Run, ranks: &mut Ranks, ports: &[u16]) {
+    let Plan { neighbours, ranks: planned, .. } = run.plan.clone();
     let (nodes, names): (Vec<_>, _) = planned.into_iter().map(|rank| (rank.id, rank.name)).unzip();
     let join = Join {
-        rank: 0,
         addresses: ports.iter().map(|&port| (Ipv4Addr::UNSPECIFIED, port).into()).collect(),
         interfaces: Vec::new(),
         neighbours,
@@ -139,10 +152,9 @@ async fn introduce(run: &Run, ranks: &mut Ranks, model: &Model, ports: &[u16]) {
         names,
         epoch: run.epoch,
         transport: forced_transport(run.transport),
-        config: RankConfig { model: model.clone(), layout, kv_type, capacity: run.plan.capacity() },
     };
     for rank in 0..nodes.len() {
-        ranks.send(rank, &ToHost::Join(Box::new(Join { rank, ..join.clone() }), nodes.clone())).await;
+        ranks.send(rank, &ToHost::Join(Box::new(join.clone()), nodes.clone())).await;
     }
 }
 

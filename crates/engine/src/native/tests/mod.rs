@@ -11,6 +11,7 @@ mod gpu;
 mod layouts;
 mod quantized;
 mod reference;
+mod relinking;
 mod serving;
 mod speculation;
 #[path = "../../../../../tests/trained.rs"]
