@@ -14,6 +14,8 @@ mod log;
 mod node;
 mod processes;
 mod requests;
+#[cfg(test)]
+mod simulation;
 mod status;
 mod stored;
 

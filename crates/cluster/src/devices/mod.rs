@@ -23,6 +23,8 @@ pub use comm_bench::CommBench;
 pub use gpus::list_gpus;
 pub(crate) use gpus::{CPU, DeviceList, Listed, NodeGpu};
 pub(crate) use hardware::{Busy, Hardware, Reserved, cases_for, free_bytes, offered_bytes, usable_gpus, workers};
+#[cfg(test)]
+pub(crate) use instruments::PathRates;
 pub(crate) use instruments::{Instruments, Rate};
 pub use inventory::{Inventories, inventory_without_node, take_inventory};
 pub(crate) use links::{LinkMonitor, Links};

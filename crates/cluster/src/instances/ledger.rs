@@ -117,7 +117,10 @@ impl Record {
     /// What stays of it when a node restarts. An unpinned one leaves a tombstone for all that came before it.
     pub fn lasting(&self) -> Self {
         let mut record = Self { retries: Retries::default(), ..self.clone() };
-        record.assignment.fallback = None;
+        if record.assignment.fallback.take().is_some() {
+            // It is no longer the record that other nodes have under this version, so theirs must win.
+            record.version.written = Reverse(u64::MAX);
+        }
         if !record.spec.pinned && !record.version.deleted {
             record.version.generation = record.version.generation.saturating_sub(1);
             (record.version.deleted, record.version.claims, record.version.written) = (true, 0, Reverse(0));

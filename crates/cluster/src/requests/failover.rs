@@ -43,7 +43,9 @@ async fn serving(registry: &Registry, loader: &Loader, spec: &Spec, stamp: u64) 
         if stamp_of(registry, spec) > stamp {
             break;
         }
-        loader.want(spec).await?;
+        // A node that has begun to stop does not count its own files and memory, which is no news about the model.
+        let is_stopping = || registry.mesh.members().own.leaving;
+        loader.want(spec).await.map_err(|error| if is_stopping() { Error::stopping(&registry.mesh) } else { error })?;
     }
     Err(Error::NotLoaded(spec.model.to_string()))
 }
