@@ -72,6 +72,11 @@ pub enum Error {
 
 /// Declares a call between nodes: its request, its reply, and what the caller may send after the request.
 macro_rules! call {
+    ($visibility:vis struct $request:ident $(($($fields:tt)*))? => $($rest:ty),*) => {
+        #[derive(serde::Serialize, serde::Deserialize)]
+        $visibility struct $request $(($($fields)*))?;
+        $crate::error::call!($request => $($rest),*);
+    };
     ($request:ty => $reply:ty) => {
         $crate::error::call!($request => $reply, ());
     };

@@ -2,7 +2,6 @@
 
 use crate::error::call;
 use pyrosome_mesh::lock;
-use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
@@ -13,9 +12,7 @@ const MAX_LINE_CHARACTERS: usize = 2000;
 #[derive(Clone, Default)]
 pub struct Log(Arc<Mutex<VecDeque<String>>>);
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct ReadLog;
-call!(ReadLog => Vec<String>);
+call!(pub(crate) struct ReadLog => Vec<String>);
 
 impl Log {
     pub(crate) fn lines(&self) -> Vec<String> {

@@ -27,10 +27,8 @@ pub struct CommBench {
     pub rows: Vec<Row>,
 }
 
-/// Gives the port of the callee's rank, takes the others' ports, and gives the times.
-#[derive(Serialize, Deserialize)]
-pub(super) struct JoinBench;
-call!(JoinBench => BenchReply, Setup);
+// Gives the port of the callee's rank, takes the others' ports, and gives the times.
+call!(pub(super) struct JoinBench => BenchReply, Setup);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum BenchReply {

@@ -58,9 +58,7 @@ fn build(devices: &DeviceList, unused: impl Fn(&NodeGpu) -> Option<String>) -> B
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct TakeInventory;
-call!(TakeInventory => Inventory);
+call!(struct TakeInventory => Inventory);
 
 /// Calls that come while the tools run share their result, so that no number of calls starts more of them.
 pub(super) fn serve(mesh: &Arc<Mesh>) {

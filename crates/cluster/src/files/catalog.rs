@@ -69,9 +69,7 @@ pub struct Removal {
     pub absent: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct ListFiles;
-call!(ListFiles => Listing);
+call!(struct ListFiles => Listing);
 
 /// Gives the bytes, if the store has any of the model.
 #[derive(Serialize, Deserialize)]

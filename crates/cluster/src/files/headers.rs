@@ -25,13 +25,9 @@ pub(crate) struct Header {
     pub is_gguf: bool,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct ReadHeader(pub ModelName);
-call!(ReadHeader => Header);
+call!(pub(crate) struct ReadHeader(pub ModelName) => Header);
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct ListHeaders;
-call!(ListHeaders => Vec<Header>);
+call!(pub(crate) struct ListHeaders => Vec<Header>);
 
 /// Tells whether a model's file, or any file in its folder, has changed.
 #[derive(Clone, PartialEq)]

@@ -53,28 +53,18 @@ impl Pulled {
     }
 }
 
-/// Gives the name in the letter case of the callee's whole copy, if it has one.
-#[derive(Serialize, Deserialize)]
-struct Spell(ModelName);
-call!(Spell => Option<ModelName>);
+// Gives the name in the letter case of the callee's whole copy, if it has one.
+call!(struct Spell(ModelName) => Option<ModelName>);
 
-#[derive(Serialize, Deserialize)]
-struct CheckAvailability(ModelName);
-call!(CheckAvailability => Availability);
+call!(struct CheckAvailability(ModelName) => Availability);
 
-#[derive(Serialize, Deserialize)]
-struct Pull(ModelName, PullMode);
-call!(Pull => Pulled);
+call!(struct Pull(ModelName, PullMode) => Pulled);
 
-/// Gives whether there was a download.
-#[derive(Serialize, Deserialize)]
-struct Cancel(ModelName);
-call!(Cancel => bool);
+// Gives whether there was a download.
+call!(struct Cancel(ModelName) => bool);
 
-/// Replies once it is the caller's turn, which lasts until it hangs up.
-#[derive(Serialize, Deserialize)]
-struct TakeTurn;
-call!(TakeTurn => ());
+// Replies once it is the caller's turn, which lasts until it hangs up.
+call!(struct TakeTurn => ());
 
 impl Files {
     pub(super) fn serve_pulls(self: &Arc<Self>) {

@@ -38,10 +38,8 @@ pub(crate) enum RankSource {
     },
 }
 
-/// Replies once the callee has a rank's files.
-#[derive(Serialize, Deserialize)]
-struct Stage(ModelName, RankSource);
-call!(Stage => ());
+// Replies once the callee has a rank's files.
+call!(struct Stage(ModelName, RankSource) => ());
 
 /// Blocks while it reads.
 fn hold_whole(disk: &Disk, model: &ModelName, stamp: Option<&str>) -> Result<RankFiles, Error> {

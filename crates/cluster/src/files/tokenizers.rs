@@ -8,7 +8,6 @@ use crate::processes::Processes;
 use pyrosome_mesh::{blocking, detached, lock, spawn};
 use pyrosome_store::ModelName;
 use pyrosome_vocab::{self as vocab, Span, Tokenizer, Vocabulary};
-use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,14 +17,10 @@ const MAX_SPARE: usize = 4;
 /// Spans the gaps between the windows of a text.
 const LINGER: Duration = Duration::from_secs(5);
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct ReadVocabulary(pub ModelName);
-call!(ReadVocabulary => Vocabulary);
+call!(pub(crate) struct ReadVocabulary(pub ModelName) => Vocabulary);
 
-/// One window of a text.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Encode(pub ModelName, pub Vec<Span>);
-call!(Encode => Vec<u32>);
+// One window of a text.
+call!(pub(crate) struct Encode(pub ModelName, pub Vec<Span>) => Vec<u32>);
 
 /// A tokenizer at which windows take turns, in order of arrival. That leaves the other cores to the runners.
 #[derive(Clone)]

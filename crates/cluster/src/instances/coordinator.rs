@@ -11,7 +11,6 @@ use crate::devices::{Busy, Hardware, LinkMonitor, Links, Reserved};
 use crate::error::{Error, call};
 use crate::files::{Copies, Files};
 use pyrosome_mesh::{Members, Mesh, Report, clock, lock, random, spawn};
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
@@ -28,10 +27,8 @@ const ARRIVAL: Duration = Duration::from_secs(2);
 /// How long new requests wait for the answers that began on files that have been replaced.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(60);
 
-/// To the coordinator that has given up on the instance with this key.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Retry(pub String);
-call!(Retry => ());
+// To the coordinator that has given up on the instance with this key.
+call!(pub(crate) struct Retry(pub String) => ());
 
 struct State {
     reconciler: Reconciler,

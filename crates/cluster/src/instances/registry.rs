@@ -6,7 +6,6 @@ use crate::error::call;
 use crate::files::Files;
 use futures_util::future::join_all;
 use pyrosome_mesh::{Mesh, Replica, Report, decode, encode, lock};
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -18,10 +17,8 @@ const EXCHANGE_DEADLINE: Duration = Duration::from_millis(500);
 /// The sender's report, and records that the receiver may lack.
 type News = (Report, Vec<Record>);
 
-/// With the versions that the caller has.
-#[derive(Serialize, Deserialize)]
-struct Exchange(News, BTreeMap<String, Version>);
-call!(Exchange => News);
+// With the versions that the caller has.
+call!(struct Exchange(News, BTreeMap<String, Version>) => News);
 
 pub(crate) struct Registry {
     pub mesh: Arc<Mesh>,

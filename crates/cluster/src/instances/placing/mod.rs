@@ -23,7 +23,6 @@ use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Mesh, blocking, lock};
 use pyrosome_planner::{EngineChoice, Options, Ranking};
 use pyrosome_store::ModelName;
-use serde::{Deserialize, Serialize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use survey::{Inspect, Survey};
@@ -33,10 +32,8 @@ const RELEASE_DEADLINE: Duration = Duration::from_secs(5);
 /// Idle instances give way rather than squeeze a default context below this.
 const USEFUL_CONTEXT: usize = 4096;
 
-/// To the coordinator of the unpinned instance with this key. It replies once that is idle and removed.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Evict(pub String);
-call!(Evict => ());
+// To the coordinator of the unpinned instance with this key. It replies once that is idle and removed.
+call!(pub(super) struct Evict(pub String) => ());
 
 /// The unpinned instances other than `key` that hold memory, each with its coordinator. The longest idle come first.
 fn evictable(cluster: &Snapshot, key: &str) -> Vec<(String, String)> {

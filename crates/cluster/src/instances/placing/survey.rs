@@ -8,13 +8,10 @@ use pyrosome_checkpoint::Model;
 use pyrosome_mesh::Mesh;
 use pyrosome_planner::EngineChoice;
 use pyrosome_store::{Content, ModelName, Shards};
-use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Asks for a node's copy of a model, as this engine would run it.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Inspect(pub ModelName, pub Depth, pub EngineChoice);
-call!(Inspect => (Holding, ExpertLoad));
+// Asks for a node's copy of a model, as this engine would run it.
+call!(pub(super) struct Inspect(pub ModelName, pub Depth, pub EngineChoice) => (Holding, ExpertLoad));
 
 pub(super) struct Survey {
     pub model: Model,

@@ -9,27 +9,20 @@ use pyrosome_engine::runner::{FromRunner, ToRunner};
 use pyrosome_engine::{Event, Failure, MAX_REQUESTS, PackedTask, TokenTable};
 use pyrosome_mesh::{Callee, lock};
 use pyrosome_vocab::{Span, Vocabulary};
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use tokio::sync::{SemaphorePermit, mpsc};
 use tokio::time::Instant;
 
-/// These go to the coordinator of the run with this epoch.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct RunVocabulary(pub u64);
-call!(RunVocabulary => Vocabulary);
+// These go to the coordinator of the run with this epoch.
+call!(pub(crate) struct RunVocabulary(pub u64) => Vocabulary);
 
-/// One window of a text.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct RunEncode(pub u64, pub Vec<Span>);
-call!(RunEncode => Vec<u32>);
+// One window of a text.
+call!(pub(crate) struct RunEncode(pub u64, pub Vec<Span>) => Vec<u32>);
 
-/// Gives `None` once the task is running or queued, and then each event.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Submit(pub u64, pub PackedTask);
-call!(Submit => Option<Event>);
+// Gives `None` once the task is running or queued, and then each event.
+call!(pub(crate) struct Submit(pub u64, pub PackedTask) => Option<Event>);
 
 impl Run {
     pub fn vocabulary(&self) -> Result<Vocabulary, Error> {
