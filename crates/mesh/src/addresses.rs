@@ -62,6 +62,8 @@ impl Dial {
 #[derive(Default)]
 pub(crate) struct Addresses {
     pub interfaces: Interfaces,
+    /// When those last changed.
+    pub recabled: Option<Instant>,
     pub dials: BTreeMap<Target, Dial>,
     /// What each `--peer` resolves to.
     pub seeds: BTreeMap<String, Result<Vec<SocketAddr>, String>>,

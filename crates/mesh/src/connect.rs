@@ -15,7 +15,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 const RESOLVE_DEADLINE: Duration = Duration::from_secs(10);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(2);
@@ -74,19 +74,26 @@ impl Mesh {
     async fn watch_interfaces(self: Arc<Self>) {
         loop {
             sleep(INTERFACE_POLL).await;
-            let interfaces = self.transport.interfaces();
+            self.look_at_interfaces();
+            self.rewire(|_| ());
+        }
+    }
+
+    /// Gives the time of their last change.
+    pub(crate) fn look_at_interfaces(&self) -> Option<Instant> {
+        let interfaces = self.transport.interfaces();
+        if lock(&self.state).addresses.interfaces.0 != interfaces {
             self.rewire(|state| {
                 for path in &state.paths {
                     if let Some(gone) = path.interface.as_ref().filter(|interface| !interfaces.contains(interface)) {
                         path.close(format!("interface {} went down", gone.name));
                     }
                 }
-                if state.addresses.interfaces.0 != interfaces {
-                    state.addresses.interfaces.0 = interfaces;
-                    state.addresses.dials.values_mut().for_each(|dial| dial.hasten());
-                }
+                (state.addresses.interfaces.0, state.addresses.recabled) = (interfaces, Some(Instant::now()));
+                state.addresses.dials.values_mut().for_each(|dial| dial.hasten());
             });
         }
+        lock(&self.state).addresses.recabled
     }
 
     /// The address behind a name may change.
@@ -143,7 +150,9 @@ impl Mesh {
             Some(first) => first.cast(),
             None => within(SILENCE, opener()).await?.cast(),
         };
-        let roundabout = arrival.zip(interface.as_ref()).is_some_and(|(arrival, asked)| arrival != asked.index);
+        // An address that is on no known interface is on a cable whose carrier has yet to show.
+        let asked = interface.as_ref().map(|interface| interface.index);
+        let roundabout = near.is_ipv4() && arrival.is_some() && arrival != asked;
         channel.writer.send(&Greeting { profile: self.profile.clone(), roundabout }).await?;
         let Greeting { profile: peer, roundabout } = channel.reader.receive().await?;
         let ending = if (&peer.id, peer.incarnation) == (&self.profile.id, self.profile.incarnation) {

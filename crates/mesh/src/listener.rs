@@ -52,6 +52,8 @@ impl Port {
     async fn accept(self: Arc<Self>, listener: Arc<TcpListener>, interface: Option<NonZeroU32>) {
         loop {
             match listener.accept().await {
+                // Until a new cable has its twin, a caller's cable cannot be told. It dials again.
+                Ok(_) if self.mesh.look_at_interfaces().is_some_and(|time| time.elapsed() < RETRY_AFTER) => {}
                 Ok((socket, caller)) => spawn(self.clone().serve(socket, caller.ip().to_canonical(), interface)),
                 // Out of descriptors, most likely. Connections that end will free some.
                 Err(_) => tokio::time::sleep(RETRY_AFTER).await,
