@@ -93,7 +93,7 @@ impl Node {
         let node =
             Self::on(Machine { rendezvous, hardware, instruments, processes, store, stored, write }, &config).await?;
 
-        spawn(tcp.listen(listener, mesh.clone()));
+        tcp.listen(listener, mesh.clone());
         if config.discovery {
             let error =
                 Discovery::start(mesh.clone(), &config.key).map(|found| node.0.discovery.get_or_init(|| found)).err();

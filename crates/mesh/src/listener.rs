@@ -27,12 +27,13 @@ struct Port {
 }
 
 impl Tcp {
-    pub async fn listen(self: Arc<Self>, listener: TcpListener, mesh: Arc<Mesh>) {
+    /// Every cable has its twin listener when this returns, so the node may then be announced.
+    pub fn listen(self: Arc<Self>, listener: TcpListener, mesh: Arc<Mesh>) {
         let (connections, mut changes) = (Semaphore::new(MAX_CONNECTIONS), mesh.path_changes());
         let port = Arc::new(Port { tcp: self, mesh, connections, handshakes: Mutex::default() });
         let (listener, mut twins) = (Arc::new(listener), BTreeMap::new());
         spawn(port.clone().accept(listener.clone(), None));
-        loop {
+        let mut update_twins = move || {
             let wanted = port.mesh.twin_interfaces();
             twins.retain(|index, _| wanted.contains(index));
             for index in wanted {
@@ -43,8 +44,13 @@ impl Tcp {
                     Some(spawn_scoped(port.clone().accept(Arc::new(twin.ok()??), Some(index))))
                 });
             }
-            let _ = changes.changed().await;
-        }
+        };
+        update_twins();
+        spawn(async move {
+            while changes.changed().await.is_ok() {
+                update_twins();
+            }
+        });
     }
 }
 
@@ -53,7 +59,9 @@ impl Port {
         loop {
             match listener.accept().await {
                 // Until a new cable has its twin, a caller's cable cannot be told. It dials again.
-                Ok(_) if self.mesh.look_at_interfaces().is_some_and(|time| time.elapsed() < RETRY_AFTER) => {}
+                Ok(_)
+                    if interface.is_none()
+                        && self.mesh.look_at_interfaces().is_some_and(|time| time.elapsed() < RETRY_AFTER) => {}
                 Ok((socket, caller)) => spawn(self.clone().serve(socket, caller.ip().to_canonical(), interface)),
                 // Out of descriptors, most likely. Connections that end will free some.
                 Err(_) => tokio::time::sleep(RETRY_AFTER).await,
@@ -110,7 +118,7 @@ mod tests {
         let tcp = Arc::new(Tcp::new(&pyrosome_comm::ClusterKey::generate().unwrap()).unwrap());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, mut silent) = (listener.local_addr().unwrap(), Vec::new());
-        spawn(tcp.clone().listen(listener, Mesh::new(report("a", 1, &[]).profile, tcp.clone())));
+        tcp.clone().listen(listener, Mesh::new(report("a", 1, &[]).profile, tcp.clone()));
         for _ in 0..MAX_CONNECTIONS + 8 {
             silent.push(TcpStream::connect(address).await.unwrap());
         }
