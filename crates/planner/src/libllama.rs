@@ -14,7 +14,7 @@ use std::ops::Range;
 const MAX_RANKS: usize = 14;
 
 /// The executable's pages, and the queues of a link.
-const RUNNER_BYTES: f64 = 24.0 * MIB;
+const RUNNER_BYTES: f64 = 29.0 * MIB;
 const PEER_BYTES: f64 = 12.0 * MIB;
 /// Rank 0 holds the tokenizer's tables, and descriptions of every layer's operations for a few graphs.
 const TOKEN_BYTES: f64 = 400.0;

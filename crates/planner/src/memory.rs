@@ -12,7 +12,7 @@ const F16_BYTES: f64 = 2.0;
 const F32_BYTES: f64 = 4.0;
 
 /// The executable's pages, its threads, the checkpoint's tables and the buffers of loading.
-const RUNNER_BYTES: f64 = 20.0 * MIB;
+const RUNNER_BYTES: f64 = 25.0 * MIB;
 /// A thread's stack and its tiles for attention.
 const THREAD_BYTES: f64 = 256.0 * KIB;
 /// Each slab of weights may end in a huge page that is barely used.

@@ -96,7 +96,7 @@ fn a_budget_with_room_for_a_thousand_tokens_refuses_a_longer_prompt_and_queues_s
     let Some(models) = real_models() else { return };
     let (home, model) = (Home::new(), "SmolLM2-135M-Instruct:Q8_0");
     // 137 MiB of weights, 23 for a thousand tokens, and the runner itself.
-    let node = serve(&home, &models, "a", 137 + 23 + 33, None);
+    let node = serve(&home, &models, "a", 137 + 23 + 38, None);
     assert_has(&node.chat(model, words(4000)).error(400), &["but the context holds"]);
     let pending: Vec<_> = (0..8).map(|_| node.begin_chat(model, words(870))).collect();
     let is_queueing = |instance: &Value| instance["running_requests"] == 1 && instance["queued_requests"] != 0;

@@ -65,7 +65,10 @@ fn an_answer_is_the_same_cached_among_others_evicted_and_after_a_failover() {
         node.await_instance("it is taken", |now| now["running_requests"] == 1 || now["queued_requests"] == 1);
         signal("KILL", pid);
         // Under the expert split too, no step ends without every rank.
-        assert_eq!(answer(pending), (text.clone(), computed));
+        let (resumed, recomputed) = answer(pending);
+        // There the survivor keeps its own cache, which may have the prompt.
+        assert!(recomputed == computed || (instance["split"] == "expert" && recomputed < computed), "{recomputed}");
+        assert_eq!(resumed, text);
         assert_eq!(again(), (text, 1));
     });
 }
