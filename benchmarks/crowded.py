@@ -51,7 +51,8 @@ def answers(given: Arguments, threads: int, busy_cores: int, engine: str) -> lis
 
 def main() -> None:
     with arguments(__doc__) as given:
-        print("\n| Two threads ÷ one | First answer: clock | CPU time | Next answer: clock | CPU time |\n" + "|---" * 5 + "|")
+        print("\n| Two threads ÷ one | First answer: clock | CPU time | Next answer: clock | CPU time |")
+        print("|---|---|---|---|---|")
         for name, setup in given.choose(SETUPS).items():
             ratios = defaultdict(list)
             for turn in range(given.rounds):

@@ -48,7 +48,8 @@ def main() -> None:
     with arguments(__doc__) as given:
         if any(given.peers.glob("models/*/STAND-IN")):
             sys.exit("speculation can be measured only with trained models")
-        print(f"\n| Decode speed with ÷ without speculation | {' | '.join(PROMPTS)} | Accepted draft tokens |\n|---|---|---|---|")
+        print(f"\n| Decode speed with ÷ without speculation | {' | '.join(PROMPTS)} | Accepted draft tokens |")
+        print("|---|---|---|---|")
         for name, (model, nodes, flags) in given.choose(SETUPS).items():
             ratios = defaultdict(list)
             with pyrosome(given, nodes, flags, model=model):

@@ -155,7 +155,10 @@ impl Coordinator {
         let state = &mut *lock(&self.state);
         self.registry.update(|ledger| {
             let result = change(state, ledger);
-            state.runs.extract_if(.., |&epoch, _| !state.reconciler.runs(epoch)).for_each(|(_, run)| run.stop());
+            state
+                .runs
+                .extract_if(.., |&epoch, _| !state.reconciler.runs(epoch))
+                .for_each(|(_, run)| run.stop(&self.mesh.members()));
             let reports =
                 state.reconciler.controllers.iter().map(|(key, one)| (key.clone(), state.report(ledger, key, one)));
             let reports = Coordinated(reports.collect());

@@ -10,7 +10,7 @@ use crate::instances::status::{InstanceState, RankStatus};
 use pyrosome_checkpoint::Model;
 use pyrosome_engine::runner::Blame;
 use pyrosome_engine::{Event, Failure, MAX_REQUESTS, PackedTask};
-use pyrosome_mesh::lock;
+use pyrosome_mesh::{Members, lock};
 use pyrosome_planner::{Plan, TransportChoice};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -76,9 +76,13 @@ impl Run {
         Some((Arc::new(Self { epoch, spec, plan, transport, progress, usage, jobs, places, departures }), queue))
     }
 
-    /// Open requests go on wherever the instance runs next.
-    pub fn stop(&self) {
-        self.end(Error::Moving(self.spec.model.to_string()));
+    /// Open requests go on wherever the instance runs next. Gossip may tell of a lost node before its rank's call does.
+    pub fn stop(&self, members: &Members) {
+        let (model, is_ready) = (&self.spec.model, self.state() == InstanceState::Ready);
+        self.end(match self.plan.ranks.iter().find(|rank| !members.is_up(&rank.id)) {
+            Some(rank) => Error::instance(model, is_ready, format!("node {} was lost", rank.name)),
+            None => Error::Moving(model.to_string()),
+        });
     }
 
     pub(super) fn end(&self, error: Error) {
