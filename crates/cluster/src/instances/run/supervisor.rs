@@ -83,8 +83,9 @@ impl Supervisor {
                 let error = Error::instance(model, run.state() == InstanceState::Ready, cause);
                 let blamed = rank.map(|rank| run.plan.ranks[rank].id.clone());
                 tracing::error!("{error}");
-                report(Change::Failed(blamed, blame, error.clone()));
-                run.end(error);
+                // First, or the coordinator would stop the run, and its requests would never hear the cause.
+                run.end(error.clone());
+                report(Change::Failed(blamed, blame, error));
             }
             None => tracing::info!("{model} no longer runs on {}", names.join(", ")),
         }
