@@ -1,10 +1,11 @@
 //! What a runner has done and holds, for `status` and metrics.
 
+use crate::watchdog::Watchdog;
 use serde::{Deserialize, Serialize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// One rank's totals since it loaded.
+/// One rank's totals since it joined its group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub computing: Duration,
@@ -27,11 +28,11 @@ pub struct PoolUse {
     pub size: usize,
 }
 
-/// The tokens that speculative decoding has tried, and those that it has gained.
+/// The draft tokens that steps have verified, and those that they accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Guesses {
-    pub made: u64,
-    pub right: u64,
+pub struct SpeculationStats {
+    pub drafted: u64,
+    pub accepted: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,16 +43,19 @@ pub struct Figures {
     /// This and the rest come from rank 0 alone.
     pub running: usize,
     pub pool: PoolUse,
-    pub guesses: Guesses,
+    pub speculation: SpeculationStats,
 }
 
 /// Written between steps and read by the thread that reports, so that reporting costs a step nothing.
 #[derive(Clone, Default)]
-pub(crate) struct Meter(Arc<Mutex<Figures>>);
+pub(crate) struct Meter {
+    figures: Arc<Mutex<Figures>>,
+    pub watchdog: Watchdog,
+}
 
 impl Meter {
     pub fn update<T>(&self, change: impl FnOnce(&mut Figures) -> T) -> T {
-        change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        change(&mut self.figures.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Adds a step that began at `start`. It computed for as long as `step` accounts for nothing else.

@@ -5,14 +5,15 @@ mod quarantine;
 mod sequence;
 mod speculation;
 
-use crate::grammar::{Grammars, Lexicon};
+use crate::grammar::{Grammars, TokenTable};
 use crate::prefix::Prompt;
 use crate::step::{Engine, Feed, Limits, Output, SequenceId};
-use crate::{Error, Event, Failure, Guesses, MAX_REQUESTS, Request, Token};
+use crate::watchdog::Watchdog;
+use crate::{Error, Event, Failure, MAX_REQUESTS, SpeculationStats, Task};
 use pace::{Pace, STEP_TIME};
 use pyrosome_checkpoint::capacity::{CHUNKS_PER_STAGE, MIN_CHUNK};
 use sequence::Sequence;
-use speculation::{MOST_ANSWERS, Room, Speculation};
+use speculation::{DraftBudget, MOST_ANSWERS, Speculation};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,9 +25,12 @@ const WORTH_WAITING: usize = 64;
 /// How long all sequences wait for late masks, so that a step keeps its shape. After that they go on without.
 const MASK_WAIT: Duration = Duration::from_millis(2);
 
+type Events = Vec<(SequenceId, Result<Event, Failure>)>;
+
 struct InFlight {
     /// Each with its number of outputs.
     sequences: Vec<(SequenceId, usize)>,
+    tokens: usize,
     prompt_tokens: usize,
     since: Instant,
 }
@@ -44,7 +48,8 @@ pub(crate) struct Scheduler<E> {
     /// Whether it may hold values that are not finite.
     is_cache_spoiled: bool,
     speculation: Speculation,
-    pub guesses: Guesses,
+    pub speculation_stats: SpeculationStats,
+    pub watchdog: Watchdog,
 }
 
 impl<E: Engine> Scheduler<E> {
@@ -61,7 +66,8 @@ impl<E: Engine> Scheduler<E> {
             turns: 0,
             is_cache_spoiled: false,
             speculation: Speculation::default(),
-            guesses: Guesses::default(),
+            speculation_stats: SpeculationStats::default(),
+            watchdog: Watchdog::default(),
         }
     }
 
@@ -78,8 +84,8 @@ impl<E: Engine> Scheduler<E> {
     }
 
     /// Must come before the first request with a grammar.
-    pub fn set_lexicon(&mut self, lexicon: Lexicon) {
-        self.grammars = Some(Grammars::new(lexicon, self.limits.vocabulary));
+    pub fn set_token_table(&mut self, token_table: TokenTable) {
+        self.grammars = Some(Grammars::new(token_table, self.limits.vocabulary));
     }
 
     pub fn set_draft(&mut self, draft: Box<dyn Engine>) {
@@ -87,8 +93,8 @@ impl<E: Engine> Scheduler<E> {
     }
 
     #[cfg(test)]
-    pub fn take_guesses_as_free(&mut self) {
-        self.speculation.guesses_are_free = true;
+    pub fn take_drafts_as_free(&mut self) {
+        self.speculation.drafts_are_free = true;
     }
 
     /// The requests whose grammars have proved usable since the last call.
@@ -96,19 +102,21 @@ impl<E: Engine> Scheduler<E> {
         std::mem::take(&mut self.compiled)
     }
 
-    /// `id` must not have been used before.
-    pub fn add(&mut self, id: SequenceId, mut request: Request) -> Result<(), Failure> {
-        request.check(self.limits.context)?;
-        request.check_tokens(self.limits.vocabulary)?;
+    /// `id` must not have been used since `cancel_all`.
+    pub fn add(&mut self, id: SequenceId, task: impl Into<Task>) -> Result<(), Failure> {
+        let mut task = task.into();
+        task.check(self.limits.context, self.limits.vocabulary)?;
         if self.sequences.len() >= MAX_REQUESTS {
             return Err(Failure::Overloaded(MAX_REQUESTS));
         }
-        let constraint = match (&request.grammar, &self.grammars) {
-            (None, _) => None,
-            (Some(_), Some(grammars)) => Some(grammars.constrain(&mut request)?),
-            (Some(_), None) => return Err(Failure::Grammar("the runner lacks the model's vocabulary".to_owned())),
+        let constraint = match &mut task {
+            Task::Generate(request) if request.grammar.is_some() => {
+                let lacking = || Failure::Grammar("the runner lacks the model's vocabulary".to_owned());
+                Some(self.grammars.as_ref().ok_or_else(lacking)?.constrain(request)?)
+            }
+            _ => None,
         };
-        self.sequences.push(Sequence::new(id, request, constraint, self.limits.vocabulary));
+        self.sequences.push(Sequence::new(id, task, constraint, self.limits.vocabulary));
         Ok(())
     }
 
@@ -119,27 +127,43 @@ impl<E: Engine> Scheduler<E> {
         self.speculation.release(id);
     }
 
+    /// For an engine that has dropped its steps in flight.
+    pub fn cancel_all(&mut self) {
+        self.in_flight.clear();
+        self.compiled.clear();
+        while let Some(sequence) = self.sequences.last() {
+            self.cancel(sequence.id);
+        }
+    }
+
     /// Submits a step if one is due, and collects one if it ends in time. It waits only when nothing was due.
-    pub fn advance(&mut self, wait: Duration) -> Result<Vec<(SequenceId, Event)>, Error> {
+    pub fn advance(&mut self, wait: Duration) -> Result<Events, Error> {
         self.isolate()?;
         let mut step = if self.in_flight.len() < self.limits.depth { self.next_step() } else { Vec::new() };
         let wait = if step.is_empty() { wait } else { Duration::ZERO };
         if !step.is_empty() {
             let prompt_tokens = step.iter().map(|feed| feed.tokens.len()).filter(|&count| count > 1).sum();
             if prompt_tokens == 0 && self.sequences.len() <= MOST_ANSWERS {
-                self.add_guesses(&mut step)?;
+                self.add_draft_tokens(&mut step)?;
             }
             self.in_flight.push_back(InFlight {
                 sequences: step.iter().map(|feed| (feed.sequence, feed.outputs())).collect(),
+                tokens: step.iter().map(|feed| feed.tokens.len()).sum(),
                 prompt_tokens,
                 since: Instant::now(),
             });
+            self.watchdog.begin_step(self.in_flight.iter().map(|step| step.tokens).sum());
             self.engine.submit(step)?;
         }
         let only_grammars_work = self.in_flight.is_empty();
+        if only_grammars_work {
+            self.watchdog.note_progress();
+        }
         if let Some(outputs) = self.engine.poll(wait)?
             && let Some(step) = self.in_flight.pop_front()
         {
+            self.watchdog.note_progress();
+            self.watchdog.note_step(step.tokens, step.since.elapsed());
             self.pace.note(step.prompt_tokens, step.since.elapsed());
             if step.prompt_tokens == 0 {
                 self.speculation.note_step(outputs.len(), step.since.elapsed());
@@ -155,46 +179,46 @@ impl<E: Engine> Scheduler<E> {
         self.sample(only_grammars_work)
     }
 
-    fn add_guesses(&mut self, step: &mut [Feed]) -> Result<(), Error> {
-        let (answers, mut guesses) = (step.len(), 0);
+    fn add_draft_tokens(&mut self, step: &mut [Feed]) -> Result<(), Error> {
+        let (answers, mut draft_tokens) = (step.len(), 0);
         let share = (self.engine.most_outputs().min(self.limits.step_tokens) / answers).saturating_sub(1);
         for feed in step {
             let Some(sequence) = self.sequences.iter_mut().find(|one| one.id == feed.sequence) else { continue };
-            let spare = sequence.spare_guesses(self.limits.context).min(share);
+            let spare = sequence.spare_draft_tokens(self.limits.context).min(share);
             let found = if spare > 0 {
-                self.speculation.guess(sequence, Room { answers, guesses, spare })?
+                self.speculation.propose(sequence, DraftBudget { answers, draft_tokens, spare })?
             } else {
                 Vec::new()
             };
-            if !found.is_empty() && self.engine.reserve(sequence.id, sequence.request.tokens.len() + found.len()) {
+            if !found.is_empty() && self.engine.reserve(sequence.id, sequence.task.tokens().len() + found.len()) {
                 feed.tokens.extend(&found);
-                (feed.guesses, guesses) = (found.len(), guesses + found.len());
-                sequence.guesses = found.into();
+                (feed.draft_tokens, draft_tokens) = (found.len(), draft_tokens + found.len());
+                sequence.draft_tokens = found.into();
             }
         }
-        self.guesses.made += guesses as u64;
+        self.speculation_stats.drafted += draft_tokens as u64;
         Ok(())
     }
 
     /// Gives each sequence the tokens that it can have, and ends those that are done.
-    fn sample(&mut self, only_grammars_work: bool) -> Result<Vec<(SequenceId, Event)>, Error> {
+    fn sample(&mut self, only_grammars_work: bool) -> Result<Events, Error> {
         let (deadline, mut events) = (Instant::now() + MASK_WAIT, Vec::new());
         for sequence in self.sequences.iter_mut().filter(|sequence| sequence.compiling || !sequence.outputs.is_empty())
         {
             let (was_compiling, waits) = (sequence.compiling, only_grammars_work || !sequence.compiling);
             let wait = if waits { deadline.saturating_duration_since(Instant::now()) } else { Duration::ZERO };
             while let Some(event) = sequence.next_event(&mut self.engine, wait)? {
-                let was_guessed = matches!(event, Ok(Token { finish: None, .. })) && !sequence.outputs.is_empty();
+                let was_drafted = event.as_ref().is_ok_and(|event| !event.is_last()) && !sequence.outputs.is_empty();
                 events.push((sequence.id, event));
-                if !was_guessed {
+                if !was_drafted {
                     break;
                 }
-                self.guesses.right += 1;
+                self.speculation_stats.accepted += 1;
             }
             self.compiled.extend((was_compiling && !sequence.compiling).then_some(sequence.id));
         }
         self.screen(&mut events);
-        for (id, _) in events.iter().filter(|(_, event)| !matches!(event, Ok(Token { finish: None, .. }))) {
+        for (id, _) in events.iter().filter(|(_, event)| event.as_ref().ok().is_none_or(Event::is_last)) {
             self.cancel(*id);
         }
         Ok(events)
@@ -204,7 +228,7 @@ impl<E: Engine> Scheduler<E> {
     /// later recompute what the cache has not kept.
     fn grow(&mut self) {
         for index in 0..self.sequences.len() {
-            let (id, length) = (self.sequences[index].id, self.sequences[index].request.tokens.len());
+            let (id, length) = (self.sequences[index].id, self.sequences[index].task.tokens().len());
             while self.sequences[index].admitted && !self.engine.reserve(id, length) {
                 let Some(youngest) = self.sequences.iter_mut().rfind(|other| other.admitted) else { return };
                 self.engine.release(youngest.id);
@@ -220,8 +244,8 @@ impl<E: Engine> Scheduler<E> {
             if running >= self.limits.sequences {
                 return;
             }
-            let Sequence { id, ref request, .. } = self.sequences[index];
-            let (prompt, is_kept_out) = (Prompt::of(request), on_trial.is_some_and(|suspect| suspect != id));
+            let (id, prompt) = (self.sequences[index].id, self.sequences[index].prompt());
+            let is_kept_out = on_trial.is_some_and(|suspect| suspect != id);
             if is_kept_out || !self.sequences[index].can_start() || self.is_being_computed(prompt) {
                 continue;
             }
@@ -234,7 +258,7 @@ impl<E: Engine> Scheduler<E> {
     /// Whether a running prompt is about to leave much more of this one in the cache.
     fn is_being_computed(&self, prompt: Prompt) -> bool {
         let is_ahead = |other: &Sequence| {
-            let Prompt { tokens, origin } = Prompt::of(&other.request);
+            let Prompt { tokens, origin } = other.prompt();
             other.unfed() >= WORTH_WAITING && origin.offer(tokens, prompt) >= other.fed + WORTH_WAITING
         };
         self.engine.shares_prefixes() && self.sequences.iter().any(is_ahead)
@@ -273,7 +297,7 @@ impl<E: Engine> Scheduler<E> {
         let mut prompts: Vec<_> = self.sequences.iter_mut().filter(|sequence| sequence.unfed() > 1).collect();
         let Some(shortest) = (0..prompts.len()).min_by_key(|&index| prompts[index].unfed()) else { return Vec::new() };
         if depth > 1 {
-            let tokens: usize = prompts.iter().map(|sequence| sequence.request.tokens.len()).sum();
+            let tokens: usize = prompts.iter().map(|sequence| sequence.task.tokens().len()).sum();
             room = room.min(tokens.div_ceil(depth * CHUNKS_PER_STAGE).next_multiple_of(MIN_CHUNK));
         }
         let (most, mut counts) = (room.div_ceil(prompts.len().min(lanes)), vec![0; prompts.len()]);

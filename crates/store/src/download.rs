@@ -1,8 +1,8 @@
 //! Getting a model from the hub.
 
-use crate::filling::Filling;
 use crate::hub::Repository;
 use crate::transfer::Transfer;
+use crate::writer::EntryWriter;
 use crate::{Error, LocalModel, ModelName, Progress, Store};
 
 impl Store {
@@ -16,7 +16,7 @@ impl Store {
     ) -> Result<LocalModel, Error> {
         let (store, name, revision) = (self.clone(), name.clone(), revision.map(str::to_owned));
         let work = move |progress: &Progress| {
-            if let Some(whole) = store.examine_here(&name, false, progress)? {
+            if let Some(whole) = store.examine(&name, false, progress)? {
                 return Ok(whole.local);
             }
             store.download(&name, revision, progress)?;
@@ -29,17 +29,17 @@ impl Store {
         let repo = self.repository_of(name)?;
         let (repository, runtime) = (Repository::new(&self.0.config, repo)?, progress.runtime()?);
         let latest = runtime.block_on(repository.latest(name.tag()))?;
-        let filling = Filling::begin(self, name, &latest, progress)?;
-        if filling.shelf.whole()?.is_some() {
+        let writer = EntryWriter::begin(self, name, &latest, progress)?;
+        if writer.entry.whole()?.is_some() {
             return Ok(());
         }
-        let pinned = revision.or(filling.shelf.begun()?.into_iter().next().map(|begun| begun.revision));
+        let pinned = revision.or(writer.entry.begun()?.into_iter().next().map(|begun| begun.revision));
         let earlier = match pinned.filter(|pinned| *pinned != latest.revision) {
             Some(pinned) => runtime.block_on(repository.at(&pinned, name.tag()))?,
             None => None,
         };
         let manifest = earlier.filter(|earlier| earlier.variant() == latest.variant()).unwrap_or(latest);
-        filling.run(&manifest, |name, partial, recount| {
+        writer.run(&manifest, |name, partial, recount| {
             let (revision, file, received) = (&manifest.revision, &manifest.files[name], &self.0.from_hub);
             let transfer = Transfer { repository: &repository, revision, name, file, progress, received };
             runtime.block_on(transfer.complete(partial, recount))

@@ -1,6 +1,5 @@
 //! Models as Ollama lists and shows them.
 
-use crate::body::Body;
 use crate::fields::Field;
 use crate::time::rfc3339;
 use crate::{ApiError, App};
@@ -67,11 +66,13 @@ fn parameters(sampling: &SamplingFields) -> String {
     lines.into_iter().filter_map(|(name, value)| Some(format!("{name} {}", value?))).collect::<Vec<_>>().join("\n")
 }
 
-pub(super) async fn show(State(app): State<App>, Body(body): Body<Value>) -> Result<Json<Value>, ApiError> {
-    let body = Field::root(&body)?;
-    let name = body.get("model").or(body.get("name")).required_text()?;
-    let (card, lexicon) = (app.card(name).await?, app.lexicon(name).await?);
-    let reasons = app.templates.with(lexicon.vocabulary(), false, |template| Ok(template.supports_reasoning())).await;
+pub(super) fn read_name(_: &App, body: &Field) -> Result<String, ApiError> {
+    Ok(body.get("model").or(body.get("name")).required_text()?.to_owned())
+}
+
+pub(super) async fn show(app: App, name: String) -> Result<Json<Value>, ApiError> {
+    let (card, tokenizer) = (app.card(&name).await?, app.tokenizer(&name).await?);
+    let reasons = app.templates.with(tokenizer.vocabulary(), false, |template| Ok(template.supports_reasoning())).await;
     let capabilities = match reasons {
         _ if card.model.only_embeds() => &["embedding"][..],
         Ok(true) => &["completion", "tools", "thinking"],
@@ -90,8 +91,8 @@ pub(super) async fn show(State(app): State<App>, Body(body): Body<Value>) -> Res
     info.insert("general.architecture".to_owned(), architecture.into());
     info.insert("general.basename".to_owned(), card.name.as_str().into());
     Ok(Json(json!({
-        "modelfile": "", "parameters": parameters(&lexicon.vocabulary().sampling),
-        "template": lexicon.vocabulary().chat_template.as_deref().unwrap_or_default(),
+        "modelfile": "", "parameters": parameters(&tokenizer.vocabulary().sampling),
+        "template": tokenizer.vocabulary().chat_template.as_deref().unwrap_or_default(),
         "details": details(&card), "model_info": info, "capabilities": capabilities,
         "modified_at": rfc3339(Duration::from_secs(card.modified)),
     })))

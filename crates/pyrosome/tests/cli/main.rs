@@ -19,6 +19,7 @@ mod http;
 mod hub;
 mod identity;
 mod instances;
+mod kept_ranks;
 mod libllama;
 mod membership;
 mod memory;
@@ -36,6 +37,7 @@ mod soak;
 mod speculation;
 mod state;
 mod stress;
+mod structure;
 mod support;
 #[path = "../../../../tests/trained.rs"]
 mod trained;

@@ -6,9 +6,9 @@ mod fuzzing;
 use super::order::{Move, Order, Placed, Region};
 use super::serving::greedy;
 use super::*;
-use crate::Request;
-use crate::runner::{ToRunner, decode, encode};
+use crate::runner::{decode, encode};
 use crate::scheduler::Scheduler;
+use crate::{Request, Task};
 use fuzzing::Fuzzer;
 use std::time::Duration;
 
@@ -22,14 +22,14 @@ fn granite() -> Trial {
 fn fuzzed_orders_are_refused_or_run() {
     let sampling = crate::Sampling { top_p: 0.9, logit_bias: vec![(3, 1.0)], ..Default::default() };
     let feeds = vec![
-        Placed { offset: 0, ring: 0, feed: Feed { guesses: 1, ..Feed::new(1, 5, vec![7, 8, 9], Want::Top(3)) } },
+        Placed { offset: 0, ring: 0, feed: Feed { draft_tokens: 1, ..Feed::new(1, 5, vec![7, 8, 9], Want::Top(3)) } },
         Placed { offset: 512, ring: 0, feed: Feed::new(2, 0, vec![200], Want::Hidden) },
         Placed { offset: 768, ring: 0, feed: Feed::new(3, 1, vec![3], sampling.want(300, false)) },
     ];
     let sound =
         postcard::to_stdvec(&Order { moves: vec![Move { region: Region::Pool, from: 0, to: 256, count: 5 }], feeds })
             .unwrap();
-    for trial in [granite(), Trial { seat: |_| super::gpu::gpu(0..0), ..granite() }] {
+    for trial in [granite(), Trial { device: |_| super::gpu::gpu(0..0), ..granite() }] {
         let taken = trial.run(|mut leader| {
             Fuzzer::run(&sound, sound.len(), 1500, |bytes| {
                 let order = decode::<Order>(bytes).ok().filter(|order| leader.rank.accepts(order));
@@ -45,12 +45,12 @@ fn fuzzed_requests_fail_alone_or_are_answered() {
     let mut request = Request { speculate: true, end_tokens: vec![2], ..greedy(&[5, 6, 5, 6, 5], 4) };
     let sampling = &mut request.sampling;
     (sampling.temperature, sampling.top_p, sampling.top_k, sampling.logit_bias) = (0.5, 0.9, 5, vec![(3, 1.0)]);
-    let sound = encode(&ToRunner::Generate(1, request)).unwrap().split_off(4);
+    let sound = encode(&Task::Generate(request)).unwrap().split_off(4);
     let taken = granite().run(|leader| {
         let (mut scheduler, mut ids) = (Scheduler::new(leader), 0..);
         Fuzzer::run(&sound, sound.len(), 1000, |bytes| {
-            let (Ok(ToRunner::Generate(_, request)), Some(id)) = (decode(bytes), ids.next()) else { return false };
-            let is_taken = scheduler.add(id, request).is_ok();
+            let (Ok(task), Some(id)) = (decode::<Task>(bytes), ids.next()) else { return false };
+            let is_taken = scheduler.add(id, task).is_ok();
             (0..3).for_each(|_| drop(scheduler.advance(Duration::ZERO).unwrap()));
             scheduler.cancel(id);
             is_taken

@@ -1,0 +1,136 @@
+//! Which plan an instance runs on. A chosen plan stands until another is clearly faster, and is swapped for a fallback
+//! only once the instance has served.
+
+use crate::instances::ledger::Assignment;
+use pyrosome_checkpoint::Model;
+use pyrosome_planner::{
+    GpuShare, Options, Plan, PlannedRank, Split, Topology, TransportChoice, displaces, rank, reassess,
+};
+
+/// Speed is not worth shrinking the context below this.
+const AMPLE_CONTEXT: usize = 8192;
+
+pub(super) struct Chooser<'a> {
+    pub model: &'a Model,
+    pub options: &'a Options,
+    pub standing: &'a Assignment,
+}
+
+impl Chooser<'_> {
+    fn assignment(&self, chosen: Option<Plan>, fallback: Option<(Plan, TransportChoice)>) -> Assignment {
+        let mut assignment =
+            Assignment { owner: String::new(), chosen, fallback, served: self.standing.served, identity: None };
+        assignment.owner =
+            assignment.plan().and_then(|plan| plan.ranks.first()).map(|rank| rank.id.clone()).unwrap_or_default();
+        assignment
+    }
+
+    /// The user's options with less and less of them left: without the placement, the transport, the pool and the context.
+    fn concessions(&self) -> [Options; 4] {
+        let mut options = self.options.clone();
+        (options.split, options.nodes, options.on) = (Split::Auto, None, Vec::new());
+        let anywhere = options.clone();
+        options.transport = TransportChoice::Auto;
+        let anyhow = options.clone();
+        options.pool = None;
+        let any_pool = options.clone();
+        options.context = None;
+        [anywhere, anyhow, any_pool, options]
+    }
+
+    /// The standing plan or fallback as it would run now.
+    fn current(&self, topology: &Topology) -> Option<Plan> {
+        self.reassess(self.standing.plan()?, topology)
+    }
+
+    fn reassess(&self, plan: &Plan, topology: &Topology) -> Option<Plan> {
+        let mut options = Options::default();
+        options.transport = self.standing.transport(self.options);
+        reassess(plan, self.model, topology, &options)
+    }
+
+    pub fn can_follow(&self, topology: &Topology) -> bool {
+        self.current(topology).is_some()
+    }
+
+    fn is_explicit(&self) -> bool {
+        self.options.split != Split::Auto || self.options.nodes.is_some() || !self.options.on.is_empty()
+    }
+
+    /// The standing plan with spare devices in the places of lost ones, so that every other rank keeps its shard.
+    pub fn keep_shards(&self, topology: &Topology) -> Option<Assignment> {
+        let (running, fit) = (self.standing.plan()?, || topology.machines.iter().filter(|one| one.unfit.is_none()));
+        let is_lost = |rank: &PlannedRank| fit().all(|machine| machine.id != rank.id);
+        if !running.ranks.iter().any(is_lost) {
+            return self.can_follow(topology).then(|| self.standing.clone());
+        }
+        let others = fit().filter(|machine| running.ranks.iter().all(|rank| rank.id != machine.id));
+        let spares: Vec<_> = others
+            .flat_map(|machine| machine.gpus.iter().map(Some).chain([None]).map(move |gpu| (machine, gpu)))
+            .collect();
+        let substitute = |first: usize| {
+            let (mut plan, mut spares) = (running.clone(), spares[first..].iter().chain(&spares[..first]));
+            for rank in plan.ranks.iter_mut().filter(|rank| is_lost(rank)) {
+                let (&(machine, gpu), ram_expert_layers) = (spares.next()?, rank.ram_expert_layers());
+                rank.id.clone_from(&machine.id);
+                rank.gpu = gpu.map(|gpu| GpuShare {
+                    name: gpu.name.clone(),
+                    bytes: 0,
+                    unified: gpu.unified,
+                    ram_expert_layers,
+                });
+            }
+            self.reassess(&plan, topology)
+        };
+        let merit = |plan: &Plan| {
+            let has_files = |rank: &&PlannedRank| fit().any(|machine| machine.id == rank.id && machine.has_files);
+            (plan.ranks.iter().filter(has_files).count(), plan.decode_tokens_per_s.to_bits())
+        };
+        let best = (0..spares.len()).filter_map(substitute).max_by_key(merit)?;
+        Some(if self.standing.fallback.is_some() || self.is_explicit() || displaces(running, &best) {
+            self.assignment(self.standing.chosen.clone(), Some((best, self.standing.transport(self.options))))
+        } else {
+            self.assignment(Some(best), None)
+        })
+    }
+
+    /// The placement, or why there is none.
+    pub fn choose(&self, topology: &Topology) -> Result<Assignment, String> {
+        let Assignment { chosen, served, .. } = self.standing;
+        let ranking = rank(self.model, topology, self.options);
+        if let Some(standing) = chosen.as_ref().and_then(|plan| reassess(plan, self.model, topology, self.options)) {
+            let is_roomy = |plan: &&Plan| plan.context >= standing.context.min(AMPLE_CONTEXT);
+            let better = ranking.plans.iter().find(is_roomy).filter(|plan| displaces(plan, &standing)).cloned();
+            return Ok(self.assignment(better.or(Some(standing)), None));
+        }
+        if let Some(best) = ranking.plans.first().cloned() {
+            return Ok(match chosen {
+                Some(lost) if *served && (self.is_explicit() || displaces(lost, &best)) => {
+                    self.assignment(chosen.clone(), Some((best, self.options.transport)))
+                }
+                _ => self.assignment(Some(best), None),
+            });
+        }
+        let mut refusal = ranking.refusal();
+        for options in self.concessions().iter().filter(|_| *served) {
+            let ranking = rank(self.model, topology, options);
+            match ranking.plans.first() {
+                Some(plan) => return Ok(self.assignment(chosen.clone(), Some((plan.clone(), options.transport)))),
+                None => refusal = ranking.refusal(),
+            }
+        }
+        Err(refusal)
+    }
+
+    /// A placement that is worth restarting a running instance for.
+    pub fn improve(&self, topology: &Topology) -> Option<Assignment> {
+        let (running, better) = (self.standing.plan()?, self.choose(topology).ok()?);
+        let plan = better.plan()?;
+        let is_restored = self.standing.fallback.is_some() && better.fallback.is_none();
+        // It may beat itself as launched, if a faster cable has come since.
+        let is_faster =
+            displaces(plan, running) || self.current(topology).is_some_and(|current| displaces(plan, &current));
+        let is_roomy = plan.context >= running.context.min(AMPLE_CONTEXT);
+        (is_restored || (is_faster && is_roomy)).then_some(better)
+    }
+}
