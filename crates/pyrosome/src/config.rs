@@ -6,6 +6,7 @@ use crate::environment;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, Parser};
+use pyrosome_store::expand_home;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -30,7 +31,11 @@ pub fn complete(given: ServeArgs) -> Result<ServeArgs> {
 }
 
 fn add_file(given: ServeArgs) -> Result<ServeArgs> {
-    let path = given.config.clone().map_or_else(|| environment::home().map(|home| home.join("config.toml")), Ok)?;
+    let path = given
+        .config
+        .clone()
+        .map(expand_home)
+        .map_or_else(|| environment::home().map(|home| home.join("config.toml")), Ok)?;
     let file = match File::open(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound && given.config.is_none() => return Ok(given),
         _ if given.private => return Ok(given),
@@ -109,10 +114,9 @@ fn as_words(name: &str, flag: &Arg, value: &Spanned<DeValue>, source: &str, file
     }
 }
 
-/// No shell has expanded `~`, and a service's working folder means nothing to its user.
+/// A service's working folder means nothing to its user.
 fn beside(file: &Path, folder: &str) -> PathBuf {
-    let in_home = Path::new(folder).strip_prefix("~").ok().zip(std::env::home_dir());
-    in_home.map_or_else(|| file.with_file_name("").join(folder), |(rest, home)| home.join(rest))
+    file.with_file_name("").join(expand_home(folder))
 }
 
 #[cfg(test)]

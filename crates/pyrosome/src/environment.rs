@@ -3,6 +3,7 @@
 use crate::commands::note;
 use anyhow::{Context, Result, anyhow};
 use pyrosome_comm::ClusterKey;
+use pyrosome_store::path_variable;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::signal::unix::{SignalKind, signal};
@@ -18,9 +19,8 @@ pub fn variable<T, E: std::fmt::Display>(name: &str, parse: impl Fn(&str) -> Res
 }
 
 pub fn home() -> Result<PathBuf> {
-    let folder = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let data = || folder("XDG_DATA_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/share")));
-    let home = folder("PYROSOME_HOME").or_else(|| Some(data()?.join("pyrosome")));
+    let data = || path_variable("XDG_DATA_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+    let home = path_variable("PYROSOME_HOME").or_else(|| Some(data()?.join("pyrosome")));
     Ok(std::path::absolute(home.context("there is no home folder; set PYROSOME_HOME")?)?)
 }
 

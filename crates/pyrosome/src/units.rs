@@ -1,5 +1,6 @@
 //! Values of flags, read as people write them.
 
+use pyrosome_store::expand_home;
 use reqwest::Url;
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -103,12 +104,12 @@ pub fn api_key(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn folder(text: &str) -> Result<PathBuf, &'static str> {
-    std::path::absolute(text).ok().filter(|path| path.is_dir()).ok_or("there is no such folder")
+    std::path::absolute(expand_home(text)).ok().filter(|path| path.is_dir()).ok_or("there is no such folder")
 }
 
 /// A node starts without a disk that is unplugged.
 pub fn folder_or_absent(text: &str) -> Result<PathBuf, &'static str> {
-    std::path::absolute(text).ok().filter(|path| !path.is_file()).ok_or("it is not a folder")
+    std::path::absolute(expand_home(text)).ok().filter(|path| !path.is_file()).ok_or("it is not a folder")
 }
 
 #[cfg(test)]

@@ -42,11 +42,18 @@ pub(crate) fn text_variable(name: &str) -> Option<String> {
     trimmed(&env::var(name).ok()?)
 }
 
-fn path_variable(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
-    match path.strip_prefix("~") {
-        Ok(rest) => Some(env::home_dir()?.join(rest)),
-        Err(_) => Some(path),
+/// An empty one counts as unset.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(expand_home)
+}
+
+/// A shell leaves `~` as it is in quotes and after `--flag=`, and a service has no shell. A path that exists as it is
+/// written stays so, since it may hold someone's files.
+pub fn expand_home(path: impl Into<PathBuf>) -> PathBuf {
+    let path = path.into();
+    match path.strip_prefix("~").ok().zip(env::home_dir()) {
+        Some((rest, home)) if !path.exists() => home.join(rest),
+        _ => path,
     }
 }
 

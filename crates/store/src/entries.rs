@@ -240,7 +240,7 @@ impl StoreEntry {
 
     /// Waits for any other writer, for as long as the count that `look` gives keeps changing.
     pub(crate) fn lock(&self, purpose: Lock, progress: &Progress, look: impl Fn() -> u64) -> Result<File, Error> {
-        let patience = hub::stall_timeout() * STALLS_BEFORE_STUCK;
+        let patience = hub::stall_timeout()? * STALLS_BEFORE_STUCK;
         let (mut last_count, mut last_change) = (0, Instant::now());
         loop {
             if let Some(file) = self.try_lock(purpose)? {

@@ -30,6 +30,8 @@ pub enum Error {
     Offline { name: String },
     #[error("{endpoint:?} is not a hub address; set HF_ENDPOINT to an http or https URL")]
     InvalidEndpoint { endpoint: String },
+    #[error("HF_HUB_DOWNLOAD_TIMEOUT is {text:?}; set it to a whole number of seconds, such as 60")]
+    InvalidTimeout { text: String },
     #[error("the hub token holds characters that no token has; check HF_TOKEN")]
     InvalidToken,
     #[error("the hub does not accept the token; set HF_TOKEN to a current one, or unset it for a public model")]

@@ -60,9 +60,10 @@ struct Revision {
 }
 
 /// How long the hub may send nothing.
-pub(crate) fn stall_timeout() -> Duration {
-    let seconds = text_variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok());
-    Duration::from_secs(seconds.filter(|seconds| *seconds > 0).unwrap_or(DEFAULT_STALL_SECONDS).into())
+pub(crate) fn stall_timeout() -> Result<Duration, Error> {
+    let parse = |text: String| text.parse().map_err(|_| Error::InvalidTimeout { text });
+    let seconds = text_variable("HF_HUB_DOWNLOAD_TIMEOUT").map(parse).transpose()?;
+    Ok(Duration::from_secs(seconds.filter(|seconds| *seconds > 0).unwrap_or(DEFAULT_STALL_SECONDS).into()))
 }
 
 impl Repository {
@@ -77,7 +78,7 @@ impl Repository {
             .user_agent(concat!("pyrosome/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(stall_timeout())
+            .read_timeout(stall_timeout()?)
             .build()
             .map_err(|error| Error::Network { what: repo.to_owned(), cause: root_cause(&error) })?;
         Ok(Self { client, endpoint, authorization, repo: repo.to_owned(), not_before: Mutex::new(Instant::now()) })

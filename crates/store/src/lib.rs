@@ -30,7 +30,7 @@ mod vocabulary;
 mod writer;
 
 pub use catalog::{Extent, Held, Holdings, Location, StoredModel};
-pub use config::StoreConfig;
+pub use config::{StoreConfig, expand_home, path_variable};
 pub use disk::Space;
 pub use error::Error;
 pub use found::LocalModel;

@@ -69,3 +69,32 @@ fn a_count_with_a_thousands_point_is_not_read_as_a_small_one() {
     let output = Home::new().run(&["run", "granite", "hello", "--url=127.0.0.1:1", "--max-tokens=4.000"]);
     assert_has(&String::from_utf8(output.stderr).unwrap(), &["--max-tokens", "such as 4096 or 32k"]);
 }
+
+#[test]
+fn a_tilde_that_no_shell_has_expanded_is_the_home_folder_unless_it_is_a_folder_itself() {
+    let home = Home::new();
+    let [user, work] = ["user", "work"].map(|name| home.0.path().join(name));
+    [&user, &work].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    let run = |arguments: &[&str]| {
+        let mut command = home.command(arguments);
+        command.env("HOME", &user).env("PYROSOME_HOME", "~/state").current_dir(&work);
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let key = run(&["key"]);
+    assert!(user.join("state/cluster.key").exists() && !work.join("~").exists());
+    std::os::unix::fs::symlink(tiny(""), user.join("models")).unwrap();
+    run(&["plan", "llama-9x3", "--models-dir=~/models", "--offline"]);
+
+    fs::create_dir(work.join("~")).unwrap();
+    fs::rename(user.join("state"), work.join("~/state")).unwrap();
+    assert_eq!(run(&["key"]), key);
+}
+
+#[test]
+fn a_download_timeout_that_is_no_number_of_seconds_is_named() {
+    let home = Home::new();
+    let output = home.command(&["pull", "org/repo"]).env("HF_HUB_DOWNLOAD_TIMEOUT", "5m").output().unwrap();
+    assert_has(&failure(output), &["HF_HUB_DOWNLOAD_TIMEOUT", "5m", "seconds"]);
+}
