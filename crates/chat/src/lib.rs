@@ -25,6 +25,7 @@ pub use error::Error;
 pub use grammar::completion_grammar;
 pub use message::{Message, Role, ToolCall};
 pub use parser::{Delta, Parser};
+pub use regular::LarkPatterns;
 pub use renderer::{WORKER_COMMAND, serve_worker};
 pub use stream::TextStream;
 pub use template::{Prepared, Template};

@@ -1,6 +1,7 @@
 //! Sets of texts: regular expressions, and their intersections and differences, which llguidance's lexer can follow.
 
 mod assertions;
+mod lark;
 mod pattern;
 mod regex;
 
@@ -8,6 +9,7 @@ use std::rc::Rc;
 
 use llguidance::derivre::{self, RegexAst, RegexBuilder};
 
+pub use self::lark::LarkPatterns;
 pub(crate) use self::regex::{Regex, class};
 
 /// Of the expression when it is written out. They bound the recursion and the work on it.

@@ -7,7 +7,7 @@ use crate::fields::Field;
 use crate::messages::Messages;
 use crate::request;
 use crate::tool_set::{Scope, ToolSet, name_of};
-use pyrosome_chat::Role;
+use pyrosome_chat::{LarkPatterns, Role};
 use serde_json::{Map, Value, json};
 
 /// The type of the tool with which a client finds further tools, and its name for the model.
@@ -24,6 +24,7 @@ pub(super) struct History<'v> {
     pub format: Field<'v>,
     /// Whether anything but instructions and tools has come.
     has_begun: bool,
+    patterns: LarkPatterns,
 }
 
 impl<'v> History<'v> {
@@ -33,6 +34,7 @@ impl<'v> History<'v> {
             tool_set: ToolSet::default(),
             origins: Origins::new(),
             client_searches: false,
+            patterns: LarkPatterns::default(),
             effort: body.get("reasoning").get("effort"),
             format: body.get("text").get("format"),
             has_begun: false,
@@ -102,7 +104,7 @@ impl<'v> History<'v> {
     /// Each tool as a function, with its namespace.
     fn functions(&mut self, list: &Field) -> Result<Vec<(Value, Option<String>)>, ApiError> {
         let mut tools = Tools::default();
-        tools.add(list, None)?;
+        tools.add(list, None, &mut self.patterns)?;
         for tool in list.list()?.iter().filter(|tool| tool.kind() == SEARCH && tool.value["execution"] == "client") {
             let mut function = Map::from_iter([("name".to_owned(), SEARCH.into())]);
             function.extend(["description", "parameters"].map(|name| (name.to_owned(), tool.value[name].clone())));

@@ -3,6 +3,7 @@
 use crate::ApiError;
 use crate::fields::Field;
 use crate::request;
+use pyrosome_chat::LarkPatterns;
 use serde_json::{Value, json};
 use std::collections::HashMap;
 
@@ -40,27 +41,30 @@ pub(super) fn name_in(reference: &Field) -> Result<String, ApiError> {
     Ok(flat_name(reference.get("namespace").text()?, name.required_text()?))
 }
 
-fn custom_parameters(tool: &Field) -> Result<Value, ApiError> {
+fn custom_parameters(tool: &Field, patterns: &mut LarkPatterns) -> Result<Value, ApiError> {
     let (format, mut description) = (tool.get("format"), "The tool's whole input, as plain text".to_owned());
     let mut input = json!({"type": "string"});
     if let Some(definition) = format.get("definition").text()? {
         let syntax = format.get("syntax").text()?.unwrap_or_default();
         description += &format!(" that follows this {syntax} grammar:\n{definition}");
-        if syntax == "regex" {
-            input["pattern"] = format!("^(?:{definition})$").into();
-        }
+        let refuse = |cause| format.get("definition").invalid(format!("cannot be enforced: {cause:.200}"));
+        let pattern = match format.get("syntax").choice(&[("lark", true), ("regex", false)])? {
+            Some(false) => definition.to_owned(),
+            _ => patterns.write(definition).map_err(refuse)?,
+        };
+        input["pattern"] = format!("^(?:{pattern})$").into();
     }
     input["description"] = description.into();
     Ok(json!({"type": "object", "properties": {INPUT: input}, "required": [INPUT], "additionalProperties": false}))
 }
 
 impl Tools {
-    pub fn add(&mut self, list: &Field, namespace: Option<&str>) -> Result<(), ApiError> {
+    pub fn add(&mut self, list: &Field, namespace: Option<&str>, patterns: &mut LarkPatterns) -> Result<(), ApiError> {
         for tool in list.list()? {
             match tool.kind() {
-                "function" => self.add_one(&tool.get("function").or(tool.clone()), namespace, false)?,
-                "custom" => self.add_one(&tool, namespace, true)?,
-                "namespace" => self.add(&tool.get("tools"), Some(tool.get("name").required_text()?))?,
+                "function" => self.add_one(&tool.get("function").or(tool.clone()), namespace, None)?,
+                "custom" => self.add_one(&tool, namespace, Some(custom_parameters(&tool, patterns)?))?,
+                "namespace" => self.add(&tool.get("tools"), Some(tool.get("name").required_text()?), patterns)?,
                 "" => return Err(tool.get("type").invalid("is missing")),
                 // OpenAI's own servers would run it.
                 _ => {}
@@ -70,16 +74,21 @@ impl Tools {
     }
 
     /// The first tool of a name stands, so that one that every turn repeats leaves the prompt as it is.
-    fn add_one(&mut self, tool: &Field, namespace: Option<&str>, is_custom: bool) -> Result<(), ApiError> {
+    fn add_one(
+        &mut self,
+        tool: &Field,
+        namespace: Option<&str>,
+        custom_parameters: Option<Value>,
+    ) -> Result<(), ApiError> {
         let name = tool.get("name").required_text()?;
         let (flat, mut function) = (flat_name(namespace, name), tool.required_object()?.clone());
         if self.origins.contains_key(&flat) {
             return Ok(());
         }
         function.insert("name".to_owned(), flat.as_str().into());
-        if is_custom {
+        let is_custom = custom_parameters.is_some();
+        if let Some(parameters) = custom_parameters {
             function.shift_remove("format");
-            let parameters = custom_parameters(tool)?;
             if parameters["properties"][INPUT].get("pattern").is_some() {
                 function.insert("strict".to_owned(), true.into());
             }

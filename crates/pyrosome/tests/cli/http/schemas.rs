@@ -33,28 +33,47 @@ fn refusal(node: &Node, path: &str, changes: Value) -> String {
     response.body
 }
 
-#[test]
-fn a_tool_that_is_forced_or_beside_a_strict_one_is_called_as_the_model_wants() {
-    let arguments = json!({
-        "query": {"page": 2}, "to": "ann@b.c", "who": "dear ann", "tag": "x y", "id": i64::MIN, "gain": 1.5e30,
-        "p599": 7,
-    });
+/// The model wants these arguments, and gets them whether the tool is forced, beside a strict one, or strict itself.
+fn assert_called_with(arguments: Value, properties: Value) {
     let home = Home::new();
     let node = serve(&home, &format!("<tool_call>\n{{\"name\": \"send\", \"arguments\": {arguments}}}\n</tool_call>"));
-    let matching = |pattern: &str| json!({"type": "string", "pattern": pattern});
-    let mut properties = json!({
-        "query": {"type": "object", "properties": {}},
-        "to": matching(r"^(?!\.)[a-z]+@[a-z.]+$"), "who": matching(r"\bann\b"), "tag": matching(r"^[^[\]]+$"),
-        "id": {"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX},
-        "gain": {"type": "number", "minimum": f32::MIN, "maximum": f32::MAX},
-    });
-    (0..600).for_each(|index| properties[format!("p{index}")] = json!({}));
     for (strict, choice) in [(false, "required"), (false, "auto"), (true, "required")] {
         let tools = [tool("send", strict, properties.clone()), tool("other", true, json!({}))];
         let answer = post(&node, CHAT, request(CHAT, json!({"tools": tools, "tool_choice": choice}))).json();
         let made = answer["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"].as_str();
         assert_eq!(made, Some(arguments.to_string().as_str()), "{answer}");
     }
+}
+
+#[test]
+fn an_object_that_lists_no_properties_takes_any() {
+    assert_called_with(json!({"query": {"page": 2}}), json!({"query": {"type": "object", "properties": {}}}));
+}
+
+#[test]
+fn patterns_are_read_as_javascript_reads_them() {
+    let matching = |pattern: &str| json!({"type": "string", "pattern": pattern});
+    assert_called_with(
+        json!({"to": "ann@b.c", "who": "dear ann", "tag": "x y"}),
+        json!({"to": matching(r"^(?!\.)[a-z]+@[a-z.]+$"), "who": matching(r"\bann\b"), "tag": matching(r"^[^[\]]+$")}),
+    );
+}
+
+#[test]
+fn an_integer_may_have_the_bounds_of_int64() {
+    let integer = json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX});
+    assert_called_with(json!({"id": i64::MIN}), json!({"id": integer}));
+}
+
+#[test]
+fn a_number_may_have_the_bounds_of_float32() {
+    let number = json!({"type": "number", "minimum": f32::MIN, "maximum": f32::MAX});
+    assert_called_with(json!({"gain": 1.5e30}), json!({"gain": number}));
+}
+
+#[test]
+fn a_tool_may_have_hundreds_of_optional_parameters() {
+    assert_called_with(json!({"p599": 7}), (0..600).map(|index| (format!("p{index}"), json!({}))).collect());
 }
 
 #[test]
@@ -129,6 +148,26 @@ fn a_custom_tool_keeps_to_its_regex() {
     let changes = json!({"tools": [{"type": "custom", "name": "pick", "format": format}], "tool_choice": "required"});
     let answer = post(&node, RESPONSES, request(RESPONSES, changes)).json();
     assert_eq!(answer["output"][0]["input"], "77", "{answer}");
+}
+
+#[test]
+fn a_custom_tool_keeps_to_its_lark_grammar() {
+    let patch = "*** Begin\n+say \"a\\b\"\n+\n*** End";
+    let home = Home::new();
+    let call = json!({"name": "edit", "arguments": {"input": patch}}).to_string();
+    let node =
+        serve(&home, &format!("<tool_call>\n{}\n</tool_call>", call.replace(r#"":"#, r#"": "#).replace(',', ", ")));
+    let changes = |grammar: &str, choice: &str| {
+        let format = json!({"type": "grammar", "syntax": "lark", "definition": grammar});
+        json!({"tools": [{"type": "custom", "name": "edit", "format": format}], "tool_choice": choice})
+    };
+    let lines = "start: \"*** Begin\" LF line+ \"*** End\" LF?\nline: \"+\" /(.*)/ LF -> added\n%import common.LF";
+    for (grammar, input) in [(lines, patch), ("start: SEVEN ~ 2\nSEVEN: \"7\"", "77")] {
+        let answer = post(&node, RESPONSES, request(RESPONSES, changes(grammar, "required"))).json();
+        assert_eq!(answer["output"][0]["input"], input, "{answer}");
+    }
+    let message = refusal(&node, RESPONSES, changes("start: \"(\" start? \")\"", "auto"));
+    assert_has(&message, &["tools[0].format.definition", "recursive"]);
 }
 
 #[test]

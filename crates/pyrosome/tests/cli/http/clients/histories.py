@@ -37,6 +37,8 @@ def examples(kind, key=""):
         fields = typing_extensions.get_type_hints(kind, include_extras=True)
         required = [name for name, field in fields.items() if typing.get_origin(field) is typing_extensions.Required]
         return objects(kind, fields, required)
+    if kind is str and key == "definition":
+        return ['start: "word"']
     if kind is ollama.Image or kind is str:
         return ["needle" if key in PROSE else "word"]
     if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
