@@ -41,6 +41,11 @@ def turns(count: int, size: int) -> Body:
     return {"messages": [{"role": ("user", "assistant")[turn % 2], "content": text} for turn in range(count)]}
 
 
+def screenshots(count: int) -> Body:
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVB/" * 750_000}}
+    return {"messages": [{"role": "user", "content": [image] * count}, {"role": "user", "content": "Hi"}]}
+
+
 def tools(count: int, size: int) -> Body:
     schema = {"type": "object", "properties": {"path": {"type": "string", "description": csv(size)}}}
     functions = [{"name": f"tool_{index}", "parameters": schema} for index in range(count)]
@@ -58,6 +63,7 @@ GROWING: dict[str, Callable[[int], Request]] = {
     "Tokenize 200 kB": lambda times: ("/tokenize", {"content": csv(200_000 * times)}),
     "Count a message of 200 kB": lambda times: (COUNT, said(csv(200_000 * times))),
     "Count 3,000 messages": lambda times: (COUNT, turns(3000 * times, 40)),
+    "Count 10 images of 3 MB": lambda times: (COUNT, screenshots(10 * times)),
     "Render 200 tools": lambda times: ("/apply-template", tools(200 * times, 1000)),
     "Read a body of 1.5 MB": lambda times: ("/tokenize", {"content": "Hi", "unknown": csv(1_500_000 * times)}),
 }
@@ -80,7 +86,9 @@ REFUSED: dict[str, tuple[Callable[[], Request], list[int]]] = {
     "2,049 tools": (lambda: (CHAT, tools(2049, 7000)), [1]),
     "60,000 parameters": (lambda: (CHAT, wide_tools(300)), [1]),
     "400,000 parameters": (lambda: (CHAT, wide_tools(2000)), [1]),
+    "90,000 objects in 900 kB": (lambda: (CHAT, {"messages": [{"a": 0}] * 90_000}), [1, 6]),
     "Body of 160 MB": (lambda: (CHAT, said("a" * 160_000_000)), [1]),
+    "Body of 540 MB": (lambda: (CHAT, screenshots(180)), [1]),
 }
 
 

@@ -2,6 +2,7 @@
 
 use crate::ApiError;
 use crate::connection::Connection;
+use crate::scan::Scanner;
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, header};
@@ -14,9 +15,12 @@ use tokio::sync::{Mutex, Semaphore, SemaphorePermit, oneshot};
 use tokio::time::timeout;
 
 pub(crate) const MAX_BYTES: usize = 16 << 20;
+/// With the images and files of a history. They pile up in an agent's, and no model here reads them.
+const MAX_BYTES_WITH_MEDIA: usize = 512 << 20;
 const DEADLINE: Duration = Duration::from_secs(60);
-/// A body up to this size waits for no other.
+/// A body up to these sizes waits for no other.
 const ORDINARY_BYTES: usize = 1 << 20;
+const ORDINARY_PARSED_BYTES: usize = 4 << 20;
 /// For the larger ones together, until they are answered.
 const ROOM_BYTES: usize = 256 << 20;
 /// Enough to refuse a request. One that takes longer waits for a model or is being answered.
@@ -41,8 +45,17 @@ struct Claim<'i> {
 }
 
 fn too_large() -> ApiError {
-    let message = format!("the body is cut short or larger than {} MiB; send less text", MAX_BYTES >> 20);
+    let message = format!(
+        "the body is cut short or larger than {} MiB, or {} MiB with its images and files; send less",
+        MAX_BYTES >> 20,
+        MAX_BYTES_WITH_MEDIA >> 20
+    );
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+}
+
+fn compressed() -> ApiError {
+    let message = "the body has a Content-Encoding, which is not supported; send it uncompressed";
+    ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "compressed_body", message)
 }
 
 fn no_room() -> ApiError {
@@ -66,10 +79,10 @@ impl Intake {
 
     /// `declared` is 0 for a body that comes in chunks.
     async fn read(&self, body: &mut BodyDataStream, declared: usize) -> Result<(Vec<u8>, Claim<'_>), ApiError> {
-        if declared > MAX_BYTES {
+        if declared > MAX_BYTES_WITH_MEDIA {
             return Err(too_large());
         }
-        let (mut bytes, mut claim) = (Vec::new(), Claim::default());
+        let (mut scanner, mut received, mut claim) = (Scanner::default(), 0, Claim::default());
         loop {
             let chunk = match timeout(PAUSE, body.next()).await {
                 Ok(chunk) => chunk,
@@ -79,21 +92,29 @@ impl Intake {
                 }
             };
             let Some(chunk) = chunk else { break };
-            let chunk = chunk.ok().filter(|chunk| bytes.len() + chunk.len() <= MAX_BYTES).ok_or_else(too_large)?;
+            let chunk = chunk.map_err(|_| too_large())?;
+            received += chunk.len();
+            if declared.max(received) > MAX_BYTES {
+                scanner.drop_media()?;
+            }
+            scanner.push(&chunk)?;
+            let (kept, parsed) = (scanner.kept.len(), scanner.parsed_bytes());
+            if kept > MAX_BYTES || received > MAX_BYTES_WITH_MEDIA {
+                return Err(too_large());
+            }
             let take_room = |bytes: usize| self.room.try_acquire_many(bytes as u32).map_err(|_| no_room());
             if let Some(room) = &mut claim.room {
-                room.merge(take_room(chunk.len())?);
-            } else if bytes.len() + chunk.len() > ORDINARY_BYTES {
+                room.merge(take_room((kept + parsed).saturating_sub(room.num_permits()))?);
+            } else if kept > ORDINARY_BYTES || parsed > ORDINARY_PARSED_BYTES {
                 claim.turn = Some(self.take_turn().await);
-                claim.room = Some(take_room(bytes.len() + chunk.len())?);
-                bytes.reserve_exact(declared.saturating_sub(bytes.len()));
+                claim.room = Some(take_room(kept + parsed)?);
+                scanner.kept.reserve_exact(declared.min(MAX_BYTES).saturating_sub(kept));
             }
-            bytes.extend_from_slice(&chunk);
         }
         if claim.room.is_some() && claim.turn.as_ref().is_none_or(Turn::is_closed) {
             claim.turn = Some(self.take_turn().await);
         }
-        Ok((bytes, claim))
+        Ok((scanner.kept, claim))
     }
 }
 
@@ -107,9 +128,10 @@ pub(crate) async fn receive(
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     let (mut body, asks_first) = (body.into_data_stream(), head.headers.contains_key(header::EXPECT));
     let read = async {
-        let result = intake.read(&mut body, declared).await;
+        let is_compressed = head.headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
+        let result = if is_compressed { Err(compressed()) } else { intake.read(&mut body, declared).await };
         // Most clients read no refusal before they have sent everything.
-        if result.is_err() && !(asks_first && declared > MAX_BYTES) {
+        if result.is_err() && !(asks_first && declared > MAX_BYTES_WITH_MEDIA) {
             while let Some(Ok(_)) = body.next().await {}
         }
         result
@@ -120,4 +142,25 @@ pub(crate) async fn receive(
         connection.begin_answer(head.method == Method::POST)?;
     }
     Ok(next.run(Request::from_parts(head, Body::from(bytes))).await)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use axum::response::IntoResponse;
+
+    #[tokio::test]
+    async fn small_bodies_that_are_large_once_parsed_share_the_room() {
+        let (intake, mut claims) = (Intake::new(), Vec::new());
+        let read = async |text: &str| intake.read(&mut Body::from(text.to_owned()).into_data_stream(), 0).await;
+        // 600 kB, and 65 MB parsed.
+        let dense = format!("[{}0]", "[0],".repeat(150_000));
+        for _ in 0..4 {
+            claims.push(read(&dense).await.ok().unwrap().1.room);
+        }
+        assert_eq!(read(&dense).await.err().map(|error| error.into_response().status().as_u16()), Some(429));
+        assert!(read(&" ".repeat(ORDINARY_BYTES)).await.is_ok());
+        claims.pop();
+        assert!(read(&dense).await.is_ok());
+    }
 }

@@ -26,6 +26,7 @@ mod openai;
 mod preview;
 mod request;
 mod routes;
+mod scan;
 mod templates;
 mod tenant;
 mod time;

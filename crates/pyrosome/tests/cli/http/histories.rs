@@ -174,7 +174,7 @@ fn each_agent_hears_of_an_overflow_in_the_form_that_it_acts_on() {
 fn a_history_past_the_limits_is_refused_before_it_is_read() {
     let home = Home::new();
     let node = serve(&home);
-    for (count, expected) in [(32_769, "at most 32768"), (65_536, "131072 objects")] {
+    for (count, expected) in [(32_769, "at most 32768"), (90_000, "1048576 values")] {
         let body = request(json!(vec![json!({}); count])).to_string();
         for path in DIALECTS {
             assert_has(&node.http(&format!("POST {path}"), &[], &body).body, &[expected]);
@@ -197,4 +197,24 @@ fn anthropics_directives_in_a_history_are_followed() {
     ] {
         assert_eq!(answer(&node, MESSAGES, history.clone()) == FOUND, is_shown, "{history}");
     }
+}
+
+#[test]
+fn images_may_pile_up_past_the_limit_on_text() {
+    let home = Home::new();
+    let node = serve(&home);
+    for path in DIALECTS {
+        let mut history = images(path).to_vec();
+        history.extend([assistant("Seen."), user("Go on.")]);
+        let field = if path == RESPONSES { "input" } else { "messages" };
+        let small = json!({field: history, "max_tokens": 8, "stream": false, "cache_prompt": false}).to_string();
+        let large = small.replace(PNG, &PNG.repeat((9 << 20) / PNG.len()));
+        let [small, large] = [small, large].map(|body| node.http(&format!("POST {path}"), &[], &body));
+        let places = ["/usage/prompt_tokens", "/usage/input_tokens", "/prompt_eval_count"];
+        let counted = |answer: Value| places.iter().find_map(|place| answer.pointer(place)?.as_u64()).unwrap();
+        assert_eq!(counted(large.json()), counted(small.json()), "{path}");
+        assert_eq!(said(large), NOTED, "{path}");
+    }
+    let text = json!({"messages": [user(PNG.repeat((17 << 20) / PNG.len()))]});
+    assert_has(&post(&node, CHAT, text).error(413), &["16 MiB"]);
 }
