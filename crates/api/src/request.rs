@@ -21,6 +21,7 @@ pub(crate) const MAX_MESSAGES: usize = 32_768;
 pub(crate) const CHAT_EXAMPLE: &str = r#"{"model": "owner/model", "messages": [{"role": "user", "content": "Hello"}]}"#;
 pub(crate) const PROMPT_EXAMPLE: &str = r#"{"model": "owner/model", "prompt": "Hello"}"#;
 pub(crate) const INPUT_EXAMPLE: &str = r#"{"model": "owner/model", "input": "Hello"}"#;
+const BUDGETS: [&str; 3] = ["thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"];
 const MAX_TOOLS: usize = 2048;
 const MAX_TOOL_NAME_BYTES: usize = 256;
 const MAX_ALTERNATIVES: i64 = 20;
@@ -44,6 +45,8 @@ pub(crate) struct GenerateRequest {
     pub drops_old_turns: bool,
     pub output: OutputRules,
     pub ignore_eos: bool,
+    /// After so many tokens of reasoning, the model must answer.
+    pub reasoning_budget: Option<usize>,
     /// What the scheduler gets, once the model has given it the prompt's tokens, a grammar and its own defaults.
     pub engine: Request,
     /// These overrule the model's defaults, which overrule the dialect's in `engine`.
@@ -91,6 +94,7 @@ impl GenerateRequest {
         engine.cache_scope = app.tenant.cache_scope(salt.text()?.unwrap_or_default());
         engine.cache_prompt = !controls.get("cache_prompt").or(body.get("cache_prompt")).is_false()?;
         engine.speculate = !controls.get("speculate").is_false()?;
+        let reasoning_budget = reasoning_budget(body, controls, &prompt)?;
         let streams = body.get("stream").is_true()?;
         let truncation = body.get("truncation").choice(&[("auto", true), ("disabled", false)])?;
         Ok(Self {
@@ -102,6 +106,7 @@ impl GenerateRequest {
             drops_old_turns: truncation.unwrap_or(*body.get("truncate").value == true),
             output: OutputRules::read(controls)?,
             ignore_eos: controls.get("ignore_eos").is_true()?,
+            reasoning_budget,
             engine,
             requested_sampling: sampling::requested(controls)?,
             streams,
@@ -128,6 +133,19 @@ pub(crate) fn token_count(limit: &Field) -> Result<Option<usize>, ApiError> {
         Some(0) => Err(limit.invalid("is 0, but must be 1 or more, or -1 for no limit")),
         count => Ok(count.map(|count| usize::try_from(count).unwrap_or(usize::MAX))),
     }
+}
+
+/// In the words of Anthropic, vLLM or llama.cpp. A negative one is none.
+fn reasoning_budget(body: &Field, controls: &Field, prompt: &Prompt) -> Result<Option<usize>, ApiError> {
+    let others = BUDGETS.iter().flat_map(|name| [body.get(name), controls.get(name)]);
+    for field in [body.get("thinking").get("budget_tokens")].into_iter().chain(others) {
+        match (field.integer(i64::MIN..=i64::MAX)?, prompt) {
+            (Some(tokens @ 0..), Prompt::Chat(_)) => return Ok(Some(tokens as usize)),
+            (Some(1..), _) => return Err(field.invalid("needs a chat template; leave it out, or send messages")),
+            _ => {}
+        }
+    }
+    Ok(None)
 }
 
 fn stop_tokens(controls: &Field) -> Result<Vec<u32>, ApiError> {
@@ -205,8 +223,7 @@ pub(crate) fn template_arguments(body: &Field) -> Result<Map<String, Value>, Api
     if body.get("documents").is_used() {
         arguments.insert("documents".to_owned(), body.get("documents").value.clone());
     }
-    let budgets = ["thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"];
-    let has_no_budget = budgets.iter().any(|name| body.get(name).value.as_f64() == Some(0.0));
+    let has_no_budget = BUDGETS.iter().any(|name| body.get(name).value.as_f64() == Some(0.0));
     if let Some(thinks) = has_no_budget.then_some(false).or(body.get("enable_thinking").flag()?) {
         arguments.extend(["enable_thinking", "thinking"].map(|name| (name.to_owned(), thinks.into())));
     }

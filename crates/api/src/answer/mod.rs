@@ -6,6 +6,7 @@ mod markup_stops;
 mod reader;
 mod reply;
 mod respond;
+mod tokens;
 
 pub(crate) use reader::{Ending, Logprob, Stop, Usage};
 pub(crate) use reply::{Block, Change, Chunk, Kind, Reply};
@@ -17,13 +18,14 @@ use crate::{ApiError, App, bulk};
 use axum::response::Response;
 use decoder::Decoder;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt};
 use pyrosome_chat::{Parser, Prepared};
-use pyrosome_cluster::{Excess, Generation, Session};
-use pyrosome_engine::{Sampling, Token};
+use pyrosome_cluster::{Excess, Session};
+use pyrosome_engine::Sampling;
 use pyrosome_vocab::{Span, Text, Vocabulary};
 use reader::{Piece, Reader};
 use std::time::Instant;
+use tokens::{ReasoningBudget, Tokens};
 
 /// What happens to a request, in this order, but that a failover may come between any two pieces.
 pub(crate) enum Update {
@@ -111,9 +113,13 @@ async fn start(app: &App, session: Session, request: GenerateRequest, arrival: I
     engine.end_tokens.extend(vocabulary.end_tokens.iter().filter(|_| !request.ignore_eos));
     engine.sampling = overlay(overlay(engine.sampling, vocabulary.sampling), request.requested_sampling);
 
+    let budget = match request.reasoning_budget.zip(parser.reasoning_end()) {
+        Some((tokens, closing_tag)) => Some(ReasoningBudget::new(&session, tokens, closing_tag).await?),
+        None => None,
+    };
     let (sampling, parser) =
         (engine.sampling.clone(), if request.streams_calls { parser } else { parser.with_whole_calls() });
-    let decoder = Decoder::new(vocabulary, parser, markers, request.output, sampling.min_tokens);
+    let decoder = Decoder::new(vocabulary.clone(), parser, markers, request.output, sampling.min_tokens);
     let reader = Reader::new(decoder, &engine, arrival, opened);
     let mut generation = session.generate(engine)?;
     generation.start().await?;
@@ -123,18 +129,9 @@ async fn start(app: &App, session: Session, request: GenerateRequest, arrival: I
         let cause = setbacks.borrow_and_update().clone();
         Some((Ok(Update::Failover(cause)), setbacks))
     });
-    let updates = stream::select(reader.read(sampled(generation)), setbacks);
+    let updates = stream::select(reader.read(Tokens::new(generation, vocabulary, budget)), setbacks);
     Ok(stream::iter([Ok(Update::Sampling(sampling))])
         .chain(updates)
         .inspect(move |update| meter.observe(update))
         .boxed())
-}
-
-fn sampled(generation: Generation) -> impl Stream<Item = Result<Token, ApiError>> + Send + Unpin {
-    Box::pin(stream::try_unfold(generation, async |mut generation| {
-        let mut token = generation.next().await?;
-        // After a failover, the token tells of another cache.
-        token.cached = generation.cached_tokens();
-        Ok(Some((token, generation)))
-    }))
 }

@@ -1,10 +1,11 @@
 //! Tokens to the parts of an answer, with their counts and times.
 
+use super::tokens::{AnswerToken, Tokens};
 use super::{Decoder, Update};
 use crate::ApiError;
 use futures_util::{Stream, StreamExt, stream};
 use pyrosome_chat::Delta;
-use pyrosome_engine::{Finish, Logprobs, Request, Token};
+use pyrosome_engine::{Finish, Logprobs, Request};
 use serde_json::{Value, json};
 use std::time::{Duration, Instant};
 
@@ -125,26 +126,23 @@ impl Reader {
     }
 
     /// Drops `tokens` as soon as the answer ends, which at a stop string is before they do.
-    pub fn read(
-        self,
-        tokens: impl Stream<Item = Result<Token, ApiError>> + Send + Unpin,
-    ) -> impl Stream<Item = Result<Update, ApiError>> + Send {
+    pub fn read(self, tokens: Tokens) -> impl Stream<Item = Result<Update, ApiError>> + Send {
         let admitted = Update::Admitted(self.usage);
         let pieces = stream::try_unfold(Some((self, tokens)), |state| async move {
             let Some((mut reader, mut tokens)) = state else { return Ok(None) };
-            let Some(token) = tokens.next().await else { return Ok(None) };
-            let piece = reader.take(token?);
+            let token = tokens.next(reader.decoder.was_reasoning().then_some(reader.usage.reasoning)).await?;
+            reader.usage.cached = tokens.cached().min(reader.usage.prompt);
+            let piece = reader.take(token);
             let rest = piece.ending.is_none().then_some((reader, tokens));
             Ok(Some((Update::Piece(piece), rest)))
         });
         stream::iter([Ok(admitted)]).chain(pieces)
     }
 
-    fn take(&mut self, token: Token) -> Piece {
+    fn take(&mut self, token: AnswerToken) -> Piece {
         let now = Instant::now();
         let first_token = *self.first_token.get_or_insert(now);
         self.usage.completion += 1;
-        self.usage.cached = token.cached.min(self.usage.prompt);
         let is_end_token = token.finish == Some(Finish::End);
         let deltas = self.decoder.push(token.id, token.finish);
         self.usage.reasoning += usize::from(!is_end_token && self.decoder.was_reasoning());

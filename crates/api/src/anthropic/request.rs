@@ -50,7 +50,7 @@ fn format(format: &Field) -> Result<ResponseFormat, ApiError> {
     }
 }
 
-/// Thinking is off unless it is asked for. Templates know no budget, so that stands for an effort.
+/// Thinking is off unless it is asked for. Templates know no budget, so they are told the effort that suits it.
 fn reasoning(body: &Field, turns: &[Field]) -> Result<Reasoning, ApiError> {
     let thinking = body.get("thinking");
     thinking.object()?;

@@ -75,15 +75,6 @@ const GENERATING: &Table = &[
             ("logprob_token_ids", Neutral::Empty),
         ],
     ),
-    (
-        "leave it out, and use reasoning_effort",
-        // A budget of 0 turns reasoning off.
-        &[
-            ("thinking_token_budget", Neutral::AtMost(0.0)),
-            ("thinking_budget_tokens", Neutral::AtMost(0.0)),
-            ("reasoning_budget_tokens", Neutral::AtMost(0.0)),
-        ],
-    ),
     ("leave it out, and use skip_special_tokens", &[("preserved_tokens", Neutral::Empty)]),
     ("send your own prompt to /v1/completions", &[("chat_template", Neutral::Empty)]),
     (

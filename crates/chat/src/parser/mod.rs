@@ -127,6 +127,11 @@ impl Parser {
         Self { whole_calls: true, ..self }
     }
 
+    /// The text that ends reasoning. None if everything is text.
+    pub fn reasoning_end(&self) -> Option<&str> {
+        self.markup.as_ref().map(|markup| if markup.syntax.form == Form::Harmony { "<|end|>" } else { markup.think[1] })
+    }
+
     /// Takes any token but the one that ends generation. Special tokens that are no markup are left out.
     pub fn push(&mut self, bytes: &[u8], special: bool) -> Vec<Delta> {
         if special {

@@ -91,6 +91,18 @@ impl Generation {
         self.advance(true).await?.and_then(Event::into_token).ok_or(Failure::Empty.into())
     }
 
+    /// Goes on as if the model had written these tokens next, unless they would leave it no room for one more.
+    pub fn insert(&mut self, tokens: &[u32]) -> bool {
+        let Task::Generate(request) = &mut self.task else { return false };
+        let end = self.failover.serving.status.context.min(request.prompt_length.saturating_add(request.max_tokens));
+        let fits = request.tokens.len() + tokens.len() < end;
+        if fits {
+            request.tokens.extend(tokens);
+            self.call = None;
+        }
+        fits
+    }
+
     /// How many tokens of the prompt came from the prefix cache. It is 0 until the first token.
     pub fn cached_tokens(&self) -> usize {
         self.cached_tokens.unwrap_or(0)

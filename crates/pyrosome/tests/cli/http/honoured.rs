@@ -221,7 +221,7 @@ fn a_field_that_cannot_be_honoured_is_refused_unless_its_value_changes_nothing()
         "allowed_token_ids": [null, [5]], "use_beam_search": [false, true], "best_of": [1, 2], "n": [1, 2],
         "samplers": [["penalties", "dry", "top_k", "top_p", "min_p", "xtc", "temperature"], ["min_p", "top_k"]],
         "chat_template": [null, "{{ 1 }}"], "prompt_logprobs": [null, 0], "return_token_ids": [false, true],
-        "reasoning_format": ["auto", "none"], "thinking_token_budget": [-1, 100], "shift": [false, true],
+        "reasoning_format": ["auto", "none"], "shift": [false, true],
         "moderation": [null, {"model": "m"}], "compaction": [null, {}], "stop_token_ids": [[], [9999]],
     });
     let mut neutral = json!({"mirostat_tau": 5, "dry_base": 1.75, "xtc_threshold": 0.1, "user": "u", "num_ctx": 2048});
@@ -243,6 +243,36 @@ fn a_field_that_cannot_be_honoured_is_refused_unless_its_value_changes_nothing()
     ] {
         assert_has(&send(&node, route, everywhere("puppet", json!({name: value}))).error(400), &[name]);
     }
+}
+
+#[test]
+fn reasoning_ends_at_its_budget_and_the_answer_follows() {
+    let home = Home::new();
+    let folder = home.0.path().join("puppets");
+    // Its tokens have five bytes, so that the second of reasoning ends within a character.
+    let cues = &[("Hi", "<think>One, deé and then a good while longer.</think>It is blue.")];
+    for (name, specials) in [("spelled", &[][..]), ("special", &["</think>"])] {
+        let template = plain_template() + "{# <think> #}";
+        Puppet { template, script: "Cut short.", cues, specials }.write(&folder.join(name));
+    }
+    let node = home.serve("a", &["--models-dir", folder.to_str().unwrap()]);
+    let answer = |model, budget: usize| {
+        let changes = json!({"thinking": {"type": "enabled", "budget_tokens": budget}, "ignore_eos": false});
+        let content = &post(&node, MESSAGES, ask(model, "Hi", 99, changes)).json()["content"];
+        json!([content[0]["thinking"], content[1]["text"]])
+    };
+    assert_eq!(answer("spelled", 1), json!(["One", "Cut short."]));
+    assert_eq!(answer("spelled", 2), json!(["One, deé and", "Cut short."]));
+    assert_eq!(answer("special", 1), json!(["One", "It is blue."]));
+    assert_eq!(answer("spelled", 50), json!(["One, deé and then a good while longer.", "It is blue."]));
+
+    let changes = json!({"thinking_token_budget": 2, "guided_choice": ["yes"], "ignore_eos": false});
+    let message = &post(&node, CHAT, ask("spelled", "Hi", 99, changes)).json()["choices"][0]["message"];
+    assert_eq!(json!([message["reasoning_content"], message["content"]]), json!(["One, deé and", "yes"]));
+    let cut = post(&node, CHAT, ask("spelled", "Hi", 4, json!({"reasoning_budget_tokens": 1}))).json();
+    assert_eq!(cut["usage"]["completion_tokens"], 4, "{cut}");
+    let raw = post(&node, COMPLETIONS, everywhere("spelled", json!({"thinking_budget_tokens": 2})));
+    assert_has(&raw.error(400), &["thinking_budget_tokens"]);
 }
 
 #[test]
