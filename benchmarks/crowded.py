@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,7 +15,9 @@ SETUPS = {
     "Neither busy": (0, "native"),
     "Both cores busy, libllama": (2, "libllama"),
 }
-PROMPT_TOKENS, ANSWER_TOKENS = 64, 96
+# The control repeats the baseline, and so tells the noise.
+THREADS = {"baseline": 1, "two threads": 2, "control": 1}
+PROMPT_TOKENS, ANSWER_TOKENS = 64, 32
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def answers(given: Arguments, threads: int, busy_cores: int, engine: str) -> list[float]:
+def answers(given: Arguments, threads: int, prompts: list[list[int]], busy_cores: int, engine: str) -> list[float]:
     """The seconds on the clock and on the cores, for the first answer after they get busy and for the next."""
     command = [given.binary, "serve", "--no-discovery", "--offline", f"--port={PORT}", "--listen=127.0.0.1:0"]
     with server([*command, f"--threads={threads}", f"--models-dir={given.peers / 'models'}"], CORES, PORT):
@@ -42,24 +43,25 @@ def answers(given: Arguments, threads: int, busy_cores: int, engine: str) -> lis
         pid = get("/v1/cluster")["instances"][0]["ranks"][0]["pid"]
         with busy(busy_cores):
             times = []
-            for _ in range(2):
+            for tokens in prompts:
                 before = cpu_seconds(pid)
-                times += [seconds_for([prompt(PROMPT_TOKENS)], ANSWER_TOKENS), cpu_seconds(pid) - before]
+                times += [seconds_for([tokens], ANSWER_TOKENS), cpu_seconds(pid) - before]
         output_of([given.binary, "unload", MODEL, url])
     return times
 
 
 def main() -> None:
     with arguments(__doc__) as given:
-        print("\n| Two threads ÷ one | First answer: clock | CPU time | Next answer: clock | CPU time |")
+        print("\n| ÷ one thread | First answer: clock | CPU time | Next answer: clock | CPU time |")
         print("|---|---|---|---|---|")
         for name, setup in given.choose(SETUPS).items():
-            ratios = defaultdict(list)
-            for turn in range(given.rounds):
-                times = {threads: answers(given, threads, *setup) for threads in [1 + turn % 2, 2 - turn % 2]}
-                for kind in range(4):
-                    ratios[kind].append(times[2][kind] / times[1][kind])
-            print(f"| {name} | {' | '.join(spread(values, 2) for values in ratios.values())} |", flush=True)
+            rounds, sides = [], list(THREADS)
+            for _ in range(given.rounds):
+                prompts, sides = [prompt(PROMPT_TOKENS), prompt(PROMPT_TOKENS)], [*sides[1:], sides[0]]
+                rounds.append({side: answers(given, THREADS[side], prompts, *setup) for side in sides})
+            for side in list(THREADS)[1:]:
+                ratios = ([times[side][kind] / times["baseline"][kind] for times in rounds] for kind in range(4))
+                print(f"| {name}: {side} | {' | '.join(spread(values, 2) for values in ratios)} |", flush=True)
 
 
 if __name__ == "__main__":
