@@ -20,8 +20,8 @@ mod status;
 mod stored;
 
 pub use config::NodeConfig;
-pub use devices::{CommBench, DeviceCheck, DeviceReport, EngineSpeeds, Inventories, answer_cases, time_engine};
-pub use devices::{inventory_without_node, list_gpus, measure_device, measure_gpu, take_inventory};
+pub use devices::{CommBench, DeviceReport, EngineSpeeds, Inventories, answer_cases, time_engine};
+pub use devices::{inventory_without_node, list_gpus, measure_device};
 pub use error::Error;
 pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal};
 pub use instances::{InstanceState, InstanceStatus, ModelCard, RankStatus};

@@ -23,10 +23,8 @@ impl Log {
 /// Each write must be whole lines.
 impl std::io::Write for Log {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        let mut lines = lock(&self.0);
-        lines.extend(
-            String::from_utf8_lossy(bytes).lines().map(|line| line.chars().take(MAX_LINE_CHARACTERS).collect()),
-        );
+        let (mut lines, text) = (lock(&self.0), String::from_utf8_lossy(bytes));
+        lines.extend(text.lines().map(|line| line.chars().take(MAX_LINE_CHARACTERS).collect()));
         let excess = lines.len().saturating_sub(MAX_LINES);
         lines.drain(..excess);
         Ok(bytes.len())

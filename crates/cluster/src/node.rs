@@ -1,19 +1,17 @@
 //! A node: its parts wired together, and each of its methods handed to the part that does the work.
 
 use crate::config::NodeConfig;
-use crate::devices::{
-    self, Benchmarks, CommBench, Devices, Hardware, Instruments, Inventories, LinkMonitor, Rendezvous,
-};
+use crate::devices::{self, Benchmarks, CommBench, Devices, Hardware, Instruments, Inventories, LinkMonitor};
+use crate::devices::{Rendezvous, Reserved};
 use crate::error::Error;
 use crate::files::{Catalog, Files, Removal};
-use crate::instances::{
-    Coordinator, Host, InstanceStatus, Loader, ModelCard, NodeState, Placer, Registry, Saver, Snapshot, WriteState,
-};
+use crate::instances::{Coordinator, Host, InstanceStatus, Loader, ModelCard, NodeState, Placer, Registry};
+use crate::instances::{Reservations, Saver, Snapshot, WriteState};
 use crate::log::{Log, ReadLog};
 use crate::processes::{Executable, Processes};
 use crate::requests::{ModelTokenizer, Requests, Session};
 use crate::status::{Deployment, Status};
-use crate::stored::Slot;
+use crate::stored::{Slot, write};
 use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Discovery, Mesh, Profile, Tcp, clock, random, spawn};
 use pyrosome_planner::{Options, Ranking};
@@ -40,12 +38,9 @@ pub(crate) struct Machine {
 
 struct Parts {
     mesh: Arc<Mesh>,
-    rendezvous: Arc<Rendezvous>,
     files: Arc<Files>,
-    registry: Arc<Registry>,
     placer: Arc<Placer>,
     host: Arc<Host>,
-    saver: Arc<Saver>,
     loader: Arc<Loader>,
     requests: Requests,
     log: Log,
@@ -89,7 +84,7 @@ impl Node {
         let rendezvous = Rendezvous::new(mesh.clone(), config.key.clone());
         let instruments = Arc::new(Benchmarks::new(&config.home, hardware.clone(), rendezvous.clone()));
         let processes = Arc::new(Executable);
-        let write = Arc::new(move |state: &NodeState| slot.iter().try_for_each(|slot| slot.write(state)));
+        let write = Arc::new(move |state: &NodeState| slot.iter().try_for_each(|slot| write(&slot.path, state)));
         let node =
             Self::on(Machine { rendezvous, hardware, instruments, processes, store, stored, write }, &config).await?;
 
@@ -115,26 +110,18 @@ impl Node {
         spawn(saver.clone().keep_saving());
         files.start(config.model_dirs.clone(), config.persistent);
         let devices = Devices::start(mesh.clone(), instruments, hardware);
-        let host = Host::new(registry.clone(), files.clone(), devices, rendezvous.clone(), processes);
-        let placer = Placer::new(registry.clone(), files.clone());
-        Coordinator::start(registry.clone(), placer.clone(), files.clone(), links);
-        let loader = Loader::new(registry.clone(), placer.clone(), files.clone(), saver.clone());
-        let requests = Requests::new(registry.clone(), loader.clone(), files.clone());
+        let reservations = Reservations::new(registry.clone());
+        let host =
+            Arc::new(Host { mesh: mesh.clone(), files: files.clone(), devices, rendezvous, processes, reservations });
+        mesh.serve_stream(&host, Host::answer);
+        let placer = Placer::new(registry.clone());
+        Coordinator::start(registry.clone(), placer.clone(), links);
         mesh.start(&config.peers, Arc::downgrade(&registry) as _);
-        let (log, discovery) = (config.log.clone(), OnceLock::new());
-        let parts = Arc::new(Parts {
-            mesh,
-            rendezvous,
-            files,
-            registry,
-            placer,
-            host,
-            saver,
-            loader,
-            requests,
-            log,
-            discovery,
-        });
+        let loader =
+            Loader { registry, placer: placer.clone(), files: files.clone(), saver, placing: Default::default() };
+        let (loader, log) = (Arc::new(loader), config.log.clone());
+        let (requests, discovery) = (Requests::new(loader.clone()), OnceLock::new());
+        let parts = Arc::new(Parts { mesh, files, placer, host, loader, requests, log, discovery });
         parts.mesh.serve(&parts, async |parts, ReadLog| Ok(parts.log.lines()));
         Ok(Self(parts))
     }
@@ -145,11 +132,12 @@ impl Node {
         tracing::info!("stopping");
         self.0.mesh.leave();
         self.0.requests.close(DRAIN).await;
-        self.0.registry.until(DRAIN, |_| self.0.host.is_empty().then_some(())).await;
+        let is_empty = |cluster: &Snapshot| cluster.members.own.section::<Reserved>().0.is_empty().then_some(());
+        self.0.loader.registry.until(DRAIN, is_empty).await;
         if let Some(discovery) = self.0.discovery.get() {
             discovery.stop().await;
         }
-        if let Err(error) = self.0.saver.save().await {
+        if let Err(error) = self.0.loader.saver.save().await {
             tracing::error!("{error}");
         }
         // The last events of answers are still on their way out.
@@ -165,7 +153,7 @@ impl Node {
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
-        self.0.registry.snapshot()
+        self.0.loader.registry.snapshot()
     }
 
     delegate! {
@@ -187,23 +175,23 @@ impl Node {
     }
 
     pub async fn remove_model(&self, model: &ModelName, nodes: &[String]) -> Result<Removal, Error> {
-        self.0.registry.refresh(None).await;
+        self.0.loader.registry.refresh(None).await;
         self.0.files.remove_model(model, nodes).await
     }
 
     pub async fn bench_comm(&self, options: &Options, tokens: Option<Vec<usize>>) -> Result<CommBench, Error> {
         self.0.placer.await_measurements().await;
-        self.0.rendezvous.bench_comm(options, tokens).await
+        self.0.host.rendezvous.bench_comm(options, tokens).await
     }
 
     /// The cluster as its nodes report it now.
     pub async fn status(&self) -> Status {
-        self.0.registry.refresh(None).await;
+        self.0.loader.registry.refresh(None).await;
         Status::of(&self.snapshot())
     }
 
     pub async fn deployments(&self) -> Vec<Deployment> {
-        self.0.registry.refresh(None).await;
+        self.0.loader.registry.refresh(None).await;
         Deployment::all(&self.snapshot())
     }
 

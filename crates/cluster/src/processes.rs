@@ -1,5 +1,6 @@
 //! The child processes of a node. Drivers and kernels crash and hang, so only children ever call them.
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use pyrosome_engine::runner::{FromRunner, ToRunner};
 use pyrosome_mesh::{Channel, HEARTBEAT, within};
@@ -11,7 +12,8 @@ use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
-use tokio::process::{Child, Command};
+use tokio::process::{ChildStdout, Command};
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 /// The arguments with which a node starts its own executable: as a runner, as a tokenizer for GGUF files, to
@@ -24,6 +26,7 @@ pub const CHECK_COMMAND: &str = "internal-check";
 pub const TIME_COMMAND: &str = "internal-time";
 
 const MAX_LINE_BYTES: u64 = 1 << 16;
+const EXIT_DEADLINE: Duration = Duration::from_secs(10);
 
 /// The processes that serve a model.
 pub(crate) trait Processes: Send + Sync {
@@ -45,17 +48,13 @@ pub(crate) struct Executable;
 
 impl Processes for Executable {
     fn spawn_runner(&self, model: &str) -> io::Result<Runner> {
-        let (mut child, model) = (start(&mut own_command(RUNNER_COMMAND), Stdio::piped())?, model.to_owned());
-        let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            unreachable!("all are piped")
-        };
-        let errors = tokio::spawn(last_line(errors, move |line| tracing::warn!("the runner of {model} says: {line}")));
-        let pid = child.id();
+        let (mut command, model) = (own_command(RUNNER_COMMAND), model.to_owned());
+        let log = move |line: &String| tracing::warn!("the runner of {model} says: {line}");
+        let (mut child, output) = Child::start(&mut command, Stdio::piped(), log)?;
+        let (input, pid) = (child.process.stdin.take().expect("it is piped"), child.process.id());
         let kill = async move {
-            let _ = child.start_kill();
-            let status = within(10 * HEARTBEAT, child.wait()).await.ok();
-            (status, timeout(HEARTBEAT, errors).await.ok().and_then(Result::ok).flatten())
+            let _ = child.process.start_kill();
+            child.wait().await
         };
         Ok(Runner { channel: Channel::new(output, input), pid, kill: Box::pin(kill) })
     }
@@ -71,35 +70,64 @@ pub(crate) fn own_command(name: &str) -> Command {
     command
 }
 
-pub(crate) fn start(command: &mut Command, input: Stdio) -> io::Result<Child> {
-    // ggml would attach a debugger to print a backtrace when it aborts.
-    command.env("GGML_NO_BACKTRACE", "1").stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped());
-    // Its own group keeps Ctrl-C for the node, and makes the kernel end a stopped child whose node died.
-    command.process_group(0).kill_on_drop(true).spawn()
+/// Dropping it kills the process.
+pub(crate) struct Child {
+    process: tokio::process::Child,
+    last_error: JoinHandle<Option<String>>,
 }
 
-/// Runs a child to its end, and reads the JSON on its last line. Drivers print lines of their own.
+type Output = BufReader<ChildStdout>;
+
+impl Child {
+    /// `log` sees the lines of its error output that are not empty.
+    pub fn start(
+        command: &mut Command,
+        input: Stdio,
+        log: impl Fn(&String) + Send + 'static,
+    ) -> io::Result<(Self, Output)> {
+        // ggml would attach a debugger to print a backtrace when it aborts.
+        command.env("GGML_NO_BACKTRACE", "1").stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // Its own group keeps Ctrl-C for the node, and makes the kernel end a stopped child whose node died.
+        let mut process = command.process_group(0).kill_on_drop(true).spawn()?;
+        let (output, errors) = process.stdout.take().zip(process.stderr.take()).expect("both are piped");
+        let last_error = tokio::spawn(async move {
+            let (mut errors, mut last) = (BufReader::new(errors), None);
+            while let Some(line) = next_line(&mut errors).await {
+                last = Some(line).filter(|line| !line.is_empty()).inspect(&log).or(last);
+            }
+            last
+        });
+        Ok((Self { process, last_error }, BufReader::new(output)))
+    }
+
+    /// How it ended, and the last line of its error output. A GPU has its memory back by then.
+    pub async fn wait(mut self) -> (Option<ExitStatus>, Option<String>) {
+        let status = within(EXIT_DEADLINE, self.process.wait()).await.ok();
+        (status, timeout(HEARTBEAT, self.last_error).await.ok().and_then(Result::ok).flatten())
+    }
+}
+
+/// The next line that is a `T` in JSON, or `None` at the end. Drivers print lines of their own.
+pub(crate) async fn next_answer<T: DeserializeOwned>(output: &mut Output) -> Option<T> {
+    loop {
+        if let Ok(answer) = serde_json::from_str(&next_line(output).await?) {
+            return Some(answer);
+        }
+    }
+}
+
+/// Runs a child for its one answer.
 pub(crate) async fn ask_child<T: DeserializeOwned>(command: &mut Command, deadline: Duration) -> Result<T, String> {
-    let output = within(deadline, async { start(command, Stdio::null())?.wait_with_output().await });
-    let output = output.await.map_err(|error| error.to_string())?;
-    let (printed, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    let cause = errors.lines().last().unwrap_or("the test ended").trim_start_matches("error: ");
-    let answer = printed.lines().rev().find_map(|line| serde_json::from_str(line).ok());
-    answer.ok_or_else(|| format!("{cause} ({})", output.status))
+    let (child, mut output) = Child::start(command, Stdio::null(), |_| ()).map_err(|error| error.to_string())?;
+    let answer = within(deadline, next_answer(&mut output).map(Ok)).await.map_err(|error| error.to_string())?;
+    let (status, last_error) = child.wait().await;
+    let cause = last_error.as_deref().unwrap_or("the test ended").trim_start_matches("error: ");
+    answer.ok_or_else(|| status.map_or_else(|| cause.to_owned(), |status| format!("{cause} ({status})")))
 }
 
 /// `None` at the end.
-pub(crate) async fn next_line(reader: &mut BufReader<impl AsyncRead + Unpin>) -> Option<String> {
+async fn next_line(reader: &mut BufReader<impl AsyncRead + Unpin>) -> Option<String> {
     let mut line = Vec::new();
     reader.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.ok().filter(|&bytes| bytes > 0)?;
     Some(String::from_utf8_lossy(&line).trim().to_owned())
-}
-
-/// Shows `each` the lines that are not empty, and gives the last.
-pub(crate) async fn last_line(output: impl AsyncRead + Unpin, each: impl Fn(&String)) -> Option<String> {
-    let (mut output, mut last) = (BufReader::new(output), None);
-    while let Some(line) = next_line(&mut output).await {
-        last = Some(line).filter(|line| !line.is_empty()).inspect(&each).or(last);
-    }
-    last
 }

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 const FORMAT: u64 = 1;
@@ -30,19 +31,35 @@ fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
 }
 
 /// `None` if there is no such file.
+pub(crate) fn read_text(path: &Path) -> io::Result<Option<String>> {
+    match File::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES))) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => text.map(Some),
+    }
+}
+
+type Publish = fn(&Path, &Path) -> io::Result<()>;
+
+/// Writes a file that only its owner can read under the extension `draft`, and has `publish` put it in its place.
+pub(crate) fn write_text(path: &Path, draft: &str, text: &str, publish: Publish) -> io::Result<()> {
+    let (draft, folder) = (path.with_extension(draft), path.parent().unwrap_or(path));
+    fs::create_dir_all(folder)?;
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    let result = writeln!(file, "{text}").and_then(|()| file.sync_all()).and_then(|()| publish(&draft, path));
+    let _ = fs::remove_file(&draft);
+    result.and_then(|()| File::open(folder)?.sync_all())
+}
+
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     let refuse = |cause| Error::State { path: path.to_owned(), cause };
     let damaged = |cause: &dyn std::fmt::Display| {
         refuse(format!("cannot be read: {cause}; restore the file, or delete it to start afresh"))
     };
-    let mut text = String::new();
-    match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(damaged(&error)),
-        result => {
-            result.map_err(|error| refuse(format!("cannot be read: {error}; check its permissions and its disk")))?
-        }
-    };
+    let text = read_text(path).map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => damaged(&error),
+        _ => refuse(format!("cannot be read: {error}; check its permissions and its disk")),
+    });
+    let Some(text) = text? else { return Ok(None) };
     let content: Value = serde_json::from_str(text.trim_start_matches('\u{FEFF}')).map_err(|error| damaged(&error))?;
     match content["format"].as_u64() {
         Some(FORMAT) => serde_json::from_value(content).map(Some).map_err(|error| damaged(&error)),
@@ -55,29 +72,17 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error>
 
 /// The caller holds a lock that keeps other writers out.
 pub(crate) fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
-    let replace = || {
-        let (draft, folder) = (path.with_extension("draft"), path.parent().unwrap_or(path));
-        fs::create_dir_all(folder)?;
-        let mut file = File::create(&draft)?;
-        file.write_all(&serde_json::to_vec_pretty(&Versioned { format: FORMAT, content })?)?;
-        file.sync_all()?;
-        fs::rename(draft, path)?;
-        File::open(folder)?.sync_all()
-    };
-    replace().map_err(unwritable(path))
+    let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, content }).map_err(io::Error::from);
+    text.and_then(|text| write_text(path, "draft", &text, |from, to| fs::rename(from, to))).map_err(unwritable(path))
 }
 
 /// A place in the state folder that is this node's for as long as it runs.
 pub(crate) struct Slot {
-    path: PathBuf,
+    pub path: PathBuf,
     _lock: File,
 }
 
 impl Slot {
-    pub fn write(&self, state: &impl Serialize) -> Result<(), Error> {
-        write(&self.path, state)
-    }
-
     /// Takes the free slot that a node of this name last had. A renamed node keeps its id if there is only one slot.
     pub fn take<T: DeserializeOwned>(home: &Path, name: &str) -> Result<(Self, Option<T>), Error> {
         let folder = |index: usize| home.join("nodes").join(index.to_string());

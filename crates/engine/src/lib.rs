@@ -23,8 +23,8 @@ pub use grammar::TokenTable;
 pub use measure::{Measurement, measure, measure_gpu};
 pub use native::RankConfig;
 pub use pyrosome_checkpoint::KvType;
+pub use pyrosome_ggml::{Gpu, gpus, hold_modules, kernels, unused_cpu_features};
 pub use pyrosome_ggml::{check_back_end_settings, cpu_variant_failures, gpu_back_ends, gpu_module_failures};
-pub use pyrosome_ggml::{gpus, hold_modules, kernels, unused_cpu_features};
 pub use request::{CacheScope, Failure, Finish, Logprobs, MAX_REQUESTS, Request, Sampling, Token};
 pub use task::{Event, PackedTask, Task};
 

@@ -3,9 +3,9 @@
 //! A GPU works while the host goes on, and stopping to wait for it is costly. So nothing here waits unless the host
 //! needs memory that queued work still uses.
 
+use crate::Error;
 use crate::cpu::Cpu;
 use crate::memory::{BufferType, Memory};
-use crate::{Error, Gpu};
 use llama_cpp_sys_2 as sys;
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -83,7 +83,7 @@ impl Device {
     /// The GPU that `gpus` lists as `name`, with a CPU of `threads` beside it.
     pub fn gpu(name: &str, threads: usize) -> Result<Self, Error> {
         let host = Self::cpu(threads)?;
-        Self::beside(host, &crate::gpu::named(name).ok_or_else(|| Error::Gpu(name.to_owned()))?)
+        Self::beside(host, crate::gpu::named(name).ok_or_else(|| Error::Gpu(name.to_owned()))?)
     }
 
     /// A GPU that is in no list, with a CPU of `threads` beside it.
@@ -92,13 +92,14 @@ impl Device {
     ///
     /// `handle` must be a `ggml_backend_dev_t` that stays valid for the life of the process.
     pub unsafe fn unlisted_gpu(handle: *mut std::ffi::c_void, threads: usize) -> Result<Self, Error> {
-        Self::beside(Self::cpu(threads)?, &crate::gpu::describe(handle.cast()))
+        Self::beside(Self::cpu(threads)?, handle.cast())
     }
 
-    fn beside(host: Self, gpu: &Gpu) -> Result<Self, Error> {
+    fn beside(host: Self, raw: sys::ggml_backend_dev_t) -> Result<Self, Error> {
+        let gpu = crate::gpu::describe(raw);
         // SAFETY: devices, buffer types and their names are statics of ggml, and the back end is checked before use.
         unsafe {
-            let backend = sys::ggml_backend_dev_init(gpu.raw, std::ptr::null());
+            let backend = sys::ggml_backend_dev_init(raw, std::ptr::null());
             if backend.is_null() {
                 return Err(Error::Gpu(gpu.name.clone()));
             }

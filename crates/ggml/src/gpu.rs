@@ -3,6 +3,7 @@
 use crate::module::{self, Module};
 use crate::{Error, registry};
 use llama_cpp_sys_2 as sys;
+use serde::{Deserialize, Serialize};
 use std::ffi::{CStr, c_char};
 
 const BUILT_IN: &[&str] = &[
@@ -16,7 +17,8 @@ const BUILT_IN: &[&str] = &[
     "Vulkan",
 ];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Gpu {
     /// ggml's name, such as `CUDA0`.
     pub name: String,
@@ -29,7 +31,6 @@ pub struct Gpu {
     pub unified: bool,
     /// Its PCI address, if it has one.
     pub bus: Option<String>,
-    pub(crate) raw: sys::ggml_backend_dev_t,
 }
 
 /// `text` must be null, or end in NUL.
@@ -90,14 +91,14 @@ pub fn gpus() -> Vec<Gpu> {
 }
 
 /// Leaves the other GPUs alone, since asking for their memory would take some of it.
-pub(crate) fn named(name: &str) -> Option<Gpu> {
+pub(crate) fn named(name: &str) -> Option<sys::ggml_backend_dev_t> {
     // SAFETY: devices and their names are statics of ggml.
     let is_named = |&raw: &_| unsafe { owned(sys::ggml_backend_dev_name(raw)) }.as_deref() == Some(name);
     let find = || handles().into_iter().find(is_named);
     // A device is named after its back end, so other drivers are seldom started.
     let mut modules: Vec<&Module> = modules().collect();
     modules.sort_by_key(|module| !name.starts_with(&module.name));
-    find().or_else(|| modules.into_iter().filter(|module| load(module).is_ok()).find_map(|_| find())).map(describe)
+    find().or_else(|| modules.into_iter().filter(|module| load(module).is_ok()).find_map(|_| find()))
 }
 
 fn handles() -> Vec<sys::ggml_backend_dev_t> {
@@ -129,7 +130,6 @@ pub(crate) fn describe(raw: sys::ggml_backend_dev_t) -> Gpu {
             unified: properties.type_ == sys::GGML_BACKEND_DEVICE_TYPE_IGPU
                 || (is_metal && cfg!(target_arch = "aarch64")),
             bus: owned(properties.device_id),
-            raw,
         }
     }
 }

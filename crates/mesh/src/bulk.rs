@@ -3,34 +3,23 @@
 //! Each has a connection of its own, so that it shares no queue with calls and heartbeats and no thread with the node.
 //! Only a node that cannot be dialed is reached through a call.
 
-use crate::calls::{Call, Unreachable};
+use crate::calls::MAX_HOPS;
 use crate::mesh::Mesh;
 use crate::path::{BulkStream, Target};
 use crate::runtime::{lock, spawn};
 use crate::wire::{Channel, SILENCE};
 use rustls::StreamOwned;
-use serde::{Deserialize, Serialize};
 use std::io::{self, BufReader, IoSlice, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::Duration;
 use tokio_rustls::TlsStream;
 
 /// How long a sender waits for a receiver, whose disk may be slow.
 pub(crate) const SENDER_PATIENCE: Duration = Duration::from_secs(60);
 const BUFFER_BYTES: usize = 256 << 10;
-
-/// Turns its stream into plain bytes.
-#[derive(Serialize, Deserialize)]
-struct OpenBulk;
-
-impl Call for OpenBulk {
-    const NAME: &str = "OpenBulk";
-    type Reply = ();
-    type Error = Unreachable;
-    type Input = ();
-}
+/// The name of the call whose stream is plain bytes.
+const BULK: &str = "Bulk";
 
 /// rustls asks for a record at a time, which would take a system call for every 16 KiB.
 struct Buffered(BufReader<TcpStream>);
@@ -77,31 +66,21 @@ pub(crate) fn detach(stream: TlsStream<tokio::net::TcpStream>, patience: Duratio
     })
 }
 
-/// One end for a thread, and one for the runtime to join to a call.
-fn socket_pair(patience: Duration) -> io::Result<(Box<dyn BulkStream>, Channel)> {
+/// Lets a thread read and write the stream of a call.
+fn bridge(call: Channel, patience: Duration) -> io::Result<Box<dyn BulkStream>> {
     let (near, far) = UnixStream::pair()?;
     near.set_read_timeout(Some(patience))?;
     near.set_write_timeout(Some(patience))?;
     far.set_nonblocking(true)?;
-    Ok((Box::new(near), Channel::over(tokio::net::UnixStream::from_std(far)?)))
+    spawn(call.splice(Channel::over(tokio::net::UnixStream::from_std(far)?)));
+    Ok(Box::new(near))
 }
 
 impl Mesh {
     /// `serve` gets each stream that another node opens, and must not block.
-    pub fn serve_bulk(self: &Arc<Self>, serve: impl Fn(Box<dyn BulkStream>) + Send + Sync + 'static) {
-        self.bulk_handler.get_or_init(|| Box::new(serve));
-        self.serve_stream(self, async |mesh, OpenBulk, caller| {
-            let (near, far) = socket_pair(SENDER_PATIENCE)?;
-            mesh.accept_bulk(near);
-            caller.splice(far).await;
-            Ok(())
-        });
-    }
-
-    pub(crate) fn accept_bulk(&self, stream: Box<dyn BulkStream>) {
-        if let Some(serve) = self.bulk_handler.get() {
-            serve(stream);
-        }
+    pub fn serve_bulk(&self, serve: impl Fn(Box<dyn BulkStream>) + Clone + Send + Sync + 'static) {
+        self.bulk_handler.get_or_init(|| Box::new(serve.clone()));
+        lock(&self.handlers).insert(BULK, Box::new(move |call| _ = bridge(call, SENDER_PATIENCE).map(&serve)));
     }
 
     /// The dialed path to a node that carries the most, with that rate.
@@ -117,9 +96,6 @@ impl Mesh {
         {
             return Ok(stream);
         }
-        let call = self.call(node, &OpenBulk).await.map_err(|lost| io::Error::other(lost.cause))?;
-        let (near, far) = socket_pair(SILENCE)?;
-        spawn(call.channel.splice(far));
-        Ok(near)
+        bridge(self.open(self.path_towards(node).as_deref(), node, BULK, MAX_HOPS).await?, SILENCE)
     }
 }

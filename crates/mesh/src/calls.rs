@@ -5,7 +5,7 @@
 use crate::mesh::{Handler, Mesh};
 use crate::path::Path;
 use crate::runtime::{lock, spawn};
-use crate::wire::{Channel, HEARTBEAT, Reader};
+use crate::wire::{Channel, HEARTBEAT, Reader, SILENCE, within};
 use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 /// Ends a loop among nodes whose views differ for a moment.
-const MAX_HOPS: u8 = 64;
+pub(crate) const MAX_HOPS: u8 = 64;
 
 pub trait Message: Serialize + DeserializeOwned + Send + Sync + 'static {}
 impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> Message for T {}
@@ -45,13 +45,8 @@ pub struct Caller<C: Call> {
     node: String,
 }
 
-/// The first message of a stream.
-#[derive(Serialize, Deserialize)]
-struct Envelope {
-    to: String,
-    hops_left: u8,
-    call: String,
-}
+/// The first message of a stream: the callee's id, the call's name, and how often it may still be passed on.
+type Envelope = (String, String, u8);
 
 impl<T: Message> Reader<Option<T>> {
     /// The next message that is no heartbeat.
@@ -113,11 +108,11 @@ impl Mesh {
         let part = Arc::downgrade(part);
         let handler: Handler = Box::new(move |channel| {
             let (part, mut channel) = (part.upgrade(), channel.cast::<C, ()>());
-            Box::pin(async move {
+            spawn(async move {
                 if let (Some(part), Ok(call)) = (part, channel.reader.receive().await) {
                     let _ = answer(part, call, channel.cast()).await;
                 }
-            })
+            });
         });
         assert!(lock(&self.handlers).insert(C::NAME, handler).is_none(), "two calls are named {}", C::NAME);
     }
@@ -130,8 +125,7 @@ impl Mesh {
     pub async fn call_over<C: Call>(&self, path: Option<&Path>, to: &str, call: &C) -> Result<Caller<C>, Unreachable> {
         let node = self.members().name(to);
         let open = async {
-            let envelope = Envelope { to: to.to_owned(), hops_left: MAX_HOPS, call: C::NAME.to_owned() };
-            let mut channel = self.open(path, envelope).await?;
+            let mut channel = self.open(path, to, C::NAME, MAX_HOPS).await?;
             channel.writer.send_first(call).await.map(|()| channel.cast())
         };
         match open.await {
@@ -156,34 +150,34 @@ impl Mesh {
         self.ask_each(nodes, call).await
     }
 
-    fn path_towards(&self, node: &str) -> Option<Arc<Path>> {
+    pub(crate) fn path_towards(&self, node: &str) -> Option<Arc<Path>> {
         self.best_path(self.members().first_hop(node)?)
     }
 
     fn handle(&self, call: &str, channel: Channel) {
         if let Some(handler) = lock(&self.handlers).get(call) {
-            spawn(handler(channel));
+            handler(channel);
         }
     }
 
-    async fn open(&self, path: Option<&Path>, envelope: Envelope) -> io::Result<Channel> {
-        if envelope.to == self.id() {
+    pub(crate) async fn open(&self, path: Option<&Path>, to: &str, call: &str, hops: u8) -> io::Result<Channel> {
+        if to == self.id() {
             let (near, far) = Channel::pair();
-            self.handle(&envelope.call, far);
+            self.handle(call, far);
             return Ok(near);
         }
-        let mut channel = path.ok_or_else(|| io::Error::other("it is down"))?.open().await?;
-        channel.writer.send_first(&envelope).await.map(|()| channel)
+        let mut channel = within(SILENCE, (path.ok_or_else(|| io::Error::other("it is down"))?.opener)()).await?;
+        channel.writer.send_first(&(to, call, hops)).await.map(|()| channel)
     }
 
     /// Answers a stream that a neighbour opened, or passes it on.
     pub(crate) async fn answer(self: Arc<Self>, channel: Channel) {
         let mut channel = channel.cast::<Envelope, ()>();
-        let Ok(Envelope { to, hops_left, call }) = channel.reader.receive().await else { return };
+        let Ok((to, call, hops)) = channel.reader.receive().await else { return };
         if to == self.id() {
             self.handle(&call, channel.cast());
-        } else if let (path, Some(hops_left)) = (self.path_towards(&to), hops_left.checked_sub(1))
-            && let Ok(onward) = self.open(path.as_deref(), Envelope { to, hops_left, call }).await
+        } else if let (path, Some(hops)) = (self.path_towards(&to), hops.checked_sub(1))
+            && let Ok(onward) = self.open(path.as_deref(), &to, &call, hops).await
         {
             channel.splice(onward).await;
         }

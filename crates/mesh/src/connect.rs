@@ -9,7 +9,6 @@ use crate::report::Profile;
 use crate::runtime::{lock, spawn, spawn_scoped};
 use crate::wire::{Channel, SILENCE, hung_up, within};
 use futures_util::StreamExt;
-use serde::{Deserialize, Serialize};
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::num::NonZeroU32;
@@ -27,12 +26,9 @@ enum Origin {
     Accepted { interface: Option<NonZeroU32> },
 }
 
-#[derive(Serialize, Deserialize)]
-struct Greeting {
-    profile: Profile,
-    /// The call came in on one cable but asked for the address of another. Linux answers such calls.
-    roundabout: bool,
-}
+/// With whether the call is roundabout: it came in on one cable but asked for the address of another. Linux answers
+/// such calls.
+type Greeting = (Profile, bool);
 
 /// A path's first gossip, or why the path is refused.
 type Verdict = Result<Gossip, String>;
@@ -86,7 +82,7 @@ impl Mesh {
             self.rewire(|state| {
                 for path in &state.paths {
                     if let Some(gone) = path.interface.as_ref().filter(|interface| !interfaces.contains(interface)) {
-                        path.close(format!("interface {} went down", gone.name));
+                        let _ = path.ending.set(format!("interface {} went down", gone.name));
                     }
                 }
                 (state.addresses.interfaces.0, state.addresses.recabled) = (interfaces, Some(Instant::now()));
@@ -153,8 +149,8 @@ impl Mesh {
         // An address that is on no known interface is on a cable whose carrier has yet to show.
         let asked = interface.as_ref().map(|interface| interface.index);
         let roundabout = near.is_ipv4() && arrival.is_some() && arrival != asked;
-        channel.writer.send(&Greeting { profile: self.profile.clone(), roundabout }).await?;
-        let Greeting { profile: peer, roundabout } = channel.reader.receive().await?;
+        channel.writer.send(&(self.profile.clone(), roundabout)).await?;
+        let (peer, roundabout) = channel.reader.receive().await?;
         let ending = if (&peer.id, peer.incarnation) == (&self.profile.id, self.profile.incarnation) {
             Ok(())
         } else if roundabout && matches!(origin, Origin::Dialed { is_seed: false, .. }) {
@@ -190,12 +186,14 @@ impl Mesh {
         });
         verdict.map_err(duplicate)?;
         self.merge(&changes);
+        let Channel { reader, writer } = channel.cast();
         let cause = tokio::select! {
             biased;
-            cause = path.closed() => cause,
-            error = self.gossip(channel.cast(), sent, &path.peer.id) => error.to_string(),
+            cause = path.ending.wait() => cause.clone(),
+            Err(error) = self.listen(reader) => error.to_string(),
+            Err(error) = self.speak(writer, sent, &path.peer.id) => error.to_string(),
         };
-        path.close(cause.clone());
+        let _ = path.ending.set(cause.clone());
         self.rewire(|state| state.paths.retain(|other| !Arc::ptr_eq(other, &path)));
         Err(io::Error::other(cause))
     }

@@ -24,14 +24,8 @@ fn read(service: &ResolvedService, own_cluster: &str) -> Option<Announcement> {
         PROTOCOL => None,
         other => Some(wrong_protocol(other)),
     };
-    let name = text("name")?.replace(char::is_control, "");
-    Some(Announcement {
-        id: text("id")?.to_owned(),
-        incarnation: text("start")?.parse().ok()?,
-        name,
-        addresses,
-        mismatch,
-    })
+    let (id, name) = (text("id")?.to_owned(), text("name")?.replace(char::is_control, ""));
+    Some(Announcement { id, incarnation: text("start")?.parse().ok()?, name, addresses, mismatch })
 }
 
 pub struct Discovery {

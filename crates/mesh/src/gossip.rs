@@ -3,7 +3,7 @@
 
 use crate::mesh::Mesh;
 use crate::report::Report;
-use crate::wire::{Channel, HEARTBEAT, Reader, Writer};
+use crate::wire::{HEARTBEAT, Reader, Writer};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -46,7 +46,7 @@ impl Mesh {
         }
     }
 
-    async fn speak(&self, mut writer: Writer<Gossip>, mut sent: Sent, peer: &str) -> io::Result<Infallible> {
+    pub(crate) async fn speak(&self, mut writer: Writer<Gossip>, mut sent: Sent, peer: &str) -> io::Result<Infallible> {
         let (mut changes, mut next_beat) = (self.changes(), Instant::now());
         loop {
             let news = self.news(&mut sent, peer);
@@ -58,21 +58,11 @@ impl Mesh {
         }
     }
 
-    async fn listen(&self, mut reader: Reader<Gossip>) -> io::Result<Infallible> {
+    pub(crate) async fn listen(&self, mut reader: Reader<Gossip>) -> io::Result<Infallible> {
         loop {
             let Gossip { reports, changes } = reader.receive().await?;
             self.hear(reports);
             self.merge(&changes);
         }
-    }
-
-    /// Gives the error that ends it.
-    pub(crate) async fn gossip(&self, channel: Channel<Gossip, Gossip>, sent: Sent, peer: &str) -> io::Error {
-        let Err(error) = tokio::select! {
-            biased;
-            ending = self.listen(channel.reader) => ending,
-            ending = self.speak(channel.writer, sent, peer) => ending,
-        };
-        error
     }
 }

@@ -90,7 +90,9 @@ impl Port {
             _ = self.begin_handshake(caller) => return,
         };
         match admitted {
-            Ok((stream, true)) => detach(stream, SENDER_PATIENCE).map_or((), |stream| self.mesh.accept_bulk(stream)),
+            Ok((stream, true)) => {
+                _ = self.mesh.bulk_handler.get().map(|serve| detach(stream, SENDER_PATIENCE).map(serve))
+            }
             Ok((stream, false)) => {
                 if let (Ok(_permit), Ok(path)) =
                     (self.connections.try_acquire(), multiplex(stream, yamux::Mode::Server))

@@ -1,6 +1,6 @@
 //! One node's end of the mesh: its paths, its view of the members, and its own report.
 //!
-//! Nothing is called back under its lock, so its users may publish while they hold their own.
+//! It takes no lock of its users under its own, so they may publish while they hold theirs.
 
 use crate::addresses::Addresses;
 use crate::members::Members;
@@ -8,7 +8,6 @@ use crate::path::{BulkStream, Path, Quality, Transport};
 use crate::report::{PeerProblem, Profile, Report, Section};
 use crate::runtime::lock;
 use crate::wire::Channel;
-use futures_util::future::BoxFuture;
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -27,7 +26,7 @@ pub trait Replica: Send + Sync {
     fn merge(&self, changes: &[u8]);
 }
 
-pub(crate) type Handler = Box<dyn Fn(Channel) -> BoxFuture<'static, ()> + Send + Sync>;
+pub(crate) type Handler = Box<dyn Fn(Channel) + Send + Sync>;
 type BulkHandler = Box<dyn Fn(Box<dyn BulkStream>) + Send + Sync>;
 
 pub(crate) struct State {
@@ -173,14 +172,20 @@ impl Mesh {
         });
     }
 
-    /// Tells all nodes, if it is news.
-    pub fn publish<T: Section>(&self, section: T) {
+    /// Changes a section of this node's report, and tells all nodes if that is news. `change` must take no lock.
+    pub fn edit<T: Section>(&self, change: impl FnOnce(&mut T)) {
         self.update(|state| {
+            let mut section = state.members.own.section::<T>().clone();
+            change(&mut section);
             if *state.members.own.section::<T>() != section {
                 Arc::make_mut(&mut state.members).revise().set_section(section);
             }
             false
         });
+    }
+
+    pub fn publish<T: Section>(&self, section: T) {
+        self.edit(|own| *own = section);
     }
 
     /// Replaces what `source` has found wrong with this node. Each problem has a subject and an error.

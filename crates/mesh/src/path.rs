@@ -2,16 +2,16 @@
 
 use crate::report::Profile;
 use crate::runtime::lock;
-use crate::wire::{Channel, SILENCE, within};
+use crate::wire::Channel;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use pyrosome_probe::Interface;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 use std::time::Duration;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::SetOnce;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
@@ -64,14 +64,11 @@ pub struct Path {
     pub dialed: Option<(Target, Duration)>,
     pub(crate) quality: Mutex<Quality>,
     pub(crate) opener: Opener,
-    pub(crate) ending: (CancellationToken, OnceLock<String>),
+    /// Why it has ended. Setting that ends it.
+    pub ending: SetOnce<String>,
 }
 
 impl Path {
-    pub(crate) async fn open(&self) -> io::Result<Channel> {
-        within(SILENCE, (self.opener)()).await
-    }
-
     /// Lower is better: measured paths by speed, then others that this node dialed, then the rest.
     pub fn rank(&self) -> (u8, Duration) {
         match (self.dialed, lock(&self.quality).message_s) {
@@ -79,16 +76,5 @@ impl Path {
             (Some((_, handshake)), None) => (1, handshake),
             (None, _) => (2, Duration::ZERO),
         }
-    }
-
-    pub(crate) fn close(&self, cause: String) {
-        self.ending.1.get_or_init(|| cause);
-        self.ending.0.cancel();
-    }
-
-    /// Waits until it ends, and gives the cause.
-    pub async fn closed(&self) -> String {
-        self.ending.0.cancelled().await;
-        self.ending.1.get().cloned().unwrap_or_default()
     }
 }

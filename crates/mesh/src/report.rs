@@ -5,7 +5,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
@@ -23,7 +22,8 @@ pub struct Profile {
     pub has_rdma: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{node} cannot use {address}: {error}")]
 #[non_exhaustive]
 pub struct PeerProblem {
     pub node: String,
@@ -31,14 +31,8 @@ pub struct PeerProblem {
     pub error: String,
 }
 
-impl fmt::Display for PeerProblem {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} cannot use {}: {}", self.node, self.address, self.error)
-    }
-}
-
 /// What one part of a node tells all nodes. [`section!`](crate::section) implements it.
-pub trait Section: Serialize + DeserializeOwned + Default + PartialEq + Send + Sync + 'static {
+pub trait Section: Serialize + DeserializeOwned + Clone + Default + PartialEq + Send + Sync + 'static {
     const NAME: &str;
     /// That of a node that has published none.
     fn blank() -> &'static Self;
@@ -46,6 +40,11 @@ pub trait Section: Serialize + DeserializeOwned + Default + PartialEq + Send + S
 
 #[macro_export]
 macro_rules! section {
+    ($visibility:vis struct $section:ident($content:ty)) => {
+        #[derive(Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+        $visibility struct $section(pub $content);
+        $crate::section!($section);
+    };
     ($section:ty) => {
         impl $crate::Section for $section {
             const NAME: &str = stringify!($section);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Speed {
     /// How fast decoding streams weights from memory.
     pub bytes_per_s: f64,
@@ -28,7 +28,7 @@ pub struct Gpu {
 }
 
 /// A node. Its memory and speed are those of its RAM and its CPU.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     pub id: String,
     pub name: String,

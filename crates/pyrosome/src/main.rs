@@ -15,7 +15,7 @@ mod units;
 use args::{Cli, Command};
 use clap::Parser;
 use commands::{bench, check, doctor, files, instances, key, logs, plan, run, serve, status};
-use pyrosome_cluster::{answer_cases, list_gpus, measure_device, measure_gpu, time_engine};
+use pyrosome_cluster::{answer_cases, list_gpus, measure_device, time_engine};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -38,8 +38,7 @@ fn run_command() -> ExitCode {
             pyrosome_chat::serve_worker().map_err(Into::into)
         }
         Command::Measure { threads, memory, gpu } => {
-            let measured = gpu.map_or_else(|| measure_device(threads, memory), |gpu| measure_gpu(&gpu, memory));
-            measured.map_err(anyhow::Error::msg).and_then(commands::print)
+            measure_device(threads, memory, gpu.as_deref()).map_err(anyhow::Error::msg).and_then(commands::print)
         }
         Command::ListGpus => commands::print(list_gpus()),
         Command::AnswerCases { gpu, cases } => {

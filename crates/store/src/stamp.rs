@@ -24,6 +24,10 @@ impl Stamp {
         &self.value
     }
 
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
     /// Whether none of the files has been written, replaced or removed since.
     pub fn is_current(&self) -> Result<bool, Error> {
         Ok(Self::of(self.paths.clone())?.value == self.value)

@@ -124,12 +124,12 @@ async fn start(app: &App, session: Session, request: GenerateRequest, arrival: I
     let mut generation = session.generate(engine)?;
     generation.start().await?;
     let mut meter = app.metrics.meter(&session.status().model);
-    let setbacks = stream::unfold(session.failovers(), async |mut setbacks| {
-        setbacks.changed().await.ok()?;
-        let cause = setbacks.borrow_and_update().clone();
-        Some((Ok(Update::Failover(cause)), setbacks))
+    let failovers = stream::unfold(session.failovers(), async |mut failovers| {
+        failovers.changed().await.ok()?;
+        let cause = failovers.borrow_and_update().clone();
+        Some((Ok(Update::Failover(cause)), failovers))
     });
-    let updates = stream::select(reader.read(Tokens::new(generation, vocabulary, budget)), setbacks);
+    let updates = stream::select(reader.read(Tokens::new(generation, vocabulary, budget)), failovers);
     Ok(stream::iter([Ok(Update::Sampling(sampling))])
         .chain(updates)
         .inspect(move |update| meter.observe(update))

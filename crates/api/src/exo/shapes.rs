@@ -40,7 +40,7 @@ impl Instance {
         Self { id, is_tensor, is_rdma: options.transport == TransportChoice::Rdma, nodes }
     }
 
-    /// One without a plan gets a runner on its steward, which can say why it has none.
+    /// One without a plan gets a runner on its coordinator, which can say why it has none.
     pub fn deployed(Deployment { status, options, plan, owner, .. }: &Deployment) -> Self {
         let Some(plan) = plan else {
             return Self {

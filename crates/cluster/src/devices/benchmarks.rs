@@ -8,11 +8,11 @@ use super::instruments::{Instruments, PathRates};
 use super::rendezvous::Rendezvous;
 use crate::processes::{MEASURE_COMMAND, ask_child, own_command};
 use futures_util::future::BoxFuture;
-use pyrosome_engine::Measurement;
 use pyrosome_engine::check::{Outcome, Verdict};
+use pyrosome_engine::{measure, measure_gpu};
 use pyrosome_mesh::{Path, clock};
 use pyrosome_planner::Speed;
-use pyrosome_probe::own_program;
+use pyrosome_probe::{cores, own_program};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -39,22 +39,13 @@ fn speed_in(entry: &Value, is_gpu: bool) -> Option<Speed> {
     (is_sound && wait_s >= 0.0 && (!is_gpu || entry["speed"]["wait_s"].is_number())).then_some(speed)
 }
 
-fn print(Measurement { bytes_per_s, pool_bytes_per_s, flops, segment_s, wait_s }: Measurement) -> String {
-    json!({"speed": Speed { bytes_per_s, pool_bytes_per_s, flops, segment_s, wait_s }, "time": clock()}).to_string()
-}
-
-/// What `MEASURE_COMMAND` prints.
-pub fn measure_device(threads: usize, memory_bytes: u64) -> Result<String, String> {
-    let mut measured = pyrosome_engine::measure(threads, memory_bytes)?;
-    if pyrosome_probe::cores().count > threads {
+/// What `MEASURE_COMMAND` prints: a `Speed`, of a GPU or else of the CPU.
+pub fn measure_device(threads: usize, memory_bytes: u64, gpu: Option<&str>) -> Result<String, String> {
+    let mut measured = gpu.map_or_else(|| measure(threads, memory_bytes), |gpu| measure_gpu(gpu, memory_bytes))?;
+    if gpu.is_none() && cores().count > threads {
         measured.pool_bytes_per_s = measured.pool_bytes_per_s.max(LEAST_POOL_GAIN * measured.bytes_per_s);
     }
-    Ok(print(measured))
-}
-
-/// What `MEASURE_COMMAND` prints when it names a GPU.
-pub fn measure_gpu(name: &str, memory_bytes: u64) -> Result<String, String> {
-    pyrosome_engine::measure_gpu(name, memory_bytes).map(print)
+    Ok(json!(measured).to_string())
 }
 
 pub(crate) struct Benchmarks {
@@ -70,9 +61,8 @@ impl Benchmarks {
 
     /// All that a passed check depends on.
     fn check_key(&self, device: &str) -> String {
-        let gpu =
-            self.hardware.devices.gpus.iter().map(|gpu| &gpu.listed).find(|gpu| device != CPU && gpu.name == device);
-        let description = gpu.map_or_else(|| pyrosome_probe::cores().brand, |gpu| gpu.description.clone());
+        let gpu = self.hardware.devices.gpus.iter().find(|gpu| gpu.listed.name == device);
+        let description = gpu.map_or_else(|| cores().brand, |gpu| gpu.listed.description.clone());
         let mut build = DefaultHasher::new();
         std::fs::metadata(own_program()).ok().map(|file| (file.len(), file.modified().ok())).hash(&mut build);
         // These choose back ends and their kernels.
@@ -88,15 +78,14 @@ impl Benchmarks {
             let entry = self.cache.get(CHECKS, &key).unwrap_or_else(|| json!({"time": clock()}));
             (BTreeSet::<String>::deserialize(&entry["passed"]).unwrap_or_default(), entry["time"].clone())
         };
-        let missing = |(passed, _): (BTreeSet<String>, _)| {
-            Vec::from_iter(cases.iter().filter(|case| !passed.contains(*case)).cloned())
-        };
-        if missing(stored()).is_empty() {
+        let missing =
+            |passed: BTreeSet<_>| Vec::from_iter(cases.iter().filter(|&case| !passed.contains(case)).cloned());
+        if missing(stored().0).is_empty() {
             return Vec::new();
         }
         // On a CPU it would disturb a measurement, and the node whose turn it was may have checked just these.
         let turn = if device == CPU { self.turn().await } else { None };
-        let outcomes = Checker::new(device).run(&missing(stored())).await;
+        let outcomes = Checker::new(device).run(&missing(stored().0)).await;
         let (new, missed): (Vec<_>, _) = outcomes.into_iter().partition(|one| one.verdict == Verdict::Passed);
         if !new.is_empty() {
             let _turn = if turn.is_none() { self.turn().await } else { turn };
@@ -108,13 +97,10 @@ impl Benchmarks {
     }
 
     async fn time_device(&self, gpu: Option<&NodeGpu>, free_bytes: u64, again: bool) -> Result<Speed, String> {
-        let Hardware { kernels, threads, cores, memory_bytes, .. } = &self.hardware;
+        let Hardware { kernels, threads, cores: count, memory_bytes, .. } = &self.hardware;
         let (device, offered) = match gpu {
             Some(NodeGpu { listed, .. }) => (format!("{}, {}", listed.description, listed.name), free_bytes),
-            None => (
-                format!("{}, {kernels}, {threads} threads on {cores} cores", pyrosome_probe::cores().brand),
-                *memory_bytes,
-            ),
+            None => (format!("{}, {kernels}, {threads} threads on {count} cores", cores().brand), *memory_bytes),
         };
         // With little memory the test fits in the caches, so its result does not hold for a larger node.
         let [offered, memory] = [offered, free_bytes].map(|bytes| 1u64 << bytes.clamp(1, AMPLE_MEMORY).ilog2());
@@ -129,7 +115,8 @@ impl Benchmarks {
         let mut command = own_command(MEASURE_COMMAND);
         command.args([threads.to_string(), memory.to_string()]);
         command.args(gpu.map(|gpu| format!("--gpu={}", gpu.listed.name)));
-        let entry = ask_child(&mut command, gpu.map_or(DEADLINE, |_| GPU_DEADLINE)).await?;
+        let speed: Speed = ask_child(&mut command, gpu.map_or(DEADLINE, |_| GPU_DEADLINE)).await?;
+        let entry = json!({"speed": speed, "time": clock()});
         let new = speed_in(&entry, false).ok_or_else(|| format!("its figures make no sense: {entry}"))?;
         if let Some(stored) = stored.filter(|stored| new.bytes_per_s <= FASTER * stored.bytes_per_s) {
             return Ok(stored);

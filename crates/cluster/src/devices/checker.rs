@@ -1,20 +1,22 @@
-//! Checks in a child process, so that a device that crashes or hangs fails a case and harms nothing else.
+//! Checks in a child process, so that a device that crashes or hangs fails a case and harms nothing else, and the
+//! report that `pyrosome check` makes of them.
 
-use super::gpus::CPU;
-use crate::processes::{CHECK_COMMAND, TIME_COMMAND, ask_child, last_line, next_line, own_command, start};
+use super::gpus::{CPU, DeviceList};
+use super::hardware::{names, remedy};
+use crate::processes::{CHECK_COMMAND, Child, TIME_COMMAND, ask_child, next_answer, own_command};
+use pyrosome_engine::Gpu;
 use pyrosome_engine::check::{Case, Outcome, Speeds, Timing, Verdict};
+use serde::Serialize;
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use std::time::Duration;
-use tokio::io::BufReader;
 use tokio::process::Command;
 use tokio::time::timeout;
 
 /// For each case. A GPU's driver may compile its kernels first, which takes lavapipe two minutes on a busy machine.
 const CPU_DEADLINE: Duration = Duration::from_secs(60);
 pub(super) const GPU_DEADLINE: Duration = Duration::from_secs(300);
-const EXIT_DEADLINE: Duration = Duration::from_secs(5);
 /// These come from outside: from a user, or from a system that is short of memory.
 const STOP_SIGNALS: [i32; 4] = [1, 2, 9, 15];
 
@@ -75,39 +77,74 @@ impl<'c> Checker<'c> {
 
     /// Adds the outcomes that are missing, or says what became of the child in the first case that it did not answer.
     async fn run_child(&self, cases: &[String], outcomes: &mut Vec<Outcome>) -> Result<(), (Verdict, String)> {
-        let child = start(self.command(CHECK_COMMAND).args(&cases[outcomes.len()..]), Stdio::null());
-        let mut child = child.map_err(|error| (Verdict::NotRun, format!("its process cannot be started: {error}")))?;
-        let (Some(output), Some(errors)) = (child.stdout.take(), child.stderr.take()) else {
-            unreachable!("both are piped")
-        };
-        let (mut output, last_message) = (BufReader::new(output), tokio::spawn(last_line(errors, |_| ())));
-        for case in &cases[outcomes.len()..] {
-            let answer = async {
-                // Drivers print lines of their own.
-                loop {
-                    let outcome = serde_json::from_str::<Outcome>(&next_line(&mut output).await?);
-                    if let Some(outcome) = outcome.ok().filter(|outcome| outcome.case == *case) {
-                        return Some(outcome);
-                    }
-                }
-            };
-            match timeout(self.deadline, answer).await {
-                Ok(Some(outcome)) => outcomes.push(outcome),
-                Ok(None) => break,
-                Err(_) => return Err((Verdict::Hung, format!("no answer for {} s", self.deadline.as_secs()))),
-            }
+        let child = Child::start(self.command(CHECK_COMMAND).args(&cases[outcomes.len()..]), Stdio::null(), |_| ());
+        let (child, mut output) =
+            child.map_err(|error| (Verdict::NotRun, format!("its process cannot be started: {error}")))?;
+        let hung = |_| (Verdict::Hung, format!("no answer for {} s", self.deadline.as_secs()));
+        while outcomes.len() < cases.len()
+            && let Some(outcome) = timeout(self.deadline, next_answer(&mut output)).await.map_err(hung)?
+        {
+            outcomes.push(outcome);
         }
-        // Waiting also lets a GPU have its memory back before a rank asks for it.
-        let status = timeout(EXIT_DEADLINE, child.wait()).await.ok().and_then(Result::ok);
+        let (status, last_message) = child.wait().await;
         if outcomes.len() == cases.len() {
             return Ok(());
         }
-        let last_message = timeout(EXIT_DEADLINE, last_message).await.ok().and_then(Result::ok).flatten();
         let was_stopped =
             status.and_then(|status| status.signal()).is_some_and(|signal| STOP_SIGNALS.contains(&signal));
         let how = status.map_or_else(|| "its output ended".to_owned(), |status| status.to_string());
         let detail = last_message.map_or_else(|| how.clone(), |line| format!("{how}: {line}"));
         Err((if was_stopped { Verdict::NotRun } else { Verdict::Crashed }, detail))
+    }
+}
+
+#[derive(Default, Serialize)]
+#[non_exhaustive]
+pub struct DeviceReport {
+    pub name: String,
+    pub description: String,
+    pub back_end: String,
+    pub memory_bytes: Option<u64>,
+    pub passed: bool,
+    /// What to do about its first failure.
+    pub fix: Option<String>,
+    pub cases: Vec<Outcome>,
+    pub speeds: Vec<EngineSpeeds>,
+}
+
+#[derive(Serialize)]
+#[non_exhaustive]
+pub struct EngineSpeeds {
+    pub model: &'static str,
+    pub engine: &'static str,
+    pub tokens_per_s: Option<Speeds>,
+    /// Why it was not timed.
+    pub error: Option<String>,
+}
+
+impl DeviceReport {
+    /// The devices that `serve --device` would choose by these names, and why the GPUs cannot be listed, if so.
+    pub async fn unchecked(names: &[String]) -> Result<(Vec<Self>, Option<String>), String> {
+        let DeviceList { gpus, cpu, error, .. } = DeviceList::named(names, None).await?;
+        let description = pyrosome_probe::cores().brand;
+        let own = Self { name: CPU.into(), description, back_end: CPU.into(), ..Self::default() };
+        let gpus = gpus.into_iter().filter(|gpu| gpu.is_chosen).map(|gpu| {
+            let Gpu { name, description, back_end, memory_bytes, .. } = gpu.listed;
+            Self { name, description, back_end, memory_bytes, ..Self::default() }
+        });
+        Ok(((cpu != Some(false)).then_some(own).into_iter().chain(gpus).collect(), error))
+    }
+
+    /// Runs every case, whatever has passed before. Only a device that passes is timed.
+    pub async fn check(&mut self) {
+        let checker = Checker::new(&self.name);
+        self.cases = checker.run(&names(Case::all())).await;
+        self.passed = self.cases.iter().all(|outcome| outcome.verdict == Verdict::Passed);
+        self.fix = self.cases.iter().find(|outcome| outcome.is_failure()).map(|outcome| remedy(&self.name, outcome));
+        for timing in Timing::all().into_iter().filter(|_| self.passed) {
+            let (Timing { model, engine, .. }, timed) = (timing, checker.time(timing).await);
+            self.speeds.push(EngineSpeeds { model, engine, tokens_per_s: timed.clone().ok(), error: timed.err() });
+        }
     }
 }
 
@@ -124,9 +161,8 @@ mod tests {
         // Written by a child, so that no process that another test is starting holds it open.
         let write = ["-c", "printf %s \"$1\" >\"$0\"; chmod +x \"$0\"", path.to_str().unwrap(), &script];
         assert!(Command::new("sh").args(write).status().await.unwrap().success());
-        Checker { deadline, child: &|_| Command::new(&path), ..Checker::new(CPU) }
-            .run(&["one", "two", "three"].map(str::to_owned))
-            .await
+        let checker = Checker { deadline, child: &|_| Command::new(&path), ..Checker::new(CPU) };
+        checker.run(&["one", "two", "three"].map(str::to_owned)).await
     }
 
     fn verdicts(outcomes: &[Outcome]) -> Vec<Verdict> {

@@ -11,7 +11,6 @@ use pyrosome_mesh::{Callee, Caller, Members, blocking, random};
 use pyrosome_planner::{Options, size};
 use serde::{Deserialize, Serialize};
 use std::io;
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -65,9 +64,8 @@ fn bench_nodes(members: &Members, options: &Options, settings: &Settings) -> Res
     }
     if wanted < 2 || wanted > found.min(MAX_RANKS) {
         let wanted = wanted.clamp(2, MAX_RANKS);
-        return Err(failed(format!(
-            "it needs {wanted} nodes and has {found}; add one, or pass --local-nodes {wanted}"
-        )));
+        let cause = format!("it needs {wanted} nodes and has {found}; add one, or pass --local-nodes {wanted}");
+        return Err(failed(cause));
     }
     nodes.truncate(wanted);
     if nodes.iter().enumerate().any(|(rank, node)| nodes[..rank].contains(node)) {
@@ -77,12 +75,11 @@ fn bench_nodes(members: &Members, options: &Options, settings: &Settings) -> Res
     let tokens = settings.tokens.iter().copied().max().unwrap_or(0) as u64;
     let row_copies = 2 + 2 * nodes.len().min(settings.top_k) as u64;
     let needed = tokens.saturating_mul(2 * settings.hidden as u64 * row_copies);
-    match members.up().find(|node| nodes.contains(&node.profile.id) && free_bytes(members, node, CPU, &[]) < needed) {
-        Some(node) => {
-            Err(failed(format!("it needs {} free on {}; pass fewer --tokens", size(needed), node.profile.name)))
-        }
-        None => Ok(nodes),
-    }
+    let short =
+        members.up().find(|node| nodes.contains(&node.profile.id) && free_bytes(members, node, CPU, &[]) < needed);
+    let refusal =
+        short.map(|node| format!("it needs {} free on {}; pass fewer --tokens", size(needed), node.profile.name));
+    refusal.map_or(Ok(nodes), |refusal| Err(failed(refusal)))
 }
 
 impl Rendezvous {
@@ -122,13 +119,11 @@ impl Rendezvous {
         caller.writer.send(&Some(port)).await?;
         let Ok(listener) = listener else { return Ok(()) };
         let Setup { rank, nodes, ports, epoch, transport, settings } = caller.reader.receive().await?;
-        let addresses = ports.into_iter().map(|port| (Ipv4Addr::UNSPECIFIED, port).into()).collect();
-        let mut config = GroupConfig::new(rank, addresses, self.key.clone(), epoch);
-        config.transport = transport;
-        config.names = nodes.iter().map(|node| self.mesh.members().name(node)).collect();
         let bench = async {
-            self.route(&nodes[..rank.min(nodes.len())], &mut config.addresses, &mut config.interfaces)
-                .map_err(failed)?;
+            let (addresses, interfaces, _) = self.route(&nodes, rank, &ports).map_err(failed)?;
+            let mut config = GroupConfig::new(rank, addresses, self.key.clone(), epoch);
+            (config.transport, config.interfaces) = (transport, interfaces);
+            config.names = nodes.iter().map(|node| self.mesh.members().name(node)).collect();
             // The thread ends soon after this future is dropped.
             let wanted = Arc::new(());
             let watch = Arc::downgrade(&wanted);

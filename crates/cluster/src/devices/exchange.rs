@@ -78,17 +78,14 @@ impl Rendezvous {
         let Ok(_turn) = tokio::time::timeout(TURN_DEADLINE, self.measured.lock()).await else {
             return caller.writer.send(&Some(Ok(None))).await;
         };
-        let listener = self.rank_listener().map_err(|error| Error::Start(error.to_string()));
-        caller
-            .writer
-            .send(&Some(listener.as_ref().map(|listener| Some(listener.port())).map_err(Error::clone)))
-            .await?;
-        if let Ok(listener) = listener {
-            let config = self.probe_config(probe, 0, &self.mesh.profile.name, self.mesh.profile.listen);
-            // The caller sees any failure too.
-            let _ = blocking(move || echo(&mut Group::connect(listener, config)?)).await;
-        }
-        Ok(())
+        let listener = match self.rank_listener() {
+            Ok(listener) => listener,
+            Err(error) => return caller.writer.send(&Some(Err(Error::Start(error.to_string())))).await,
+        };
+        caller.writer.send(&Some(Ok(Some(listener.port())))).await?;
+        let config = self.probe_config(probe, 0, &self.mesh.profile.name, self.mesh.profile.listen);
+        // The caller sees any failure too.
+        blocking(move || echo(&mut Group::connect(listener, config)?)).await.map_err(io::Error::other)
     }
 }
 

@@ -1,8 +1,9 @@
 //! A node's GPUs: which there are, and which it offers.
 
 use crate::processes::{LIST_GPUS_COMMAND, ask_child};
-use pyrosome_engine::gpu_back_ends;
+use pyrosome_engine::{Gpu, gpu_back_ends};
 use pyrosome_planner::size;
+use pyrosome_probe::machine_id;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 use tokio::process::Command;
@@ -15,32 +16,19 @@ const MAX_GPUS: usize = 64;
 /// For tests: a program to run in place of `LIST_GPUS_COMMAND`.
 const MOCK_LISTER: &str = "PYROSOME_LIST_GPUS";
 
-/// A GPU as its driver describes it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Listed {
-    pub name: String,
-    pub description: String,
-    pub back_end: String,
-    pub memory_bytes: Option<u64>,
-    pub free_bytes: Option<u64>,
-    pub unified: bool,
-    pub bus: Option<String>,
-}
-
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Listing {
-    pub gpus: Vec<Listed>,
+struct Listing {
+    gpus: Vec<Gpu>,
     /// Why modules were not loaded, as where their driver is missing.
     #[serde(default)]
-    pub module_failures: Vec<String>,
+    module_failures: Vec<String>,
     /// Why the module that the user named was not.
-    pub error: Option<String>,
+    error: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NodeGpu {
-    pub listed: Listed,
+    pub listed: Gpu,
     /// `None` if neither its driver nor the user said how much.
     pub offered_bytes: Option<u64>,
     /// Set if the memory was detected. Nodes with the same pool divide it.
@@ -63,22 +51,12 @@ pub(crate) struct DeviceList {
 
 /// What `LIST_GPUS_COMMAND` prints.
 pub fn list_gpus() -> String {
-    let listed = pyrosome_engine::gpus().into_iter().map(|gpu| Listed {
-        name: gpu.name,
-        description: gpu.description,
-        back_end: gpu.back_end,
-        memory_bytes: gpu.memory_bytes,
-        free_bytes: gpu.free_bytes,
-        unified: gpu.unified,
-        bus: gpu.bus,
-    });
-    let failures = pyrosome_engine::gpu_module_failures();
+    let (gpus, failures) = (pyrosome_engine::gpus(), pyrosome_engine::gpu_module_failures());
     let error = failures.as_ref().err().map(ToString::to_string);
-    let listing = Listing { gpus: listed.collect(), module_failures: failures.unwrap_or_default(), error };
-    serde_json::to_string(&listing).unwrap_or_default()
+    serde_json::json!(Listing { gpus, module_failures: failures.unwrap_or_default(), error }).to_string()
 }
 
-pub(crate) async fn listed() -> Result<Listing, String> {
+async fn listed() -> Result<Listing, String> {
     let mock = std::env::var_os(MOCK_LISTER);
     if mock.is_none() && gpu_back_ends().is_empty() {
         return Ok(Listing::default());
@@ -89,10 +67,8 @@ pub(crate) async fn listed() -> Result<Listing, String> {
     Ok(listing)
 }
 
-impl Listed {
-    fn answers_to(&self, name: &str) -> bool {
-        [self.name.as_str(), &self.back_end, "gpu"].iter().any(|own| own.eq_ignore_ascii_case(name))
-    }
+fn answers_to(gpu: &Gpu, name: &str) -> bool {
+    [gpu.name.as_str(), &gpu.back_end, "gpu"].iter().any(|own| own.eq_ignore_ascii_case(name.trim()))
 }
 
 impl NodeGpu {
@@ -113,15 +89,11 @@ impl DeviceList {
         if !names.is_empty() && names.iter().all(|name| is_cpu(name)) {
             return Ok(Self { is_off: true, ..Self::default() });
         }
-        Self::choose(listed().await, names, memory)
-    }
-
-    pub fn choose(listed: Result<Listing, String>, names: &[String], memory: Option<u64>) -> Result<Self, String> {
+        let listed = listed().await;
         let error = listed.as_ref().err().cloned();
         let Listing { gpus: listed, module_failures, error: named_module_error } = listed.unwrap_or_default();
         named_module_error.map_or(Ok(()), Err)?;
-        let names: Vec<&str> = names.iter().map(|name| name.trim()).collect();
-        if let Some(name) = names.iter().find(|name| !is_cpu(name) && !listed.iter().any(|gpu| gpu.answers_to(name))) {
+        if let Some(name) = names.iter().find(|name| !is_cpu(name) && !listed.iter().any(|gpu| answers_to(gpu, name))) {
             let known: String = listed.iter().map(|gpu| format!(", {}", gpu.name)).collect();
             let why = match &error {
                 Some(error) => format!(" (the GPUs cannot be listed: {error})"),
@@ -130,19 +102,17 @@ impl DeviceList {
                 None if gpu_back_ends().is_empty() => " (no GPU back end is built in or installed)".to_owned(),
                 None => format!(" ({} finds no GPU)", gpu_back_ends().join(" or ")),
             };
-            return Err(format!("--device {name} is not here{why}; choose from cpu{known}"));
+            return Err(format!("--device {} is not here{why}; choose from cpu{known}", name.trim()));
         }
-        for Listed { name, memory_bytes, .. } in &listed {
+        for Gpu { name, memory_bytes, .. } in &listed {
             if let Some(own) = memory_bytes.filter(|&own| Some(own) < memory) {
                 tracing::warn!("--gpu-memory is more than {name} has, so the node offers its {}", size(own));
             }
         }
-        let offer = |gpu: Listed| NodeGpu {
+        let offer = |gpu: Gpu| NodeGpu {
             offered_bytes: memory.map(|bytes| bytes.min(gpu.memory_bytes.unwrap_or(u64::MAX))).or(gpu.free_bytes),
-            pool: memory
-                .is_none()
-                .then(|| format!("{} {}", pyrosome_probe::machine_id(), gpu.bus.as_ref().unwrap_or(&gpu.name))),
-            is_chosen: names.is_empty() || names.iter().any(|name| gpu.answers_to(name)),
+            pool: memory.is_none().then(|| format!("{} {}", machine_id(), gpu.bus.as_ref().unwrap_or(&gpu.name))),
+            is_chosen: names.is_empty() || names.iter().any(|name| answers_to(&gpu, name)),
             listed: gpu,
         };
         let cpu = (!names.is_empty()).then(|| names.iter().any(|name| is_cpu(name)));

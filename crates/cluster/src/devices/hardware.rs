@@ -28,21 +28,12 @@ pub(crate) struct Hardware {
 }
 section!(Hardware);
 
-/// The memory that a node has set aside: by device, where the CPU stands for RAM, and then by the model's key.
-#[derive(Default, Hash, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Reserved(pub BTreeMap<String, BTreeMap<String, u64>>);
-section!(Reserved);
+// By the key of each model of which a node has a rank, the memory set aside on each device, where the CPU stands for
+// RAM. A runner that is only kept for the next run has none.
+section!(pub(crate) struct Reserved(BTreeMap<String, BTreeMap<String, u64>>));
 
-/// The ids of the nodes on which this node has work running.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Busy(pub BTreeSet<String>);
-section!(Busy);
-
-impl Reserved {
-    pub fn holds(&self, key: &str) -> bool {
-        self.0.values().any(|models| models.contains_key(key))
-    }
-}
+// The ids of the nodes on which this node has work running.
+section!(pub(crate) struct Busy(BTreeSet<String>));
 
 pub(super) fn names(cases: Vec<Case>) -> Vec<String> {
     cases.iter().map(Case::to_string).collect()
@@ -66,10 +57,7 @@ pub(super) fn remedy(device: &str, outcome: &Outcome) -> String {
 
 /// Worded to follow the device's name.
 pub(super) fn explain(device: &str, outcome: &Outcome) -> String {
-    match outcome.is_failure() {
-        true => format!("{outcome}; {}", remedy(device, outcome)),
-        false => outcome.to_string(),
-    }
+    if outcome.is_failure() { format!("{outcome}; {}", remedy(device, outcome)) } else { outcome.to_string() }
 }
 
 impl Hardware {
@@ -116,10 +104,8 @@ impl Hardware {
     pub(super) fn problems(&self) -> Vec<(String, String)> {
         let DeviceList { gpus, error, .. } = &self.devices;
         let unlisted = error.iter().map(|error| ("its GPUs".to_owned(), format!("they cannot be listed: {error}")));
-        let unused = gpus
-            .iter()
-            .filter(|gpu| gpu.is_chosen)
-            .filter_map(|gpu| Some((gpu.listed.name.clone(), self.unused(gpu)?)));
+        let chosen = gpus.iter().filter(|gpu| gpu.is_chosen);
+        let unused = chosen.filter_map(|gpu| Some((gpu.listed.name.clone(), self.unused(gpu)?)));
         let mut problems: Vec<_> = unlisted.chain(unused).collect();
         for (device, failed) in &self.failed_checks {
             match self.basic_failure(device) {
@@ -164,8 +150,9 @@ pub(crate) fn offered_bytes(members: &Members, node: &Report, device: &str) -> u
 
 /// What is left of that, not counting the models with the keys in `apart`.
 pub(crate) fn free_bytes(members: &Members, node: &Report, device: &str, apart: &[String]) -> u64 {
-    let taken = node.section::<Reserved>().0.get(device).into_iter().flatten().filter(|(key, _)| !apart.contains(key));
-    taken.fold(offered_bytes(members, node, device), |free, (_, &bytes)| free.saturating_sub(bytes))
+    let models = node.section::<Reserved>().0.iter().filter(|(key, _)| !apart.contains(key));
+    let taken = models.filter_map(|(_, devices)| devices.get(device));
+    taken.fold(offered_bytes(members, node, device), |free, &bytes| free.saturating_sub(bytes))
 }
 
 /// Those that a plan may use for a model that needs these cases.

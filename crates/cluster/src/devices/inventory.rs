@@ -1,6 +1,6 @@
 //! What each node's host has, for `doctor`. A node looks for itself, so the limits shown are its own.
 
-use super::gpus::{DeviceList, NodeGpu, listed};
+use super::gpus::{DeviceList, NodeGpu};
 use super::hardware::Hardware;
 use crate::error::call;
 use crate::in_flight::InFlight;
@@ -24,38 +24,30 @@ pub struct Inventories {
     pub silent: BTreeMap<String, String>,
 }
 
-/// This process's view of its host, under `name`. It blocks while the system's tools run.
-pub fn take_inventory(name: String) -> Inventory {
-    Inventory::take(name, build(&DeviceList::default(), |_| None), pyrosome_comm::rdma_survey)
-}
-
-/// The same, with the GPUs that a node would find. It fails where that would not start.
+/// This process's view of its host, with the GPUs that a node would find. It fails where that would not start.
 pub async fn inventory_without_node(name: String) -> Result<Inventory, String> {
-    let settings = pyrosome_engine::check_back_end_settings().map_err(|error| error.to_string());
-    let devices = settings.and(DeviceList::choose(listed().await, &[], None))?;
-    let build = build(&devices, |gpu| gpu.obstacle().map(str::to_owned));
-    Ok(blocking(move || Inventory::take(name, build, pyrosome_comm::rdma_survey)).await)
+    Ok(take(name, Hardware { devices: DeviceList::named(&[], None).await?, ..Hardware::default() }).await)
 }
 
-fn build(devices: &DeviceList, unused: impl Fn(&NodeGpu) -> Option<String>) -> Build {
-    let owned = |names: &[&str]| names.iter().map(ToString::to_string).collect();
+async fn take(name: String, hardware: Hardware) -> Inventory {
     let gpu = |gpu: &NodeGpu| BuildGpu {
         name: gpu.listed.name.clone(),
         description: gpu.listed.description.clone(),
         memory_bytes: gpu.listed.memory_bytes,
-        unused: unused(gpu),
+        unused: hardware.unused(gpu),
         left_out: !gpu.is_chosen,
     };
-    Build {
+    let build = Build {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         kernels: pyrosome_engine::kernels(),
-        unused_cpu_features: owned(&pyrosome_engine::unused_cpu_features()),
+        unused_cpu_features: pyrosome_engine::unused_cpu_features().iter().map(ToString::to_string).collect(),
         gpu_back_ends: pyrosome_engine::gpu_back_ends(),
-        module_failures: [pyrosome_engine::cpu_variant_failures(), &devices.module_failures].concat(),
-        gpus: devices.gpus.iter().map(gpu).collect(),
-        gpu_error: devices.error.clone(),
-        gpus_off: devices.is_off,
-    }
+        module_failures: [pyrosome_engine::cpu_variant_failures(), &hardware.devices.module_failures].concat(),
+        gpus: hardware.devices.gpus.iter().map(gpu).collect(),
+        gpu_error: hardware.devices.error.clone(),
+        gpus_off: hardware.devices.is_off,
+    };
+    blocking(move || Inventory::take(name, build, pyrosome_comm::rdma_survey)).await
 }
 
 call!(struct TakeInventory => Inventory);
@@ -64,10 +56,7 @@ call!(struct TakeInventory => Inventory);
 pub(super) fn serve(mesh: &Arc<Mesh>) {
     static TAKING: LazyLock<InFlight<Inventory>> = LazyLock::new(InFlight::default);
     mesh.serve(mesh, async |mesh, TakeInventory| {
-        let (name, own) = (mesh.profile.name.clone(), mesh.members().own.section::<Hardware>().clone());
-        let take = blocking(move || {
-            Inventory::take(name, build(&own.devices, |gpu| own.unused(gpu)), pyrosome_comm::rdma_survey)
-        });
+        let take = take(mesh.profile.name.clone(), mesh.members().own.section::<Hardware>().clone());
         Ok(detached(async move { TAKING.share(mesh.id(), take).await }).await)
     });
 }

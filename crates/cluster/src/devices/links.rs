@@ -1,7 +1,7 @@
 //! When each path is measured, and when a new figure replaces the one that stands.
 
 use super::hardware::is_busy;
-use super::instruments::{Instruments, Rate};
+use super::instruments::{Instruments, PathRates, Rate};
 use pyrosome_comm::Transport;
 use pyrosome_mesh::{Mesh, Path, Quality, lock, section, spawn};
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ const SIGNIFICANT: f64 = 1.5;
 const CONFIRMATIONS: u8 = 3;
 const MAX_STORED: usize = 1024;
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Link {
     pub to: String,
     pub address: SocketAddr,
@@ -35,10 +35,8 @@ pub(crate) struct Link {
     pub no_rdma: Option<String>,
 }
 
-/// The paths that a node has dialed, the best first.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Links(pub Vec<Link>);
-section!(Links);
+// The paths that a node has dialed, the best first.
+section!(pub(crate) struct Links(Vec<Link>));
 
 impl Links {
     /// The one that ranks take.
@@ -60,9 +58,11 @@ struct Watch {
 }
 
 /// By `LinkMonitor::key`.
+pub(crate) type RatesByPath = BTreeMap<String, Vec<Rate>>;
+
 #[derive(Default)]
 struct Table {
-    rates: BTreeMap<String, Vec<Rate>>,
+    rates: RatesByPath,
     watches: BTreeMap<String, Watch>,
     revision: u64,
 }
@@ -78,11 +78,11 @@ fn is_much_better(new: &[Rate], old: &[Rate]) -> bool {
 }
 
 impl Table {
-    fn note(&mut self, key: &str, result: Result<Vec<Rate>, String>, no_rdma: Option<String>, now: Instant) {
+    fn note(&mut self, key: &str, result: Result<PathRates, String>) {
+        let (now, (new, no_rdma)) = (Instant::now(), result.clone().unwrap_or_default());
         let watch = self.watches.entry(key.to_owned()).or_default();
         let standing = self.rates.get(key).map_or(&[][..], Vec::as_slice);
-        let new = result.as_deref().unwrap_or_default();
-        let is_worse = is_much_better(standing, new);
+        let is_worse = is_much_better(standing, &new);
         watch.doubts = if is_worse { watch.doubts + 1 } else { 0 };
         // A guess from a gentle test is no match for a full one.
         let is_guess = standing.iter().any(|rate| rate.bytes_per_s.is_none()) && result.is_ok();
@@ -94,9 +94,9 @@ impl Table {
         }
         let is_partial = new.iter().any(|rate| rate.bytes_per_s.is_none());
         let wait = result.as_ref().map_or(RETRY_FAILED, |_| if is_partial { RETRY } else { MEASURE_AGAIN });
-        *watch = Watch { due: Some(now + wait), doubts: 0, error: result.as_ref().err().cloned(), no_rdma };
-        if is_worse || is_much_better(new, standing) {
-            self.rates.insert(key.to_owned(), new.to_vec());
+        *watch = Watch { due: Some(now + wait), doubts: 0, error: result.err(), no_rdma };
+        if is_worse || is_much_better(&new, standing) {
+            self.rates.insert(key.to_owned(), new);
             self.revision += 1;
         }
         if self.rates.len() > MAX_STORED {
@@ -113,11 +113,7 @@ pub(crate) struct LinkMonitor {
 
 impl LinkMonitor {
     /// With the `rates` of its last run, so that a restarted cluster plans as it did before.
-    pub fn start(
-        mesh: Arc<Mesh>,
-        instruments: Arc<dyn Instruments>,
-        mut rates: BTreeMap<String, Vec<Rate>>,
-    ) -> Arc<Self> {
+    pub fn start(mesh: Arc<Mesh>, instruments: Arc<dyn Instruments>, mut rates: RatesByPath) -> Arc<Self> {
         let is_sound = |value: f64| value.is_normal() && value > 0.0;
         rates.retain(|_, rates| rates.iter().all(|rate| is_sound(rate.latency_s) && is_sound(rate.bandwidth())));
         let monitor = Arc::new(Self { mesh, instruments, table: Mutex::new(Table { rates, ..Table::default() }) });
@@ -131,7 +127,7 @@ impl LinkMonitor {
         monitor
     }
 
-    pub fn rates(&self) -> BTreeMap<String, Vec<Rate>> {
+    pub fn rates(&self) -> RatesByPath {
         lock(&self.table).rates.clone()
     }
 
@@ -160,11 +156,9 @@ impl LinkMonitor {
             let key = self.key(&path);
             let (rates, watch) = (table.rates.get(&key).cloned().unwrap_or_default(), table.watches.get(&key));
             let over = |kind| rates.iter().find(|rate| rate.kind == kind);
-            let fault = watch.and_then(|watch| watch.error.as_ref()).map(|error| {
-                format!(
-                    "its ranks cannot be reached ({error}); let a firewall allow the program, and not just one port"
-                )
-            });
+            let fix = "let a firewall allow the program, and not just one port";
+            let fault =
+                watch.and_then(|watch| Some(format!("its ranks cannot be reached ({}); {fix}", watch.error.as_ref()?)));
             let (message_s, bytes_per_s) =
                 (rates.first().map(Rate::message_s), over(Transport::Tcp).map_or(0.0, Rate::bandwidth));
             self.mesh.set_quality(&path, Quality { message_s, bytes_per_s, fault });
@@ -207,7 +201,7 @@ impl LinkMonitor {
             let Some((path, gentle)) = self.next_probe() else { continue };
             let result = tokio::select! {
                 biased;
-                _ = path.closed() => None,
+                _ = path.ending.wait() => None,
                 result = self.instruments.probe(&path, gentle) => result.transpose(),
             };
             drop(turn);
@@ -216,8 +210,7 @@ impl LinkMonitor {
                 tokio::time::sleep(RETRY_TAKEN).await;
                 continue;
             };
-            let no_rdma = result.as_ref().ok().and_then(|(_, no_rdma)| no_rdma.clone());
-            lock(&self.table).note(&self.key(&path), result.map(|(rates, _)| rates), no_rdma, Instant::now());
+            lock(&self.table).note(&self.key(&path), result);
             self.publish();
         }
     }
@@ -231,8 +224,8 @@ mod tests {
     fn noise_changes_nothing_good_news_counts_at_once_and_bad_news_when_it_lasts() {
         let mut links = Table::default();
         let mut after = |latency_s: Option<f64>| {
-            let rate = |latency_s| vec![Rate { kind: Transport::Tcp, latency_s, bytes_per_s: Some(1e9) }];
-            links.note("path", latency_s.map(rate).ok_or_else(String::new), None, Instant::now());
+            let rate = |latency_s| (vec![Rate { kind: Transport::Tcp, latency_s, bytes_per_s: Some(1e9) }], None);
+            links.note("path", latency_s.map(rate).ok_or_else(String::new));
             links.rates["path"].first().map(|rate| rate.latency_s)
         };
         let seen =

@@ -4,7 +4,6 @@
 
 mod benchmarks;
 mod cache;
-mod check_report;
 mod checker;
 mod comm_bench;
 mod exchange;
@@ -16,27 +15,26 @@ mod links;
 mod rendezvous;
 
 pub(crate) use benchmarks::Benchmarks;
-pub use benchmarks::{measure_device, measure_gpu};
-pub use check_report::{DeviceCheck, DeviceReport, EngineSpeeds};
-pub use checker::{answer_cases, time_engine};
+pub use benchmarks::measure_device;
+pub use checker::{DeviceReport, EngineSpeeds, answer_cases, time_engine};
 pub use comm_bench::CommBench;
 pub use gpus::list_gpus;
-pub(crate) use gpus::{CPU, DeviceList, Listed, NodeGpu};
+pub(crate) use gpus::{CPU, DeviceList, NodeGpu};
 pub(crate) use hardware::{Busy, Hardware, Reserved, cases_for, free_bytes, offered_bytes, usable_gpus, workers};
 #[cfg(test)]
 pub(crate) use instruments::PathRates;
 pub(crate) use instruments::{Instruments, Rate};
-pub use inventory::{Inventories, inventory_without_node, take_inventory};
-pub(crate) use links::{LinkMonitor, Links};
+pub use inventory::{Inventories, inventory_without_node};
+pub(crate) use links::{LinkMonitor, Links, RatesByPath};
 pub(crate) use rendezvous::{Rendezvous, forced_transport};
 
 use crate::config::NodeConfig;
 use futures_util::future::join_all;
 use hardware::{explain, is_busy, names};
 use pyrosome_engine::check::{Case, Outcome};
-use pyrosome_mesh::{Members, Mesh, lock, spawn};
+use pyrosome_mesh::{Members, Mesh, spawn};
 use pyrosome_planner::{PlannedRank, Speed, size};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -99,7 +97,6 @@ pub(crate) async fn await_measurements(mesh: &Mesh) {
 pub(crate) struct Devices {
     mesh: Arc<Mesh>,
     instruments: Arc<dyn Instruments>,
-    hardware: Mutex<Hardware>,
 }
 
 impl Devices {
@@ -107,8 +104,8 @@ impl Devices {
         let Hardware { memory_bytes, threads, kernels, .. } = &hardware;
         tracing::info!("node {} offers {} and {threads} threads ({kernels})", mesh.profile.name, size(*memory_bytes));
         inventory::serve(&mesh);
-        let devices = Arc::new(Self { mesh, instruments, hardware: Mutex::new(hardware.clone()) });
-        devices.update(|_| ());
+        let devices = Arc::new(Self { mesh, instruments });
+        devices.update(|own| own.clone_from(&hardware));
         if let (true, devices) = (hardware.worker, devices.clone()) {
             spawn(async move { _ = devices.mesh.unless_leaving(devices.keep_measured(&hardware)).await });
         }
@@ -116,16 +113,15 @@ impl Devices {
     }
 
     fn update(&self, change: impl FnOnce(&mut Hardware)) {
-        let mut hardware = lock(&self.hardware);
-        change(&mut hardware);
-        self.mesh.set_problems("devices", hardware.problems());
-        self.mesh.publish(hardware.clone());
+        self.mesh.edit(change);
+        let problems = self.mesh.members().own.section::<Hardware>().problems();
+        self.mesh.set_problems("devices", problems);
     }
 
     /// The first of these cases that a device does not pass. One that it has failed before is not run again.
     async fn first_miss(&self, device: &str, cases: &[String]) -> Option<Outcome> {
-        let failed = lock(&self.hardware).failed_checks.get(device).cloned().unwrap_or_default();
-        if let Some(outcome) = failed.into_iter().find(|outcome| cases.contains(&outcome.case)) {
+        let failed = self.mesh.members().own.section::<Hardware>().failed_checks.get(device).cloned();
+        if let Some(outcome) = failed.into_iter().flatten().find(|outcome| cases.contains(&outcome.case)) {
             return Some(outcome);
         }
         let missed = self.instruments.check(device, cases).await;

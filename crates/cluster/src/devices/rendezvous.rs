@@ -19,6 +19,9 @@ pub(crate) fn forced_transport(choice: TransportChoice) -> Option<Transport> {
     }
 }
 
+/// By rank, its address and the interface to dial it through. Then the paths that these take.
+type Routes = (Vec<SocketAddr>, Vec<Option<NonZeroU32>>, Vec<Arc<Path>>);
+
 pub(crate) struct Rendezvous {
     pub mesh: Arc<Mesh>,
     pub key: ClusterKey,
@@ -39,15 +42,6 @@ impl Rendezvous {
         let mut listener = Listener::bind(self.mesh.profile.listen.ip())?;
         self.mesh.twin_interfaces().into_iter().try_for_each(|interface| listener.add_interface(interface))?;
         Ok(listener)
-    }
-
-    /// Where one of this node's ranks reaches another.
-    fn own_ip(&self) -> IpAddr {
-        match self.mesh.profile.listen.ip() {
-            IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
-            IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
-            ip => ip,
-        }
     }
 
     /// Where several ranks share this node's cores and there are enough: this rank's threads among all of theirs.
@@ -75,30 +69,27 @@ impl Rendezvous {
         others.map(reason).collect::<Option<Vec<_>>>()?.into_iter().next()
     }
 
-    /// Points a rank at the best path to each of the `lower` nodes, which are those that it dials. `addresses` come
-    /// with their ports. Gives those paths.
-    pub fn route(
-        &self,
-        lower: &[String],
-        addresses: &mut [SocketAddr],
-        interfaces: &mut Vec<Option<NonZeroU32>>,
-    ) -> Result<Vec<Arc<Path>>, String> {
-        let mut paths = Vec::new();
-        for (address, node) in addresses.iter_mut().zip(lower) {
+    /// How a rank reaches those before it, which it dials: over the best path to each. `ports` are by rank, as `nodes` are.
+    pub fn route(&self, nodes: &[String], rank: usize, ports: &[u16]) -> Result<Routes, String> {
+        let own_ip = match self.mesh.profile.listen.ip() {
+            IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
+            ip => ip,
+        };
+        let mut addresses = Vec::from_iter(ports.iter().map(|&port| SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))));
+        let (mut interfaces, mut paths) = (vec![None; ports.len()], Vec::new());
+        for (index, (node, &port)) in nodes.iter().zip(ports).enumerate().take(rank) {
             if node == self.mesh.id() {
-                address.set_ip(self.own_ip());
-                interfaces.push(None);
+                addresses[index].set_ip(own_ip);
                 continue;
             }
             let best = self.mesh.best_path(node).and_then(|path| Some((path.dialed?.0.interface, path)));
             let (interface, path) =
                 best.ok_or_else(|| format!("it has no link to node {}", self.mesh.members().name(node)))?;
-            let port = address.port();
-            *address = path.address;
-            address.set_port(port);
-            interfaces.push(interface);
+            (addresses[index], interfaces[index]) = (path.address, interface);
+            addresses[index].set_port(port);
             paths.push(path);
         }
-        Ok(paths)
+        Ok((addresses, interfaces, paths))
     }
 }

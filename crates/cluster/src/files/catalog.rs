@@ -30,7 +30,6 @@ pub struct CatalogModel {
     /// Of the whole model.
     pub bytes: u64,
     /// What its weights take in memory, for a checkpoint that is whole somewhere. GGUF is held as it is stored.
-    #[serde(default)]
     pub held_bytes: Option<u64>,
     /// It has an instance.
     pub loaded: bool,
@@ -69,26 +68,11 @@ pub struct Removal {
     pub absent: Vec<String>,
 }
 
-call!(struct ListFiles => Listing);
+// Gives the callee's part.
+call!(struct ListFiles => Catalog);
 
-/// Gives the bytes, if the store has any of the model.
-#[derive(Serialize, Deserialize)]
-struct Remove {
-    model: ModelName,
-    rehearse: bool,
-}
-call!(Remove => Option<u64>);
-
-/// One node's part of the catalog.
-#[derive(Serialize, Deserialize)]
-struct Listing {
-    /// Each with whether an instance uses it.
-    held: Vec<(Held, bool)>,
-    /// What the checkpoints among them take in memory, by name.
-    in_memory: BTreeMap<String, u64>,
-    disk: DiskStatus,
-    unreadable: Vec<String>,
-}
+// Gives the bytes, if the store has any of the model. With `true` it only rehearses.
+call!(struct Remove(ModelName, bool) => Option<u64>);
 
 /// The instance that needs these files, whatever the tag under which it was loaded.
 fn user_of<'m>(store: &Store, model: &ModelName, loaded: &'m [ModelName]) -> Option<&'m ModelName> {
@@ -101,61 +85,51 @@ fn user_of<'m>(store: &Store, model: &ModelName, loaded: &'m [ModelName]) -> Opt
     loaded.iter().find(is_user)
 }
 
-impl Listing {
-    fn take(
-        node: String,
-        store: &Store,
-        loaded: &[ModelName],
-        describe: impl Fn(StoredModel) -> Option<Model>,
-    ) -> Self {
-        let is_used =
-            |held: &Held| ModelName::as_listed(&held.name).is_ok_and(|name| user_of(store, &name, loaded).is_some());
-        let Holdings { found, unreadable } = store.holdings();
-        let unreadable = unreadable.iter().map(|error| format!("on node {node}, {error}")).collect();
-        let held = found.into_iter().map(|held| (is_used(&held), held)).map(|(used, held)| (held, used));
-        let (space, received) = (store.space(), store.received());
+impl Catalog {
+    /// What one store holds, where no node runs.
+    pub fn of_store(node: String, store: &Store) -> Self {
+        Self::join(vec![Self::list(node, store, &[], |model| Model::describe(&model.local.path, None).ok())])
+    }
+
+    /// With each copy as a model of its own, for `join`.
+    fn list(node: String, store: &Store, in_use: &[ModelName], read: impl Fn(StoredModel) -> Option<Model>) -> Self {
+        let checkpoints = store.models().found.into_iter().filter(|model| model.local.path.is_dir());
+        let weigh = |model: StoredModel| Some((model.name.to_string(), read(model)?.held_bytes()));
+        let in_memory = BTreeMap::from_iter(checkpoints.filter_map(weigh));
+        let model = |Held { name, extent, location, bytes, model_bytes }| {
+            let loaded = ModelName::as_listed(&name).is_ok_and(|name| user_of(store, &name, in_use).is_some());
+            let (held_bytes, copy) =
+                (in_memory.get(&name).copied(), ModelCopy { node: node.clone(), extent, location, bytes });
+            CatalogModel { name, bytes: model_bytes, held_bytes, loaded, removable: false, copies: vec![copy] }
+        };
+        let (Holdings { found, unreadable }, space, received) = (store.holdings(), store.space(), store.received());
         let disk = DiskStatus {
-            node,
+            node: node.clone(),
             free_bytes: space.map(|space| space.free_bytes),
             total_bytes: space.map(|space| space.total_bytes),
             from_hub_bytes: received.from_hub,
             from_peers_bytes: received.from_peers,
         };
-        let checkpoints = store.models().found.into_iter().filter(|model| model.local.path.is_dir());
-        let weigh = |model: StoredModel| Some((model.name.to_string(), describe(model)?.held_bytes()));
-        Self { in_memory: checkpoints.filter_map(weigh).collect(), held: held.collect(), disk, unreadable }
-    }
-}
-
-impl Catalog {
-    /// What one store holds, where no node runs.
-    pub fn of_store(node: String, store: &Store) -> Self {
-        let describe = |model: StoredModel| Model::describe(&model.local.path, None).ok();
-        Self::join(vec![Listing::take(node, store, &[], describe)], Vec::new())
+        let unreadable = unreadable.iter().map(|error| format!("on node {node}, {error}")).collect();
+        Self { models: found.into_iter().map(model).collect(), disks: vec![disk], absent: Vec::new(), unreadable }
     }
 
-    fn join(mut listings: Vec<Listing>, absent: Vec<String>) -> Self {
-        listings.sort_by(|one, other| one.disk.node.cmp(&other.disk.node));
-        let mut models: BTreeMap<String, CatalogModel> = BTreeMap::new();
-        for Listing { held, in_memory, disk, .. } in &listings {
-            for (Held { name, extent, location, bytes, model_bytes }, is_used) in held.iter().cloned() {
-                let key = ModelName::as_listed(&name).map_or_else(|_| name.clone(), |name| key_of(&name));
-                let held_bytes = in_memory.get(&name).copied();
-                let new =
-                    CatalogModel { name, bytes: 0, held_bytes, loaded: false, removable: false, copies: Vec::new() };
-                let model = models.entry(key).or_insert(new);
-                model.held_bytes = model.held_bytes.max(held_bytes);
-                model.copies.push(ModelCopy { node: disk.node.clone(), extent, location, bytes });
-                (model.bytes, model.loaded) = (model.bytes.max(model_bytes), model.loaded || is_used);
+    fn join(mut parts: Vec<Self>) -> Self {
+        parts.sort_by_key(|part| part.disks.first().map(|disk| disk.node.clone()));
+        let (mut all, mut models) = (Self::default(), BTreeMap::new());
+        for part in parts {
+            all.disks.extend(part.disks);
+            all.unreadable.extend(part.unreadable);
+            for one in part.models {
+                let key = ModelName::as_listed(&one.name).map_or_else(|_| one.name.clone(), |name| key_of(&name));
+                let model = models.entry(key).or_insert(CatalogModel { copies: Vec::new(), ..one.clone() });
+                (model.bytes, model.held_bytes) = (model.bytes.max(one.bytes), model.held_bytes.max(one.held_bytes));
+                model.copies.extend(one.copies);
+                model.loaded |= one.loaded;
                 model.removable = !model.loaded && model.copies.iter().any(|copy| copy.location == Location::Store);
             }
         }
-        Self {
-            models: models.into_values().collect(),
-            unreadable: listings.iter().flat_map(|listing| listing.unreadable.clone()).collect(),
-            disks: listings.into_iter().map(|listing| listing.disk).collect(),
-            absent,
-        }
+        Self { models: models.into_values().collect(), ..all }
     }
 }
 
@@ -164,11 +138,11 @@ impl Files {
         self.mesh.serve(self, async |files, ListFiles| {
             let (in_use, headers, node) = (files.in_use(), files.headers.clone(), files.mesh.profile.name.clone());
             let list = files.disk.look(move |disk| {
-                Ok(Listing::take(node, &disk.store, &in_use, |model| Some(headers.read(disk, model).ok()?.model)))
+                Ok(Catalog::list(node, &disk.store, &in_use, |model| Some(headers.read(disk, model).ok()?.model)))
             });
             list.await
         });
-        self.mesh.serve(self, async |files, Remove { model, rehearse }| {
+        self.mesh.serve(self, async |files, Remove(model, rehearse)| {
             let (disk, key, in_use) = (files.disk.clone(), key_of(&model), files.in_use());
             let remove = move || match user_of(&disk.store, &model, &in_use) {
                 Some(user) => Err(Error::FilesInUse(user.to_string())),
@@ -192,7 +166,7 @@ impl Files {
                 Err(_) => absent.push(self.mesh.members().name(&node)),
             }
         }
-        Catalog::join(listings, absent)
+        Catalog { absent, ..Catalog::join(listings) }
     }
 
     /// Removes what Pyrosome has downloaded of a model from the named nodes, or from all. If one of them refuses,
@@ -201,7 +175,7 @@ impl Files {
         let absent = if nodes.is_empty() { self.nodes_down() } else { Vec::new() };
         let (nodes, mut removal) = (self.nodes_named(nodes)?, Removal { absent, ..Removal::default() });
         for rehearse in [true, false] {
-            for (node, bytes) in self.mesh.ask_each(nodes.clone(), &Remove { model: model.clone(), rehearse }).await {
+            for (node, bytes) in self.mesh.ask_each(nodes.clone(), &Remove(model.clone(), rehearse)).await {
                 removal.freed_bytes.extend(bytes?.map(|bytes| (self.mesh.members().name(&node), bytes)));
             }
         }

@@ -3,7 +3,7 @@
 use crate::devices::{CPU, offered_bytes, workers};
 use crate::error::{Error, is_transient};
 use pyrosome_mesh::{Mesh, blocking, lock};
-use pyrosome_store::{self as store, Stamp, Store};
+use pyrosome_store::{self as store, ModelName, Stamp, Store, StoredModel};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use tokio::sync::Semaphore;
@@ -75,7 +75,12 @@ impl Disk {
         timeout(deadline, look).await.unwrap_or_else(|_| Err(self.silent()))
     }
 
-    /// The same for one call of the store.
+    pub(super) async fn find(self: &Arc<Self>, model: ModelName) -> Result<StoredModel, Error> {
+        let unknown = Error::UnknownModel(model.to_string());
+        self.look(move |disk| disk.store.model(&model).map_err(|error| disk.error(error))?.ok_or(unknown)).await
+    }
+
+    /// `look` for one call of the store.
     pub(super) async fn read<T: Send + 'static>(
         self: &Arc<Self>,
         read: impl FnOnce(&Store) -> Result<T, store::Error> + Send + 'static,

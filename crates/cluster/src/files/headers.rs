@@ -8,11 +8,8 @@ use pyrosome_mesh::lock;
 use pyrosome_store::{Holdings, LocalModel, ModelName, StoredModel};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 const CACHED_HEADERS: usize = 4096;
 
@@ -29,36 +26,12 @@ call!(pub(crate) struct ReadHeader(pub ModelName) => Header);
 
 call!(pub(crate) struct ListHeaders => Vec<Header>);
 
-/// Tells whether a model's file, or any file in its folder, has changed.
-#[derive(Clone, PartialEq)]
-pub(super) struct Fingerprint {
-    path: PathBuf,
-    bytes: u64,
-    modified: SystemTime,
-    /// No program can set it back.
-    changed: (i64, i64),
-}
-
-impl Fingerprint {
-    pub fn of(path: &Path) -> Self {
-        let inside = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
-        let files =
-            inside.chain([path.to_owned()]).filter_map(|path| path.metadata().ok()).filter(fs::Metadata::is_file);
-        let none = Self { path: path.to_owned(), bytes: 0, modified: UNIX_EPOCH, changed: (0, 0) };
-        files.fold(none, |all, file| Self {
-            bytes: all.bytes + file.len(),
-            modified: all.modified.max(file.modified().unwrap_or(UNIX_EPOCH)),
-            changed: all.changed.max((file.ctime(), file.ctime_nsec())),
-            ..all
-        })
-    }
-}
-
-type Cached = (Fingerprint, Result<Header, Error>);
+type Cached = (String, Result<Header, Error>);
 
 /// Clients ask for the list often, and a header can take a tenth of a second to read.
 #[derive(Default)]
 pub(super) struct Headers {
+    /// By name, with the stamp of the files.
     cache: Mutex<BTreeMap<String, Cached>>,
     /// Requests for one header share the work, and those for others do not wait.
     turns: PerKey<Mutex<()>>,
@@ -66,18 +39,18 @@ pub(super) struct Headers {
 
 impl Headers {
     /// Blocks while it reads.
-    pub fn read(&self, disk: &Disk, StoredModel { name, local, .. }: StoredModel) -> Result<Header, Error> {
+    pub fn read(&self, disk: &Disk, StoredModel { name, local, stamp }: StoredModel) -> Result<Header, Error> {
         let (name, LocalModel { path, quantize }) = (name.to_string(), local);
         let turn = self.turns.get(&name);
-        let (_turn, files) = (lock(&turn), Fingerprint::of(&path));
-        if let Some((_, header)) = lock(&self.cache).get(&name).filter(|(known, _)| *known == files) {
+        let _turn = lock(&turn);
+        if let Some((_, header)) = lock(&self.cache).get(&name).filter(|(known, _)| known == stamp.value()) {
             return header.clone();
         }
-        let modified = files.modified.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs());
+        let files = stamp.paths().iter().filter_map(|path| path.metadata().ok());
+        let (bytes, modified) =
+            files.fold((0, 0), |all, file| (all.0 + file.len(), all.1.max(file.mtime().max(0) as u64)));
         let header = match Checkpoint::open(&path, quantize.as_deref()).map(|checkpoint| checkpoint.model().clone()) {
-            Ok(model) => {
-                Ok(Header { name: name.clone(), model, bytes: files.bytes, modified, is_gguf: !path.is_dir() })
-            }
+            Ok(model) => Ok(Header { name: name.clone(), model, bytes, modified, is_gguf: !path.is_dir() }),
             // That says nothing of what is in the files, so it is not kept.
             Err(error) if matches!(error.problem, Problem::Unreadable(_)) => return Err(disk.error(error)),
             Err(error) => Err(disk.error(error)),
@@ -86,16 +59,13 @@ impl Headers {
         if cache.len() >= CACHED_HEADERS {
             cache.clear();
         }
-        cache.insert(name, (files, header.clone()));
+        cache.insert(name, (stamp.value().to_owned(), header.clone()));
         header
     }
 
     pub async fn find(self: Arc<Self>, disk: &Arc<Disk>, name: ModelName) -> Result<Header, Error> {
-        let find = move |disk: &Disk| {
-            let found = disk.store.model(&name).map_err(|error| disk.error(error))?;
-            self.read(disk, found.ok_or_else(|| Error::UnknownModel(name.to_string()))?)
-        };
-        disk.look(find).await
+        let found = disk.find(name).await?;
+        disk.look(move |disk| self.read(disk, found)).await
     }
 
     /// Of the files here that can be used, and of this node's copies of the models `in_use`. While a disk cannot be

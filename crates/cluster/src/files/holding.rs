@@ -5,17 +5,14 @@ use super::disk::DISK_DEADLINE;
 use super::identity::Signature;
 use super::jobs::Task;
 use crate::error::Error;
+use futures_util::FutureExt;
 use pyrosome_checkpoint::{Checkpoint, Disk, Model};
 use pyrosome_mesh::blocking;
 use pyrosome_planner::EngineChoice;
 use pyrosome_store::{LocalModel, ModelName, Shards, Whole};
 use serde::{Deserialize, Serialize};
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Holding {
-    pub whole: Option<WholeCopy>,
-    pub shards: Option<Shards>,
-}
+pub(crate) type Holding = (Option<WholeCopy>, Option<Shards>);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct WholeCopy {
@@ -52,14 +49,13 @@ impl Files {
             }
         };
         let (store, name, progress) = (self.disk.store.clone(), model.clone(), job.progress.clone());
-        let examined = async {
-            tokio::select! {
-                biased;
-                whole = blocking(move || store.examine(&name, identify, &progress)) => whole.map_err(|error| self.disk.store_error(error)),
-                () = stalled => Err(self.disk.silent()),
+        tokio::select! {
+            biased;
+            whole = job.watch(blocking(move || store.examine(&name, identify, &progress)).map(Ok)) => {
+                whole?.map_err(|error| self.disk.store_error(error))
             }
-        };
-        job.watch(examined).await
+            () = stalled => Err(self.disk.silent()),
+        }
     }
 
     pub async fn inspect(&self, model: &ModelName, depth: Depth, engine: EngineChoice) -> Result<Holding, Error> {
@@ -71,25 +67,21 @@ impl Files {
             self.examine(model, depth == Depth::Content).await?
         };
         let (name, for_libllama) = (model.clone(), engine == EngineChoice::Libllama);
-        self.disk
-            .look(move |disk| {
-                let describe = |Whole { local: LocalModel { path, quantize }, is_original, stamp, content }| {
-                    let model = match depth {
-                        Depth::Description => Model::describe(&path, quantize.as_deref()),
-                        _ => Checkpoint::open(&path, quantize.as_deref()).map(|checkpoint| checkpoint.model().clone()),
-                    };
-                    let model =
-                        if for_libllama { model.and_then(|model| model.for_libllama(&Disk, &path)) } else { model };
-                    let model = model.map_err(|error| disk.error(error))?;
-                    let signature = Signature { stamp: disk.stamp(&stamp), content };
-                    let place = format!("{} on node {}", path.display(), disk.mesh.profile.name);
-                    Ok::<_, Error>(WholeCopy { model, is_original, signature, place })
+        let look = self.disk.look(move |disk| {
+            let describe = |Whole { local: LocalModel { path, quantize }, is_original, stamp, content }| {
+                let model = match depth {
+                    Depth::Description => Model::describe(&path, quantize.as_deref()),
+                    _ => Checkpoint::open(&path, quantize.as_deref()).map(|checkpoint| checkpoint.model().clone()),
                 };
-                // libllama reads only whole files.
-                let shards = if for_libllama { Ok(None) } else { disk.store.shards(&name) };
-                let shards = shards.map_err(|error| disk.store_error(error))?;
-                Ok(Holding { whole: whole.map(describe).transpose()?, shards })
-            })
-            .await
+                let model = if for_libllama { model.and_then(|model| model.for_libllama(&Disk, &path)) } else { model };
+                let signature = Signature { stamp: disk.stamp(&stamp), content };
+                let place = format!("{} on node {}", path.display(), disk.mesh.profile.name);
+                model.map(|model| WholeCopy { model, is_original, signature, place }).map_err(|error| disk.error(error))
+            };
+            // libllama reads only whole files.
+            let shards = if for_libllama { Ok(None) } else { disk.store.shards(&name) };
+            Ok((whole.map(describe).transpose()?, shards.map_err(|error| disk.store_error(error))?))
+        });
+        look.await
     }
 }

@@ -20,10 +20,8 @@ pub(crate) fn key_of(model: &ModelName) -> String {
     }
 }
 
-/// By key: a node's whole copies of the models in use.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Copies(pub BTreeMap<String, Signature>);
-section!(Copies);
+// By key: a node's whole copies of the models in use.
+section!(pub(crate) struct Copies(BTreeMap<String, Signature>));
 
 /// What is known of a node's whole copy of a model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

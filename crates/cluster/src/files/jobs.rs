@@ -96,9 +96,7 @@ impl fmt::Display for DownloadStatus {
     }
 }
 
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Downloads(pub Vec<DownloadStatus>);
-section!(Downloads);
+section!(pub(crate) struct Downloads(Vec<DownloadStatus>));
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Task {
@@ -108,100 +106,62 @@ pub(super) enum Task {
     /// A `Whole` that nobody waits for.
     Background,
     Shard,
+    /// One that has ended, and whose failure no request has carried to a user.
+    Failed,
 }
 
-struct Entry {
-    key: String,
-    task: Task,
+pub(super) struct Entry {
+    pub model: ModelName,
+    pub task: Task,
+    /// Whether it is the cluster's one download from the model's repository.
+    pub is_fetching: bool,
     status: Option<DownloadStatus>,
     cancel: Arc<Notify>,
-    /// The repository, while this is the cluster's one download from it.
-    fetching: Option<String>,
-}
-
-#[derive(Default)]
-struct Table {
-    running: BTreeMap<u64, Entry>,
-    tickets: u64,
-    /// By key, the oldest first: those whose failure no request has carried to a user.
-    failed: Vec<(String, DownloadStatus)>,
-}
-
-impl Table {
-    /// Of the jobs that share one download, only the one that does the work.
-    fn statuses(&self) -> Vec<DownloadStatus> {
-        let mut shown: BTreeMap<(&str, bool), &DownloadStatus> = BTreeMap::new();
-        let running = self.running.values().filter_map(|entry| Some((&entry.key, entry.status.as_ref()?)));
-        for (key, status) in self.failed.iter().map(|(key, status)| (key, status)).chain(running) {
-            let best = shown.entry((key, status.shard)).or_insert(status);
-            if (status.state, status.done_bytes) > (best.state, best.done_bytes) {
-                *best = status;
-            }
-        }
-        shown.into_values().cloned().collect()
-    }
-
-    fn forget_failures(&mut self, key: &str) -> usize {
-        self.failed.extract_if(.., |(other, _)| other == key).count()
-    }
 }
 
 pub(super) struct Jobs {
     mesh: Arc<Mesh>,
-    table: Mutex<Table>,
+    /// By number, the oldest first.
+    pub entries: Mutex<BTreeMap<u64, Entry>>,
 }
 
 impl Jobs {
     pub fn new(mesh: Arc<Mesh>) -> Arc<Self> {
-        Arc::new(Self { mesh, table: Mutex::default() })
+        Arc::new(Self { mesh, entries: Mutex::default() })
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut Table) -> T) -> T {
-        let mut table = lock(&self.table);
-        let result = change(&mut table);
-        self.mesh.publish(Downloads(table.statuses()));
-        result
-    }
-
-    pub fn is_fetching(&self, repo: &str) -> bool {
-        lock(&self.table)
-            .running
-            .values()
-            .flat_map(|entry| &entry.fetching)
-            .any(|other| other.eq_ignore_ascii_case(repo))
-    }
-
-    /// The keys of the downloads that nobody waits for.
-    pub fn in_background(&self) -> Vec<String> {
-        lock(&self.table)
-            .running
-            .values()
-            .filter(|entry| entry.task == Task::Background)
-            .map(|entry| entry.key.clone())
-            .collect()
+    /// Of the jobs that share one download, it publishes only the one that does the work.
+    fn update(&self, change: impl FnOnce(&mut BTreeMap<u64, Entry>)) {
+        let mut entries = lock(&self.entries);
+        change(&mut entries);
+        let mut all = Vec::from_iter(entries.values().filter_map(|entry| Some((entry, entry.status.as_ref()?))));
+        all.sort_by_key(|(_, status)| (status.state, status.done_bytes));
+        let shown =
+            BTreeMap::from_iter(all.iter().map(|&(entry, status)| ((key_of(&entry.model), status.shard), status)));
+        self.mesh.publish(Downloads(shown.into_values().cloned().collect()));
     }
 
     /// Stops a model's transfers and forgets its failures. Says whether there were any.
     pub fn cancel(&self, key: &str) -> bool {
-        self.update(|table| {
-            let running = table.running.values().filter(|entry| entry.key == key && entry.task != Task::Examine);
-            running.inspect(|entry| entry.cancel.notify_one()).count() + table.forget_failures(key) > 0
-        })
+        let is_transfer = |entry: &&Entry| key_of(&entry.model) == key && entry.task != Task::Examine;
+        let count = lock(&self.entries).values().filter(is_transfer).inspect(|entry| entry.cancel.notify_one()).count();
+        self.forget_failures(key);
+        count > 0
     }
 
     pub fn forget_failures(&self, key: &str) {
-        self.update(|table| table.forget_failures(key));
+        self.update(|entries| entries.retain(|_, entry| entry.task != Task::Failed || key_of(&entry.model) != key));
     }
 
     pub fn begin(self: &Arc<Self>, model: &ModelName, task: Task) -> Job {
-        let (mut table, key, cancel) = (lock(&self.table), key_of(model), Arc::new(Notify::new()));
         if task != Task::Examine {
-            table.forget_failures(&key);
+            self.forget_failures(&key_of(model));
         }
-        table.tickets += 1;
-        let ticket = table.tickets;
-        table.running.insert(ticket, Entry { key, task, status: None, cancel: cancel.clone(), fetching: None });
-        Job { jobs: self.clone(), model: model.clone(), task, ticket, cancel, progress: Progress::default() }
+        let (mut entries, cancel) = (lock(&self.entries), Arc::new(Notify::new()));
+        let number = entries.last_key_value().map_or(0, |(last, _)| last + 1);
+        let entry = Entry { model: model.clone(), task, is_fetching: false, status: None, cancel: cancel.clone() };
+        entries.insert(number, entry);
+        Job { jobs: self.clone(), model: model.clone(), task, number, cancel, progress: Progress::default() }
     }
 }
 
@@ -210,7 +170,7 @@ pub(super) struct Job {
     jobs: Arc<Jobs>,
     pub model: ModelName,
     task: Task,
-    ticket: u64,
+    number: u64,
     cancel: Arc<Notify>,
     pub progress: Progress,
 }
@@ -221,13 +181,13 @@ impl Job {
         DownloadStatus { shard: self.task == Task::Shard, ..status }
     }
 
-    pub fn publish(&self) {
-        let status = Some(self.status()).filter(|status| self.task != Task::Examine || status.total_bytes > 0);
-        self.jobs.update(|table| table.running.get_mut(&self.ticket).map(|entry| entry.status = status));
+    pub fn update(&self, change: impl FnOnce(&mut Entry)) {
+        self.jobs.update(|entries| _ = entries.get_mut(&self.number).map(change));
     }
 
-    pub fn mark_fetching(&self, repo: Option<String>) {
-        self.jobs.update(|table| table.running.get_mut(&self.ticket).map(|entry| entry.fetching = repo));
+    pub fn publish(&self) {
+        let status = Some(self.status()).filter(|status| self.task != Task::Examine || status.total_bytes > 0);
+        self.update(|entry| entry.status = status);
     }
 
     /// Waits for `work` and publishes its progress, unless it is cancelled or the node stops.
@@ -247,23 +207,24 @@ impl Job {
     }
 
     /// Keeps a failure in view until the model is tried again, cancelled or removed.
-    pub fn keep_failure(&self, error: &Error) {
+    pub fn keep_failure(self, error: &Error) {
         if matches!(error, Error::Cancelled(_) | Error::Stopping(_)) {
             return;
         }
         tracing::warn!("{} could not be downloaded: {error}", self.model);
         let (state, error) = (DownloadState::Failed, Some(error.to_string()));
         let status = DownloadStatus { state, error, bytes_per_s: None, seconds_left: None, ..self.status() };
-        self.jobs.update(|Table { failed, .. }| {
-            failed.push((key_of(&self.model), status));
-            failed.drain(..failed.len().saturating_sub(KEPT_FAILURES));
-        });
+        self.update(|entry| (entry.task, entry.status, entry.is_fetching) = (Task::Failed, Some(status), false));
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
         self.progress.cancel();
-        self.jobs.update(|table| table.running.remove(&self.ticket));
+        self.jobs.update(|entries| {
+            entries.retain(|&number, entry| number != self.number || entry.task == Task::Failed);
+            let failures = entries.iter().rev().filter(|(_, entry)| entry.task == Task::Failed);
+            failures.map(|(&number, _)| number).nth(KEPT_FAILURES).and_then(|oldest| entries.remove(&oldest));
+        });
     }
 }

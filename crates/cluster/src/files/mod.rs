@@ -27,8 +27,11 @@ use headers::Headers;
 use jobs::Jobs;
 use pyrosome_mesh::{Call, Mesh};
 use pyrosome_store::{Listing, ModelName, Store};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use tokenizers::Tokenizers;
+
+/// With the id of the node that gave it.
+pub(crate) type Answer<T> = Result<(String, T), Error>;
 
 pub(crate) struct Files {
     mesh: Arc<Mesh>,
@@ -38,7 +41,6 @@ pub(crate) struct Files {
     tokenizers: Arc<Tokenizers>,
     /// The models that the cluster uses. Their copies are watched, and cannot be removed.
     in_use: tokio::sync::watch::Sender<Vec<ModelName>>,
-    copies: Mutex<Copies>,
     /// Held for the node that decides whether to download.
     turn: tokio::sync::Mutex<()>,
 }
@@ -47,9 +49,8 @@ impl Files {
     /// It does nothing until `start`.
     pub fn new(mesh: Arc<Mesh>, store: Store, processes: Arc<dyn Processes>) -> Arc<Self> {
         let (disk, jobs) = (Disk::new(store, mesh.clone()), Jobs::new(mesh.clone()));
-        let (tokenizers, (headers, in_use, copies, turn)) =
-            (Tokenizers::start(disk.clone(), processes), Default::default());
-        Arc::new(Self { mesh, disk, jobs, headers, tokenizers, in_use, copies, turn })
+        let (tokenizers, (headers, in_use, turn)) = (Tokenizers::start(disk.clone(), processes), Default::default());
+        Arc::new(Self { mesh, disk, jobs, headers, tokenizers, in_use, turn })
     }
 
     pub fn set_in_use(&self, models: Vec<ModelName>) {
@@ -67,12 +68,8 @@ impl Files {
         Ok(if names.is_empty() { members.up_ids() } else { Vec::from_iter(named.map_err(Error::UnknownNode)?) })
     }
 
-    /// The first node that has the model answers, this one if it can. Gives that node's id too.
-    pub async fn ask_holder<C: Call<Error = Error>>(
-        &self,
-        model: &ModelName,
-        call: &C,
-    ) -> Result<(String, C::Reply), Error> {
+    /// The first node that has the model answers, this one if it can.
+    pub async fn ask_holder<C: Call<Error = Error>>(&self, model: &ModelName, call: &C) -> Answer<C::Reply> {
         let mut nodes = self.mesh.members().up_ids();
         nodes.sort_by_key(|node| node != self.mesh.id());
         let mut failure = Error::UnknownModel(model.to_string());

@@ -2,10 +2,10 @@
 
 use super::Files;
 use super::identity::{Copies, key_of};
-use super::jobs::{Job, Task};
+use super::jobs::{Entry, Job, Task};
 use crate::devices::Hardware;
 use crate::error::{Error, call};
-use pyrosome_mesh::{Caller, spawn};
+use pyrosome_mesh::{Caller, lock, spawn};
 use pyrosome_store::{self as store, ModelName};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
@@ -40,18 +40,8 @@ enum PullMode {
     Anywhere(Option<String>),
 }
 
-#[derive(Serialize, Deserialize)]
-enum Pulled {
-    Done,
-    /// Another node may have the room.
-    NoRoom(Error),
-}
-
-impl Pulled {
-    fn or_fail(self) -> Result<(), Error> {
-        if let Self::NoRoom(error) = self { Err(error) } else { Ok(()) }
-    }
-}
+/// An error here says that the node has no room, which another may have.
+type Pulled = Result<(), Error>;
 
 // Gives the name in the letter case of the callee's whole copy, if it has one.
 call!(struct Spell(ModelName) => Option<ModelName>);
@@ -106,17 +96,14 @@ impl Files {
     async fn pull_to(&self, model: &ModelName, nodes: &[String], mode: PullMode) -> Result<(), Error> {
         let nodes = if nodes.is_empty() { vec![self.mesh.id().to_owned()] } else { self.nodes_named(nodes)? };
         let pulls = self.mesh.ask_each(nodes, &Pull(self.spelling(model).await, mode)).await;
-        pulls.into_iter().try_for_each(|(_, pulled)| pulled?.or_fail())
+        pulls.into_iter().try_for_each(|(_, pulled)| pulled?)
     }
 
     /// Stops a model's downloads on these nodes, and keeps what has arrived. Gives the names of those that had one.
     pub async fn cancel(&self, model: &ModelName, nodes: Vec<String>) -> Vec<String> {
         let cancelled = self.mesh.ask_each(nodes, &Cancel(model.clone())).await;
-        cancelled
-            .into_iter()
-            .filter(|(_, had_one)| *had_one == Ok(true))
-            .map(|(node, _)| self.mesh.members().name(&node))
-            .collect()
+        let had_one = cancelled.into_iter().filter(|(_, had_one)| *had_one == Ok(true));
+        had_one.map(|(node, _)| self.mesh.members().name(&node)).collect()
     }
 
     /// Has one node download a model of which none has a whole copy. It is the one that has got furthest, or else
@@ -130,8 +117,8 @@ impl Files {
         let mut refusal = None;
         for (node, _) in offers {
             match self.mesh.ask(&node, &Pull(model.clone(), PullMode::Anywhere(revision.clone()))).await? {
-                Pulled::Done => return Ok(()),
-                Pulled::NoRoom(error) => _ = refusal.get_or_insert(error),
+                Ok(()) => return Ok(()),
+                Err(error) => _ = refusal.get_or_insert(error),
             }
         }
         Err(refusal.or(silence).unwrap_or_else(|| Error::UnknownModel(model.to_string())))
@@ -165,7 +152,8 @@ impl Files {
 
     async fn availability(&self, model: &ModelName) -> Result<Availability, Error> {
         // Read first, so that a download that ends meanwhile is seen one way or the other.
-        let fetching = self.jobs.is_fetching(&model.untagged());
+        let fetches = |job: &Entry| job.is_fetching && job.model.untagged().eq_ignore_ascii_case(&model.untagged());
+        let fetching = lock(&self.jobs.entries).values().any(fetches);
         let whole = self.examine(model, false).await?.map(|whole| whole.is_original);
         let name = model.clone();
         let (begun_bytes, space) = self.disk.read(move |store| Ok((store.bytes_begun(&name), store.space()))).await?;
@@ -180,7 +168,8 @@ impl Files {
             let job = self.jobs.begin(&model, Task::Whole);
             return job.watch(self.obtain(&job, mode)).await;
         }
-        let running = self.jobs.in_background();
+        let in_background = |job: &Entry| (job.task == Task::Background).then(|| key_of(&job.model));
+        let running: Vec<_> = lock(&self.jobs.entries).values().filter_map(in_background).collect();
         if !running.contains(&key_of(&model)) {
             if running.len() >= MAX_BACKGROUND {
                 let cause = format!("{MAX_BACKGROUND} downloads are running, which is the limit; wait, or cancel one");
@@ -189,12 +178,11 @@ impl Files {
             let job = self.jobs.begin(&model, Task::Background);
             job.publish();
             spawn(async move {
-                if let Err(error) = job.watch(self.obtain(&job, mode)).await.and_then(Pulled::or_fail) {
-                    job.keep_failure(&error);
-                }
+                let outcome = job.watch(self.obtain(&job, mode)).await.flatten();
+                outcome.unwrap_or_else(|error| job.keep_failure(&error));
             });
         }
-        Ok(Pulled::Done)
+        Ok(Ok(()))
     }
 
     async fn obtain(&self, job: &Job, mode: PullMode) -> Result<Pulled, Error> {
@@ -206,13 +194,13 @@ impl Files {
             // `None` sorts before a copy, and a copy before an original.
             let best = offers.iter().filter(|_| !peers_failed).map(|(_, offer)| offer.whole).max().flatten();
             if own.whole.is_some() && own.whole >= best || best.is_some() && matches!(mode, PullMode::Anywhere(_)) {
-                return Ok(Pulled::Done);
+                return Ok(Ok(()));
             } else if best.is_some() {
                 turn = None;
                 let sources: Vec<_> =
                     offers.into_iter().filter(|(_, offer)| offer.whole == best).map(|(node, _)| node).collect();
                 if sources.iter().any(|node| node == self.mesh.id()) {
-                    return Ok(Pulled::Done);
+                    return Ok(Ok(()));
                 }
                 match store.copy(model, None, self.peers(&sources), &job.progress).await {
                     Err(error @ store::Error::Peer { .. }) if own.can_download => {
@@ -229,7 +217,7 @@ impl Files {
             } else if turn.is_none() {
                 turn = Some(self.take_turn().await);
             } else {
-                job.mark_fetching(Some(model.untagged()));
+                job.update(|entry| entry.is_fetching = true);
                 drop(turn);
                 let revision = if let PullMode::Anywhere(revision) = &mode { revision.as_deref() } else { None };
                 store.check_remote(model, &job.progress).await.map_err(|error| self.disk.store_error(error))?;
@@ -238,11 +226,11 @@ impl Files {
         };
         match outcome {
             Ok(()) => tracing::info!("{model} is whole on this node"),
-            Err(error @ store::Error::NoRoom { .. }) => return Ok(Pulled::NoRoom(self.disk.store_error(error))),
+            Err(error @ store::Error::NoRoom { .. }) => return Ok(Err(self.disk.store_error(error))),
             Err(error) => return Err(self.disk.store_error(error)),
         }
         self.note_whole_copies().await;
-        Ok(Pulled::Done)
+        Ok(Ok(()))
     }
 
     /// While the call is open, no other node decides to download. The lowest id hands out the turns.

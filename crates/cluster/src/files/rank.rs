@@ -6,12 +6,12 @@ use super::jobs::{Job, Task};
 use super::tokenizers::SharedTokenizer;
 use crate::error::{Error, call};
 use futures_util::future::try_join_all;
-use pyrosome_mesh::blocking;
 use pyrosome_planner::Plan;
 use pyrosome_store::{Content, Cut, ModelName, Peer, RankFiles, Stamp};
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::sync::{Arc, mpsc};
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
@@ -41,6 +41,9 @@ pub(crate) enum RankSource {
 // Replies once the callee has a rank's files.
 call!(struct Stage(ModelName, RankSource) => ());
 
+/// `None` for a rank that reads no files.
+type Found = Result<Option<RankFiles>, Error>;
+
 /// Blocks while it reads.
 fn hold_whole(disk: &Disk, model: &ModelName, stamp: Option<&str>) -> Result<RankFiles, Error> {
     match disk.store.hold(model).map_err(|error| disk.store_error(error))? {
@@ -52,8 +55,7 @@ fn hold_whole(disk: &Disk, model: &ModelName, stamp: Option<&str>) -> Result<Ran
 
 impl Files {
     pub(super) fn serve_ranks(self: &Arc<Self>) {
-        self.mesh
-            .serve(self, async |files, Stage(model, source)| files.rank_files(&model, &source, false).await.map(drop));
+        self.mesh.serve(self, async |own, Stage(model, source)| own.rank_files(&model, &source, false).await.map(drop));
         let store = self.disk.store.clone();
         // The receiver reports any failure.
         self.mesh.serve_bulk(move |mut stream| {
@@ -69,8 +71,7 @@ impl Files {
             (nodes.to_vec(), |node: &str| self.mesh.widest_path(node).map_or(0, |(rate, _)| 1 + rate as u64));
         nodes.sort_by_cached_key(|node| std::cmp::Reverse(rate(node)));
         let peer = |id: String| {
-            let (name, mesh, runtime) =
-                (self.mesh.members().name(&id), self.mesh.clone(), tokio::runtime::Handle::current());
+            let (name, mesh, runtime) = (self.mesh.members().name(&id), self.mesh.clone(), Handle::current());
             let connect = move || {
                 let ((sender, connection), mesh, id) = (mpsc::channel(), mesh.clone(), id.clone());
                 runtime.spawn(async move { _ = sender.send(mesh.open_bulk(&id).await) });
@@ -82,24 +83,19 @@ impl Files {
     }
 
     /// Finds or fetches a rank's files. `is_awaited` says whether a failure will reach a user some other way.
-    pub async fn rank_files(
-        &self,
-        model: &ModelName,
-        need: &RankSource,
-        is_awaited: bool,
-    ) -> Result<Option<RankFiles>, Error> {
-        let job =
-            self.jobs.begin(model, if matches!(need, RankSource::Shard { .. }) { Task::Shard } else { Task::Whole });
-        let files = job.watch(self.meet(&job, need)).await;
+    pub async fn rank_files(&self, model: &ModelName, source: &RankSource, is_awaited: bool) -> Found {
+        let task = if matches!(source, RankSource::Shard { .. }) { Task::Shard } else { Task::Whole };
+        let job = self.jobs.begin(model, task);
+        let files = job.watch(self.find_or_fetch(&job, source)).await;
         if let (Err(error), false) = (&files, is_awaited) {
             job.keep_failure(error);
         }
         files
     }
 
-    async fn meet(&self, Job { model, progress, .. }: &Job, need: &RankSource) -> Result<Option<RankFiles>, Error> {
+    async fn find_or_fetch(&self, Job { model, progress, .. }: &Job, source: &RankSource) -> Found {
         let store = &self.disk.store;
-        let stamp = match need {
+        let stamp = match source {
             RankSource::Nothing => return Ok(None),
             RankSource::Own(stamp) => stamp.clone(),
             RankSource::Shard { content, cut, sources } => {
@@ -141,8 +137,7 @@ impl Files {
             RankSource::Whole { .. } | RankSource::Nothing => hold_whole(disk, &model, None),
         };
         let files = self.disk.look(hold).await?;
-        let (tokenizers, path) = (self.tokenizers.clone(), files.weights.path.clone());
-        let tokenizer = blocking(move || tokenizers.open(&path)).await?;
+        let tokenizer = self.tokenizers.open(files.weights.path.clone()).await?;
         self.check_unchanged(vec![files.stamp.clone()]).await.map(|()| tokenizer)
     }
 
@@ -155,12 +150,8 @@ impl Files {
     /// Brings the files of a plan to its nodes, while the instance still runs on another.
     pub async fn stage(&self, model: &ModelName, plan: &Plan, needs: &[RankSource]) -> Result<(), Error> {
         let moves = |(_, need): &(_, &RankSource)| matches!(need, RankSource::Shard { .. } | RankSource::Whole { .. });
-        let calls = plan
-            .ranks
-            .iter()
-            .zip(needs)
-            .filter(moves)
-            .map(|(rank, need)| (&rank.id, Stage(model.clone(), need.clone())));
+        let moving = plan.ranks.iter().zip(needs).filter(moves);
+        let calls = moving.map(|(rank, source)| (&rank.id, Stage(model.clone(), source.clone())));
         let calls = calls.map(async |(node, call)| self.mesh.ask(node, &call).await);
         try_join_all(calls.collect::<Vec<_>>()).await.map(drop)
     }

@@ -1,14 +1,13 @@
 //! Tokenizers opened from this node's files, and those that are kept for models that are not loaded.
 
 use super::disk::Disk;
-use super::headers::Fingerprint;
 use crate::error::{Error, call};
 use crate::in_flight::InFlight;
 use crate::processes::Processes;
 use pyrosome_mesh::{blocking, detached, lock, spawn};
-use pyrosome_store::ModelName;
+use pyrosome_store::{ModelName, StoredModel};
 use pyrosome_vocab::{self as vocab, Span, Tokenizer, Vocabulary};
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -46,8 +45,8 @@ impl SharedTokenizer {
 pub(super) struct Tokenizers {
     disk: Arc<Disk>,
     processes: Arc<dyn Processes>,
-    /// The most recently used comes first. They take memory outside the node's budget, so only one stays when idle.
-    spare: Mutex<Vec<(Fingerprint, SharedTokenizer, Instant)>>,
+    /// By stamp, the last used first. They take memory outside the node's budget, so only one stays when idle.
+    spare: Mutex<Vec<(String, SharedTokenizer, Instant)>>,
     opening: InFlight<Result<SharedTokenizer, Error>>,
 }
 
@@ -65,25 +64,23 @@ impl Tokenizers {
         own
     }
 
-    /// Blocks while it reads.
-    pub fn open(&self, model: &Path) -> Result<SharedTokenizer, Error> {
-        let tokenizer = self.processes.open_tokenizer(model).map_err(|error| self.disk.error(error))?;
-        Ok(SharedTokenizer { tokenizer, turn: Arc::default() })
+    pub async fn open(&self, model: PathBuf) -> Result<SharedTokenizer, Error> {
+        let processes = self.processes.clone();
+        let tokenizer = blocking(move || processes.open_tokenizer(&model)).await;
+        Ok(SharedTokenizer { tokenizer: tokenizer.map_err(|error| self.disk.error(error))?, turn: Arc::default() })
     }
 
     async fn spare(self: Arc<Self>, model: ModelName) -> Result<SharedTokenizer, Error> {
         let (own, name) = (self.clone(), model.to_string());
-        let find = blocking(move || {
-            let found = own.disk.store.find(&model).map_err(|error| own.disk.error(error))?;
-            let path = found.ok_or_else(|| Error::UnknownModel(model.to_string()))?.path;
-            let files = Fingerprint::of(&path);
-            let kept = lock(&own.spare).extract_if(.., |(known, ..)| *known == files).next();
-            let tokenizer = kept.map_or_else(|| own.open(&path), |(_, tokenizer, _)| Ok(tokenizer))?;
+        let find = async move {
+            let StoredModel { local, stamp, .. } = own.disk.find(model).await?;
+            let kept = lock(&own.spare).extract_if(.., |(known, ..)| known == stamp.value()).next();
+            let tokenizer = if let Some((_, kept, _)) = kept { kept } else { own.open(local.path).await? };
             let mut spare = lock(&own.spare);
-            spare.insert(0, (files, tokenizer.clone(), Instant::now()));
+            spare.insert(0, (stamp.value().to_owned(), tokenizer.clone(), Instant::now()));
             spare.truncate(MAX_SPARE);
             Ok(tokenizer)
-        });
+        };
         // So that clients who leave meanwhile do not each start another tokenizer.
         detached(async move { self.opening.share(&name, find).await }).await
     }

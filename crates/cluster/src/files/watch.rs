@@ -3,7 +3,7 @@
 use super::Files;
 use super::headers::{ListHeaders, ReadHeader};
 use super::identity::{Copies, Signature, key_of};
-use pyrosome_mesh::{blocking, lock, spawn};
+use pyrosome_mesh::{blocking, spawn};
 use pyrosome_store::Stamp;
 use std::collections::BTreeMap;
 use std::fs;
@@ -32,12 +32,6 @@ impl Files {
         spawn(self.clone().keep_identifying(is_lasting));
     }
 
-    fn update_copies(&self, change: impl FnOnce(&mut BTreeMap<String, Signature>)) {
-        let mut copies = lock(&self.copies);
-        change(&mut copies.0);
-        self.mesh.publish(Copies::clone(&copies));
-    }
-
     /// Tells the cluster which of the loaded models this node has whole.
     pub(super) async fn note_whole_copies(&self) {
         self.look_at_copies(BTreeMap::new()).await;
@@ -54,7 +48,7 @@ impl Files {
             loaded.iter().map(key_of).zip(loaded.iter().map(stamp)).collect::<Vec<_>>()
         };
         let (found, mut stamps) = (blocking(look).await, BTreeMap::new());
-        self.update_copies(|copies| {
+        self.mesh.edit(|Copies(copies)| {
             let mut before = std::mem::take(copies);
             for (key, stamp) in found {
                 let earlier = before.remove(&key);
@@ -80,10 +74,8 @@ impl Files {
         };
         let failures = blocking(look).await;
         let fix = "connect its disk or correct --models-dir, and its models are found without a restart";
-        self.mesh.set_problem(
-            "its model folders",
-            (!failures.is_empty()).then(|| format!("{}; {fix}", failures.join("; "))),
-        );
+        let problem = (!failures.is_empty()).then(|| format!("{}; {fix}", failures.join("; ")));
+        self.mesh.set_problem("its model folders", problem);
     }
 
     /// Does both for as long as the node runs, and removes the shards that have long been idle.
@@ -114,26 +106,27 @@ impl Files {
         let mut failed: Vec<String> = Vec::new();
         loop {
             let unread = || {
-                let copies = lock(&self.copies);
-                let mut unread =
-                    copies.0.iter().filter(|(_, copy)| copy.content.is_none() && !failed.contains(&copy.stamp));
+                let members = self.mesh.members();
+                let copies = members.own.section::<Copies>().0.iter();
+                let mut unread = copies.filter(|(_, copy)| copy.content.is_none() && !failed.contains(&copy.stamp));
                 let model = |key: &String| self.in_use().into_iter().find(|model| key_of(model) == *key);
                 let found = unread.find_map(|(key, copy)| Some((model(key)?, key.clone(), copy.stamp.clone())));
                 // A node that is alone and lives for one command has nothing to compare with.
-                found.filter(|_| is_lasting || self.mesh.members().others().next().is_some())
+                found.filter(|_| is_lasting || members.others().next().is_some())
             };
             let Ok((model, key, stamp)) = timeout(READ_RETRY, self.mesh.wait_for(unread)).await else {
                 failed.clear();
                 continue;
             };
-            let is_moot = || lock(&self.copies).0.get(&key).is_none_or(|copy| copy.stamp != stamp).then_some(());
+            let current = || Some(self.mesh.members().own.section::<Copies>().0.get(&key)?.stamp.clone());
+            let is_moot = || (current().as_ref() != Some(&stamp)).then_some(());
             let whole = tokio::select! {
                 biased;
                 whole = self.examine(&model, true) => whole.ok().flatten(),
                 () = self.mesh.wait_for(is_moot) => continue,
             };
             let content = whole.filter(|whole| self.disk.stamp(&whole.stamp) == stamp).and_then(|whole| whole.content);
-            self.update_copies(|copies| match copies.get_mut(&key).filter(|copy| copy.stamp == stamp) {
+            self.mesh.edit(|Copies(copies)| match copies.get_mut(&key).filter(|copy| copy.stamp == stamp) {
                 Some(copy) if content.is_some() => copy.content = content,
                 _ => {
                     failed.retain(|old| copies.values().any(|copy| copy.stamp == *old));

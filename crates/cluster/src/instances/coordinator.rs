@@ -1,16 +1,17 @@
 //! Carrying out what the reconciler decides: finding placements, and starting and stopping runs.
 
+use super::expert_load;
 use super::ledger::{Ledger, Record};
 use super::placing::{Evict, Placer};
 use super::reconciler::{Controller, Order, Phase, Purpose, Reconciler, View};
 use super::registry::Registry;
-use super::run::{Change, Launch, Run, RunEncode, RunVocabulary, Submit, Supervisor};
+use super::run::{Launch, Run, RunEncode, RunVocabulary, Submit, Supervisor};
 use super::snapshot::{Coordinated, InstanceReport};
 use super::status::InstanceState;
 use crate::devices::{Busy, Hardware, LinkMonitor, Links, Reserved};
 use crate::error::{Error, call};
-use crate::files::{Copies, Files};
-use pyrosome_mesh::{Members, Mesh, Report, clock, lock, random, spawn};
+use crate::files::Copies;
+use pyrosome_mesh::{Members, Mesh, Report, clock, encode, lock, spawn};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
@@ -50,15 +51,12 @@ impl State {
                 (&copy.stamp, copy.content.is_some()).hash(&mut capacity);
             }
             (&profile.id, profile.incarnation).hash(&mut starts);
-            let speed = node.section::<Hardware>().speed.map(|speed| speed.bytes_per_s.to_bits());
-            (node.section::<Reserved>(), speed).hash(&mut capacity);
-            for link in &node.section::<Links>().0 {
-                let rates = link.rates.iter().map(|rate| rate.message_s().to_bits());
-                (&link.to, rates.fold(0, u64::wrapping_add)).hash(&mut capacity);
-            }
+            let memory = Vec::from_iter(node.section::<Reserved>().0.values().flatten());
+            let links = Vec::from_iter(node.section::<Links>().0.iter().map(|link| (&link.to, &link.rates)));
+            encode(&(memory, node.section::<Hardware>().speed, links)).ok().hash(&mut capacity);
         }
         starts.finish().hash(&mut capacity);
-        let idle = self.runs.iter().filter(|(_, run)| run.idle_time() >= Some(QUIET));
+        let idle = self.runs.iter().filter(|(_, run)| run.activity().idle_time() >= Some(QUIET));
         View {
             now: self.started.elapsed(),
             clock: clock(),
@@ -82,9 +80,7 @@ impl State {
         let holders = members.staying().filter(|node| identity.holders.contains(&node.profile.id));
         let mut copies = holders.filter_map(|node| node.section::<Copies>().0.get(key));
         let is_replaced = copies.any(|copy| copy.content.is_some() && !identity.matches(copy));
-        controller
-            .epoch()
-            .filter(|_| is_replaced && self.run_of(key).is_some_and(|run| run.state() == InstanceState::Ready))
+        controller.epoch().filter(|_| is_replaced && self.run_of(key).is_some_and(|run| run.is_ready()))
     }
 
     /// Adds to each run's identity the content that a node has found in its files since it was placed.
@@ -101,13 +97,13 @@ impl State {
     fn report(&self, ledger: &Ledger, key: &str, controller: &Controller) -> InstanceReport {
         let (run, last) = (self.run_of(key), controller.retries.last.clone());
         let recovers = last.is_some() && ledger.get(key).is_some_and(|record| record.assignment.served);
-        let (state, error) = match (&controller.phase, run.map_or(InstanceState::Loading, |run| run.state())) {
+        let (state, error) = match (&controller.phase, run.map_or(InstanceState::Loading, |run| run.activity().state)) {
             (Phase::Blocked { error, .. } | Phase::GaveUp(error), _) => (InstanceState::Failed, Some(error.clone())),
             _ if controller.draining => (InstanceState::Loading, None),
             (_, InstanceState::Loading) if recovers => (InstanceState::Recovering, last),
             (_, state) => (state, last),
         };
-        let (run, identity) = (run.map(|run| run.report()), controller.identity().cloned());
+        let (run, identity) = (run.map(|run| run.activity().report.clone()), controller.identity().cloned());
         InstanceReport { generation: controller.generation, state, error, run, identity }
     }
 }
@@ -116,17 +112,16 @@ pub(crate) struct Coordinator {
     mesh: Arc<Mesh>,
     registry: Arc<Registry>,
     placer: Arc<Placer>,
-    files: Arc<Files>,
     links: Arc<LinkMonitor>,
     state: Mutex<State>,
 }
 
 impl Coordinator {
-    pub fn start(registry: Arc<Registry>, placer: Arc<Placer>, files: Arc<Files>, links: Arc<LinkMonitor>) {
+    pub fn start(registry: Arc<Registry>, placer: Arc<Placer>, links: Arc<LinkMonitor>) {
         let mesh = registry.mesh.clone();
         let reconciler = Reconciler::new(mesh.id().to_owned(), &registry.snapshot().ledger);
         let state = Mutex::new(State { reconciler, runs: BTreeMap::new(), started: Instant::now() });
-        let own = Arc::new(Self { mesh, registry, placer, files, links, state });
+        let own = Arc::new(Self { mesh, registry, placer, links, state });
         own.mesh.serve(&own, Self::give_way);
         own.mesh.serve(&own, async |own, Retry(key)| {
             own.update(|state, _| state.reconciler.retry(&key));
@@ -139,10 +134,8 @@ impl Coordinator {
             Err(error) => caller.writer.send(&Some(Err(error))).await,
         });
         let weak = Arc::downgrade(&own);
-        let sample = move || {
-            _ = weak.upgrade().map(|own| own.update(|state, _| state.runs.values().for_each(|run| run.take_sample())))
-        };
-        own.registry.on_refresh.get_or_init(|| Box::new(sample));
+        let sample = |state: &mut State, _: &mut Ledger| state.runs.values().for_each(|run| run.take_sample());
+        own.registry.on_refresh.get_or_init(|| Box::new(move || _ = weak.upgrade().map(|own| own.update(sample))));
         spawn(own.keep_reconciling());
     }
 
@@ -154,24 +147,22 @@ impl Coordinator {
     fn update<T>(&self, change: impl FnOnce(&mut State, &mut Ledger) -> T) -> T {
         let state = &mut *lock(&self.state);
         self.registry.update(|ledger| {
+            let ready = state.runs.iter().filter(|(_, run)| run.is_ready());
+            ready.for_each(|(&epoch, _)| state.reconciler.ready(epoch, state.started.elapsed()));
             let result = change(state, ledger);
-            state
-                .runs
-                .extract_if(.., |&epoch, _| !state.reconciler.runs(epoch))
-                .for_each(|(_, run)| run.stop(&self.mesh.members()));
+            let unwanted = state.runs.extract_if(.., |&epoch, _| !state.reconciler.runs(epoch));
+            unwanted.for_each(|(_, run)| run.stop(&self.mesh.members()));
             let reports =
                 state.reconciler.controllers.iter().map(|(key, one)| (key.clone(), state.report(ledger, key, one)));
             let reports = Coordinated(reports.collect());
             for (key, report) in reports.0.iter().filter(|(_, report)| report.state == InstanceState::Failed) {
                 let before = self.mesh.members().own.section::<Coordinated>().0.get(key).map(|before| before.state);
-                report
-                    .error
-                    .iter()
-                    .filter(|_| before != Some(report.state))
-                    .for_each(|error| tracing::error!("{error}"));
+                let news = report.error.iter().filter(|_| before != Some(report.state));
+                news.for_each(|error| tracing::error!("{error}"));
             }
             self.mesh.publish(reports);
-            let busy = state.runs.values().filter(|run| run.is_busy()).flat_map(|run| &run.plan.ranks);
+            let busy =
+                state.runs.values().filter(|run| run.activity().is_busy()).flat_map(|run| &run.config.plan.ranks);
             self.mesh.publish(Busy(busy.map(|rank| rank.id.clone()).collect()));
             result
         })
@@ -201,9 +192,9 @@ impl Coordinator {
         {
             tracing::info!("{} ran on {old}, and is loaded from other files now, {new}", spec.model);
             if order.purpose == Purpose::Review {
-                self.update(|state, _| state.reconciler.drain(order.ticket));
+                self.update(|state, _| state.reconciler.awaiting(order).map(|controller| controller.draining = true));
                 sleep(ARRIVAL).await;
-                let is_idle = || lock(&self.state).run_of(&key).is_none_or(|run| run.may_give_way());
+                let is_idle = || lock(&self.state).run_of(&key).is_none_or(|run| run.activity().may_give_way());
                 let _ = timeout(DRAIN_DEADLINE, poll(TICK / 5, is_idle)).await;
             }
         } else if let (Err(error), Purpose::Review) = (&found, order.purpose)
@@ -214,49 +205,40 @@ impl Coordinator {
         found
     }
 
+    /// Finds a placement, and leads its run if that is this node's part.
     async fn fulfil(self: Arc<Self>, order: Order) {
-        let (launch, epoch) = tokio::select! {
+        let launch = tokio::select! {
             biased;
-            found = self.prepare_launch(&order) => (found, random()),
-            () = poll(TICK, || !lock(&self.state).reconciler.awaits(order.ticket)) => return,
+            found = self.prepare_launch(&order) => found,
+            () = poll(TICK, || lock(&self.state).reconciler.awaiting(&order).is_none()) => return,
         };
-        self.update(|state, ledger| {
+        let epoch = launch.iter().flatten().next().map_or(0, |launch| launch.config.epoch);
+        let started = self.update(|state, ledger| {
             let answer = launch.as_ref().map(|launch| launch.as_ref().map(|launch| launch.assignment.clone()));
             let view = state.view(&self.mesh.members(), ledger);
-            if state.reconciler.placed(ledger, &view, &order, answer.map_err(Error::clone), epoch)
-                && let Ok(Some(launch)) = launch
-                && let Some((run, jobs)) = Run::new(epoch, order.record.spec.clone(), &launch)
-            {
-                state.runs.insert(epoch, run.clone());
-                let (own, key) = (self.clone(), order.record.key());
-                let report = Box::new(move |change| own.note(&key, epoch, change));
-                spawn(
-                    Supervisor { mesh: self.mesh.clone(), files: self.files.clone(), run, launch, report }
-                        .supervise(jobs),
-                );
-            }
+            let is_mine = state.reconciler.placed(ledger, &view, &order, answer.map_err(Error::clone), epoch);
+            let launch = launch.ok()?.filter(|_| is_mine)?;
+            let (run, commands) = Run::new(&launch);
+            state.runs.insert(epoch, run.clone());
+            Some((launch, run, commands))
         });
-    }
-
-    fn note(&self, key: &str, epoch: u64, change: Change) {
-        self.update(|State { reconciler, started, .. }, _| match change {
-            Change::Progress => {}
-            Change::Ready => reconciler.ready(epoch, started.elapsed()),
-            Change::ExpertLoad(load) => lock(&self.placer.expert_loads).note(key.to_owned(), &load),
-            Change::Failed(blamed, blame, error) => {
-                self.links.doubt();
-                reconciler.failed(epoch, blamed, blame, error, started.elapsed());
-            }
-        });
+        let Some((launch, run, commands)) = started else { return };
+        let (key, loads) = (order.record.key(), &self.placer.expert_loads);
+        let count_experts = &|more: &[Vec<u32>]| expert_load::count(&mut lock(loads), key.clone(), more);
+        let supervisor = Supervisor { registry: &self.registry, run: &run, launch, commands, count_experts };
+        if let Some((node, blame, error)) = supervisor.supervise().await {
+            self.links.doubt();
+            self.update(|state, _| state.reconciler.failed(epoch, Some(node), blame, error, state.started.elapsed()));
+        }
     }
 
     async fn give_way(self: Arc<Self>, Evict(key): Evict) -> Result<(), Error> {
         let attempt = |state: &mut State, ledger: &mut Ledger| {
             let Some(Record { spec, .. }) = ledger.get(&key) else { return true };
-            let may_go = !spec.pinned && state.run_of(&key).is_some_and(|run| run.may_give_way());
+            let may_go = !spec.pinned && state.run_of(&key).is_some_and(|run| run.activity().may_give_way());
             if may_go {
                 tracing::info!("{} is idle, and gives way to another model", spec.model);
-                ledger.evict(&key, clock());
+                ledger.remove(&key, false, clock());
             }
             may_go
         };

@@ -1,4 +1,4 @@
-//! The small model that guesses tokens for an instance. It runs whole in the runner of rank 0.
+//! The small model that drafts tokens for an instance. It runs whole in the runner of rank 0.
 
 use crate::devices::ASSUMED_SPEED;
 use pyrosome_checkpoint::Model;
@@ -7,7 +7,7 @@ use pyrosome_planner::{Machine, Options, Plan, Topology, rank};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 
-/// Longer sequences get guesses from their context alone.
+/// Longer sequences get drafts from their context alone.
 const MOST_CONTEXT: usize = 8192;
 /// Models of one family pad their vocabularies by less than this part.
 const PADDING_DIVISOR: usize = 100;
@@ -36,27 +36,11 @@ impl Draft {
             return Err(format!("it has {} tokens and the model {}", sizes[0], sizes[1]));
         }
         let mut own = Options::default();
-        let context = options
-            .context
-            .or(options.pool)
-            .unwrap_or(model.config.context)
-            .max(2)
-            .min(draft.config.context)
-            .min(MOST_CONTEXT);
+        let wanted = options.context.or(options.pool).unwrap_or(model.config.context);
+        let context = wanted.max(2).min(draft.config.context).min(MOST_CONTEXT);
         (own.context, own.pool) = (Some(context), Some(context));
-        let machine = Machine {
-            id: String::new(),
-            name: String::new(),
-            free_bytes: 1 << 40,
-            speed: ASSUMED_SPEED,
-            threads: 1,
-            core_pool: String::new(),
-            cores: 1,
-            has_files: true,
-            unfit: None,
-            gpus: Vec::new(),
-            gpus_only: false,
-        };
+        let (free_bytes, speed) = (1 << 40, ASSUMED_SPEED);
+        let machine = Machine { free_bytes, speed, threads: 1, cores: 1, has_files: true, ..Machine::default() };
         let ranking = rank(&draft, &Topology { machines: vec![machine], links: Vec::new() }, &own);
         let plan = ranking.plans.first().cloned().ok_or_else(|| ranking.refusal())?;
         let capacity = plan.capacity();

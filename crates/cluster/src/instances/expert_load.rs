@@ -1,7 +1,5 @@
 //! How often each expert of a model has been chosen on this node. It outlasts the instance, for the next plan.
 
-use std::collections::VecDeque;
-
 const MAX_MODELS: usize = 16;
 /// Past this many choices of one expert all counts are halved, so that old traffic fades.
 const MAX_COUNT: u64 = 1 << 20;
@@ -20,22 +18,14 @@ pub(crate) fn add<T: Copy + Into<u64>>(total: &mut ExpertLoad, more: &[Vec<T>]) 
 }
 
 /// By record key, the most recent first.
-#[derive(Default)]
-pub(crate) struct ExpertLoads(VecDeque<(String, ExpertLoad)>);
+pub(crate) type ExpertLoads = Vec<(String, ExpertLoad)>;
 
-impl ExpertLoads {
-    pub fn get(&self, key: &str) -> ExpertLoad {
-        self.0.iter().find(|(known, _)| known == key).map(|(_, load)| load.clone()).unwrap_or_default()
+pub(crate) fn count(loads: &mut ExpertLoads, key: String, more: &[Vec<u32>]) {
+    let mut load = loads.extract_if(.., |(known, _)| *known == key).next().unwrap_or_default().1;
+    add(&mut load, more);
+    if load.iter().flatten().any(|&count| count > MAX_COUNT) {
+        load.iter_mut().flatten().for_each(|count| *count /= 2);
     }
-
-    pub fn note(&mut self, key: String, more: &[Vec<u32>]) {
-        let mut load = self.get(&key);
-        add(&mut load, more);
-        if load.iter().flatten().any(|&count| count > MAX_COUNT) {
-            load.iter_mut().flatten().for_each(|count| *count /= 2);
-        }
-        self.0.retain(|(known, _)| *known != key);
-        self.0.push_front((key, load));
-        self.0.truncate(MAX_MODELS);
-    }
+    loads.insert(0, (key, load));
+    loads.truncate(MAX_MODELS);
 }

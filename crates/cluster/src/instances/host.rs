@@ -1,18 +1,18 @@
 //! Hosting one rank for one run: a runner, new or kept from an earlier run, is relayed to the instance's owner.
 
 use super::draft::Draft;
-use super::registry::Registry;
 use super::reservation::{Claim, Reservation, Reservations, Shard};
-use crate::devices::{Devices, Hardware, Rendezvous};
+use crate::devices::{Devices, Hardware, Rendezvous, cases_for, forced_transport};
 use crate::error::{Error, call};
 use crate::files::{Files, RankSource, key_of};
 use crate::processes::{Processes, Runner};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use pyrosome_checkpoint::Model;
 use pyrosome_engine::runner::{Blame, DraftSetup, FromRunner, Join, Setup, ToRunner};
 use pyrosome_engine::{GpuSetup, RankConfig};
-use pyrosome_mesh::{Callee, Channel, HEARTBEAT, Mesh, Path, Reader, Reply, SILENCE, Writer, spawn, within};
-use pyrosome_planner::{GpuShare, PlannedRank};
+use pyrosome_mesh::{Callee, HEARTBEAT, Mesh, Path, Reader, Reply, SILENCE, Writer, spawn, within};
+use pyrosome_planner::{GpuShare, Plan, TransportChoice};
 use pyrosome_store::{LocalModel, ModelName, RankFiles, Stamp};
 use serde::{Deserialize, Serialize};
 use std::io;
@@ -21,29 +21,26 @@ use tokio::time::MissedTickBehavior;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToHost {
-    /// With the node of each rank, since only the host knows the address at which it reaches them.
-    Join(Box<Join>, Vec<String>),
+    /// With the port of each rank. Only the host knows the addresses at which it reaches them.
+    Join(Vec<u16>),
     Runner(ToRunner),
     /// The instance is still wanted.
     Alive,
 }
 
-/// Gives the caller a runner for as long as the call lasts.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct HostRank {
-    pub model: ModelName,
-    pub need: RankSource,
-    pub draft: Option<Draft>,
+/// What the hosts of all ranks of a run are told.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RunConfig {
     pub epoch: u64,
-    pub index: usize,
-    pub config: RankConfig,
-    pub rank: PlannedRank,
-    /// Among how many ranks of this run the node divides its threads.
-    pub cpu_sharers: usize,
-    /// The names of the known answers that its device must give first.
-    pub cases: Vec<String>,
+    pub name: ModelName,
+    pub model: Model,
+    pub draft: Option<Draft>,
+    pub plan: Plan,
+    pub transport: TransportChoice,
 }
-call!(HostRank => FromRunner, ToHost);
+
+// Gives the caller a runner for the rank with this index, for as long as the call lasts.
+call!(pub(crate) struct HostRank(pub RunConfig, pub usize, pub RankSource) => FromRunner, ToHost);
 
 enum Ending {
     OwnerLeft,
@@ -54,105 +51,82 @@ enum Ending {
 }
 
 pub(crate) struct Host {
-    mesh: Arc<Mesh>,
-    files: Arc<Files>,
-    devices: Arc<Devices>,
-    rendezvous: Arc<Rendezvous>,
-    processes: Arc<dyn Processes>,
-    reservations: Arc<Reservations>,
+    pub mesh: Arc<Mesh>,
+    pub files: Arc<Files>,
+    pub devices: Arc<Devices>,
+    pub rendezvous: Arc<Rendezvous>,
+    pub processes: Arc<dyn Processes>,
+    pub reservations: Arc<Reservations>,
 }
 
 impl Host {
-    pub fn new(
-        registry: Arc<Registry>,
-        files: Arc<Files>,
-        devices: Arc<Devices>,
-        rendezvous: Arc<Rendezvous>,
-        processes: Arc<dyn Processes>,
-    ) -> Arc<Self> {
-        let (mesh, reservations) = (rendezvous.mesh.clone(), Reservations::new(registry, files.clone()));
-        let host = Arc::new(Self { mesh, files, devices, rendezvous, processes, reservations });
-        host.mesh.serve_stream(&host, Self::host);
-        host
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.reservations.is_empty()
-    }
-
-    /// What the runner is to load, and its files. They stay held until its run ends. A worker of libllama opens none.
-    async fn shard(&self, call: &HostRank) -> Result<(Shard, Vec<RankFiles>), Error> {
-        let (mut files, mut draft) =
-            (Vec::from_iter(self.files.rank_files(&call.model, &call.need, true).await?), None);
-        let LocalModel { path, quantize } = files.first().map(|files| files.weights.clone()).unwrap_or_default();
-        if let Some(Draft { name, config, .. }) = call.draft.clone() {
-            let held = self.files.whole_files(name).await?;
-            draft =
-                Some(DraftSetup { path: held.weights.path.clone(), quantize: held.weights.quantize.clone(), config });
-            files.push(held);
-        }
-        let gpu =
-            call.rank.gpu.clone().map(|GpuShare { name, ram_expert_layers, .. }| GpuSetup { name, ram_expert_layers });
-        let threads = (self.mesh.members().own.section::<Hardware>().threads / call.cpu_sharers.max(1)).max(1);
-        let (key, listen) = (self.rendezvous.key.clone(), self.mesh.profile.listen.ip());
-        let setup =
-            Setup { rank: call.index, config: call.config.clone(), path, quantize, threads, gpu, draft, key, listen };
-        Ok((Shard { setup, stamps: files.iter().map(|files| files.stamp.clone()).collect() }, files))
-    }
-
-    async fn start_runner(&self, call: &HostRank, setup: &Setup) -> Result<Runner, String> {
-        self.devices.check_rank(&call.rank, &call.cases).await?;
-        let runner = self.processes.spawn_runner(&key_of(&call.model));
-        let mut runner = runner.map_err(|error| format!("its runner cannot be started: {error}"))?;
-        // If this fails the runner is dead, which its output shows next.
-        let _ = within(SILENCE, runner.channel.writer.send_first(setup)).await;
-        Ok(runner)
-    }
-
-    async fn host(self: Arc<Self>, call: HostRank, mut owner: Callee<HostRank>) -> io::Result<()> {
-        let prepare = async {
-            let (shard, files) = self.shard(&call).await.map_err(|error| match error {
-                Error::Files { cause, .. } => cause,
-                error => error.to_string(),
-            })?;
-            let (reservation, kept) =
-                self.reservations.reserve(key_of(&call.model), call.epoch, &call.rank, &shard).await?;
-            let (runner, can_relink) = match kept {
-                Some(runner) => (runner, true),
-                None => (self.start_runner(&call, &shard.setup).await?, false),
-            };
-            Ok((files, runner, can_relink, shard, reservation))
-        };
-        let failure = match owner.keep_alive(prepare).await? {
-            Ok((_files, runner, can_relink, shard, reservation)) => {
-                self.supervise(runner, can_relink, shard, reservation, &mut owner).await
-            }
+    pub async fn answer(self: Arc<Self>, call: HostRank, mut owner: Callee<HostRank>) -> io::Result<()> {
+        let failure = match owner.keep_alive(self.prepare(&call)).await? {
+            Ok((_files, shard, reservation)) => self.supervise(&call.0, shard, reservation, &mut owner).await,
             Err(cause) => Some((cause, Blame::Rank)),
         };
-        match failure {
-            Some((message, blame)) => owner.writer.send(&Some(Ok(FromRunner::Failed { message, blame }))).await,
-            None => Ok(()),
+        let Some((message, blame)) = failure else { return Ok(()) };
+        owner.writer.send(&Some(Ok(FromRunner::Failed { message, blame }))).await
+    }
+
+    /// Starts a runner or takes one over. Its files stay held until its run ends. A worker of libllama opens none.
+    async fn prepare(&self, call: &HostRank) -> Result<(Vec<RankFiles>, Shard, Reservation), String> {
+        let &HostRank(RunConfig { epoch, ref name, ref model, ref draft, ref plan, .. }, rank, ref source) = call;
+        let mut share = plan.ranks.get(rank).ok_or("its plan has no such rank")?.clone();
+        let cause = |error| if let Error::Files { cause, .. } = error { cause } else { error.to_string() };
+        let mut files = Vec::from_iter(self.files.rank_files(name, source, true).await.map_err(cause)?);
+        let LocalModel { path, quantize } = files.first().map(|files| files.weights.clone()).unwrap_or_default();
+        let (own_draft, mut draft) = (draft.clone().filter(|_| rank == 0), None);
+        if let Some(Draft { name, config, bytes }) = own_draft {
+            let held = self.files.whole_files(name).await.map_err(cause)?;
+            let LocalModel { path, quantize } = held.weights.clone();
+            (draft, share.bytes) = (Some(DraftSetup { path, quantize, config }), share.bytes + bytes);
+            share.gpu.iter_mut().for_each(|gpu| gpu.bytes += bytes);
+            files.push(held);
         }
+        let (layout, kv_type) = (plan.layout.clone(), plan.kv_type);
+        let config = RankConfig { model: model.clone(), layout, kv_type, capacity: plan.capacity() };
+        let gpu =
+            share.gpu.clone().map(|GpuShare { name, ram_expert_layers, .. }| GpuSetup { name, ram_expert_layers });
+        let threads = (self.mesh.members().own.section::<Hardware>().threads / plan.cpu_sharers(&share.id)).max(1);
+        let (key, listen) = (self.rendezvous.key.clone(), self.mesh.profile.listen.ip());
+        let setup = Setup { rank, config, path, quantize, threads, gpu, draft, key, listen };
+        let stamps = Vec::from_iter(files.iter().map(|files| files.stamp.clone()));
+
+        let is_same = |kept: &Shard| {
+            kept.setup == setup && kept.stamps.iter().map(Stamp::value).eq(stamps.iter().map(Stamp::value))
+        };
+        let (reservation, kept) = self.reservations.reserve(key_of(name), epoch, &share, is_same).await?;
+        if let Some(kept) = kept {
+            return Ok((files, kept, reservation));
+        }
+        let configs = setup.draft.iter().map(|draft| &draft.config).chain([&setup.config]);
+        let cases = cases_for(Vec::from_iter(configs.map(|config| (&config.model, config.kv_type))));
+        self.devices.check_rank(&share, &cases).await?;
+        let runner = self.processes.spawn_runner(&key_of(name));
+        let mut runner = runner.map_err(|error| format!("its runner cannot be started: {error}"))?;
+        // If this fails the runner is dead, which its output shows next.
+        let _ = within(SILENCE, runner.channel.writer.send_first(&setup)).await;
+        Ok((files, Shard { runner, setup, stamps, can_relink: false }, reservation))
     }
 
     /// Relays until something ends, and keeps or reaps the runner. Gives what the owner has yet to be told.
     async fn supervise(
         &self,
-        mut runner: Runner,
-        mut can_relink: bool,
-        shard: Shard,
+        config: &RunConfig,
+        mut shard: Shard,
         mut reservation: Reservation,
         owner: &mut Callee<HostRank>,
     ) -> Option<(String, Blame)> {
-        let Channel { reader: output, writer: input } = &mut runner.channel;
+        let Shard { runner: Runner { channel, pid, .. }, setup, stamps, can_relink } = &mut shard;
         owner.reader.expect_heartbeats();
         let ending = tokio::select! {
             biased;
             claim = self.mesh.unless_leaving(reservation.claims.recv()) => {
                 claim.flatten().map_or_else(|| Ending::Failed("the node was stopped".to_owned(), Blame::Rank), Ending::Claimed)
             }
-            ending = self.relay_up(output, &mut owner.writer, &shard.stamps, &mut can_relink) => ending,
-            ending = self.relay_down(&mut owner.reader, input, runner.pid, shard.setup.rank) => ending,
+            ending = self.relay_up(&mut channel.reader, &mut owner.writer, stamps, can_relink) => ending,
+            ending = self.relay_down(&mut owner.reader, &mut channel.writer, config, setup.rank, *pid) => ending,
         };
         let key = &reservation.place.0;
         let (failure, claim) = match ending {
@@ -162,18 +136,19 @@ impl Host {
                 (Some(("another instance of the model took its place".to_owned(), Blame::Absence)), Some(claim))
             }
             Ending::RunnerLost(error) => {
-                return Some(explain_loss(runner, error).await)
-                    .inspect(|(message, _)| tracing::warn!("a rank of {key} ended: {message}"));
+                let (message, blame) = explain_loss(shard.runner, error).await;
+                tracing::warn!("a rank of {key} ended: {message}");
+                return Some((message, blame));
             }
         };
-        let is_kept = can_relink && !matches!(failure, Some((_, Blame::Rank | Blame::Model)));
+        let is_kept = shard.can_relink && !matches!(failure, Some((_, Blame::Rank | Blame::Model)));
         if let Some((message, _)) = &failure {
             tracing::warn!("a rank of {key} {}: {message}", if is_kept { "left its run" } else { "ended" });
         }
         if is_kept {
-            spawn(reservation.keep(runner, shard, claim));
+            spawn(reservation.keep(shard, claim));
         } else {
-            runner.kill.await;
+            shard.runner.kill.await;
         }
         failure
     }
@@ -182,14 +157,16 @@ impl Host {
         &self,
         owner: &mut Reader<ToHost>,
         runner: &mut Writer<ToRunner>,
-        pid: Option<u32>,
+        config: &RunConfig,
         rank: usize,
+        pid: Option<u32>,
     ) -> Ending {
         let _ = runner.send(&ToRunner::Listen(self.mesh.twin_interfaces())).await;
         // A cable that the node knows to be dead need not wait for the ranks to find out.
         let mut losses = FuturesUnordered::new();
-        let loss =
-            async |path: Arc<Path>| format!("its link to node {} was lost ({})", path.peer.name, path.closed().await);
+        let loss = async |path: Arc<Path>| {
+            format!("its link to node {} was lost ({})", path.peer.name, path.ending.wait().await)
+        };
         loop {
             let message = tokio::select! {
                 biased;
@@ -199,20 +176,21 @@ impl Host {
             let command = match message {
                 Ok(ToHost::Alive) => continue,
                 Ok(ToHost::Runner(command)) => command,
-                Ok(ToHost::Join(mut join, nodes)) => {
-                    match self.rendezvous.route(
-                        &nodes[..rank.min(nodes.len())],
-                        &mut join.addresses,
-                        &mut join.interfaces,
-                    ) {
-                        Ok(paths) => losses.extend(paths.into_iter().map(loss)),
+                Ok(ToHost::Join(ports)) => {
+                    let &RunConfig { epoch, ref plan, transport, .. } = config;
+                    let (nodes, names): (Vec<_>, _) =
+                        plan.ranks.iter().map(|rank| (rank.id.clone(), rank.name.clone())).unzip();
+                    let (addresses, interfaces, paths) = match self.rendezvous.route(&nodes, rank, &ports) {
+                        Ok(routes) => routes,
                         Err(cause) => return Ending::Failed(cause, Blame::Peer),
-                    }
-                    join.no_rdma = self.rendezvous.no_rdma(&nodes).filter(|_| join.transport.is_none());
+                    };
+                    losses.extend(paths.into_iter().map(loss));
                     if let Some((pid, (part, whole))) = pid.zip(self.rendezvous.share_of_cores(&nodes, rank)) {
                         pyrosome_probe::confine(pid, part, whole);
                     }
-                    ToRunner::Join(join)
+                    let (transport, neighbours) = (forced_transport(transport), plan.neighbours.clone());
+                    let no_rdma = self.rendezvous.no_rdma(&nodes).filter(|_| transport.is_none());
+                    ToRunner::Join(Join { addresses, interfaces, names, epoch, transport, neighbours, no_rdma }.into())
                 }
                 Err(_) => return Ending::OwnerLeft,
             };

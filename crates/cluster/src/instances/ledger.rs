@@ -144,10 +144,8 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(author: String, stored: Vec<Record>) -> Self {
-        let mut ledger = Self { author, records: BTreeMap::new(), clock: 0, revision: 0, revisions: BTreeMap::new() };
-        stored.into_iter().for_each(|record| ledger.merge(record));
-        ledger
+    pub fn new(author: String) -> Self {
+        Self { author, records: BTreeMap::new(), clock: 0, revision: 0, revisions: BTreeMap::new() }
     }
 
     /// Tombstones too.
@@ -241,21 +239,12 @@ impl Ledger {
         self.rewrite(key, now, |record| (record.assignment, record.retries) = (assignment, retries));
     }
 
-    /// Removes an instance to make room. A request may bring the model back.
-    pub fn evict(&mut self, key: &str, now: u64) {
-        self.rewrite(key, now, bury);
-    }
-
-    /// Removes an instance on a user's word.
-    pub fn unload(&mut self, key: &str, now: u64) {
-        let stamp = self.later(now);
-        self.rewrite(key, now, |record| {
-            record.version.stamp = stamp;
-            bury(record);
+    /// Removes an instance, on a user's word or else to make room. Then a request may bring the model back.
+    pub fn remove(&mut self, key: &str, is_by_user: bool, now: u64) {
+        let stamp = is_by_user.then(|| self.later(now));
+        self.rewrite(key, now, |Record { version, assignment, retries, .. }| {
+            (version.stamp, version.deleted) = (stamp.unwrap_or(version.stamp), true);
+            (*assignment, *retries) = Default::default();
         });
     }
-}
-
-fn bury(record: &mut Record) {
-    (record.version.deleted, record.assignment, record.retries) = (true, Assignment::default(), Retries::default());
 }

@@ -1,7 +1,7 @@
 //! Loading and unloading from any node: write the record, and wait for its coordinator.
 
 use super::draft::draft_name;
-use super::ledger::{Assignment, Ledger, MAX_INSTANCES, Record, Retries, Spec, Version};
+use super::ledger::{Assignment, Ledger, MAX_INSTANCES, Record, Spec, Version};
 use super::placing::Placer;
 use super::registry::Registry;
 use super::saving::Saver;
@@ -11,16 +11,18 @@ use crate::error::Error;
 use crate::files::{Files, Identity, key_of};
 use crate::in_flight::PerKey;
 use pyrosome_checkpoint::capacity::granules;
-use pyrosome_mesh::{clock, detached, lock};
+use pyrosome_mesh::{clock, detached};
 use pyrosome_planner::{Options, Split, TransportChoice};
 use pyrosome_store::ModelName;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 const MAX_ALIASES: usize = 32;
 /// How long an instance may go without any coordinator taking it up.
 const COORDINATOR_DEADLINE: Duration = Duration::from_secs(30);
 const UNLOAD_DEADLINE: Duration = Duration::from_secs(10);
+
+type Loaded = Result<InstanceStatus, Error>;
 
 /// A ready run.
 #[derive(Clone)]
@@ -59,15 +61,13 @@ impl Record {
 
 /// Joins `wanted` to what the ledger holds. Gives the spec and the placement to start from if it takes a new
 /// instance. `failed` is the generation of the model's instance, if that has failed.
-fn weigh(ledger: &mut Ledger, wanted: &Spec, failed: Option<u64>) -> Result<Option<(Spec, Assignment)>, Error> {
+fn merge_spec(ledger: &mut Ledger, wanted: &Spec, failed: Option<u64>) -> Result<Option<(Spec, Assignment)>, Error> {
     let (key, model) = (key_of(&wanted.model), wanted.model.to_string());
     let refuse = |reason| Err(Error::Placement { model: model.clone(), reason });
     for alias in wanted.aliases.iter().chain(&wanted.id) {
         if let Some(other) = ledger.named(alias).filter(|other| other.key() != key) {
-            return refuse(format!(
-                "the alias {alias:?} already names {}; unload that, or choose another",
-                other.spec.model
-            ));
+            let other = &other.spec.model;
+            return refuse(format!("the alias {alias:?} already names {other}; unload that, or choose another"));
         }
     }
     let known = ledger.get(&key);
@@ -104,42 +104,23 @@ fn weigh(ledger: &mut Ledger, wanted: &Spec, failed: Option<u64>) -> Result<Opti
     Ok(None)
 }
 
-/// Shows an instance as `downloading` until it is dropped.
-struct Listed<'l>(&'l Loader, u64);
-
-impl Drop for Listed<'_> {
-    fn drop(&mut self) {
-        self.0.update_awaited(|awaited| awaited.retain(|record| record.version.generation != self.1));
-    }
-}
-
 pub(crate) struct Loader {
-    registry: Arc<Registry>,
-    placer: Arc<Placer>,
-    files: Arc<Files>,
-    saver: Arc<Saver>,
-    awaited: Mutex<Vec<Record>>,
+    pub registry: Arc<Registry>,
+    pub placer: Arc<Placer>,
+    pub files: Arc<Files>,
+    pub saver: Arc<Saver>,
     /// Held while a model's first placement is made, so that requests for it that arrive together share it.
-    placing: PerKey<tokio::sync::Mutex<()>>,
+    pub placing: PerKey<tokio::sync::Mutex<()>>,
 }
 
 impl Loader {
-    pub fn new(registry: Arc<Registry>, placer: Arc<Placer>, files: Arc<Files>, saver: Arc<Saver>) -> Arc<Self> {
-        Arc::new(Self { registry, placer, files, saver, awaited: Mutex::default(), placing: PerKey::default() })
-    }
-
     /// Loads and pins a model, downloading it where needed, and returns once it is ready or has failed.
-    pub async fn load(
-        &self,
-        model: ModelName,
-        options: Options,
-        aliases: Vec<String>,
-    ) -> Result<InstanceStatus, Error> {
+    pub async fn load(&self, model: ModelName, options: Options, aliases: Vec<String>) -> Loaded {
         self.provide(Spec { aliases, pinned: true, download: true, ..Spec::new(model, options) }).await
     }
 
     /// The same, but the instance gives way when it is idle and its memory is needed.
-    pub async fn load_unpinned(&self, model: ModelName, options: Options) -> Result<InstanceStatus, Error> {
+    pub async fn load_unpinned(&self, model: ModelName, options: Options) -> Loaded {
         self.provide(Spec { download: true, ..Spec::new(model, options) }).await
     }
 
@@ -165,7 +146,7 @@ impl Loader {
         }
     }
 
-    async fn provide(&self, spec: Spec) -> Result<InstanceStatus, Error> {
+    async fn provide(&self, spec: Spec) -> Loaded {
         if let Some(Ok(draft @ ModelName::Hub { .. })) = draft_name(&spec.options) {
             match self.files.bring(&draft, None).await {
                 // No node may download. If none has it either, placing says so.
@@ -195,39 +176,29 @@ impl Loader {
         if wanted.pinned { self.saver.save().await } else { Ok(()) }
     }
 
-    fn update_awaited<T>(&self, change: impl FnOnce(&mut Vec<Record>) -> T) -> T {
-        let mut awaited = lock(&self.awaited);
-        let result = change(&mut awaited);
-        self.registry.mesh.publish(Awaited(awaited.clone()));
-        result
-    }
-
     /// Downloads a model that a user has asked this node to load, and that no node has.
     async fn download(&self, spec: &Spec) -> Result<(), Error> {
         let disk = &self.files.disk;
         if matches!(spec.model, ModelName::Hub { .. }) && disk.store.is_offline() {
             return Err(disk.store_error(pyrosome_store::Error::Offline { name: spec.model.to_string() }));
         }
-        let _listed = self.update_awaited(|awaited| {
-            let generation = clock().max(awaited.last().map_or(0, |last| last.version.generation + 1));
-            let version = Version { generation, author: self.registry.mesh.id().to_owned(), ..Version::default() };
-            awaited.push(Record {
-                version,
-                spec: spec.clone(),
-                assignment: Assignment::default(),
-                retries: Retries::default(),
-            });
-            Listed(self, generation)
+        // Meanwhile the instance is shown as `downloading`.
+        let (mesh, (assignment, retries)) = (&self.registry.mesh, Default::default());
+        let mut version = Version { generation: clock(), author: mesh.id().to_owned(), ..Version::default() };
+        mesh.edit(|Awaited(awaited)| {
+            version.generation = version.generation.max(awaited.last().map_or(0, |last| last.version.generation + 1));
+            awaited.push(Record { version: version.clone(), spec: spec.clone(), assignment, retries });
         });
+        scopeguard::defer!(mesh.edit(|Awaited(awaited)| awaited.retain(|record| record.version != version)));
         self.files.bring(&spec.model, None).await
     }
 
-    /// Creates the instance if one is needed and `assignment` is given. Otherwise as `weigh`.
+    /// Creates the instance if one is needed and `assignment` is given. Otherwise as `merge_spec`.
     fn merge(&self, wanted: &Spec, assignment: Option<Assignment>) -> Result<Option<(Spec, Assignment)>, Error> {
         let failed =
             |(_, report): (_, &InstanceReport)| (report.state == InstanceState::Failed).then_some(report.generation);
         let failed = self.registry.snapshot().report_of(&key_of(&wanted.model)).and_then(failed);
-        self.registry.update(|ledger| match (weigh(ledger, wanted, failed)?, assignment) {
+        self.registry.update(|ledger| match (merge_spec(ledger, wanted, failed)?, assignment) {
             (Some((spec, _)), Some(assignment)) => {
                 ledger.create(spec, assignment, clock());
                 Ok(None)
@@ -276,13 +247,10 @@ impl Loader {
                 return outcome;
             }
             let is_tended = |cluster: &Snapshot| cluster.ledger.get(key).is_none() || cluster.report_of(key).is_some();
-            self.registry.until(COORDINATOR_DEADLINE, |cluster| is_tended(cluster).then_some(())).await.ok_or_else(
-                || {
-                    let reason =
-                        "no node has taken it up; `pyrosome status` shows the nodes and their problems".to_owned();
-                    Error::Placement { model: key.to_owned(), reason }
-                },
-            )?;
+            if self.registry.until(COORDINATOR_DEADLINE, |cluster| is_tended(cluster).then_some(())).await.is_none() {
+                let reason = "no node has taken it up; `pyrosome status` shows the nodes and their problems".to_owned();
+                return Err(Error::Placement { model: key.to_owned(), reason });
+            }
         }
     }
 
@@ -297,10 +265,9 @@ impl Loader {
             self.files.cancel(&model, self.files.nodes_named(&[])?).await;
             return Ok(());
         }
-        let key = self
-            .registry
-            .update(|ledger| ledger.named(name).map(Record::key).inspect(|key| ledger.unload(key, clock())));
+        let key = self.registry.snapshot().ledger.named(name).map(Record::key);
         let key = key.ok_or_else(|| Error::NotLoaded(name.to_owned()))?;
+        self.registry.update(|ledger| ledger.remove(&key, true, clock()));
         tracing::info!("{key} was unloaded");
         self.registry.refresh(Some(&key)).await;
         let is_over =

@@ -17,7 +17,6 @@ mod run;
 mod saving;
 mod snapshot;
 mod status;
-mod traffic;
 
 pub(crate) use coordinator::{Coordinator, Retry};
 pub(crate) use host::Host;
@@ -26,6 +25,7 @@ pub(crate) use loader::{Loader, Serving};
 pub use placing::ModelCard;
 pub(crate) use placing::Placer;
 pub(crate) use registry::Registry;
+pub(crate) use reservation::Reservations;
 pub(crate) use run::{RunEncode, RunVocabulary, Submit};
 pub(crate) use saving::{NodeState, Saver, WriteState};
 pub(crate) use snapshot::Snapshot;

@@ -22,7 +22,7 @@ call!(struct Exchange(News, BTreeMap<String, Version>) => News);
 
 pub(crate) struct Registry {
     pub mesh: Arc<Mesh>,
-    files: Arc<Files>,
+    pub files: Arc<Files>,
     ledger: Mutex<Arc<Ledger>>,
     /// Brings up to date what this node publishes only on demand.
     pub(super) on_refresh: OnceLock<Box<dyn Fn() + Send + Sync>>,
@@ -30,7 +30,7 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub fn new(mesh: Arc<Mesh>, files: Arc<Files>, stored: Vec<Record>) -> Arc<Self> {
-        let ledger = Mutex::new(Arc::new(Ledger::new(mesh.id().to_owned(), Vec::new())));
+        let ledger = Mutex::new(Arc::new(Ledger::new(mesh.id().to_owned())));
         let registry = Arc::new(Self { mesh, files, ledger, on_refresh: OnceLock::new() });
         registry.merge_all(stored);
         registry.mesh.serve(&registry, async |registry, Exchange(news, known)| {

@@ -2,9 +2,8 @@
 //! runner over with its weights, and until then its memory counts as free for whoever needs it.
 
 use super::registry::Registry;
-use super::snapshot::{RankKeys, Snapshot};
+use super::snapshot::Snapshot;
 use crate::devices::{CPU, Reserved, free_bytes};
-use crate::files::Files;
 use crate::processes::Runner;
 use pyrosome_engine::runner::{FromRunner, Setup, ToRunner};
 use pyrosome_mesh::{Channel, HEARTBEAT, lock, within};
@@ -23,41 +22,34 @@ const UNLINK_DEADLINE: Duration = Duration::from_secs(60);
 /// How long it then waits for the next run.
 const KEEP_DEADLINE: Duration = Duration::from_secs(600);
 
-/// All that a runner's weights depend on.
+/// A runner, with all that its weights depend on.
 pub(super) struct Shard {
+    pub runner: Runner,
     pub setup: Setup,
     /// Of the files that it reads.
     pub stamps: Vec<Stamp>,
-}
-
-impl PartialEq for Shard {
-    fn eq(&self, other: &Self) -> bool {
-        self.setup == other.setup && self.stamps.iter().map(Stamp::value).eq(other.stamps.iter().map(Stamp::value))
-    }
+    pub can_relink: bool,
 }
 
 /// Asks for a rank's place. Once that is free, it is dropped or answered with the runner that was there.
-pub(super) type Claim = oneshot::Sender<(Runner, Shard)>;
+pub(super) type Claim = oneshot::Sender<Shard>;
+type Claims = mpsc::Sender<Claim>;
 
 /// The model's key and the device.
 type Place = (String, String);
+type Table = BTreeMap<Place, Hosted>;
 
+#[derive(Clone)]
 struct Hosted {
     rank: PlannedRank,
     /// That of its run. `None` while it is kept for the next.
     epoch: Option<u64>,
-    claims: mpsc::Sender<Claim>,
+    claims: Claims,
 }
 
-enum Obstacle {
-    Rank(mpsc::Sender<Claim>),
-    NoRoom(String),
-}
-
-pub(super) struct Reservations {
+pub(crate) struct Reservations {
     registry: Arc<Registry>,
-    files: Arc<Files>,
-    hosted: Mutex<BTreeMap<Place, Hosted>>,
+    hosted: Mutex<Table>,
 }
 
 /// Gives the memory back when it is dropped.
@@ -73,87 +65,74 @@ fn shares(rank: &PlannedRank) -> impl Iterator<Item = (&str, u64)> {
 }
 
 impl Reservations {
-    pub fn new(registry: Arc<Registry>, files: Arc<Files>) -> Arc<Self> {
-        Arc::new(Self { registry, files, hosted: Mutex::default() })
+    pub fn new(registry: Arc<Registry>) -> Arc<Self> {
+        Arc::new(Self { registry, hosted: Mutex::default() })
     }
 
-    pub fn is_empty(&self) -> bool {
-        lock(&self.hosted).is_empty()
-    }
-
-    fn update(&self, change: impl FnOnce(&mut BTreeMap<Place, Hosted>)) {
-        let (mut hosted, mut reserved, mut models) = (lock(&self.hosted), Reserved::default(), RankKeys::default());
+    fn update(&self, change: impl FnOnce(&mut Table)) {
+        let (mut hosted, mut reserved) = (lock(&self.hosted), Reserved::default());
         change(&mut hosted);
         for ((key, _), Hosted { rank, epoch, .. }) in hosted.iter() {
-            models.0.insert(key.clone());
+            let devices = reserved.0.entry(key.clone()).or_default();
             for (device, bytes) in shares(rank).filter(|_| epoch.is_some()) {
-                *reserved.0.entry(device.to_owned()).or_default().entry(key.clone()).or_default() += bytes;
+                *devices.entry(device.to_owned()).or_default() += bytes;
             }
         }
-        self.registry.mesh.publish(models);
         self.registry.mesh.publish(reserved);
     }
 
-    fn obstacle(
-        &self,
-        hosted: &BTreeMap<Place, Hosted>,
-        place: &Place,
-        epoch: u64,
-        rank: &PlannedRank,
-    ) -> Option<Obstacle> {
+    /// The rank that must give way first, if any. An error says that none can.
+    fn obstacle(&self, hosted: &Table, place: &Place, new: &Hosted) -> Result<Option<Claims>, String> {
         if let Some(earlier) = hosted.get(place) {
-            return Some(Obstacle::Rank(earlier.claims.clone()));
+            return Ok(Some(earlier.claims.clone()));
         }
         let members = self.registry.mesh.members();
         let free = |device| free_bytes(&members, &members.own, device, &[]);
-        let (device, bytes) = shares(rank).find(|&(device, bytes)| {
+        let short = shares(&new.rank).find(|&(device, bytes)| {
             let kept = hosted.values().filter(|other| other.epoch.is_none()).flat_map(|other| shares(&other.rank));
             bytes + kept.filter(|&(other, _)| other == device).map(|(_, bytes)| bytes).sum::<u64>() > free(device)
-        })?;
-        let spare =
-            hosted.iter().filter(|((key, _), other)| other.epoch.is_none_or(|other| *key == place.0 && other != epoch));
+        });
+        let Some((device, bytes)) = short else { return Ok(None) };
+        let is_outdated = |key: &String, other: &Hosted| *key == place.0 && other.epoch != new.epoch;
+        let spare = hosted.iter().filter(|((key, _), other)| other.epoch.is_none() || is_outdated(key, other));
         // Those of this model come last, since the other ranks of this run may be about to claim them.
         if let Some((_, other)) = spare.min_by_key(|((key, _), _)| *key == place.0) {
-            return Some(Obstacle::Rank(other.claims.clone()));
+            return Ok(Some(other.claims.clone()));
         }
         let on = if device == CPU { String::new() } else { format!(" on {device}") };
-        let [bytes, free] = [bytes, free(device)].map(size);
-        Some(Obstacle::NoRoom(format!("it needs {bytes}{on} but has {free} free; unload another model")))
+        Err(format!("it needs {}{on} but has {} free; unload another model", size(bytes), size(free(device))))
     }
 
-    /// Ends the ranks that are in the way, but gives the runner of one that holds this very shard.
-    pub async fn reserve(
+    /// Ends the ranks that are in the way, but gives one that holds this very shard.
+    pub(super) async fn reserve(
         self: &Arc<Self>,
         key: String,
         epoch: u64,
         rank: &PlannedRank,
-        shard: &Shard,
-    ) -> Result<(Reservation, Option<Runner>), String> {
+        is_same: impl Fn(&Shard) -> bool,
+    ) -> Result<(Reservation, Option<Shard>), String> {
         let (place, deadline) = ((key, rank.device().to_owned()), Instant::now() + ROOM_DEADLINE);
-        let (mut changes, mut inherited) = (self.registry.mesh.changes(), None);
+        let (mut changes, mut inherited, (sender, claims)) = (self.registry.mesh.changes(), None, mpsc::channel(1));
+        let new = Hosted { rank: rank.clone(), epoch: Some(epoch), claims: sender };
         loop {
-            let ((sender, claims), mut obstacle) = (mpsc::channel(1), None);
+            let mut obstacle = Ok(None);
             self.update(|hosted| {
-                obstacle = self.obstacle(hosted, &place, epoch, rank);
-                if obstacle.is_none() {
-                    hosted.insert(place.clone(), Hosted { rank: rank.clone(), epoch: Some(epoch), claims: sender });
-                }
+                obstacle = self.obstacle(hosted, &place, &new);
+                hosted.extend(matches!(obstacle, Ok(None)).then(|| (place.clone(), new.clone())));
             });
             match obstacle {
-                None => return Ok((Reservation { all: self.clone(), place, claims }, inherited)),
-                Some(Obstacle::NoRoom(cause)) => {
-                    _ = timeout_at(deadline, changes.changed()).await.map_err(|_| cause)?
-                }
-                Some(Obstacle::Rank(holder)) => {
+                Ok(None) => return Ok((Reservation { all: self.clone(), place, claims }, inherited)),
+                Ok(Some(holder)) => {
                     // The holder has a deadline for all that it does.
                     let (claim, answer) = oneshot::channel();
                     let _ = holder.send(claim).await;
                     match answer.await {
-                        Ok((runner, held)) if held == *shard => inherited = Some(runner),
-                        Ok((runner, _)) => _ = runner.kill.await,
+                        Ok(kept) if is_same(&kept) => inherited = Some(kept),
+                        Ok(kept) => _ = kept.runner.kill.await,
                         Err(_) => {}
                     }
                 }
+                Err(cause) => _ = timeout_at(deadline, changes.changed()).await.map_err(|_| cause)?,
             }
         }
     }
@@ -171,16 +150,15 @@ fn may_reuse(cluster: &Snapshot, (key, device): &Place, Setup { rank, config, ..
 
 impl Reservation {
     /// Keeps a runner whose run has ended, until it is claimed or of no more use. `claim` may have come already.
-    pub async fn keep(mut self, mut runner: Runner, shard: Shard, claim: Option<Claim>) {
-        let (Self { all, place, claims }, Channel { reader, writer }) = (&mut self, &mut runner.channel);
+    pub async fn keep(mut self, mut shard: Shard, claim: Option<Claim>) {
+        let (Self { all, place, claims }, Channel { reader, writer }) = (&mut self, &mut shard.runner.channel);
         let claimed = async {
             let unlinked = async {
                 while !matches!(reader.receive().await?, FromRunner::Unlinked) {}
                 Ok(())
             };
-            within(UNLINK_DEADLINE, async { tokio::try_join!(biased; writer.send(&ToRunner::Unlink), unlinked) })
-                .await
-                .ok()?;
+            let unlink = async { tokio::try_join!(biased; writer.send(&ToRunner::Unlink), unlinked) };
+            within(UNLINK_DEADLINE, unlink).await.ok()?;
             if claim.is_some() {
                 return claim;
             }
@@ -194,7 +172,7 @@ impl Reservation {
         let useless = async {
             let is_dropped = |cluster: &Snapshot| (!may_reuse(cluster, place, &shard.setup)).then_some(());
             while all.registry.until(HEARTBEAT, is_dropped).await.is_none()
-                && all.files.check_unchanged(shard.stamps.clone()).await.is_ok()
+                && all.registry.files.check_unchanged(shard.stamps.clone()).await.is_ok()
             {}
         };
         let claim = tokio::select! {
@@ -205,9 +183,9 @@ impl Reservation {
         match claim {
             Some(claim) => {
                 drop(self);
-                let _ = claim.send((runner, shard));
+                let _ = claim.send(shard);
             }
-            None => _ = runner.kill.await,
+            None => _ = shard.runner.kill.await,
         }
     }
 }

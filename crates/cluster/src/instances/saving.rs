@@ -2,13 +2,12 @@
 
 use super::ledger::{Assignment, Record, Retries, Spec, Version};
 use super::registry::Registry;
-use crate::devices::{LinkMonitor, Rate};
+use crate::devices::{LinkMonitor, RatesByPath};
 use crate::error::Error;
 use crate::files::Identity;
 use pyrosome_mesh::{Profile, blocking};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,8 +19,7 @@ pub(crate) struct NodeState {
     name: String,
     incarnation: u64,
     instances: Vec<StoredInstance>,
-    /// By path.
-    pub links: BTreeMap<String, Vec<Rate>>,
+    pub links: RatesByPath,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -2,31 +2,23 @@
 
 use super::ledger::{Ledger, Record};
 use super::status::{InstanceState, InstanceStatus, RankStatus};
-use super::traffic::Traffic;
+use crate::devices::Reserved;
 use crate::error::Error;
 use crate::files::Identity;
+use pyrosome_engine::Figures;
 use pyrosome_mesh::{Members, section};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// By key: the instances of which a node is the coordinator.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Coordinated(pub BTreeMap<String, InstanceReport>);
-section!(Coordinated);
+// By key: the instances of which a node is the coordinator.
+section!(pub(super) struct Coordinated(BTreeMap<String, InstanceReport>));
 
-/// The keys of the models of which a node has a rank, in a run or kept for the next.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct RankKeys(pub BTreeSet<String>);
-section!(RankKeys);
+// The instances that users have asked a node for, and that cannot be planned until a download ends.
+section!(pub(super) struct Awaited(Vec<Record>));
 
-/// The instances that users have asked a node for, and that cannot be planned until a download ends.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Awaited(pub Vec<Record>);
-section!(Awaited);
-
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct InstanceReport {
     pub generation: u64,
     pub state: InstanceState,
@@ -37,11 +29,16 @@ pub(crate) struct InstanceReport {
     pub identity: Option<Identity>,
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RunReport {
     pub epoch: u64,
     pub ranks: Vec<RankStatus>,
-    pub traffic: Traffic,
+    /// In microseconds since 1970. `None` while it loads or has open requests.
+    pub idle_since: Option<u64>,
+    pub decode_tokens_per_s: Option<f64>,
+    pub open_requests: usize,
+    /// Those of rank 0.
+    pub figures: Figures,
 }
 
 pub(crate) struct Snapshot {
@@ -75,7 +72,7 @@ impl Snapshot {
     /// Whether no node holds a rank of this instance, or is about to.
     pub fn is_released(&self, key: &str) -> bool {
         self.members.up().all(|node| {
-            !node.section::<RankKeys>().0.contains(key) && !node.section::<Coordinated>().0.contains_key(key)
+            !node.section::<Reserved>().0.contains_key(key) && !node.section::<Coordinated>().0.contains_key(key)
         })
     }
 
@@ -113,7 +110,7 @@ impl Snapshot {
         let error =
             report.and_then(|report| report.error.as_ref()).filter(|_| degraded || state != InstanceState::Ready);
         let planned = || plan.iter().flat_map(|plan| &plan.ranks).map(RankStatus::planned).collect();
-        let traffic = run.map(|run| run.traffic.clone()).unwrap_or_default();
+        let Figures { running, pool, speculation, .. } = run.map(|run| run.figures).unwrap_or_default();
         InstanceStatus {
             id: record.id(),
             model: spec.model.to_string(),
@@ -131,18 +128,15 @@ impl Snapshot {
             sequences: plan.map_or(0, |plan| plan.total_sequences()),
             kv_type: plan.map_or(spec.options.kv_type.unwrap_or_default(), |plan| plan.kv_type),
             predicted_decode_tokens_per_s: plan.map(|plan| plan.decode_tokens_per_s),
-            measured_decode_tokens_per_s: run.and_then(|run| run.traffic.decode_tokens_per_s),
-            running_requests: traffic.running,
-            queued_requests: traffic.queued,
-            kv_used_tokens: traffic.pool.used,
-            kv_cached_tokens: traffic.pool.cached,
-            kv_pool_tokens: Some(traffic.pool.size)
-                .filter(|&size| size > 0)
-                .or(plan.map(|plan| plan.pool_tokens))
-                .unwrap_or(0),
+            measured_decode_tokens_per_s: run.and_then(|run| run.decode_tokens_per_s),
+            running_requests: running,
+            queued_requests: run.map_or(0, |run| run.open_requests.saturating_sub(running)),
+            kv_used_tokens: pool.used,
+            kv_cached_tokens: pool.cached,
+            kv_pool_tokens: if pool.size > 0 { pool.size } else { plan.map_or(0, |plan| plan.pool_tokens) },
             draft: spec.options.draft.clone(),
-            guessed_tokens: traffic.speculation.drafted,
-            accepted_tokens: traffic.speculation.accepted,
+            guessed_tokens: speculation.drafted,
+            accepted_tokens: speculation.accepted,
             stages: plan.map(|plan| plan.layout.stages.clone()).unwrap_or_default(),
             ranks: run.map_or_else(planned, |run| run.ranks.clone()),
         }

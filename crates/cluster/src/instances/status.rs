@@ -5,11 +5,12 @@ use pyrosome_comm::Transport;
 use pyrosome_planner::{EngineKind, PlannedRank, Split};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum InstanceState {
     Downloading,
+    #[default]
     Loading,
     Ready,
     Recovering,
@@ -48,7 +49,7 @@ pub struct InstanceStatus {
     pub kv_used_tokens: usize,
     pub kv_cached_tokens: usize,
     pub kv_pool_tokens: usize,
-    /// Speculative decoding: the model that guesses, and the tokens guessed and guessed right since the instance loaded.
+    /// Speculative decoding: the draft model, and the draft tokens verified and accepted since the instance loaded.
     pub draft: Option<String>,
     pub guessed_tokens: u64,
     pub accepted_tokens: u64,

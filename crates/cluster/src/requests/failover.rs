@@ -17,8 +17,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub(super) struct Failover {
-    pub registry: Arc<Registry>,
-    loader: Arc<Loader>,
+    pub loader: Arc<Loader>,
+    /// A stopping node waits for it to be dropped, and turns it true when that takes too long.
+    pub closing: watch::Receiver<bool>,
     /// For loading the model again if it has given way meanwhile.
     spec: Spec,
     /// A tombstone with a later stamp means that a user unloaded the model.
@@ -35,7 +36,7 @@ fn stamp_of(registry: &Registry, spec: &Spec) -> u64 {
 }
 
 /// A ready run of the model, which is loaded if need be, unless a user has unloaded it since `stamp`.
-async fn serving(registry: &Registry, loader: &Loader, spec: &Spec, stamp: u64) -> Result<Serving, Error> {
+async fn serving(loader @ Loader { registry, .. }: &Loader, spec: &Spec, stamp: u64) -> Result<Serving, Error> {
     for _ in 0..MAX_FRUITLESS_RUNS {
         if let Some(serving) = loader.await_serving(&key_of(&spec.model)).await? {
             return Ok(serving);
@@ -51,16 +52,16 @@ async fn serving(registry: &Registry, loader: &Loader, spec: &Spec, stamp: u64) 
 }
 
 impl Failover {
-    pub async fn begin(registry: Arc<Registry>, loader: Arc<Loader>, spec: Spec) -> Result<Self, Error> {
-        let key = key_of(&spec.model);
+    pub async fn begin(loader: Arc<Loader>, spec: Spec, closing: watch::Receiver<bool>) -> Result<Self, Error> {
+        let (key, registry) = (key_of(&spec.model), &loader.registry);
         let coordinator = registry.snapshot().given_up_by(&key).cloned();
         if let Some(coordinator) = coordinator
             && registry.mesh.ask(&coordinator, &Retry(key)).await.is_ok()
         {
             registry.refresh(None).await;
         }
-        let (serving, stamp) = (serving(&registry, &loader, &spec, u64::MAX).await?, stamp_of(&registry, &spec));
-        Ok(Self { registry, loader, spec, stamp, serving, failed_runs: Vec::new(), cause: watch::Sender::default() })
+        let (serving, stamp) = (serving(&loader, &spec, u64::MAX).await?, stamp_of(registry, &spec));
+        Ok(Self { loader, closing, spec, stamp, serving, failed_runs: Vec::new(), cause: watch::Sender::default() })
     }
 
     /// Finds the run to try next after `error`, or gives up with the error to show.
@@ -79,9 +80,8 @@ impl Failover {
             self.cause.send_replace(error.to_string());
         }
         // News of the run's end may be a moment behind, or only the way to it may have broken.
-        self.registry.until(RETRY_PAUSE, |cluster| (cluster.epoch_of(&key) != Some(epoch)).then_some(())).await;
-        let (began, next) =
-            (&self.serving.identity, serving(&self.registry, &self.loader, &self.spec, self.stamp).await?);
+        self.loader.registry.until(RETRY_PAUSE, |cluster| (cluster.epoch_of(&key) != Some(epoch)).then_some(())).await;
+        let (began, next) = (&self.serving.identity, serving(&self.loader, &self.spec, self.stamp).await?);
         if !began.is_same(&next.identity) {
             let (model, began, now) = (self.spec.model.to_string(), began.to_string(), next.identity.to_string());
             return Err(Error::OtherFiles { model, began, now });
@@ -93,7 +93,7 @@ impl Failover {
     /// `call` makes the request for the run with an epoch.
     pub async fn ask<C: Call<Error = Error>>(mut self, call: impl Fn(u64) -> C) -> Result<C::Reply, Error> {
         loop {
-            match self.registry.mesh.ask(&self.serving.coordinator, &call(self.serving.epoch)).await {
+            match self.loader.registry.mesh.ask(&self.serving.coordinator, &call(self.serving.epoch)).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) => self.recover(error).await?,
             }

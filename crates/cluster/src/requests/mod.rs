@@ -8,7 +8,7 @@ pub use encoding::Excess;
 pub use session::{Generation, Session};
 
 use crate::error::Error;
-use crate::files::{Encode, Files, ReadVocabulary};
+use crate::files::{Answer, Encode, ReadVocabulary};
 use crate::in_flight::InFlight;
 use crate::instances::{InstanceState, Loader, Registry, RunVocabulary, Spec};
 use failover::Failover;
@@ -50,24 +50,20 @@ impl ModelTokenizer {
     }
 }
 
-/// With the node that gave it.
-type Fetched = Result<(String, Arc<Vocabulary>), Error>;
-
 pub(crate) struct Requests {
     registry: Arc<Registry>,
     loader: Arc<Loader>,
-    files: Arc<Files>,
     /// By model, with the epoch of the run that gave it. The most recent comes first.
     vocabularies: Mutex<Vec<(String, u64, Arc<Vocabulary>)>>,
     from_runs: InFlight<Result<Arc<Vocabulary>, Error>>,
-    from_files: InFlight<Fetched>,
+    from_files: InFlight<Answer<Arc<Vocabulary>>>,
     closing: watch::Sender<bool>,
 }
 
 impl Requests {
-    pub fn new(registry: Arc<Registry>, loader: Arc<Loader>, files: Arc<Files>) -> Self {
+    pub fn new(loader: Arc<Loader>) -> Self {
         let (vocabularies, from_runs, from_files, closing) = Default::default();
-        Self { registry, loader, files, vocabularies, from_runs, from_files, closing }
+        Self { registry: loader.registry.clone(), loader, vocabularies, from_runs, from_files, closing }
     }
 
     /// Finds the instance with this name, or loads a model that the cluster has. It never downloads.
@@ -79,7 +75,7 @@ impl Requests {
         let options = cluster.ledger.named(name).map(|record| record.spec.options.clone()).unwrap_or_default();
         let spec = Spec::new(cluster.model_named(name)?, options);
         drop(cluster);
-        let failover = Failover::begin(self.registry.clone(), self.loader.clone(), spec).await?;
+        let failover = Failover::begin(self.loader.clone(), spec, closing).await?;
         let (model, epoch) = (&failover.serving.status.model, failover.serving.epoch);
         let fetch = async {
             let cached = lock(&self.vocabularies).iter().find(|(_, known, _)| *known == epoch).cloned();
@@ -93,7 +89,7 @@ impl Requests {
             cache.truncate(CACHED_VOCABULARIES);
             Ok(vocabulary)
         };
-        Ok(Session { vocabulary: self.from_runs.share(&epoch.to_string(), fetch).await?, failover, closing })
+        Ok(Session { vocabulary: self.from_runs.share(&epoch.to_string(), fetch).await?, failover })
     }
 
     pub async fn tokenizer(&self, name: &str) -> Result<ModelTokenizer, Error> {
@@ -103,7 +99,7 @@ impl Requests {
         }
         let model = self.registry.snapshot().model_named(name)?;
         let fetch = async {
-            let (holder, vocabulary) = self.files.ask_holder(&model, &ReadVocabulary(model.clone())).await?;
+            let (holder, vocabulary) = self.loader.files.ask_holder(&model, &ReadVocabulary(model.clone())).await?;
             Ok((holder, Arc::new(vocabulary)))
         };
         let (holder, vocabulary) = self.from_files.share(&model.to_string(), fetch).await?;

@@ -13,14 +13,11 @@ use tokio::sync::watch;
 pub struct Session {
     pub(super) failover: Failover,
     pub(super) vocabulary: Arc<Vocabulary>,
-    /// A stopping node waits for it to be dropped, and turns it true when that takes too long.
-    pub(super) closing: watch::Receiver<bool>,
 }
 
 /// The tokens of one request. Dropping it cancels the request.
 pub struct Generation {
     failover: Failover,
-    closing: watch::Receiver<bool>,
     task: Task,
     /// On which a run has accepted the task.
     call: Option<Caller<Submit>>,
@@ -69,13 +66,7 @@ impl Session {
 
     fn submit(&self, task: Task) -> Result<Generation, Error> {
         task.check(self.status().context, self.vocabulary.size())?;
-        Ok(Generation {
-            failover: self.failover.clone(),
-            closing: self.closing.clone(),
-            task,
-            call: None,
-            cached_tokens: None,
-        })
+        Ok(Generation { failover: self.failover.clone(), task, call: None, cached_tokens: None })
     }
 }
 
@@ -110,7 +101,7 @@ impl Generation {
 
     /// Tries one run after another, until one has accepted the task and, if that is `wanted`, given an event.
     async fn advance(&mut self, wanted: bool) -> Result<Option<Event>, Error> {
-        let (mut closing, mesh) = (self.closing.clone(), self.failover.registry.mesh.clone());
+        let (mut closing, mesh) = (self.failover.closing.clone(), self.failover.loader.registry.mesh.clone());
         let retry = async {
             loop {
                 match self.attempt(wanted).await {
@@ -131,8 +122,8 @@ impl Generation {
         let mut call = match self.call.take() {
             Some(call) => call,
             None => {
-                let Failover { registry, serving: Serving { coordinator, epoch, .. }, .. } = &self.failover;
-                let mut call = registry.mesh.call(coordinator, &Submit(*epoch, self.task.pack())).await?;
+                let Failover { loader, serving: Serving { coordinator, epoch, .. }, .. } = &self.failover;
+                let mut call = loader.registry.mesh.call(coordinator, &Submit(*epoch, self.task.pack())).await?;
                 call.reply().await.map(|_| call)?
             }
         };

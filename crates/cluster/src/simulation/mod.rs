@@ -115,3 +115,13 @@ fn a_first_placement_that_waits_holds_up_no_other_model() {
         assert_eq!(*lock(&order), [MODELS[1], MODELS[0]]);
     });
 }
+
+#[test]
+fn a_disk_that_hangs_fails_a_request_for_a_tokenizer_in_time() {
+    simulate(&Models::open(), 0, 2, async |world| {
+        world.computers.iter().for_each(|computer| lock(&computer.process.state).disk_time = Duration::from_secs(3600));
+        let asked = world.on(0, async |node| node.tokenizer(MODELS[0]).await.err());
+        let error = tokio::time::timeout(Duration::from_secs(90), asked).await.expect("it hangs").flatten().unwrap();
+        assert!(error.to_string().contains("gives no answer"), "{error}");
+    });
+}

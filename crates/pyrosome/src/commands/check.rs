@@ -1,7 +1,7 @@
 use crate::table::{indent, table};
 use anyhow::{Result, bail};
 use clap::Args;
-use pyrosome_cluster::{DeviceCheck, DeviceReport, EngineSpeeds, size};
+use pyrosome_cluster::{DeviceReport, EngineSpeeds, size};
 use pyrosome_engine::check::{Outcome, Speeds, Verdict};
 use serde::Serialize;
 use std::collections::BTreeSet;
@@ -30,11 +30,10 @@ struct Report {
 }
 
 pub async fn main(args: CheckArgs) -> Result<()> {
-    let found = DeviceCheck::find(&args.device).await;
-    let ((checks, gpu_error), mut devices) = (found.map_err(anyhow::Error::msg)?, Vec::new());
-    for check in checks {
-        super::note(format!("Checking {}", check.name));
-        devices.push(check.run().await);
+    let (mut devices, gpu_error) = DeviceReport::unchecked(&args.device).await.map_err(anyhow::Error::msg)?;
+    for device in &mut devices {
+        super::note(format!("Checking {}", device.name));
+        device.check().await;
     }
     let failed = devices.iter().filter(|device| !device.passed).map(|device| format!("{} did not pass", device.name));
     let faults: Vec<_> = failed.chain(gpu_error.iter().map(|_| "the GPUs cannot be listed".to_owned())).collect();

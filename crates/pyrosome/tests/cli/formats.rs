@@ -85,3 +85,15 @@ fn a_models_size_is_listed_as_it_is_planned_and_held() {
     assert_eq!([&stored["held_bytes"], &listed("GET /api/tags")["size"]], [planned; 2]);
     assert_has(&stdout(node.cli(&["models"])), &[" on disk)"]);
 }
+
+#[test]
+fn a_gguf_in_parts_is_listed_at_its_whole_size_once_a_later_part_is_repaired() {
+    let (home, models) = (Home::new(), tempfile::tempdir().unwrap());
+    let name = |part| format!("llama-8x2-0000{part}-of-00003.gguf");
+    let copy = |part| std::fs::copy(fixture("formats/split").join(name(part)), models.path().join(name(part))).unwrap();
+    std::fs::write(models.path().join(name(3)), "damaged").unwrap();
+    let (bytes, nodes) = (copy(1) + copy(2), home.cluster_with(1, models.path().to_str().unwrap()));
+    let size = || nodes[0].http("GET /api/tags", &[], "").json()["models"][0]["size"].as_u64();
+    assert_eq!(size(), None);
+    assert_eq!(Some(bytes + copy(3)), size());
+}

@@ -32,9 +32,8 @@ impl Survey {
 
     /// Whether a copy has to be read before `bind` can decide.
     fn is_in_doubt(&self, identity: &Identity) -> bool {
-        let mut unread = self
-            .all_wholes()
-            .filter(|(_, whole)| whole.signature.content.is_none() && !identity.matches(&whole.signature));
+        let is_unread = |whole: &WholeCopy| whole.signature.content.is_none() && !identity.matches(&whole.signature);
+        let mut unread = self.all_wholes().filter(|(_, whole)| is_unread(whole));
         identity.content.is_some()
             && unread.any(|(node, _)| identity.holders.contains(node) || !self.has_copy_of(identity))
     }
@@ -75,13 +74,11 @@ impl Survey {
     }
 
     /// Adds to a refusal what `other_files` says.
-    pub fn explain(&self, error: Error) -> Error {
-        match (error, self.other_files()) {
-            (Error::Placement { model, reason }, Some(more)) => {
-                Error::Placement { model, reason: format!("{reason}; {more}") }
-            }
-            (error, _) => error,
+    pub fn explain(&self, mut error: Error) -> Error {
+        if let (Error::Placement { reason, .. }, Some(more)) = (&mut error, self.other_files()) {
+            *reason += &format!("; {more}");
         }
+        error
     }
 
     /// Names both copies, if a node is left out for having other files.

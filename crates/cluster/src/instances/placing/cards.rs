@@ -1,7 +1,7 @@
 //! The models that a request may name.
 
 use super::survey::Survey;
-use super::topology::{Constraints, topology};
+use super::topology::topology;
 use super::{Placer, evictable};
 use crate::devices::is_measured;
 use crate::error::Error;
@@ -53,7 +53,7 @@ impl Placer {
     /// Describes any model that a node has, whether or not it can run.
     pub async fn card(&self, name: &str) -> Result<ModelCard, Error> {
         let model = self.registry.snapshot().model_named(name)?;
-        Ok(self.card_of(self.files.ask_holder(&model, &ReadHeader(model.clone())).await?.1, name))
+        Ok(self.card_of(self.registry.files.ask_holder(&model, &ReadHeader(model.clone())).await?.1, name))
     }
 
     /// By name, aliases included, the models that answer a request: those that are loaded and have not failed, and
@@ -84,7 +84,7 @@ impl Placer {
     async fn could_place(&self, model: &Model) -> bool {
         let (survey, cluster) = (Survey::imagined(model.clone()), self.registry.snapshot());
         let apart: Vec<_> = evictable(&cluster, "").into_iter().map(|(key, _)| key).collect();
-        let topology = topology(&cluster.members, &survey, &Constraints { apart: &apart, download: true, avoid: &[] });
+        let topology = topology(&cluster.members, &survey, &apart, true, &[]);
         let fits = move || !pyrosome_planner::rank(&survey.model, &topology, &Options::default()).plans.is_empty();
         !is_measured(&cluster.members) || blocking(fits).await
     }

@@ -3,9 +3,8 @@
 
 use crate::instances::ledger::Assignment;
 use pyrosome_checkpoint::Model;
-use pyrosome_planner::{
-    GpuShare, Options, Plan, PlannedRank, Split, Topology, TransportChoice, displaces, rank, reassess,
-};
+use pyrosome_planner::{Gpu, GpuShare, Options, Plan, PlannedRank, Split, Topology, TransportChoice};
+use pyrosome_planner::{displaces, rank, reassess};
 
 /// Speed is not worth shrinking the context below this.
 const AMPLE_CONTEXT: usize = 8192;
@@ -18,11 +17,9 @@ pub(super) struct Chooser<'a> {
 
 impl Chooser<'_> {
     fn assignment(&self, chosen: Option<Plan>, fallback: Option<(Plan, TransportChoice)>) -> Assignment {
-        let mut assignment =
-            Assignment { owner: String::new(), chosen, fallback, served: self.standing.served, identity: None };
-        assignment.owner =
-            assignment.plan().and_then(|plan| plan.ranks.first()).map(|rank| rank.id.clone()).unwrap_or_default();
-        assignment
+        let running = fallback.as_ref().map(|(plan, _)| plan).or(chosen.as_ref());
+        let owner = running.and_then(|plan| plan.ranks.first()).map(|rank| rank.id.clone()).unwrap_or_default();
+        Assignment { owner, chosen, fallback, served: self.standing.served, identity: None }
     }
 
     /// The user's options with less and less of them left: without the placement, the transport, the pool and the context.
@@ -65,20 +62,16 @@ impl Chooser<'_> {
             return self.can_follow(topology).then(|| self.standing.clone());
         }
         let others = fit().filter(|machine| running.ranks.iter().all(|rank| rank.id != machine.id));
-        let spares: Vec<_> = others
-            .flat_map(|machine| machine.gpus.iter().map(Some).chain([None]).map(move |gpu| (machine, gpu)))
-            .collect();
+        let spares =
+            others.flat_map(|machine| machine.gpus.iter().map(Some).chain([None]).map(move |gpu| (machine, gpu)));
+        let spares = Vec::from_iter(spares);
         let substitute = |first: usize| {
             let (mut plan, mut spares) = (running.clone(), spares[first..].iter().chain(&spares[..first]));
             for rank in plan.ranks.iter_mut().filter(|rank| is_lost(rank)) {
                 let (&(machine, gpu), ram_expert_layers) = (spares.next()?, rank.ram_expert_layers());
                 rank.id.clone_from(&machine.id);
-                rank.gpu = gpu.map(|gpu| GpuShare {
-                    name: gpu.name.clone(),
-                    bytes: 0,
-                    unified: gpu.unified,
-                    ram_expert_layers,
-                });
+                let share = |Gpu { name, unified, .. }| GpuShare { name, bytes: 0, unified, ram_expert_layers };
+                rank.gpu = gpu.cloned().map(share);
             }
             self.reassess(&plan, topology)
         };

@@ -3,13 +3,14 @@
 use super::Placer;
 use super::choice::Chooser;
 use super::survey::Survey;
-use super::topology::{Constraints, topology};
+use super::topology::topology;
+use crate::devices::Reserved;
 use crate::error::Error;
 use crate::files::{Depth, key_of};
+use crate::instances::host::RunConfig;
 use crate::instances::ledger::{Assignment, Record, Spec};
 use crate::instances::reconciler::{Order, Purpose};
 use crate::instances::run::Launch;
-use crate::instances::snapshot::RankKeys;
 use pyrosome_planner::{EngineKind, Options, Plan, PlannedRank, Topology};
 use pyrosome_store::ModelName;
 use std::time::Duration;
@@ -44,15 +45,13 @@ impl Placer {
     }
 
     /// The ranks of a failed run whose runners are still there, and could link up again.
-    fn survivors<'o>(
-        &self,
-        Order { record: record @ Record { assignment, .. }, purpose, .. }: &'o Order,
-    ) -> Vec<&'o PlannedRank> {
+    fn survivors<'o>(&self, order: &'o Order) -> Vec<&'o PlannedRank> {
+        let Order { record: record @ Record { assignment, .. }, purpose, .. } = order;
         let can_relink =
             |plan: &&Plan| *purpose != Purpose::Review && assignment.served && plan.engine == EngineKind::Native;
         let (members, key) = (self.mesh.members(), record.key());
         let holds = |rank: &&PlannedRank| {
-            members.staying().any(|node| node.profile.id == rank.id && node.section::<RankKeys>().0.contains(&key))
+            members.staying().any(|node| node.profile.id == rank.id && node.section::<Reserved>().0.contains_key(&key))
         };
         assignment.plan().filter(can_relink).into_iter().flat_map(|plan| &plan.ranks).filter(holds).collect()
     }
@@ -77,7 +76,7 @@ impl Placer {
         if !download || order.purpose == Purpose::Review || !matches!(model, ModelName::Hub { .. }) {
             return Err(failure);
         }
-        match self.files.bring_back(model, revision).await {
+        match self.registry.files.bring_back(model, revision).await {
             // Every node is offline.
             Err(Error::UnknownModel(_)) => Err(failure),
             Err(error) => Err(error),
@@ -86,7 +85,7 @@ impl Placer {
     }
 
     fn topology_for(&self, spec: &Spec, survey: &Survey, avoid: &[String]) -> Topology {
-        topology(&self.mesh.members(), survey, &Constraints { apart: &[key_of(&spec.model)], download: true, avoid })
+        topology(&self.mesh.members(), survey, &[key_of(&spec.model)], true, avoid)
     }
 
     async fn pick(&self, order: &Order, survey: &Survey) -> Result<Option<Assignment>, Error> {
@@ -148,7 +147,7 @@ impl Placer {
         } else if is_mine && !keeps_shards {
             even_out_experts(plan, &spec.model, &survey, &topology);
         }
-        let (needs, downloads) = survey.needs(plan).map_err(|node| {
+        let (sources, downloads) = survey.needs(plan).map_err(|node| {
             let reason = format!(
                 "node {node} lacks its part of the files, and no node that is up has all of them; \
                  start the node that does, or get them with `pyrosome pull`"
@@ -158,10 +157,17 @@ impl Placer {
         let identity = survey.identity(plan);
         // The instance goes on serving meanwhile.
         if downloads && order.purpose == Purpose::Review {
-            self.files.stage(&spec.model, plan, &needs).await?;
+            self.registry.files.stage(&spec.model, plan, &sources).await?;
         }
-        assignment.identity = Some(identity);
-        Ok(Some(Launch { model: survey.model, draft: survey.draft, assignment, needs, downloads }))
+        let (Survey { model, draft, .. }, name, plan) = (survey, spec.model.clone(), plan.clone());
+        let config =
+            RunConfig { epoch: pyrosome_mesh::random(), name, model, draft, plan, transport: options.transport };
+        Ok(Some(Launch {
+            config,
+            assignment: Assignment { identity: Some(identity), ..assignment },
+            sources,
+            downloads,
+        }))
     }
 }
 

@@ -17,20 +17,22 @@ use super::registry::Registry;
 use super::snapshot::Snapshot;
 use crate::devices::{self, Reserved};
 use crate::error::{Error, call};
-use crate::files::{Depth, Files, key_of};
+use crate::files::{Depth, key_of};
 use choice::Chooser;
 use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Mesh, blocking, lock};
-use pyrosome_planner::{EngineChoice, Options, Ranking};
+use pyrosome_planner::{EngineChoice, Options, Ranking, rank};
 use pyrosome_store::ModelName;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use survey::{Inspect, Survey};
-use topology::{Constraints, add_rdma_causes, topology};
+use topology::{add_rdma_causes, topology};
 
 const RELEASE_DEADLINE: Duration = Duration::from_secs(5);
 /// Idle instances give way rather than squeeze a default context below this.
 const USEFUL_CONTEXT: usize = 4096;
+
+type Placed = Result<Assignment, Error>;
 
 // To the coordinator of the unpinned instance with this key. It replies once that is idle and removed.
 call!(pub(super) struct Evict(pub String) => ());
@@ -40,7 +42,7 @@ fn evictable(cluster: &Snapshot, key: &str) -> Vec<(String, String)> {
     let unpinned = cluster.ledger.live().filter(|(other, record)| *other != key && !record.spec.pinned);
     let idle = unpinned.filter_map(|(key, _)| {
         let (coordinator, report) = cluster.report_of(key)?;
-        Some((report.run.as_ref()?.traffic.idle_since.unwrap_or(u64::MAX), key, coordinator))
+        Some((report.run.as_ref()?.idle_since.unwrap_or(u64::MAX), key, coordinator))
     });
     std::collections::BTreeSet::from_iter(idle).into_iter().map(|(_, key, node)| (key.clone(), node.clone())).collect()
 }
@@ -48,16 +50,16 @@ fn evictable(cluster: &Snapshot, key: &str) -> Vec<(String, String)> {
 pub(crate) struct Placer {
     mesh: Arc<Mesh>,
     registry: Arc<Registry>,
-    files: Arc<Files>,
     pub(super) expert_loads: Mutex<ExpertLoads>,
 }
 
 impl Placer {
-    pub fn new(registry: Arc<Registry>, files: Arc<Files>) -> Arc<Self> {
-        let placer = Arc::new(Self { mesh: registry.mesh.clone(), registry, files, expert_loads: Mutex::default() });
+    pub fn new(registry: Arc<Registry>) -> Arc<Self> {
+        let placer = Arc::new(Self { mesh: registry.mesh.clone(), registry, expert_loads: Mutex::default() });
         placer.mesh.serve(&placer, async |placer, Inspect(model, depth, engine)| {
-            let holding = placer.files.inspect(&model, depth, engine).await?;
-            Ok((holding, lock(&placer.expert_loads).get(&key_of(&model))))
+            let holding = placer.registry.files.inspect(&model, depth, engine).await?;
+            let load = lock(&placer.expert_loads).iter().find(|(key, _)| *key == key_of(&model)).cloned();
+            Ok((holding, load.unwrap_or_default().1))
         });
         placer
     }
@@ -84,16 +86,10 @@ impl Placer {
     }
 
     /// Ranks the placements of a model on the cluster as it is, apart from any instance of that model.
-    /// `description` stands in for the model if no node has it.
-    pub async fn plan(
-        &self,
-        model: &ModelName,
-        description: Option<Model>,
-        options: &Options,
-    ) -> Result<Ranking, Error> {
+    /// `stand_in` describes the model if no node has it.
+    pub async fn plan(&self, model: &ModelName, stand_in: Option<Model>, options: &Options) -> Result<Ranking, Error> {
         self.await_measurements().await;
-        let mut survey = match (Survey::take(&self.mesh, model, Depth::Description, options.engine).await, description)
-        {
+        let mut survey = match (Survey::take(&self.mesh, model, Depth::Description, options.engine).await, stand_in) {
             (Err(Error::UnknownModel(_)), Some(description)) if description.is_valid() => Survey::imagined(description),
             (survey, _) => survey?,
         };
@@ -106,7 +102,7 @@ impl Placer {
         self.await_measurements().await;
         let survey = match Survey::take(&self.mesh, model, Depth::Description, EngineChoice::Auto).await {
             Err(Error::UnknownModel(_)) if matches!(model, ModelName::Hub { .. }) => {
-                let disk = &self.files.disk;
+                let disk = &self.registry.files.disk;
                 Survey::imagined(disk.store.describe_remote(model).await.map_err(|error| disk.store_error(error))?)
             }
             survey => survey?,
@@ -115,21 +111,18 @@ impl Placer {
     }
 
     async fn rank_each(&self, name: &ModelName, survey: Survey, wishes: Vec<Options>) -> (Model, Vec<Ranking>) {
-        let constraints = Constraints { apart: &[key_of(name)], download: true, avoid: &[] };
-        let (topology, model) = (topology(&self.mesh.members(), &survey, &constraints), survey.model);
-        let (model, mut rankings) = blocking(move || {
-            let rankings =
-                Vec::from_iter(wishes.iter().map(|options| pyrosome_planner::rank(&model, &topology, options)));
-            (model, rankings)
-        })
-        .await;
+        let topology = topology(&self.mesh.members(), &survey, &[key_of(name)], true, &[]);
+        let rank = move || {
+            (Vec::from_iter(wishes.iter().map(|options| rank(&survey.model, &topology, options))), survey.model)
+        };
+        let (mut rankings, model) = blocking(rank).await;
         let rejections = rankings.iter_mut().flat_map(|ranking| &mut ranking.rejected);
         rejections.for_each(|rejection| add_rdma_causes(&self.mesh.members(), &mut rejection.reason));
         (model, rankings)
     }
 
     /// The placement of a new instance.
-    pub async fn first_placement(&self, spec: &Spec, earlier: &Assignment) -> Result<Assignment, Error> {
+    pub async fn first_placement(&self, spec: &Spec, earlier: &Assignment) -> Placed {
         self.await_measurements().await;
         let mut survey = Survey::take(&self.mesh, &spec.model, Depth::Weights, spec.options.engine).await?;
         survey.draft = self.find_draft(&spec.model, &survey.model, &spec.options).await?;
@@ -140,13 +133,7 @@ impl Placer {
     }
 
     /// The best placement, after removing the idle instances that are in its way.
-    async fn choose(
-        &self,
-        spec: &Spec,
-        survey: &Survey,
-        standing: &Assignment,
-        avoid: &[String],
-    ) -> Result<Assignment, Error> {
+    async fn choose(&self, spec: &Spec, survey: &Survey, standing: &Assignment, avoid: &[String]) -> Placed {
         let (key, chooser) = (key_of(&spec.model), Chooser { model: &survey.model, options: &spec.options, standing });
         let evictable = evictable(&self.registry.snapshot(), &key);
         let apart: Vec<String> = [key].into_iter().chain(evictable.iter().map(|(key, _)| key.clone())).collect();
@@ -156,8 +143,8 @@ impl Placer {
         let attempt = |download: bool, avoid: &[String]| {
             let mut best: Result<(Assignment, usize), String> = Err(String::new());
             for evictions in 0..=evictable.len() {
-                let constraints = Constraints { apart: &apart[..=evictions], download, avoid };
-                match (chooser.choose(&topology(&self.mesh.members(), survey, &constraints)), &best) {
+                let topology = topology(&self.mesh.members(), survey, &apart[..=evictions], download, avoid);
+                match (chooser.choose(&topology), &best) {
                     (Ok(assignment), Ok((earlier, _))) if merit(&assignment) <= merit(earlier) => {}
                     (Err(_), Ok(_)) => {}
                     (found, _) => best = found.map(|assignment| (assignment, evictions)),
@@ -176,8 +163,8 @@ impl Placer {
         })?;
 
         for (key, coordinator) in &evictable[..evictions] {
-            let holds =
-                |node: &str| self.mesh.members().get(node).is_some_and(|node| node.section::<Reserved>().holds(key));
+            let reserved = |node: &str| self.mesh.members().get(node)?.section::<Reserved>().0.get(key).cloned();
+            let holds = |node: &str| reserved(node).is_some_and(|devices| !devices.is_empty());
             if assignment.plan().iter().flat_map(|plan| &plan.ranks).any(|rank| holds(&rank.id)) {
                 self.mesh.ask(coordinator, &Evict(key.clone())).await?;
                 self.registry.until(RELEASE_DEADLINE, |cluster| cluster.is_released(key).then_some(())).await;

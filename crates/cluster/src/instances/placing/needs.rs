@@ -59,10 +59,8 @@ impl Survey {
     }
 
     fn has_agreed_weights(&self, whole: &WholeCopy) -> bool {
-        self.content
-            .as_ref()
-            .zip(whole.signature.content.as_ref())
-            .is_some_and(|(agreed, own)| agreed.weights == own.weights)
+        let own = whole.signature.content.as_ref();
+        self.content.as_ref().zip(own).is_some_and(|(agreed, own)| agreed.weights == own.weights)
     }
 
     fn is_agreed(&self, content: Option<&Content>) -> bool {
@@ -97,10 +95,8 @@ impl Survey {
         let Some(&(first, whole)) = copies.first() else { return identity };
         if whole.is_original {
             // Where no rank reads an original, all that could have supplied them count.
-            let holders = copies
-                .iter()
-                .filter(|(node, whole)| whole.is_original && rank_of(node).is_some() == rank_of(first).is_some());
-            identity.holders.extend(holders.map(|(node, _)| String::clone(node)));
+            let originals = copies.iter().filter(|(_, whole)| whole.is_original).map(|&(node, _)| node.clone());
+            identity.holders.extend(originals.filter(|node| rank_of(node).is_some() == rank_of(first).is_some()));
         }
         identity.with_copy(&whole.signature, &whole.place)
     }
@@ -112,11 +108,9 @@ impl Survey {
         let (mut needs, mut moves, is_plain) = (Vec::new(), false, self.is_of_one_stamp(plan));
         for (index, rank) in plan.ranks.iter().enumerate() {
             // Only rank 0 reads the tokenizer and the settings.
-            let own = self
-                .whole(&rank.id)
-                .filter(|whole| is_plain || holds(whole) || index > 0 && self.has_agreed_weights(whole));
+            let serves = |whole: &&WholeCopy| is_plain || holds(whole) || index > 0 && self.has_agreed_weights(whole);
             let (content, sources) = (self.content.clone().ok_or_else(|| rank.name.clone()), sources.clone());
-            let (need, is_here) = match own {
+            let (need, is_here) = match self.whole(&rank.id).filter(serves) {
                 _ if index >= readers(plan).count() => (RankSource::Nothing, true),
                 Some(whole) => (RankSource::Own(whole.signature.stamp.clone()), true),
                 None if plan.engine == EngineKind::Libllama => {

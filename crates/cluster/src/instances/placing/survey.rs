@@ -35,10 +35,6 @@ impl Survey {
         Self { model, holdings, content, has_revisions: false, bound, is_replaced: false, draft, expert_load }
     }
 
-    fn answers(&self) -> impl Iterator<Item = (&String, &Holding)> {
-        self.holdings.iter().flatten().filter_map(|(node, holding)| Some((node, holding.as_ref().ok()?)))
-    }
-
     /// Why one of these nodes could not say what it has.
     pub fn failure_among(&self, nodes: &BTreeSet<String>) -> Option<&Error> {
         let mut errors = nodes.iter().filter_map(|node| self.holdings.as_ref()?.get(node)?.as_ref().err());
@@ -46,13 +42,11 @@ impl Survey {
     }
 
     pub fn all_wholes(&self) -> impl Iterator<Item = (&String, &WholeCopy)> {
-        let wholes = self.answers().filter_map(|(node, holding)| Some((node, holding.whole.as_ref()?)));
-        wholes.filter(|(_, whole)| whole.model.is_valid())
+        self.holdings.iter().flatten().filter_map(|(node, holding)| Some((node, holding.as_ref().ok()?.0.as_ref()?)))
     }
 
     pub fn all_shard_sets(&self) -> impl Iterator<Item = (&String, &Shards)> {
-        let sets = self.answers().filter_map(|(node, holding)| Some((node, holding.shards.as_ref()?)));
-        sets.filter(|(_, shards)| shards.model.is_valid())
+        self.holdings.iter().flatten().filter_map(|(node, holding)| Some((node, holding.as_ref().ok()?.1.as_ref()?)))
     }
 
     /// The whole copies that match the description.
@@ -61,7 +55,7 @@ impl Survey {
     }
 
     pub fn whole(&self, node: &str) -> Option<&WholeCopy> {
-        self.holdings.as_ref()?.get(node)?.as_ref().ok()?.whole.as_ref().filter(|whole| whole.model == self.model)
+        self.holdings.as_ref()?.get(node)?.as_ref().ok()?.0.as_ref().filter(|whole| whole.model == self.model)
     }
 
     pub fn shard_sets(&self) -> impl Iterator<Item = (&String, &Shards)> {
@@ -74,7 +68,7 @@ impl Survey {
 
     pub fn objection(&self, node: &str, download: bool) -> Option<String> {
         let whole = match self.holdings.as_ref()?.get(node) {
-            Some(Ok(holding)) => holding.whole.as_ref(),
+            Some(Ok(holding)) => holding.0.as_ref(),
             Some(Err(error)) => return Some(format!("cannot use it ({error})")),
             None => return Some("has only just joined".to_owned()),
         };
@@ -93,12 +87,15 @@ impl Survey {
         let mut holdings = BTreeMap::new();
         for (node, reply) in mesh.ask_each(nodes, &Inspect(name.clone(), depth, engine)).await {
             reply.iter().for_each(|(_, load)| expert_load::add(&mut expert_load, load));
-            holdings.insert(node, reply.map(|(holding, _)| holding));
+            let valid = |((whole, shards), _): (Holding, _)| {
+                (whole.filter(|whole| whole.model.is_valid()), shards.filter(|shards| shards.model.is_valid()))
+            };
+            holdings.insert(node, reply.map(valid));
         }
         // An original outranks a copy, and that a shard.
-        let described = holdings.values().flatten().filter_map(|Holding { whole, shards, .. }| {
+        let described = holdings.values().flatten().filter_map(|(whole, shards)| {
             let whole = whole.as_ref().map(|whole| (1 + u8::from(whole.is_original), &whole.model));
-            whole.or(shards.as_ref().map(|shards| (0, &shards.model))).filter(|(_, model)| model.is_valid())
+            whole.or(shards.as_ref().map(|shards| (0, &shards.model)))
         });
         let described: Vec<_> = described.collect();
         let errors = || holdings.values().filter_map(|holding| holding.as_ref().err());

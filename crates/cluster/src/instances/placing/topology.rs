@@ -6,14 +6,6 @@ use pyrosome_comm::Transport;
 use pyrosome_mesh::{Members, Report};
 use pyrosome_planner::{Link, LinkKind, Machine, Topology};
 
-pub(super) struct Constraints<'a> {
-    /// The keys of the instances whose memory counts as free.
-    pub apart: &'a [String],
-    /// Whether nodes that have none of the files may take part.
-    pub download: bool,
-    pub avoid: &'a [String],
-}
-
 /// The links between two nodes that work in both directions, each as slow as its slower direction.
 fn links(between: [usize; 2], one: &Report, other: &Report) -> Vec<Link> {
     let link = |there: &Rate| {
@@ -33,7 +25,15 @@ fn links(between: [usize; 2], one: &Report, other: &Report) -> Vec<Link> {
     one.section::<Links>().rates_to(&other.profile.id).iter().filter_map(link).collect()
 }
 
-pub(super) fn topology(members: &Members, survey: &Survey, constraints: &Constraints) -> Topology {
+/// The memory of the instances with the keys in `apart` counts as free. Nodes that have none of the files take part
+/// only with `download`, and those in `avoid` never.
+pub(super) fn topology(
+    members: &Members,
+    survey: &Survey,
+    apart: &[String],
+    download: bool,
+    avoid: &[String],
+) -> Topology {
     let mut nodes: Vec<&Report> = members.staying().collect();
     nodes.sort_by_key(|node| (&node.profile.name, &node.profile.id));
     // Any device may come to lead, so each keeps room for the draft.
@@ -41,13 +41,12 @@ pub(super) fn topology(members: &Members, survey: &Survey, constraints: &Constra
     let cases = cases_for([(&survey.model, Default::default())]);
     let machine = |node @ Report { profile, .. }: &Report| {
         let hardware = node.section::<Hardware>();
-        let (mut gpus, gpus_only) =
-            (usable_gpus(members, node, constraints.apart, &cases), hardware.is_gpus_only(&cases));
+        let (mut gpus, gpus_only) = (usable_gpus(members, node, apart, &cases), hardware.is_gpus_only(&cases));
         gpus.iter_mut().for_each(|gpu| gpu.free_bytes = less_draft(gpu.free_bytes));
         Machine {
             id: profile.id.clone(),
             name: profile.name.clone(),
-            free_bytes: less_draft(free_bytes(members, node, CPU, constraints.apart)),
+            free_bytes: less_draft(free_bytes(members, node, CPU, apart)),
             speed: hardware.speed.unwrap_or(ASSUMED_SPEED),
             threads: hardware.threads,
             core_pool: hardware.core_pool.clone(),
@@ -55,10 +54,10 @@ pub(super) fn topology(members: &Members, survey: &Survey, constraints: &Constra
             has_files: survey.has_files(&profile.id),
             unfit: match hardware.speed {
                 _ if !hardware.worker => Some("runs with --no-worker".to_owned()),
-                _ if constraints.avoid.contains(&profile.id) => Some("keeps failing".to_owned()),
+                _ if avoid.contains(&profile.id) => Some("keeps failing".to_owned()),
                 None => Some("is still measuring its speed".to_owned()),
                 _ if gpus_only && gpus.is_empty() => Some(hardware.why_no_device(&cases)),
-                Some(_) => survey.objection(&profile.id, constraints.download),
+                Some(_) => survey.objection(&profile.id, download),
             },
             gpus,
             gpus_only,

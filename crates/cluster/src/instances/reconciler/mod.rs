@@ -110,17 +110,9 @@ impl Controller {
             retries.last = Some(Error::instance(&record.spec.model, *served, cause));
         }
         let phase = Phase::Due(Duration::ZERO, if owner == me { Purpose::Follow } else { Purpose::Choose });
-        let generation = record.version.generation;
-        Self {
-            generation,
-            phase,
-            retries,
-            draining: false,
-            ruled_out: None,
-            files: None,
-            ticket: None,
-            planned_for: None,
-        }
+        let (generation, (draining, ruled_out, files, ticket, planned_for)) =
+            (record.version.generation, Default::default());
+        Self { generation, phase, retries, draining, ruled_out, files, ticket, planned_for }
     }
 
     pub fn epoch(&self) -> Option<u64> {
@@ -156,6 +148,19 @@ impl Controller {
             self.renew_tries();
         }
         (self.retries.last, self.ticket, self.draining) = (Some(error), None, false);
+    }
+
+    /// No placement was found. Under an instance that has served, the files may be in the middle of being replaced.
+    fn refuse(&mut self, error: Error, has_served: bool, now: Duration) {
+        if matches!(error, Error::Placement { .. }) {
+            let retry = now + if error.is_transient() { LOOK_AGAIN } else { LOOK_FOR_ROOM };
+            let stranded = |failure: Error| Error::Stranded { failure: failure.into(), refusal: error.clone().into() };
+            self.phase = Phase::Blocked { retry, error: self.retries.last.clone().map(stranded).unwrap_or(error) };
+        } else if matches!(error, Error::Files { .. }) && !error.is_transient() && !has_served {
+            self.phase = Phase::GaveUp(Error::Permanent(error.into()));
+        } else {
+            self.fail(None, error, now);
+        }
     }
 
     /// Why a placement is needed now, if one is.
@@ -200,17 +205,9 @@ impl Reconciler {
         self.controllers.values().any(|controller| controller.epoch() == Some(epoch))
     }
 
-    /// Whether the answer to this order is still wanted.
-    pub fn awaits(&self, ticket: u64) -> bool {
-        self.controllers.values().any(|controller| controller.ticket == Some(ticket))
-    }
-
-    /// Keeps new requests from the run that this order reviews, which its answer then replaces even if it is busy.
-    pub fn drain(&mut self, ticket: u64) {
-        self.controllers
-            .values_mut()
-            .filter(|controller| controller.ticket == Some(ticket))
-            .for_each(|controller| controller.draining = true);
+    /// `None` if the answer to this order is no longer wanted.
+    pub fn awaiting(&mut self, order: &Order) -> Option<&mut Controller> {
+        self.controllers.values_mut().find(|controller| controller.ticket == Some(order.ticket))
     }
 
     /// Gives an instance that has given up one more try.
@@ -275,11 +272,8 @@ impl Reconciler {
     ) -> bool {
         self.drop_stale_controllers(ledger, view);
         let key = order.record.key();
-        let Some(controller) =
-            self.controllers.get_mut(&key).filter(|controller| controller.ticket == Some(order.ticket))
-        else {
-            return false;
-        };
+        let is_awaiting = |controller: &&mut Controller| controller.ticket == Some(order.ticket);
+        let Some(controller) = self.controllers.get_mut(&key).filter(is_awaiting) else { return false };
         controller.ticket = None;
         let is_drained = std::mem::take(&mut controller.draining);
         let assignment = match (answer, controller.epoch()) {
@@ -289,22 +283,8 @@ impl Reconciler {
             }
             (Ok(Some(assignment)), _) => assignment,
             (Ok(None), _) | (Err(_), Some(_)) => return false,
-            (Err(refusal @ Error::Placement { .. }), None) => {
-                let retry = view.now + if refusal.is_transient() { LOOK_AGAIN } else { LOOK_FOR_ROOM };
-                let error = match controller.retries.last.clone() {
-                    Some(failure) => Error::Stranded { failure: Box::new(failure), refusal: Box::new(refusal) },
-                    None => refusal,
-                };
-                controller.phase = Phase::Blocked { retry, error };
-                return false;
-            }
-            // Under an instance that has served, the files may be in the middle of being replaced.
-            (Err(error @ Error::Files { .. }), None) if !error.is_transient() && !order.record.assignment.served => {
-                controller.phase = Phase::GaveUp(Error::Permanent(error.into()));
-                return false;
-            }
             (Err(error), None) => {
-                controller.fail(None, error, view.now);
+                controller.refuse(error, order.record.assignment.served, view.now);
                 return false;
             }
         };
@@ -341,9 +321,8 @@ impl Reconciler {
     }
 
     pub fn ready(&mut self, epoch: u64, now: Duration) {
-        if let Some(Controller { phase: Phase::Running { assignment, ready_since, .. }, .. }) =
-            self.controller_of(epoch)
-        {
+        let phase = self.controller_of(epoch).map(|controller| &mut controller.phase);
+        if let Some(Phase::Running { assignment, ready_since: ready_since @ None, .. }) = phase {
             (assignment.served, *ready_since) = (true, Some(now));
         }
     }

@@ -4,8 +4,7 @@ mod ranks;
 mod serving;
 mod state;
 mod supervisor;
-mod usage;
 
 pub(crate) use serving::{RunEncode, RunVocabulary, Submit};
-pub(super) use state::{Change, Launch, Run};
+pub(super) use state::{Launch, Run};
 pub(super) use supervisor::Supervisor;

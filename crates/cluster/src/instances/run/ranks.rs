@@ -3,103 +3,97 @@
 use crate::instances::host::{HostRank, ToHost};
 use pyrosome_engine::runner::{Blame, FromRunner};
 use pyrosome_mesh::{Caller, Channel, HEARTBEAT, Writer, spawn_scoped};
+use std::io;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::DropGuard;
 
 const QUEUED_MESSAGES: usize = 256;
 
-/// Why a run ended, and the rank at fault if that is known.
+/// Why a run ended.
 pub(super) struct Fault {
-    pub rank: Option<usize>,
-    pub cause: String,
+    pub rank: usize,
+    pub message: String,
     pub blame: Blame,
 }
 
 pub(super) struct Ranks {
-    names: Vec<String>,
-    writers: Vec<Writer<ToHost>>,
+    /// With whether the host listens yet. Until its runner does, it takes any message for a hang-up.
+    hosts: Vec<(Writer<ToHost>, bool, DropGuard)>,
+    sender: mpsc::Sender<(usize, FromRunner)>,
     /// Everything but heartbeats. A lost host appears as a failure of its rank.
     inbox: mpsc::Receiver<(usize, FromRunner)>,
-    _readers: Vec<DropGuard>,
-    /// Whether the hosts listen yet. Until its runner does, a host takes any message for a hang-up.
-    listening: Vec<bool>,
     next_heartbeat: Instant,
 }
 
 impl Ranks {
-    pub fn new(hosts: Vec<Caller<HostRank>>, names: Vec<String>) -> Self {
+    pub fn new() -> Self {
         let (sender, inbox) = mpsc::channel(QUEUED_MESSAGES);
-        let (mut writers, mut readers) = (Vec::new(), Vec::new());
-        for (rank, Channel { mut reader, writer }) in hosts.into_iter().map(|host| host.channel).enumerate() {
-            writers.push(writer);
-            let sender = sender.clone();
-            readers.push(spawn_scoped(async move {
-                let mut explained = false;
-                let error = loop {
-                    match reader.reply().await.and_then(|reply| reply.map_err(std::io::Error::other)) {
-                        Ok(message) => {
-                            explained |= matches!(message, FromRunner::Failed { .. });
-                            let _ = sender.send((rank, message)).await;
-                        }
-                        Err(error) => break error,
-                    }
-                };
-                if !explained {
-                    let message = format!("the node was lost ({error})");
-                    let _ = sender.send((rank, FromRunner::Failed { message, blame: Blame::Absence })).await;
+        Self { hosts: Vec::new(), sender, inbox, next_heartbeat: Instant::now() }
+    }
+
+    pub fn add(&mut self, host: Caller<HostRank>) {
+        let (Channel { mut reader, writer }, rank, sender) = (host.channel, self.hosts.len(), self.sender.clone());
+        let lost =
+            |error| FromRunner::Failed { message: format!("the node was lost ({error})"), blame: Blame::Absence };
+        let reading = spawn_scoped(async move {
+            loop {
+                let message =
+                    reader.reply().await.and_then(|reply| reply.map_err(io::Error::other)).unwrap_or_else(lost);
+                let is_last = matches!(message, FromRunner::Failed { .. });
+                if sender.send((rank, message)).await.is_err() || is_last {
+                    return;
                 }
-            }));
-        }
-        let (listening, next_heartbeat) = (vec![false; names.len()], Instant::now());
-        Self { listening, names, writers, inbox, _readers: readers, next_heartbeat }
+            }
+        });
+        self.hosts.push((writer, false, reading));
     }
 
     /// A host that cannot be written to is lost, which its reader reports.
     pub async fn send(&mut self, rank: usize, message: &ToHost) {
-        let _ = self.writers[rank].send(message).await;
+        let _ = self.hosts[rank].0.send(message).await;
     }
 
-    /// The next message, or `None` when it is time for `beat`. Loses nothing if it is cancelled.
-    pub async fn receive(&mut self) -> Option<(usize, FromRunner)> {
-        tokio::select! {
-            biased;
-            () = sleep_until(self.next_heartbeat) => None,
-            Some((rank, message)) = self.inbox.recv() => {
-                self.listening[rank] = true;
-                Some((rank, message))
-            }
+    /// To those that listen.
+    pub async fn send_to_all(&mut self, message: &ToHost) {
+        for (writer, ..) in self.hosts.iter_mut().filter(|(_, listens, _)| *listens) {
+            let _ = writer.send(message).await;
         }
     }
 
-    /// Tells the hosts that the instance is still wanted.
+    /// The next message, or `Alive` when it is time for `beat`. Loses nothing if it is cancelled.
+    pub async fn receive(&mut self) -> (usize, FromRunner) {
+        let message = timeout_at(self.next_heartbeat, self.inbox.recv()).await.ok().flatten();
+        message.inspect(|&(rank, _)| self.hosts[rank].1 = true).unwrap_or((0, FromRunner::Alive))
+    }
+
+    /// Tells the hosts that the instance is still wanted, if that is due.
     pub async fn beat(&mut self) {
-        self.next_heartbeat = Instant::now() + HEARTBEAT / 2;
-        for rank in 0..self.writers.len() {
-            if self.listening[rank] {
-                self.send(rank, &ToHost::Alive).await;
-            }
+        if Instant::now() >= self.next_heartbeat {
+            self.next_heartbeat = Instant::now() + HEARTBEAT / 2;
+            self.send_to_all(&ToHost::Alive).await;
         }
     }
 
     /// The cause of a failure. A rank that only saw another one fail waits a moment for that one's own story.
-    pub async fn explain(&mut self, mut rank: usize, mut message: String, mut blame: Blame) -> Fault {
+    pub async fn explain(&mut self, mut fault: Fault) -> Fault {
         let deadline = Instant::now() + HEARTBEAT / 2;
-        while blame == Blame::Peer
-            && let Ok(Some((other, report))) = timeout_at(deadline, self.inbox.recv()).await
+        while fault.blame == Blame::Peer
+            && let Ok(Some((rank, report))) = timeout_at(deadline, self.inbox.recv()).await
         {
-            if let FromRunner::Failed { message: cause, blame: better } = report
-                && better != Blame::Peer
+            if let FromRunner::Failed { message, blame: blame @ (Blame::Rank | Blame::Model | Blame::Absence) } = report
             {
-                (rank, message, blame) = (other, cause, better);
+                fault = Fault { rank, message, blame };
             }
         }
-        Fault { rank: Some(rank), cause: format!("rank {rank} on node {}: {message}", self.names[rank]), blame }
+        fault
     }
 
     /// Hangs up, and waits a little for the hosts to do so too, which they do once their runners are gone or kept.
     pub async fn close(mut self) {
-        futures_util::future::join_all(self.writers.iter_mut().map(Writer::close)).await;
+        drop(self.sender);
+        let closings = Vec::from_iter(self.hosts.iter_mut().map(|(writer, ..)| writer.close()));
+        futures_util::future::join_all(closings).await;
         let _ = timeout(3 * HEARTBEAT, async { while self.inbox.recv().await.is_some() {} }).await;
     }
 }

@@ -1,138 +1,169 @@
 //! What a run's supervisor, its requests and its coordinator share.
 
-use super::usage::Usage;
 use crate::error::Error;
 use crate::files::{RankSource, SharedTokenizer};
-use crate::instances::draft::Draft;
-use crate::instances::ledger::{Assignment, Spec};
+use crate::instances::host::RunConfig;
+use crate::instances::ledger::Assignment;
 use crate::instances::snapshot::RunReport;
 use crate::instances::status::{InstanceState, RankStatus};
-use pyrosome_checkpoint::Model;
-use pyrosome_engine::runner::Blame;
-use pyrosome_engine::{Event, Failure, MAX_REQUESTS, PackedTask};
-use pyrosome_mesh::{Members, lock};
-use pyrosome_planner::{Plan, TransportChoice};
-use std::sync::{Arc, Mutex};
+use pyrosome_engine::runner::ToRunner;
+use pyrosome_engine::{Event, Failure, Figures, MAX_REQUESTS};
+use pyrosome_mesh::{Members, clock, lock};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
-use tokio::sync::{Notify, Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, SetOnce, mpsc};
+use tokio::time::Instant;
+
+/// A run counts as busy for this long after a call, which spans the gaps between the calls of one request.
+const LINGER: Duration = Duration::from_secs(2);
+/// The measured speed is a mean over roughly the last 256 to 512 tokens.
+const WINDOW_TOKENS: f64 = 512.0;
+const LEAST_TOKENS: f64 = 8.0;
 
 /// All that it takes to start a run.
 pub(crate) struct Launch {
-    pub model: Model,
-    pub draft: Option<Draft>,
+    pub config: RunConfig,
     pub assignment: Assignment,
     /// By rank.
-    pub needs: Vec<RankSource>,
+    pub sources: Vec<RankSource>,
     /// Whether some node has yet to get its files.
     pub downloads: bool,
 }
 
-/// What a run tells its coordinator.
-pub(crate) enum Change {
-    /// Its report has changed.
-    Progress,
-    Ready,
-    /// By layer and expert: how many tokens have chosen it since the last such news.
-    ExpertLoad(Vec<Vec<u32>>),
-    /// With the node at fault, if that is known.
-    Failed(Option<String>, Blame, Error),
-}
-
-/// `None` says that the request's grammar is usable.
-pub(super) type Client = mpsc::Sender<Option<Result<Event, Failure>>>;
-pub(super) type Job = (PackedTask, Client);
-
-pub(super) struct Progress {
+#[derive(Default)]
+pub(crate) struct Activity {
     pub state: InstanceState,
+    pub report: RunReport,
     /// Present while the run is ready.
-    pub tokenizer: Option<SharedTokenizer>,
-    /// What requests are told once it has ended.
-    ending: Option<Error>,
+    pub(super) tokenizer: Option<SharedTokenizer>,
+    /// By id, where the events of each unfinished request go. `None` says that rank 0 can take it.
+    pub(super) clients: BTreeMap<u64, mpsc::Sender<Result<Option<Event>, Failure>>>,
+    /// The latest of each rank.
+    pub(super) figures: Vec<Figures>,
+    pub(super) open_calls: usize,
+    /// When it became ready or last answered, by both clocks.
+    last_use: Option<(Instant, u64)>,
+    /// Whether a request has been tokenized, or the run loaded for one, and has yet to generate.
+    expects_more: bool,
+    /// The request and time of the last token, if that request had the run to itself.
+    last_token: Option<(u64, Instant)>,
+    tokens: f64,
+    seconds: f64,
 }
 
-pub(crate) struct Run {
-    pub(super) epoch: u64,
-    pub(super) spec: Spec,
-    pub plan: Plan,
-    pub(super) transport: TransportChoice,
-    pub(super) progress: watch::Sender<Progress>,
-    pub(super) usage: Mutex<Usage>,
-    pub(super) jobs: mpsc::Sender<Job>,
-    /// One for each request that it may hold.
-    pub(super) places: Semaphore,
-    /// Rung when a request ends, so that rank 0 hears at once of one whose client left.
-    pub(super) departures: Notify,
-}
-
-impl Run {
-    /// With the queue of its requests. `None` if the launch has no plan.
-    pub fn new(epoch: u64, spec: Spec, launch: &Launch) -> Option<(Arc<Self>, mpsc::Receiver<Job>)> {
-        let (plan, transport) = (launch.assignment.plan()?.clone(), launch.assignment.transport(&spec.options));
-        let state = if launch.downloads { InstanceState::Downloading } else { InstanceState::Loading };
-        let progress = watch::Sender::new(Progress { state, tokenizer: None, ending: None });
-        let usage = Mutex::new(Usage::new(plan.ranks.iter().map(RankStatus::planned).collect()));
-        let ((jobs, queue), places, departures) =
-            (mpsc::channel(MAX_REQUESTS), Semaphore::new(MAX_REQUESTS), Notify::new());
-        Some((Arc::new(Self { epoch, spec, plan, transport, progress, usage, jobs, places, departures }), queue))
-    }
-
-    /// Open requests go on wherever the instance runs next. Gossip may tell of a lost node before its rank's call does.
-    pub fn stop(&self, members: &Members) {
-        let (model, is_ready) = (&self.spec.model, self.state() == InstanceState::Ready);
-        self.end(match self.plan.ranks.iter().find(|rank| !members.is_up(&rank.id)) {
-            Some(rank) => Error::instance(model, is_ready, format!("node {} was lost", rank.name)),
-            None => Error::Moving(model.to_string()),
-        });
-    }
-
-    pub(super) fn end(&self, error: Error) {
-        self.progress.send_modify(|progress| {
-            progress.tokenizer = None;
-            progress.ending.get_or_insert(error);
-        });
-    }
-
-    pub(super) async fn ending(&self) -> Error {
-        let mut changes = self.progress.subscribe();
-        let ending =
-            changes.wait_for(|progress| progress.ending.is_some()).await.ok().and_then(|ended| ended.ending.clone());
-        ending.expect("`self` holds the sender")
-    }
-
-    pub fn state(&self) -> InstanceState {
-        self.progress.borrow().state
+impl Activity {
+    pub(super) fn touch(&mut self, expects_more: bool) {
+        (self.last_use, self.expects_more) = (Some((Instant::now(), clock())), expects_more);
     }
 
     /// How long it has been ready with nothing to do.
     pub fn idle_time(&self) -> Option<Duration> {
-        lock(&self.usage).idle_time()
-    }
-
-    pub fn may_give_way(&self) -> bool {
-        lock(&self.usage).may_give_way()
-    }
-
-    pub fn take_sample(&self) {
-        let teams = match self.plan.layout.expert_ranks {
-            Some(_) => Vec::from_iter(std::iter::once(0..self.plan.ranks.len())),
-            None => self.plan.layout.teams(),
-        };
-        lock(&self.usage).take_sample(&teams, MAX_REQUESTS - self.places.available_permits());
+        self.last_use.filter(|_| self.open_calls == 0).map(|(time, _)| time.elapsed())
     }
 
     /// It loads or serves, or did a moment ago.
     pub fn is_busy(&self) -> bool {
-        lock(&self.usage).is_busy()
+        self.idle_time() < Some(LINGER)
     }
 
-    pub fn report(&self) -> RunReport {
-        let usage = lock(&self.usage);
-        RunReport { epoch: self.epoch, ranks: usage.ranks.clone(), traffic: usage.traffic.clone() }
+    pub fn may_give_way(&self) -> bool {
+        !self.is_busy() || (self.idle_time().is_some() && !self.expects_more)
     }
 
-    pub(super) fn tokenizer(&self) -> Result<SharedTokenizer, Error> {
-        let progress = self.progress.borrow();
-        let gone = || progress.ending.clone().unwrap_or_else(|| Error::Moving(self.spec.model.to_string()));
-        progress.tokenizer.clone().ok_or_else(gone)
+    /// Counts the time between two tokens of a request that has the run to itself.
+    pub(super) fn note_token(&mut self, request: u64) {
+        let before =
+            std::mem::replace(&mut self.last_token, (self.clients.len() == 1).then(|| (request, Instant::now())));
+        if let Some((_, time)) = before.filter(|&(earlier, _)| earlier == request && self.last_token.is_some()) {
+            let kept = if self.tokens >= WINDOW_TOKENS { 0.5 } else { 1.0 };
+            (self.tokens, self.seconds) =
+                (kept * self.tokens + 1.0, kept * self.seconds + time.elapsed().as_secs_f64());
+        }
+    }
+}
+
+pub(crate) struct Run {
+    pub config: RunConfig,
+    activity: Mutex<Activity>,
+    /// For rank 0.
+    pub(super) commands: mpsc::Sender<ToRunner>,
+    /// One for each request that it may hold.
+    pub(super) places: Semaphore,
+    /// What requests are told once it has ended.
+    pub(super) ending: SetOnce<Error>,
+}
+
+impl Run {
+    /// With the queue of its commands, which has room for each request and its cancellation.
+    pub fn new(Launch { config, downloads, .. }: &Launch) -> (Arc<Self>, mpsc::Receiver<ToRunner>) {
+        let state = if *downloads { InstanceState::Downloading } else { InstanceState::Loading };
+        let ranks = Vec::from_iter(config.plan.ranks.iter().map(RankStatus::planned));
+        let figures = vec![Figures::default(); ranks.len()];
+        let report = RunReport { epoch: config.epoch, ranks, ..RunReport::default() };
+        let activity = Mutex::new(Activity { state, report, figures, ..Activity::default() });
+        let ((commands, queue), places) = (mpsc::channel(2 * MAX_REQUESTS), Semaphore::new(MAX_REQUESTS));
+        (Arc::new(Self { config: config.clone(), activity, commands, places, ending: SetOnce::new() }), queue)
+    }
+
+    pub fn activity(&self) -> MutexGuard<'_, Activity> {
+        lock(&self.activity)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.activity().state == InstanceState::Ready
+    }
+
+    /// Open requests go on wherever the instance runs next. Gossip may tell of a lost node before its rank's call does.
+    pub fn stop(&self, members: &Members) {
+        let RunConfig { name, plan, .. } = &self.config;
+        let _ = self.ending.set(match plan.ranks.iter().find(|rank| !members.is_up(&rank.id)) {
+            Some(rank) => Error::instance(name, self.is_ready(), format!("node {} was lost", rank.name)),
+            None => Error::Moving(name.to_string()),
+        });
+    }
+
+    /// Brings up to date the figures that change with every token. Only a node's question does, to keep gossip quiet.
+    pub fn take_sample(&self) {
+        let Activity { report, figures, last_use, open_calls, tokens, seconds, .. } = &mut *self.activity();
+        report.decode_tokens_per_s =
+            Some(*tokens / *seconds).filter(|speed| speed.is_finite() && *tokens >= LEAST_TOKENS);
+        report.idle_since = last_use.filter(|_| *open_calls == 0).map(|(_, time)| time);
+        (report.figures, report.open_requests) = (figures[0], MAX_REQUESTS - self.places.available_permits());
+        let layout = &self.config.plan.layout;
+        match layout.expert_ranks {
+            Some(_) => divide_time(&mut report.ranks, figures),
+            None => {
+                layout.teams().into_iter().for_each(|team| divide_time(&mut report.ranks[team.clone()], &figures[team]))
+            }
+        }
+    }
+}
+
+/// Among ranks that meet in collectives. A rank cannot tell a slow link from a slow peer. But the slowest waits for
+/// nobody, so its time in collectives is the network's, and what the others spend beyond that is waiting.
+fn divide_time(ranks: &mut [RankStatus], figures: &[Figures]) {
+    let network = figures.iter().map(|rank| rank.work.collectives).min().unwrap_or_default();
+    for (rank, Figures { work, loaded_bytes, .. }) in ranks.iter_mut().zip(figures) {
+        (rank.compute_s, rank.tokens, rank.loaded_bytes) = (work.computing.as_secs_f64(), work.tokens, *loaded_bytes);
+        rank.network_s = work.sending.saturating_add(network).as_secs_f64();
+        // Ranks report at different moments, and a counter must never fall.
+        rank.wait_s = work.waiting.saturating_add(work.collectives - network).as_secs_f64().max(rank.wait_s);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_in_collectives_beyond_that_of_the_slowest_rank_is_waiting() {
+        let (mut ranks, mut figures) = (vec![RankStatus::default(); 3], [Figures::default(); 3]);
+        for (rank, seconds) in figures.iter_mut().zip([5, 2, 0]) {
+            (rank.work.collectives, rank.work.sending) = (Duration::from_secs(seconds), Duration::from_secs(1));
+        }
+        [0..2, 2..3].into_iter().for_each(|team| divide_time(&mut ranks[team.clone()], &figures[team]));
+        let times: Vec<_> = ranks.iter().map(|rank| (rank.network_s, rank.wait_s)).collect();
+        assert_eq!(times, [(3.0, 3.0), (3.0, 0.0), (1.0, 0.0)]);
     }
 }

@@ -1,167 +1,132 @@
 //! The life of one run: gather its ranks, serve requests through rank 0, and end them all together.
 
 use super::ranks::{Fault, Ranks};
-use super::serving::serve;
-use super::state::{Change, Job, Launch, Run};
-use crate::devices::{cases_for, forced_transport};
+use super::state::{Launch, Run};
 use crate::error::Error;
-use crate::files::{Files, SharedTokenizer};
-use crate::instances::host::{HostRank, ToHost};
+use crate::instances::host::{HostRank, RunConfig, ToHost};
+use crate::instances::registry::Registry;
 use crate::instances::status::{InstanceState, RankStatus};
-use futures_util::future::try_join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use pyrosome_engine::RankConfig;
-use pyrosome_engine::runner::{Blame, FromRunner, Join, Loaded};
-use pyrosome_mesh::{Mesh, lock};
-use pyrosome_planner::{Plan, PlannedRank};
-use std::net::Ipv4Addr;
-use std::sync::Arc;
+use pyrosome_engine::TokenTable;
+use pyrosome_engine::runner::{Blame, FromRunner, Loaded, ToRunner};
+use pyrosome_mesh::spawn;
+use pyrosome_vocab::Vocabulary;
+use std::convert::Infallible;
 use tokio::sync::mpsc;
 
-pub(crate) struct Supervisor {
-    pub mesh: Arc<Mesh>,
-    pub files: Arc<Files>,
-    pub run: Arc<Run>,
+pub(crate) struct Supervisor<'s> {
+    pub registry: &'s Registry,
+    pub run: &'s Run,
     pub launch: Launch,
-    pub report: Box<dyn Fn(Change) + Send + Sync>,
+    pub commands: mpsc::Receiver<ToRunner>,
+    /// Gets, by layer and expert, how many tokens have chosen it since the last such news.
+    pub count_experts: &'s (dyn Fn(&[Vec<u32>]) + Sync),
 }
 
-impl Supervisor {
-    pub async fn supervise(self, mut jobs: mpsc::Receiver<Job>) {
-        let Self { mesh, run, launch, report, .. } = &self;
-        let model = &run.spec.model;
-        let names: Vec<String> = run.plan.ranks.iter().map(|rank| rank.name.clone()).collect();
-        let degraded = if launch.assignment.fallback.is_some() { ", degraded" } else { "" };
-        tracing::info!("loading {model} on {} ({}{degraded})", names.join(", "), run.plan.shape());
-        let Plan { layout, kv_type, .. } = run.plan.clone();
-        let config = RankConfig { model: launch.model.clone(), layout, kv_type, capacity: run.plan.capacity() };
-        let mut ranks = None;
-        let life = async {
-            let host = async |(rank, planned): (usize, &PlannedRank)| {
-                let (need, cpu_sharers) = (launch.needs[rank].clone(), run.plan.cpu_sharers(&planned.id));
-                let (draft, mut share) = (launch.draft.clone().filter(|_| rank == 0), planned.clone());
-                let more = draft.as_ref().map_or(0, |draft| draft.bytes);
-                share.bytes += more;
-                share.gpu.iter_mut().for_each(|gpu| gpu.bytes += more);
-                let of_draft = draft.iter().map(|draft| (&draft.config.model, draft.config.kv_type));
-                let cases = cases_for(of_draft.chain([(&launch.model, run.plan.kv_type)]));
-                let call = HostRank {
-                    model: model.clone(),
-                    need,
-                    draft,
-                    epoch: run.epoch,
-                    index: rank,
-                    config: config.clone(),
-                    rank: share,
-                    cpu_sharers,
-                    cases,
-                };
-                let called = mesh.call(&planned.id, &call).await;
-                called.map_err(|error| Fault {
-                    rank: Some(rank),
-                    cause: Error::from(error).to_string(),
-                    blame: Blame::Absence,
-                })
-            };
-            let hosts = try_join_all(run.plan.ranks.iter().enumerate().map(host).collect::<Vec<_>>()).await?;
-            let ranks = ranks.insert(Ranks::new(hosts, names.clone()));
-            let tokenizer = self.gather(ranks).await?;
-            tracing::info!("{model} is ready");
-            lock(&run.usage).touch();
-            run.progress
-                .send_modify(|progress| (progress.state, progress.tokenizer) = (InstanceState::Ready, Some(tokenizer)));
-            report(Change::Ready);
-            serve(report, run, ranks, &mut jobs).await
-        };
+impl Supervisor<'_> {
+    /// Returns when the run has ended. If it has failed, with the id of the node at fault.
+    pub async fn supervise(mut self) -> Option<(String, Blame, Error)> {
+        let (run, RunConfig { name, plan, .. }) = (self.run, &self.run.config);
+        let nodes = Vec::from_iter(plan.ranks.iter().map(|rank| rank.name.as_str())).join(", ");
+        let degraded = if self.launch.assignment.fallback.is_some() { ", degraded" } else { "" };
+        tracing::info!("loading {name} on {nodes} ({}{degraded})", plan.shape());
+        let mut ranks = Ranks::new();
         let fault = tokio::select! {
             biased;
-            _ = run.ending() => None,
-            Err(fault) = life => Some(fault),
+            _ = run.ending.wait() => None,
+            Err(fault) = self.lead(&mut ranks) => Some(fault),
         };
-        match fault {
-            Some(Fault { rank, cause, blame }) => {
-                let error = Error::instance(model, run.state() == InstanceState::Ready, cause);
-                let blamed = rank.map(|rank| run.plan.ranks[rank].id.clone());
-                tracing::error!("{error}");
-                // First, or the coordinator would stop the run, and its requests would never hear the cause.
-                run.end(error.clone());
-                report(Change::Failed(blamed, blame, error));
-            }
-            None => tracing::info!("{model} no longer runs on {}", names.join(", ")),
-        }
-        if let Some(ranks) = ranks {
-            ranks.close().await;
-        }
+        run.activity().tokenizer = None;
+        spawn(ranks.close());
+        let Some(Fault { rank, message, blame }) = fault else {
+            tracing::info!("{name} no longer runs on {nodes}");
+            return None;
+        };
+        let cause = format!("rank {rank} on node {}: {message}", plan.ranks[rank].name);
+        let error = Error::instance(name, run.is_ready(), cause);
+        tracing::error!("{error}");
+        // Before the coordinator hears of it and stops the run, or its requests would never hear the cause.
+        let _ = run.ending.set(error.clone());
+        Some((plan.ranks[rank].id.clone(), blame, error))
     }
 
-    /// Brings every rank to ready, while the tokenizer opens beside them.
-    async fn gather(&self, ranks: &mut Ranks) -> Result<SharedTokenizer, Fault> {
-        let Self { files, run, launch, report, .. } = self;
-        let mut ports = vec![None; run.plan.ranks.len()];
-        let (mut loading, mut tokenizer) = (ports.len(), None);
-        let mut opening = FuturesUnordered::new();
+    /// Brings every rank to ready while the tokenizer opens beside them, and then serves until a rank fails.
+    async fn lead(&mut self, ranks: &mut Ranks) -> Result<Infallible, Fault> {
+        let Self { registry: Registry { mesh, files, .. }, run, launch: Launch { config, sources, .. }, .. } = self;
+        for (rank, (planned, source)) in config.plan.ranks.iter().zip(&*sources).enumerate() {
+            let host = mesh.call(&planned.id, &HostRank(config.clone(), rank, source.clone())).await;
+            ranks.add(host.map_err(|lost| Fault {
+                rank,
+                message: Error::from(lost).to_string(),
+                blame: Blame::Absence,
+            })?);
+        }
+        let (mut ports, mut loading) = (vec![None; sources.len()], sources.len());
+        let (mut opening, mut tokenizer, mut has_token_table) = (FuturesUnordered::new(), None, false);
         loop {
-            if loading == 0
-                && let Some(tokenizer) = tokenizer
-            {
-                return Ok(tokenizer);
+            if let Some(tokenizer) = tokenizer.take_if(|_| loading == 0) {
+                tracing::info!("{} is ready", config.name);
+                let mut activity = run.activity();
+                (activity.state, activity.tokenizer) = (InstanceState::Ready, Some(tokenizer));
+                activity.touch(true);
+                mesh.wake();
             }
-            let message = tokio::select! {
+            ranks.beat().await;
+            let (rank, message) = tokio::select! {
                 biased;
+                Some(command) = self.commands.recv() => {
+                    let needs_table = !has_token_table && matches!(&command, ToRunner::Submit(_, task) if task.has_grammar);
+                    if needs_table && let Ok(tokenizer) = run.tokenizer() {
+                        has_token_table = true;
+                        ranks.send(0, &ToHost::Runner(ToRunner::TokenTable(token_table(tokenizer.vocabulary())))).await;
+                    }
+                    ranks.send(0, &ToHost::Runner(command)).await;
+                    continue;
+                }
                 message = ranks.receive() => message,
                 Some(opened) = opening.next() => {
-                    tokenizer = Some(Result::map_err(opened, |error: Error| Fault { rank: Some(0), cause: error.to_string(), blame: Blame::Rank })?);
+                    let fault = |error: Error| Fault { rank: 0, message: error.to_string(), blame: Blame::Rank };
+                    tokenizer = Some(Result::map_err(opened, fault)?);
                     continue;
                 }
             };
             match message {
-                None => ranks.beat().await,
-                Some((rank, FromRunner::Listening { port, pid })) => {
-                    lock(&run.usage).ranks[rank].pid = Some(pid);
-                    ports[rank] = Some(port);
-                    if let Some(ports) = ports.iter().copied().collect::<Option<Vec<u16>>>() {
-                        run.progress.send_modify(|progress| progress.state = InstanceState::Loading);
-                        introduce(run, ranks, &ports).await;
-                        opening.push(files.open_tokenizer(run.spec.model.clone(), launch.needs[0].clone()));
+                FromRunner::Listening { port, pid } => {
+                    (run.activity().report.ranks[rank].pid, ports[rank]) = (Some(pid), Some(port));
+                    if let Some(ports) = ports.iter().copied().collect::<Option<Vec<_>>>() {
+                        run.activity().state = InstanceState::Loading;
+                        ranks.send_to_all(&ToHost::Join(ports)).await;
+                        opening.push(files.open_tokenizer(config.name.clone(), sources[0].clone()));
                     }
-                    report(Change::Progress);
+                    mesh.wake();
                 }
-                Some((rank, FromRunner::Ready(loaded))) => {
-                    note_loaded(&mut lock(&run.usage).ranks[rank], &loaded);
-                    report(Change::Progress);
+                FromRunner::Ready(loaded) => {
+                    note_loaded(&mut run.activity().report.ranks[rank], &loaded);
                     loading = loading.saturating_sub(1);
+                    mesh.wake();
                 }
-                Some((rank, FromRunner::Failed { message, blame })) => {
-                    return Err(ranks.explain(rank, message, blame).await);
+                FromRunner::Compiled(ids) => {
+                    ids.iter().for_each(|id| _ = run.activity().clients.get(id).map(|client| client.try_send(Ok(None))))
                 }
-                Some((rank, FromRunner::Figures(figures))) => lock(&run.usage).figures[rank] = figures,
-                Some(_) => {}
+                FromRunner::Events(events) => events.into_iter().for_each(|(id, event)| run.deliver(id, event)),
+                FromRunner::Figures(figures) => run.activity().figures[rank] = figures,
+                FromRunner::ExpertLoad(load) if !load.is_empty() => (self.count_experts)(&load),
+                FromRunner::Failed { message, blame } => {
+                    return Err(ranks.explain(Fault { rank, message, blame }).await);
+                }
+                _ => {}
             }
         }
     }
 }
 
-/// Tells every rank the ports of the others. Its own node fills in their addresses.
-async fn introduce(run: &Run, ranks: &mut Ranks, ports: &[u16]) {
-    let Plan { neighbours, ranks: planned, .. } = run.plan.clone();
-    let (nodes, names): (Vec<_>, _) = planned.into_iter().map(|rank| (rank.id, rank.name)).unzip();
-    let join = Join {
-        addresses: ports.iter().map(|&port| (Ipv4Addr::UNSPECIFIED, port).into()).collect(),
-        interfaces: Vec::new(),
-        neighbours,
-        no_rdma: None,
-        names,
-        epoch: run.epoch,
-        transport: forced_transport(run.transport),
-    };
-    for rank in 0..nodes.len() {
-        ranks.send(rank, &ToHost::Join(Box::new(join.clone()), nodes.clone())).await;
-    }
+fn token_table(vocabulary: &Vocabulary) -> TokenTable {
+    let token = |token| (vocabulary.bytes(token).to_vec(), vocabulary.is_special(token));
+    TokenTable { tokens: (0..vocabulary.size() as u32).map(token).collect(), end_tokens: vocabulary.end_tokens.clone() }
 }
 
 fn note_loaded(rank: &mut RankStatus, loaded: &Loaded) {
-    (rank.bytes, rank.read_bytes) = (loaded.weight_bytes, loaded.read_bytes);
-    rank.gpu_weight_bytes = loaded.gpu_bytes;
+    (rank.bytes, rank.read_bytes, rank.gpu_weight_bytes) = (loaded.weight_bytes, loaded.read_bytes, loaded.gpu_bytes);
     for (transport, fallback) in &loaded.links {
         if !rank.transports.contains(transport) {
             rank.transports.push(*transport);
