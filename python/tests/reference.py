@@ -39,6 +39,7 @@ class Case:
     alignment: int = 1
     dtype: torch.dtype = torch.bfloat16
     seed: int = 0
+    device: str = "cpu"
 
     @staticmethod
     def random(seed, ranks):
@@ -61,7 +62,11 @@ class Case:
 
     def _draw(self, salt, low, high, columns):
         generator = torch.Generator().manual_seed(self.seed * 10 + salt)
-        return torch.randint(low, high, (sum(self.tokens), columns), generator=generator).split(self.tokens)
+        values = torch.randint(low, high, (sum(self.tokens), columns), generator=generator)
+        return values.to(self.device).split(self.tokens)
+
+    def table(self, rows, columns, dtype=torch.int64):
+        return torch.tensor(rows, dtype=dtype, device=self.device).view(-1, columns)
 
     @cached_property
     def x(self):
@@ -87,7 +92,7 @@ class Case:
             return chosen + [-1] * (self.top_k - len(chosen))
 
         parts = [[token() for _ in range(count)] for count in self.tokens]
-        return [torch.tensor(part, dtype=torch.int64).view(-1, self.top_k) for part in parts]
+        return [self.table(part, self.top_k) for part in parts]
 
     @cache  # noqa: B019
     def own(self, rank):
@@ -106,7 +111,7 @@ class Case:
 
     @cache  # noqa: B019
     def local_ids(self, rank):
-        return torch.tensor([ids for *_, ids in self.arrivals(rank)], dtype=torch.int64).view(-1, self.top_k)
+        return self.table([ids for *_, ids in self.arrivals(rank)], self.top_k)
 
     def counts(self, rank):
         return [int((self.local_ids(rank) == local).sum()) for local in range(len(self.own(rank)))]
@@ -116,7 +121,7 @@ class Case:
         return [per_token_cast_to_fp8(x, **scaling) if self.fp8 else x for x in self.x]
 
     def combined(self, rank, weighted=False, without=()):
-        total = torch.zeros(self.tokens[rank], self.hidden)
+        total = torch.zeros(self.tokens[rank], self.hidden, device=self.device)
         for token, row in enumerate(self.ids[rank].tolist()):
             for slot, expert in enumerate(row):
                 if expert != -1 and expert not in without:
@@ -126,7 +131,7 @@ class Case:
 
     def run_experts(self, rank, recv_x, local_ids):
         """The unweighted sum of each received token's local experts."""
-        gains = torch.tensor([gain(expert) for expert in self.own(rank)] + [0])
+        gains = torch.tensor([gain(expert) for expert in self.own(rank)] + [0], device=self.device)
         return (self.values(recv_x) * gains[local_ids].sum(1, keepdim=True)).to(self.dtype)
 
     def values(self, recv_x):
@@ -161,9 +166,9 @@ def check_high_throughput(buffer, case):
     ids, weights, sent, arrivals = case.ids[rank], case.weights[rank], case.sent(), case.arrivals(rank)
     per_rank, per_host, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, case.experts)
     wanted = [[bool(set(row) & set(case.own(other))) for other in ranks] for row in ids.tolist()]
-    same(in_rank, torch.tensor(wanted, dtype=torch.bool).view(-1, len(ranks)))
+    same(in_rank, case.table(wanted, len(ranks), torch.bool))
     same(per_rank, in_rank.sum(0).int())
-    same(per_expert, torch.tensor([(ids == expert).sum() for expert in range(case.experts)]).int())
+    same(per_expert, torch.stack([(ids == expert).sum() for expert in range(case.experts)]).int())
     hosts, _ = buffer.get_physical_domain_size()
     assert per_host is None if hosts == 1 else per_host.shape == (hosts,)
     if hosts == len(ranks) > 1:
@@ -196,7 +201,7 @@ def check_high_throughput(buffer, case):
     worst = sum(case.tokens) + 2
     padded, padded_ids, _, counts, handle, _ = buffer.dispatch(sent[rank], None, *layout, ids.int(), None, 1, worst)
     same_tokens(part(padded, slice(len(arrivals))), recv_x)
-    same(padded_ids, torch.cat([recv_ids, torch.full((worst - len(arrivals), case.top_k), -1)]).int())
+    same(padded_ids, torch.cat([recv_ids, recv_ids.new_full((worst - len(arrivals), case.top_k), -1)]).int())
     assert counts == []
     y, returned, _ = buffer.combine(case.run_experts(rank, padded, padded_ids), handle)
     same(y, case.combined(rank))
@@ -205,7 +210,7 @@ def check_high_throughput(buffer, case):
 
 def run_slots(case, rank, recv_x, counts):
     """The experts' outputs, with NaN in each row that a combine must not read."""
-    y = torch.full((recv_x[0] if case.fp8 else recv_x).shape, torch.nan, dtype=case.dtype)
+    y = torch.full((recv_x[0] if case.fp8 else recv_x).shape, torch.nan, dtype=case.dtype, device=case.device)
     for local, (expert, count) in enumerate(zip(case.own(rank), counts.tolist(), strict=True)):
         y[local, :count] = case.values(part(recv_x, (local, slice(count)))) * gain(expert)
     return y
@@ -216,7 +221,7 @@ def check_low_latency(buffer, case, without=()):
     rank, ranks = buffer.rank, buffer.group_size
     ids, own, hooked = case.ids[rank], case.own(rank), case.seed % 2 == 0
     scaling = [{}, {"round_scale": True}, {"round_scale": True, "use_ue8m0": True}][case.seed % 3]
-    sent, totals = case.sent(**scaling), torch.ones(len(own), dtype=torch.int32)
+    sent, totals = case.sent(**scaling), ids.new_ones(len(own), dtype=torch.int32)
     recv_x, counts, handle, _, hook = buffer.low_latency_dispatch(
         case.x[rank], ids, case.cap, case.experts, totals, use_fp8=case.fp8, return_recv_hook=hooked, **scaling
     )
@@ -254,7 +259,7 @@ def _check_ep_layout(buffer, case, expand, sync):
     rank, ranks = buffer.rank_idx, buffer.num_ranks
     ids, weights, sent, arrivals = case.ids[rank], case.weights[rank], case.sent(), case.arrivals(rank)
     local_ids, counts, count = case.local_ids(rank), case.counts(rank), len(arrivals)
-    totals = torch.zeros(len(counts), dtype=torch.int32)
+    totals = ids.new_zeros(len(counts), dtype=torch.int32)
     layout = {"do_expand": expand, "do_zero_padding": expand, "use_tma_aligned_col_major_sf": expand}
     recv_x, recv_ids, recv_weights, handle, _ = buffer.dispatch(
         sent[rank], ids, weights, totals, case.experts, case.cap, case.alignment, do_cpu_sync=sync, **layout
@@ -277,7 +282,7 @@ def _check_ep_layout(buffer, case, expand, sync):
         assert len(recv_weights) == sum(padded) if sync else len(recv_weights) >= sum(padded)
         assert not case.fp8 or recv_x[1].stride(0) == 1 and (recv_x[1].stride(1) % 4 == 0 or not len(recv_weights))
         filled = slice(sum(padded))
-        gains = torch.full((len(recv_weights), 1), torch.nan)
+        gains = weights.new_full((len(recv_weights), 1), torch.nan)
         for local, expert in enumerate(case.own(rank)):
             pairs = [(n, k) for n, (*_, row) in enumerate(arrivals) for k, chosen in enumerate(row) if chosen == local]
             rows, gap = slice(starts[local], ends[local]), slice(ends[local], starts[local] + padded[local])

@@ -29,6 +29,7 @@ mod networks;
 mod peers;
 mod plan;
 mod rdma;
+mod real_gpus;
 mod run;
 mod serving;
 mod settings;
@@ -41,4 +42,3 @@ mod structure;
 mod support;
 #[path = "../../../../tests/trained.rs"]
 mod trained;
-mod vulkan;

@@ -12,8 +12,14 @@ use tempfile::TempDir;
 /// Only a hang takes this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 /// What finds Vulkan's module and its driver.
-const PASSED_ON: [&str; 5] =
-    ["GGML_BACKEND_PATH", "LD_LIBRARY_PATH", "VK_DRIVER_FILES", "GGML_VK_VISIBLE_DEVICES", "MESA_SHADER_CACHE_DIR"];
+const PASSED_ON: [&str; 6] = [
+    "GGML_BACKEND_PATH",
+    "LD_LIBRARY_PATH",
+    "VK_DRIVER_FILES",
+    "GGML_VK_VISIBLE_DEVICES",
+    "GGML_CUDA_DEVICES",
+    "MESA_SHADER_CACHE_DIR",
+];
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name).canonicalize().unwrap()

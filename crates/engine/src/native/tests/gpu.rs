@@ -205,17 +205,17 @@ fn a_crowd_on_gpus_gets_the_answers_that_each_request_gets_alone_on_a_cpu() {
     assert_answers_as_alone("llama-9x3", &crowd(150, 300), &setups[1..2]);
 }
 
-fn vulkan(ram_expert_layers: Range<usize>) -> RankDevice {
-    RankDevice::new(Device::gpu("Vulkan0", 1).unwrap(), ram_expert_layers)
+fn real_gpu(ram_expert_layers: Range<usize>) -> RankDevice {
+    RankDevice::new(Device::gpu(&pyrosome_ggml::gpus()[0].name, 1).unwrap(), ram_expert_layers)
 }
 
 #[test]
-#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
-fn vulkan_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
-    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { vulkan(0..0) } else { cpu(rank) };
+#[ignore = "needs a GPU's module and driver; run scripts/test-vulkan"]
+fn a_real_gpu_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
+    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { real_gpu(0..0) } else { cpu(rank) };
     let setups: [(&str, DeviceOf, &[u64]); 3] = [
-        ("alone", |_| vulkan(0..0), &[1]),
-        ("with experts in RAM", |_| vulkan(0..usize::MAX), &[1]),
+        ("alone", |_| real_gpu(0..0), &[1]),
+        ("with experts in RAM", |_| real_gpu(0..usize::MAX), &[1]),
         ("beside a CPU", beside_a_cpu, &[1, 1]),
     ];
     let mut misses = Vec::new();
@@ -233,21 +233,21 @@ fn vulkan_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() {
 }
 
 #[test]
-#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
-fn vulkan_chooses_the_tokens_of_a_q4_k_file_with_a_rounded_cache() {
+#[ignore = "needs a GPU's module and driver; run scripts/test-vulkan"]
+fn a_real_gpu_chooses_the_tokens_of_a_q4_k_file_with_a_rounded_cache() {
     for kv_type in [KvType::F16, KvType::Q8_0] {
         let mut trial = Trial::new(tiny("llama-q4k.gguf"), None, Layout::tensor, &[1]);
-        (trial.device, trial.config.kv_type) = (|_| vulkan(0..0), kv_type);
+        (trial.device, trial.config.kv_type) = (|_| real_gpu(0..0), kv_type);
         let (_, decisive) = quantized::check_choices(&trial, &reference::<Vec<_>>("llama-q4k"), &kv_type.to_string());
         assert!(decisive >= 20, "{decisive} choices prove too little");
     }
 }
 
 #[test]
-#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
-fn vulkan_gives_a_crowd_the_answers_that_each_request_gets_alone_on_a_cpu() {
-    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { vulkan(0..1) } else { cpu(rank) };
+#[ignore = "needs a GPU's module and driver; run scripts/test-vulkan"]
+fn a_real_gpu_gives_a_crowd_the_answers_that_each_request_gets_alone_on_a_cpu() {
+    let beside_a_cpu: DeviceOf = |rank| if rank == 0 { real_gpu(0..1) } else { cpu(rank) };
     let setups: [(Divide, &[u64], DeviceOf); 2] =
-        [(Layout::tensor, &[1], |_| vulkan(0..0)), (Layout::tensor, &[1, 1], beside_a_cpu)];
+        [(Layout::tensor, &[1], |_| real_gpu(0..0)), (Layout::tensor, &[1, 1], beside_a_cpu)];
     assert_answers_as_alone("gpt-oss", &crowd(14, 600), &setups);
 }

@@ -1,13 +1,19 @@
-//! The Vulkan module against the CPU, through real nodes. It needs two Vulkan devices, or one that is listed twice.
+//! A real back end against the CPU, through real nodes. It needs two GPUs, or one that is listed twice.
 
 use crate::support::*;
 use pyrosome_checkpoint::{KvType, Model};
 use pyrosome_planner::{Options, Topology, rank};
 use serde_json::{Value, json};
 
-/// Vulkan's matrix products round their operands to 16 bits.
+/// A GPU's matrix products round their operands to 16 bits.
 const TOLERANCE: f64 = 0.05;
 const CONTEXT: usize = 256;
+
+fn names_of_gpus(home: &Home) -> [String; 2] {
+    let listed: Value = serde_json::from_str(&stdout(home.run(&["internal-list-gpus"]))).unwrap();
+    let names = items(&listed["gpus"]).iter().map(|gpu| gpu["name"].as_str().unwrap().to_owned());
+    Vec::from_iter(names).try_into().expect("two GPUs")
+}
 
 fn serve<'h>(home: &'h Home, name: &str, own: &[&str]) -> Node<'h> {
     let models = tiny("");
@@ -78,57 +84,54 @@ impl Verdicts {
 }
 
 #[test]
-#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
-fn vulkan_matches_the_cpu_alone_with_experts_in_ram_beside_a_cpu_and_twice_on_a_node() {
+#[ignore = "needs a GPU's module and driver; run scripts/test-vulkan"]
+fn a_real_gpu_matches_the_cpu_alone_with_experts_in_ram_beside_a_cpu_and_twice_on_a_node() {
     let (home, mut verdicts) = (Home::new(), Verdicts::default());
-    let gpu = serve(&home, "gpu", &["--device=Vulkan0", "--gpu-memory=1G"]);
+    let names = names_of_gpus(&home);
+    let ([first, second], only_first) = (names.each_ref().map(String::as_str), format!("--device={}", names[0]));
+    let gpu = serve(&home, "gpu", &[&only_first, "--gpu-memory=1G"]);
     let cpu = serve(&home, "cpu", &["--device=cpu", "--peer", &gpu.listen]);
-    let twice = serve(&home, "twice", &["--device=Vulkan0,Vulkan1", "--gpu-memory=1G"]);
+    let twice = serve(&home, "twice", &["--device=gpu", "--gpu-memory=1G"]);
     cpu.await_members(2);
-    assert_has(&stdout(gpu.cli(&["status"])), &["GPUs", "Vulkan0", "1.0 GiB of 1.0 GiB free"]);
-    assert_eq!(gpu.plan("granite", &["--on=gpu"])["plans"][0]["nodes"][0]["device"], "Vulkan0");
+    assert_has(&stdout(gpu.cli(&["status"])), &["GPUs", first, "1.0 GiB of 1.0 GiB free"]);
+    assert_eq!(gpu.plan("granite", &["--on=gpu"])["plans"][0]["nodes"][0]["device"], first);
 
     for (model, splits) in [("llama-9x3", &["tensor", "pipeline"][..]), ("granite", &["tensor", "pipeline", "expert"])]
     {
         let (_, expected) = answer(&cpu, model, &["--on=cpu"]);
         let alone = answer(&gpu, model, &["--on=gpu"]);
-        verdicts.compare(format!("{model} alone"), &expected, &alone, &["Vulkan0"]);
+        verdicts.compare(format!("{model} alone"), &expected, &alone, &[first]);
         for split in splits {
             let (case, split) = (format!("{model} by {split}"), format!("--split={split}"));
-            verdicts.compare(
-                case.clone(),
-                &expected,
-                &answer(&gpu, model, &[&split, "--on=gpu,cpu"]),
-                &["Vulkan0", "CPU"],
-            );
-            verdicts.compare(case, &expected, &answer(&twice, model, &[&split]), &["Vulkan0", "Vulkan1"]);
+            verdicts.compare(case.clone(), &expected, &answer(&gpu, model, &[&split, "--on=gpu,cpu"]), &[first, "CPU"]);
+            verdicts.compare(case, &expected, &answer(&twice, model, &[&split]), &[first, second]);
         }
         if splits.contains(&"expert") {
-            let small =
-                serve(&home, "small", &["--device=Vulkan0", &format!("--gpu-memory={}", least_gpu_memory(model) - 1)]);
+            let small = serve(&home, "small", &[&only_first, &format!("--gpu-memory={}", least_gpu_memory(model) - 1)]);
             let spilled = answer(&small, model, &[]);
             let [whole, part] = [&alone, &spilled].map(|(instance, _)| &instance["ranks"][0]);
             assert!(
                 part["ram_expert_layers"].as_u64() > Some(0)
                     && part["gpu_bytes"].as_u64() < whole["gpu_bytes"].as_u64()
             );
-            verdicts.compare(format!("{model} with experts in RAM"), &expected, &spilled, &["Vulkan0"]);
+            verdicts.compare(format!("{model} with experts in RAM"), &expected, &spilled, &[first]);
         }
     }
     assert!(verdicts.0.is_empty(), "{:?}", verdicts.0);
-    // Vulkan's attention takes no heads as small as this Granite's. Nothing else may fall to the CPU.
-    let log = gpu.log();
-    assert_eq!(log.matches("cannot compute").count(), log.matches("FLASH_ATTN_EXT on f32 rows of 4,").count(), "{log}");
+    // Attention takes no heads as small as some of these. Nothing else may fall to the CPU.
+    let (log, least_head) = (gpu.log(), if first.starts_with("Vulkan") { 8 } else { 40 });
+    let too_small = |size| log.matches(&format!("FLASH_ATTN_EXT on f32 rows of {size},")).count();
+    assert_eq!(log.matches("cannot compute").count(), (1..least_head).map(too_small).sum::<usize>(), "{log}");
 }
 
 #[test]
-#[ignore = "needs the Vulkan module and a driver; run scripts/test-vulkan"]
-fn vulkan_gives_smollm2s_answer_in_both_splits() {
+#[ignore = "needs a GPU's module and driver; run scripts/test-vulkan"]
+fn a_real_gpu_gives_smollm2s_answer_in_both_splits() {
     let Some(models) = real_models().filter(|models| is_trained(format!("{models}/SmolLM2-135M-Instruct").as_ref()))
     else {
         return;
     };
     let home = Home::new();
     let node = home.serve("a", &["--device=gpu", "--memory=4G", "--gpu-memory=1G", "--models-dir", &models]);
-    crate::counting::assert_smollm2_answers_in_both_splits(&node, ["Vulkan0", "Vulkan1"]);
+    crate::counting::assert_smollm2_answers_in_both_splits(&node, names_of_gpus(&home).each_ref().map(String::as_str));
 }
