@@ -27,21 +27,27 @@ class Shape:
     vocabulary: int
     experts: int = 0
     experts_used: int = 0
+    # Of the delta rule, which three layers in four then have. Each has two value heads of the same size.
+    linear_heads: int = 0
+    linear_size: int = 128
 
 
 SHAPES = {
     "llama-8b": Shape("llama", 32, 4096, 32, 8, 128, 14336, 128256),
     "qwen3-30b": Shape("qwen3moe", 48, 2048, 32, 4, 128, 768, 151936, 128, 8),
     "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 8, 64, 2880, 201088, 32, 4),
+    "qwen3.5-35b": Shape("qwen35moe", 40, 2048, 16, 2, 256, 512, 248320, 256, 8, 16),
 }
 SHAPES |= {
     f"{name}-thin": replace(shape, hidden=256, heads=4, kv_heads=2, head_size=64, ffn=128)
     for name, shape in SHAPES.items()
 }
+SHAPES["qwen3.5-35b-thin"] = replace(SHAPES["qwen3.5-35b-thin"], experts=32, linear_heads=2, linear_size=32)
 SHAPES |= {
     # Some of the layers, with a head cut in proportion.
     "llama-70b-part": Shape("llama", 12, 8192, 64, 8, 128, 28672, 19200),
     "qwen3-235b-part": Shape("qwen3moe", 8, 4096, 64, 4, 128, 1536, 12800, 128, 8),
+    "qwen3.5-35b-part": Shape("qwen35moe", 4, 2048, 16, 2, 256, 512, 24832, 256, 8, 16),
     "try-moe": Shape("qwen3moe", 2, 256, 4, 2, 64, 128, 2048, 8, 2),
     "try-oss": Shape("gpt-oss", 2, 256, 4, 2, 64, 128, 2048, 8, 2),
     "try-dense": Shape("llama", 2, 256, 4, 2, 64, 512, 2048),
@@ -61,6 +67,7 @@ F32, Q4_0, Q8_0, MXFP4 = Kind(0, 1, 4), Kind(2, 32, 18), Kind(8, 32, 34), Kind(3
 # Tensors repeat one pool of blocks. Their count is prime, and above any count of rows, so no two rows are equal.
 POOL_BLOCKS = 262_147
 ALIGNMENT = 32
+KERNEL, ATTENTION_INTERVAL = 4, 4
 
 
 @dataclass(frozen=True)
@@ -87,16 +94,34 @@ def shape_of(name: str) -> Shape:
         raise ValueError(
             f"{base} cannot be cut into {count} equal parts; choose a number that divides heads and blocks"
         )
-    parts = {field: getattr(shape, field) // ranks for field in ("heads", "kv_heads", "ffn", "vocabulary")}
+    parts = {
+        field: getattr(shape, field) // ranks for field in ("heads", "kv_heads", "linear_heads", "ffn", "vocabulary")
+    }
     return replace(shape, **parts)
 
 
+def delta_rule_tensors(shape: Shape) -> list[Tensor]:
+    heads, hidden = 2 * shape.linear_heads, shape.hidden
+    values = heads * shape.linear_size
+    return [
+        Tensor("attn_qkv.weight", Q4_0, (2 * values, hidden)),
+        Tensor("attn_gate.weight", Q4_0, (values, hidden)),
+        Tensor("ssm_beta.weight", Q4_0, (heads, hidden)),
+        Tensor("ssm_alpha.weight", Q4_0, (heads, hidden)),
+        Tensor("ssm_conv1d.weight", F32, (2 * values, KERNEL)),
+        Tensor("ssm_a", F32, (heads,)),
+        Tensor("ssm_dt.bias", F32, (heads,)),
+        Tensor("ssm_norm.weight", F32, (shape.linear_size,)),
+        Tensor("ssm_out.weight", Q4_0, (hidden, values)),
+    ]
+
+
 def tensors(shape: Shape) -> list[Tensor]:
-    is_oss = shape.architecture == "gpt-oss"
+    is_oss, is_hybrid = shape.architecture == "gpt-oss", shape.linear_heads > 0
     dense, hidden, ffn = Q8_0 if is_oss else Q4_0, shape.hidden, shape.ffn
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     matrices = [
-        Tensor("attn_q", dense, (queries, hidden)),
+        Tensor("attn_q", dense, (queries * (2 if is_hybrid else 1), hidden)),
         Tensor("attn_k", dense, (keys, hidden)),
         Tensor("attn_v", dense, (keys, hidden)),
         Tensor("attn_output", dense, (hidden, queries)),
@@ -109,25 +134,31 @@ def tensors(shape: Shape) -> list[Tensor]:
             Tensor("ffn_up_exps", kind, (shape.experts, ffn, hidden)),
             Tensor("ffn_down_exps", kind, (shape.experts, hidden, ffn)),
         ]
-    else:
+    if is_hybrid or not shape.experts:
+        shared = "_shexp" if is_hybrid else ""
         matrices += [
-            Tensor("ffn_gate", dense, (ffn, hidden)),
-            Tensor("ffn_up", dense, (ffn, hidden)),
-            Tensor("ffn_down", dense, (hidden, ffn)),
+            Tensor(f"ffn_gate{shared}", dense, (ffn, hidden)),
+            Tensor(f"ffn_up{shared}", dense, (ffn, hidden)),
+            Tensor(f"ffn_down{shared}", dense, (hidden, ffn)),
         ]
-    vectors = {"attn_norm": hidden, "post_attention_norm" if is_oss else "ffn_norm": hidden}
-    if shape.architecture == "qwen3moe":
+    vectors = {"attn_norm": hidden, "post_attention_norm" if is_oss or is_hybrid else "ffn_norm": hidden}
+    if is_hybrid:
+        vectors["ffn_gate_inp_shexp"] = hidden
+    if shape.architecture.startswith("qwen3"):
         vectors |= {"attn_q_norm": shape.head_size, "attn_k_norm": shape.head_size}
     if is_oss:
         vectors["attn_sinks"] = shape.heads
     layer = [Tensor(f"{name}.weight", F32, (size,)) for name, size in vectors.items()]
     layer += [replace(matrix, name=f"{matrix.name}.weight") for matrix in matrices]
     layer += [Tensor(f"{matrix.name}.bias", F32, matrix.sizes[:-1]) for matrix in matrices if is_oss]
+    of_attention = ("attn_q", "attn_k", "attn_v", "attn_output")
+    recurrent = [tensor for tensor in layer if not tensor.name.startswith(of_attention)] + delta_rule_tensors(shape)
+    layers = [recurrent if is_hybrid and (index + 1) % ATTENTION_INTERVAL else layer for index in range(shape.layers)]
     return [
         Tensor("token_embd.weight", dense, (shape.vocabulary, hidden)),
         Tensor("output.weight", dense, (shape.vocabulary, hidden)),
         Tensor("output_norm.weight", F32, (hidden,)),
-        *(replace(tensor, name=f"blk.{index}.{tensor.name}") for index in range(shape.layers) for tensor in layer),
+        *(replace(tensor, name=f"blk.{index}.{tensor.name}") for index, own in enumerate(layers) for tensor in own),
     ]
 
 
@@ -153,6 +184,19 @@ def metadata(shape: Shape) -> dict[str, Value]:
         model["expert_feed_forward_length"] = shape.ffn
     if is_oss:
         model["attention.sliding_window"] = 128
+    if shape.linear_heads:
+        pairs = shape.head_size // 8
+        model |= {
+            "expert_shared_feed_forward_length": shape.ffn,
+            "full_attention_interval": ATTENTION_INTERVAL,
+            "rope.dimension_count": 2 * pairs,
+            "rope.dimension_sections": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3, 0],
+            "ssm.conv_kernel": KERNEL,
+            "ssm.group_count": shape.linear_heads,
+            "ssm.time_step_rank": 2 * shape.linear_heads,
+            "ssm.state_size": shape.linear_size,
+            "ssm.inner_size": 2 * shape.linear_heads * shape.linear_size,
+        }
 
     # GPT-2 gives each byte a printable character.
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -209,8 +253,9 @@ def pool(kind: Kind) -> memoryview:
 
 
 def write_values(file: BinaryIO, tensor: Tensor, rng: random.Random) -> None:
-    if "norm" in tensor.name:
-        file.write(struct.pack("<f", 1) * math.prod(tensor.sizes))
+    if "norm" in tensor.name or tensor.name.endswith("ssm_a"):
+        # A state must decay.
+        file.write(struct.pack("<f", 1 if "norm" in tensor.name else -0.1) * math.prod(tensor.sizes))
         return
     start, left = rng.randrange(POOL_BLOCKS) * tensor.kind.block_bytes, tensor.byte_count
     while left:

@@ -76,7 +76,8 @@ fn place(
     used: &mut BTreeSet<String>,
 ) -> Result<Option<Place>, Problem> {
     let view = name.view(shape);
-    let (count, matrices) = if name.tensor.contains('*') { (shape[2], 1) } else { (1, shape[2]) };
+    let count = if name.tensor.contains('*') { shape[2] } else { 1 };
+    let matrices = if name.shift.is_some() { 1 } else { shape[2] / count };
     let mut tensors: Vec<Tensor> = Vec::new();
     for index in 0..count {
         let name = name.tensor.replace('*', &index.to_string());
@@ -94,6 +95,9 @@ fn place(
     let stored = tensors[0].encoding.stored(weight, shape[0]);
     if stored.block_values() > 1 && view.transposed && !Encoding::is_requantized(weight) {
         return Err(Problem::Unsupported(format!("tensor {} is quantized across its outputs", name.tensor)));
+    }
+    if !view.shift[0].is_multiple_of(stored.block_values()) && shape[2] > 1 {
+        return Err(Problem::Unsupported(format!("tensor {} has blocks that span its groups of heads", name.tensor)));
     }
     Ok(Some(Place { tensors, view, stored }))
 }

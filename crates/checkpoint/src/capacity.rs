@@ -26,10 +26,15 @@ pub const CHUNKS_PER_STAGE: usize = 4;
 /// Smaller chunks would overlap better, but run the kernels less efficiently.
 pub const MIN_CHUNK: usize = 32;
 
+/// Snapshots cut one sequence's tokens of a step into at most so many runs through a recurrent layer.
+pub const MAX_STATE_RUNS: usize = 3;
+
 /// Borrowed experts cross the bus in pieces of about this size.
 const BORROWED_BYTES: usize = 32 << 20;
 /// However few the sequences, a step has this many outputs for draft tokens.
 const DRAFT_OUTPUTS: usize = 32;
+/// A state weighs as much as thousands of tokens in the KV pool, so drafts get few.
+const DRAFT_STATES: usize = 7;
 /// Sequences share an attention operation up to this many slots.
 const SHARED_ATTENTION_SLOTS: usize = 1 << 17;
 
@@ -52,6 +57,22 @@ pub struct Rings {
     pub count: usize,
     /// Of each: the window, and the step that follows it.
     pub slots: usize,
+}
+
+/// What the recurrent layers keep: a state for each sequence, and snapshots of earlier states.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct States {
+    /// Of each layer's tensor. The first two are `ZERO` and `UNUSED`.
+    pub rows: usize,
+    /// At most so many of the snapshots are those of draft tokens.
+    pub drafts: usize,
+}
+
+impl States {
+    /// The state before a sequence's first token, which nothing writes.
+    pub const ZERO: usize = 0;
+    /// Takes the states of the tokens that only pad a step.
+    pub const UNUSED: usize = 1;
 }
 
 /// `tokens`, rounded up to whole granules.
@@ -90,15 +111,23 @@ impl Capacity {
 
     /// `None` if no layer has a window, or if rings would be no smaller than the pool. Such layers then use the pool.
     pub fn rings(&self, config: &Config) -> Option<Rings> {
-        let slots = granules(config.window.as_ref()?.tokens.saturating_add(self.step_tokens));
+        // A prompt could start only where both a ring and a state were kept.
+        let window = config.window().filter(|_| !config.is_recurrent())?;
+        let slots = granules(window.saturating_add(self.step_tokens));
         // One more keeps the prefix that the last sequence starts from.
         let count = self.running() + 1;
         (count.saturating_mul(slots) < self.slots()).then_some(Rings { count, slots })
     }
 
+    /// `None` if no layer is recurrent.
+    pub fn states(&self, config: &Config) -> Option<States> {
+        let (running, drafts) = (self.running(), self.running().min(DRAFT_STATES));
+        config.is_recurrent().then_some(States { rows: 2 + running + (running + 1) + drafts, drafts })
+    }
+
     /// The rows of one layer's cache. The last takes the keys of the tokens that only pad a step.
     pub fn cache_rows(&self, config: &Config, layer: usize) -> usize {
-        let rings = self.rings(config).filter(|_| config.window_at(layer).is_some());
+        let rings = config.layers[layer].mixer.window().and_then(|_| self.rings(config));
         rings.map_or(self.slots(), |rings| rings.count * rings.slots) + 1
     }
 
@@ -111,6 +140,6 @@ impl Capacity {
     pub fn mask_values(&self, config: &Config) -> usize {
         let (context, rows) = (granules(self.context), self.step_tokens.min(self.slots()) + self.running());
         let windowed = self.rings(config).map_or(context, |rings| rings.slots);
-        rows.saturating_mul(context.saturating_add(config.window.as_ref().map_or(0, |_| windowed)))
+        rows.saturating_mul(context.saturating_add(config.window().map_or(0, |_| windowed)))
     }
 }

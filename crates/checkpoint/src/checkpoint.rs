@@ -85,6 +85,11 @@ impl Checkpoint {
         self.model == *model && slices.iter().all(|(weight, slice)| self.find(*weight, slice).is_some())
     }
 
+    /// Every slice that it holds, in the order of `Layout::slices`.
+    pub fn slices(&self) -> Vec<(Weight, Slice)> {
+        self.held.values().flatten().map(|held| (held.weight, held.slice.clone())).collect()
+    }
+
     /// Hands `sink` `slice` in the weight's stored type, in order and in whole rows, about a MiB at a time.
     ///
     /// The slice must lie within the weight and on block boundaries, as those of a `Shard` do.

@@ -1,6 +1,6 @@
 //! The description of a model that libllama runs: not its maths, only what its layers weigh.
 
-use crate::{Capacity, Layout, Model};
+use crate::{Capacity, Layout, Mixer, Model};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -96,17 +96,15 @@ impl LibllamaInfo {
         let of_layer = |layer: &LibllamaLayer| {
             of_sizes(&layer.weights).into_iter().chain([layer.cache_values, layer.state_values, layer.width])
         };
+        let is_plain = |mixer: &Mixer| matches!(mixer, Mixer::Attention(own) if own.head_size <= MAX_SIZE && (1..=MAX_SIZE).contains(&own.heads));
         let mut amounts = self.layers.iter().flat_map(of_layer).chain(of_sizes(&self.tables)).chain([self.tied_bytes]);
-        (1..=MAX_LAYERS).contains(&config.layers)
-            && self.layers.len() == config.layers
+        (1..=MAX_LAYERS).contains(&config.layers.len())
+            && self.layers.len() == config.layers.len()
             && self.unused_blocks <= MAX_LAYERS
-            && config.head_size <= MAX_SIZE
-            && config.latent.is_none()
-            && config.experts.is_none()
+            && config.mixers().all(is_plain)
+            && config.experts().is_none()
             && model.tensors.is_empty()
-            && [config.hidden, config.heads, config.vocabulary, config.context]
-                .iter()
-                .all(|n| (1..=MAX_SIZE).contains(n))
+            && [config.hidden, config.vocabulary, config.context].iter().all(|n| (1..=MAX_SIZE).contains(n))
             && amounts.all(|amount| (0.0..u64::MAX as f64).contains(&amount))
     }
 }

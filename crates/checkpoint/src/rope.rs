@@ -1,6 +1,6 @@
 //! Rotary positions. Every kind of scaling comes down to a divisor per frequency and one magnitude.
 
-use crate::config::MAX_HEAD_SIZE;
+use crate::layer::MAX_HEAD_SIZE;
 use serde::{Deserialize, Serialize};
 use std::f64::consts::TAU;
 

@@ -2,7 +2,7 @@
 //!
 //! Shards are uneven by design. Cuts respect head sizes and quantization blocks, and a share may be empty.
 
-use crate::{DataType, Model, Part, Slice, Weight};
+use crate::{DataType, Mixer, Model, Part, Share, Slice, Spec, Weight};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -103,18 +103,18 @@ impl Layout {
             let count = model.config.experts_at(index).map_or(0, |experts| experts.count);
             (0..=u8::MAX).zip(splitter.split(count, 1)).flat_map(|(rank, run)| run.map(move |_| rank)).collect()
         };
-        Self { expert_ranks: Some((0..model.config.layers).map(layer).collect()), ..Self::tensor(model, shares) }
+        Self { expert_ranks: Some((0..model.config.layers.len()).map(layer).collect()), ..Self::tensor(model, shares) }
     }
 
     /// One stage whose ranks share every layer.
     pub fn tensor(model: &Model, shares: &[u64]) -> Self {
-        Self::new(vec![Stage { layers: 0..model.config.layers, shares: shares.to_vec() }])
+        Self::new(vec![Stage { layers: 0..model.config.layers.len(), shares: shares.to_vec() }])
     }
 
     /// One rank per stage.
     pub fn pipeline(model: &Model, shares: &[u64]) -> Self {
         let stage = |layers| Stage { layers, shares: vec![1] };
-        Self::new(Splitter::new(shares).split(model.config.layers, 1).map(stage).collect())
+        Self::new(Splitter::new(shares).split(model.config.layers.len(), 1).map(stage).collect())
     }
 
     pub fn ranks(&self) -> usize {
@@ -143,7 +143,7 @@ impl Layout {
             (stage.layers.start == end && stage.layers.end >= end && !stage.shares.is_empty())
                 .then_some(stage.layers.end)
         };
-        self.stages.iter().try_fold(0, follows).filter(|&end| end == model.config.layers)?;
+        self.stages.iter().try_fold(0, follows).filter(|&end| end == model.config.layers.len())?;
         if let Some(expert_ranks) = &self.expert_ranks {
             return self.expert_shards(model, expert_ranks);
         }
@@ -154,7 +154,7 @@ impl Layout {
     }
 
     fn expert_shards(&self, model: &Model, expert_ranks: &[Vec<u8>]) -> Option<Vec<Shard>> {
-        let ([stage], Some(_)) = (&self.stages[..], model.config.experts) else { return None };
+        let ([stage], Some(_)) = (&self.stages[..], model.config.experts()) else { return None };
         let whole = Stage { shares: vec![1], ..stage.clone() }.shards(model, true, true).pop()?;
         let mut shards = vec![whole; stage.shares.len()];
         for index in stage.layers.clone() {
@@ -178,18 +178,21 @@ impl Stage {
             last,
         };
         let mut shards: Vec<Shard> = Splitter::new(&self.shares).split(config.vocabulary, GRAIN).map(shard).collect();
-        let [mut heads_splitter, mut ffn_splitter, mut shared_splitter] = [(); 3].map(|()| Splitter::new(&self.shares));
-        let group = config.group_size();
-        let together = if config.latent.is_some() && config.heads >= 4 * LATENT_HEADS { LATENT_HEADS } else { 1 };
+        let [mut ffn_splitter, mut shared_splitter] = [(); 2].map(|()| Splitter::new(&self.shares));
+        // Recurrent heads are no amends for those of attention, which cost more with every token.
+        let mut heads_splitters = [(); 2].map(|()| Splitter::new(&self.shares));
         for index in self.layers.clone() {
             // The matrices that end a block are cut across their rows, so both their types must allow the cut.
             let block = |part| {
                 let info = model.tensors[&Weight::Layer(index, part)];
                 info.stored.block_values().max(info.held.block_values())
             };
-            let out_block = block(Part::AttentionOut);
-            let unit = (1..out_block).find(|sets| (sets * together * config.value_size()).is_multiple_of(out_block));
-            let all_heads = heads_splitter.split(config.heads, unit.unwrap_or(out_block) * together);
+            let mixer = &config.layers[index].mixer;
+            let (all, kv_heads, out_block) = (mixer.heads(), mixer.kv_heads(), block(mixer.output()));
+            let together = if matches!(mixer, Mixer::Latent(_)) && all >= 4 * LATENT_HEADS { LATENT_HEADS } else { 1 };
+            let columns = together * Weight::Layer(index, mixer.output()).shape(config)[0] / all;
+            let unit = (1..out_block).find(|sets| (sets * columns).is_multiple_of(out_block)).unwrap_or(out_block);
+            let all_heads = heads_splitters[usize::from(kv_heads == 0)].split(all, unit * together);
 
             let shared = config.experts_at(index).map_or(0, |experts| experts.shared_ffn);
             let all_shared =
@@ -200,7 +203,11 @@ impl Stage {
             let whole_experts = experts > 1 && width / unit < shards.len();
             let cuts = if whole_experts { ffn_splitter.split(experts, 1) } else { ffn_splitter.split(width, unit) };
             for (((shard, heads), cut), shared_ffn) in shards.iter_mut().zip(all_heads).zip(cuts).zip(all_shared) {
-                let kv_heads = if heads.is_empty() { 0..0 } else { heads.start / group..heads.end.div_ceil(group) };
+                let kv_heads = if heads.is_empty() {
+                    0..0
+                } else {
+                    heads.start * kv_heads / all..(heads.end * kv_heads).div_ceil(all)
+                };
                 let (ffn, experts) = if whole_experts { (0..width, cut) } else { (cut, 0..experts) };
                 shard.layers.push(LayerShard { index, heads, kv_heads, ffn, shared_ffn, experts });
             }
@@ -211,30 +218,24 @@ impl Stage {
 
 impl LayerShard {
     fn slice(&self, model: &Model, part: Part) -> Slice {
-        let Slice([mut columns, mut rows, mut matrices]) = model.whole(Weight::Layer(self.index, part));
-        let channels = |heads: &Range<usize>, size: usize| heads.start * size..heads.end * size;
-        match part {
-            Part::AttentionNorm | Part::FfnNorm | Part::Router | Part::SelectionBias => {}
-            // Every head needs the whole of these.
-            Part::QueryNorm
-            | Part::KeyNorm
-            | Part::QueryDown
-            | Part::QueryDownNorm
-            | Part::KvDown
-            | Part::KvDownNorm => {
-                matrices = 0..self.heads.len().min(1);
+        let (weight, mixer) = (Weight::Layer(self.index, part), &model.config.layers[self.index].mixer);
+        let Slice(mut ranges) = model.whole(weight);
+        if let Some(Spec { shape, share, axis, .. }) = weight.spec(&model.config) {
+            let of =
+                |heads: &Range<usize>, all: usize| heads.start * (shape[axis] / all)..heads.end * (shape[axis] / all);
+            ranges[axis] = match share {
+                Share::Whole => 0..shape[axis],
+                Share::WithHeads => 0..self.heads.len().min(1),
+                Share::Heads => of(&self.heads, mixer.heads()),
+                Share::KvHeads => of(&self.kv_heads, mixer.kv_heads()),
+                Share::Inner => self.ffn.clone(),
+                Share::SharedInner => self.shared_ffn.clone(),
+            };
+            if share == Share::Inner {
+                ranges[2] = self.experts.clone();
             }
-            Part::Query => rows = channels(&self.heads, model.config.head_size),
-            Part::Key | Part::Value => rows = channels(&self.kv_heads, model.config.head_size),
-            Part::Sinks => columns = self.heads.clone(),
-            Part::KeyUp | Part::ValueUp => matrices = self.heads.clone(),
-            Part::AttentionOut => columns = channels(&self.heads, model.config.value_size()),
-            Part::SharedGate | Part::SharedUp => rows = self.shared_ffn.clone(),
-            Part::SharedDown => columns = self.shared_ffn.clone(),
-            Part::Gate | Part::Up => (rows, matrices) = (self.ffn.clone(), self.experts.clone()),
-            Part::Down => (columns, matrices) = (self.ffn.clone(), self.experts.clone()),
         }
-        Slice([columns, rows, matrices])
+        Slice(ranges)
     }
 
     /// The bias of a matrix whose outputs are summed over ranks goes to one rank, so that it is added once.
@@ -269,7 +270,7 @@ impl Shard {
 
     /// The size of the keys and values of one token.
     pub fn kv_bytes(&self, model: &Model, kv_type: DataType) -> u64 {
-        let heads: usize = self.layers.iter().map(|layer| layer.kv_heads.len()).sum();
-        kv_type.bytes(heads * model.config.cached_values()) as u64
+        let values = |layer: &LayerShard| layer.kv_heads.len() * model.config.layers[layer.index].mixer.cached_values();
+        kv_type.bytes(self.layers.iter().map(values).sum()) as u64
     }
 }

@@ -5,40 +5,34 @@
 
 use crate::files::{Disk, Window};
 use crate::read::{Place, Position};
-use crate::{Checkpoint, Config, Error, LibllamaInfo, Model, Problem, Slice, TensorInfo, Weight};
+use crate::{Checkpoint, Error, Model, Problem, Slice, Weight, shard_file_v1};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::path::Path;
 
 const MAGIC: &[u8; 8] = b"PYRSHARD";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const PREFIX_BYTES: usize = 16;
 const MAX_HEADER_BYTES: usize = 64 << 20;
 const MAX_SLICES: usize = 1 << 18;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
-    #[serde(with = "StoredModel")]
     model: Model,
     slices: Vec<(Weight, Slice)>,
 }
 
-/// A stored shard is known by the hash of its header. So a field that is added must be left out where it has its default.
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Model")]
-struct StoredModel {
-    config: Config,
-    #[serde(with = "crate::model::pairs")]
-    tensors: BTreeMap<Weight, TensorInfo>,
-    #[serde(default)]
-    notes: Vec<String>,
-    #[serde(default, rename = "foreign")]
-    libllama: Option<LibllamaInfo>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    headless: bool,
-}
-
 impl Header {
+    fn parse(json: &[u8], version: u32) -> Result<Self, Problem> {
+        if version == VERSION {
+            return serde_json::from_slice(json).map_err(Problem::malformed);
+        }
+        let mut header: serde_json::Value = serde_json::from_slice(json).map_err(Problem::malformed)?;
+        if let Some(config) = header.pointer_mut("/model/config") {
+            *config = serde_json::to_value(shard_file_v1::config(config)?).map_err(Problem::malformed)?;
+        }
+        Self::deserialize(header).map_err(Problem::malformed)
+    }
+
     /// Where each slice starts if the first does at `start`, and then where the last ends.
     fn offsets(&self, start: usize) -> Result<Vec<u64>, String> {
         if self.slices.len() > MAX_SLICES {
@@ -127,14 +121,13 @@ pub(crate) fn open(path: &Path) -> Result<Option<(Model, Vec<Held>)>, Problem> {
     }
     let (words, _) = window.get(MAGIC.len() as u64, 8)?.as_chunks();
     let (version, length) = (u32::from_le_bytes(words[0]), u32::from_le_bytes(words[1]) as usize);
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         return Err(Problem::Unsupported(format!("it is a shard file of version {version}, not {VERSION}")));
     }
     if length > MAX_HEADER_BYTES {
         return Err(Problem::Corrupt(format!("its header claims {length} bytes, and the limit is {MAX_HEADER_BYTES}")));
     }
-    let header: Header =
-        serde_json::from_slice(window.get(PREFIX_BYTES as u64, length)?).map_err(Problem::malformed)?;
+    let header = Header::parse(window.get(PREFIX_BYTES as u64, length)?, version)?;
     if !header.model.is_valid() {
         return Err(Problem::Corrupt("its header describes an impossible model".into()));
     }

@@ -29,11 +29,42 @@ pub(crate) struct View {
     pub rows: Pick,
     /// Whether the weight's rows are the tensor's columns.
     pub transposed: bool,
+    /// How many of the tensor's columns and rows lie between the starts of two matrices.
+    pub shift: [usize; 2],
+    pub change: Option<Change>,
+}
+
+/// What makes a weight of the values in a file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Change {
+    PlusOne,
+    NegatedExp,
+}
+
+impl Change {
+    pub fn apply(self, value: f32) -> f32 {
+        match self {
+            Self::PlusOne => value + 1.0,
+            Self::NegatedExp => -value.exp(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Format {
+    Safetensors,
+    Gguf,
+}
+
+impl Format {
+    pub fn name(self, safetensors: &str, gguf: &str) -> Name {
+        if self == Self::Gguf { gguf } else { safetensors }.to_owned().into()
+    }
 }
 
 impl View {
-    pub fn whole([columns, rows, _]: [usize; 3]) -> Self {
-        Self { columns: Pick::all(columns), rows: Pick::all(rows), transposed: false }
+    pub fn whole(shape: [usize; 3]) -> Self {
+        Name::default().view(shape)
     }
 }
 
@@ -45,6 +76,9 @@ pub(crate) struct Name {
     pub columns: Option<Pick>,
     pub rows: Option<Pick>,
     pub transposed: bool,
+    /// Set if the tensor is one matrix, in which those of the weight lie so many columns and rows apart.
+    pub shift: Option<[usize; 2]>,
+    pub change: Option<Change>,
 }
 
 impl From<String> for Name {
@@ -56,10 +90,14 @@ impl From<String> for Name {
 impl Name {
     pub fn view(&self, [columns, rows, _]: [usize; 3]) -> View {
         let (columns, rows) = if self.transposed { (rows, columns) } else { (columns, rows) };
-        View {
-            columns: self.columns.unwrap_or(Pick::all(columns)),
-            rows: self.rows.unwrap_or(Pick::all(rows)),
-            transposed: self.transposed,
-        }
+        let (columns, rows) = (self.columns.unwrap_or(Pick::all(columns)), self.rows.unwrap_or(Pick::all(rows)));
+        let shift = self.shift.unwrap_or([0, rows.of]);
+        View { columns, rows, transposed: self.transposed, shift, change: self.change }
+    }
+
+    /// The name within a layer as one within the model, and for a bias as that of its matrix's bias.
+    pub fn in_layer(self, prefix: &str, is_bias: bool) -> Self {
+        let own = self.tensor.strip_suffix("weight").filter(|_| is_bias).map(|module| format!("{module}bias"));
+        Self { tensor: format!("{prefix}{}", own.unwrap_or(self.tensor)), ..self }
     }
 }

@@ -1,106 +1,82 @@
 //! The weights that a model may have, named independently of any file format.
 
-use crate::Config;
+use crate::{Config, Spec};
 use serde::{Deserialize, Serialize};
 
-/// A weight of one layer. Shapes are `[columns, rows, matrices]`, as in GGUF: a matrix takes `columns` inputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Part {
+macro_rules! parts {
+    ($($(#[$note:meta])* $part:ident,)+) => {
+        /// A weight of one layer. `Layer::spec` gives its shape.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum Part {
+            $($(#[$note])* $part,)+
+        }
+
+        impl Part {
+            pub(crate) const ALL: &[Self] = &[$(Self::$part),+];
+        }
+    };
+}
+
+parts! {
     AttentionNorm,
-    /// `[hidden, heads * head_size]`. Its input is `QueryDown`'s output where there is one (`q_b_proj`).
+    /// Its input is `QueryDown`'s output where there is one.
     Query,
     Key,
     Value,
-    /// `[heads * value_size, hidden]`.
     AttentionOut,
     FfnNorm,
-    /// `[hidden, experts]`.
     Router,
-    /// `[hidden, ffn]`, and in a layer with experts `[hidden, Experts::ffn, experts]`.
+    /// In a layer with experts, these three have a matrix for each.
     Gate,
     Up,
-    /// `[ffn, hidden]`, and in a layer with experts `[Experts::ffn, hidden, experts]`.
     Down,
-    /// `[head_size]`: normalizes each head's queries.
     QueryNorm,
     KeyNorm,
-    /// `[heads]`: a logit that joins each head's softmax and has no value.
+    /// For each head, a logit that joins its softmax and has no value.
     Sinks,
-    /// `[hidden, query_rank]`: compresses the queries of latent attention (`q_a_proj`).
+    /// Compresses the queries of latent attention.
     QueryDown,
-    /// `[query_rank]`.
     QueryDownNorm,
-    /// `[hidden, rank + Rope::size]`: the compressed keys and values, then the rotating key (`kv_a_proj_with_mqa`).
+    /// Gives the compressed keys and values, then the rotating key.
     KvDown,
-    /// `[rank]`.
     KvDownNorm,
-    /// `[head_size - Rope::size, rank, heads]`: takes a head's still query channels into the compressed space.
-    /// It is the first `head_size - Rope::size` of each head's rows of `kv_b_proj`, transposed.
+    /// Takes a head's still query channels into the compressed space.
     KeyUp,
-    /// `[rank, value_size, heads]`: expands a head's output. It is the rest of each head's rows of `kv_b_proj`.
+    /// Expands a head's output.
     ValueUp,
-    /// `[experts]`: steers which experts are chosen, but not their weights (`e_score_correction_bias`).
+    /// Steers which experts are chosen, but not their weights.
     SelectionBias,
-    /// `[hidden, shared_ffn]`: all shared experts, as one dense block.
+    /// These three are all shared experts, as one dense block.
     SharedGate,
     SharedUp,
-    /// `[shared_ffn, hidden]`.
     SharedDown,
+    SharedScale,
+    DeltaQuery,
+    DeltaKey,
+    DeltaValue,
+    DeltaGate,
+    /// How strongly a token writes to a state.
+    DeltaBeta,
+    /// How much of a state decays: the logarithm of what is left is `DecayRate * softplus(DeltaAlpha + DecayBias)`.
+    DeltaAlpha,
+    DecayRate,
+    DecayBias,
+    /// These three are the convolution.
+    QueryKernel,
+    KeyKernel,
+    ValueKernel,
+    DeltaNorm,
+    DeltaOut,
 }
 
 impl Part {
-    /// The parts of a layer.
-    pub fn all(config: &Config, layer: usize) -> Vec<Self> {
+    fn is_exact(self) -> bool {
         use Part::*;
-        let (latent, experts) = (config.latent, config.experts_at(layer));
-        let sets: [(bool, &[Self]); 9] = [
-            (true, &[AttentionNorm, FfnNorm, Query, AttentionOut, Gate, Up, Down]),
-            (latent.is_none(), &[Key, Value]),
-            (config.head_norms, &[QueryNorm, KeyNorm]),
-            (config.sinks, &[Sinks]),
-            (latent.is_some(), &[KvDown, KvDownNorm, KeyUp, ValueUp]),
-            (latent.is_some_and(|latent| latent.query_rank.is_some()), &[QueryDown, QueryDownNorm]),
-            (experts.is_some(), &[Router]),
-            (experts.is_some_and(|experts| experts.selection_bias), &[SelectionBias]),
-            (experts.is_some_and(|experts| experts.shared_ffn > 0), &[SharedGate, SharedUp, SharedDown]),
-        ];
-        sets.into_iter().filter(|(present, _)| *present).flat_map(|(_, parts)| parts.iter().copied()).collect()
-    }
-
-    pub(crate) fn is_vector(self) -> bool {
-        use Part::*;
-        matches!(
-            self,
-            AttentionNorm | FfnNorm | QueryNorm | KeyNorm | Sinks | QueryDownNorm | KvDownNorm | SelectionBias
-        )
-    }
-
-    fn shape(self, config: &Config, layer: usize) -> [usize; 3] {
-        let Config { hidden, heads, head_size, .. } = *config;
-        let dense = (config.ffn, 1, 0);
-        let (ffn, experts, shared) = config.experts_at(layer).map_or(dense, |one| (one.ffn, one.count, one.shared_ffn));
-        let query_input = config.latent.and_then(|latent| latent.query_rank).unwrap_or(hidden);
-        let [compressed_key, rank] = config.attended_sizes();
-        match self {
-            Self::AttentionNorm | Self::FfnNorm => [hidden, 1, 1],
-            Self::Query => [query_input, heads * head_size, 1],
-            Self::Key | Self::Value => [hidden, config.kv_heads * head_size, 1],
-            Self::AttentionOut => [heads * config.value_size(), hidden, 1],
-            Self::Router => [hidden, experts, 1],
-            Self::Gate | Self::Up => [hidden, ffn, experts],
-            Self::Down => [ffn, hidden, experts],
-            Self::QueryNorm | Self::KeyNorm => [head_size, 1, 1],
-            Self::Sinks => [heads, 1, 1],
-            Self::QueryDown => [hidden, query_input, 1],
-            Self::QueryDownNorm => [query_input, 1, 1],
-            Self::KvDown => [hidden, compressed_key, 1],
-            Self::KvDownNorm => [rank, 1, 1],
-            Self::KeyUp => [head_size - config.rope.size, rank, heads],
-            Self::ValueUp => [rank, config.value_size(), heads],
-            Self::SelectionBias => [experts, 1, 1],
-            Self::SharedGate | Self::SharedUp => [hidden, shared, 1],
-            Self::SharedDown => [shared, hidden, 1],
-        }
+        let norms = [AttentionNorm, FfnNorm, QueryNorm, KeyNorm, QueryDownNorm, KvDownNorm, DeltaNorm];
+        let recurrent = [DecayRate, DecayBias, QueryKernel, KeyKernel, ValueKernel];
+        norms.contains(&self)
+            || recurrent.contains(&self)
+            || matches!(self, Sinks | Router | SelectionBias | SharedScale)
     }
 }
 
@@ -121,10 +97,10 @@ impl Weight {
     pub(crate) fn all(config: &Config) -> Vec<Self> {
         let mut weights = vec![Self::Embedding, Self::Head, Self::FinalNorm];
         weights.extend(config.rope.factors.is_none().then_some(Self::RopeFactors));
-        for layer in 0..config.layers {
-            for part in Part::all(config, layer) {
-                weights.push(Self::Layer(layer, part));
-                weights.extend(config.biased.contains(&part).then_some(Self::Bias(layer, part)));
+        for (index, layer) in config.layers.iter().enumerate() {
+            for (part, _) in layer.specs(config.hidden) {
+                weights.push(Self::Layer(index, part));
+                weights.extend(config.biased.contains(&part).then_some(Self::Bias(index, part)));
             }
         }
         weights
@@ -145,20 +121,25 @@ impl Weight {
         match self {
             Self::Embedding | Self::Head => false,
             Self::FinalNorm | Self::RopeFactors | Self::Bias(..) => true,
-            Self::Layer(_, part) => part.is_vector() || part == Part::Router,
+            Self::Layer(_, part) => part.is_exact(),
         }
     }
 
-    /// Columns (the inputs of a matrix), rows (its outputs) and matrices.
+    /// That of a layer's weight, or of the matrix that a bias belongs to.
+    pub fn spec(self, config: &Config) -> Option<Spec> {
+        let (Self::Layer(layer, part) | Self::Bias(layer, part)) = self else { return None };
+        config.layers.get(layer)?.spec(part, config.hidden)
+    }
+
+    /// As in `Spec`. It is empty for a weight that the model lacks.
     pub(crate) fn shape(self, config: &Config) -> [usize; 3] {
         match self {
             Self::Embedding | Self::Head => [config.hidden, config.vocabulary, 1],
             Self::FinalNorm => [config.hidden, 1, 1],
             Self::RopeFactors => [config.rope.size / 2, 1, 1],
-            Self::Layer(layer, part) => part.shape(config, layer),
-            Self::Bias(layer, part) => {
-                let [_, rows, matrices] = part.shape(config, layer);
-                [rows, 1, matrices]
+            Self::Layer(..) => self.spec(config).map_or([0; 3], |spec| spec.shape),
+            Self::Bias(..) => {
+                self.spec(config).map_or([0; 3], |Spec { shape: [_, rows, matrices], .. }| [rows, 1, matrices])
             }
         }
     }

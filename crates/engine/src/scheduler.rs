@@ -190,7 +190,7 @@ impl<E: Engine> Scheduler<E> {
             } else {
                 Vec::new()
             };
-            if !found.is_empty() && self.engine.reserve(sequence.id, sequence.task.tokens().len() + found.len()) {
+            if !found.is_empty() && self.engine.reserve_drafts(sequence.id, sequence.task.tokens().len(), found.len()) {
                 feed.tokens.extend(&found);
                 (feed.draft_tokens, draft_tokens) = (found.len(), draft_tokens + found.len());
                 sequence.draft_tokens = found.into();

@@ -75,6 +75,11 @@ pub(crate) trait Engine {
     /// nothing with others.
     fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool;
 
+    /// The same for a running sequence whose next feed has so many draft tokens after its `tokens`.
+    fn reserve_drafts(&mut self, sequence: SequenceId, tokens: usize, drafts: usize) -> bool {
+        self.reserve(sequence, tokens + drafts)
+    }
+
     /// Makes room for a new sequence of these tokens, unless the cache is too full. Gives how many of the first it
     /// already has there, which is never all: feeding starts at that position.
     fn admit(&mut self, sequence: SequenceId, prompt: Prompt) -> Option<usize> {

@@ -75,16 +75,12 @@ impl<'g> Node<'g> {
         let each = tokens / cells.count;
         assert_eq!(mask.shape(), [cells.length, each, cells.count], "the mask does not cover the cells");
         assert_eq!(keys.shape()[1..], values.shape()[1..], "keys and values differ in shape");
-        let aligned = |node: Self| {
-            let is_aligned = node.description().view_offs.is_multiple_of(self.builder.target.view_alignment);
-            if is_aligned { node } else { node.contiguous() }
-        };
-        let queries = aligned(self).batched(Cells { offset: 0, length: each, stride: each, count: cells.count });
+        let queries = self.aligned().batched(Cells { offset: 0, length: each, stride: each, count: cells.count });
         let [keys, values] = [keys, values].map(|cache| self.beside(cache.batched(cells)));
         let [length, each, count] = mask.shape().map(|size| size as i64);
         let mask = op!(self, ggml_reshape_4d(self.beside(mask), length, each, 1, count));
         let result = op!(self, ggml_flash_attn_ext(queries.raw, keys, values, mask.raw, scale, 0.0, 0.0));
-        let sinks = sinks.map_or(null_mut(), |sinks| self.beside(aligned(sinks)));
+        let sinks = sinks.map_or(null_mut(), |sinks| self.beside(sinks.aligned()));
         // SAFETY: these complete the operation just described. ggml checks that each head has a sink, if any has.
         unsafe {
             sys::ggml_prec_set_acc(result.raw, sys::GGML_PREC_F32);

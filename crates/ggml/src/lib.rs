@@ -24,6 +24,7 @@ mod ops;
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_own_kernels.rs")]
 mod own_kernels;
 mod port;
+mod recurrence;
 mod registry;
 mod simd;
 mod tensor;
@@ -42,6 +43,7 @@ pub use memory::{Contents, Usage};
 pub use module::hold_modules;
 pub use ops::{Indices, Node, Pairs, Rope};
 pub use port::{Field, Port};
+pub use recurrence::DeltaInputs;
 pub use simd::{check_back_end_settings, cpu_variant_failures, kernels, unused_cpu_features};
 pub use tensor::{Tensor, Upload};
 pub use vocabulary::{LlamaVocabulary, VocabularyError};

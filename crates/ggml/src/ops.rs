@@ -158,6 +158,18 @@ impl<'g> Node<'g> {
         op!(self, ggml_cont(self.operand()))
     }
 
+    /// Copies it only if it has gaps.
+    pub fn packed(self) -> Self {
+        // SAFETY: it only reads the description.
+        if unsafe { sys::ggml_is_contiguous(self.operand()) } { self } else { self.contiguous() }
+    }
+
+    /// Copies it only if it starts where some of the back end's operations cannot read.
+    pub(crate) fn aligned(self) -> Self {
+        let is_aligned = self.description().view_offs.is_multiple_of(self.builder.target.view_alignment);
+        if is_aligned { self } else { self.contiguous() }
+    }
+
     pub(crate) fn copy_to(self, target: Self) -> Self {
         op!(self, ggml_cpy(self.operand(), self.beside(target)))
     }
@@ -185,6 +197,10 @@ impl<'g> Node<'g> {
 
     pub fn sigmoid(self) -> Self {
         op!(self, ggml_sigmoid(self.operand()))
+    }
+
+    pub fn softplus(self) -> Self {
+        op!(self, ggml_softplus(self.operand()))
     }
 
     pub fn rms_norm(self, epsilon: f32) -> Self {

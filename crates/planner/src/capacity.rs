@@ -5,7 +5,7 @@ use crate::sizes::bytes_per_value;
 use pyrosome_checkpoint::capacity::{
     GRANULE, MAX_CACHE_TENSOR_BYTES, MAX_SEQUENCES, MAX_SLOTS, MAX_STEP_TOKENS, granules,
 };
-use pyrosome_checkpoint::{Capacity, KvType, Model};
+use pyrosome_checkpoint::{Capacity, DataType, KvType, Mixer, Model};
 
 /// A default context takes all the room up to this, and beyond it leaves half to other models.
 pub(crate) const AMPLE_CONTEXT: usize = 8192;
@@ -18,6 +18,9 @@ const LIBLLAMA_TOKENS: usize = MAX_SEQUENCES * GRANULE;
 const POOL_PER_RING: usize = 8;
 /// However, it gets this many where they fit.
 const SEQUENCES_WITH_RINGS: usize = 32;
+/// The same two for recurrent states. Each sequence has one, and room for a snapshot.
+const POOL_PER_STATE: f64 = 4.0;
+const SEQUENCES_WITH_STATES: usize = 8;
 
 /// The tokens of a step, and the sequences that must fit beside it.
 type Batch = (usize, usize);
@@ -45,18 +48,26 @@ pub(crate) struct Capacities<'a> {
     pool: Option<usize>,
     /// The largest pool whose tensors a GPU can address.
     addressable_tokens: usize,
+    /// So many tokens of the pool weigh as much as one recurrent state. Zero if the native engine keeps none.
+    state_tokens: f64,
 }
 
 impl<'a> Capacities<'a> {
     pub fn new(model: &'a Model, options: &Options, kv_type: KvType) -> Self {
+        let keys = |mixer: &Mixer| mixer.kv_heads() * mixer.attended_sizes().unwrap_or_default()[0];
         let row_values = match &model.libllama {
             Some(libllama) => libllama.layers.iter().map(|layer| layer.cache_values).fold(0.0, f64::max),
-            None => (model.config.kv_heads * model.config.attended_sizes()[0]) as f64,
+            None => model.config.mixers().map(keys).max().unwrap_or(0) as f64,
         };
         let rows = MAX_CACHE_TENSOR_BYTES as f64 / (row_values * bytes_per_value(kv_type.data_type()));
         // One row takes the tokens that only pad a step.
         let addressable_tokens = (rows as usize).saturating_sub(1).min(MAX_SLOTS) / GRANULE * GRANULE;
-        Self { model, context: options.context, pool: options.pool, addressable_tokens }
+        let total = |values: fn(&Mixer) -> usize| model.config.mixers().map(values).sum::<usize>() as f64;
+        let token_bytes =
+            total(|mixer| mixer.kv_heads() * mixer.cached_values()) * bytes_per_value(kv_type.data_type());
+        let state_tokens =
+            total(|mixer| mixer.heads() * mixer.state_values()) * bytes_per_value(DataType::F32) / token_bytes.max(1.0);
+        Self { model, context: options.context, pool: options.pool, addressable_tokens, state_tokens }
     }
 
     /// Why no memory would hold the user's pool.
@@ -104,6 +115,8 @@ impl<'a> Capacities<'a> {
     fn crowded(self, capacity: Capacity) -> Capacity {
         let by_rings = |ring: usize| (capacity.slots() / (POOL_PER_RING * ring)).max(SEQUENCES_WITH_RINGS);
         let most = self.ring_slots(capacity).map_or(MAX_SEQUENCES, by_rings).min(MAX_SEQUENCES);
+        let by_states = (capacity.slots() as f64 / (POOL_PER_STATE * self.state_tokens)) as usize;
+        let most = most.min(by_states.max(SEQUENCES_WITH_STATES));
         let most = Capacity { sequences: most.min(capacity.step_tokens), ..capacity };
         let sequences = self.model.libllama.as_ref().map_or(most.running(), |libllama| libllama.sequences(most));
         Capacity { sequences, ..capacity }

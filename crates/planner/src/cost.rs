@@ -19,6 +19,8 @@ const TIME_SLICE_S: f64 = 2e-3;
 pub(crate) const WAKE_S: f64 = 100e-6;
 /// An estimate of what a GPU takes to launch a matrix product and the small kernels around it.
 const GPU_START_S: f64 = 10e-6;
+/// An estimate of what a token costs for each value of a recurrent state, in products with quantized weights.
+const STATE_PRODUCTS: f64 = 16.0;
 /// An estimate of how fast borrowed experts get to a GPU: about what 16 lanes of PCIe 3 carry.
 const BUS_BYTES_PER_S: f64 = 12e9;
 
@@ -204,7 +206,8 @@ impl Cost<'_> {
         let routes_on_gpu = |index: usize| {
             let has_all = |(shard, pace): &(&Shard, Pace)| {
                 let part = &shard.layers[index];
-                let is_by_columns = config.experts.is_some_and(|experts| part.experts.len() == experts.count);
+                let is_by_columns =
+                    config.experts_at(part.index).is_some_and(|experts| part.experts.len() == experts.count);
                 pace.is_gpu && is_by_columns && !pace.ram_expert_layers.contains(&part.index)
             };
             self.layout.expert_ranks.is_none() && ranks.iter().all(has_all)
@@ -215,14 +218,17 @@ impl Cost<'_> {
         // Each matrix pays a start, and so do the small operations of each half of a layer.
         let attention = |part: &LayerShard, pace: &Pace| {
             let speed = &pace.own;
-            let Amount { bytes, values } = sizes.layers[part.index].attention(part);
+            let (layer, mixer, heads) =
+                (&sizes.layers[part.index], &config.layers[part.index].mixer, part.heads.len() as f64);
+            let Amount { bytes, values } = layer.mixer(part);
             // ggml goes through the cache once for each query head. Our x86 kernel beats that.
-            let reach = config.window_at(part.index).map_or(step.position, |tokens| step.position.min(tokens as f64));
-            let pairs = part.heads.len() as f64 * reach;
+            let pairs = heads * mixer.window().map_or(step.position, |tokens| step.position.min(tokens as f64));
+            let attended: usize = mixer.attended_sizes().unwrap_or_default().iter().sum();
             seconds(bytes, values, speed)
+                + seconds(pairs * layer.kv_head_bytes, pairs * attended as f64, speed)
                 + seconds(
-                    pairs * sizes.kv_head_bytes,
-                    pairs * config.attended_sizes().iter().sum::<usize>() as f64,
+                    2.0 * heads * layer.head_state_bytes,
+                    STATE_PRODUCTS * heads * mixer.state_values() as f64,
                     speed,
                 )
                 + attention_segments * speed.segment_s

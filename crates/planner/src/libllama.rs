@@ -3,7 +3,7 @@
 use crate::balance::Load;
 use crate::cluster::Cluster;
 use crate::cost::{PROMPT_TOKENS, WAKE_S};
-use crate::memory::MIB;
+use crate::memory::{MIB, RUNNER_BYTES};
 use crate::search::Arrangement;
 use crate::sizes::bytes_per_value;
 use crate::{Options, Split};
@@ -13,8 +13,8 @@ use std::ops::Range;
 /// ggml schedules 16 back ends, and rank 0 may have three.
 const MAX_RANKS: usize = 14;
 
-/// The executable's pages, and the queues of a link.
-const RUNNER_BYTES: f64 = 29.0 * MIB;
+/// What libllama's code adds to a runner, and the queues of a link.
+const LIBLLAMA_BYTES: f64 = 4.0 * MIB;
 const PEER_BYTES: f64 = 12.0 * MIB;
 /// Rank 0 holds the tokenizer's tables, and descriptions of every layer's operations for a few graphs.
 const TOKEN_BYTES: f64 = 400.0;
@@ -80,7 +80,7 @@ impl LibllamaCost<'_> {
     pub fn load(self, stages: usize, capacity: Capacity) -> Load {
         let bytes: f64 = self.info.layers.iter().map(|layer| self.layer_bytes(layer, capacity)).sum();
         let table_bytes = (0..stages).map(|stage| if stage == 0 { self.info.tables.bytes } else { 0.0 }).collect();
-        Load { layers: self.config.layers, layer_bytes: bytes / self.config.layers as f64, table_bytes }
+        Load { layers: self.config.layers.len(), layer_bytes: bytes / self.config.layers.len() as f64, table_bytes }
     }
 
     /// A runner's peak on its device and besides that on its host, where `runs` has each rank's layers.
@@ -98,15 +98,18 @@ impl LibllamaCost<'_> {
         let held: f64 = layers.iter().map(|layer| self.layer_bytes(layer, capacity)).sum();
         let pairs = if info.layers.iter().any(|layer| layer.cache_values > 0.0) { step * attended } else { 0.0 };
         // Without flash attention, which an F32 cache rules out, every head has a score for every pair of tokens.
-        let scores = if kv_type == KvType::F32 { config.heads as f64 * pairs } else { 0.0 };
+        let scores = if kv_type == KvType::F32 { config.layers[0].mixer.heads() as f64 * pairs } else { 0.0 };
         let activations = step * (8.0 * hidden + 3.0 * most(|layer| layer.width));
         let (masks, states) = (MASK_BYTES * pairs, STATE_COPIES * sequences * most(|layer| layer.state_values));
         let running = held + masks + 4.0 * (activations + scores + states);
         if rank > 0 {
-            return (running, RUNNER_BYTES + PEER_BYTES);
+            return (running, RUNNER_BYTES + LIBLLAMA_BYTES + PEER_BYTES);
         }
 
-        let fixed = RUNNER_BYTES + PEER_BYTES * (runs.len() - 1) as f64 + LAYER_GRAPH_BYTES * config.layers as f64;
+        let fixed = RUNNER_BYTES
+            + LIBLLAMA_BYTES
+            + PEER_BYTES * (runs.len() - 1) as f64
+            + LAYER_GRAPH_BYTES * config.layers.len() as f64;
         let (host, logits) = (fixed + TOKEN_BYTES * vocabulary + info.tables.bytes, 4.0 * logit_rows * vocabulary);
         // A tensor that is sent, uploaded or repacked is first read whole, before there is a cache.
         let staged = info.layers.iter().map(|layer| layer.weights.largest_bytes).fold(0.0, f64::max);

@@ -4,7 +4,7 @@
 
 use crate::sizes::Sizes;
 use pyrosome_checkpoint::capacity::{CACHED_GRAPHS, MAX_PAIRS, borrowing_room};
-use pyrosome_checkpoint::{Capacity, Config, KvType, LayerShard, Shard};
+use pyrosome_checkpoint::{Capacity, Config, KvType, LayerShard, Mixer, Shard};
 
 const KIB: f64 = 1024.0;
 pub(crate) const MIB: f64 = 1024.0 * KIB;
@@ -12,7 +12,7 @@ const F16_BYTES: f64 = 2.0;
 const F32_BYTES: f64 = 4.0;
 
 /// The executable's pages, its threads, the checkpoint's tables and the buffers of loading.
-const RUNNER_BYTES: f64 = 25.0 * MIB;
+pub(crate) const RUNNER_BYTES: f64 = 25.0 * MIB;
 /// A thread's stack and its tiles for attention.
 const THREAD_BYTES: f64 = 256.0 * KIB;
 /// Each slab of weights may end in a huge page that is barely used.
@@ -50,6 +50,8 @@ pub(crate) struct Footprint {
     staging: f64,
     /// For the layers without a window and for those with one: any of them, and the bytes of a row in all of them.
     caches: [(usize, f64); 2],
+    /// One sequence's state in all recurrent layers, and in the largest.
+    state_bytes: [f64; 2],
     /// The values that one token of a step has in each kind of buffer.
     attention_output: f64,
     attention_scratch: f64,
@@ -101,26 +103,38 @@ impl Footprint {
         let most = |size: &dyn Fn(&LayerShard) -> f64| shard.layers.iter().map(size).fold(0.0, f64::max);
         let (hidden, weights) = (config.hidden as f64, sizes.weight_bytes(shard));
 
-        let [key_size, value_size] = config.attended_sizes();
-        let all_heads = most(&|layer| (layer.heads.len() + layer.kv_heads.len()) as f64);
+        let mixer = |layer: &LayerShard| config.layers[layer.index].mixer;
+        // The width of each of about four buffers for all its heads.
+        let heads_width = |layer: &LayerShard| {
+            let size = match mixer(layer) {
+                Mixer::Attention(attention) => attention.head_size * (1 + usize::from(attention.gated)),
+                Mixer::Latent(latent) => latent.head_size.max(latent.rank + latent.rotating),
+                Mixer::DeltaRule(rule) => (2 + 2 * rule.values_per_key) * rule.head_size,
+            };
+            ((layer.heads.len() + layer.kv_heads.len()) * size) as f64
+        };
+        let state = |layer: &LayerShard| layer.heads.len() as f64 * sizes.layers[layer.index].head_state_bytes;
         let is_routed = |layer: &LayerShard| config.experts_at(layer.index).is_some();
         let columns = most(&|layer| if is_routed(layer) { layer.ffn.len() as f64 } else { 0.0 });
         let dense = most(&|layer| if is_routed(layer) { layer.shared_ffn.len() } else { layer.ffn.len() } as f64);
         // Each chosen expert has its own copy of the token. This is for all pairs of a step, as our x86 product takes
         // them, and so is more than enough for `MAX_PAIRS` at a time.
-        let routed = config.experts.map_or(0.0, |experts| experts.per_token as f64 * (2.5 * hidden + 3.5 * columns));
+        let routed = config.experts().map_or(0.0, |experts| experts.per_token as f64 * (2.5 * hidden + 3.5 * columns));
         // A later stage may have every step in flight waiting in its inbox.
         let in_transit = if place.ranks > 1 { (2 + place.stages) as f64 * hidden } else { 0.0 };
         // Under the expert split a token's row is queued for each of its ranks, and its sums come back from each.
         let copies =
-            config.experts.filter(|_| place.by_experts).map(|experts| 4 + 2 * experts.per_token.min(place.ranks));
+            config.experts().filter(|_| place.by_experts).map(|experts| 4 + 2 * experts.per_token.min(place.ranks));
 
         let mut caches = [(0, 0.0); 2];
         for layer in &shard.layers {
-            let (index, bytes) = &mut caches[usize::from(config.window_at(layer.index).is_some())];
-            (*index, *bytes) = (layer.index, *bytes + layer.kv_heads.len() as f64 * sizes.kv_head_bytes);
+            let (index, bytes) = &mut caches[usize::from(mixer(layer).window().is_some())];
+            (*index, *bytes) =
+                (layer.index, *bytes + layer.kv_heads.len() as f64 * sizes.layers[layer.index].kv_head_bytes);
         }
-        let slot_values = most(&|layer| layer.kv_heads.len() as f64) * (key_size + value_size) as f64;
+        let slot_values = most(&|layer| {
+            (layer.kv_heads.len() * mixer(layer).attended_sizes().unwrap_or_default().iter().sum::<usize>()) as f64
+        });
         let one_expert =
             |part: &LayerShard| sizes.layers[part.index].ffn(part).bytes / part.experts.len().max(1) as f64;
 
@@ -137,10 +151,11 @@ impl Footprint {
                 + LAYER_GRAPH_BYTES * (shard.layers.len() * CACHED_GRAPHS) as f64,
             staging: if sizes.quantized { staging } else { 0.0 },
             caches,
-            attention_output: most(&|layer| layer.heads.len() as f64) * value_size as f64,
-            attention_scratch: 3.0 * hidden + 4.0 * all_heads * config.head_size.max(key_size) as f64,
+            state_bytes: [shard.layers.iter().map(state).sum(), most(&state)],
+            attention_output: most(&|layer| (layer.heads.len() * mixer(layer).mixed_size()) as f64),
+            attention_scratch: 3.0 * hidden + 4.0 * most(&heads_width),
             ffn_scratch: routed.max(3.0 * hidden + 3.5 * dense),
-            routing: config.experts.map_or(0.0, |experts| hidden + 3.0 * experts.count as f64),
+            routing: config.experts().map_or(0.0, |experts| hidden + 3.0 * experts.count as f64),
             in_transit: copies.map_or(in_transit, |copies| copies as f64 * hidden),
             head_rows: shard.head.len() as f64,
             widened_slot_bytes: if kv_type == KvType::F16 { 0.0 } else { F16_BYTES * slot_values },
@@ -151,15 +166,19 @@ impl Footprint {
     fn buffers(&self, config: &Config, capacity: Capacity) -> Buffers {
         let (step, hidden) = (capacity.step_tokens.min(capacity.slots()), config.hidden as f64);
         let (of_step, of_outputs) = (F32_BYTES * step as f64, F32_BYTES * capacity.outputs() as f64);
-        let pairs = config.experts.map_or(0, |experts| (step * experts.per_token).min(MAX_PAIRS));
+        let pairs = config.experts().map_or(0, |experts| (step * experts.per_token).min(MAX_PAIRS));
+        // A step's states are gathered from their slots, and come out in a second buffer.
+        let [stored_states, stepped_states] =
+            capacity.states(config).map_or([0; 2], |states| [states.rows, 2 * (capacity.running() + states.drafts)]);
+        let keys_and_values = self.caches.iter().map(|&(layer, row)| row * capacity.cache_rows(config, layer) as f64);
         Buffers {
-            cache: self.caches.iter().map(|&(layer, row)| row * capacity.cache_rows(config, layer) as f64).sum(),
+            cache: keys_and_values.sum::<f64>() + stored_states as f64 * self.state_bytes[0],
             masks: F16_BYTES * capacity.mask_values(config) as f64,
             state: of_step * hidden,
             attention_output: F32_BYTES * (step + capacity.running()) as f64 * self.attention_output,
             logits: of_outputs * self.head_rows,
             pairs: 2.0 * F32_BYTES * hidden * pairs as f64,
-            attention_scratch: of_step * self.attention_scratch,
+            attention_scratch: of_step * self.attention_scratch + stepped_states as f64 * self.state_bytes[1],
             ffn_scratch: of_step * self.ffn_scratch,
             sampling_scratch: SAMPLING_COPIES * of_outputs * self.head_rows,
             widened_cache: self.widened_slot_bytes * capacity.attended_slots() as f64,
@@ -192,7 +211,7 @@ impl Footprint {
         let pairs = if has_ram_experts || self.place.shares_stage { buffers.pairs } else { 0.0 };
         let attention_scratch = buffers.attention_scratch + buffers.widened_cache;
         let scratch = SCRATCH_MARGIN * attention_scratch.max(buffers.ffn_scratch).max(buffers.sampling_scratch);
-        let room = borrowing_room(self.expert_bytes as usize, config.experts.map_or(1, |experts| experts.count));
+        let room = borrowing_room(self.expert_bytes as usize, config.experts().map_or(1, |experts| experts.count));
         // Only weights that the CPU multiplies by are repacked.
         let (borrowed_experts, cpu_scratch, staging) = match has_ram_experts {
             true => (2.0 * room as f64, buffers.ffn_scratch, self.staging),

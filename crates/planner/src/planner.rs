@@ -97,10 +97,14 @@ impl<'a> Planner<'a> {
         let config = &self.model.config;
         let rows = |held: bool| if held { config.vocabulary } else { 0 };
         let tables = |stage: usize| self.sizes.table_bytes(rows(stage == 0), rows(stage + 1 == stages));
-        let cache_rows: f64 = (0..config.layers).map(|layer| capacity.cache_rows(config, layer) as f64).sum();
-        let cache = config.kv_heads as f64 * self.sizes.kv_head_bytes * cache_rows / config.layers as f64;
+        let states = capacity.states(config).map_or(0, |states| states.rows);
+        let cache = config.mixers().zip(&self.sizes.layers).enumerate().map(|(index, (mixer, sizes))| {
+            (mixer.kv_heads() * capacity.cache_rows(config, index)) as f64 * sizes.kv_head_bytes
+                + (mixer.heads() * states) as f64 * sizes.head_state_bytes
+        });
+        let cache = cache.sum::<f64>() / config.layers.len() as f64;
         Load {
-            layers: config.layers,
+            layers: config.layers.len(),
             layer_bytes: self.sizes.mean_layer_bytes + cache,
             table_bytes: (0..stages).map(tables).collect(),
         }
@@ -146,7 +150,7 @@ impl<'a> Planner<'a> {
         let load = match by_experts {
             // What every rank holds besides comes off its room in the corrections.
             true => Load {
-                layers: self.model.config.layers,
+                layers: self.model.config.layers.len(),
                 layer_bytes: self.sizes.mean_ffn_bytes,
                 table_bytes: vec![0.0],
             },

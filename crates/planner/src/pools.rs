@@ -84,7 +84,7 @@ impl Planner<'_> {
 
     /// Whether a rank on this device could leave experts in RAM.
     pub fn may_spill(&self, device: usize) -> bool {
-        self.model.config.experts.is_some() && self.cluster.gpu(device).is_some_and(|gpu| !gpu.unified)
+        self.model.config.experts().is_some() && self.cluster.gpu(device).is_some_and(|gpu| !gpu.unified)
     }
 
     fn routed_bytes(&self, part: &LayerShard) -> f64 {
@@ -108,7 +108,7 @@ impl Planner<'_> {
                 continue;
             }
             // The GPU then needs room for the experts that it borrows, so this starts from all of them in RAM.
-            self.keep_in_ram(assignment, rank, 0..self.model.config.layers);
+            self.keep_in_ram(assignment, rank, 0..self.model.config.layers.len());
             let whole = self.need(assignment, rank, capacity).gpu + assignment.ram_experts[rank].bytes;
             let (mut excess, mut layers) = (whole - gpu.free_bytes as f64, 0..0);
             for part in &assignment.shards[rank].layers {

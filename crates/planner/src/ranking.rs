@@ -97,7 +97,7 @@ fn weigh(model: &Model, topology: &Topology, options: &Options) -> Result<Rankin
             match (cluster.unreachable(&members).or(cluster.unlinked(&members)), planner.libllama) {
                 (None, Some(_)) => shapes.extend(libllama::arrangements(cluster, &members, options.split)),
                 (None, None) => {
-                    shapes.extend(arrangements(cluster, &members, options.split, model.config.experts.is_some()))
+                    shapes.extend(arrangements(cluster, &members, options.split, model.config.experts().is_some()))
                 }
                 (Some(pair), _) => {
                     let (split, nodes) = (planner.split(&[members.len()]), cluster.names(&members));
@@ -144,11 +144,11 @@ fn check(model: &Model, options: &Options) -> Result<(), String> {
         Err("--engine libllama reads only GGUF files, and this model is in safetensors or MLX format; choose a GGUF \
              of it, or use --engine auto"
             .into())
-    } else if options.split == Split::Expert && model.config.experts.is_none() && model.libllama.is_none() {
+    } else if options.split == Split::Expert && model.config.experts().is_none() && model.libllama.is_none() {
         Err("--split expert needs a mixture of experts, and this model is dense; use --split tensor".into())
     } else if let Some(context) = options.context.filter(|context| !(2..=limit).contains(context)) {
         Err(format!("--context {context} is outside the model's range of 2 to {limit} tokens"))
-    } else if let Some(head_size) = model.config.attended_sizes().into_iter().find(|size| !size.is_multiple_of(block)) {
+    } else if let Some(head_size) = model.config.cached_sizes().find(|size| !size.is_multiple_of(block)) {
         Err(format!(
             "--kv-type {kv_type} needs heads of a multiple of {block} channels, and this model's have {head_size}; use f16"
         ))

@@ -1,7 +1,7 @@
 //! A model's weights summed per head and per column, so that a shard is weighed without listing its tensors.
 
-use pyrosome_checkpoint::{DataType, KvType, LayerShard, Model, Part, Shard, Weight};
-use std::ops::{Add, Mul};
+use pyrosome_checkpoint::{DataType, KvType, LayerShard, Model, Part, Shard, Share, Spec, Weight};
+use std::ops::{Add, AddAssign, Mul};
 
 /// Some weights. Floats, since a description's sizes may multiply past any integer.
 #[derive(Clone, Copy, Default)]
@@ -18,6 +18,12 @@ impl Add for Amount {
     }
 }
 
+impl AddAssign for Amount {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
 impl Mul<f64> for Amount {
     type Output = Self;
 
@@ -26,6 +32,7 @@ impl Mul<f64> for Amount {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Layer {
     /// The norms and the router, which every rank of the stage holds.
     pub common: Amount,
@@ -41,10 +48,13 @@ pub(crate) struct Layer {
     /// The biases that only the rank with the first head, or an expert's first column, holds.
     out_bias: Amount,
     down_bias: Amount,
+    /// The keys and values of one token for one KV head, and one head's state of a whole sequence.
+    pub kv_head_bytes: f64,
+    pub head_state_bytes: f64,
 }
 
 impl Layer {
-    pub fn attention(&self, shard: &LayerShard) -> Amount {
+    pub fn mixer(&self, shard: &LayerShard) -> Amount {
         let whole = self.out_bias * f64::from(shard.heads.contains(&0))
             + self.for_any_head * f64::from(!shard.heads.is_empty());
         self.per_head * shard.heads.len() as f64 + self.per_kv_head * shard.kv_heads.len() as f64 + whole
@@ -54,7 +64,7 @@ impl Layer {
     pub fn staged_bytes(&self, shard: &LayerShard) -> f64 {
         let ffn = self.ffn(shard).bytes;
         let down = ffn * self.down_fraction;
-        down.max(ffn - 2.0 * down).max(self.attention(shard).bytes - ffn)
+        down.max(ffn - 2.0 * down).max(self.mixer(shard).bytes - ffn)
     }
 
     /// The dense block, or the routed experts.
@@ -78,8 +88,6 @@ pub(crate) struct Sizes {
     pub head_row: Amount,
     /// Whether the embedding doubles as the head.
     pub tied: bool,
-    /// The keys and values of one token for one KV head of one layer.
-    pub kv_head_bytes: f64,
     /// Only quantized weights are ever repacked.
     pub quantized: bool,
     final_norm: Amount,
@@ -99,38 +107,44 @@ impl Sizes {
                 Amount { bytes: values * bytes_per_value(info.held), values }
             })
         };
-        let layer = |index: usize| {
-            use Part::*;
-            let matrix = |part| whole(Weight::Layer(index, part));
-            let bias = |part| whole(Weight::Bias(index, part));
-            let biased =
-                |parts: &[Part]| parts.iter().fold(Amount::default(), |sum, &part| sum + matrix(part) + bias(part));
+        let layer = |(index, layer): (usize, &pyrosome_checkpoint::Layer)| {
             let per = |amount: Amount, count: usize| amount * (count.max(1) as f64).recip();
-            let [columns, _, experts] = model.whole(Weight::Layer(index, Down)).shape();
-            let shared_columns = config.experts_at(index).map_or(0, |experts| experts.shared_ffn);
+            let (mixer, mut sums) = (&layer.mixer, Layer::default());
+            for (part, Spec { shape, share, axis, .. }) in layer.specs(config.hidden) {
+                let (mut weight, bias) = (whole(Weight::Layer(index, part)), whole(Weight::Bias(index, part)));
+                match (axis, share) {
+                    (0, Share::Heads) => sums.out_bias += bias,
+                    (0, Share::Inner) => sums.down_bias += per(bias, shape[2]),
+                    _ => weight += bias,
+                }
+                match share {
+                    Share::Whole => sums.common += weight,
+                    Share::WithHeads => sums.for_any_head += weight,
+                    Share::Heads => sums.per_head += per(weight, mixer.heads()),
+                    Share::KvHeads => sums.per_kv_head += per(weight, mixer.kv_heads()),
+                    Share::Inner => sums.per_column += per(weight, shape[axis] * shape[2]),
+                    Share::SharedInner => sums.per_shared_column += per(weight, shape[axis]),
+                }
+            }
+            let [gate, up, down] =
+                [Part::Gate, Part::Up, Part::Down].map(|part| whole(Weight::Layer(index, part)).bytes);
             Layer {
-                common: biased(&[AttentionNorm, FfnNorm, Router, SelectionBias]),
-                for_any_head: biased(&[QueryNorm, KeyNorm, QueryDown, QueryDownNorm, KvDown, KvDownNorm]),
-                per_head: per(biased(&[Query, Sinks, KeyUp, ValueUp]) + matrix(AttentionOut), config.heads),
-                per_kv_head: per(biased(&[Key, Value]), config.kv_heads),
-                per_column: per(biased(&[Gate, Up]) + matrix(Down), columns * experts),
-                per_shared_column: per(biased(&[SharedGate, SharedUp, SharedDown]), shared_columns),
-                down_fraction: matrix(Down).bytes / (matrix(Gate) + matrix(Up) + matrix(Down)).bytes.max(1.0),
-                out_bias: bias(AttentionOut),
-                down_bias: per(bias(Down), experts),
+                down_fraction: down / (gate + up + down).max(1.0),
+                kv_head_bytes: mixer.cached_values() as f64 * bytes_per_value(kv_type.data_type()),
+                head_state_bytes: mixer.state_values() as f64 * bytes_per_value(DataType::F32),
+                ..sums
             }
         };
         let in_experts = model.tensors.keys().filter(|weight| weight.expert_layer(config).is_some());
         let in_layers = model.tensors.keys().filter(|weight| matches!(weight, Weight::Layer(..) | Weight::Bias(..)));
         let row = |weight| whole(weight) * (config.vocabulary as f64).recip();
         Self {
-            layers: (0..config.layers).map(layer).collect(),
-            mean_layer_bytes: in_layers.map(|&weight| whole(weight).bytes).sum::<f64>() / config.layers as f64,
-            mean_ffn_bytes: in_experts.map(|&weight| whole(weight).bytes).sum::<f64>() / config.layers as f64,
+            layers: config.layers.iter().enumerate().map(layer).collect(),
+            mean_layer_bytes: in_layers.map(|&weight| whole(weight).bytes).sum::<f64>() / config.layers.len() as f64,
+            mean_ffn_bytes: in_experts.map(|&weight| whole(weight).bytes).sum::<f64>() / config.layers.len() as f64,
             embedding_row: row(Weight::Embedding),
             head_row: row(model.head()),
             tied: model.head() == Weight::Embedding,
-            kv_head_bytes: config.cached_values() as f64 * bytes_per_value(kv_type.data_type()),
             quantized: model.tensors.values().any(|info| info.held.block_values() > 1),
             final_norm: whole(Weight::FinalNorm),
             rope_factors: whole(Weight::RopeFactors),
@@ -146,7 +160,7 @@ impl Sizes {
     pub fn weight_bytes(&self, shard: &Shard) -> f64 {
         let layer = |part: &LayerShard| {
             let layer = &self.layers[part.index];
-            (layer.common + layer.attention(part) + layer.ffn(part) + layer.shared_experts(part)).bytes
+            (layer.common + layer.mixer(part) + layer.ffn(part) + layer.shared_experts(part)).bytes
         };
         let small = self.rope_factors + self.final_norm * f64::from(shard.last);
         let tables = self.table_bytes(shard.embedding.len(), shard.head.len());

@@ -67,7 +67,7 @@ impl Cut {
     pub fn new(model: &Model, layout: &Layout, rank: usize) -> Option<Self> {
         let slices = layout.slices(model, rank)?;
         let file = ShardFile::new(model, &slices).ok()?;
-        let (key, layout) = (format!("{:016x}", file.key()), layout.clone());
+        let (key, layout) = (key_of(&file), layout.clone());
         Some(Self { model: model.clone(), slices, key, bytes: file.bytes(), layout, reads_vocabulary: rank == 0 })
     }
 }
@@ -76,6 +76,10 @@ impl Shards {
     pub fn has(&self, cut: &Cut) -> bool {
         self.keys.contains(&cut.key) && (self.has_vocabulary || !cut.reads_vocabulary)
     }
+}
+
+fn key_of(file: &ShardFile) -> String {
+    format!("{:016x}", file.key())
 }
 
 fn record_of(shard: &Path) -> PathBuf {
@@ -173,6 +177,24 @@ impl StoreEntry {
         }
         Ok(None)
     }
+
+    /// A shard that covers the cut under another name than `own`, if it still matches its journal. It cannot be
+    /// mended, since peers send only the bytes of `own`.
+    fn recheck_shards(&self, cut: &Cut, own: &Path, progress: &Progress) -> Result<Option<RankFiles>, Error> {
+        for shard in self.shard_files()?.into_iter().filter(|shard| shard != own) {
+            let Some(record) = finished(&shard)? else { continue };
+            let covers = open_shard(&shard)?.is_some_and(|shard| shard.covers(&cut.model, &cut.slices));
+            let has_journal = disk::metadata(&partial::journal_of(&shard))?.is_some();
+            let Some(bytes) = disk::known_size(&shard).filter(|_| covers && has_journal) else { continue };
+            let stamp = disk::present(&shard, disk::stamp(&shard))?;
+            if Partial::open(&shard, bytes, progress)?.filled() == bytes {
+                disk::write_json(&record_of(&shard), &Record { stamp, ..record })?;
+            } else {
+                remove_if_idle(&shard)?;
+            }
+        }
+        self.ready_shard(cut)
+    }
 }
 
 impl Store {
@@ -191,10 +213,10 @@ impl Store {
             let Some(record) = finished(&path)?.filter(|record| record.quantize == entry.quantize(name)) else {
                 continue;
             };
-            if model.is_none() {
-                model = open_shard(&path)?.map(|shard| shard.model().clone());
-            }
-            keys.extend(path.file_stem().map(|key| key.to_string_lossy().into_owned()));
+            // Not by its name, which is that of its header as the version that wrote it spelled it.
+            let Some(shard) = open_shard(&path)? else { continue };
+            keys.extend(ShardFile::new(shard.model(), &shard.slices()).ok().map(|file| key_of(&file)));
+            model.get_or_insert_with(|| shard.model().clone());
             layouts.push(record.layout);
         }
         let (described, has_vocabulary) =
@@ -259,6 +281,9 @@ impl Store {
             disk::remove(&entry.manifest_path())?;
         }
         let path = entry.shards().join(format!("{}.shard", cut.key));
+        if let Some(files) = entry.recheck_shards(cut, &path, progress)? {
+            return Ok(files);
+        }
         entry.prune_layouts(&path, &cut.layout)?;
         // No hash covers a whole shard, so nothing but its journal can vouch for it.
         if disk::metadata(&partial::journal_of(&path))?.is_none() {

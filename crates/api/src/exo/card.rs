@@ -33,9 +33,9 @@ impl Card {
         Self {
             id,
             bytes: model.held_bytes(),
-            layers: config.layers,
+            layers: config.layers.len(),
             hidden: config.hidden,
-            kv_heads: Some(config.kv_heads).filter(|&count| count > 0),
+            kv_heads: config.attending().map(|mixer| mixer.kv_heads()),
             context: config.context,
             supports_tensor: model.libllama.is_none(),
             only_embeds: model.only_embeds(),

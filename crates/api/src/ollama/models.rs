@@ -83,8 +83,8 @@ pub(super) async fn show(app: App, name: String) -> Result<Json<Value>, ApiError
     let sizes = [
         ("context_length", card.context()),
         ("embedding_length", config.hidden),
-        ("block_count", config.layers),
-        ("attention.head_count", config.heads),
+        ("block_count", config.layers.len()),
+        ("attention.head_count", config.attending().map_or(0, |mixer| mixer.heads())),
         ("vocab_size", config.vocabulary),
     ];
     let mut info: Map<_, _> = sizes.iter().map(|&(key, size)| (format!("{architecture}.{key}"), size.into())).collect();

@@ -4,7 +4,7 @@ use super::{Definition, Family};
 use crate::error::quoted;
 use crate::gguf::GgufKeys;
 use crate::safetensors::JsonKeys;
-use crate::{Config, Experts, Latent, Part, Problem, Rope, Scoring};
+use crate::{Config, Experts, Latent, Mixer, Part, Problem, Rope, Scoring};
 
 pub(super) const V2: Definition = Definition {
     family: Family::DeepSeek,
@@ -33,17 +33,20 @@ pub(super) const V3: Definition = Definition {
     gguf: Some(("deepseek2", from_gguf)),
 };
 
-fn set_latent(config: &mut Config, latent: Latent, head_size: usize, rope: Rope) {
-    (config.latent, config.kv_heads, config.head_size, config.rope) = (Some(latent), 1, head_size, rope);
-    config.attention_scale = (head_size as f32).sqrt().recip();
+/// `ranks` are those of the queries and of the keys and values, and `sizes` those of a head's keys and values.
+fn set_latent(config: &mut Config, (query_rank, rank): (Option<usize>, usize), sizes: [usize; 2], rope: Rope) {
+    let ([head_size, value_size], heads) = (sizes, config.layers[0].mixer.heads());
+    let scale = (head_size as f32).sqrt().recip();
+    let latent = Latent { heads, head_size, rotating: rope.size, query_rank, rank, value_size, scale };
+    config.set_mixer(Mixer::Latent(latent), |_| true);
+    config.rope = rope;
 }
 
 fn latent_from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
-    keys.only("num_key_value_heads", config.heads)?;
-    let (rank, value_size) = (keys.required("kv_lora_rank")?, keys.required("v_head_dim")?);
+    keys.only("num_key_value_heads", config.layers[0].mixer.heads())?;
     let rope = Rope::plain(keys.required("qk_rope_head_dim")?, keys.flag("rope_interleave")?);
-    let head_size = rope.size.saturating_add(keys.required("qk_nope_head_dim")?);
-    set_latent(config, Latent { query_rank: keys.get("q_lora_rank")?, rank, value_size }, head_size, rope);
+    let sizes = [rope.size.saturating_add(keys.required("qk_nope_head_dim")?), keys.required("v_head_dim")?];
+    set_latent(config, (keys.get("q_lora_rank")?, keys.required("kv_lora_rank")?), sizes, rope);
     config.biased = keys.biased("attention_bias", &[Part::QueryDown, Part::KvDown, Part::AttentionOut])?;
     Ok(())
 }
@@ -53,7 +56,6 @@ fn experts_from_json(keys: &JsonKeys) -> Result<Experts, Problem> {
     let experts = keys.experts("moe_intermediate_size")?;
     Ok(Experts {
         shared_ffn: experts.ffn.saturating_mul(keys.get("n_shared_experts")?.unwrap_or(0)),
-        dense_layers: keys.get("first_k_dense_replace")?.unwrap_or(0),
         groups: keys.get("n_group")?.unwrap_or(1),
         chosen_groups: keys.get("topk_group")?.unwrap_or(1),
         normalized: keys.flag("norm_topk_prob")?,
@@ -68,24 +70,26 @@ fn v2_from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     keys.only("mlp_bias", false)?;
     keys.only("scoring_func", "softmax")?;
     let experts = experts_from_json(keys)?;
-    config.experts = Some(match keys.word("topk_method")?.as_deref() {
+    let experts = match keys.word("topk_method")?.as_deref() {
         None | Some("greedy") => Experts { groups: 1, chosen_groups: 1, ..experts },
         Some("group_limited_greedy") => experts,
         Some(other) => return Err(Problem::Unsupported(format!("its topk_method is {}", quoted(other)))),
-    });
+    };
+    config.set_experts(experts, keys.get("first_k_dense_replace")?.unwrap_or(0));
     latent_from_json(keys, config)
 }
 
 pub(super) fn sigmoid_experts_from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     keys.only("scoring_func", "sigmoid")?;
     keys.only("topk_method", "noaux_tc")?;
-    config.experts = Some(Experts { scoring: Scoring::Sigmoid, selection_bias: true, ..experts_from_json(keys)? });
+    let experts = Experts { scoring: Scoring::Sigmoid, selection_bias: true, ..experts_from_json(keys)? };
+    config.set_experts(experts, keys.get("first_k_dense_replace")?.unwrap_or(0));
     config.skipped_layers = keys.get("num_nextn_predict_layers")?.unwrap_or(0);
     Ok(())
 }
 
 pub(super) fn experts_from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
-    let (experts, selection_bias) = (keys.experts(config)?, keys.has_tensor("exp_probs_b.bias"));
+    let (experts, selection_bias) = (keys.experts()?, keys.has_tensor("exp_probs_b.bias"));
     let scoring = match keys.count("expert_gating_func")? {
         // A config that leaves the function to its model type gives a file without this key.
         None if selection_bias => Scoring::Sigmoid,
@@ -93,9 +97,8 @@ pub(super) fn experts_from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<
         Some(2) => Scoring::Sigmoid,
         Some(other) => return Err(Problem::Unsupported(format!("its expert_gating_func is {other}"))),
     };
-    config.experts = Some(Experts {
+    let experts = Experts {
         shared_ffn: experts.ffn.saturating_mul(keys.count("expert_shared_count")?.unwrap_or(0)),
-        dense_layers: keys.count("leading_dense_block_count")?.unwrap_or(0),
         scoring,
         selection_bias,
         groups: keys.count("expert_group_count")?.unwrap_or(1),
@@ -103,7 +106,8 @@ pub(super) fn experts_from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<
         normalized: keys.count("expert_weights_norm")?.is_some(),
         scale: keys.number("expert_weights_scale", 1.0)?,
         ..experts
-    });
+    };
+    config.set_experts(experts, keys.count("leading_dense_block_count")?.unwrap_or(0));
     Ok(())
 }
 
@@ -114,11 +118,8 @@ fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
     if keys.count("expert_count")?.is_none() {
         return Err(Problem::Unsupported("it has latent attention but no experts".into()));
     }
-    let latent = Latent {
-        query_rank: keys.count("attention.q_lora_rank")?,
-        rank: keys.required("attention.kv_lora_rank")?,
-        value_size: keys.required("attention.value_length_mla")?,
-    };
-    set_latent(config, latent, head_size, Rope::plain(keys.required("rope.dimension_count")?, true));
+    let ranks = (keys.count("attention.q_lora_rank")?, keys.required("attention.kv_lora_rank")?);
+    let sizes = [head_size, keys.required("attention.value_length_mla")?];
+    set_latent(config, ranks, sizes, Rope::plain(keys.required("rope.dimension_count")?, true));
     experts_from_gguf(keys, config)
 }

@@ -19,14 +19,16 @@ pub(super) const GLM4_MOE: Definition = Definition {
 };
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
-    config.rope.size = (config.head_size as f64 * keys.rotating_fraction()?) as usize;
-    config.head_norms = keys.flag("use_qk_norm")?;
+    config.rope.size = (config.rope.size as f64 * keys.rotating_fraction()?) as usize;
+    let head_norms = keys.flag("use_qk_norm")?;
+    config.change_attention(|_, attention| attention.head_norms = head_norms);
     config.biased = keys.biased("attention_bias", &QUERY_KEY_VALUE)?;
     deepseek::sigmoid_experts_from_json(keys, config)
 }
 
 fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
-    config.rope.size = keys.count("rope.dimension_count")?.unwrap_or(config.head_size);
-    config.head_norms = keys.has_tensor("attn_q_norm.weight");
+    config.rope.size = keys.count("rope.dimension_count")?.unwrap_or(config.rope.size);
+    let head_norms = keys.has_tensor("attn_q_norm.weight");
+    config.change_attention(|_, attention| attention.head_norms = head_norms);
     deepseek::experts_from_gguf(keys, config)
 }

@@ -27,8 +27,8 @@ fn slides(layer: usize) -> bool {
 }
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
-    config.sinks = true;
-    config.experts = Some(keys.experts("intermediate_size")?);
+    config.change_attention(|_, attention| attention.sinks = true);
+    config.set_experts(keys.experts("intermediate_size")?, 0);
     config.clamp = Some(Clamp {
         alpha: keys.get("swiglu_alpha")?.unwrap_or(CLAMP.alpha),
         limit: keys.get("swiglu_limit")?.unwrap_or(CLAMP.limit),
@@ -38,8 +38,8 @@ fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
 }
 
 fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
-    config.sinks = true;
-    config.experts = Some(keys.experts(config)?);
+    config.change_attention(|_, attention| attention.sinks = true);
+    config.set_experts(keys.experts()?, 0);
     config.clamp = Some(CLAMP);
     config.slide(Some(keys.required("attention.sliding_window")?), slides);
     Ok(())

@@ -15,17 +15,18 @@ pub(super) const GRANITE_MOE: Definition = Definition {
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     let multiplier = |key| keys.get(key).map(|value| value.unwrap_or(1.0));
-    config.attention_scale = multiplier("attention_multiplier")?;
+    let scale = multiplier("attention_multiplier")?;
+    config.change_attention(|_, attention| attention.scale = scale);
     config.embedding_scale = multiplier("embedding_multiplier")?;
     config.residual_scale = multiplier("residual_multiplier")?;
     config.logit_divisor = multiplier("logits_scaling")?;
-    config.experts = Some(keys.experts("intermediate_size")?);
+    config.set_experts(keys.experts("intermediate_size")?, 0);
     config.biased = keys.biased("attention_bias", &ATTENTION)?;
     Ok(())
 }
 
 fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
     llama::from_gguf(keys, config)?;
-    config.experts = Some(keys.experts(config)?);
+    config.set_experts(keys.experts()?, 0);
     Ok(())
 }

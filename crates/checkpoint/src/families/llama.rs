@@ -23,8 +23,11 @@ pub(super) fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Prob
     // llama.cpp's converter reorders the rows of the queries and keys.
     config.rope.interleaved = true;
     config.slide(keys.count("attention.sliding_window")?, |_| true);
-    config.experts = keys.count("expert_count")?.map(|_| keys.experts(config)).transpose()?;
-    config.attention_scale = keys.number("attention.scale", config.attention_scale)?;
+    if keys.count("expert_count")?.is_some() {
+        config.set_experts(keys.experts()?, 0);
+    }
+    let scale = keys.number("attention.scale", (config.rope.size as f32).sqrt().recip())?;
+    config.change_attention(|_, attention| attention.scale = scale);
     config.embedding_scale = keys.number("embedding_scale", 1.0)?;
     config.residual_scale = keys.number("residual_scale", 1.0)?;
     config.logit_divisor = keys.number("logit_scale", 1.0)?;

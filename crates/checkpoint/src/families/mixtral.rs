@@ -16,7 +16,7 @@ pub(super) const MIXTRAL: Definition = Definition {
 };
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
-    config.experts = Some(keys.experts("intermediate_size")?);
+    config.set_experts(keys.experts("intermediate_size")?, 0);
     keys.read_rope_order(config)?;
     keys.slide(config, |_| true)
 }

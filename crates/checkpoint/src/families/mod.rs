@@ -1,4 +1,4 @@
-//! One file per model family. Each says which of the shared layers' options it uses, and by which keys.
+//! One file per model family. Each says which layers it has, by the keys of each format.
 
 mod deepseek;
 mod glm4_moe;
@@ -9,6 +9,7 @@ mod mistral;
 mod mixtral;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
 
 use crate::error::quoted;
@@ -31,6 +32,9 @@ pub enum Family {
     /// DeepSeek V2 and V3, and Kimi K2.
     DeepSeek,
     Glm4Moe,
+    Qwen35,
+    Qwen35Moe,
+    Qwen3Next,
 }
 
 /// Turns a config that was read as a plain Llama's into the family's own.
@@ -48,13 +52,16 @@ pub(crate) struct Definition {
     pub gguf: Option<(&'static str, FromGguf)>,
 }
 
-const DEFINITIONS: [Definition; 11] = [
+const DEFINITIONS: [Definition; 14] = [
     llama::LLAMA,
     mistral::MISTRAL,
     mixtral::MIXTRAL,
     qwen2::QWEN2,
     qwen3::QWEN3,
     qwen3_moe::QWEN3_MOE,
+    qwen3_5::DENSE,
+    qwen3_5::MOE,
+    qwen3_5::NEXT,
     granite_moe::GRANITE_MOE,
     gpt_oss::GPT_OSS,
     deepseek::V2,

@@ -17,12 +17,12 @@ pub(super) const QWEN3: Definition = Definition {
 };
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
-    config.head_norms = true;
+    config.change_attention(|_, attention| attention.head_norms = true);
     config.biased = keys.biased("attention_bias", &ATTENTION)?;
     qwen2::slide(keys, config, keys.required("max_window_layers")?)
 }
 
 fn from_gguf(_: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
-    config.head_norms = true;
+    config.change_attention(|_, attention| attention.head_norms = true);
     Ok(())
 }

@@ -17,21 +17,26 @@ pub(super) const QWEN3_MOE: Definition = Definition {
     gguf: Some(("qwen3moe", from_gguf)),
 };
 
-fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+/// With the count of leading layers that have none.
+pub(super) fn experts_from_json(keys: &JsonKeys) -> Result<(Experts, usize), Problem> {
     keys.only("decoder_sparse_step", 1)?;
     let dense: Vec<usize> = keys.get("mlp_only_layers")?.unwrap_or_default();
     if !dense.iter().copied().eq(0..dense.len()) {
         return Err(Problem::Unsupported("its mlp_only_layers are not its first layers".into()));
     }
-    let normalized = keys.flag("norm_topk_prob")?;
-    config.experts = Some(Experts { dense_layers: dense.len(), normalized, ..keys.experts("moe_intermediate_size")? });
-    config.head_norms = true;
+    Ok((Experts { normalized: keys.flag("norm_topk_prob")?, ..keys.experts("moe_intermediate_size")? }, dense.len()))
+}
+
+fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
+    let (experts, dense_layers) = experts_from_json(keys)?;
+    config.set_experts(experts, dense_layers);
+    config.change_attention(|_, attention| attention.head_norms = true);
     config.biased = keys.biased("attention_bias", &ATTENTION)?;
     qwen2::slide(keys, config, 0)
 }
 
 fn from_gguf(keys: &GgufKeys, config: &mut Config) -> Result<(), Problem> {
-    config.head_norms = true;
-    config.experts = Some(keys.experts(config)?);
+    config.change_attention(|_, attention| attention.head_norms = true);
+    config.set_experts(keys.experts()?, 0);
     Ok(())
 }

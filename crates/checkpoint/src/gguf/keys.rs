@@ -5,7 +5,7 @@ use super::names;
 use crate::error::quoted;
 use crate::rope::Yarn;
 use crate::source::Entries;
-use crate::{Config, Experts, Family, Problem, families};
+use crate::{Attention, Config, Experts, Family, Mixer, Problem, families};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -66,14 +66,28 @@ impl GgufKeys<'_> {
         self.entries.keys().any(|tensor| names::split(tensor).is_some_and(|(_, rest)| rest == name))
     }
 
+    pub fn layer_has_tensor(&self, layer: usize, name: &str) -> bool {
+        self.entries.contains_key(&format!("blk.{layer}.{name}"))
+    }
+
+    /// For keys that change nothing in this family.
+    pub fn pass_over(&self, keys: &[&'static str]) {
+        self.read.borrow_mut().extend(keys);
+    }
+
     /// The inner width of the experts, by their tensors.
     fn expert_width(&self) -> Option<usize> {
         self.entries.iter().find(|(name, _)| name.ends_with(".ffn_down_exps.weight")).map(|(_, entry)| entry.shape[0])
     }
 
+    /// A model without dense layers need not give it.
+    fn dense_width(&self) -> Result<usize, Problem> {
+        Ok(self.count("feed_forward_length")?.or(self.expert_width()).unwrap_or(0))
+    }
+
     /// Plain experts.
-    pub fn experts(&self, config: &Config) -> Result<Experts, Problem> {
-        let ffn = self.count("expert_feed_forward_length")?.or(self.expert_width()).unwrap_or(config.ffn);
+    pub fn experts(&self) -> Result<Experts, Problem> {
+        let ffn = self.count("expert_feed_forward_length")?.or(self.expert_width()).unwrap_or(self.dense_width()?);
         Ok(Experts::plain(self.required("expert_count")?, self.required("expert_used_count")?, ffn))
     }
 
@@ -100,22 +114,19 @@ pub(super) fn config(values: &BTreeMap<String, Value>, entries: &mut Entries) ->
     let head_size = keys.size("attention.key_length")?.unwrap_or(hidden / heads.max(1));
     let skipped_layers = keys.count("nextn_predict_layers")?.unwrap_or(0);
     let embedding = entries.get("token_embd.weight");
+    let attention = Attention::plain(heads, keys.size("attention.head_count_kv")?.unwrap_or(heads), head_size);
+    let layers = keys.required("block_count")?.saturating_sub(skipped_layers);
     let mut config = Config {
-        layers: keys.required("block_count")?.saturating_sub(skipped_layers),
         skipped_layers,
-        kv_heads: keys.size("attention.head_count_kv")?.unwrap_or(heads),
-        // A model without dense layers need not give it.
-        ffn: keys.count("feed_forward_length")?.or(keys.expert_width()).unwrap_or(0),
         vocabulary: embedding.ok_or_else(|| Problem::Corrupt("it has no tensor token_embd.weight".into()))?.shape[1],
         context: keys.required("context_length")?,
         norm_epsilon: keys.number("attention.layer_norm_rms_epsilon", 0.0)?,
-        ..Config::plain(family, hidden, heads, head_size)
+        ..Config::plain(family, hidden, layers, attention, keys.dense_width()?)?
     };
     from_gguf(&keys, &mut config)?;
-    config.drop_unused_experts();
     read_rope(&keys, &mut config)?;
     config.validate()?;
-    let [key_size, value_size] = config.attended_sizes();
+    let [key_size, value_size] = config.attending().and_then(Mixer::attended_sizes).unwrap_or([head_size; 2]);
     for (key, implemented) in [
         ("attention.key_length", key_size),
         ("attention.value_length", value_size),
@@ -156,7 +167,7 @@ fn read_yarn(keys: &GgufKeys, factor: f64, config: &mut Config) -> Result<(), Pr
         truncated: keys.size("rope.scaling.yarn_truncate")?.map_or(config.family != Family::GptOss, |flag| flag != 0),
     };
     // A tenth of `mscale_all_dim`. GGUF has no key for `mscale`, which equals it in DeepSeek's and Kimi's models.
-    let tenth = if config.latent.is_some() { keys.number("rope.scaling.yarn_log_multiplier", 0.0)? } else { 0.0 };
+    let tenth = if config.is_latent() { keys.number("rope.scaling.yarn_log_multiplier", 0.0)? } else { 0.0 };
     let magnitude = if tenth == 0.0 { yarn.sharpening(1.0) } else { 1.0 };
     config.stretch(&yarn, magnitude, yarn.sharpening(10.0 * f64::from(tenth)));
     Ok(())

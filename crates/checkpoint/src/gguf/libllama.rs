@@ -5,7 +5,7 @@ use super::header::{Header, Value};
 use super::keys::ROTATED_WEIGHTS;
 use crate::error::quoted;
 use crate::source::{Entry, Source};
-use crate::{Config, Family, LibllamaInfo, LibllamaLayer, Problem, TensorSizes};
+use crate::{Attention, Config, Family, LibllamaInfo, LibllamaLayer, Problem, TensorSizes};
 use std::collections::BTreeMap;
 
 /// Architectures that look at a whole text at once, whatever their keys say.
@@ -177,14 +177,14 @@ pub(super) fn describe(header: &Header, reason: String) -> Result<Source, Proble
         indivisible: keys.indivisible().map(str::to_owned),
     };
     let head_size = keys.size("attention.key_length", None).unwrap_or(hidden / heads);
+    let absurd = || Problem::Corrupt("its layer count, sizes or context length are out of range".into());
+    let plain = Config::plain(Family::Llama, hidden, count, Attention::plain(heads, heads, head_size), 0);
     let config = Config {
-        layers: count,
         vocabulary: embedding.shape[1],
         context: keys.size("context_length", None)?,
-        ..Config::plain(Family::Llama, hidden, heads, head_size)
+        ..plain.map_err(|_| absurd())?
     };
     let source =
         Source { config, paths: Vec::new(), places: BTreeMap::new(), libllama: Some(libllama), headless: false };
-    let absurd = || Problem::Corrupt("its layer count, sizes or context length are out of range".into());
     source.model(None).is_valid().then_some(source).ok_or_else(absurd)
 }

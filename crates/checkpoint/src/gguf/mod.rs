@@ -38,7 +38,7 @@ pub(crate) fn open_for_libllama(files: &dyn Files, path: &Path) -> Result<Source
 fn native(header: &header::Header) -> Result<Source, Problem> {
     let mut entries = header.entries.clone();
     let config = keys::config(&header.values, &mut entries)?;
-    let places = bind(&config, &entries, |weight| vec![names::tensor(&config, weight).into()])?;
+    let places = bind(&config, &entries, |weight| names::of(&config, weight))?;
     Ok(Source { config, places, paths: Vec::new(), libllama: None, headless: false })
 }
 

@@ -2,47 +2,45 @@
 
 use crate::error::quoted;
 use crate::source::Entries;
-use crate::{Config, Family, Part, Problem, Weight};
+use crate::view::{Format, Name, Pick};
+use crate::{Config, Part, Problem, Weight};
 use std::collections::BTreeSet;
 
-pub(super) fn tensor(config: &Config, weight: Weight) -> String {
-    let (layer, part, suffix) = match weight {
-        Weight::Embedding => return "token_embd.weight".into(),
-        Weight::Head => return "output.weight".into(),
-        Weight::FinalNorm => return "output_norm.weight".into(),
-        Weight::RopeFactors => return "rope_freqs.weight".into(),
-        Weight::Layer(layer, part @ Part::SelectionBias) | Weight::Bias(layer, part) => (layer, part, "bias"),
-        Weight::Layer(layer, part) => (layer, part, "weight"),
+/// Where a weight may be, the usual place first.
+pub(super) fn of(config: &Config, weight: Weight) -> Vec<Name> {
+    let name = |tensor: &str| Name::from(tensor.to_owned());
+    let (layer, part) = match weight {
+        Weight::Embedding => return vec![name("token_embd.weight")],
+        Weight::Head => return vec![name("output.weight")],
+        Weight::FinalNorm => return vec![name("output_norm.weight")],
+        Weight::RopeFactors => return vec![name("rope_freqs.weight")],
+        Weight::Layer(layer, part) | Weight::Bias(layer, part) => (layer, part),
     };
-    let stem = match part {
-        Part::AttentionNorm => "attn_norm",
-        Part::Query if config.latent.is_some_and(|latent| latent.query_rank.is_some()) => "attn_q_b",
-        Part::Query => "attn_q",
-        Part::Key => "attn_k",
-        Part::Value => "attn_v",
-        Part::AttentionOut => "attn_output",
-        Part::FfnNorm if matches!(config.family, Family::GptOss | Family::Glm4Moe) => "post_attention_norm",
-        Part::FfnNorm => "ffn_norm",
-        Part::Router => "ffn_gate_inp",
-        Part::Gate => "ffn_gate",
-        Part::Up => "ffn_up",
-        Part::Down => "ffn_down",
-        Part::QueryNorm => "attn_q_norm",
-        Part::KeyNorm => "attn_k_norm",
-        Part::Sinks => "attn_sinks",
-        Part::QueryDown => "attn_q_a",
-        Part::QueryDownNorm => "attn_q_a_norm",
-        Part::KvDown => "attn_kv_a_mqa",
-        Part::KvDownNorm => "attn_kv_a_norm",
-        Part::KeyUp => "attn_k_b",
-        Part::ValueUp => "attn_v_b",
-        Part::SelectionBias => "exp_probs_b",
-        Part::SharedGate => "ffn_gate_shexp",
-        Part::SharedUp => "ffn_up_shexp",
-        Part::SharedDown => "ffn_down_shexp",
+    let matrix = |stem: &str| name(&format!("{stem}.weight"));
+    let names = match part {
+        Part::Gate | Part::Up if matches!(weight, Weight::Layer(..)) && config.experts_at(layer).is_some() => {
+            let (outputs, is_up) = (weight.shape(config)[1], part == Part::Up);
+            let rows = Some(Pick { first: usize::from(is_up) * outputs, step: 1, of: 2 * outputs });
+            vec![
+                matrix(if is_up { "ffn_up_exps" } else { "ffn_gate_exps" }),
+                Name { rows, ..matrix("ffn_gate_up_exps") },
+            ]
+        }
+        Part::Gate | Part::Up | Part::Down => {
+            let stacked = if config.experts_at(layer).is_some() { "_exps" } else { "" };
+            vec![matrix(&format!("ffn_{}{stacked}", format!("{part:?}").to_lowercase()))]
+        }
+        Part::AttentionNorm => vec![matrix("attn_norm")],
+        Part::FfnNorm => vec![matrix("ffn_norm"), matrix("post_attention_norm")],
+        Part::Router => vec![matrix("ffn_gate_inp")],
+        Part::SelectionBias => vec![name("exp_probs_b.bias")],
+        Part::SharedGate => vec![matrix("ffn_gate_shexp")],
+        Part::SharedUp => vec![matrix("ffn_up_shexp")],
+        Part::SharedDown => vec![matrix("ffn_down_shexp")],
+        Part::SharedScale => vec![matrix("ffn_gate_inp_shexp")],
+        _ => config.layers[layer].mixer.names(part, Format::Gguf),
     };
-    let stacked = if weight.expert_layer(config).is_some() { "_exps" } else { "" };
-    format!("blk.{layer}.{stem}{stacked}.{suffix}")
+    names.into_iter().map(|name| name.in_layer(&format!("blk.{layer}."), matches!(weight, Weight::Bias(..)))).collect()
 }
 
 /// A tensor's layer, and the rest of its name.
@@ -56,11 +54,12 @@ pub(super) fn split(tensor: &str) -> Option<(usize, &str)> {
 /// That refusal comes before any weight is found missing, since a file that holds it in another form is not corrupt.
 pub(super) fn settle(config: &mut Config, entries: &mut Entries) -> Result<(), Problem> {
     use Part::*;
-    let skipped = config.layers..config.layers + config.skipped_layers;
+    let skipped = config.layers.len()..config.layers.len() + config.skipped_layers;
     entries.retain(|name, _| !split(name).is_some_and(|(layer, _)| skipped.contains(&layer)));
     let has_bias = |part: &Part| {
-        let mut layers = (0..config.layers).filter(|&layer| Part::all(config, layer).contains(part)).peekable();
-        layers.peek().is_some() && layers.all(|layer| entries.contains_key(&tensor(config, Weight::Bias(layer, *part))))
+        let biases = (0..config.layers.len()).map(|layer| Weight::Bias(layer, *part));
+        let mut biases = biases.filter(|bias| bias.spec(config).is_some()).peekable();
+        biases.peek().is_some() && biases.all(|bias| entries.contains_key(&of(config, bias)[0].tensor))
     };
     config.biased = [Query, Key, Value, QueryDown, KvDown, AttentionOut, Router, Gate, Up, Down]
         .into_iter()
@@ -68,8 +67,8 @@ pub(super) fn settle(config: &mut Config, entries: &mut Entries) -> Result<(), P
         .collect();
 
     let mut known = BTreeSet::new();
-    for weight in Weight::all(config) {
-        let name = tensor(config, weight);
+    let names = |weight| of(config, weight).into_iter().map(move |name| (weight, name.tensor));
+    for (weight, name) in Weight::all(config).into_iter().flat_map(names) {
         // The experts' biases are stored as the rows of one matrix.
         if let (Weight::Bias(..), Some(entry)) = (weight, entries.get_mut(&name))
             && let [values, experts, 1] = entry.shape

@@ -11,7 +11,7 @@ pub(crate) use floats::Float;
 pub(crate) use tensor::{Scales, Tensor};
 
 use crate::encoding::Encoding;
-use crate::view::View;
+use crate::view::{Pick, View};
 use crate::{DataType, Error, Slice};
 use disk::Rows;
 use std::ops::Range;
@@ -83,27 +83,29 @@ impl Place {
 
     /// Where `slice` starts, if it is one run of bytes that is handed out as it lies in the file.
     pub fn run_of(&self, Slice([columns, rows, matrices]): &Slice) -> Option<Position> {
-        let ([tensor], View { columns: across, rows: down, transposed: false }) = (&self.tensors[..], self.view) else {
+        let View { columns: across, rows: down, transposed: false, shift: [0, shift], change: None } = self.view else {
             return None;
         };
+        let [tensor] = &self.tensors[..] else { return None };
         let is_plain = tensor.encoding == Encoding::Ggml(self.stored) && across.step == 1 && down.step == 1;
         let is_run = across.span(columns) == (0..tensor.columns) && matrices.len() == 1;
-        let before = (matrices.start * down.of + down.span(rows).start) * self.stored.bytes(tensor.columns);
+        let before = (matrices.start * shift + down.span(rows).start) * self.stored.bytes(tensor.columns);
         (is_plain && is_run).then_some(Position { offset: tensor.position.offset + before as u64, ..tensor.position })
     }
 
     fn piece(&self, reader: &mut Reader, piece: &Piece, bytes: &mut Vec<u8>) -> Result<(), Error> {
-        let View { columns: column_pick, rows: row_pick, transposed } = self.view;
+        let View { columns: column_pick, rows: row_pick, transposed, shift, change } = self.view;
         let (tensor, matrix) = match &self.tensors[..] {
             [stack] => (stack, piece.matrix),
             each => (&each[piece.matrix], 0),
         };
         let (columns, rows) = if transposed { (&piece.rows, &piece.columns) } else { (&piece.columns, &piece.rows) };
-        let columns = column_pick.span(columns);
-        let first = matrix * row_pick.of + row_pick.span(rows).start;
+        let columns = Pick { first: column_pick.first + matrix * shift[0], ..column_pick }.span(columns);
+        let first = matrix * shift[1] + row_pick.span(rows).start;
         let rows = Rows { first, step: row_pick.step, count: rows.len() };
         let is_compact = [DataType::Q4_K, DataType::Q5_K].contains(&self.stored);
-        if !transposed && column_pick.step == 1 && (tensor.encoding.nearest() == self.stored || is_compact) {
+        let is_in_order = !transposed && column_pick.step == 1;
+        if is_in_order && change.is_none() && (tensor.encoding.nearest() == self.stored || is_compact) {
             return tensor.read_blocks(reader, self.stored, columns, rows, bytes);
         }
 
@@ -114,7 +116,9 @@ impl Place {
         bytes.clear();
         for index in 0..piece.rows.len() {
             let picked = values[origin + index * row_stride..].iter().step_by(column_stride);
-            row.iter_mut().zip(picked).for_each(|(value, picked)| *value = *picked);
+            row.iter_mut()
+                .zip(picked)
+                .for_each(|(value, picked)| *value = change.map_or(*picked, |one| one.apply(*picked)));
             match Float::of(self.stored) {
                 Some(float) => float.encode(&row, bytes),
                 None => bytes.extend(row.as_chunks().0.iter().flat_map(blocks::q8_0)),

@@ -18,10 +18,15 @@ pub(super) struct Outline {
     pub is_base_model: bool,
 }
 
+/// A model that sees images has some settings at the top, and some beside its language model's.
+fn setting<'j>(json: &'j Value, key: &str) -> &'j Value {
+    json.get(key).filter(|value| !value.is_null()).unwrap_or(&json["text_config"][key])
+}
+
 pub(super) fn parse(json: &Value) -> Result<Outline, Problem> {
     let config = keys::config(json)?;
     let is_base_model = json["architectures"][0].as_str().is_some_and(|class| class.ends_with("Model"));
-    let tied = json["tie_word_embeddings"].as_bool();
+    let tied = setting(json, "tie_word_embeddings").as_bool();
     Ok(Outline { config, quantization: Quantization::parse(json)?, tied, is_base_model })
 }
 
@@ -29,7 +34,8 @@ pub(super) fn parse(json: &Value) -> Result<Outline, Problem> {
 pub(super) fn foretell(json: &Value, recipe: Option<&Recipe>) -> Result<Model, Problem> {
     let Outline { config, quantization, tied, is_base_model } = parse(json)?;
     config.validate()?;
-    let floats = match json["dtype"].as_str().or(json["torch_dtype"].as_str()).map(keyword).as_deref() {
+    let floats = match setting(json, "dtype").as_str().or(setting(json, "torch_dtype").as_str()).map(keyword).as_deref()
+    {
         // gpt-oss does not say.
         None if !matches!(quantization, Quantization::None) => DataType::BF16,
         // transformers' default, and the largest.

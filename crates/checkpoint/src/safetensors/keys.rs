@@ -2,7 +2,7 @@
 
 use crate::error::quoted;
 use crate::rope::Yarn;
-use crate::{Config, Experts, Part, Problem, families};
+use crate::{Attention, Config, Experts, Mixer, Part, Problem, families};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -19,7 +19,8 @@ const UNSUPPORTED_KEYS: [&str; 9] = [
     "no_rope_layers",
     "per_layer_config",
 ];
-const ROPE_KEYS: [&str; 7] = [
+/// The last two say which channels follow which axis of an image. Text has the same position on all.
+const ROPE_KEYS: [&str; 9] = [
     "rope_type",
     "type",
     "rope_theta",
@@ -27,6 +28,8 @@ const ROPE_KEYS: [&str; 7] = [
     "factor",
     "original_max_position_embeddings",
     "finetuned",
+    "mrope_section",
+    "mrope_interleaved",
 ];
 /// transformers and mlx-lm do not read the last, which DeepSeek's distilled Qwen3 sets.
 const YARN_KEYS: [&str; 7] =
@@ -98,23 +101,45 @@ impl JsonKeys<'_> {
 
     /// Sets the window of the layers that `layer_types` names, or else of those for which `usually` holds.
     pub fn slide(&self, config: &mut Config, usually: impl Fn(usize) -> bool) -> Result<(), Problem> {
-        let listed = self.sliding_layers(config)?;
-        let slides = |layer: usize| listed.as_ref().map_or_else(|| usually(layer), |listed| listed[layer]);
-        config.slide(self.get("sliding_window")?, slides);
+        let slides = self.layers_of_type(config, "sliding_attention", usually)?;
+        config.slide(self.get("sliding_window")?, |layer| slides[layer]);
         Ok(())
     }
 
-    fn sliding_layers(&self, config: &Config) -> Result<Option<Vec<bool>>, Problem> {
-        let Some(types) = self.get::<Vec<String>>("layer_types")? else { return Ok(None) };
-        if types.len() < config.layers {
-            return Err(Problem::Corrupt(format!("its layer_types cover {} of {} layers", types.len(), config.layers)));
-        }
-        let slides = |name: &String| match keyword(name).as_str() {
-            "sliding_attention" => Ok(true),
-            "full_attention" | "attention" => Ok(false),
-            other => Err(Problem::Unsupported(format!("it has a layer of type {}", quoted(other)))),
+    /// By layer: whether `layer_types` gives it this name or, without that list, whether `usually` holds.
+    pub fn layers_of_type(
+        &self,
+        config: &Config,
+        name: &str,
+        usually: impl Fn(usize) -> bool,
+    ) -> Result<Vec<bool>, Problem> {
+        let types = self.layer_types(config)?;
+        let has_it = |layer: usize| types.as_ref().map_or_else(|| usually(layer), |types| types[layer] == name);
+        Ok((0..config.layers.len()).map(has_it).collect())
+    }
+
+    fn layer_types(&self, config: &Config) -> Result<Option<Vec<String>>, Problem> {
+        let (Some(types), layers) = (self.get::<Vec<String>>("layer_types")?, config.layers.len()) else {
+            return Ok(None);
         };
-        types[..config.layers].iter().map(slides).collect::<Result<_, _>>().map(Some)
+        if types.len() < layers {
+            return Err(Problem::Corrupt(format!("its layer_types cover {} of {layers} layers", types.len())));
+        }
+        Ok(Some(types.iter().map(|name| keyword(name)).collect()))
+    }
+
+    /// Refuses a type of layer that its family has not given that layer.
+    fn check_layer_types(&self, config: &Config) -> Result<(), Problem> {
+        for (name, mixer) in self.layer_types(config)?.iter().flatten().zip(config.mixers()) {
+            let lack = match (name.as_str(), mixer) {
+                ("full_attention" | "attention", _) | ("linear_attention", Mixer::DeltaRule(_)) => continue,
+                ("sliding_attention", _) if mixer.window().is_some() => continue,
+                ("sliding_attention", _) => "its layer_types ask for a sliding window, and it uses none".to_owned(),
+                (other, _) => format!("it has a layer of type {}", quoted(other)),
+            };
+            return Err(Problem::Unsupported(lack));
+        }
+        Ok(())
     }
 
     fn rope(&self) -> JsonKeys<'_> {
@@ -139,6 +164,7 @@ impl JsonKeys<'_> {
 pub(super) fn config(json: &Value) -> Result<Config, Problem> {
     let model_type = json["model_type"].as_str().ok_or_else(|| Problem::Corrupt("it has no model_type".into()))?;
     let definition = families::by_model_type(&keyword(model_type))?;
+    let json = json.get("text_config").filter(|inner| inner.is_object()).unwrap_or(json);
     let entries = |text| serde_json::from_str::<Map<_, _>>(text).expect("a family's defaults are JSON");
     let defaults = Value::Object([DEFAULTS, definition.defaults].into_iter().flat_map(entries).collect());
     let keys = JsonKeys { json, defaults: &defaults };
@@ -151,20 +177,16 @@ pub(super) fn config(json: &Value) -> Result<Config, Problem> {
     }
     let (hidden, heads): (usize, usize) = (keys.required("hidden_size")?, keys.required("num_attention_heads")?);
     let head_size = keys.get("head_dim")?.unwrap_or(hidden / heads.max(1));
+    let attention = Attention::plain(heads, keys.get("num_key_value_heads")?.unwrap_or(heads), head_size);
+    let (layers, ffn) = (keys.required("num_hidden_layers")?, keys.required("intermediate_size")?);
     let mut config = Config {
-        layers: keys.required("num_hidden_layers")?,
-        kv_heads: keys.get("num_key_value_heads")?.unwrap_or(heads),
-        ffn: keys.required("intermediate_size")?,
         vocabulary: keys.required("vocab_size")?,
         context: keys.get("max_position_embeddings")?.unwrap_or(2048),
         norm_epsilon: keys.get("rms_norm_eps")?.unwrap_or(1e-6),
-        ..Config::plain(definition.family, hidden, heads, head_size)
+        ..Config::plain(definition.family, hidden, layers, attention, ffn)?
     };
     (definition.from_json)(&keys, &mut config)?;
-    config.drop_unused_experts();
-    if config.window.is_none() && keys.sliding_layers(&config)?.is_some_and(|layers| layers.contains(&true)) {
-        return Err(Problem::Unsupported("its layer_types ask for a sliding window, and it uses none".into()));
-    }
+    keys.check_layer_types(&config)?;
     read_rope(&keys, &mut config)?;
     Ok(config)
 }
@@ -174,7 +196,8 @@ fn read_rope(outer: &JsonKeys, config: &mut Config) -> Result<(), Problem> {
     if !keys.json.is_object() && !keys.json.is_null() {
         return Err(Problem::Corrupt("its RoPE parameters are not an object".into()));
     }
-    if fraction != 1.0 && (config.latent.is_some() || config.rope.size == config.head_size) {
+    let is_unused = |mixer: &Mixer| !matches!(mixer, Mixer::Attention(own) if own.head_size != config.rope.size);
+    if fraction != 1.0 && config.attending().is_some_and(is_unused) {
         return Err(Problem::Unsupported(format!("its partial_rotary_factor is {fraction}")));
     }
     // A `rope_scaling` that was added by hand leaves the base where it was.
@@ -222,6 +245,6 @@ fn read_yarn(keys: &JsonKeys, trained: f64, config: &mut Config) -> Result<(), P
         None => yarn.sharpening(1.0),
     };
     let magnitude = keys.get("attention_factor")?.unwrap_or(magnitude);
-    config.stretch(&yarn, magnitude, of_all_channels.filter(|_| config.latent.is_some()).unwrap_or(1.0));
+    config.stretch(&yarn, magnitude, of_all_channels.filter(|_| config.is_latent()).unwrap_or(1.0));
     Ok(())
 }

@@ -17,6 +17,7 @@ use crate::bind::bind;
 use crate::files::{Disk, is_absent};
 use crate::quantize::Recipe;
 use crate::source::Source;
+use crate::view::{Change, Name};
 use crate::{Error, Files, Model, Problem, parse_python_json};
 use config::Outline;
 use serde_json::Value;
@@ -44,12 +45,19 @@ pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
             }
         }
     }
+    let has_whole_norms = settle::has_whole_norms(&listed);
     let (listed, headless) = settle::settle(listed, &outline).map_err(|problem| problem.at(folder))?;
     if headless {
         pooling::check(files, folder)?;
     }
     let Outline { config, quantization, .. } = outline;
-    let places = bind(&config, &Tensors { listed, quantization }, |weight| names::of(&config, weight));
+    let names = |weight| {
+        let change = (!has_whole_norms && names::is_norm_less_one(&config, weight)).then_some(Change::PlusOne);
+        Vec::from_iter(
+            names::of(&config, weight).into_iter().map(|name| Name { change: change.or(name.change), ..name }),
+        )
+    };
+    let places = bind(&config, &Tensors { listed, quantization }, names);
     Ok(Source { places: places.map_err(|problem| problem.at(folder))?, config, paths, libllama: None, headless })
 }
 

@@ -1,6 +1,6 @@
 //! The names and layouts of tensors: as models are published, as transformers 5 may save them, and as mlx-lm does.
 
-use crate::view::{Name, Pick};
+use crate::view::{Format, Name, Pick};
 use crate::{Config, Family, Part, Weight};
 
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -22,8 +22,9 @@ pub(super) fn of(config: &Config, weight: Weight) -> Vec<Name> {
         }
         Part::Gate | Part::Up | Part::Down => vec![module(&format!("mlp.{}", projection(part)))],
         Part::SharedGate | Part::SharedUp | Part::SharedDown => {
-            vec![module(&format!("mlp.shared_experts.{}", projection(part)))]
+            ["shared_experts", "shared_expert"].map(|block| module(&format!("mlp.{block}.{}", projection(part)))).into()
         }
+        Part::SharedScale => vec![module("mlp.shared_expert_gate")],
         Part::Router => match config.family {
             Family::GraniteMoe => vec![module("block_sparse_moe.router.layer"), module("block_sparse_moe.router")],
             Family::Mixtral => vec![module("block_sparse_moe.gate"), module("mlp.gate")],
@@ -33,31 +34,22 @@ pub(super) fn of(config: &Config, weight: Weight) -> Vec<Name> {
         Part::SelectionBias => vec![name("mlp.gate.e_score_correction_bias")],
         Part::AttentionNorm => vec![module("input_layernorm")],
         Part::FfnNorm => vec![module("post_attention_layernorm")],
-        Part::Query if config.latent.is_some_and(|latent| latent.query_rank.is_some()) => {
-            vec![module("self_attn.q_b_proj")]
-        }
-        Part::Query => vec![module("self_attn.q_proj")],
-        Part::Key => vec![module("self_attn.k_proj")],
-        Part::Value => vec![module("self_attn.v_proj")],
-        Part::AttentionOut => vec![module("self_attn.o_proj")],
-        Part::QueryNorm => vec![module("self_attn.q_norm")],
-        Part::KeyNorm => vec![module("self_attn.k_norm")],
-        Part::Sinks => vec![name("self_attn.sinks")],
-        Part::QueryDown => vec![module("self_attn.q_a_proj")],
-        Part::QueryDownNorm => vec![module("self_attn.q_a_layernorm")],
-        Part::KvDown => vec![module("self_attn.kv_a_proj_with_mqa")],
-        Part::KvDownNorm => vec![module("self_attn.kv_a_layernorm")],
-        Part::KeyUp | Part::ValueUp => {
-            // Each head has the rows of its keys, and then those of its values.
-            let (keys, is_key) = (config.head_size - config.rope.size, part == Part::KeyUp);
-            let rows = Pick { first: if is_key { 0 } else { keys }, step: 1, of: keys + config.value_size() };
-            vec![
-                Name { rows: Some(rows), transposed: is_key, ..module("self_attn.kv_b_proj") },
-                module(if is_key { "self_attn.embed_q" } else { "self_attn.unembed_out" }),
-            ]
-        }
+        _ => config.layers[layer].mixer.names(part, Format::Safetensors),
     };
-    names.into_iter().map(|name| Name { tensor: format!("model.layers.{layer}.{}", name.tensor), ..name }).collect()
+    names.into_iter().map(|name| name.in_layer(&format!("model.layers.{layer}."), suffix == "bias")).collect()
+}
+
+/// Whether transformers adds one to this weight before it multiplies by it.
+pub(super) fn is_norm_less_one(config: &Config, weight: Weight) -> bool {
+    use Part::*;
+    matches!(config.family, Family::Qwen35 | Family::Qwen35Moe | Family::Qwen3Next)
+        && matches!(weight, Weight::FinalNorm | Weight::Layer(_, AttentionNorm | FfnNorm | QueryNorm | KeyNorm))
+}
+
+/// The name of a tensor or module of a model that sees images, as its language model alone would have it.
+pub(super) fn unwrapped(name: &str) -> String {
+    let of_transformers = name.strip_prefix("model.language_model.").map(|rest| format!("model.{rest}"));
+    of_transformers.unwrap_or_else(|| name.strip_prefix("language_model.").unwrap_or(name).to_owned())
 }
 
 /// The layer that a tensor belongs to.

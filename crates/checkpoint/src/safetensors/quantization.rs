@@ -1,5 +1,6 @@
 //! The keys of `config.json` that say how weights are quantized.
 
+use super::names::unwrapped;
 use crate::Problem;
 use crate::encoding::{BLOCK, Encoding};
 use crate::error::quoted;
@@ -75,7 +76,7 @@ impl Quantization {
         let mut sections = ["quantization", "quantization_config"].into_iter().map(|key| (key, &config[key]));
         let Some((key, keys)) = sections.find(|(_, keys)| !keys.is_null()) else { return Ok(Self::None) };
         let lists = ["modules_to_not_convert", "ignored_layers"].map(|key| keys[key].as_array());
-        let skipped = lists.into_iter().flatten().flatten().filter_map(Value::as_str).map(str::to_owned).collect();
+        let skipped = lists.into_iter().flatten().flatten().filter_map(Value::as_str).map(unwrapped).collect();
         match (keyword(&keys["quant_method"]).as_deref(), keys.as_object()) {
             (None, Some(modules)) if modules.contains_key("group_size") => Self::mlx(grouped(keys)?, modules),
             (None, _) => Err(Problem::Unsupported(format!("its {key} names no quant_method"))),
@@ -92,8 +93,8 @@ impl Quantization {
         let mut modules = BTreeMap::new();
         for (module, value) in keys {
             match value {
-                Value::Object(_) => modules.insert(module.clone(), Some(grouped(value)?)),
-                Value::Bool(false) => modules.insert(module.clone(), None),
+                Value::Object(_) => modules.insert(unwrapped(module), Some(grouped(value)?)),
+                Value::Bool(false) => modules.insert(unwrapped(module), None),
                 _ => None,
             };
         }

@@ -13,8 +13,9 @@ const HEAD: &str = "lm_head.";
 /// Rotary tables, which follow from the config, and the scales of another server's 8-bit cache.
 const UNUSED_ENDINGS: [&str; 5] =
     ["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".k_scale", ".v_scale"];
-/// The critic that reinforcement learning leaves behind, and layers that only predict drafts.
-const UNUSED_STARTS: [&str; 3] = ["v_head.", "mtp.", "model.mtp."];
+/// The critic that reinforcement learning leaves behind, layers that only predict drafts, and towers for images.
+const UNUSED_STARTS: [&str; 6] = ["v_head.", "mtp.", "model.mtp.", "model.visual.", "visual.", "vision_tower."];
+const CONVOLUTION: &str = ".conv1d.weight";
 /// Only a layer that predicts drafts has this matrix.
 const PREDICTOR: &str = ".eh_proj.weight";
 
@@ -24,12 +25,21 @@ fn has(tensors: &Tensors, module: &str) -> bool {
     tensors.contains_key(&format!("{module}weight"))
 }
 
+/// mlx-lm adds the one to norms when it converts a model. As it does itself, this tells by the convolutions' axes.
+pub(super) fn has_whole_norms(tensors: &Tensors) -> bool {
+    tensors.iter().any(|(name, kernel)| name.ends_with(CONVOLUTION) && kernel.columns() == 1)
+}
+
 /// Also says whether the model was saved without its head, to make embeddings.
 ///
 /// A head in the files is used even if the config ties it to the embedding, as transformers does where the two differ.
 /// Only reading all of both could tell that they do not.
-pub(super) fn settle(mut tensors: Tensors, outline: &Outline) -> Result<(Tensors, bool), Problem> {
+pub(super) fn settle(tensors: Tensors, outline: &Outline) -> Result<(Tensors, bool), Problem> {
     let Outline { config, tied, is_base_model, .. } = outline;
+    let mut tensors: Tensors = tensors.into_iter().map(|(name, tensor)| (names::unwrapped(&name), tensor)).collect();
+    for (_, kernel) in tensors.iter_mut().filter(|(name, _)| name.ends_with(CONVOLUTION)) {
+        kernel.dimensions.retain(|&size| size != 1);
+    }
     tensors.retain(|name, _| {
         !UNUSED_ENDINGS.iter().any(|end| name.ends_with(end))
             && !UNUSED_STARTS.iter().any(|start| name.starts_with(start))
@@ -44,9 +54,9 @@ pub(super) fn settle(mut tensors: Tensors, outline: &Outline) -> Result<(Tensors
     let has_head = has(&tensors, HEAD);
     let mut tensors: Tensors = tensors.into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
 
-    let counted = config.layers..config.layers.saturating_add(config.skipped_layers);
+    let counted = config.layers.len()..config.layers.len().saturating_add(config.skipped_layers);
     let marked = tensors.keys().filter(|name| name.ends_with(PREDICTOR)).filter_map(|name| names::layer(name));
-    let marked: BTreeSet<usize> = marked.filter(|&layer| layer >= config.layers).collect();
+    let marked: BTreeSet<usize> = marked.filter(|&layer| layer >= config.layers.len()).collect();
     tensors
         .retain(|name, _| !names::layer(name).is_some_and(|layer| counted.contains(&layer) || marked.contains(&layer)));
 

@@ -1,7 +1,7 @@
 //! What lies in a folder beside the weights, and configs as programs write them. The engine's tests compare logits.
 
 use crate::formats::{edit_config, edit_weights, refusal};
-use crate::{assert_same_weights, copy_of, format, tiny};
+use crate::{assert_same_weights, bytes_of, copy_of, format, tiny};
 use pyrosome_checkpoint::{Checkpoint, Model, Part, ShardFile, Slice, WEIGHT_INDEX, Weight, weight_files};
 use serde_json::{Value, json};
 use std::fs;
@@ -163,7 +163,7 @@ fn a_gguf_file_need_not_repeat_the_width_of_its_experts() {
     }
     let file = tempfile::NamedTempFile::with_suffix(".gguf").unwrap();
     fs::write(file.path(), bytes).unwrap();
-    assert_eq!(open(file.path()).model().config.experts, open(&source).model().config.experts);
+    assert_eq!(open(file.path()).model().config.experts(), open(&source).model().config.experts());
 }
 
 #[test]
@@ -177,17 +177,31 @@ fn mlx_weights_of_4_and_5_bits_take_no_more_memory_than_in_their_file() {
 
 /// The first release wrote these, the second of them in types that its model is no longer converted to.
 #[test]
-fn stored_shards_keep_their_names_and_their_bytes() {
-    for (name, key, source) in
-        [("1.shard", 0x029C_64BA_9B82_1BE0, Some("mlx-llama-4bit")), ("1-wide.shard", 0x8BEE_9B3F_F5F9_AB1A, None)]
-    {
+fn stored_shards_open_with_their_model_and_their_weights() {
+    let slices = [(Weight::Embedding, Slice([0..64, 0..8, 0..1]))];
+    for (name, source) in [("1.shard", Some("mlx-llama-4bit")), ("1-wide.shard", None)] {
         let path = tiny("../state").join(name);
         let (stored, bytes) = (open(&path), fs::read(&path).unwrap());
-        let slices = [(Weight::Embedding, Slice([0..64, 0..8, 0..1]))];
-        let shard = ShardFile::new(stored.model(), &slices).unwrap();
-        assert!(shard.key() == key && stored.covers(stored.model(), &slices), "{name}: {:x}", shard.key());
-        let mut again = vec![0; bytes.len()];
-        shard.read_at(&source.map_or(stored, |source| open(&format(source))), 0, &mut again).unwrap();
-        assert!(again == bytes, "{name}");
+        assert!(stored.slices() == slices && bytes.ends_with(&bytes_of(&stored, slices[0].0, &slices[0].1)), "{name}");
+        assert!(source.is_none_or(|source| stored.covers(open(&format(source)).model(), &slices)), "{name}");
+    }
+}
+
+/// The configs are as the first release wrote them.
+#[test]
+fn a_stored_shard_of_any_family_describes_the_same_model_as_its_files() {
+    let configs: Value = serde_json::from_slice(&fs::read(tiny("../state/configs-1.json")).unwrap()).unwrap();
+    for (name, config) in configs.as_object().unwrap() {
+        let (model, file) =
+            (Model::describe(&tiny("..").join(name), None).unwrap(), tempfile::NamedTempFile::new().unwrap());
+        let mut header = json!({"model": model, "slices": []});
+        header["model"]["config"] = config.clone();
+        let header = header.to_string();
+        fs::write(
+            &file,
+            [b"PYRSHARD", &[1, 0, 0, 0][..], &(header.len() as u32).to_le_bytes(), header.as_bytes()].concat(),
+        )
+        .unwrap();
+        assert_eq!(open(file.path()).model(), &model, "{name}");
     }
 }

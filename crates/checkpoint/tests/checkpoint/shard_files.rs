@@ -32,6 +32,8 @@ fn a_shard_file_serves_its_ranks_slices_and_no_others() {
         (tiny("granite-f32.gguf"), None),
         (format("mxfp4-gpt-oss"), None),
         (format("fp8-deepseek"), None),
+        (tiny("../families/qwen3-next"), None),
+        (tiny("../families/qwen3.5-moe-f32.gguf"), None),
     ] {
         let whole = Checkpoint::open(&path, quantize).unwrap();
         let model = whole.model();
@@ -88,7 +90,7 @@ fn wrong_requests_and_damaged_shard_files_are_refused() {
         assert!(open(&bytes[..length]).err().unwrap().contains("is truncated"), "{length}");
     }
     assert!(open(&[&bytes[..], &[0]].concat()).err().unwrap().contains("is corrupt"));
-    assert!(open(&[&bytes[..8], &[2], &bytes[9..]].concat()).err().unwrap().contains("shard file of version 2"));
+    assert!(open(&[&bytes[..8], &[3], &bytes[9..]].concat()).err().unwrap().contains("shard file of version 3"));
     let header_bytes = 16 + u32::from_le_bytes(bytes[12..16].try_into().unwrap()) as usize;
     for _ in 0..1000 {
         let mut damaged = bytes.clone();

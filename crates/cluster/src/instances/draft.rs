@@ -32,6 +32,8 @@ impl Draft {
         let sizes = [&draft, model].map(|model| model.config.vocabulary);
         if draft.libllama.is_some() {
             return Err("it is of no native family".to_owned());
+        } else if draft.config.is_recurrent() {
+            return Err("its recurrent layers cannot take back a token that was drafted".to_owned());
         } else if sizes[0].abs_diff(sizes[1]) > sizes[1] / PADDING_DIVISOR {
             return Err(format!("it has {} tokens and the model {}", sizes[0], sizes[1]));
         }

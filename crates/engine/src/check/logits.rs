@@ -21,7 +21,7 @@ pub(super) fn compare(
     reference: &Reference,
 ) -> Result<Worst, Error> {
     let (mut engine, Reference { tokens, logits }) = (model.load(device, kv_type)?, reference);
-    let routes = model.files.open()?.model().config.experts.is_some_and(|experts| experts.per_token < experts.count);
+    let routes = model.files.open()?.model().config.experts().is_some_and(|experts| experts.per_token < experts.count);
     let mut by_row: Vec<Worst> = logits.iter().map(|_| Worst::default()).collect();
     for step in 0..logits.len() + LAGS[LAGS.len() - 1] {
         let rows = LAGS.into_iter().filter_map(|lag| Some((lag as u64, step.checked_sub(lag)?)));

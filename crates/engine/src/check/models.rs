@@ -3,7 +3,7 @@
 use crate::device::RankDevice;
 use crate::native::{Leader, Rank};
 use crate::{Error, KvType, RankConfig};
-use pyrosome_checkpoint::{Capacity, Checkpoint, Family, Files, Layout, Model};
+use pyrosome_checkpoint::{Capacity, Checkpoint, Family, Files, Layout, Mixer, Model};
 use pyrosome_comm::Group;
 use serde::Deserialize;
 use std::io;
@@ -74,13 +74,16 @@ pub(super) static HEAD_64: TinyModel = gguf!("check", "head-64", Coverage::KeySi
 pub(super) static HEAD_128: TinyModel = safetensors!("check", "head-128", Coverage::KeySize(128));
 pub(super) static Q4_K_LLAMA: Embedded = Embedded(&[("model.gguf", fixture!("models/llama-q4k.gguf"))]);
 
-pub(super) static MODELS: [&TinyModel; 15] = [
+pub(super) static MODELS: [&TinyModel; 18] = [
     &gguf!("models", "llama-8x2", Coverage::Family(Family::Llama)),
     &safetensors!("families", "mistral", Coverage::Family(Family::Mistral)),
     &safetensors!("families", "mixtral", Coverage::Family(Family::Mixtral)),
     &safetensors!("families", "qwen2", Coverage::Family(Family::Qwen2)),
     &safetensors!("families", "qwen3", Coverage::Family(Family::Qwen3)),
     &safetensors!("families", "qwen3-moe", Coverage::Family(Family::Qwen3Moe)),
+    &safetensors!("families", "qwen3.5", Coverage::Family(Family::Qwen35)),
+    &safetensors!("families", "qwen3.5-moe", Coverage::Family(Family::Qwen35Moe)),
+    &safetensors!("families", "qwen3-next", Coverage::Family(Family::Qwen3Next)),
     &gguf!("models", "granite", Coverage::Family(Family::GraniteMoe)),
     &safetensors!("families", "gpt-oss", Coverage::Family(Family::GptOss)),
     &safetensors!("families", "deepseek-v2", Coverage::Family(Family::DeepSeek)),
@@ -131,12 +134,12 @@ impl TinyModel {
     pub fn stands_for(&self, Model { config, libllama, .. }: &Model) -> bool {
         // GGUF calls Mixtral a Llama.
         let family = match config.family {
-            Family::Llama if config.experts.is_some() => Family::Mixtral,
+            Family::Llama if config.experts().is_some() => Family::Mixtral,
             family => family,
         };
         match self.coverage {
             Coverage::Family(own) => own == family && libllama.is_none(),
-            Coverage::KeySize(size) => size == config.attended_sizes()[0],
+            Coverage::KeySize(size) => config.mixers().filter_map(Mixer::attended_sizes).any(|[keys, _]| keys == size),
         }
     }
 

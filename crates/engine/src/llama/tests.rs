@@ -3,12 +3,12 @@
 use super::*;
 use crate::prefix::Prompt;
 use crate::step::{Engine, Output, Want};
-use pyrosome_checkpoint::{Checkpoint, KvType, LIBLLAMA_ARCHITECTURES, Layout};
+use pyrosome_checkpoint::{Disk, KvType, LIBLLAMA_ARCHITECTURES, Layout, Model};
 
 /// Room for three sequences of a model that attends, and for two of a recurrent one.
 fn decoder(name: &str) -> Decoder {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/fixtures/libllama/{name}.gguf"));
-    let model = Checkpoint::open(&path, None).unwrap().model().clone();
+    let model = Model::describe(&path, None).unwrap().for_libllama(&Disk, &path).unwrap();
     let (layout, pool_tokens) = (Layout::pipeline(&model, &[1]), if name == "gemma3" { 768 } else { 2048 });
     let capacity = pyrosome_checkpoint::Capacity { context: 256, pool_tokens, step_tokens: 256, sequences: 32 };
     let config = RankConfig { model, layout, kv_type: KvType::F32, capacity };

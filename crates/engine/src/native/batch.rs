@@ -4,6 +4,7 @@ use super::cache::{Cache, CacheKind};
 use super::order::{Order, Placed};
 use super::shape::{Place, Shape, Tiling};
 use crate::Error;
+use pyrosome_checkpoint::capacity::{MAX_STATE_RUNS, States};
 use pyrosome_checkpoint::{Capacity, Config};
 use pyrosome_ggml::{Device, Field, Kind, Port, Span};
 
@@ -30,6 +31,12 @@ pub(super) struct CacheInputs {
     pub reading: Reading,
 }
 
+/// The slots that one operation of a recurrent layer reads and writes.
+pub(super) struct StateInputs {
+    pub from: Field,
+    pub to: Field,
+}
+
 pub(super) struct Batch {
     pub shape: Shape,
     pub positions: Field,
@@ -39,6 +46,8 @@ pub(super) struct Batch {
     pub kept_rows: Option<Field>,
     /// In the order of `Cache::layers`.
     pub caches: Vec<CacheInputs>,
+    /// In the order of `Shape::state_batches`.
+    pub states: Vec<StateInputs>,
     all: Field,
 }
 
@@ -62,7 +71,8 @@ impl Batch {
     /// A port that holds the inputs of any step.
     pub fn port(device: &Device, config: &Config, capacity: &Capacity) -> Result<Port, Error> {
         let lists = LISTS * LIST_BYTES * (capacity.step_tokens + capacity.running());
-        Ok(device.port(2 * capacity.mask_values(config) + lists, LISTS + 2 * capacity.running())?)
+        let per_sequence = 2 + if config.is_recurrent() { 2 * MAX_STATE_RUNS } else { 0 };
+        Ok(device.port(2 * capacity.mask_values(config) + lists, LISTS + per_sequence * capacity.running())?)
     }
 
     pub fn new(mut port: Port, shape: Shape, cache: &Cache, config: &Config, capacity: &Capacity) -> Self {
@@ -92,6 +102,10 @@ impl Batch {
         };
         Self {
             caches: (0..cache.layers.len()).map(inputs).collect(),
+            states: Vec::from_iter(shape.state_batches.iter().map(|batch| StateInputs {
+                from: port.field(Kind::I32, [batch.sequences, 1, 1]),
+                to: port.field(Kind::I32, [batch.sequences * batch.kept, 1, 1]),
+            })),
             positions: port.field(Kind::I32, rows),
             token_rows: port.field(Kind::I32, rows),
             token_factors: port.field(Kind::F32, [1, shape.rows, 1]),
@@ -108,6 +122,10 @@ impl Batch {
         write(device, &self.positions, tokens().map(|(_, position)| position as i32), 0);
         if let Some(kept_rows) = &self.kept_rows {
             write(device, kept_rows, order.wanted_rows().map(|row| row as i32), 0);
+        }
+        for (StateInputs { from, to }, runs) in self.states.iter().zip(order.state_batches()) {
+            write(device, from, runs.iter().map(|run| run.from as i32), States::ZERO as i32);
+            write(device, to, runs.iter().flat_map(|run| &run.to).map(|&slot| slot as i32), States::UNUSED as i32);
         }
         let mut mask_end = 0;
         for (index, (CacheInputs { slots, reading }, layers)) in self.caches.iter().zip(&mut cache.layers).enumerate() {

@@ -1,10 +1,10 @@
-//! One layer of any family. A family is a choice of the options in `Config`, made in the `checkpoint` crate.
+//! One layer of any family. A family is a list of such layers, which the `checkpoint` crate reads from its files.
 
-use super::layers::{Attention, Experts, FeedForward, LatentAttention, RmsNorm, Rotary};
+use super::layers::{Attention, DeltaRule, Experts, FeedForward, LatentAttention, RmsNorm, Rotary};
 use super::loader::Loader;
 use super::pass::Pass;
 use crate::Error;
-use pyrosome_checkpoint::{LayerShard, Part, Weight};
+use pyrosome_checkpoint::{LayerShard, Mixer, Part, Weight};
 use pyrosome_ggml::Node;
 
 pub(super) struct Block {
@@ -22,6 +22,7 @@ enum Heads {
     None,
     Grouped(Attention),
     Latent(LatentAttention),
+    Recurrent(DeltaRule),
 }
 
 impl Block {
@@ -34,10 +35,11 @@ impl Block {
         };
         Ok(Self {
             attention_norm: RmsNorm::load(loader, Weight::Layer(layer, Part::AttentionNorm))?,
-            heads: match config.latent {
+            heads: match config.layers[layer].mixer {
                 _ if shard.heads.is_empty() => Heads::None,
-                None => Heads::Grouped(Attention::load(loader, shard, rotary)?),
-                Some(latent) => Heads::Latent(LatentAttention::load(loader, shard, rotary, latent)?),
+                Mixer::Attention(sizes) => Heads::Grouped(Attention::load(loader, shard, rotary, sizes)?),
+                Mixer::Latent(sizes) => Heads::Latent(LatentAttention::load(loader, shard, rotary, sizes)?),
+                Mixer::DeltaRule(sizes) => Heads::Recurrent(DeltaRule::load(loader, shard, sizes)?),
             },
             ffn_norm: RmsNorm::load(loader, Weight::Layer(layer, Part::FfnNorm))?,
             dense: FeedForward::load(loader, layer, dense)?,
@@ -53,6 +55,7 @@ impl Block {
             Heads::None => None,
             Heads::Grouped(attention) => Some(attention.forward(pass, normed)),
             Heads::Latent(attention) => Some(attention.forward(pass, normed)),
+            Heads::Recurrent(rule) => Some(rule.forward(pass, normed)),
         };
         let states = pass.add(states, attended.map(scaled));
         let states = pass.narrow(states);

@@ -1,12 +1,12 @@
-//! A rank's part of the KV cache: for each layer with heads here, one row of keys and one of values per slot.
+//! A rank's part of the cache. A layer with heads here has a row of keys and one of values per slot, or else its states.
 
 use super::RankConfig;
 use super::groups::Reach;
 use super::loader::kind;
 use super::order::{Move, Placed, Region};
 use crate::Error;
-use pyrosome_checkpoint::capacity::{GRANULE, granules};
-use pyrosome_checkpoint::{Capacity, Config};
+use pyrosome_checkpoint::capacity::{GRANULE, States, granules};
+use pyrosome_checkpoint::{Capacity, Config, LayerShard, Mixer};
 use pyrosome_ggml::{Device, Kind, RowCopy, Tensor};
 use std::ops::Range;
 
@@ -26,7 +26,7 @@ pub(super) enum CacheKind {
 
 impl CacheKind {
     fn of(config: &Config, capacity: &Capacity, layer: usize) -> Self {
-        match (config.window_at(layer), capacity.rings(config)) {
+        match (config.layers[layer].mixer.window(), capacity.rings(config)) {
             (None, _) => Self::Full,
             (Some(window), None) => Self::Masked { window },
             (Some(window), Some(rings)) => Self::Ring { window, slots: rings.slots },
@@ -38,7 +38,7 @@ impl CacheKind {
     }
 
     /// The slots that hold a feed's sequence.
-    pub fn reach(self, Placed { offset, ring, feed }: &Placed) -> Reach {
+    pub fn reach(self, Placed { offset, ring, feed, .. }: &Placed) -> Reach {
         let length = granules(feed.position + feed.tokens.len());
         match self {
             Self::Ring { slots, .. } => Reach { offset: ring * slots, length: length.min(slots) },
@@ -84,6 +84,9 @@ pub(super) struct Cache {
     element: Kind,
     capacity: Capacity,
     pub layers: Vec<Layers>,
+    /// Those of the recurrent layers. A slot is written before it is read, so they are never cleared.
+    states: Vec<Tensor>,
+    state_rows: usize,
     /// Whether one attention operation takes all sequences, wherever they lie.
     pub has_spans: bool,
 }
@@ -103,13 +106,30 @@ impl Layers {
 impl Cache {
     pub fn new(device: &Device, config: &RankConfig) -> Self {
         let element = kind(config.kv_type.data_type());
-        let has_spans = device.attends_spans(element, config.model.config.attended_sizes());
-        Self { element, capacity: config.capacity, layers: Vec::new(), has_spans }
+        let (capacity, config) = (config.capacity, &config.model.config);
+        let has_spans =
+            config.mixers().filter_map(Mixer::attended_sizes).all(|sizes| device.attends_spans(element, sizes));
+        let state_rows = capacity.states(config).map_or(0, |states| states.rows);
+        Self { element, capacity, layers: Vec::new(), states: Vec::new(), state_rows, has_spans }
     }
 
-    /// The size of a layer's tensor with rows of `width`.
-    pub fn tensor_bytes(&self, config: &Config, layer: usize, width: usize) -> usize {
-        self.element.bytes(width) * self.capacity.cache_rows(config, layer)
+    /// The size of a layer's tensors.
+    pub fn layer_bytes(&self, config: &Config, layer: &LayerShard) -> usize {
+        let mixer = &config.layers[layer.index].mixer;
+        self.element.bytes(layer.kv_heads.len() * mixer.cached_values()) * self.capacity.cache_rows(config, layer.index)
+            + Kind::F32.bytes(layer.heads.len() * mixer.state_values()) * self.state_rows
+    }
+
+    pub fn has_states(&self) -> bool {
+        !self.states.is_empty()
+    }
+
+    /// A tensor for one kind of a recurrent layer's states.
+    pub fn add_states(&mut self, device: &Device, width: usize) -> Result<Tensor, Error> {
+        let tensor = device.tensor(Kind::F32, [width, self.state_rows, 1])?;
+        tensor.zero(States::ZERO * tensor.row_bytes()..(States::ZERO + 1) * tensor.row_bytes());
+        self.states.push(tensor.clone());
+        Ok(tensor)
     }
 
     /// A tensor for a layer's keys or values, and the index of its kind in `layers`.
@@ -148,7 +168,9 @@ impl Cache {
             layers.expose(own.map(|step| step.from.max(step.to) + even(step)).max().unwrap_or(0));
         }
         let mut copies = Vec::new();
-        for step @ &Move { region, from, to, .. } in moves {
+        for step @ &Move { region, from, to, count } in moves {
+            let states = self.states.iter().filter(|_| region == Region::States);
+            copies.extend(states.map(|tensor| RowCopy { tensor, from, to, count }));
             let tensors =
                 self.layers.iter().filter(|layers| layers.kind.region() == region).flat_map(|layers| &layers.tensors);
             copies.extend(tensors.map(|tensor| RowCopy { tensor, from, to, count: even(step) }));

@@ -139,6 +139,11 @@ impl Engine for Leader {
             && lanes.into_iter().any(|lane| self.lanes[lane].pool.reserve(sequence, tokens))
     }
 
+    fn reserve_drafts(&mut self, sequence: SequenceId, tokens: usize, drafts: usize) -> bool {
+        self.reserve(sequence, tokens + drafts)
+            && self.lane_of(sequence).is_some_and(|lane| self.lanes[lane].pool.reserve_drafts(sequence, drafts))
+    }
+
     fn admit(&mut self, sequence: SequenceId, prompt: Prompt) -> Option<usize> {
         let length = prompt.tokens.len();
         let fitting = self.lanes.iter_mut().map(|lane| &mut lane.pool).filter(|pool| pool.has_room(length));
@@ -250,12 +255,13 @@ impl Engine for Leader {
     }
 
     fn efficient_chunk(&self) -> usize {
-        let experts = self.rank.config.model.config.experts.as_ref();
+        let experts = self.rank.config.model.config.experts();
         experts.map_or(0, |experts| TOKENS_PER_EXPERT * experts.count / experts.per_token).max(EFFICIENT_CHUNK)
     }
 
     fn most_outputs(&self) -> usize {
-        self.rank.config.capacity.outputs()
+        let RankConfig { model, capacity, .. } = &self.rank.config;
+        capacity.outputs().min(capacity.states(&model.config).map_or(usize::MAX, |states| 1 + states.drafts))
     }
 
     fn pool_use(&self) -> PoolUse {

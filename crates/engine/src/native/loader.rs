@@ -78,13 +78,12 @@ impl Loader<'_> {
         let (mut weights, mut caches, mut count) = (Vec::new(), Vec::new(), 0);
         for layer in layers {
             let own: Vec<_> = self.sizes(layer.index).filter(|(_, is_lent)| !is_lent).map(|(bytes, _)| bytes).collect();
-            let cache =
-                self.cache.tensor_bytes(self.config, layer.index, layer.kv_heads.len() * self.config.cached_values());
+            let cache = self.cache.layer_bytes(self.config, layer);
             if count > 0 && weights.iter().chain(&own).sum::<usize>().max(caches.iter().sum::<usize>() + cache) > most {
                 break;
             }
             weights.extend(own);
-            // Keys and values are two tensors, each with its padding.
+            // A layer has two tensors, each with its padding.
             caches.extend([cache, 0]);
             count += 1;
         }
@@ -95,8 +94,22 @@ impl Loader<'_> {
 
     /// The type and row count of this rank's slice of `weight`, if it has one.
     pub fn held(&self, weight: Weight) -> Option<(DataType, usize)> {
-        let rows = self.slices.get(&weight)?.shape()[1];
-        Some((self.checkpoint.model().tensors[&weight].held, rows))
+        self.slices
+            .contains_key(&weight)
+            .then(|| (self.checkpoint.model().tensors[&weight].held, self.shape(weight)[1]))
+    }
+
+    fn joined_along(&self, weight: Weight) -> Option<usize> {
+        weight.spec(self.config)?.joined_along
+    }
+
+    /// That of this rank's slice of `weight`, once its pieces are joined.
+    fn shape(&self, weight: Weight) -> [usize; 3] {
+        let mut shape = self.slices[&weight].shape();
+        if let Some(axis) = self.joined_along(weight) {
+            shape[axis] *= std::mem::replace(&mut shape[2], 1);
+        }
+        shape
     }
 
     /// This rank's slice of `weight`, if it has one.
@@ -106,38 +119,56 @@ impl Loader<'_> {
 
     /// One tensor with the rows of each of `weights` in turn. This rank holds them all, in one type.
     pub fn fuse(&mut self, weights: &[Weight], usage: Usage) -> Result<Tensor, Error> {
-        let tensors = &self.checkpoint.model().tensors;
-        let Slice([columns, _, matrices]) = self.slices[&weights[0]].clone();
-        let rows = weights.iter().map(|weight| self.slices[weight].shape()[1]).sum();
-        let tensor =
-            self.device.weight(kind(tensors[&weights[0]].held), [columns.len(), rows, matrices.len()], usage)?;
+        let (tensors, first) = (&self.checkpoint.model().tensors, weights[0]);
+        let ([columns, _, matrices], held) = (self.shape(first), tensors[&first].held);
+        if weights.iter().any(|weight| tensors[weight].held != held) {
+            return Err(Error::Plan);
+        }
+        let rows = weights.iter().map(|&weight| self.shape(weight)[1]).sum();
+        let tensor = self.device.weight(kind(held), [columns, rows, matrices], usage)?;
 
         let mut upload = tensor.upload();
-        let (mut values, mut converted) = (Vec::new(), Vec::new());
-        let matrices = match (weights[0].expert_layer(self.config), &self.placements) {
+        let own = |weight: Weight| match (weight.expert_layer(self.config), &self.placements) {
             (Some(layer), Some((rank, placements))) => placements[&layer].experts_of(*rank),
-            _ => matrices.collect(),
+            _ => self.slices[&weight].0[2].clone().collect(),
         };
-        for matrix in matrices {
-            for &weight in weights {
-                let TensorInfo { stored, held } = tensors[&weight];
-                let slice = Slice([columns.clone(), self.slices[&weight].0[1].clone(), matrix..matrix + 1]);
-                self.checkpoint.read(weight, &slice, |bytes| {
-                    self.meter.watchdog.note_progress();
-                    if stored == held {
-                        return upload.push(bytes);
-                    }
-                    values.resize(bytes.len() / stored.bytes(columns.len()) * columns.len(), 0.0);
-                    kind(stored).decode(bytes, &mut values);
-                    kind(held).encode(&values, columns.len(), &mut converted);
-                    upload.push(&converted);
-                })?;
+        if self.joined_along(first) == Some(0) {
+            let mut pieces = vec![Vec::new(); own(first).len()];
+            for (matrix, piece) in own(first).into_iter().zip(&mut pieces) {
+                self.read(first, matrix, |bytes| piece.extend_from_slice(bytes))?;
             }
+            let width = pieces[0].len() / rows;
+            let joined = (0..rows).flat_map(|row| pieces.iter().map(move |piece| &piece[row * width..][..width]));
+            upload.push(&joined.collect::<Vec<_>>().concat());
+        } else {
+            let mut order =
+                Vec::from_iter(weights.iter().flat_map(|&one| own(one).into_iter().map(move |matrix| (one, matrix))));
+            if self.joined_along(first).is_none() {
+                order.sort_by_key(|&(_, matrix)| matrix);
+            }
+            order.into_iter().try_for_each(|(weight, matrix)| self.read(weight, matrix, |bytes| upload.push(bytes)))?;
         }
         upload.finish();
         self.loaded_bytes += tensor.bytes() as u64;
         self.meter.update(|figures| figures.loaded_bytes = self.loaded_bytes);
         Ok(tensor)
+    }
+
+    /// Hands `sink` this rank's rows of one matrix, in the type in which they are held.
+    fn read(&self, weight: Weight, matrix: usize, mut sink: impl FnMut(&[u8])) -> Result<(), Error> {
+        let TensorInfo { stored, held } = self.checkpoint.model().tensors[&weight];
+        let Slice([columns, rows, _]) = self.slices[&weight].clone();
+        let (width, mut values, mut converted) = (columns.len(), Vec::new(), Vec::new());
+        Ok(self.checkpoint.read(weight, &Slice([columns, rows, matrix..matrix + 1]), |bytes| {
+            self.meter.watchdog.note_progress();
+            if stored == held {
+                return sink(bytes);
+            }
+            values.resize(bytes.len() / stored.bytes(width) * width, 0.0);
+            kind(stored).decode(bytes, &mut values);
+            kind(held).encode(&values, width, &mut converted);
+            sink(&converted);
+        })?)
     }
 
     /// A weight that the model defines by its config and not in a file.

@@ -3,7 +3,7 @@
 use super::RankConfig;
 use crate::Error;
 use crate::step::{Feed, Want};
-use pyrosome_checkpoint::capacity::GRANULE;
+use pyrosome_checkpoint::capacity::{GRANULE, MAX_STATE_RUNS, States};
 use pyrosome_comm::Group;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -31,14 +31,15 @@ pub(super) enum Command<'o> {
     End,
 }
 
-/// The two ranges of slots that a cache has.
+/// The ranges of slots that a cache has.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Region {
     Pool,
     Rings,
+    States,
 }
 
-/// A copy of cache slots. The two ranges start at granules, and may overlap.
+/// A copy of cache slots. Those of keys and values start at granules, and may overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Move {
     pub region: Region,
@@ -47,12 +48,24 @@ pub(super) struct Move {
     pub count: usize,
 }
 
+/// Some tokens' way through the recurrent layers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct StateRun {
+    pub tokens: usize,
+    /// The slot of the state before them.
+    pub from: usize,
+    /// Those for the states after the last of them, the latest first.
+    pub to: Vec<usize>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Placed {
     /// The first slot of the sequence in the pool.
     pub offset: usize,
     /// Its ring, if there are any.
     pub ring: usize,
+    /// Its tokens in order, if any layer is recurrent.
+    pub runs: Vec<StateRun>,
     pub feed: Feed,
 }
 
@@ -88,6 +101,18 @@ impl Order {
         })
     }
 
+    /// The runs that one operation takes together: those of neighbours that decode, and any other alone.
+    pub fn state_batches(&self) -> Vec<Vec<&StateRun>> {
+        let mut batches = Vec::new();
+        for feeds in self.feeds.chunk_by(|a, b| a.feed.tokens.len() == 1 && b.feed.tokens.len() == 1) {
+            match feeds {
+                [placed] => batches.extend(placed.runs.iter().map(|run| vec![run])),
+                _ => batches.push(feeds.iter().flat_map(|placed| &placed.runs).collect()),
+            }
+        }
+        batches
+    }
+
     /// The rows that have an output.
     pub fn wanted_rows(&self) -> impl Iterator<Item = usize> {
         self.rows().flat_map(|(first, placed)| {
@@ -104,21 +129,31 @@ impl Order {
     }
 
     pub fn is_valid(&self, RankConfig { model, layout, capacity, .. }: &RankConfig) -> bool {
-        let rings = capacity.rings(&model.config);
+        let (rings, states) = (capacity.rings(&model.config), capacity.states(&model.config));
+        let state_slots = States::UNUSED + 1..states.map_or(0, |states| states.rows);
         let inside = |region: Region, start: usize, count: usize| {
-            let slots = if region == Region::Pool {
-                capacity.slots()
-            } else {
-                rings.map_or(0, |rings| rings.count * rings.slots)
+            let slots = match region {
+                Region::Pool => capacity.slots(),
+                Region::Rings => rings.map_or(0, |rings| rings.count * rings.slots),
+                Region::States => return count == 1 && state_slots.contains(&start),
             };
             start.is_multiple_of(GRANULE) && start.checked_add(count).is_some_and(|end| end <= slots)
         };
-        let placed = |&Placed { offset, ring, ref feed }: &Placed| {
+        let is_run = |StateRun { tokens, from, to }: &StateRun, feed: &Feed| {
+            (1..=feed.outputs().min(*tokens)).contains(&to.len())
+                && *tokens <= feed.tokens.len()
+                && to.iter().all(|slot| state_slots.contains(slot))
+                && (*from == States::ZERO || state_slots.contains(from))
+        };
+        let placed = |&Placed { offset, ring, ref runs, ref feed }: &Placed| {
             let end = feed.position.saturating_add(feed.tokens.len());
             feed.draft_tokens < feed.tokens.len()
                 && end <= capacity.context
                 && inside(Region::Pool, offset, end)
                 && ring < rings.map_or(1, |rings| rings.count)
+                && runs.len() <= MAX_STATE_RUNS
+                && runs.iter().all(|run| is_run(run, feed))
+                && runs.iter().map(|run| run.tokens).sum::<usize>() == states.map_or(0, |_| feed.tokens.len())
                 && !matches!(feed.want, Want::Top(count) if count > u32::MAX as usize)
         };
         let tokens = usize::from(layout.expert_ranks.is_none())..=capacity.step_tokens.min(capacity.slots());

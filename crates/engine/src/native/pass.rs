@@ -126,6 +126,24 @@ impl<'g> Pass<'g> {
         self.add_on_host(states, shared, Some(RoutingFields { input, experts, weights, all: port.fields() }), work)
     }
 
+    /// `[size, heads, tokens]` of several operations as one. They lie side by side in a lasting tensor, which costs
+    /// nothing if they can write there.
+    pub fn join(&self, parts: impl ExactSizeIterator<Item = Node<'g>>) -> Node<'g> {
+        let mut parts = parts.peekable();
+        let (count, first) = (parts.len(), *parts.peek().expect("a step has tokens"));
+        if count == 1 {
+            return first;
+        }
+        let ([size, heads, _], all, mut end) = (first.shape(), self.graph.node(&self.workspace.mixed), 0);
+        let all = all.reshape([all.shape().iter().product(), 1, 1]);
+        for part in parts {
+            let start = end;
+            end += part.shape().iter().product::<usize>();
+            self.graph.store(part, all.slice(0, start..end));
+        }
+        all.slice(0, 0..end).reshape([size, heads, end / (size * heads)])
+    }
+
     /// Has a routing counted at the end of the step. A lone token is not worth one more operation in each layer.
     pub fn count_later(&mut self, layer: usize, routing: Routing<'g>) {
         if self.role.leads && self.batch.shape.rows > 1 {

@@ -62,7 +62,7 @@ pub(super) struct Buffers {
 
 impl Buffers {
     pub fn new(config: &Config) -> Self {
-        let expert_load = config.experts.map(|experts| vec![vec![0; experts.count]; config.layers]);
+        let expert_load = config.experts().map(|experts| vec![vec![0; experts.count]; config.layers.len()]);
         Self { expert_load: expert_load.unwrap_or_default(), ..Self::default() }
     }
 }

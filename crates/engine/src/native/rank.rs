@@ -5,7 +5,7 @@ use super::batch::Batch;
 use super::cache::Cache;
 use super::layers::{ExpertExchange, ExpertPorts, Routed};
 use super::loader::Loader;
-use super::order::{self, ACTIVATIONS, COMMANDS, Command, LOGITS, OUTPUTS, Order, Placed};
+use super::order::{self, ACTIVATIONS, COMMANDS, Command, LOGITS, OUTPUTS, Order, Placed, StateRun};
 use super::pass::Role;
 use super::program::{Buffers, Program};
 use super::shape::Shape;
@@ -64,7 +64,7 @@ impl Rank {
             config.layout.shards(model).filter(|shards| shards.len() == group.size() && config.capacity.is_valid());
         let shards = shards.ok_or(Error::Plan)?;
         let block = config.kv_type.data_type().block_values();
-        if let Some(head_size) = model.config.attended_sizes().into_iter().find(|size| !size.is_multiple_of(block)) {
+        if let Some(head_size) = model.config.cached_sizes().find(|size| !size.is_multiple_of(block)) {
             return Err(Error::KvType { kv_type: config.kv_type, block, head_size });
         }
 
@@ -132,7 +132,7 @@ impl Rank {
         let own = Peer { cache_epoch: self.cache_epoch, ..self.stage.peers[group.rank()].clone() };
         let stage = Stage::meet(&mut group, &self.config, &own)?;
         let shared_routing = |stage: &Stage| stage.layers_with_shared_routing(&self.config, &shards);
-        if self.config.model.config.experts.is_some() && shared_routing(&stage) != shared_routing(&self.stage) {
+        if self.config.model.config.experts().is_some() && shared_routing(&stage) != shared_routing(&self.stage) {
             return Err(Error::OtherKernels);
         }
         group.all().barrier()?;
@@ -144,20 +144,25 @@ impl Rank {
     fn reserve_scratch(&self) -> Result<(), Error> {
         let capacity = &self.config.capacity;
         let tokens = capacity.step_tokens.min(capacity.slots());
+        let states = capacity.states(&self.config.model.config);
+        let runs = |tokens: usize, kept: usize| {
+            Vec::from_iter(states.map(|states| StateRun { tokens, from: 0, to: vec![0; kept.min(1 + states.drafts)] }))
+        };
         // The most tokens at the end of the context, alone and beside the largest group of sequences that decode.
         for decoding in [0, capacity.running().min(capacity.outputs()) - 1] {
             let length = (capacity.attended_slots() / decoding.max(1) / GRANULE * GRANULE).min(capacity.context);
             let decoder = |at: usize| Placed {
                 offset: at * length.next_multiple_of(GRANULE),
                 ring: at,
+                runs: runs(1, 1),
                 feed: Feed::new(0, length - 1, vec![0], Want::Logits),
             };
             let count = (tokens - decoding).min(capacity.context);
             let draft_tokens = (capacity.outputs() - decoding).min(count) - 1;
             let feed = Feed { draft_tokens, ..Feed::new(0, capacity.context - count, vec![0; count], Want::Logits) };
             // A prompt that comes first has the queries gathered.
-            let feeds =
-                std::iter::once(Placed { offset: 0, ring: 0, feed }).chain((0..decoding).map(decoder)).collect();
+            let prompt = Placed { offset: 0, ring: 0, runs: runs(count, feed.outputs()), feed };
+            let feeds = std::iter::once(prompt).chain((0..decoding).map(decoder)).collect();
             let (shape, _) = Shape::of(&Order { moves: Vec::new(), feeds }, &self.device, &self.cache, capacity);
             self.record(shape).graph.place(&self.device)?;
         }

@@ -2,7 +2,7 @@
 
 use super::cache::{Cache, Layers};
 use super::groups::{self, Group};
-use super::order::Order;
+use super::order::{Order, StateRun};
 use pyrosome_checkpoint::Capacity;
 use pyrosome_ggml::{Cells, Device};
 
@@ -20,6 +20,17 @@ pub(super) struct Shape {
     pub kept_rows: Option<usize>,
     /// For each kind of layer in the cache, unless it has spans.
     pub tilings: Vec<Tiling>,
+    /// Empty if this rank has no recurrent layer.
+    pub state_batches: Vec<StateBatch>,
+}
+
+/// One operation of a recurrent layer. Its rows follow those of the one before.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct StateBatch {
+    pub sequences: usize,
+    /// Of each sequence, and after how many of the last its state is stored.
+    pub tokens: usize,
+    pub kept: usize,
 }
 
 /// One attention operation. Its queries follow those of the one before.
@@ -96,6 +107,13 @@ impl Shape {
         let kept_rows = (wanted < tokens).then(|| bucket(device, wanted.max(1), rows.min(capacity.outputs())));
         let tiled = cache.layers.iter().filter(|_| !cache.has_spans);
         let (tilings, places) = tiled.map(|layers| Tiling::new(layers, order, rows, capacity.attended_slots())).unzip();
-        (Self { rows, kept_rows, tilings }, places)
+        // Only a step in which all decode is padded, and it has one batch.
+        let batch = |runs: Vec<&StateRun>| StateBatch {
+            sequences: runs.len() + rows - tokens,
+            tokens: runs[0].tokens,
+            kept: runs[0].to.len(),
+        };
+        let batches = if cache.has_states() { order.state_batches() } else { Vec::new() };
+        (Self { rows, kept_rows, tilings, state_batches: batches.into_iter().map(batch).collect() }, places)
     }
 }

@@ -68,7 +68,7 @@ impl Stage {
     /// GPUs that each hold columns of every expert are spared that stop. If they disagree, each adds its columns of the
     /// expert that it chose, and the sum is a blend of two outcomes that rounding could both have given.
     pub fn layers_with_shared_routing(&self, config: &RankConfig, shards: &[Shard]) -> BTreeSet<usize> {
-        let (first, count) = (self.team[0], config.model.config.experts.map_or(0, |experts| experts.count));
+        let (first, count) = (self.team[0], config.model.config.experts().map_or(0, |experts| experts.count));
         let is_mixed = self.team.iter().any(|&rank| self.peers[rank].kernels != self.peers[first].kernels);
         let routes_itself = |rank: usize, at: usize| {
             let (peer, layer) = (&self.peers[rank], &shards[rank].layers[at]);

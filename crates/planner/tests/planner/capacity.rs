@@ -85,6 +85,7 @@ fn libllama_gets_128_sequences_and_a_modest_pool_unless_one_is_chosen() {
     };
     assert_eq!(shape(&model, json!({})), (EngineKind::Libllama, 32 << 10, 128));
     assert_eq!(shape(&model, json!({"pool": LONG})), (EngineKind::Libllama, LONG, 128));
-    let recurrent = Model::describe(&tiny("../libllama/qwen35.gguf"), None).unwrap();
+    let path = tiny("../libllama/qwen35.gguf");
+    let recurrent = Model::describe(&path, None).unwrap().for_libllama(&pyrosome_checkpoint::Disk, &path).unwrap();
     assert_eq!(shape(&recurrent, json!({"pool": LONG})).2, 8);
 }

@@ -87,7 +87,8 @@ fn files_that_libllama_would_run_wrongly_are_refused() {
 #[test]
 fn an_absurd_head_size_is_refused() {
     let mut model = gemma();
-    model.config.head_size = usize::MAX;
+    let pyrosome_checkpoint::Mixer::Attention(attention) = &mut model.config.layers[0].mixer else { panic!() };
+    attention.head_size = usize::MAX;
     let ranking = rank(&model, &mesh([machine("a", 12 * GIB)], 0.0), &Options::default());
     assert!(ranking.refusal().contains("not valid"), "{}", ranking.refusal());
 }

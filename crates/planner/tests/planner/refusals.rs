@@ -74,7 +74,11 @@ fn a_missing_link_of_the_chosen_kind_is_named() {
 #[test]
 fn nonsense_from_a_peer_gives_finite_answers() {
     let mut huge = llama();
-    (huge.config.hidden, huge.config.ffn, huge.config.vocabulary) = (1 << 20, 1 << 20, 1 << 24);
+    (huge.config.hidden, huge.config.vocabulary) = (1 << 20, 1 << 24);
+    huge.config
+        .layers
+        .iter_mut()
+        .for_each(|layer| layer.feed_forward = pyrosome_checkpoint::FeedForward::Dense(1 << 20));
     for figure in [f64::NAN, f64::INFINITY, -1.0, 0.0, f64::MAX] {
         let speed =
             Speed { bytes_per_s: figure, pool_bytes_per_s: figure, flops: figure, segment_s: figure, wait_s: figure };

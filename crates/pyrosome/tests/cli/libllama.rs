@@ -70,8 +70,9 @@ fn sliding_and_hybrid_models_match_llama_cpp_on_one_two_and_three_nodes() {
         let references = references(model);
         for count in ["1", "2", "3"] {
             let what = format!("{model} on {count}");
-            let instance = nodes[0]
-                .load(model, &["--nodes", count, "--split=pipeline", "--kv-type=f32", "--transport", transport]);
+            let flags =
+                ["--engine=libllama", "--nodes", count, "--split=pipeline", "--kv-type=f32", "--transport", transport];
+            let instance = nodes[0].load(model, &flags);
             assert_eq!(instance["engine"], "libllama");
             assert!(of_ranks(&instance, "bytes").iter().all(|bytes| bytes.as_u64() > Some(0)), "{instance}");
 
@@ -116,10 +117,30 @@ fn sliding_and_hybrid_models_match_llama_cpp_on_one_two_and_three_nodes() {
 }
 
 #[test]
-fn a_request_outlives_a_killed_follower() {
+fn the_native_engine_matches_llama_cpp_on_a_hybrid_in_both_splits() {
+    let home = Home::new();
+    let nodes = home.cluster_with(2, &folder());
+    for split in ["tensor", "pipeline"] {
+        assert_eq!(nodes[0].load("qwen35", &["--split", split, "--kv-type=f32"])["engine"], "native");
+        for reference in &references("qwen35") {
+            assert_matches(&nodes[1].chat("qwen35", asking(reference)).json(), reference, split);
+        }
+        stdout(nodes[0].cli(&["unload", "qwen35"]));
+    }
+    let refusal = failure(nodes[0].cli(&["load", "qwen35", "--draft=qwen35"]));
+    assert_has(&refusal, &["its draft cannot be used", "recurrent layers"]);
+}
+
+#[test]
+fn a_request_to_a_hybrid_outlives_a_killed_follower_on_either_engine() {
+    outlive_a_killed_follower(["--engine=libllama", "--split=pipeline"]);
+    outlive_a_killed_follower(["--engine=native", "--split=tensor"]);
+}
+
+fn outlive_a_killed_follower(flags: [&str; 2]) {
     let home = Home::new();
     let mut nodes = home.cluster_with(2, &folder());
-    let instance = nodes[0].load("qwen35", &["--split=pipeline", "--kv-type=f32"]);
+    let instance = nodes[0].load("qwen35", &[&flags[..], &["--kv-type=f32"]].concat());
     assert_eq!(of_ranks(&instance, "node"), ["a", "b"]);
     let long = json!({"max_tokens": 200, "stream": true});
     let text = |response: Response| -> String {

@@ -97,7 +97,7 @@ async fn a_shard_has_a_ranks_slices_and_is_kept_and_repaired() {
     let ((source, target, _root), model) = (stores(&fixture("models")), name("granite"));
     let whole = source.examine(&model, true, &Progress::default()).unwrap().unwrap();
     let (content, original) = (whole.content.unwrap(), Checkpoint::open(&whole.local.path, None).unwrap());
-    let stage = Stage { layers: 0..original.model().config.layers, shares: vec![1, 1] };
+    let stage = Stage { layers: 0..original.model().config.layers.len(), shares: vec![1, 1] };
     let layout = Layout { stages: vec![stage], expert_ranks: None };
     let cut = Cut::new(original.model(), &layout, 1).unwrap();
     let shard = async |peers| {
@@ -123,6 +123,17 @@ async fn a_shard_has_a_ranks_slices_and_is_kept_and_repaired() {
     flip_byte(&path, 200_000);
     fs::remove_file(path.with_extension("shard.journal")).unwrap();
     shard(vec![peer(&source, &[Line::Sound])]).await;
+
+    // The first release named it otherwise, and a copy of the store has other stamps.
+    let renamed = path.with_file_name("0123456789abcdef.shard");
+    for ending in ["shard", "shard.journal", "shard.json"] {
+        fs::copy(path.with_extension(ending), renamed.with_extension(ending)).unwrap();
+        fs::remove_file(path.with_extension(ending)).unwrap();
+    }
+    assert!(target.shards(&model).unwrap().unwrap().has(&cut));
+    assert_eq!(shard(Vec::new()).await, renamed);
+    flip_byte(&renamed, 200_000);
+    assert!(shard(vec![peer(&source, &[Line::Sound])]).await == path && !renamed.exists());
 
     let other = pyrosome_store::Content { weights: "0".repeat(32), ..content };
     let refused = target.shard(&model, &other, &cut, vec![peer(&source, &[Line::Sound])], &Progress::default()).await;
@@ -168,7 +179,7 @@ async fn a_vocabulary_that_was_stored_without_hashes_is_used_alone_and_replaced_
     let ((source, target, _root), model) = (stores(&fixture("models")), name("granite"));
     let whole = source.examine(&model, true, &Progress::default()).unwrap().unwrap();
     let (content, original) = (whole.content.unwrap(), Checkpoint::open(&whole.local.path, None).unwrap());
-    let stage = Stage { layers: 0..original.model().config.layers, shares: vec![1] };
+    let stage = Stage { layers: 0..original.model().config.layers.len(), shares: vec![1] };
     let cut = Cut::new(original.model(), &Layout { stages: vec![stage], expert_ranks: None }, 0).unwrap();
     let template = async |peers| {
         target.shard(&model, &content, &cut, peers, &Progress::default()).await.unwrap();

@@ -34,7 +34,7 @@ impl BorrowedExperts {
     pub fn new(loader: &mut Loader, stack: &ExpertStack) -> Result<Self, Error> {
         let (device, ports) = (loader.device, ExpertPorts::pairs(loader, true)?);
         let size =
-            borrowing_room(loader.largest_lent_expert(), loader.config.experts.map_or(1, |experts| experts.count));
+            borrowing_room(loader.largest_lent_expert(), loader.config.experts().map_or(1, |experts| experts.count));
         let shared = match &mut loader.expert_ports.borrowed {
             Some(shared) => shared,
             none => {

@@ -41,17 +41,20 @@ fn runs(shard: &LayerShard, group: usize) -> Vec<Run> {
 }
 
 impl CachedHeads {
-    pub fn load(loader: &mut Loader, shard: &LayerShard) -> Result<Self, Error> {
-        let config = loader.config;
-        let [key_size, value_size] = config.attended_sizes();
+    pub fn load(loader: &mut Loader, shard: &LayerShard, scale: f32) -> Result<Self, Error> {
+        let (config, mixer) = (loader.config, loader.config.layers[shard.index].mixer);
+        let [key_size, value_size] = mixer.attended_sizes().ok_or(Error::Plan)?;
         let mut cache =
             |size: usize| loader.cache.add_tensor(loader.device, config, shard.index, shard.kv_heads.len() * size);
         let (keys, kind) = cache(key_size)?;
         Ok(Self {
-            values: config.latent.is_none().then(|| cache(value_size)).transpose()?.map(|(values, _)| values),
+            values: (mixer.cached_values() > key_size)
+                .then(|| cache(value_size))
+                .transpose()?
+                .map(|(values, _)| values),
             sinks: loader.load(Weight::Layer(shard.index, Part::Sinks), Usage::Plain)?,
-            runs: runs(shard, config.group_size()),
-            scale: config.attention_scale,
+            runs: runs(shard, mixer.heads() / mixer.kv_heads()),
+            scale,
             keys,
             key_size,
             value_size,
@@ -95,28 +98,12 @@ impl CachedHeads {
             |heads: Node<'g>, rows| heads.merge_heads().rows(graph.node(rows)).split_heads(heads.shape()[0]);
         let queries = gather.as_ref().map_or(queries, |Gather { row_of_query, .. }| reordered(queries, row_of_query));
         let mut end = 0;
-        let results = tiling.tiles.iter().zip(masks).map(|(tile, mask)| {
+        let attended = pass.join(tiling.tiles.iter().zip(masks).map(|(tile, mask)| {
             end += tile.queries();
-            let rows = end - tile.queries()..end;
-            (
-                by_run(queries.slice(2, rows.clone()), &|queries, cached| {
-                    queries.attend(cached, tile.cells, graph.node(mask))
-                }),
-                rows,
-            )
-        });
-        let attended = match &results.collect::<Vec<_>>()[..] {
-            [(only, _)] => *only,
-            results => {
-                // Side by side in one tensor, which joins them at no cost.
-                let all = graph.node(&pass.workspace.attended);
-                let all = all.reshape([all.shape().iter().product(), 1, 1]);
-                let [size, heads, _] = results[0].0.shape();
-                let part = |rows: &Range<usize>| all.slice(0, rows.start * heads * size..rows.end * heads * size);
-                results.iter().for_each(|(result, rows)| graph.store(*result, part(rows)));
-                part(&(0..tiling.queries())).reshape([size, heads, tiling.queries()])
-            }
-        };
+            by_run(queries.slice(2, end - tile.queries()..end), &|queries, cached| {
+                queries.attend(cached, tile.cells, graph.node(mask))
+            })
+        }));
         gather.as_ref().map_or(attended, |Gather { query_of_row, .. }| reordered(attended, query_of_row))
     }
 }

@@ -32,7 +32,7 @@ pub(in crate::native) struct LatentAttention {
 impl LatentAttention {
     /// `shard` must have heads.
     pub fn load(loader: &mut Loader, shard: &LayerShard, rotary: &Rotary, latent: Latent) -> Result<Self, Error> {
-        let (config, layer) = (loader.config, shard.index);
+        let layer = shard.index;
         let norm = |loader: &mut Loader, part| {
             RmsNorm::load(loader, Weight::Layer(layer, part)).map(|norm| norm.with_epsilon(INNER_EPSILON))
         };
@@ -48,10 +48,10 @@ impl LatentAttention {
             key_up: loader.fuse(&[Weight::Layer(layer, Part::KeyUp)], Usage::Plain)?,
             value_up: loader.fuse(&[Weight::Layer(layer, Part::ValueUp)], Usage::Plain)?,
             rotary: rotary.clone(),
-            heads: CachedHeads::load(loader, shard)?,
+            heads: CachedHeads::load(loader, shard, latent.scale)?,
             output: linear(loader, Part::AttentionOut)?,
-            head_size: config.head_size,
-            rotating: config.rope.size,
+            head_size: latent.head_size,
+            rotating: latent.rotating,
             rank: latent.rank,
         })
     }

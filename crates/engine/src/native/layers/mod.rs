@@ -3,6 +3,7 @@
 mod attention;
 mod borrowed_experts;
 mod cached_heads;
+mod delta_rule;
 mod embedding;
 mod expert_exchange;
 mod expert_stack;
@@ -17,6 +18,7 @@ mod rotary;
 mod router;
 
 pub(super) use attention::Attention;
+pub(super) use delta_rule::DeltaRule;
 pub(super) use embedding::Embedding;
 pub(super) use expert_exchange::{ExpertExchange, Transit};
 pub(super) use experts::Experts;

@@ -40,7 +40,8 @@ pub(in crate::native) struct ExpertPorts {
 impl ExpertPorts {
     pub(super) fn pairs(loader: &mut Loader, on_gpu: bool) -> Result<Rc<PairPorts>, Error> {
         let (device, config) = (if on_gpu { loader.device } else { loader.device.host() }, loader.config);
-        let (tokens, per_token) = (loader.capacity.step_tokens, config.experts.map_or(1, |experts| experts.per_token));
+        let (tokens, per_token) =
+            (loader.capacity.step_tokens, config.experts().map_or(1, |experts| experts.per_token));
         Ok(match &mut loader.expert_ports.pairs[usize::from(on_gpu)] {
             Some(ports) => ports.clone(),
             none => none.insert(Rc::new(PairPorts::new(device, config.hidden, tokens, per_token)?)).clone(),

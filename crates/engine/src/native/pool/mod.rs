@@ -2,6 +2,7 @@
 
 mod extents;
 mod rings;
+mod states;
 #[cfg(test)]
 mod tests;
 
@@ -9,35 +10,50 @@ use super::RankConfig;
 use super::groups::{self, LAUNCH_SLOTS, Reach};
 use super::order::{Move, Placed};
 use crate::PoolUse;
-use crate::prefix::{Origin, Prompt};
+use crate::prefix::{Origin, Prompt, whole_blocks};
 use crate::step::{Feed, SequenceId};
 use extents::Extents;
 use pyrosome_checkpoint::Capacity;
 use pyrosome_checkpoint::capacity::{GRANULE, granules};
 use rings::Rings;
+use states::States;
+use std::collections::BTreeSet;
 
 /// A template may write the last few tokens of a prompt differently once an answer follows them.
 const REWRITTEN_TOKENS: usize = 4;
+/// A long prompt gets a snapshot after every so many tokens.
+const SNAPSHOT_TOKENS: usize = 8192;
 /// Sequences are taken to go on together for at most this many steps.
 const LONGEST_PAYBACK: usize = 256;
 /// Beside prompts, which take most of a step, packing must spare this many launches.
 const WORTH_PACKING_BESIDE_PROMPTS: usize = 8;
 
+/// The positions after `cached`, in order, at which layers that forget keep a snapshot for later prompts: where this one
+/// leaves the `shared` tokens of another, where its next turn may leave it, and along the way.
+fn marks(Prompt { tokens, origin }: Prompt, shared: usize, cached: usize) -> Vec<usize> {
+    let forks = [shared, origin.prompt_length.saturating_sub(REWRITTEN_TOKENS)].map(whole_blocks);
+    let all = BTreeSet::from_iter(forks.into_iter().chain((0..tokens.len()).step_by(SNAPSHOT_TOKENS)));
+    all.into_iter().filter(|&mark| mark > cached && origin.is_shared()).collect()
+}
+
 pub(super) struct Pool {
     capacity: Capacity,
     extents: Extents,
+    /// A model has at most one of these two.
     rings: Option<Rings>,
+    states: Option<States>,
     /// The steps since it last packed in one without prompts, and in one with. `None` if no rank gains by packing.
     unpacked_steps: Option<[usize; 2]>,
 }
 
 impl Pool {
     pub fn new(RankConfig { model, capacity, .. }: &RankConfig, has_gpu: bool) -> Self {
-        let windows = capacity.rings(&model.config).zip(model.config.window.as_ref());
+        let windows = capacity.rings(&model.config).zip(model.config.window());
         Self {
             capacity: *capacity,
             extents: Extents::new(capacity.slots()),
-            rings: windows.map(|(sizes, window)| Rings::new(sizes, window.tokens)),
+            rings: windows.map(|(sizes, window)| Rings::new(sizes, window)),
+            states: capacity.states(&model.config).map(States::new),
             unpacked_steps: has_gpu.then_some([LONGEST_PAYBACK; 2]),
         }
     }
@@ -61,44 +77,60 @@ impl Pool {
 
     /// How many tokens of a prompt every layer has. The last is left, since its output is needed.
     pub fn cached(&self, prompt: Prompt) -> usize {
-        let shared = self.extents.cached(prompt);
-        self.rings.as_ref().map_or(shared, |rings| rings.cached(prompt, shared))
+        self.kept_of(prompt, self.extents.cached(prompt))
+    }
+
+    /// Of `shared` tokens, those after which the layers that forget can go on.
+    fn kept_of(&self, prompt: Prompt, shared: usize) -> usize {
+        let shared = self.rings.as_ref().map_or(shared, |rings| rings.cached(prompt, shared));
+        self.states.as_ref().map_or(shared, |states| states.cached(prompt, shared))
+    }
+
+    fn admit_beside_extents(&mut self, sequence: SequenceId, prompt: Prompt, shared: usize) {
+        self.rings.iter_mut().for_each(|rings| rings.admit(sequence, prompt, shared));
+        self.states.iter_mut().for_each(|states| states.admit(sequence, prompt, shared));
     }
 
     /// Makes room for a new sequence, and gives how many of its tokens are in it already.
     pub fn admit(&mut self, sequence: SequenceId, prompt: Prompt) -> Option<usize> {
         self.has_room(prompt.tokens.len()).then_some(())?;
         let shared = self.extents.admit(sequence, prompt)?;
-        let Some(rings) = &mut self.rings else { return Some(shared) };
-        let cached = rings.cached(prompt, shared);
-        rings.admit(sequence, prompt, shared);
+        let cached = self.kept_of(prompt, shared);
+        self.admit_beside_extents(sequence, prompt, shared);
         self.extents.store(sequence, cached, &[]).map(|_| cached)
     }
 
     pub fn reserve(&mut self, sequence: SequenceId, tokens: usize) -> bool {
         let is_new = !self.holds(sequence);
         let is_granted = (!is_new || self.has_room(tokens)) && self.extents.reserve(sequence, tokens);
-        if let Some(rings) = self.rings.as_mut().filter(|_| is_new && is_granted) {
-            rings.admit(sequence, Prompt { tokens: &[], origin: Origin::default() }, 0);
+        if is_new && is_granted {
+            self.admit_beside_extents(sequence, Prompt { tokens: &[], origin: Origin::default() }, 0);
         }
         is_granted
+    }
+
+    pub fn reserve_drafts(&mut self, sequence: SequenceId, drafts: usize) -> bool {
+        self.states.as_mut().is_none_or(|states| states.reserve_drafts(sequence, drafts))
     }
 
     pub fn release(&mut self, sequence: SequenceId) {
         self.extents.release(sequence);
         self.rings.iter_mut().for_each(|rings| rings.release(sequence));
+        self.states.iter_mut().for_each(|states| states.release(sequence));
     }
 
-    /// Records a feed's tokens. `None` if that would leave a hole, pass the reserved room or need a forgotten window.
+    /// Records a feed's tokens. `None` if that would leave a hole, pass the reserved room or need what was forgotten.
     pub fn store(&mut self, feed: Feed) -> Option<Placed> {
         let Feed { sequence, position, ref tokens, .. } = feed;
         let ring = self.rings.as_mut().map_or(Some(0), |rings| rings.store(sequence, position, tokens))?;
-        Some(Placed { offset: self.extents.store(sequence, position, tokens)?, ring, feed })
+        let runs = self.states.as_mut().map_or(Some(Vec::new()), |states| states.store(&feed))?;
+        Some(Placed { offset: self.extents.store(sequence, position, tokens)?, ring, runs, feed })
     }
 
     pub fn take_moves(&mut self) -> Vec<Move> {
         let mut moves = self.extents.take_moves();
         self.rings.iter_mut().for_each(|rings| moves.append(&mut rings.moves));
+        moves.extend(self.states.iter_mut().flat_map(States::take_moves));
         moves
     }
 

@@ -4,13 +4,10 @@
 //! snapshots of such points: where a sequence ended, where its prompt did, where it left another's tokens, and along a long
 //! prompt.
 
-use super::REWRITTEN_TOKENS;
+use super::marks;
 use crate::native::order::{Move, Region};
-use crate::prefix::{Origin, Prompt, whole_blocks};
+use crate::prefix::{Origin, Prompt};
 use crate::step::SequenceId;
-
-/// A prompt gets a snapshot after every so many tokens.
-const SNAPSHOT_TOKENS: usize = 8192;
 
 /// The nearest earlier snapshot of the same tokens, and how many of them it serves. The default is none.
 #[derive(Clone, Copy, Default)]
@@ -123,11 +120,8 @@ impl Rings {
         let (ring, cached) = (&mut self.rings[free], source.map_or(0, |(shared, _)| shared));
         ring.tokens.truncate(cached);
         (ring.fallback, ring.id) = (Fallback { id: ring.id, tokens: cached }, stamp);
-        let Prompt { tokens, origin } = prompt;
-        let marks = [shared, origin.prompt_length.saturating_sub(REWRITTEN_TOKENS)].map(whole_blocks).into_iter();
-        let marks = marks.chain((0..tokens.len()).step_by(SNAPSHOT_TOKENS));
-        ring.marks = marks.filter(|&mark| mark > cached && origin.is_shared()).collect();
-        (ring.owner, ring.origin, ring.stamp) = (Some(sequence), origin, stamp);
+        ring.marks = marks(prompt, shared, cached);
+        (ring.owner, ring.origin, ring.stamp) = (Some(sequence), prompt.origin, stamp);
     }
 
     pub fn release(&mut self, sequence: SequenceId) {

@@ -34,7 +34,7 @@ impl Model {
         let rings = pyrosome_checkpoint::capacity::Rings { count: sequences + 1, slots: RING_SLOTS };
         let (extents, unpacked_steps) = (Extents::new(capacity.slots()), Some([LONGEST_PAYBACK; 2]));
         Self {
-            pool: Pool { capacity, extents, rings: Some(Rings::new(rings, WINDOW)), unpacked_steps },
+            pool: Pool { states: None, capacity, extents, rings: Some(Rings::new(rings, WINDOW)), unpacked_steps },
             slots: [capacity.slots(), rings.count * RING_SLOTS].map(|slots| vec![0; slots]),
         }
     }

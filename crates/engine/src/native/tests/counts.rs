@@ -94,7 +94,7 @@ fn check_thin_model(name: &str, device: DeviceOf, counter: &Counter) {
         trial
     };
     let config = trial(&[1]).config.model.config;
-    let layers = config.layers as u64;
+    let layers = config.layers.len() as u64;
     let one = decode(&trial(&[1]), counter, &[20], &greedily(), [1, 3]);
     let many = decode(&trial(&[1]), counter, &unequal(32, 900), &greedily(), [2, 6]);
     let shared = decode(&trial(&[1, 1]), counter, &[20], &greedily(), [1, 3]);
@@ -108,9 +108,11 @@ fn check_thin_model(name: &str, device: DeviceOf, counter: &Counter) {
         );
         assert!(cost.most(|counts| counts.bytes_down) <= streams * 8000 + (waits - 1) * 4 * config.hidden as u64);
     }
-    let routed = config.experts.map_or(0, |_| layers);
+    let routed = config.experts().map_or(0, |_| layers);
     let Counts { fused_routers, fused_stores, fused_gates, fused_sums, .. } = one.steps[0];
-    assert_eq!([fused_routers, fused_stores, fused_gates, fused_sums], [routed, layers, layers, routed]);
+    let attending = config.mixers().filter(|mixer| mixer.kv_heads() > 0).count() as u64;
+    let gated = layers + config.experts().map_or(0, |experts| u64::from(experts.shared_ffn > 0) * layers);
+    assert_eq!([fused_routers, fused_stores, fused_gates, fused_sums], [routed, attending, gated, routed]);
 }
 
 #[test]
@@ -126,6 +128,12 @@ fn a_step_of_qwen_is_cheap() {
 }
 
 #[test]
+fn a_step_of_a_hybrid_is_cheap() {
+    counted!(COUNTER, device);
+    check_thin_model("qwen3.5-35b-thin", device, &COUNTER);
+}
+
+#[test]
 fn a_step_of_gpt_oss_is_cheap() {
     counted!(COUNTER, device);
     check_thin_model("gpt-oss-20b-thin", device, &COUNTER);
@@ -137,7 +145,7 @@ fn over_a_long_answer_graphs_are_replayed_and_padding_at_most_doubles_what_is_re
     for (streams, longest, steps) in [(32, 1500, 700), (128, 300, 120)] {
         let mut trial = Trial { device, ..model("llama-8x2", Layout::tensor, &[1]) };
         trial.config.capacity = Capacity { context: 4096, pool_tokens: 1 << 18, ..trial.config.capacity };
-        let (lengths, layers) = (unequal(streams, longest), trial.config.model.config.layers);
+        let (lengths, layers) = (unequal(streams, longest), trial.config.model.config.layers.len());
         let cost = decode(&trial, &COUNTER, &lengths, &greedily(), [0, steps]);
         let (unreplayed, operations) = (cost.total(|counts| counts.unreplayed), cost.total(|counts| counts.operations));
         println!("{streams} streams: {unreplayed} of {operations} operations are not replayed");

@@ -34,7 +34,9 @@ fn each_rank_reads_all_of_attention_and_only_its_own_experts() {
     let planned = [0, 1].map(|rank| layout.shard(model, rank).unwrap().weight_bytes(model));
     assert_eq!(trial.measure(drop).1, planned.map(|bytes| (bytes, bytes)));
     let config = &model.config;
-    let experts = (4 * 3 * config.hidden * config.ffn * config.experts.unwrap().count * config.layers) as u64;
+    let experts =
+        (4 * 3 * config.hidden * config.experts().unwrap().ffn * config.experts().unwrap().count * config.layers.len())
+            as u64;
     assert_eq!(planned, [whole[0].1 - experts * 4 / 5, whole[0].1 - experts / 5]);
 }
 
@@ -63,7 +65,7 @@ fn the_load_counts_every_choice_once() {
         feed(&mut engine, 0, &[1, 2, 3, 4, 5], Want::Top(1));
         [engine.take_expert_load(), engine.take_expert_load()]
     });
-    let per_token = trial.config.model.config.experts.unwrap().per_token as u32;
+    let per_token = trial.config.model.config.experts().unwrap().per_token as u32;
     // The last layer runs only the token whose output is wanted.
     assert_eq!(first.iter().map(|layer| layer.iter().sum::<u32>() / per_token).collect::<Vec<_>>(), [5, 5, 1]);
     assert!(second.concat().iter().all(|&count| count == 0));

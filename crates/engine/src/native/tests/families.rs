@@ -5,12 +5,15 @@
 use super::*;
 use serde_json::{Map, Value};
 
-const FAMILIES: [&str; 10] = [
+const FAMILIES: [&str; 13] = [
     "mistral",
     "mixtral",
     "qwen2",
     "qwen3",
     "qwen3-moe",
+    "qwen3.5",
+    "qwen3.5-moe",
+    "qwen3-next",
     "gpt-oss",
     "deepseek-v2",
     "deepseek-v3",
@@ -26,7 +29,7 @@ fn trial(name: &str, divide: Divide, shares: &[u64]) -> Trial {
 
 /// The model on these ranks in each split that applies.
 fn in_every_split(name: &str, shares: &[u64]) -> Vec<(String, Trial)> {
-    let has_experts = trial(name, Layout::tensor, &[1]).config.model.config.experts.is_some();
+    let has_experts = trial(name, Layout::tensor, &[1]).config.model.config.experts().is_some();
     let splits = SPLITS.into_iter().chain(has_experts.then_some(("expert", Layout::expert as Divide)));
     splits.map(|(split, divide)| (format!("{name}, {split} as {shares:?}"), trial(name, divide, shares))).collect()
 }
@@ -54,6 +57,13 @@ fn llama_cpps_conversions_match_transformers_on_one_to_three_ranks_in_every_spli
         // The converter leaves Mistral's window out.
         let expected = reference(if name == "mistral" { "mistral-without-window" } else { name });
         check_one_to_three_ranks(&format!("{name}-f32.gguf"), &expected);
+    }
+}
+
+#[test]
+fn hybrids_that_mlx_lm_has_converted_match_it() {
+    for name in ["mlx-qwen3.5-moe", "mlx-qwen3-next"] {
+        check_one_to_three_ranks(&format!("../mlx-hybrids/{name}"), &reference(name));
     }
 }
 
@@ -87,7 +97,7 @@ fn options_in_the_config_change_the_logits_as_they_do_in_transformers() {
 
 #[test]
 fn ranks_with_no_share_of_a_layer_match() {
-    for name in ["gpt-oss", "deepseek-v3", "glm4-moe"] {
+    for name in ["gpt-oss", "deepseek-v3", "glm4-moe", "qwen3-next"] {
         for (label, trial) in [&[0, 1][..], &[1; 7]].into_iter().flat_map(|shares| in_every_split(name, shares)) {
             let error = trial.error(&reference(name));
             assert!(error < TOLERANCE, "{label}: {error}");

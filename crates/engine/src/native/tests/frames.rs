@@ -22,9 +22,14 @@ fn granite() -> Trial {
 fn fuzzed_orders_are_refused_or_run() {
     let sampling = crate::Sampling { top_p: 0.9, logit_bias: vec![(3, 1.0)], ..Default::default() };
     let feeds = vec![
-        Placed { offset: 0, ring: 0, feed: Feed { draft_tokens: 1, ..Feed::new(1, 5, vec![7, 8, 9], Want::Top(3)) } },
-        Placed { offset: 512, ring: 0, feed: Feed::new(2, 0, vec![200], Want::Hidden) },
-        Placed { offset: 768, ring: 0, feed: Feed::new(3, 1, vec![3], sampling.want(300, false)) },
+        Placed {
+            offset: 0,
+            ring: 0,
+            runs: Vec::new(),
+            feed: Feed { draft_tokens: 1, ..Feed::new(1, 5, vec![7, 8, 9], Want::Top(3)) },
+        },
+        Placed { offset: 512, ring: 0, runs: Vec::new(), feed: Feed::new(2, 0, vec![200], Want::Hidden) },
+        Placed { offset: 768, ring: 0, runs: Vec::new(), feed: Feed::new(3, 1, vec![3], sampling.want(300, false)) },
     ];
     let sound =
         postcard::to_stdvec(&Order { moves: vec![Move { region: Region::Pool, from: 0, to: 256, count: 5 }], feeds })

@@ -145,7 +145,7 @@ fn operations_that_a_gpu_lacks_give_the_same_numbers() {
 fn a_lone_latent_head_stays_on_the_gpu() {
     let mut trial = Trial { device: |_| gpu(0..0), ..model("deepseek-v3", Layout::tensor, &[1]) };
     let RankConfig { model, layout, .. } = &mut trial.config;
-    *layout = Layout::tensor(model, &[1, model.config.heads as u64 - 1]);
+    *layout = Layout::tensor(model, &[1, model.config.layers[0].mixer.heads() as u64 - 1]);
     assert_eq!(layout.shard(model, 0).unwrap().layers[0].heads, 0..1);
     assert!(trial.error(&reference("deepseek-v3")) < TOLERANCE);
     assert_eq!(trial.run(|leader| leader.rank.device.fallbacks()), [""; 0]);
@@ -222,7 +222,7 @@ fn a_real_gpu_matches_transformers_alone_with_experts_in_ram_and_beside_a_cpu() 
     for name in ["llama-9x3", "granite", "gpt-oss", "deepseek-v3"] {
         for (setup, device, shares) in setups {
             let trial = Trial { device, ..model(name, Layout::tensor, shares) };
-            if trial.config.model.config.experts.is_some() || !setup.contains("experts") {
+            if trial.config.model.config.experts().is_some() || !setup.contains("experts") {
                 let error = trial.error(&reference(name));
                 println!("{name} {setup}: {error:.1e}");
                 misses.extend((error >= TOLERANCE).then_some((name, setup)));

@@ -10,6 +10,7 @@ mod frames;
 mod gpu;
 mod layouts;
 mod quantized;
+mod recurrent;
 mod reference;
 mod relinking;
 mod serving;

@@ -53,7 +53,7 @@ fn more_ranks_than_kv_heads_and_very_unequal_shares_match() {
 #[test]
 fn a_pipeline_of_tensor_groups_matches() {
     let divide: Divide = |model, _| {
-        let stages = [(0..1, vec![1, 1]), (1..2, vec![1, 2, 1]), (2..model.config.layers, vec![3, 1])];
+        let stages = [(0..1, vec![1, 1]), (1..2, vec![1, 2, 1]), (2..model.config.layers.len(), vec![3, 1])];
         Layout::new(stages.map(|(layers, shares)| Stage { layers, shares }).into())
     };
     for (model, name) in MODELS {

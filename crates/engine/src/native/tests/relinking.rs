@@ -77,3 +77,12 @@ fn the_cache_keeps_what_every_rank_of_a_lane_still_has_and_the_answer_is_the_sam
         }
     }
 }
+
+#[test]
+fn no_recurrent_state_outlasts_a_step_that_only_some_ranks_have_taken() {
+    let (request, mut trial) = (greedy(&text(1, 440), 16), super::gpu::model("qwen3.5", Layout::tensor, &[1; RANKS]));
+    trial.config.capacity.step_tokens = 64;
+    let expected = trial.run(|engine| serve(&mut Scheduler::new(engine), std::slice::from_ref(&request)).remove(0));
+    let answer = answer_after_a_cut(&trial, &request, None);
+    assert_eq!((ids(&answer), answer[0].cached), (ids(&expected), 0));
+}

@@ -38,7 +38,7 @@ pub(super) fn ids(answer: &[Token]) -> Vec<u32> {
 }
 
 /// The greedy answers on one rank, with neither the scheduler nor a cached token.
-fn alone(mut trial: Trial, requests: &[Request]) -> Vec<Vec<u32>> {
+pub(super) fn alone(mut trial: Trial, requests: &[Request]) -> Vec<Vec<u32>> {
     trial.config.layout = Layout::tensor(&trial.config.model, &[1]);
     trial.run(|mut engine| {
         let answer = |request: &Request| {
