@@ -1,6 +1,6 @@
 """Measures what holding an MLX model in ggml's types does to its predictions. Start it with `scripts/bench mlx_error`.
 
-`--model` is a folder that `mlx_lm.convert -q` made from the peers' Granite, with 4 or 5 bits.
+`--model` is a folder that `mlx_lm.convert` made from the peers' Granite, with 4 or 5 bits in every matrix.
 """
 
 import json
@@ -81,7 +81,7 @@ def main() -> None:
         bits = json.loads((folder / "config.json").read_text())["quantization"]["bits"]
         command = [given.binary, "serve", "--no-discovery", "--offline", "--listen=127.0.0.1:0", f"--port={PORT}"]
         with server([*command, "--models-dir", folder.parent], CORES, PORT):
-            rows = {tag or "Default": ours(given, folder.name + tag, texts) for tag in ["", f":Q{bits}_1"]}
+            rows = {tag: ours(given, f"{folder.name}:{tag}", texts) for tag in [f"Q{bits}_K", f"Q{bits}_1"]}
     # The tokens that both rows list. Those that are part of a character have no text of their own.
     ids = {str(tokenizer.decode([token])): token for token in range(len(tokenizer))}
     tokens = torch.zeros(len(exact), CANDIDATES, dtype=torch.long)
@@ -91,12 +91,12 @@ def main() -> None:
             tokens[position, place] = ids[word]
             for name, row in rows.items():
                 listed[name][position, place] = torch.tensor(row[position][word]).exp()
-    unquantized, exact = (one.gather(1, tokens) * (listed["Default"] > 0) for one in (unquantized, exact))
+    unquantized, exact = (one.gather(1, tokens) * (listed[f"Q{bits}_K"] > 0) for one in (unquantized, exact))
     print("| Divergence, with its standard error | From the unquantized model | From MLX's weights |\n|---|---|---|")
     for name, other in ({"transformers on MLX's weights": exact} | listed).items():
         print(f"| {name} | {mean(divergences(unquantized, other))} | {mean(divergences(exact, other))} |")
-    by_default, when_exact = (divergences(unquantized, other) for other in listed.values())
-    print(f"| Their difference | {mean(by_default - when_exact)} | |")
+    when_compact, when_exact = (divergences(unquantized, other) for other in listed.values())
+    print(f"| Their difference | {mean(when_compact - when_exact)} | |")
 
 
 if __name__ == "__main__":

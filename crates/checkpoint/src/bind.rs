@@ -112,7 +112,10 @@ pub(crate) fn describe(
         if info.stored == DataType::Q8_0 && encoding != Encoding::Ggml(info.stored) && info.held.block_values() == 1 {
             info.stored = if info.held == DataType::F16 { DataType::F16 } else { DataType::F32 };
         }
-        if let Some(compact) = encoding.compact(weight, columns).filter(|&one| recipe.is_none() || info.held == one) {
+        // Q4_K adds 2% to a model's divergence from its original, but Q5_K 10%, so that must be asked for.
+        let is_wanted =
+            |&one: &DataType| recipe.map_or(DataType::Q4_K, |recipe| recipe.choose(weight, columns, one)) == one;
+        if let Some(compact) = encoding.compact(weight, columns).filter(is_wanted) {
             info = TensorInfo { stored: compact, held: compact };
         }
         notes.extend(encoding.note(weight, info));

@@ -167,12 +167,18 @@ fn a_gguf_file_need_not_repeat_the_width_of_its_experts() {
 }
 
 #[test]
-fn mlx_weights_of_4_and_5_bits_take_no_more_memory_than_in_their_file() {
-    let model = open(&format("mlx-llama-wide")).model().clone();
-    let held = |weight: Weight| model.tensors[&weight].held.bytes(256) as f64 / 32.0;
-    assert_eq!([Weight::Embedding, Weight::Layer(0, Part::AttentionOut)].map(held), [4.5, 5.5]);
-    let exact = Model::describe(&format("mlx-llama-wide"), Some("Q4_1")).unwrap().tensors[&Weight::Embedding];
-    assert_eq!([exact.stored, exact.held].map(|one| one.to_string()), ["Q4_1", "Q4_1"]);
+fn mlx_weights_of_4_bits_are_compact_and_those_of_5_exact_unless_the_other_is_asked_for() {
+    let (four, five) = (Weight::Embedding, Weight::Layer(0, Part::AttentionOut));
+    for (weight, tag, expected) in [
+        (four, None, "Q4_K"),
+        (four, Some("Q4_K"), "Q4_K"),
+        (four, Some("Q4_1"), "Q4_1"),
+        (five, None, "Q5_1"),
+        (five, Some("Q5_K"), "Q5_K"),
+    ] {
+        let info = Model::describe(&format("mlx-llama-wide"), tag).unwrap().tensors[&weight];
+        assert_eq!([info.stored, info.held].map(|one| one.to_string()), [expected; 2]);
+    }
 }
 
 /// The first release wrote these, the second of them in types that its model is no longer converted to.

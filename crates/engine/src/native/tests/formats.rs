@@ -160,6 +160,14 @@ fn groups_that_suit_no_k_quant_stay_within_a_step_of_their_values() {
 }
 
 #[test]
+fn mlx_weights_of_5_bits_keep_their_codes_as_q5_k() {
+    let weight = Weight::Layer(0, pyrosome_checkpoint::Part::AttentionOut);
+    let values = |quantize| values_of(&Checkpoint::open(&folder("mlx-llama-wide"), quantize).unwrap(), weight);
+    let error = relative_error(&Output::Hidden(values(Some("Q5_K"))), &values(None));
+    assert!(error > 0.0 && error < 0.02, "{error}");
+}
+
+#[test]
 fn a_split_gguf_file_matches_transformers() {
     let part = folder("split").join("llama-8x2-00002-of-00003.gguf");
     assert!(Trial::new(part, None, Layout::pipeline, &[1, 1]).error(&reference("llama-8x2")) < TOLERANCE);
