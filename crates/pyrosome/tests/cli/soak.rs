@@ -132,9 +132,9 @@ fn answers_stay_right_and_nothing_leaks_through_kills_freezes_partitions_and_res
     let at_rest = |node: &Node| {
         node.await_instance("it is restored", is_restored);
         sleep(if count < SETTLING_FAULTS { Duration::ZERO } else { REST });
-        (footprint(node), node.log().len() >> 10)
+        (footprint(node), stdout(node.cli(&["logs"])).len() >> 10)
     };
-    let (mut before, mut logged_before) = ((0, 0), 0);
+    let (mut before, mut logged_before, began) = ((0, 0), 0, std::time::Instant::now());
     scope(|scope| {
         let (clients, _raise) = ([0, 1, 2, 3].map(|index| scope.spawn(move || client(index))), Raise(&done));
         let mut round = Vec::new();
@@ -186,10 +186,14 @@ fn answers_stay_right_and_nothing_leaks_through_kills_freezes_partitions_and_res
     eventually("only four nodes and their runners are left", || (home.processes().len() == 8).then_some(()));
     let ((after, logged), answers) =
         (at_rest(&nodes[0]), finished.iter().map(|count| count.load(Relaxed)).sum::<usize>());
+    let for_log = logged.saturating_sub(logged_before) * 3 / 2;
+    let most = if count < SETTLING_FAULTS { SETTLING_KIB } else { MOST_GROWTH_KIB + for_log };
     println!(
-        "{split}: {answers} answers, {cut:?} cut with their node; KiB and descriptors: {before:?}, then {after:?}"
+        "{split}, {count} faults in {:.0?}: {answers} whole answers, {cut:?} cut with their node",
+        began.elapsed()
     );
-    let most = if count < SETTLING_FAULTS { SETTLING_KIB } else { MOST_GROWTH_KIB + (logged - logged_before) * 3 / 2 };
+    println!("heap: {} KiB, then {}; its log kept {logged_before} KiB, then {logged}", before.0, after.0);
+    println!("descriptors: {}, then {}", before.1, after.1);
     assert!(after.0 <= before.0 + most, "its heap may grow by {most} KiB");
     eventually("its descriptors are no more than halfway", || (footprint(&nodes[0]).1 <= before.1 + 8).then_some(()));
 }
