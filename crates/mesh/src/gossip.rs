@@ -30,12 +30,11 @@ impl Mesh {
         let replica = self.replica.get().and_then(Weak::upgrade);
         let changes = replica.map(|replica| replica.changes_since(&mut sent.revision)).unwrap_or_default();
         let members = self.members();
-        let mut is_news = |report: &&Report| {
-            let id = &report.profile.id;
-            let hears_it_directly = id == peer || (id != self.id() && report.neighbours.contains(peer));
-            !hears_it_directly && sent.reports.insert(id.clone(), report.version()) != Some(report.version())
-        };
-        let reports = members.up().filter(&mut is_news).cloned().collect();
+        // Every path runs this at every change, so the test that nearly all reports fail comes first.
+        let relayed = members.others().filter(|report| !report.neighbours.contains(peer) && report.profile.id != peer);
+        let due = relayed.filter(|report| members.is_up(&report.profile.id)).chain([&members.own]);
+        let is_news = |one: &&Report| sent.reports.insert(one.profile.id.clone(), one.version()) != Some(one.version());
+        let reports = due.filter(is_news).cloned().collect();
         sent.reports.retain(|id, _| members.get(id).is_some());
         Gossip { reports, changes }
     }
