@@ -1,4 +1,5 @@
 use pyrosome_engine::Failure;
+use pyrosome_engine::runner::Blame;
 use pyrosome_mesh::{Mesh, Unreachable};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
@@ -26,7 +27,7 @@ pub enum Error {
     #[error("{0} is already loaded with other options; run `pyrosome unload` on it first")]
     Conflict(String),
     #[error("{model} failed while {phase}: {cause}")]
-    Instance { model: String, phase: String, cause: String },
+    Instance { model: String, phase: String, cause: String, blame: Blame },
     #[error("the prompt cannot be tokenized: {0}")]
     Prompt(String),
     #[error(
@@ -121,8 +122,8 @@ impl Error {
         Self::Stopping(mesh.profile.name.clone())
     }
 
-    pub(crate) fn instance(model: &ModelName, was_ready: bool, cause: String) -> Self {
+    pub(crate) fn instance(model: &ModelName, was_ready: bool, cause: String, blame: Blame) -> Self {
         let phase = if was_ready { "running" } else { "loading" };
-        Self::Instance { model: model.to_string(), phase: phase.to_owned(), cause }
+        Self::Instance { model: model.to_string(), phase: phase.to_owned(), cause, blame }
     }
 }

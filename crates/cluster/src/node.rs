@@ -32,6 +32,8 @@ pub(crate) struct Machine {
     pub instruments: Arc<dyn Instruments>,
     pub processes: Arc<dyn Processes>,
     pub store: Store,
+    /// At which a rank is taken to load.
+    pub loaded_bytes_per_s: u64,
     pub stored: NodeState,
     pub write: WriteState,
 }
@@ -85,8 +87,9 @@ impl Node {
         let instruments = Arc::new(Benchmarks::new(&config.home, hardware.clone(), rendezvous.clone()));
         let processes = Arc::new(Executable);
         let write = Arc::new(move |state: &NodeState| slot.iter().try_for_each(|slot| write(&slot.path, state)));
-        let node =
-            Self::on(Machine { rendezvous, hardware, instruments, processes, store, stored, write }, &config).await?;
+        let machine =
+            Machine { rendezvous, hardware, instruments, processes, store, loaded_bytes_per_s: 1 << 30, stored, write };
+        let node = Self::on(machine, &config).await?;
 
         tcp.listen(listener, mesh.clone());
         if config.discovery {
@@ -99,7 +102,8 @@ impl Node {
     }
 
     pub(crate) async fn on(machine: Machine, config: &NodeConfig) -> Result<Self, Error> {
-        let Machine { rendezvous, hardware, instruments, processes, store, stored, write } = machine;
+        let Machine { rendezvous, hardware, instruments, processes, store, loaded_bytes_per_s, stored, write } =
+            machine;
         let mesh = rendezvous.mesh.clone();
         let links = LinkMonitor::start(mesh.clone(), instruments.clone(), stored.links.clone());
         let files = Files::new(mesh.clone(), store, processes.clone());
@@ -114,7 +118,7 @@ impl Node {
         let host =
             Arc::new(Host { mesh: mesh.clone(), files: files.clone(), devices, rendezvous, processes, reservations });
         mesh.serve_stream(&host, Host::answer);
-        let placer = Placer::new(registry.clone());
+        let placer = Placer::new(registry.clone(), loaded_bytes_per_s);
         Coordinator::start(registry.clone(), placer.clone(), links);
         mesh.start(&config.peers, Arc::downgrade(&registry) as _);
         let loader =

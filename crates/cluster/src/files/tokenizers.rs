@@ -4,6 +4,7 @@ use super::disk::Disk;
 use crate::error::{Error, call};
 use crate::in_flight::InFlight;
 use crate::processes::Processes;
+use pyrosome_engine::runner::Blame;
 use pyrosome_mesh::{blocking, detached, lock, spawn};
 use pyrosome_store::{ModelName, StoredModel};
 use pyrosome_vocab::{self as vocab, Span, Tokenizer, Vocabulary};
@@ -36,7 +37,9 @@ impl SharedTokenizer {
     pub async fn encode(self, model: &ModelName, window: Vec<Span>) -> Result<Vec<u32>, Error> {
         let turn = self.turn.lock_owned().await;
         blocking(move || (self.tokenizer.encode(&window), turn).0).await.map_err(|error| match error {
-            vocab::Error::Spawn(_) | vocab::Error::Lost { .. } => Error::instance(model, true, error.to_string()),
+            vocab::Error::Spawn(_) | vocab::Error::Lost { .. } => {
+                Error::instance(model, true, error.to_string(), Blame::Rank)
+            }
             _ => Error::Prompt(error.to_string()),
         })
     }

@@ -123,7 +123,7 @@ impl Host {
         let ending = tokio::select! {
             biased;
             claim = self.mesh.unless_leaving(reservation.claims.recv()) => {
-                claim.flatten().map_or_else(|| Ending::Failed("the node was stopped".to_owned(), Blame::Rank), Ending::Claimed)
+                claim.flatten().map_or_else(|| Ending::Failed("the node was stopped".to_owned(), Blame::Absence), Ending::Claimed)
             }
             ending = self.relay_up(&mut channel.reader, &mut owner.writer, stamps, can_relink) => ending,
             ending = self.relay_down(&mut owner.reader, &mut channel.writer, config, setup.rank, *pid) => ending,

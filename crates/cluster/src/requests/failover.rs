@@ -3,14 +3,17 @@
 use crate::error::Error;
 use crate::files::key_of;
 use crate::instances::{Loader, Registry, Retry, Serving, Spec};
+use pyrosome_engine::runner::Blame;
 use pyrosome_mesh::Call;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-/// A request that sees this many runs end without a token may be what ends them.
-const MAX_FRUITLESS_RUNS: usize = 4;
+/// A request that sees this many runners crash without a token may be what crashes them.
+const MAX_CRASHES: usize = 4;
+/// Lost nodes and links are hardly its doing, but it cannot wait for ever.
+const MAX_FRUITLESS_RUNS: usize = 16;
 /// How long a request keeps trying a run that its coordinator says is ready.
 const REACH_DEADLINE: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -25,8 +28,8 @@ pub(super) struct Failover {
     /// A tombstone with a later stamp means that a user unloaded the model.
     stamp: u64,
     pub serving: Serving,
-    /// The runs that have failed this request since its last progress, and when each first did.
-    pub failed_runs: Vec<(u64, Instant)>,
+    /// The runs that have failed this request since its last progress, when each first did, and whether by a crash.
+    pub failed_runs: Vec<(u64, Instant, bool)>,
     /// Why the last of those failed.
     pub cause: watch::Sender<String>,
 }
@@ -67,12 +70,14 @@ impl Failover {
     /// Finds the run to try next after `error`, or gives up with the error to show.
     pub async fn recover(&mut self, error: Error) -> Result<(), Error> {
         let (epoch, key) = (self.serving.epoch, key_of(&self.spec.model));
-        let is_new = self.failed_runs.last().is_none_or(|&(last, _)| last != epoch);
+        let is_new = self.failed_runs.last().is_none_or(|&(last, ..)| last != epoch);
         if is_new {
-            self.failed_runs.push((epoch, Instant::now()));
+            let is_crash = matches!(error, Error::Instance { blame: Blame::Rank | Blame::Model, .. });
+            self.failed_runs.push((epoch, Instant::now(), is_crash));
         }
-        let is_stuck = self.failed_runs.last().is_some_and(|(_, since)| since.elapsed() > REACH_DEADLINE);
-        let is_futile = is_stuck || self.failed_runs.len() >= MAX_FRUITLESS_RUNS;
+        let is_stuck = self.failed_runs.last().is_some_and(|(_, since, _)| since.elapsed() > REACH_DEADLINE);
+        let crashes = self.failed_runs.iter().filter(|(.., is_crash)| *is_crash).count();
+        let is_futile = is_stuck || crashes >= MAX_CRASHES || self.failed_runs.len() >= MAX_FRUITLESS_RUNS;
         if is_futile || matches!(error, Error::Request(_) | Error::Prompt(_)) {
             return Err(error);
         }

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use pyrosome_engine::check::Outcome;
 use pyrosome_engine::runner::{Blame, FromRunner, Loaded, Setup, ToRunner};
 use pyrosome_engine::{Event, Request, Task};
-use pyrosome_mesh::{Channel, HEARTBEAT, Path, Simulation, Writer, lock};
+use pyrosome_mesh::{Channel, HEARTBEAT, Path, SILENCE, Simulation, Writer, lock};
 use pyrosome_planner::Speed;
 use pyrosome_vocab::Tokenizer;
 use std::collections::BTreeMap;
@@ -35,6 +35,17 @@ pub struct Rank {
     /// The epoch and size of the group that it is in.
     pub group: Option<(u64, usize)>,
     is_loaded: bool,
+    /// When it took its first request in that group.
+    serving_since: Option<Instant>,
+}
+
+/// A runner that was killed or frozen.
+pub struct Crash {
+    pub model: String,
+    /// The latest time at which a healthy node finds out.
+    pub noticed_by: Instant,
+    /// For how long its group had been serving.
+    pub service: Duration,
 }
 
 /// What the machines of one cluster share.
@@ -42,13 +53,27 @@ pub struct Lab {
     pub executor: Arc<Executor>,
     pub network: Arc<Network>,
     pub tokenizer: Arc<Tokenizer>,
+    pub prefill: Duration,
     /// By pid.
     pub ranks: Mutex<BTreeMap<u32, Rank>>,
+    pub crashes: Mutex<Vec<Crash>>,
+    /// By model and epoch: when each group became ready.
+    pub launches: Mutex<BTreeMap<(String, u64), Instant>>,
+    /// Whether every request crashes its runner.
+    pub is_poisoned: Mutex<bool>,
 }
 
 impl Lab {
     pub fn live_ranks(&self) -> Vec<Rank> {
         lock(&self.ranks).values().filter(|rank| !rank.process.is_dead()).cloned().collect()
+    }
+
+    pub fn crash(&self, rank: &Rank, freezes: bool) {
+        let group = self.live_ranks().into_iter().filter(|other| other.group == rank.group);
+        let service = group.filter_map(|rank| Some(rank.serving_since?.elapsed())).max().unwrap_or_default();
+        let noticed_by = Instant::now() + if freezes { SILENCE } else { Duration::ZERO };
+        lock(&self.crashes).push(Crash { model: rank.model.clone(), noticed_by, service });
+        if freezes { rank.process.set_frozen(true) } else { rank.process.kill() }
     }
 }
 
@@ -70,10 +95,8 @@ impl Processes for StandIns {
         let (mut ranks, process) = (lock(&lab.ranks), lab.executor.process(format!("runner on {node}")));
         let pid = ranks.last_key_value().map_or(1, |(pid, _)| pid + 1);
         ranks.retain(|_, rank| !rank.process.is_dead());
-        ranks.insert(
-            pid,
-            Rank { process: process.clone(), node: *node, model: model.to_owned(), group: None, is_loaded: false },
-        );
+        let (model, (group, is_loaded, serving_since)) = (model.to_owned(), Default::default());
+        ranks.insert(pid, Rank { process: process.clone(), node: *node, model, group, is_loaded, serving_since });
         let (lab, child) = (lab.clone(), Child(process.clone()));
         process.spawn(Box::pin(async move {
             let _ = run(&lab, pid, far).await;
@@ -106,7 +129,7 @@ async fn run(lab: &Lab, pid: u32, channel: Channel<ToRunner, FromRunner>) -> io:
             match command? {
                 ToRunner::Listen(_) => writer.send(&FromRunner::Listening { port: 1, pid }).await?,
                 ToRunner::Unlink => {
-                    change(&|rank| rank.group = None);
+                    change(&|rank| (rank.group, rank.serving_since) = (None, None));
                     (requests, is_ready, has_met) = (BTreeMap::new(), false, false);
                     writer.send(&FromRunner::Unlinked).await?;
                 }
@@ -114,9 +137,14 @@ async fn run(lab: &Lab, pid: u32, channel: Channel<ToRunner, FromRunner>) -> io:
                     change(&|rank| rank.group = Some((join.epoch, join.addresses.len())));
                     loaded_at.get_or_insert_with(|| Instant::now() + lab.executor.millis(0..1500));
                 }
+                ToRunner::Submit(..) if *lock(&lab.is_poisoned) => {
+                    let own = lock(&lab.ranks)[&pid].clone();
+                    lab.crash(&own, false);
+                    return Ok(());
+                }
                 ToRunner::Submit(id, task) => {
                     let Task::Generate(request) = task.unpack()? else { unreachable!() };
-                    requests.insert(id, request);
+                    requests.insert(id, (Instant::now() + lab.prefill, request));
                 }
                 ToRunner::Cancel(id) => _ = requests.remove(&id),
                 ToRunner::TokenTable(_) => {}
@@ -130,7 +158,7 @@ async fn run(lab: &Lab, pid: u32, channel: Channel<ToRunner, FromRunner>) -> io:
         }
         change(&|rank| rank.is_loaded = loaded_at.is_some_and(|time| time <= Instant::now()));
         let own = lock(&lab.ranks)[&pid].clone();
-        let Some((_, size)) = own.group else { continue };
+        let Some((epoch, size)) = own.group else { continue };
         let group: Vec<_> = lab.live_ranks().into_iter().filter(|rank| rank.group == own.group).collect();
         if has_met && group.len() < size {
             change(&|rank| rank.group = None);
@@ -142,18 +170,28 @@ async fn run(lab: &Lab, pid: u32, channel: Channel<ToRunner, FromRunner>) -> io:
             |rank: &Rank| rank.is_loaded && !rank.process.is_frozen() && lab.network.passes((own.node, rank.node));
         if has_met && group.iter().all(answers) {
             if !std::mem::replace(&mut is_ready, true) {
+                lock(&lab.launches).insert((own.model.clone(), epoch), Instant::now());
                 let loaded =
                     Loaded { weight_bytes: 1, gpu_bytes: 0, read_bytes: 1, links: Vec::new(), can_relink: true };
                 writer.send(&FromRunner::Ready(loaded)).await?;
+            }
+            if !requests.is_empty() {
+                change(&|rank| _ = rank.serving_since.get_or_insert_with(Instant::now));
             }
             step(&own.model, &mut requests, &mut writer).await?;
         }
     }
 }
 
-async fn step(model: &str, requests: &mut BTreeMap<u64, Request>, node: &mut Writer<FromRunner>) -> io::Result<()> {
+/// By id, each with the end of its prefill.
+type Requests = BTreeMap<u64, (Instant, Request)>;
+
+async fn step(model: &str, requests: &mut Requests, node: &mut Writer<FromRunner>) -> io::Result<()> {
     let mut events = Vec::new();
-    requests.retain(|&id, request| {
+    requests.retain(|&id, (prefilled, request)| {
+        if Instant::now() < *prefilled {
+            return true;
+        }
         let (token, position) = (next_token(model, &request.tokens), request.tokens.len());
         request.tokens.push(token);
         let finish = (request.tokens.len() >= request.prompt_length + request.max_tokens).then_some("Length");

@@ -1,6 +1,7 @@
 //! What happens to a cluster: rounds of requests and faults, after each of which all is mended and must settle.
 
-use super::world::{MODELS, World, name};
+use super::models::{MODELS, name};
+use super::world::World;
 use crate::instances::InstanceState;
 use pyrosome_mesh::lock;
 use pyrosome_planner::{Options, Split};
@@ -12,8 +13,15 @@ const PINNED: &str = MODELS[0];
 const ON_DEMAND: &str = MODELS[1];
 const TOGGLED: &str = MODELS[2];
 
-#[derive(Clone, Copy, Debug)]
-enum Fault {
+macro_rules! faults {
+    ($($(#[$note:meta])* $name:ident,)*) => {
+        #[derive(Clone, Copy, Debug)]
+        enum Fault { $($(#[$note])* $name),* }
+        const FAULTS: &[Fault] = &[$(Fault::$name),*];
+    };
+}
+
+faults! {
     KillNode,
     /// A kill of which no closed socket tells.
     CutPower,
@@ -32,26 +40,6 @@ enum Fault {
     SlowDisk,
     JumpClock,
 }
-
-const FAULTS: [Fault; 14] = {
-    use Fault::*;
-    [
-        KillNode,
-        CutPower,
-        StopNode,
-        RestartNode,
-        FreezeNode,
-        Sleep,
-        KillRunner,
-        FreezeRunner,
-        CutOneWay,
-        Mute,
-        Partition,
-        Firewall,
-        SlowDisk,
-        JumpClock,
-    ]
-};
 
 impl World {
     fn below(&self, bound: usize) -> usize {
@@ -74,7 +62,7 @@ impl World {
         let (process, network) = (self.computers[victim].process.clone(), self.lab.network.clone());
         let (others, other) = ((0..size).filter(|&node| node != victim), (victim + 1 + self.below(size - 1)) % size);
         let ranks: Vec<_> = self.lab.live_ranks().into_iter().filter(|rank| rank.node == victim).collect();
-        let runner = (!ranks.is_empty()).then(|| &ranks[self.below(ranks.len())].process);
+        let runner = (!ranks.is_empty()).then(|| &ranks[self.below(ranks.len())]);
         if process.is_dead() || runner.is_none() && matches!(fault, Fault::KillRunner | Fault::FreezeRunner) {
             return false;
         }
@@ -98,8 +86,8 @@ impl World {
             Fault::Sleep => {
                 ranks.iter().map(|rank| &rank.process).chain([&process]).for_each(|one| one.set_frozen(true))
             }
-            Fault::KillRunner => runner.unwrap().kill(),
-            Fault::FreezeRunner => runner.unwrap().set_frozen(true),
+            Fault::KillRunner => self.lab.crash(runner.unwrap(), false),
+            Fault::FreezeRunner => self.lab.crash(runner.unwrap(), true),
             Fault::CutOneWay => _ = lock(&network.cut).insert([(victim, other), (other, victim)][self.below(2)]),
             Fault::Mute => lock(&network.cut).extend(others.map(|node| (victim, node))),
             Fault::Partition => {
@@ -138,7 +126,7 @@ impl World {
         }
     }
 
-    async fn pin(&mut self, model: &'static str, options: Options) {
+    pub async fn pin(&mut self, model: &'static str, options: Options) {
         let loaded = self.on(self.any_node(), async move |node| node.load(name(model), options, Vec::new()).await);
         loaded.await.unwrap().unwrap_or_else(|error| panic!("{model} cannot be loaded: {error}"));
         self.expected.insert(model, true);

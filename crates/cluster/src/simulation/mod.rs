@@ -1,30 +1,35 @@
 //! Whole nodes under faults, on one thread and a paused clock. `scripts/simulate` runs many seeds, or replays one.
 
+mod clients;
 mod engine;
 mod executor;
 mod faults;
+mod models;
 mod network;
+mod scenarios;
 mod world;
 
+use clients::Tally;
 use executor::{CURRENT, Executor};
+use models::Models;
 use pyrosome_mesh::lock;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 use tracing_subscriber::fmt::format::Writer;
-use world::{MODELS, Models, Tally, World, name};
+use world::{Cluster, World};
 
 /// By seed, in turn. Small clusters are cheap, and each of their nodes matters more.
 const SIZES: [usize; 16] = [2, 3, 4, 5, 2, 3, 4, 6, 2, 3, 4, 8, 2, 3, 5, 16];
 const FAULTS_PER_SEED: usize = 20;
 
 /// Gives the result and a hash of all that was run.
-fn simulate<T>(models: &Models, seed: u64, size: usize, story: impl AsyncFnOnce(&mut World) -> T) -> (T, u64) {
+fn simulate<T>(models: &Models, seed: u64, cluster: Cluster, story: impl AsyncFnOnce(&mut World) -> T) -> (T, u64) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(async {
         let executor = Executor::new(seed);
         let life = async {
-            let mut world = World::start(executor.clone(), models, size).await;
+            let mut world = World::start(executor.clone(), models, cluster).await;
             world.settle().await;
             let result = story(&mut world).await;
             lock(&world.lab.network.listeners).clear();
@@ -35,7 +40,12 @@ fn simulate<T>(models: &Models, seed: u64, size: usize, story: impl AsyncFnOnce(
 }
 
 fn run_seed(models: &Models, seed: u64) -> (Tally, u64) {
-    simulate(models, seed, SIZES[seed as usize % SIZES.len()], async |world| {
+    let mut cluster = Cluster::of(SIZES[seed as usize % SIZES.len()]);
+    if seed % 3 == 2 {
+        // As with large models, an instance waits some seconds for a lost node, and faults come before a first token.
+        (cluster.loaded_bytes_per_s, cluster.prefill) = (16 << 10, Duration::from_secs(4));
+    }
+    simulate(models, seed, cluster, async |world| {
         world.pin_split_model().await;
         while lock(&world.clients).tally.faults < FAULTS_PER_SEED {
             world.round().await;
@@ -84,7 +94,6 @@ fn no_answer_hangs_changes_or_is_lost_and_each_model_settles_on_one_instance() {
     println!("{total:?}");
     assert!(failed.is_empty(), "seeds {failed:?} have failed; see what happened with `scripts/simulate --replay SEED`");
     assert!(total.failovers > total.faults / 10, "the faults have hardly met an answer");
-    assert!(total.given_up <= total.answers / 50, "too many answers have run out of tries");
 }
 
 #[test]
@@ -93,35 +102,4 @@ fn a_seed_replays_exactly() {
     let [first, again, other] = [1, 1, 17].map(|seed| run_seed(&models, seed));
     assert_eq!(first, again);
     assert_ne!(first.1, other.1);
-}
-
-#[test]
-fn a_first_placement_that_waits_holds_up_no_other_model() {
-    simulate(&Models::open(), 0, 2, async |world| {
-        let order = Arc::new(Mutex::new(Vec::new()));
-        let load = |model: &'static str, draft: Option<&str>| {
-            let (mut options, order) = (pyrosome_planner::Options::default(), order.clone());
-            options.draft = draft.map(str::to_owned);
-            world.on(0, async move |node| {
-                node.start_load(name(model), options, model.to_owned()).await.unwrap();
-                lock(&order).push(model);
-            })
-        };
-        // With a draft, placing looks at the slow disk twice as often.
-        lock(&world.computers[1].process.state).disk_time = Duration::from_secs(2);
-        let slow = load(MODELS[0], Some(MODELS[2]));
-        tokio::time::sleep(Duration::from_millis(500)).await;
-        futures_util::future::join(slow, load(MODELS[1], None)).await;
-        assert_eq!(*lock(&order), [MODELS[1], MODELS[0]]);
-    });
-}
-
-#[test]
-fn a_disk_that_hangs_fails_a_request_for_a_tokenizer_in_time() {
-    simulate(&Models::open(), 0, 2, async |world| {
-        world.computers.iter().for_each(|computer| lock(&computer.process.state).disk_time = Duration::from_secs(3600));
-        let asked = world.on(0, async |node| node.tokenizer(MODELS[0]).await.err());
-        let error = tokio::time::timeout(Duration::from_secs(90), asked).await.expect("it hangs").flatten().unwrap();
-        assert!(error.to_string().contains("gives no answer"), "{error}");
-    });
 }

@@ -16,6 +16,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
+/// A stream takes this many writes that nobody has read, and then makes its writer wait.
+const WINDOW: usize = 64;
 
 /// From one node to another, by their indices.
 pub type Link = (usize, usize);
@@ -68,6 +70,7 @@ enum Packet {
 struct Pipe {
     packets: VecDeque<(Instant, Packet)>,
     reader: Option<Waker>,
+    writer: Option<Waker>,
     is_closed: bool,
     /// The reader's own end of the connection is gone.
     is_aborted: bool,
@@ -80,7 +83,7 @@ impl Pipe {
         }
         self.is_closed = matches!(packet, Packet::End);
         self.packets.push_back((Instant::now() + latency(link), packet));
-        self.reader.take().into_iter().for_each(Waker::wake);
+        self.reader.take().into_iter().chain(self.writer.take()).for_each(Waker::wake);
         Ok(())
     }
 }
@@ -110,6 +113,7 @@ impl Receiver {
             lock(&self.network.held).push(context.waker().clone());
             return Poll::Pending;
         }
+        pipe.writer.take().into_iter().for_each(Waker::wake);
         Poll::Ready(pipe.packets.pop_front().unwrap().1)
     }
 }
@@ -127,8 +131,13 @@ impl AsyncRead for Receiver {
 }
 
 impl AsyncWrite for Sender {
-    fn poll_write(self: Pin<&mut Self>, _: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Poll::Ready(lock(&self.1).push(self.0, Packet::Bytes(bytes.to_vec())).map(|()| bytes.len()))
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let mut pipe = lock(&self.1);
+        if pipe.packets.len() >= WINDOW && !pipe.is_closed {
+            pipe.writer = Some(context.waker().clone());
+            return Poll::Pending;
+        }
+        Poll::Ready(pipe.push(self.0, Packet::Bytes(bytes.to_vec())).map(|()| bytes.len()))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -1,52 +1,23 @@
-//! A cluster of whole nodes, its clients, and what must hold of them.
+//! A cluster of whole nodes, and what must hold of it once it has settled.
 
-use super::engine::{Lab, StandIns, next_token};
+use super::clients::Clients;
+use super::engine::{Lab, StandIns};
 use super::executor::{Executor, Process};
+use super::models::{MODELS, Models};
 use super::network::{Nic, address};
 use crate::config::NodeConfig;
 use crate::devices::{Hardware, Rendezvous};
-use crate::error::Error;
 use crate::instances::{InstanceState, NodeState, Record};
 use crate::node::{Machine, Node};
-use pyrosome_engine::{Request, Sampling};
 use pyrosome_mesh::{Mesh, Profile, Simulation, lock};
-use pyrosome_store::{ModelName, Progress, Store, StoreConfig};
-use pyrosome_vocab::Tokenizer;
+use pyrosome_store::Store;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
-pub const MODELS: [&str; 3] = ["llama-8x2", "granite", "llama-9x3"];
 /// How long a cluster may take to settle once every fault has ended.
 const SETTLE_DEADLINE: Duration = Duration::from_secs(120);
-
-/// The real files of three tiny models, which every node has. Only their headers and tokenizer are read.
-pub struct Models {
-    store: Store,
-    tokenizer: Arc<Tokenizer>,
-    _home: tempfile::TempDir,
-}
-
-impl Models {
-    pub fn open() -> Self {
-        let (home, folder) =
-            (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/models"));
-        let (model_dirs, endpoint) = (vec![folder.clone()], String::new());
-        let config =
-            StoreConfig { home: home.path().into(), model_dirs, offline: true, endpoint, token: None, hub_cache: None };
-        let store = Store::new(config).unwrap();
-        // So that the first seed finds the store as later ones do.
-        MODELS.iter().for_each(|model| drop(store.examine(&name(model), true, &Progress::default()).unwrap().unwrap()));
-        let tokenizer = Arc::new(Tokenizer::open(&folder.join(MODELS[0]), || unreachable!()).unwrap());
-        Self { store, tokenizer, _home: home }
-    }
-}
-
-pub fn name(model: &str) -> ModelName {
-    ModelName::parse(model).unwrap()
-}
 
 fn nodes_of(plan: &pyrosome_planner::Plan) -> Vec<&String> {
     plan.ranks.iter().map(|rank| &rank.id).collect()
@@ -60,27 +31,27 @@ pub struct Computer {
     disk: Arc<Mutex<String>>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
-    pub faults: usize,
-    pub answers: usize,
-    /// The answers that went on in another run.
-    pub failovers: usize,
-    /// Those that ended with an error, at one of the documented limits on tries.
-    pub given_up: usize,
+/// Nodes that are all alike.
+#[derive(Clone, Copy)]
+pub struct Cluster {
+    pub size: usize,
+    pub memory_bytes: u64,
+    /// A low rate makes the tiny models as dear to load again as large ones.
+    pub loaded_bytes_per_s: u64,
+    /// The time from a request to its first token, in each run anew.
+    pub prefill: Duration,
 }
 
-#[derive(Default)]
-pub struct Clients {
-    pub tally: Tally,
-    /// By number: the process that each open request was sent to.
-    open: BTreeMap<usize, Arc<Process>>,
-    sent: usize,
+impl Cluster {
+    pub fn of(size: usize) -> Self {
+        Self { size, memory_bytes: 1 << 32, loaded_bytes_per_s: 1 << 30, prefill: Duration::ZERO }
+    }
 }
 
 pub struct World {
     pub lab: Arc<Lab>,
     store: Store,
+    cluster: Cluster,
     pub computers: Vec<Computer>,
     pub clients: Arc<Mutex<Clients>>,
     /// Whether a model is pinned or else gone, as far as the users' last words decide that.
@@ -88,16 +59,20 @@ pub struct World {
 }
 
 impl World {
-    pub async fn start(executor: Arc<Executor>, models: &Models, size: usize) -> Self {
+    pub async fn start(
+        executor: Arc<Executor>,
+        models: &Models,
+        cluster @ Cluster { size, prefill, .. }: Cluster,
+    ) -> Self {
         let computer = |_| {
             let process = executor.process(String::new());
             process.kill();
             Computer { id: format!("{:016x}", process.random()), process, node: None, disk: Arc::default() }
         };
         let (computers, tokenizer) = ((0..size).map(computer).collect(), models.tokenizer.clone());
-        let lab = Arc::new(Lab { executor, network: Arc::default(), tokenizer, ranks: Mutex::default() });
-        let mut world =
-            Self { lab, store: models.store.clone(), computers, clients: Arc::default(), expected: BTreeMap::new() };
+        let (network, ranks, crashes, launches, is_poisoned, clients, expected) = Default::default();
+        let lab = Arc::new(Lab { executor, network, tokenizer, prefill, ranks, crashes, launches, is_poisoned });
+        let mut world = Self { lab, store: models.store.clone(), cluster, computers, clients, expected };
         for index in 0..size {
             world.boot(index).await;
         }
@@ -106,7 +81,7 @@ impl World {
 
     /// Starts a node from what its disk holds, unless it runs.
     pub async fn boot(&mut self, index: usize) {
-        let (size, lab) = (self.computers.len(), &self.lab);
+        let (Cluster { size, memory_bytes, loaded_bytes_per_s, .. }, lab) = (self.cluster, &self.lab);
         let Computer { id, process, node, disk } = &mut self.computers[index];
         if !process.is_dead() {
             return;
@@ -136,12 +111,13 @@ impl World {
                 cores: 1,
                 threads: 1,
                 worker: true,
-                memory_bytes: 1 << 32,
+                memory_bytes,
                 ..Hardware::default()
             },
             instruments: stand_ins.clone(),
             processes: stand_ins,
             store: self.store.clone(),
+            loaded_bytes_per_s,
             stored,
             write: Arc::new(move |state| {
                 *lock(&disk) = serde_json::to_string(state).unwrap();
@@ -160,57 +136,6 @@ impl World {
     ) -> impl Future<Output = Option<T>> + use<T, F, W> {
         let Computer { process, node, .. } = &self.computers[index];
         process.run(work(node.clone().unwrap()))
-    }
-
-    /// Sends a request, whose answer is checked token by token.
-    pub fn ask(&self, index: usize, model: &'static str) {
-        let (mut clients, shared) = (lock(&self.clients), self.clients.clone());
-        clients.sent += 1;
-        let (number, length) = (clients.sent, 1 + self.lab.executor.below(40));
-        clients.open.insert(number, self.computers[index].process.clone());
-        drop(self.on(index, async move |node| {
-            let (mut tokens, mut failovers) = (vec![(number % 256) as u32, (number / 256 % 256) as u32], 0);
-            let mut in_a_row = 0;
-            let answer = async {
-                let session = node.open(model).await?;
-                let (mut generation, mut causes) = (
-                    session.generate(Request::new(tokens.clone(), length, Vec::new(), Sampling::default()))?,
-                    session.failovers(),
-                );
-                loop {
-                    let mut next = std::pin::pin!(generation.next());
-                    let token = loop {
-                        tokio::select! {
-                            biased;
-                            _ = causes.changed() => (failovers, in_a_row) = (failovers + 1, in_a_row + 1),
-                            token = &mut next => break token?,
-                        }
-                    };
-                    in_a_row = 0;
-                    assert_eq!(token.id, next_token(model, &tokens), "answer {number} has changed");
-                    tokens.push(token.id);
-                    if token.finish.is_some() {
-                        return Ok(());
-                    }
-                }
-            };
-            let (result, mut clients) = (answer.await, lock(&shared));
-            clients.open.remove(&number);
-            match result {
-                Ok(()) => {
-                    assert_eq!(tokens.len(), 2 + length, "answer {number} has another length");
-                    (clients.tally.answers, clients.tally.failovers) =
-                        (clients.tally.answers + 1, clients.tally.failovers + failovers.min(1));
-                }
-                // Only the loss of the client's own node may end a request.
-                Err(Error::Stopping(_)) if node.snapshot().members.own.leaving => {}
-                Err(error) if matches!(error, Error::GaveUp { .. }) || in_a_row >= 3 => {
-                    tracing::warn!("answer {number} was given up: {error}");
-                    clients.tally.given_up += 1;
-                }
-                Err(error) => panic!("answer {number} of {model} on node {index} was lost: {error}"),
-            }
-        }));
     }
 
     /// The first thing that keeps the cluster from being settled.

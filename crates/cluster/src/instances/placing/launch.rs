@@ -11,14 +11,14 @@ use crate::instances::host::RunConfig;
 use crate::instances::ledger::{Assignment, Record, Spec};
 use crate::instances::reconciler::{Order, Purpose};
 use crate::instances::run::Launch;
+use pyrosome_mesh::{HEARTBEAT, Members};
 use pyrosome_planner::{EngineKind, Options, Plan, PlannedRank, Topology};
 use pyrosome_store::ModelName;
 use std::time::Duration;
+use tokio::time::{Instant, sleep};
 
 /// A plan is made again if one of its nodes turns out to have other weights.
 const PLANNING_ROUNDS: usize = 3;
-/// At which a rank is taken to load.
-const LOADED_BYTES_PER_S: u64 = 1 << 30;
 const LONGEST_WAIT_FOR_RETURN: Duration = Duration::from_secs(60);
 
 impl Placer {
@@ -27,21 +27,33 @@ impl Placer {
     /// Before it gives up surviving shards, it waits for a lost node about as long as loading them again would take.
     /// So an outage is at most twice as long as it would have been with foresight.
     pub async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
-        let nodes = self.mesh.members().staying_ids();
-        let found = self.plan_launch(order).await;
+        // A call to a lost node fails before all others have given it up, and often while the plan is being made.
+        let reached = |members: &Members| &members.staying_ids() - &members.own.unreached;
+        let (earlier, found) = (reached(&self.mesh.members()), self.plan_launch(order).await);
+        let nodes = &earlier & &reached(&self.mesh.members());
         let Some(before) = order.record.assignment.plan().filter(|_| order.purpose == Purpose::Choose) else {
             return found;
         };
         let largest = self.survivors(order).iter().map(|rank| rank.weight_bytes).max();
-        let wait = Duration::from_secs(largest.unwrap_or(0) / LOADED_BYTES_PER_S).min(LONGEST_WAIT_FOR_RETURN);
-        let after = found.iter().flatten().find_map(|launch| launch.assignment.plan());
+        let wait = Duration::from_secs(largest.unwrap_or(0) / self.loaded_bytes_per_s).min(LONGEST_WAIT_FOR_RETURN);
+        let keeps_shards = |found: &Result<Option<Launch>, Error>| {
+            found.iter().flatten().filter_map(|launch| launch.assignment.plan()).any(|new| new.layout == before.layout)
+        };
         let is_complete = before.ranks.iter().all(|rank| nodes.contains(&rank.id));
-        if wait.is_zero() || is_complete || after.is_some_and(|after| after.layout == before.layout) {
+        if wait.is_zero() || is_complete || keeps_shards(&found) {
             return found;
         }
         tracing::info!("{} waits up to {} s for a node to return", order.record.spec.model, wait.as_secs());
-        self.registry.until(wait, |cluster| (!cluster.members.staying_ids().is_subset(&nodes)).then_some(())).await;
-        self.plan_launch(order).await
+        let deadline = Instant::now() + wait;
+        self.registry.until(wait, |cluster| (!reached(&cluster.members).is_subset(&nodes)).then_some(())).await;
+        // Its links to the others return one by one.
+        loop {
+            let found = self.plan_launch(order).await;
+            if keeps_shards(&found) || Instant::now() >= deadline {
+                return found;
+            }
+            sleep(HEARTBEAT).await;
+        }
     }
 
     /// The ranks of a failed run whose runners are still there, and could link up again.

@@ -50,12 +50,14 @@ fn evictable(cluster: &Snapshot, key: &str) -> Vec<(String, String)> {
 pub(crate) struct Placer {
     mesh: Arc<Mesh>,
     registry: Arc<Registry>,
+    loaded_bytes_per_s: u64,
     pub(super) expert_loads: Mutex<ExpertLoads>,
 }
 
 impl Placer {
-    pub fn new(registry: Arc<Registry>) -> Arc<Self> {
-        let placer = Arc::new(Self { mesh: registry.mesh.clone(), registry, expert_loads: Mutex::default() });
+    pub fn new(registry: Arc<Registry>, loaded_bytes_per_s: u64) -> Arc<Self> {
+        let (mesh, expert_loads) = (registry.mesh.clone(), Mutex::default());
+        let placer = Arc::new(Self { mesh, registry, loaded_bytes_per_s, expert_loads });
         placer.mesh.serve(&placer, async |placer, Inspect(model, depth, engine)| {
             let holding = placer.registry.files.inspect(&model, depth, engine).await?;
             let load = lock(&placer.expert_loads).iter().find(|(key, _)| *key == key_of(&model)).cloned();

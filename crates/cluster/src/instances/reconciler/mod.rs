@@ -107,7 +107,7 @@ impl Controller {
         if owner != me {
             let name = record.assignment.plan().and_then(|plan| plan.ranks.first()).map_or(owner, |rank| &rank.name);
             let cause = format!("rank 0 on node {name}: the node was lost or stopped");
-            retries.last = Some(Error::instance(&record.spec.model, *served, cause));
+            retries.last = Some(Error::instance(&record.spec.model, *served, cause, Blame::Absence));
         }
         let phase = Phase::Due(Duration::ZERO, if owner == me { Purpose::Follow } else { Purpose::Choose });
         let (generation, (draining, ruled_out, files, ticket, planned_for)) =

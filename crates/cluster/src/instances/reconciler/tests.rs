@@ -44,7 +44,7 @@ impl Fixture {
     }
 
     fn fail(&mut self, blame: Blame) {
-        let crash = Error::Instance { model: "m".into(), phase: "loading".into(), cause: "it crashed".into() };
+        let crash = Error::Instance { model: "m".into(), phase: "loading".into(), cause: "it crashed".into(), blame };
         self.reconciler.failed(self.epoch, Some("b".into()), blame, crash, self.view.now);
     }
 

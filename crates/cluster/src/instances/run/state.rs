@@ -6,7 +6,7 @@ use crate::instances::host::RunConfig;
 use crate::instances::ledger::Assignment;
 use crate::instances::snapshot::RunReport;
 use crate::instances::status::{InstanceState, RankStatus};
-use pyrosome_engine::runner::ToRunner;
+use pyrosome_engine::runner::{Blame, ToRunner};
 use pyrosome_engine::{Event, Failure, Figures, MAX_REQUESTS};
 use pyrosome_mesh::{Members, clock, lock};
 use std::collections::BTreeMap;
@@ -118,7 +118,9 @@ impl Run {
     pub fn stop(&self, members: &Members) {
         let RunConfig { name, plan, .. } = &self.config;
         let _ = self.ending.set(match plan.ranks.iter().find(|rank| !members.is_up(&rank.id)) {
-            Some(rank) => Error::instance(name, self.is_ready(), format!("node {} was lost", rank.name)),
+            Some(rank) => {
+                Error::instance(name, self.is_ready(), format!("node {} was lost", rank.name), Blame::Absence)
+            }
             None => Error::Moving(name.to_string()),
         });
     }

@@ -43,7 +43,7 @@ impl Supervisor<'_> {
             return None;
         };
         let cause = format!("rank {rank} on node {}: {message}", plan.ranks[rank].name);
-        let error = Error::instance(name, run.is_ready(), cause);
+        let error = Error::instance(name, run.is_ready(), cause, blame);
         tracing::error!("{error}");
         // Before the coordinator hears of it and stops the run, or its requests would never hear the cause.
         let _ = run.ending.set(error.clone());
