@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use crate::capabilities::{Calls, Capabilities};
+use crate::capabilities::Capabilities;
 use crate::literal::{MARK, Marker};
-use crate::syntax::{Form, HERMES, MAX_NAME_BYTES, Syntax};
+use crate::probe::Calls;
+use crate::syntax::{Ids, MAX_NAME_BYTES, Syntax};
 use crate::{Message, Role, ToolCall, json};
 
 /// Stands between two turns of the user where a template demands an answer.
@@ -24,9 +25,8 @@ impl Message {
 
     fn write_calls_as_text(&mut self, syntax: &Syntax) {
         if !self.tool_calls.is_empty() {
-            let calls: Vec<_> =
-                self.tool_calls.iter().map(|call| (&*call.name, json::dumps(&call.arguments))).collect();
-            let written = syntax.write(&calls).or_else(|| HERMES.write(&calls)).unwrap_or_default();
+            let calls: Vec<_> = self.tool_calls.iter().map(|call| (&*call.name, &call.arguments)).collect();
+            let written = syntax.write(&calls);
             append(&mut self.content, &written);
             self.tool_calls.clear();
         }
@@ -72,7 +72,7 @@ pub(crate) fn plain(
 ) -> Vec<Value> {
     let messages = results_after_calls(with_instructions(marked(messages, takes, marker), instructions));
     let turn = |(index, mut message): (usize, Message)| {
-        message.write_calls_as_text(takes.syntax);
+        message.write_calls_as_text(&takes.syntax);
         match message.role {
             Role::System if index == 0 && takes.shows_system => Message::new(Role::System, message.content),
             Role::Assistant if message.content.is_empty() => Message::new(Role::Assistant, ACKNOWLEDGEMENT),
@@ -136,11 +136,10 @@ fn marked(messages: &[Message], takes: &Capabilities, marker: &Marker) -> Vec<Me
 
 /// An id in the form that the model knows. It is the same in every later request, which keeps the prompt cached.
 fn call_id(given: &str, name: &str, number: usize, takes: &Capabilities) -> String {
-    let is_mistral = takes.syntax.openers.contains(&"[TOOL_CALLS]");
-    let fits_mistral = given.len() == 9 && given.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    match takes.syntax.form {
-        Form::Kimi => format!("functions.{name}:{number}"),
-        _ if given.is_empty() || (is_mistral && !fits_mistral) => format!("call{number:05}"),
+    let is_short = given.len() == 9 && given.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    match takes.syntax.calls.ids {
+        Ids::Named => format!("functions.{name}:{number}"),
+        ids if given.is_empty() || (ids == Ids::Short && !is_short) => format!("call{number:05}"),
         _ => given.to_owned(),
     }
 }
@@ -212,7 +211,7 @@ fn in_known_roles(messages: Vec<Message>, takes: &Capabilities) -> Vec<Message> 
     let mut last_was_moved = false;
     for mut message in messages {
         if takes.calls.is_none() {
-            message.write_calls_as_text(takes.syntax);
+            message.write_calls_as_text(&takes.syntax);
         }
         let is_leading = known.last().is_none_or(|last| last.role == Role::System && known.len() == 1);
         let moved = match message.role {
@@ -289,7 +288,7 @@ fn write(message: Message, takes: &Capabilities) -> Value {
     if !calls.is_empty() {
         let Calls { string_arguments, null_content, with_text, .. } = takes.calls.unwrap_or_default();
         // Harmony's template has one place for the two.
-        if takes.syntax.form == Form::Harmony && !reasoning.is_empty() {
+        if takes.syntax.turn.has_channels() && !reasoning.is_empty() {
             append(&mut reasoning, &text);
             text.clear();
         }
@@ -303,7 +302,7 @@ fn write(message: Message, takes: &Capabilities) -> Value {
     } else {
         written["content"] = text.into();
     }
-    if !reasoning.is_empty() {
+    if !reasoning.is_empty() || (takes.needs_reasoning && role == Role::Assistant) {
         takes.reasoning.set(&mut written, &reasoning);
     }
     let named = [("tool_call_id", tool_call_id), ("name", name)];

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use minijinja::value::ValueKind;
+use minijinja::value::{Kwargs, StringInput, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value, filters};
 
 use crate::{json, python};
@@ -33,6 +33,7 @@ pub(crate) fn environment() -> Environment<'static> {
         Some(text) => Ok(output.write_str(text)?),
         None => Ok(output.write_str(&python::str(value))?),
     });
+    environment.add_filter("indent", indent);
     environment.add_filter("string", python::str);
     environment.add_filter("upper", |value: &Value| python::str(value).to_uppercase());
     // To Jinja, what is undefined is empty.
@@ -68,6 +69,18 @@ fn without_mutation(statement: &str) -> Option<String> {
         ((list, "pop"), "0") => Some(format!("set {target} = {list}[0] %}}{{% set {list} = {list}[1:]")),
         _ => None,
     }
+}
+
+/// Jinja keeps the last line end, and minijinja drops it.
+fn indent(
+    text: StringInput,
+    width: Option<usize>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let end = if text.as_str().ends_with('\n') { "\n" } else { "" };
+    Ok(format!("{}{end}", filters::indent(text, width, first, blank, options)?))
 }
 
 fn raise_exception(message: &Value) -> Result<Value, Error> {

@@ -4,13 +4,16 @@
 mod adapt;
 mod capabilities;
 mod conversation;
+mod derive;
 mod error;
 mod grammar;
 mod jinja;
 mod json;
 mod literal;
+mod markup;
 mod message;
 mod parser;
+mod probe;
 mod python;
 mod regular;
 mod renderer;

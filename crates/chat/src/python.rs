@@ -38,3 +38,22 @@ pub(crate) fn float(float: f64) -> String {
         None => text,
     }
 }
+
+/// How Python spells a value that is a word in JSON.
+pub(crate) fn word(value: &serde_json::Value) -> Option<&'static str> {
+    match value {
+        serde_json::Value::Null => Some("None"),
+        serde_json::Value::Bool(is_true) => Some(if *is_true { "True" } else { "False" }),
+        _ => None,
+    }
+}
+
+/// The other way round. Any other text stays as it is.
+pub(crate) fn word_in_json(text: &str) -> &str {
+    match text {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        other => other,
+    }
+}

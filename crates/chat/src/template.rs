@@ -1,4 +1,5 @@
 use std::process::Command;
+use std::sync::Arc;
 
 use pyrosome_vocab::{Span, Vocabulary};
 use serde_json::{Map, Value};
@@ -6,8 +7,9 @@ use serde_json::{Map, Value};
 use crate::capabilities::Capabilities;
 use crate::grammar::{Thinking, grammar};
 use crate::literal::{self, Marker};
+use crate::markup::Markup;
 use crate::renderer::{Renderer, own_worker};
-use crate::syntax::{Form, Markup, Opening};
+use crate::syntax::{Opening, Turn};
 use crate::{Conversation, Error, Parser, Reasoning, ResponseFormat, ToolChoice, adapt, tools};
 
 /// Shows where a message that is to be continued ends in the prompt. It is a noncharacter, as the mark is.
@@ -20,8 +22,7 @@ pub struct Template {
     globals: Map<String, Value>,
     marker: Marker,
     capabilities: Capabilities,
-    markup: Markup,
-    reasons: bool,
+    markup: Arc<Markup>,
 }
 
 /// All that is needed to generate and read one answer.
@@ -46,8 +47,9 @@ impl Template {
             return Self::new(vocabulary);
         };
         let mut template = Self::start(Some(source), vocabulary, own_worker)?;
-        // It would have the model write calls in a form that no parser here reads.
-        if !template.capabilities.lists_tools && source.contains("tool_calls") {
+        let has_unreadable_calls = !template.capabilities.lists_tools && source.contains("tool_calls");
+        // Command R+'s demands a call in every turn, and has the model name this tool in place of answering.
+        if has_unreadable_calls || source.contains("`directly-answer`") {
             return Self::new(vocabulary);
         }
         template.capabilities.lists_tools = true;
@@ -73,15 +75,14 @@ impl Template {
         for (name, token) in [("bos_token", &vocabulary.bos_token), ("eos_token", &vocabulary.eos_token)] {
             globals.extend(token.as_deref().map(|token| (name.to_owned(), token.into())));
         }
-        let capabilities = Capabilities::probe(source, |messages, tools| {
-            let mut variables = globals.clone();
-            variables.extend(tools.map(|tools| ("tools".to_owned(), tools)));
-            renderer.render(with_messages(variables, messages.to_vec(), true))
+        let capabilities = Capabilities::probe(source, vocabulary, &|given| {
+            let mut variables = with_messages(globals.clone(), Vec::new(), true);
+            variables.extend(given.as_object().cloned().unwrap_or_default());
+            renderer.render(variables)
         })?;
-        let markup = Markup::new(capabilities.syntax, source, vocabulary);
-        let reasons = capabilities.syntax.form == Form::Harmony || markup.think.iter().any(|tag| source.contains(tag));
+        let markup = Arc::new(Markup::new(capabilities.syntax.clone(), vocabulary));
         let marker = Marker::new(vocabulary).map_err(|error| Error::InvalidTemplate { reason: error.to_string() })?;
-        Ok(Self { renderer, globals, marker, capabilities, markup, reasons })
+        Ok(Self { renderer, globals, marker, capabilities, markup })
     }
 
     /// Whether the template has a form of its own for tools. Any other gets them in its system prompt.
@@ -89,28 +90,20 @@ impl Template {
         self.capabilities.lists_tools || self.capabilities.calls.is_some()
     }
 
-    /// The name of the form in which the model is expected to call tools.
-    pub fn tool_format(&self) -> &'static str {
-        self.capabilities.syntax.name
-    }
-
     pub fn supports_reasoning(&self) -> bool {
-        self.reasons
+        self.markup.syntax.turn.reasons
     }
 
     /// Special-token text anywhere in the conversation comes out in literal spans.
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared, Error> {
-        let can_describe =
-            self.capabilities.lists_tools && self.capabilities.syntax.is_writable() && !conversation.tools.is_empty();
         match self.prepare_with(conversation, &conversation.tools, self.capabilities.lists_tools) {
-            // Hermes's own template fails on a list of types, for one.
-            Err(error @ Error::Failed { .. }) if can_describe => {
-                self.prepare_with(conversation, &conversation.tools, false).map_err(|_| error)
-            }
-            // That of gpt-oss fails on an enum whose default is a number.
+            // Hermes's template fails on a list of types, and that of gpt-oss on an enum whose default is a number.
             Err(error @ Error::Failed { .. }) if self.capabilities.lists_tools && !conversation.tools.is_empty() => {
                 let simplified: Vec<_> = conversation.tools.iter().map(tools::simplified).collect();
-                self.prepare_with(conversation, &simplified, true).map_err(|_| error)
+                let can_describe = self.markup.syntax.turn.messages.is_none();
+                let described =
+                    || can_describe.then(|| self.prepare_with(conversation, &conversation.tools, false).ok())?;
+                self.prepare_with(conversation, &simplified, true).ok().or_else(described).ok_or(error)
             }
             result => result,
         }
@@ -126,7 +119,8 @@ impl Template {
         let mut variables = self.globals.clone();
         variables.extend(self.reasoning_variables(&conversation.reasoning));
         variables.extend(self.marked(&conversation.template_arguments));
-        let may_reason = self.reasons && !["enable_thinking", "thinking"].iter().any(|name| is_off(&variables, name));
+        let may_reason =
+            self.supports_reasoning() && !["enable_thinking", "thinking"].iter().any(|name| is_off(&variables, name));
 
         let mut definitions: Vec<Value> = shown_tools.iter().map(|tool| self.marker.mark(tool)).collect();
         let mut instructions = None;
@@ -135,7 +129,7 @@ impl Template {
             definitions.iter_mut().filter(|_| self.capabilities.needs_whole_tools).for_each(tools::make_whole);
             variables.insert("tools".into(), definitions.into());
         } else if !definitions.is_empty() {
-            instructions = Some(tools::instructions(&definitions, self.capabilities.syntax));
+            instructions = Some(tools::instructions(&definitions, &self.markup.syntax));
         }
         let messages = adapt::fitted(&conversation.messages, instructions.clone(), &self.capabilities, &self.marker);
 
@@ -163,7 +157,7 @@ impl Template {
         let parser = Parser::new(self.markup.clone(), opening, tools, conversation.parallel_tool_calls)
             .formatted(conversation.response_format != ResponseFormat::Text);
         let specials = self.markup.specials.iter().map(|(text, _)| text.clone());
-        let markers = specials.chain(self.markup.think.map(str::to_owned)).collect();
+        let markers = specials.chain(self.markup.syntax.turn.think.clone()).collect();
         Ok(Prepared { spans: literal::spans(&prompt), grammar, parser, markers })
     }
 
@@ -191,7 +185,7 @@ impl Template {
             variables.extend((!enabled).then(|| ("thinking_budget".to_owned(), 0.into())));
         }
         // gpt-oss always reasons, and knows three levels.
-        let effort = match (self.capabilities.syntax.form == Form::Harmony, effort.as_deref()) {
+        let effort = match (self.markup.syntax.turn.has_channels(), effort.as_deref()) {
             (true, _) if enabled == Some(false) => Some("low"),
             (true, Some("none" | "minimal")) => Some("low"),
             (true, Some("xhigh" | "max")) => Some("high"),
@@ -203,14 +197,15 @@ impl Template {
 
     /// Closes a think block that the template opens against the client's wish.
     fn thinking(&self, prompt: &mut String, may_reason: bool) -> Thinking {
-        let [open, close] = self.markup.think;
+        let Turn { think: [open, close], messages, .. } = &self.markup.syntax.turn;
         match (prompt.trim_end().ends_with(open), may_reason) {
             (true, true) => Thinking::Begun,
             (true, false) => {
                 prompt.push_str(&if prompt.ends_with('\n') { format!("\n{close}\n\n") } else { close.to_owned() });
                 Thinking::None
             }
-            (false, true) if !prompt.trim_end().ends_with(close) => Thinking::Optional,
+            // Any message may end as reasoning does.
+            (false, true) if messages.is_some() || !prompt.trim_end().ends_with(close) => Thinking::Optional,
             (false, _) => Thinking::None,
         }
     }
@@ -234,7 +229,7 @@ impl Template {
         let Some(Value::String(text)) = text else {
             return Err(invalid("only a message of the assistant that makes no call can be continued"));
         };
-        let [open, close] = self.markup.think;
+        let [open, close] = &self.markup.syntax.turn.think;
         let is_open = text.trim_start().starts_with(open) && !text.contains(close);
         text.push_str(CUT);
         let mut prompt = self.renderer.render(with_messages(variables, messages, false))?;

@@ -75,7 +75,7 @@ pub(crate) fn simplified(tool: &Value) -> Value {
 /// Text for the system prompt.
 pub(crate) fn instructions(tools: &[Value], syntax: &Syntax) -> String {
     let list = tools.iter().map(json::dumps).collect::<Vec<_>>().join("\n");
-    let example = syntax.write(&[("function_name", r#"{"parameter": "value"}"#.into())]).unwrap_or_default();
+    let example = syntax.write(&[("function_name", &json!({"parameter": "value"}))]);
     format!(
         "# Tools\n\nYou can call these functions:\n<tools>\n{list}\n</tools>\n\nWrite each call like this:\n{example}"
     )

@@ -1,42 +1,44 @@
-//! The rules for tool calls in each syntax.
+//! The rules for tool calls.
 
 use super::json::{Json, Style};
-use super::lark::{Lark, any_of, literal};
+use super::lark::{Lark, any_of};
 use super::pairs::Pairs;
 use crate::Error;
 use crate::schema::{Budget, Flaw, Schema, Tool};
-use crate::syntax::{
-    CHANNEL, DEEPSEEK_SEPARATOR, Form, KIMI_ARGUMENTS, MESSAGE, MISTRAL_ARGUMENTS, MISTRAL_ID, Syntax,
-};
-
-const MISTRAL_ID_PATTERN: &str = "/[a-zA-Z0-9]{9}/";
+use crate::syntax::known::{CHANNEL, MESSAGE};
+use crate::syntax::{Arguments, ID, INDEX, Ids, NAME};
 
 /// One to `most` calls, without the syntax's first opener.
 pub(super) fn after_opener(lark: &mut Lark, tools: &[&Tool], most: usize, budget: &Budget) -> Result<String, Error> {
-    let Syntax { section, call, separator, openers, .. } = *lark.markup.syntax;
+    let calls = &lark.markup.syntax.calls;
     let arguments = arguments(lark, tools, budget)?;
     let bodies: Vec<_> = arguments.iter().map(|(tool, arguments)| body(lark, &tool.name, arguments)).collect();
-    let body = lark.rule(&format!("{} {}", any_of(bodies), lark.loose(call[1])));
-    let start = [section[0], call[0]].concat();
-    let start = lark.loose(openers.first().and_then(|opener| start.strip_prefix(opener)).unwrap_or(&start));
-    let more = match most - 1 {
-        0 => String::new(),
-        more => format!("({} {} {body}){{0,{more}}}", lark.loose(separator), lark.loose(call[0])),
+    let body = lark.rule(&format!("{} {}", any_of(bodies), lark.loose(&calls.call[1])));
+    let start = [&*calls.section[0], &calls.call[0]].concat();
+    let start = start.strip_prefix(calls.opener()).unwrap_or(&start);
+    // Mistral's models may put a space before their list.
+    let start = lark.loose(&if start.trim() == "[" { format!("\n{}", start.trim_start()) } else { start.to_owned() });
+    let more = match calls.separator.as_ref().filter(|_| most > 1) {
+        Some(separator) => {
+            format!("({} {} {body}){{0,{}}}", lark.loose(separator), lark.loose(&calls.call[0]), most - 1)
+        }
+        None => String::new(),
     };
-    Ok(format!("{start} {body} {more} {}", lark.loose(section[1])))
+    Ok(format!("{start} {body} {more} {}", lark.loose(&calls.section[1])))
 }
 
 /// The rule for each tool's arguments. A tool that is not strict takes any if its schema cannot be followed.
 fn arguments<'t>(lark: &mut Lark, tools: &[&'t Tool], budget: &Budget) -> Result<Vec<(&'t Tool, String)>, Error> {
-    let tags = if let Form::Pairs(tags) = lark.markup.syntax.form { Some(tags) } else { None };
-    let json = Json::new(lark, tags.map_or(Style::Arguments, |tags| Style::Before(tags.value[1])));
-    let pairs = tags.map(|tags| Pairs { tags, json: &json, budget });
-    let any = pairs.as_ref().map_or_else(|| json.any_object.clone(), |pairs| pairs.any(lark));
+    let calls = &lark.markup.syntax.calls;
+    let json = Json::new(lark, Style::of_arguments(calls));
+    let pairs =
+        if let Arguments::Tags(tags) = &calls.arguments { Some(Pairs::new(lark, tags, &json, budget)) } else { None };
+    let any = pairs.as_ref().map_or_else(|| json.any_arguments.clone(), |pairs| pairs.any(lark));
     let write = |lark: &mut Lark, tool: &Tool| {
         let schema = Schema::of_arguments(tool, budget)?;
         match &pairs {
             Some(pairs) => pairs.write(lark, tool, &schema),
-            None => json.write(lark, &schema).ok_or_else(Flaw::too_large),
+            None => json.write_arguments(lark, &schema).ok_or_else(Flaw::too_large),
         }
     };
     let mut rules = Vec::new();
@@ -57,41 +59,48 @@ fn arguments<'t>(lark: &mut Lark, tools: &[&'t Tool], budget: &Budget) -> Result
     Ok(rules)
 }
 
-/// What all tools share is in rules, since there may be thousands.
 fn body(lark: &mut Lark, name: &str, arguments: &str) -> String {
-    let exact = |lark: &mut Lark, text: &str| lark.rule(&lark.exact(text));
-    let object = |lark: &mut Lark, key: &str, end: &str| {
-        format!("{} {arguments} {}", literal(&format!(r#"{{"name": "{name}", "{key}": "#)), lark.rule(end))
+    let syntax = &lark.markup.syntax;
+    let [start, end] =
+        syntax.calls.envelope.as_ref().map_or(["", ""], |envelope| envelope.text.each_ref().map(|text| &**text));
+    let head = [&syntax.calls.head, start].concat();
+    // Models need not write an id that follows the name, since the client gets another.
+    let id_after_name = head.find(NAME).and_then(|name| Some((name + NAME.len_utf8(), name + head[name..].find(ID)?)));
+    let mut head = match id_after_name.filter(|_| start.is_empty()) {
+        Some((start, id)) => with_optional(lark, &head, start..id + ID.len_utf8(), name),
+        None => filled(lark, &head, name),
     };
-    match lark.markup.syntax.form {
-        Form::Object => object(lark, "arguments", r#""}""#),
-        Form::Bare => object(lark, "parameters", r#""}""#),
-        Form::List => object(lark, "arguments", &format!(r#"(", \"id\": \"" {MISTRAL_ID_PATTERN} "\"")? "}}""#)),
-        Form::Pairs(tags) => {
-            let [open, close] = tags.name.map(|tag| exact(lark, tag));
-            format!("{open} {} {close} {arguments}", literal(name))
-        }
-        Form::Mistral => {
-            let [id, separator] = [MISTRAL_ID, MISTRAL_ARGUMENTS].map(|text| lark.exact(text));
-            format!("{} {} {arguments}", literal(name), lark.rule(&format!("({id} {MISTRAL_ID_PATTERN})? {separator}")))
-        }
-        Form::DeepSeek => format!("{} {} {arguments}", literal(name), exact(lark, DEEPSEEK_SEPARATOR)),
-        Form::DeepSeekFenced => {
-            let [kind, open, close] =
-                [&format!("function{DEEPSEEK_SEPARATOR}"), "\n```json\n", "\n```"].map(|text| exact(lark, text));
-            format!("{kind} {} {open} {arguments} {close}", literal(name))
-        }
-        Form::Kimi => {
-            let number = lark.rule(&format!("/[0-9]{{1,5}}/ {}", lark.exact(KIMI_ARGUMENTS)));
-            format!("{} {number} {arguments}", literal(&format!("functions.{name}:")))
-        }
-        Form::Harmony => {
-            // The model names the recipient after the channel, and its template before.
-            let channel = exact(lark, &format!("{CHANNEL}commentary"));
-            let recipient = lark.rule(&literal(&format!(" to=functions.{name}")));
-            let kind = any_of([" <|constrain|>json", " json"].map(|text| lark.exact(text)));
-            let rest = lark.rule(&format!("{kind}? {}", lark.exact(MESSAGE)));
-            format!("({channel} {recipient} | {recipient} {channel}) {rest} {arguments}")
-        }
+    if syntax.turn.has_channels() {
+        // The model names the recipient after the channel, and its template before.
+        let channel = lark.rule(&lark.exact(&format!("{CHANNEL}commentary")));
+        let kind = any_of([" <|constrain|>json", " <|constrain|> json", " json"].map(|text| lark.exact(text)));
+        let (recipient, rest) = (lark.rule(&head), lark.rule(&format!("{kind}? {}", lark.exact(MESSAGE))));
+        head = format!("({channel} {recipient} | {recipient} {channel}) {rest}");
     }
+    let end = match end.rfind('"').filter(|_| end.contains(ID) && !end.contains(NAME)) {
+        Some(last) => with_optional(lark, end, 0..last + 1, name),
+        None => filled(lark, end, name),
+    };
+    format!("{head} {arguments} {end}")
+}
+
+fn with_optional(lark: &mut Lark, markup: &str, part: std::ops::Range<usize>, name: &str) -> String {
+    let parts = [&markup[..part.start], &markup[part.clone()], &markup[part.end..]];
+    let [before, part, after] = parts.map(|markup| filled(lark, markup, name));
+    format!("{before} ({part})? {after}")
+}
+
+/// Markup with its slots. What all tools share is in rules, since there may be thousands.
+fn filled(lark: &mut Lark, markup: &str, name: &str) -> String {
+    let id = if lark.markup.syntax.calls.ids == Ids::Short { "/[a-zA-Z0-9]{9}/" } else { "/[a-zA-Z0-9_-]{1,64}/" };
+    let mut rules = Vec::new();
+    for part in markup.split_inclusive([ID, INDEX]) {
+        // The lexer never steps back, so a name is one terminal with the text around it.
+        for term in lark.terms(part.trim_end_matches([ID, INDEX])) {
+            rules.push(if term.contains(NAME) { term.replace(NAME, name) } else { lark.rule(&term) });
+        }
+        rules.extend(part.ends_with(ID).then(|| lark.rule(id)));
+        rules.extend(part.ends_with(INDEX).then(|| lark.rule("/[0-9]{1,5}/")));
+    }
+    rules.join(" ")
 }

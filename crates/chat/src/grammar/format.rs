@@ -19,9 +19,9 @@ pub(super) fn write(
     };
     let rule = match format {
         ResponseFormat::Text => return Ok(None),
-        ResponseFormat::JsonObject => Json::new(lark, Style::Answer).any_object,
+        ResponseFormat::JsonObject => Json::new(lark, Style::of_answers()).any_object,
         ResponseFormat::JsonSchema(schema) => {
-            let write = |schema| Json::new(lark, Style::Answer).write(lark, &schema).ok_or_else(Flaw::too_large);
+            let write = |schema| Json::new(lark, Style::of_answers()).write(lark, &schema).ok_or_else(Flaw::too_large);
             Schema::of_answer(schema, budget).and_then(write).map_err(|flaw| flaw.refusal("the response", ""))?
         }
         ResponseFormat::Choice(words) => lark.texts(&Regular::words(words), Spelling::Raw),

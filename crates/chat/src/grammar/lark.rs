@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
+use crate::markup::Markup;
 use crate::regular::{Operator, Regular};
 use crate::schema::Count;
-use crate::syntax::Markup;
 
 /// With room to spare for the names of 2,048 tools: the engine takes 4 MiB, and llguidance 65,535 symbols.
 const MAX_BYTES: usize = 1 << 20;
@@ -155,34 +155,55 @@ impl<'a> Lark<'a> {
         name
     }
 
-    /// Markup, in which a newline stands for a little white space or none.
+    /// Markup, in which white space with a line end stands for a little white space or none.
     pub(super) fn loose(&self, text: &str) -> String {
-        text.split('\n').map(|part| self.exact(part)).collect::<Vec<_>>().join(" gap ")
+        if text.is_empty() { literal("") } else { self.terms(text).join(" ") }
+    }
+
+    /// The same, as its terminals and special tokens.
+    pub(super) fn terms(&self, mut text: &str) -> Vec<String> {
+        let mut terms = Vec::new();
+        while let Some((line, rest)) = text.split_once('\n') {
+            let (line, rest) = (line.trim_end(), rest.trim_start());
+            let blank = text.len() - line.len() - rest.len();
+            terms.extend(self.exact_terms(line));
+            terms.push(if blank > 2 { format!(r"/[ \t\n]{{1,{blank}}}/?") } else { "gap".into() });
+            text = rest;
+        }
+        terms.extend(self.exact_terms(text));
+        terms
     }
 
     /// Markup, with its special tokens by id.
     pub(super) fn exact(&self, text: &str) -> String {
-        let specials = self.markup.specials.iter().filter_map(|(special, id)| Some((text.find(special)?, special, id)));
-        match specials.min() {
-            Some((start, special, id)) => {
-                format!("{} <[{id}]> {}", literal(&text[..start]), self.exact(&text[start + special.len()..]))
-            }
-            None => literal(text),
+        if text.is_empty() { literal("") } else { self.exact_terms(text).join(" ") }
+    }
+
+    fn exact_terms(&self, mut text: &str) -> Vec<String> {
+        let mut terms = Vec::new();
+        while let Some((start, special, id)) = self.markup.first_special(text) {
+            terms.extend((start > 0).then(|| literal(&text[..start])).into_iter().chain([format!("<[{id}]>")]));
+            text = &text[start + special.len()..];
         }
+        terms.extend((!text.is_empty()).then(|| literal(text)));
+        terms
     }
 
     /// A terminal for those of the texts that spell none of the markers.
     pub(super) fn text(&mut self, texts: &Regular, markers: &[&str]) -> String {
-        let spelled: Vec<_> = markers.iter().filter(|marker| !self.markup.is_special(marker)).collect();
+        let is_spelled = |marker: &&&str| !marker.is_empty() && self.markup.first_special(marker).is_none();
+        let spelled: Vec<_> = markers.iter().filter(is_spelled).collect();
         self.texts(&texts.without(&containing(&Regular::words(spelled))), Spelling::Raw)
     }
 
-    /// A terminal's text, `padding` and then `marker`. The lexer never steps back, so they are one terminal.
+    /// A terminal's text, `padding` and then `marker`. The lexer never steps back, so up to the first special token
+    /// they are one terminal.
     pub(super) fn until(&mut self, text: &str, padding: &str, marker: &str) -> String {
-        let (spelled, special) = if self.markup.is_special(marker) { ("", marker) } else { (marker, "") };
+        let (spelled, rest) =
+            marker.split_at(self.markup.first_special(marker).map_or(marker.len(), |(start, ..)| start));
         let terminal =
             self.define(Definition::Terminal, &format!("({text}) {}", literal(&[padding, spelled].concat())));
-        format!("{terminal} {}", self.exact(special))
+        format!("{terminal} {}", self.exact(rest))
     }
 }
 

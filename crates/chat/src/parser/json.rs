@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::call::Malformed;
 
 /// Below the depth that common JSON libraries refuse.
-const MAX_DEPTH: usize = 100;
+pub(super) const MAX_DEPTH: usize = 100;
 
 #[derive(Clone, Default)]
 pub(super) struct Json {
@@ -37,6 +37,10 @@ enum Next {
 impl Json {
     pub(super) fn depth(&self) -> usize {
         self.closers.len()
+    }
+
+    pub(super) fn wants_key(&self) -> bool {
+        matches!(self.next, Next::Key { .. })
     }
 
     pub(super) fn in_string(&self) -> bool {

@@ -2,18 +2,26 @@
 //! where tokens are cut.
 
 mod call;
+mod head;
 mod json;
+mod literals;
+mod lookup;
 mod object;
 mod output;
 mod pairs;
 
+use std::cmp::Reverse;
 use std::mem;
+use std::sync::Arc;
 
 use self::call::{Call, MAX_HEAD_BYTES};
+use self::lookup::{Action, Lookup, Marker, Place};
 use self::output::Output;
+use crate::markup::{Letter, Markup, letters, spell};
 use crate::schema::Tool;
 use crate::stream::TextStream;
-use crate::syntax::{CHANNEL, Form, MESSAGE, Markup, Opening, is_name};
+use crate::syntax::known::{CHANNEL, MESSAGE};
+use crate::syntax::{Opening, is_name};
 
 /// It starts the header of each Harmony message but the first.
 const ROLE: &str = "assistant";
@@ -39,7 +47,7 @@ pub enum Delta {
 #[derive(Clone)]
 pub struct Parser {
     /// None if everything is text.
-    markup: Option<Markup>,
+    lookup: Option<Arc<Lookup>>,
     /// Without any, no calls are looked for.
     tools: Vec<Tool>,
     several_calls: bool,
@@ -49,63 +57,52 @@ pub struct Parser {
     characters: TextStream,
     state: State,
     /// The possible start of a marker.
-    held: String,
-    in_special: bool,
+    held: Vec<Letter>,
     output: Output,
     has_only_call: bool,
 }
 
 #[derive(Clone)]
 enum State {
-    /// Before any text.
-    Start,
-    Reasoning,
-    Text,
+    /// Between calls and headers.
+    In(Place),
     /// That of a Harmony message.
     Header(String),
     Call(Box<Call>),
-    AfterCall,
-}
-
-/// What a marker does.
-#[derive(Clone, Copy)]
-enum Action {
-    Reason,
-    Answer,
-    Header,
-    Call,
-    /// Starts a call of which it is itself a part.
-    BareCall,
-    Skip,
 }
 
 impl Parser {
     /// Takes everything as text, as a raw completion needs.
     pub fn plain() -> Self {
         Self {
-            markup: None,
+            lookup: None,
             tools: Vec::new(),
             several_calls: true,
             whole_calls: false,
             is_formatted: false,
             characters: TextStream::new(Vec::new()),
-            state: State::Text,
-            held: String::new(),
-            in_special: false,
+            state: State::In(Place::Text),
+            held: Vec::new(),
             output: Output::new(),
             has_only_call: false,
         }
     }
 
-    pub(crate) fn new(markup: Markup, opening: Opening, tools: Vec<Tool>, several_calls: bool) -> Self {
+    pub(crate) fn new(markup: Arc<Markup>, opening: Opening, tools: Vec<Tool>, several_calls: bool) -> Self {
         let state = match opening {
-            Opening::Start if markup.syntax.form == Form::Harmony => State::Header(String::new()),
-            Opening::Start => State::Start,
-            Opening::Reasoning => State::Reasoning,
-            Opening::Text => State::Text,
+            Opening::Start if markup.syntax.turn.has_channels() => State::Header(String::new()),
+            Opening::Start => State::In(Place::Start),
+            Opening::Reasoning => State::In(Place::Reasoning),
+            Opening::Text => State::In(Place::Text),
         };
-        let mut parser = Self { markup: Some(markup), tools, several_calls, state, ..Self::plain() };
-        if opening == Opening::Reasoning {
+        let follows_markup = match state {
+            State::In(Place::Start) => markup.syntax.turn.messages.is_some(),
+            State::In(place) => place == Place::Reasoning,
+            _ => false,
+        };
+        let lookup = Some(Lookup::new(markup, !tools.is_empty()).into());
+        let mut parser = Self { lookup, tools, several_calls, state, ..Self::plain() };
+        if follows_markup {
             parser.output.markup();
         }
         parser
@@ -129,22 +126,20 @@ impl Parser {
 
     /// The text that ends reasoning. None if everything is text.
     pub fn reasoning_end(&self) -> Option<&str> {
-        self.markup.as_ref().map(|markup| if markup.syntax.form == Form::Harmony { "<|end|>" } else { markup.think[1] })
+        self.lookup.as_ref().map(|lookup| &*lookup.markup.syntax.turn.think[1])
     }
 
     /// Takes any token but the one that ends generation. Special tokens that are no markup are left out.
     pub fn push(&mut self, bytes: &[u8], special: bool) -> Vec<Delta> {
         if special {
-            let is_markup = |text: &&str| self.markup.as_ref().is_some_and(|markup| markup.is_special(text));
+            let is_markup = |text: &&str| self.lookup.as_ref().is_some_and(|lookup| lookup.markup.is_special(text));
             if let Some(text) = str::from_utf8(bytes).ok().filter(is_markup) {
-                self.release_all();
-                self.in_special = true;
-                self.feed_text(text);
-                self.in_special = false;
+                self.end_character();
+                self.feed_text(text, true);
             }
         } else {
             let text = self.characters.push(bytes);
-            self.feed_text(&text);
+            self.feed_text(&text, false);
         }
         self.output.take()
     }
@@ -155,7 +150,7 @@ impl Parser {
         let is_markup = match &self.state {
             // Only the name of a tool tells Llama's calls from JSON.
             State::Call(call) if call.found.name.is_none() && call.raw.trim_start().starts_with('{') => {
-                self.markup.as_ref().is_some_and(|markup| markup.syntax.form != Form::Bare)
+                self.lookup.as_ref().is_some_and(|lookup| !lookup.markup.syntax.calls.is_bare())
             }
             State::Call(call) => !call.found.complete,
             State::Header(header) => {
@@ -164,24 +159,27 @@ impl Parser {
             }
             _ => !self.held.is_empty(),
         };
-        if is_markup || matches!(self.state, State::AfterCall) {
+        if is_markup || matches!(self.state, State::In(Place::AfterCall)) {
             self.characters.finish();
             self.held.clear();
             self.output.markup();
-            self.state = State::AfterCall;
+            self.state = State::In(Place::AfterCall);
         }
         self.finish()
     }
 
     /// Returns what was held back, once the model has ended its turn.
     pub fn finish(&mut self) -> Vec<Delta> {
-        self.release_all();
+        self.end_character();
+        while !self.held.is_empty() {
+            self.settle();
+        }
         if !self.stopped() {
-            match mem::replace(&mut self.state, State::Text) {
+            match mem::replace(&mut self.state, State::In(Place::Text)) {
                 State::Call(call) if call.found.complete => self.end_call(*call),
                 State::Call(call) if !call.announced => self.output.text(&call.raw),
                 State::Header(text) if !text.contains("<|") && text != ROLE => self.output.text(&text),
-                State::Start | State::Text => self.output.text(""),
+                State::In(Place::Start | Place::Text) => self.output.text(""),
                 _ => {}
             }
             self.output.end_text();
@@ -201,108 +199,89 @@ impl Parser {
 
     /// Whether the model is reasoning, for counting its tokens.
     pub fn is_reasoning(&self) -> bool {
-        matches!(self.state, State::Reasoning)
+        matches!(self.state, State::In(Place::Reasoning))
     }
 
-    fn feed_text(&mut self, text: &str) {
-        text.chars().for_each(|character| self.feed(character));
+    fn feed_text(&mut self, text: &str, is_special: bool) {
+        letters(text, is_special).for_each(|letter| self.feed(letter));
     }
 
-    fn feed(&mut self, character: char) {
+    /// Nothing that follows can complete a character.
+    fn end_character(&mut self) {
+        let rest = self.characters.finish();
+        self.feed_text(&rest, false);
+    }
+
+    fn feed(&mut self, letter: Letter) {
         if self.stopped() {
             return;
         }
-        match mem::replace(&mut self.state, State::Text) {
-            State::Call(call) => self.feed_call(call, character),
-            State::Header(header) => self.feed_header(header, character),
+        match mem::replace(&mut self.state, State::In(Place::Text)) {
+            State::Call(call) => self.feed_call(call, letter),
+            State::Header(header) => self.feed_header(header, letter.character),
             state => {
                 self.state = state;
-                self.held.push(character);
-                self.scan();
+                self.held.push(letter);
+                let may_grow =
+                    |marker: &Marker| marker.letters.len() > self.held.len() && marker.letters.starts_with(&self.held);
+                if !self.markers().any(may_grow) {
+                    self.settle();
+                }
             }
         }
     }
 
-    /// Acts on the held text if it is a marker, and lets it go if it cannot become one.
-    fn scan(&mut self) {
-        let Some(markup) = &self.markup else { return self.release() };
-        match self.marker(markup) {
-            Some((marker, _)) if marker.len() > self.held.len() => {}
-            Some((marker, action)) => {
-                self.held.clear();
-                self.act(marker, action);
+    /// Those that count in this state.
+    fn markers(&self) -> impl Iterator<Item = &Marker> {
+        let counts = |marker: &&Marker| match self.state {
+            State::In(Place::Text) if self.is_formatted && marker.action != Action::Header => {
+                marker.places.contains(&Place::Text) && marker.letters[0].is_special && marker.action != Action::Call
             }
-            None => self.release(),
-        }
+            State::In(place) => marker.places.contains(&place),
+            _ => false,
+        };
+        self.lookup.iter().flat_map(|lookup| &lookup.markers).filter(counts)
     }
 
-    /// The marker that counts in this state and starts with the held text.
-    fn marker(&self, markup: &Markup) -> Option<(&'static str, Action)> {
-        // A model that spells out a special token is quoting it.
-        let fits = |marker: &&str| marker.starts_with(&self.held) && (self.in_special || !markup.is_special(marker));
-        let among = |markers: &[&'static str], action| markers.iter().copied().find(fits).map(|text| (text, action));
-        let syntax = markup.syntax;
-        if syntax.form == Form::Harmony {
-            return among(syntax.fillers, Action::Header).or_else(|| among(&[CHANNEL], Action::Header));
+    /// Acts on the longest marker that the held text starts with, or lets its first letter go. The rest is read again.
+    fn settle(&mut self) {
+        let held = mem::take(&mut self.held);
+        let found = self.markers().filter(|marker| held.starts_with(&marker.letters));
+        let longest = found.min_by_key(|marker| Reverse(marker.letters.len()));
+        let (length, action) = longest.map_or((1, None), |marker| (marker.letters.len(), Some(marker.action)));
+        match action {
+            Some(action) => self.act(&spell(&held[..length]), action),
+            None => self.release(held[0]),
         }
-        let own = match (&self.state, syntax.form) {
-            (State::Reasoning, _) => return among(&markup.think[1..], Action::Answer),
-            (State::Text, _) if self.is_formatted => return None,
-            (State::Start, _) => among(&markup.think[..1], Action::Reason),
-            (State::AfterCall, _) => among(syntax.fillers, Action::Skip),
-            _ => None,
-        };
-        let call = || match (&self.state, syntax.form) {
-            _ if self.tools.is_empty() => None,
-            (State::Start | State::AfterCall, Form::Bare) | (State::AfterCall, Form::List) if self.held == "{" => {
-                Some(("{", Action::BareCall))
-            }
-            (_, Form::Pairs(tags)) => among(syntax.openers, Action::Call)
-                .map(|(text, action)| (text, if text == tags.name[0] { Action::BareCall } else { action })),
-            _ => among(syntax.openers, Action::Call),
-        };
-        own.or_else(call).or_else(|| among(markup.wrappers, Action::Skip))
+        held[length..].iter().for_each(|&letter| self.feed(letter));
     }
 
     fn act(&mut self, marker: &str, action: Action) {
-        let Some(syntax) = self.markup.as_ref().map(|markup| markup.syntax) else { return };
+        let Some(lookup) = &self.lookup else { return };
         let blank = self.output.markup();
         match action {
-            Action::Reason => self.state = State::Reasoning,
-            Action::Answer => self.state = State::Start,
+            Action::Enter(place) => self.state = State::In(place),
             Action::Header => self.state = State::Header(if marker == CHANNEL { marker.into() } else { String::new() }),
-            Action::Call => self.state = State::Call(Call::new(syntax, blank + marker).into()),
-            Action::BareCall => {
-                self.state = State::Call(Call::new(syntax, blank).into());
-                self.feed_text(marker);
-            }
+            Action::Call => self.state = State::Call(Call::new(lookup, blank, marker).into()),
             Action::Skip => {}
         }
     }
 
-    /// Passes on the first held character, and reads the others again.
-    fn release(&mut self) {
-        let held = mem::take(&mut self.held);
-        let Some(first) = held.chars().next() else { return };
-        let (text, rest) = held.split_at(first.len_utf8());
-        let in_plain_text = matches!(self.state, State::Text) && self.tools.is_empty();
-        if first.is_whitespace() && (!in_plain_text || self.output.is_after_markup()) {
-            self.output.blank(first);
+    /// Passes on a letter that is in no marker.
+    fn release(&mut self, letter: Letter) {
+        let (State::In(place), character) = (&self.state, letter.character) else { return };
+        let in_plain_text = *place == Place::Text && self.tools.is_empty();
+        let starts_call = |lookup: &Arc<Lookup>| !self.tools.is_empty() && lookup.may_start_call(*place, character);
+        if character.is_whitespace() && (!in_plain_text || self.output.is_after_markup()) {
+            self.output.blank(character);
         } else if self.is_reasoning() {
-            self.output.reasoning(text);
+            self.output.reasoning(character.encode_utf8(&mut [0; 4]));
+        } else if self.lookup.as_ref().is_some_and(starts_call) {
+            self.act("", Action::Call);
+            self.feed(letter);
         } else {
-            self.state = State::Text;
-            self.output.text(text);
-        }
-        self.feed_text(rest);
-    }
-
-    /// Nothing that follows can complete a character or a marker.
-    fn release_all(&mut self) {
-        let rest = self.characters.finish();
-        self.feed_text(&rest);
-        while !self.held.is_empty() {
-            self.release();
+            self.state = State::In(Place::Text);
+            self.output.text(character.encode_utf8(&mut [0; 4]));
         }
     }
 
@@ -315,19 +294,19 @@ impl Parser {
             }
             return;
         };
-        let after = |label| fields.split_once(label).and_then(|(_, rest)| rest.split([' ', '<']).next());
+        let after = |label| fields.split_once(label).and_then(|(_, rest)| rest.trim_start().split([' ', '<']).next());
         let recipient = after("to=").map(|name| name.strip_prefix("functions.").unwrap_or(name));
         self.output.markup();
         self.state = match recipient.filter(|name| is_name(name) && !self.tools.is_empty()) {
             Some(name) => State::Call(Call::named(name, format!("{name} ")).into()),
-            None if after(CHANNEL) == Some("analysis") => State::Reasoning,
-            None => State::Text,
+            None if after(CHANNEL) == Some("analysis") => State::In(Place::Reasoning),
+            None => State::In(Place::Text),
         };
     }
 
-    fn feed_call(&mut self, mut call: Box<Call>, character: char) {
-        let Some(markup) = &self.markup else { return };
-        match call.feed(character, markup.syntax, &self.tools) {
+    fn feed_call(&mut self, mut call: Box<Call>, letter: Letter) {
+        let Some(lookup) = &self.lookup else { return };
+        match call.feed(letter, lookup, &self.tools) {
             Ok(false) => {
                 // The first character after the brace shows most mistakes.
                 if !self.whole_calls && (call.announced || has_begun(&call)) {
@@ -342,7 +321,7 @@ impl Parser {
                 } else {
                     self.output.text(&call.raw)
                 }
-                self.feed(character);
+                self.feed(letter);
             }
         }
     }
@@ -357,7 +336,7 @@ impl Parser {
     fn end_call(&mut self, mut call: Call) {
         self.pass_on(&mut call);
         self.has_only_call = !self.several_calls;
-        self.state = State::AfterCall;
+        self.state = State::In(Place::AfterCall);
     }
 }
 

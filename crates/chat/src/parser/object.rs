@@ -6,9 +6,12 @@ use serde_json::{Map, Value};
 
 use super::call::{Found, Malformed};
 use super::json::Json;
+use crate::syntax::Envelope;
 
 #[derive(Clone, Default)]
 pub(super) struct Object {
+    name_key: String,
+    arguments_key: String,
     json: Json,
     key: String,
     /// The key or value being read.
@@ -20,6 +23,10 @@ pub(super) struct Object {
 }
 
 impl Object {
+    pub(super) fn new(envelope: &Envelope) -> Self {
+        Self { name_key: envelope.name_key.clone(), arguments_key: envelope.arguments_key.clone(), ..Self::default() }
+    }
+
     /// Whether the character ends the object.
     pub(super) fn feed(
         &mut self,
@@ -59,12 +66,12 @@ impl Object {
     }
 
     fn wants_arguments(&self) -> bool {
-        !self.has_arguments && matches!(self.key.as_str(), "arguments" | "parameters")
+        !self.has_arguments && [&self.arguments_key, "arguments", "parameters"].contains(&&*self.key)
     }
 
     fn end_member(&mut self, text: &str, found: &mut Found, accepts: impl Fn(&str) -> bool) -> Result<(), Malformed> {
         let string = || serde_json::from_str::<Option<String>>(text).map_err(|_| Malformed);
-        if self.key == "name" && found.name.is_none() {
+        if (self.key == self.name_key || self.key == "name") && found.name.is_none() {
             found.name = Some(string()?.filter(|name| accepts(name)).ok_or(Malformed)?);
         } else if self.wants_arguments() {
             // Some models write the arguments as a string of JSON, as OpenAI's API does.
@@ -73,7 +80,7 @@ impl Object {
             found.arguments.push_str(&arguments);
             self.has_arguments = true;
         } else {
-            self.has_others |= !matches!(self.key.as_str(), "id" | "type");
+            self.has_others |= !matches!(self.key.as_str(), "id" | "tool_call_id" | "type");
         }
         Ok(())
     }

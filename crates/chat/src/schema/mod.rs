@@ -19,7 +19,7 @@ use llguidance::derivre;
 use serde_json::Value;
 
 pub(crate) use self::numbers::{ANY_NUMBER, Numbers};
-pub(crate) use self::parameter::Parameter;
+pub(crate) use self::parameter::{Parameter, Step};
 pub(crate) use self::reader::Kind;
 use crate::Error;
 use crate::regular::{MAX_FUEL, Regular};

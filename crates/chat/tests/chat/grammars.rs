@@ -11,6 +11,10 @@ use serde_json::{Value, json};
 use crate::model::{Answer, FAMILIES, Model, SPECIALS, question, tool};
 
 pub fn matcher(model: &Model, conversation: &Conversation) -> Matcher {
+    compile(model, model.template.prepare(conversation).unwrap().grammar.unwrap())
+}
+
+pub fn compile(model: &Model, grammar: String) -> Matcher {
     let mark =
         |(token, bytes): (usize, &Vec<u8>)| if token > 255 { [&[0xFF], &bytes[..]].concat() } else { bytes.clone() };
     let words: Vec<_> = model.tokens.iter().enumerate().map(mark).collect();
@@ -21,7 +25,6 @@ pub fn matcher(model: &Model, conversation: &Conversation) -> Matcher {
     let limits = factory.limits_mut();
     (limits.max_items_in_row, limits.step_max_items) = (20_000, 2_000_000);
     (limits.initial_lexer_fuel, limits.step_lexer_fuel) = (10_000_000, 5_000_000);
-    let grammar = model.template.prepare(conversation).unwrap().grammar.unwrap();
     let matcher = Matcher::new(factory.quiet().create_parser(TopLevelGrammar::from_lark(grammar.clone())));
     assert_eq!(matcher.get_error(), None, "{grammar}");
     matcher
@@ -31,16 +34,20 @@ pub fn accepts(model: &Model, conversation: &Conversation, output: &str) -> bool
     allows(matcher(model, conversation), model, output)
 }
 
-pub fn allows(mut matcher: Matcher, model: &Model, output: &str) -> bool {
+pub fn allows(matcher: Matcher, model: &Model, output: &str) -> bool {
+    allows_tokens(matcher, model, &model.encode(output))
+}
+
+pub fn allows_tokens(mut matcher: Matcher, model: &Model, tokens: &[u32]) -> bool {
     let end = model.tokens.len() as u32 - 1;
-    model.encode(output).into_iter().chain([end]).all(|token| {
+    tokens.iter().copied().chain([end]).all(|token| {
         matcher.compute_mask_or_eos().unwrap().is_allowed(token)
             && (token == end || matcher.consume_token(token).is_ok())
     })
 }
 
 /// The answers of a model that picks any allowed token.
-fn walks(model: &Model, conversation: &Conversation) -> Vec<Answer> {
+pub fn walks(model: &Model, conversation: &Conversation) -> Vec<Answer> {
     let (start, end) = (matcher(model, conversation), model.tokens.len() as u32 - 1);
     let mut state = 0x5eed_u64;
     let mut walk = |_| {
@@ -73,7 +80,7 @@ pub fn choosing(tool_choice: ToolChoice) -> Conversation {
 
 /// A plain answer in the model's markup.
 fn saying(model: &Model, text: &str) -> String {
-    let start = if model.template.tool_format() == "Harmony" { "<|channel|>final<|message|>" } else { "" };
+    let start = if model.format == "Harmony" { "<|channel|>final<|message|>" } else { "" };
     [start, text].concat()
 }
 
@@ -108,7 +115,7 @@ fn tool_choice_accepts_what_templates_write_and_refuses_the_rest() {
     }
 }
 
-fn finite() -> Value {
+pub fn finite() -> Value {
     json!({"type": "object", "required": ["word", "code", "size", "list", "maybe"],
         "$defs": {"point": {"type": "object", "properties": {"up": {"type": "boolean"}}, "required": ["up"]}},
         "properties": {
@@ -121,7 +128,7 @@ fn finite() -> Value {
     }})
 }
 
-fn fits_finite(value: &Value) -> bool {
+pub fn fits_finite(value: &Value) -> bool {
     let is_point = |point: &Value| [json!({"up": true}), json!({"up": false})].contains(point);
     value.as_object().unwrap().keys().all(|key| finite()["properties"].get(key).is_some())
         && value["word"].as_str().is_some_and(|word| (1..=4).contains(&word.chars().count()))
@@ -135,7 +142,7 @@ fn fits_finite(value: &Value) -> bool {
 #[test]
 fn random_walks_end_in_calls_and_answers_that_fit_the_schema() {
     for model in models(&SPECIALS) {
-        let format = model.template.tool_format();
+        let format = model.format;
         let tools = vec![tool("f", finite()), tool("f_2", Value::Null)];
         for answer in walks(&model, &Conversation { tools, ..choosing(ToolChoice::Required) }) {
             let fits = |call: &Value| (call[0] == "f" && fits_finite(&call[1])) || *call == json!(["f_2", {}]);

@@ -1,9 +1,11 @@
+mod derived;
 mod formats;
 #[path = "../../../../tests/fuzzing.rs"]
 mod fuzzing;
 mod grammars;
 mod histories;
 mod model;
+mod notations;
 mod parser;
 mod prompts;
 mod reference;

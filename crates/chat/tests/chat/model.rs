@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{support, text};
 
-/// Real templates, and the format that each must be found to have.
+/// Real templates, and a name for the syntax of each.
 pub const FAMILIES: [(&str, &str); 21] = [
     ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "Hermes"),
     ("Qwen-Qwen2.5-7B-Instruct", "Hermes"),
@@ -89,25 +89,39 @@ pub fn templates(peers: &Path) -> Vec<(String, String)> {
 
 pub struct Model {
     pub template: Template,
+    /// Its syntax, if it is one of the `FAMILIES`.
+    pub format: &'static str,
     /// The 256 bytes, then the special tokens, of which the last ends generation.
     pub tokens: Vec<Vec<u8>>,
 }
 
 impl Model {
     pub fn new(source: &str, specials: &[&str]) -> Result<Self, Error> {
+        Self::with_ends(source, specials, &[])
+    }
+
+    /// The vocabulary knows those special tokens that are among `ends` to end a turn.
+    pub fn with_ends(source: &str, specials: &[&str], ends: &[&str]) -> Result<Self, Error> {
+        let ends: Vec<_> =
+            (256..).zip(specials).filter(|(_, text)| ends.contains(text)).map(|(token, _)| token).collect();
         let specials = specials.iter().chain(&["<|stop|>"]).map(|text| text.as_bytes().to_vec());
         let tokens: Vec<Vec<u8>> = (0..=255).map(|byte| vec![byte]).chain(specials).collect();
         let vocabulary = json!({
             "chat_template": source, "bos_token": "<s>", "eos_token": "</s>", "adds_bos": false, "text_start": [],
-            "text_end": [], "end_tokens": [], "tokens": tokens, "special": Vec::from_iter(256..tokens.len()),
+            "text_end": [], "end_tokens": ends, "tokens": tokens, "special": Vec::from_iter(256..tokens.len()),
         });
-        Ok(Self { template: Template::with_worker(&serde_json::from_value(vocabulary).unwrap(), worker)?, tokens })
+        Ok(Self {
+            template: Template::with_worker(&serde_json::from_value(vocabulary).unwrap(), worker)?,
+            format: "",
+            tokens,
+        })
     }
 
     /// None without the reference files.
     pub fn real(name: &str, specials: &[&str]) -> Option<Self> {
         let source = fs::read_to_string(support::peers()?.join(format!("src/models/templates/{name}.jinja"))).unwrap();
-        Some(Self::new(&source, specials).unwrap())
+        let format = FAMILIES.iter().find(|(family, _)| *family == name).map_or("", |(_, format)| format);
+        Some(Self { format, ..Self::new(&source, specials).unwrap() })
     }
 
     pub fn prompt(&self, conversation: &Conversation) -> String {
@@ -163,7 +177,7 @@ impl Model {
     }
 
     pub fn most_calls(&self) -> usize {
-        if ["Llama 3", "Harmony"].contains(&self.template.tool_format()) { 1 } else { 2 }
+        if ["Llama 3", "Harmony"].contains(&self.format) { 1 } else { 2 }
     }
 }
 

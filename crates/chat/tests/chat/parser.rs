@@ -12,7 +12,7 @@ fn parser(model: &Model, conversation: &Conversation) -> Parser {
 }
 
 /// The answer, which must be the same whether `output` comes byte by byte or between special tokens at once.
-fn read(model: &Model, parser: impl Fn() -> Parser, output: &str) -> Answer {
+pub fn read(model: &Model, parser: impl Fn() -> Parser, output: &str) -> Answer {
     let tokens = model.encode(output);
     let (mut at_once, mut whole) = (parser(), Answer::default());
     for run in tokens.chunk_by(|first, second| *first < 256 && *second < 256) {
@@ -29,7 +29,6 @@ fn calls_that_real_templates_write_are_read_back() {
     for (name, format) in FAMILIES {
         for specials in [&SPECIALS[..], &[]] {
             let Some(model) = Model::real(name, specials) else { return };
-            assert_eq!(model.template.tool_format(), format, "{name}");
             let (count, output) = (model.most_calls(), model.written_calls(model.most_calls()));
             let answer = read(&model, || parser(&model, &question()), &output);
             assert_eq!(
@@ -54,7 +53,7 @@ fn an_answer_that_is_cut_anywhere_shows_no_fragment_of_a_marker() {
     let mut conversation = question();
     conversation.reasoning.enabled = Some(true);
     for model in models(&SPECIALS).chain(models(&[])) {
-        let format = model.template.tool_format();
+        let format = model.format;
         let start = match format {
             "Harmony" => "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant",
             _ if model.prompt(&conversation).trim_end().ends_with("<think>") => "Hm</think>",
@@ -166,13 +165,21 @@ fn what_models_write_besides_is_understood() {
         ),
         (
             "Kimi-K2-Thinking",
-            vec![(
-                "<think>Hm</think><|tool_calls_section_begin|> <|tool_call_begin|> functions.f:12 <|tool_call_argument_begin|><|tool_call_end|>",
-                "Hm",
-                "",
-                json!([["f", {}]]),
-            )],
+            vec![
+                (r#"<|tool_call_begin|>write_all<|tool_call_argument_begin|>{}"#, "", "", json!([["write_all", {}]])),
+                (
+                    "<think>Hm</think><|tool_calls_section_begin|> <|tool_call_begin|> functions.f:12 <|tool_call_argument_begin|><|tool_call_end|>",
+                    "Hm",
+                    "",
+                    json!([["f", {}]]),
+                ),
+            ],
         ),
+        (
+            "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+            vec![("</think><｜tool▁call▁begin｜>tool<｜tool▁sep｜>write_all\n{}", "", "", json!([["write_all", {}]]))],
+        ),
+        ("Mistral-Small-3.2-24B-Instruct-2506", vec![(r#"[TOOL_CALLS]f{"a": 1}"#, "", "", f())]),
         (
             "GLM-4.7-Flash",
             vec![("Hm</think>A<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", "Hm", "A", f())],

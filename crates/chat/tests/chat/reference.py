@@ -1,17 +1,24 @@
 """Prints transformers' prompt and tokens for each conversation on standard input."""
 
+import copy
 import json
 import sys
 from typing import Any
 
 from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 from transformers import AutoTokenizer
 
 
 def render(tokenizer: Any, template: str, case: dict[str, Any]) -> str | None:
+    messages = copy.deepcopy(case["messages"])
+    if case.get("string_arguments"):
+        for message in messages:
+            for call in message.get("tool_calls", []):
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     try:
         prompt: str = tokenizer.apply_chat_template(
-            case["messages"],
+            messages,
             chat_template=template,
             add_generation_prompt=True,
             tokenize=False,
@@ -39,6 +46,8 @@ def main(folders: list[str]) -> None:
             tokens = tokenizer.encode(prompt, add_special_tokens=False)
             expected.append({"prompt": prompt, "tokens": tokens})
         results.append(expected)
+    if request["allows_append"]:
+        ImmutableSandboxedEnvironment.is_safe_attribute = SandboxedEnvironment.is_safe_attribute
     tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
     templates = [
         [render(tokenizer, template, case) for case in request["template_cases"]] for template in request["templates"]

@@ -87,10 +87,22 @@ fn template_cases() -> Vec<Value> {
     cases.into_iter().map(|(messages, arguments)| json!({"messages": messages, "arguments": arguments})).collect()
 }
 
-fn transformers(peers: &Path, folders: &[PathBuf], templates: &[(String, String)]) -> Reference {
+/// The prompt for each template and case, unless transformers fails. Templates may append to lists here, which its
+/// sandbox forbids, since two of Kimi's write no call without.
+pub fn transformers(peers: &Path, templates: &[(String, String)], cases: &[Value]) -> Vec<Vec<Option<String>>> {
+    reference(peers, &[peers.join("models").join(MODELS[0])], templates, cases, true).templates
+}
+
+fn reference(
+    peers: &Path,
+    folders: &[PathBuf],
+    templates: &[(String, String)],
+    template_cases: &[Value],
+    allows_append: bool,
+) -> Reference {
     let mut input = tempfile::tempfile().unwrap();
     let sources: Vec<_> = templates.iter().map(|(_, source)| source).collect();
-    let request = json!({"cases": cases(), "templates": sources, "template_cases": template_cases()});
+    let request = json!({"cases": cases(), "templates": sources, "template_cases": template_cases, "allows_append": allows_append});
     input.write_all(request.to_string().as_bytes()).and_then(|()| input.rewind()).unwrap();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/chat/reference.py");
     let output = Command::new(peers.join("env/bin/python")).arg(script).args(folders).stdin(input).output().unwrap();
@@ -106,7 +118,8 @@ fn prompts_and_tokens_equal_those_of_transformers() {
     let differences = loop {
         let day = chrono::Local::now().date_naive();
         let templates = model::templates(&peers);
-        let Reference { models: expected, templates: prompts } = transformers(&peers, &folders, &templates);
+        let Reference { models: expected, templates: prompts } =
+            reference(&peers, &folders, &templates, &template_cases(), false);
         let rendered = prompts.iter().filter(|prompts| prompts.iter().any(Option::is_some)).count();
         eprintln!(
             "transformers renders {rendered} of {} templates, in {} cases",

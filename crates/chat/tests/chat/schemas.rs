@@ -1,5 +1,6 @@
 //! The schemas that pydantic, zod and tools' authors write, with Python's jsonschema as the judge.
 
+use std::path::Path;
 use std::process::Command;
 use std::{fs, thread};
 
@@ -8,13 +9,26 @@ use pyrosome_chat::{Conversation, Error, Message, ResponseFormat, Role, ToolChoi
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::grammars::{accepts, allows, choosing, matcher, models};
+use crate::grammars::{accepts, allows, allows_tokens, choosing, matcher, models};
 use crate::model::{FAMILIES, Model, SPECIALS, question, tool};
+use crate::notations::NOTATIONS;
 use crate::support::peers;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/schemas");
 /// JSON, and the two forms in which strings have no quotes.
 const TEMPLATES: [&str; 3] = ["Qwen-Qwen2.5-7B-Instruct", "Qwen3-Coder", "GLM-4.6"];
+/// Templates, and the cases whose samples a grammar allows only in another spelling than theirs.
+const RESPELLED: [(&str, &str); 5] = [
+    // In compact JSON.
+    ("", "constant structures"),
+    // In JSON rather than in tags.
+    ("MiniMax-M3", "tuple"),
+    ("MiniMax-M3", "set of enums"),
+    // With the keys that are not listed last.
+    ("gemma-4", "pydantic extra"),
+    // With the backslash escaped.
+    ("LFM2.5", "pydantic str"),
+];
 const WALKS: usize = 8;
 
 #[derive(Deserialize)]
@@ -48,7 +62,7 @@ fn call(model: &Model, name: &str, arguments: &Value) -> String {
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         arguments.as_object().unwrap().iter().map(|(key, value)| write(key, text(value))).collect::<String>()
     };
-    let body = match model.template.tool_format() {
+    let body = match model.format {
         "Qwen XML" => {
             let pairs = pairs(|key, value| format!("<parameter={key}>\n{value}\n</parameter>\n"));
             format!("\n<function={name}>\n{pairs}</function>")
@@ -89,7 +103,7 @@ fn walk(mut matcher: Matcher, model: &Model, phrases: &[Vec<u32>], state: &mut u
 }
 
 /// The answers or arguments of some walks.
-fn walks(model: &Model, conversation: &Conversation, start: &Matcher) -> Vec<String> {
+fn walks(model: &Model, conversation: &Conversation, start: &Matcher, more_phrases: &[&str]) -> Vec<String> {
     let phrases = [
         "\"",
         "\"",
@@ -114,7 +128,8 @@ fn walks(model: &Model, conversation: &Conversation, start: &Matcher) -> Vec<Str
         "-",
         "\\u0061",
     ];
-    let (phrases, mut state) = (phrases.map(|phrase| model.encode(phrase)), 0x5eed);
+    let phrases: Vec<_> = phrases.iter().chain(more_phrases).map(|phrase| model.encode(phrase)).collect();
+    let mut state = 0x5eed;
     let parser = model.template.prepare(conversation).unwrap().parser;
     let read = |tokens: Vec<u32>| {
         let mut answer = model.parse(parser.clone(), &tokens);
@@ -134,7 +149,7 @@ fn a_strict_schema_allows_its_values_and_no_others_in_every_syntax() {
         let calling = models.iter().map(|model| (model, forcing(&schema, true)));
         for (model, conversation) in calling.chain([(&models[0], answering(&schema))]) {
             let is_call = !conversation.tools.is_empty();
-            let label = format!("{name}, {}", if is_call { model.template.tool_format() } else { "answer" });
+            let label = format!("{name}, {}", if is_call { model.format } else { "answer" });
             let prepared = model.template.prepare(&conversation).unwrap_or_else(|error| panic!("{label}: {error}"));
             let start = matcher(model, &conversation);
             for sample in &samples {
@@ -144,11 +159,50 @@ fn a_strict_schema_allows_its_values_and_no_others_in_every_syntax() {
                     faults.push(format!("{label}: cannot write {sample}"));
                 }
             }
-            let texts = walks(model, &conversation, &start);
+            let texts = walks(model, &conversation, &start, &[]);
             faults.extend(texts.is_empty().then(|| format!("{label}: no walk ends")));
             written.push(json!([label, schema, texts]));
         }
     }
+    judge(&peers, &written, faults);
+}
+
+/// Each notation takes a fifth of the schemas, or all of them under `scripts/fuzz`.
+#[test]
+fn fuzzed_arguments_in_every_notation_fit_a_strict_schema() {
+    let Some(peers) = peers() else { return };
+    let stride = if std::env::var_os("FUZZ_EFFORT").is_some() { 1 } else { 5 };
+    let (mut written, mut faults) = (Vec::new(), Vec::new());
+    for (index, notation) in NOTATIONS[..5].iter().enumerate() {
+        let model = notation.model().unwrap();
+        let cases = cases().into_iter().filter(|case| case.refused.is_none()).skip(index % stride).step_by(stride);
+        for Case { name, schema, samples, .. } in cases {
+            let (label, conversation) = (format!("{name}, {}", notation.template), forcing(&schema, true));
+            let prepared = model.template.prepare(&conversation).unwrap_or_else(|error| panic!("{label}: {error}"));
+            let start = matcher(&model, &conversation);
+            // This template leaves out what is null.
+            let is_written =
+                |sample: &&Value| notation.template != "MiniMax-M3" || !sample.to_string().contains("null");
+            for sample in samples.iter().filter(is_written) {
+                let tokens = notation.call(&model, "act", sample);
+                let calls = model.parse(prepared.parser.clone().with_whole_calls(), &tokens).parsed_calls();
+                let is_respelled =
+                    RESPELLED.iter().any(|(family, case)| notation.template.contains(family) && name.contains(case));
+                if !(is_respelled || allows_tokens(start.clone(), &model, &tokens)) || calls != [json!(["act", sample])]
+                {
+                    faults.push(format!("{label}: cannot write {sample}; reads {}", json!(calls)));
+                }
+            }
+            let texts = walks(&model, &conversation, &start, notation.closers);
+            faults.extend(texts.is_empty().then(|| format!("{label}: no walk ends")));
+            written.push(json!([label, schema, texts]));
+        }
+    }
+    judge(&peers, &written, faults);
+}
+
+/// Each of `written` is a label, a schema and texts that must fit it.
+fn judge(peers: &Path, written: &[Value], mut faults: Vec<String>) {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, json!(written).to_string()).unwrap();
     let mut judge = Command::new(peers.join("env/bin/python"));
@@ -169,7 +223,7 @@ fn what_cannot_be_enforced_is_refused_if_strict_and_else_still_called() {
                 assert!([owner, "#/", &word].iter().all(|part| reason.contains(part)), "{name}: {reason}");
             }
             let loose = forcing(&schema, false);
-            assert!(!walks(&model, &loose, &matcher(&model, &loose)).is_empty(), "{name}");
+            assert!(!walks(&model, &loose, &matcher(&model, &loose), &[]).is_empty(), "{name}");
         }
     }
 }

@@ -81,7 +81,7 @@ fn a_request_with_tools_gets_the_template_that_transformers_picks() {
     // A template in a file of its own overrules the whole list.
     let is_hermes = |prompts: &Value| prompts[1].as_str().unwrap().contains("You are a function calling AI model");
     assert!(is_hermes(&expected["files"]) && !is_hermes(&expected["overruled"]) && !is_hermes(&prompts("overruled")));
-    // Calls in this one's form could not be read, so its model is still asked for ours.
+    // This one would never let its model answer in text, so the model is asked for our form.
     gguf(&folder.join("unread.gguf"), &real_template(&peers, "CohereForAI-c4ai-command-r-plus-tool_use"));
     assert_eq!(prompts("unread"), prompts("overruled"));
 }
