@@ -102,6 +102,10 @@ impl Intake {
             if kept > MAX_BYTES || received > MAX_BYTES_WITH_MEDIA {
                 return Err(too_large());
             }
+            if received > ORDINARY_BYTES {
+                // One thread also passes on the tokens of every answer.
+                tokio::task::yield_now().await;
+            }
             let take_room = |bytes: usize| self.room.try_acquire_many(bytes as u32).map_err(|_| no_room());
             if let Some(room) = &mut claim.room {
                 room.merge(take_room((kept + parsed).saturating_sub(room.num_permits()))?);

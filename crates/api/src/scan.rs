@@ -100,7 +100,7 @@ impl Scanner {
                 self.string_start = None;
                 1
             }
-            _ if !self.in_medium => chunk.iter().position(|byte| matches!(byte, b'"' | b'\\')).unwrap_or(chunk.len()),
+            _ if !self.in_medium => memchr::memchr2(b'"', b'\\', chunk).unwrap_or(chunk.len()),
             byte if is_base64(byte) => chunk.iter().position(|&byte| !is_base64(byte)).unwrap_or(chunk.len()),
             _ => 1,
         };
