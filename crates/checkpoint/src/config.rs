@@ -74,9 +74,9 @@ impl Config {
         self.mixers().any(|mixer| mixer.state_values() > 0)
     }
 
-    /// The widest of any layer.
+    /// That of every layer that has one.
     pub fn window(&self) -> Option<usize> {
-        self.mixers().filter_map(Mixer::window).max()
+        self.mixers().find_map(Mixer::window)
     }
 
     /// Those of every layer that has any.
@@ -138,12 +138,13 @@ impl Config {
             ("count of prediction layers", self.skipped_layers.max(1), MAX_LAYERS),
             ("hidden size", self.hidden, MAX_WIDTH),
         ])?;
-        let experts = self.experts();
+        let (experts, window) = (self.experts(), self.window());
         for Layer { mixer, feed_forward } in &self.layers {
             mixer.validate(&self.rope)?;
             feed_forward.validate()?;
-            if feed_forward.experts().is_some_and(|own| Some(own) != experts) {
-                return Err(Problem::Unsupported("its layers have different experts".into()));
+            let has_other_window = mixer.window().is_some_and(|own| Some(own) != window);
+            if has_other_window || feed_forward.experts().is_some_and(|own| Some(own) != experts) {
+                return Err(Problem::Unsupported("its layers have different windows or experts".into()));
             }
         }
         let in_all = experts.map_or(1, |experts| experts.count * self.layers.len());

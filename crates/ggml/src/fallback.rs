@@ -47,6 +47,18 @@ unsafe fn operands(node: RawTensor) -> impl Iterator<Item = RawTensor> {
     unsafe { (*node).src }.into_iter().filter(|operand| !operand.is_null())
 }
 
+/// CUDA's back end, which ROCm's shares, claims recurrent operations of any size and aborts on most.
+fn has_kernel(device: &Device, node: &sys::ggml_tensor) -> bool {
+    let sizes: &[i64] = match node.op {
+        _ if !device.kernels().starts_with("CUDA") && !device.kernels().starts_with("ROCm") => return true,
+        sys::GGML_OP_SSM_CONV => &[3, 4, 5, 9, 15],
+        sys::GGML_OP_GATED_DELTA_NET => &[16, 32, 64, 128],
+        _ => return true,
+    };
+    // SAFETY: both operations have a second operand, which lives as long as they do: the kernel, or the keys.
+    sizes.contains(unsafe { &(*node.src[1]).ne[0] })
+}
+
 /// `node` must be live and placed.
 unsafe fn is_supported(device: &Device, node: RawTensor) -> bool {
     // SAFETY: these only read the descriptions.
@@ -55,6 +67,7 @@ unsafe fn is_supported(device: &Device, node: RawTensor) -> bool {
         !device.is_gpu()
             || VIEWS.contains(&(*node).op)
             || (sys::ggml_backend_supports_op(device.backend, node)
+                && has_kernel(device, &*node)
                 && (TAKE_ANY_ADDRESS.contains(&(*node).op) || operands(node).all(is_aligned)))
     }
 }

@@ -3,7 +3,7 @@
 //! The counts follow the engine's buffers. Its `plans` example compares them with real runs.
 
 use crate::sizes::Sizes;
-use pyrosome_checkpoint::capacity::{CACHED_GRAPHS, MAX_PAIRS, borrowing_room};
+use pyrosome_checkpoint::capacity::{CACHED_GRAPHS, MAX_PAIRS, MAX_STATE_RUNS, borrowing_room};
 use pyrosome_checkpoint::{Capacity, Config, KvType, LayerShard, Mixer, Shard};
 
 const KIB: f64 = 1024.0;
@@ -22,6 +22,8 @@ const PEER_BYTES: f64 = 2.5 * MIB;
 const FULL_RINGS: usize = 12;
 /// ggml's descriptions of one layer's operations.
 const LAYER_GRAPH_BYTES: f64 = 32.0 * KIB;
+/// Those that a recurrent layer adds for each run of a step's tokens.
+const STATE_RUN_GRAPH_BYTES: f64 = 20.0 * KIB;
 const SCRATCH_MARGIN: f64 = 1.125;
 /// Sampling on a GPU works on this many copies of the logits.
 const SAMPLING_COPIES: f64 = 2.0;
@@ -52,6 +54,7 @@ pub(crate) struct Footprint {
     caches: [(usize, f64); 2],
     /// One sequence's state in all recurrent layers, and in the largest.
     state_bytes: [f64; 2],
+    recurrent_layers: usize,
     /// The values that one token of a step has in each kind of buffer.
     attention_output: f64,
     attention_scratch: f64,
@@ -82,7 +85,8 @@ struct Buffers {
     sampling_scratch: f64,
     /// What CUDA adds to attention's scratch.
     widened_cache: f64,
-    /// These three always lie in RAM.
+    /// These four always lie in RAM.
+    state_graphs: f64,
     routing: f64,
     in_transit: f64,
     whole_rows: f64,
@@ -94,7 +98,7 @@ impl Buffers {
     }
 
     fn on_host(&self) -> f64 {
-        self.routing + self.in_transit + self.whole_rows
+        self.state_graphs + self.routing + self.in_transit + self.whole_rows
     }
 }
 
@@ -152,6 +156,7 @@ impl Footprint {
             staging: if sizes.quantized { staging } else { 0.0 },
             caches,
             state_bytes: [shard.layers.iter().map(state).sum(), most(&state)],
+            recurrent_layers: shard.layers.iter().filter(|layer| state(layer) > 0.0).count(),
             attention_output: most(&|layer| (layer.heads.len() * mixer(layer).mixed_size()) as f64),
             attention_scratch: 3.0 * hidden + 4.0 * most(&heads_width),
             ffn_scratch: routed.max(3.0 * hidden + 3.5 * dense),
@@ -182,6 +187,8 @@ impl Footprint {
             ffn_scratch: of_step * self.ffn_scratch,
             sampling_scratch: SAMPLING_COPIES * of_outputs * self.head_rows,
             widened_cache: self.widened_slot_bytes * capacity.attended_slots() as f64,
+            state_graphs: STATE_RUN_GRAPH_BYTES
+                * (self.recurrent_layers * step.min(MAX_STATE_RUNS * capacity.running())) as f64,
             routing: of_step * self.routing,
             in_transit: of_step * self.in_transit,
             whole_rows: WHOLE_ROW_COPIES

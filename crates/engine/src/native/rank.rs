@@ -279,6 +279,10 @@ impl Rank {
             self.programs[index..].rotate_left(1);
             return Ok(());
         }
+        // Each batch adds a graph's worth of nodes to every recurrent layer, so only one such program is kept.
+        if shape.state_batches.len() > 1 {
+            self.programs.retain(|program| program.batch.shape.state_batches.len() <= 1);
+        }
         if self.programs.len() >= CACHED_GRAPHS {
             // The shape of a step with a prompt seldom comes again.
             let has_prompt = |program: &Program| program.batch.shape.kept_rows.is_some();

@@ -15,7 +15,9 @@ const LENGTH_EPSILON: f32 = 1e-6;
 
 pub(in crate::native) struct DeltaRule {
     query_key_value: Tensor,
-    gates: Linear<3>,
+    gate: Linear<1>,
+    /// Fused with the gate, their few rows could keep ggml from repacking it.
+    beta_alpha: Linear<2>,
     kernel: Tensor,
     decay_rate: Tensor,
     decay_bias: Tensor,
@@ -37,8 +39,8 @@ impl DeltaRule {
         let weight = |part| Weight::Layer(layer, part);
         Ok(Self {
             query_key_value: loader.fuse(&[DeltaQuery, DeltaKey, DeltaValue].map(weight), Usage::Matrix)?,
-            gates: Linear::load(loader, layer, [DeltaGate, DeltaBeta, DeltaAlpha], Usage::Matrix)?
-                .ok_or(Error::Plan)?,
+            gate: Linear::load(loader, layer, [DeltaGate], Usage::Matrix)?.ok_or(Error::Plan)?,
+            beta_alpha: Linear::load(loader, layer, [DeltaBeta, DeltaAlpha], Usage::Matrix)?.ok_or(Error::Plan)?,
             kernel: loader.fuse(&[QueryKernel, KeyKernel, ValueKernel].map(weight), Usage::Plain)?,
             decay_rate: loader.fuse(&[weight(DecayRate)], Usage::Plain)?,
             decay_bias: loader.fuse(&[weight(DecayBias)], Usage::Plain)?,
@@ -53,7 +55,8 @@ impl DeltaRule {
     /// This rank's part of the output.
     pub fn forward<'g>(&self, pass: &Pass<'g>, input: Node<'g>) -> Node<'g> {
         let graph = pass.graph;
-        let (inputs, [gate, beta, alpha]) = (input.project(&self.query_key_value), self.gates.forward(graph, input));
+        let (inputs, [gate]) = (input.project(&self.query_key_value), self.gate.forward(graph, input));
+        let [beta, alpha] = self.beta_alpha.forward(graph, input);
         let decays = (alpha + graph.node(&self.decay_bias)).softplus() * graph.node(&self.decay_rate);
         let strengths = beta.packed().sigmoid();
 
