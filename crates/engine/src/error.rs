@@ -2,6 +2,9 @@ use crate::runner::Blame;
 use pyrosome_checkpoint::Problem;
 use pyrosome_ggml::LlamaError;
 
+/// How libllama words a lack of memory, or a disk that fails.
+const PASSING_CAUSES: [&str; 3] = ["alloc", "read error", "failed to open"];
+
 /// Why a rank cannot go on.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -43,7 +46,9 @@ impl Error {
             Self::Comm(_) => Blame::Peer,
             Self::Checkpoint(error) if !matches!(error.problem, Problem::Unreadable(_)) => Blame::Model,
             // libllama gives only text.
-            Self::Llama(LlamaError::Load(cause)) if !cause.contains("alloc") => Blame::Model,
+            Self::Llama(LlamaError::Load(cause)) if !PASSING_CAUSES.iter().any(|words| cause.contains(words)) => {
+                Blame::Model
+            }
             Self::Ggml(pyrosome_ggml::Error::Unsupported { .. })
             | Self::LayerCount { .. }
             | Self::KvType { .. }

@@ -148,7 +148,7 @@ impl<E: Engine> Scheduler<E> {
             }
             self.in_flight.push_back(InFlight {
                 sequences: step.iter().map(|feed| (feed.sequence, feed.outputs())).collect(),
-                tokens: step.iter().map(|feed| feed.tokens.len()).sum(),
+                tokens: self.engine.computed_tokens(&step),
                 prompt_tokens,
                 since: Instant::now(),
             });

@@ -98,6 +98,11 @@ pub(crate) trait Engine {
     /// Releases every sequence, and leaves zeros in the cache once the steps in flight have ended.
     fn clear(&mut self) -> Result<(), Error>;
 
+    /// How many tokens' work a step would be.
+    fn computed_tokens(&self, step: &[Feed]) -> usize {
+        step.iter().map(|feed| feed.tokens.len()).sum()
+    }
+
     /// Starts a step. A sequence appears in it at most once.
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error>;
 

@@ -54,9 +54,9 @@ impl Watchdog {
         self.state().has_waited = true;
     }
 
-    /// A step that took longer than it may has been through a pause, and teaches nothing.
+    /// A step that took longer than it may has been through a pause, and teaches nothing. Nor does one that computes nothing.
     pub fn note_step(&self, tokens: usize, took: Duration) {
-        if took < self.patience() {
+        if tokens > 0 && took < self.patience() {
             let mut state = self.state();
             let usual = state.usual_steps.entry(tokens.next_power_of_two()).or_default();
             *usual = took.max(usual.mul_f64(FADING));

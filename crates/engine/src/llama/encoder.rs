@@ -39,6 +39,10 @@ impl Engine for Encoder {
         Ok(())
     }
 
+    fn computed_tokens(&self, step: &[Feed]) -> usize {
+        step.iter().filter(|feed| feed.want == Want::Hidden).map(|feed| feed.position + feed.tokens.len()).sum()
+    }
+
     fn submit(&mut self, step: Vec<Feed>) -> Result<(), Error> {
         let start = self.llama.start_step();
         let (mut outputs, mut complete) = (vec![Output::Nothing; step.len()], Vec::new());

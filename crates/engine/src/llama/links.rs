@@ -52,6 +52,8 @@ impl GroupLinks {
 impl Links for GroupLinks {
     fn send(&self, peer: usize, message: &[u8]) {
         self.or_exit(|group| group.send(peer, RPC, message));
+        // One tensor may take minutes over a slow link.
+        self.meter.watchdog.note_progress();
     }
 
     fn receive(&self, peer: usize) -> Vec<u8> {

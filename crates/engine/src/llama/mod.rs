@@ -47,7 +47,14 @@ impl<'c> Share<'c> {
     /// Returns once every rank has called it.
     pub fn agree(config: &'c RankConfig, mut group: Group, device: &Device, meter: Meter) -> Result<Self, Error> {
         let libllama = config.model.libllama.as_ref().filter(|_| config.model.is_valid()).ok_or(Error::Plan)?;
+        // Rank 0 may still be loading its draft.
+        let watchdog = meter.watchdog.clone();
+        group.set_interrupt(move || {
+            watchdog.note_wait();
+            false
+        });
         let on_gpus = group.all().all_gather(&[u8::from(LlamaModel::holds_last_layers(device))])?;
+        group.set_interrupt(|| false);
         let layers = libllama.runs(&config.layout, on_gpus[0] == [1]).filter(|layers| layers.len() == group.size());
         let is_sane = config.capacity.is_valid();
         Ok(Self { config, libllama, layers: layers.filter(|_| is_sane).ok_or(Error::Plan)?, group, meter })

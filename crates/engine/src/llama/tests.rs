@@ -7,14 +7,18 @@ use pyrosome_checkpoint::{Disk, KvType, LIBLLAMA_ARCHITECTURES, Layout, Model};
 
 /// Room for three sequences of a model that attends, and for two of a recurrent one.
 fn decoder(name: &str) -> Decoder {
+    Decoder::new(load(name, 256))
+}
+
+fn load(name: &str, step_tokens: usize) -> Llama {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/fixtures/libllama/{name}.gguf"));
     let model = Model::describe(&path, None).unwrap().for_libllama(&Disk, &path).unwrap();
     let (layout, pool_tokens) = (Layout::pipeline(&model, &[1]), if name == "gemma3" { 768 } else { 2048 });
-    let capacity = pyrosome_checkpoint::Capacity { context: 256, pool_tokens, step_tokens: 256, sequences: 32 };
+    let capacity = pyrosome_checkpoint::Capacity { context: 256, pool_tokens, step_tokens, sequences: 32 };
     let config = RankConfig { model, layout, kv_type: KvType::F32, capacity };
     let device = Device::cpu(1).unwrap();
     let share = Share::agree(&config, Group::solo(), &device, Meter::default()).unwrap();
-    Decoder::new(share.lead(&path, &device, 1, Box::new(drop)).unwrap())
+    share.lead(&path, &device, 1, Box::new(drop)).unwrap()
 }
 
 fn finish(engine: &mut Decoder, sequence: u64, tokens: &[u32], position: usize) -> Vec<f32> {
@@ -52,6 +56,24 @@ fn cached_prefixes_give_the_logits_of_an_empty_cache_with_sliding_windows_and_re
         }
         assert!(hits >= 8, "{name} found only {hits} prefixes");
     }
+}
+
+#[test]
+fn an_encoder_gets_patience_for_the_whole_text_that_its_last_step_computes() {
+    let mut scheduler = crate::scheduler::Scheduler::new(Encoder::new(load("bert", 16)));
+    scheduler.watchdog.note_step(1, Duration::from_secs(1));
+    scheduler.add(1, crate::Task::Embed(vec![5; 60])).unwrap();
+    while !scheduler.is_idle() {
+        scheduler.advance(Duration::ZERO).unwrap();
+    }
+    assert!(scheduler.watchdog.patience() >= Duration::from_secs(60 * 20), "{:?}", scheduler.watchdog.patience());
+}
+
+#[test]
+fn a_file_that_could_not_be_read_is_not_blamed() {
+    let blame = |cause: &str| Error::Llama(pyrosome_ggml::LlamaError::Load(cause.to_owned())).blame();
+    assert_eq!(blame("error loading model: read error: Input/output error"), crate::runner::Blame::Rank);
+    assert_eq!(blame("error loading model: missing tensor 'output_norm.weight'"), crate::runner::Blame::Model);
 }
 
 #[test]
