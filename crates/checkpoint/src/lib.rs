@@ -42,7 +42,7 @@ pub use layer::{Attention, Clamp, DeltaRule, Experts, FeedForward, Latent, Layer
 pub use libllama::{LibllamaInfo, LibllamaLayer, TensorSizes};
 pub use model::{Model, Slice, TensorInfo};
 pub use rope::Rope;
-pub use safetensors::{WEIGHT_INDEX, weight_files};
+pub use safetensors::{MAX_INDEX_BYTES, SINGLE_WEIGHTS, WEIGHT_INDEX, weight_files};
 pub use shard::{LayerShard, Layout, Shard, Stage};
 pub use shard_file::ShardFile;
 pub use weight::{Part, Weight};

@@ -1,7 +1,6 @@
 //! Listing what this machine holds, and removing what the store itself has put there.
 
 use std::collections::HashSet;
-use std::io::ErrorKind;
 
 use serde::{Deserialize, Serialize};
 
@@ -107,8 +106,8 @@ impl Store {
             match one {
                 Ok(one) => found.push(one),
                 // Such as the `lost+found` of a disk that is a model folder.
-                Err(Error::Disk { path, cause })
-                    if cause.kind() == ErrorKind::PermissionDenied && !model_dirs.contains(&path) => {}
+                Err(ref error @ Error::Disk { ref path, .. }) if error.is_forbidden() && !model_dirs.contains(path) => {
+                }
                 Err(error) => unreadable.push(error),
             }
         }

@@ -91,7 +91,12 @@ impl StoreEntries {
         match variant::select(&name.untagged(), &files_of(&entries), name.tag()) {
             Ok(wanted) => Ok(entries.into_iter().find(|(_, variant)| *variant == wanted).map(|(entry, _)| entry)),
             Err(error @ Error::TagNeeded { .. }) => Err(error),
-            Err(_) => Ok(None),
+            // A file whose name looks like a draft's beside the others keeps the tag that it was fetched by.
+            Err(_) => {
+                let alone =
+                    |one: &(StoreEntry, Variant)| variant::select("", &files_of(std::slice::from_ref(one)), name.tag());
+                Ok(entries.into_iter().find(|one| name.tag().is_some() && alone(one).is_ok()).map(|(entry, _)| entry))
+            }
         }
     }
 

@@ -8,17 +8,17 @@ pub(crate) use pyrosome_checkpoint::WEIGHT_INDEX;
 use pyrosome_checkpoint::weight_files;
 use pyrosome_planner::size;
 
+pub(crate) use pyrosome_checkpoint::{MAX_INDEX_BYTES, SINGLE_WEIGHTS};
+
 use crate::Error;
 use crate::name::as_word;
 
 pub(crate) const CONFIG: &str = "config.json";
 /// A checkpoint needs one of these.
 pub(crate) const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
-pub(crate) const MAX_INDEX_BYTES: u64 = 64 << 20;
 const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 /// How llama.cpp marks the small models that only draft tokens for the one beside them.
 const DRAFT_MARKS: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
-pub(crate) const SINGLE_WEIGHTS: &str = "model.safetensors";
 /// More than any tool writes. It bounds the list that one file name can ask for.
 const MAX_PARTS: u32 = 9999;
 /// Formatting panics at widths past `u16::MAX`.

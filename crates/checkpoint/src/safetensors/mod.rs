@@ -11,7 +11,7 @@ mod table;
 mod weight_files;
 
 pub(crate) use keys::JsonKeys;
-pub use weight_files::{WEIGHT_INDEX, weight_files};
+pub use weight_files::{SINGLE_WEIGHTS, WEIGHT_INDEX, weight_files};
 
 use crate::bind::bind;
 use crate::files::{Disk, is_absent};
@@ -27,7 +27,7 @@ use table::Tensors;
 
 /// A parsed config takes up to 36 times its size.
 const MAX_CONFIG_BYTES: u64 = 2 << 20;
-const MAX_INDEX_BYTES: u64 = 64 << 20;
+pub const MAX_INDEX_BYTES: u64 = 64 << 20;
 
 pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
     let config_path = folder.join("config.json");
@@ -47,9 +47,7 @@ pub(crate) fn open(files: &dyn Files, folder: &Path) -> Result<Source, Error> {
     }
     let has_whole_norms = settle::has_whole_norms(&listed);
     let (listed, headless) = settle::settle(listed, &outline).map_err(|problem| problem.at(folder))?;
-    if headless {
-        pooling::check(files, folder)?;
-    }
+    pooling::check(files, folder)?;
     let Outline { config, quantization, .. } = outline;
     let names = |weight| {
         let change = (!has_whole_norms && names::is_norm_less_one(&config, weight)).then_some(Change::PlusOne);

@@ -20,9 +20,6 @@ pub(super) fn check(files: &dyn Files, folder: &Path) -> Result<(), Error> {
             "Transformer" | "Normalize" => {}
             "Pooling" => {
                 let path = folder.join(Path::new(text("path")).file_name().unwrap_or_default()).join("config.json");
-                if is_absent(files, &path) {
-                    continue;
-                }
                 let keys = read_json(files, &path).map_err(|problem| problem.at(&path))?;
                 if let Some(mode) = modes(&keys).find(|mode| *mode != "lasttoken") {
                     let reason = format!("its pooling mode is {}, which runs only from a GGUF file", quoted(mode));

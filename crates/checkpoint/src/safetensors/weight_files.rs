@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
-const SINGLE: &str = "model.safetensors";
+pub const SINGLE_WEIGHTS: &str = "model.safetensors";
 const EXTENSION: &str = ".safetensors";
 /// More than any tool writes. It bounds the list that one file name can ask for.
 const MAX_PARTS: usize = 9999;
@@ -35,8 +35,8 @@ struct Text<'i>(#[serde(borrow)] Cow<'i, str>);
 pub fn weight_files(present: &[String], index: Option<&[u8]>) -> Result<Vec<String>, Problem> {
     let is_weights = |file: &&str| file.ends_with(EXTENSION) && !file.contains('/') && !is_stray(file);
     let mut found: BTreeSet<&str> = present.iter().map(String::as_str).filter(is_weights).collect();
-    if found.contains(SINGLE) {
-        return Ok(vec![SINGLE.to_owned()]);
+    if found.contains(SINGLE_WEIGHTS) {
+        return Ok(vec![SINGLE_WEIGHTS.to_owned()]);
     }
     let named = index.map(named_by).transpose()?.unwrap_or_default();
     let is_stale = !found.is_empty() && named.iter().all(|file| !found.contains(file.as_str()));

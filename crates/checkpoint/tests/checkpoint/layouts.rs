@@ -91,7 +91,11 @@ fn a_model_without_a_head_only_embeds_whatever_its_config_says() {
 
 #[test]
 fn embeddings_that_are_made_in_another_way_are_refused_by_name() {
-    let folder = copy_of(&tiny("../layouts/qwen3-headless"));
+    ["../layouts/qwen3-headless", "../families/qwen3"].into_iter().for_each(refuse_other_embeddings);
+}
+
+fn refuse_other_embeddings(name: &str) {
+    let folder = copy_of(&tiny(name));
     fs::create_dir(folder.path().join("1_Pooling")).unwrap();
     let last = json!({"pooling_mode_mean_tokens": false, "pooling_mode_lasttoken": true, "include_prompt": true});
     for (pooling, module, expected) in [
@@ -109,6 +113,8 @@ fn embeddings_that_are_made_in_another_way_are_refused_by_name() {
             Some(expected) => assert!(refusal(folder.path()).contains(expected), "{}", refusal(folder.path())),
         }
     }
+    fs::remove_file(folder.path().join("1_Pooling/config.json")).unwrap();
+    assert!(refusal(folder.path()).contains("1_Pooling/config.json cannot be read"), "{}", refusal(folder.path()));
 }
 
 #[test]

@@ -327,6 +327,11 @@ async fn files_that_accompany_a_model_are_no_variants_of_it() {
     assert_eq!(store.list(), ["acme/tiny:MTP-T-Q8_0", "acme/tiny:Q8_0"]);
     assert_eq!(store.remove(&name("acme/tiny:MTP-T-Q8_0"), false).unwrap(), Some(100_000));
 
+    let (_hub, store, _home) = set_up(&["t-mtp-Q4_0.gguf", "t-Q8_0.gguf"]);
+    let marked = fetch(&store, "acme/tiny:t-mtp-Q4_0").await.unwrap().path;
+    fetch(&store, "acme/tiny:Q8_0").await.unwrap();
+    assert_eq!(store.find(&name("acme/tiny:Q4_0")).unwrap().unwrap().path, marked);
+
     for model in ["t-MTP-Q8_0.gguf", "t-mtp-Q8_0.gguf", "t-imatrix-Q8_0.gguf"] {
         let (_hub, store, _home) = set_up(&[model, companions[0]]);
         assert!(fetch(&store, REPO).await.unwrap().path.ends_with(model));
