@@ -30,6 +30,8 @@ class Shape:
     # Of the delta rule, which three layers in four then have. Each has two value heads of the same size.
     linear_heads: int = 0
     linear_size: int = 128
+    # Q4_K in place of Q4_0, as in most files that people download.
+    k_quants: bool = False
 
 
 SHAPES = {
@@ -47,7 +49,7 @@ SHAPES |= {
     # Some of the layers, with a head cut in proportion.
     "llama-70b-part": Shape("llama", 12, 8192, 64, 8, 128, 28672, 19200),
     "qwen3-235b-part": Shape("qwen3moe", 8, 4096, 64, 4, 128, 1536, 12800, 128, 8),
-    "qwen3.5-35b-part": Shape("qwen35moe", 4, 2048, 16, 2, 256, 512, 24832, 256, 8, 16),
+    "qwen3.5-35b-part": Shape("qwen35moe", 4, 2048, 16, 2, 256, 512, 24832, 256, 8, 16, k_quants=True),
     "try-moe": Shape("qwen3moe", 2, 256, 4, 2, 64, 128, 2048, 8, 2),
     "try-oss": Shape("gpt-oss", 2, 256, 4, 2, 64, 128, 2048, 8, 2),
     "try-dense": Shape("llama", 2, 256, 4, 2, 64, 512, 2048),
@@ -64,6 +66,7 @@ class Kind:
 
 
 F32, Q4_0, Q8_0, MXFP4 = Kind(0, 1, 4), Kind(2, 32, 18), Kind(8, 32, 34), Kind(39, 32, 17)
+Q4_K = Kind(12, 256, 144)
 # Tensors repeat one pool of blocks. Their count is prime, and above any count of rows, so no two rows are equal.
 POOL_BLOCKS = 262_147
 ALIGNMENT = 32
@@ -100,25 +103,25 @@ def shape_of(name: str) -> Shape:
     return replace(shape, **parts)
 
 
-def delta_rule_tensors(shape: Shape) -> list[Tensor]:
+def delta_rule_tensors(shape: Shape, dense: Kind) -> list[Tensor]:
     heads, hidden = 2 * shape.linear_heads, shape.hidden
     values = heads * shape.linear_size
     return [
-        Tensor("attn_qkv.weight", Q4_0, (2 * values, hidden)),
-        Tensor("attn_gate.weight", Q4_0, (values, hidden)),
-        Tensor("ssm_beta.weight", Q4_0, (heads, hidden)),
-        Tensor("ssm_alpha.weight", Q4_0, (heads, hidden)),
+        Tensor("attn_qkv.weight", dense, (2 * values, hidden)),
+        Tensor("attn_gate.weight", dense, (values, hidden)),
+        Tensor("ssm_beta.weight", dense, (heads, hidden)),
+        Tensor("ssm_alpha.weight", dense, (heads, hidden)),
         Tensor("ssm_conv1d.weight", F32, (2 * values, KERNEL)),
         Tensor("ssm_a", F32, (heads,)),
         Tensor("ssm_dt.bias", F32, (heads,)),
         Tensor("ssm_norm.weight", F32, (shape.linear_size,)),
-        Tensor("ssm_out.weight", Q4_0, (hidden, values)),
+        Tensor("ssm_out.weight", dense, (hidden, values)),
     ]
 
 
 def tensors(shape: Shape) -> list[Tensor]:
     is_oss, is_hybrid = shape.architecture == "gpt-oss", shape.linear_heads > 0
-    dense, hidden, ffn = Q8_0 if is_oss else Q4_0, shape.hidden, shape.ffn
+    dense, hidden, ffn = Q8_0 if is_oss else Q4_K if shape.k_quants else Q4_0, shape.hidden, shape.ffn
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     matrices = [
         Tensor("attn_q", dense, (queries * (2 if is_hybrid else 1), hidden)),
@@ -152,7 +155,9 @@ def tensors(shape: Shape) -> list[Tensor]:
     layer += [replace(matrix, name=f"{matrix.name}.weight") for matrix in matrices]
     layer += [Tensor(f"{matrix.name}.bias", F32, matrix.sizes[:-1]) for matrix in matrices if is_oss]
     of_attention = ("attn_q", "attn_k", "attn_v", "attn_output")
-    recurrent = [tensor for tensor in layer if not tensor.name.startswith(of_attention)] + delta_rule_tensors(shape)
+    recurrent = [tensor for tensor in layer if not tensor.name.startswith(of_attention)] + delta_rule_tensors(
+        shape, dense
+    )
     layers = [recurrent if is_hybrid and (index + 1) % ATTENTION_INTERVAL else layer for index in range(shape.layers)]
     return [
         Tensor("token_embd.weight", dense, (shape.vocabulary, hidden)),
@@ -245,6 +250,10 @@ def pool(kind: Kind) -> memoryview:
     # A block starts with its scale. These give values of about 0.02.
     if kind == MXFP4:
         blocks[:: kind.block_bytes] = bytes([120]) * POOL_BLOCKS
+    elif kind == Q4_K:
+        # With equal scales and minimums, the codes lie evenly around zero.
+        for place, byte in enumerate(struct.pack("<ee", 0.0004, 0.003) + bytes([0x11]) * 12):
+            blocks[place :: kind.block_bytes] = bytes([byte]) * POOL_BLOCKS
     else:
         low, high = struct.pack("<e", 0.003 if kind == Q4_0 else 0.0002)
         blocks[:: kind.block_bytes] = bytes([low]) * POOL_BLOCKS
