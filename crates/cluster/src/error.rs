@@ -37,8 +37,8 @@ pub enum Error {
     FarPastContext { prompt: usize, context: usize },
     #[error(transparent)]
     Request(#[from] Failure),
-    #[error("node {node} cannot be reached: {cause}; check that it runs, and the network between the nodes")]
-    Unreachable { node: String, cause: String },
+    #[error(transparent)]
+    Unreachable(#[from] Unreachable),
     #[error("cannot listen for nodes on {address}: {cause}; stop what uses it, or pass another --listen")]
     Listen { address: SocketAddr, cause: String },
     #[error("the cluster key in {} cannot be used: {cause}; store one with `pyrosome key --set KEY`", path.display())]
@@ -91,12 +91,6 @@ macro_rules! call {
     };
 }
 pub(crate) use call;
-
-impl From<Unreachable> for Error {
-    fn from(Unreachable { node, cause }: Unreachable) -> Self {
-        Self::Unreachable { node, cause }
-    }
-}
 
 /// Whether a message tells of a system that was short of something, or of a disk that failed to answer. Causes come as
 /// text from other processes and nodes, so this is all that is left of their kind.

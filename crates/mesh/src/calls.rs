@@ -28,7 +28,8 @@ pub trait Call: Message {
     type Input: Message;
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("node {node} cannot be reached: {cause}; check that it runs, and the network between the nodes")]
 pub struct Unreachable {
     /// Its name.
     pub node: String,

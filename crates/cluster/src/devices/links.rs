@@ -64,7 +64,6 @@ pub(crate) type RatesByPath = BTreeMap<String, Vec<Rate>>;
 struct Table {
     rates: RatesByPath,
     watches: BTreeMap<String, Watch>,
-    revision: u64,
 }
 
 /// Whether `new` beats `old` by much in latency or in bandwidth.
@@ -97,7 +96,6 @@ impl Table {
         *watch = Watch { due: Some(now + wait), doubts: 0, error: result.err(), no_rdma };
         if is_worse || is_much_better(&new, standing) {
             self.rates.insert(key.to_owned(), new);
-            self.revision += 1;
         }
         if self.rates.len() > MAX_STORED {
             self.rates.retain(|key, _| self.watches.contains_key(key));
@@ -129,11 +127,6 @@ impl LinkMonitor {
 
     pub fn rates(&self) -> RatesByPath {
         lock(&self.table).rates.clone()
-    }
-
-    /// Grows with every new figure.
-    pub fn revision(&self) -> u64 {
-        lock(&self.table).revision
     }
 
     /// Has every path measured again soon, since an instance has failed.

@@ -83,7 +83,7 @@ impl Saver {
     pub async fn keep_saving(self: Arc<Self>) {
         let mut seen = None;
         loop {
-            let mark = |revision| Some((revision, self.links.revision())).filter(|mark| seen != Some(*mark));
+            let mark = |revision| Some((revision, self.links.rates())).filter(|mark| seen.as_ref() != Some(mark));
             seen = self.registry.until(SAVE_RETRY, |cluster| mark(cluster.ledger.revision)).await.or(seen);
             self.registry.mesh.set_problem("its disk", self.save().await.err().map(|error| error.to_string()));
         }

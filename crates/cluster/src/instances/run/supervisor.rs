@@ -55,11 +55,7 @@ impl Supervisor<'_> {
         let Self { registry: Registry { mesh, files, .. }, run, launch: Launch { config, sources, .. }, .. } = self;
         for (rank, (planned, source)) in config.plan.ranks.iter().zip(&*sources).enumerate() {
             let host = mesh.call(&planned.id, &HostRank(config.clone(), rank, source.clone())).await;
-            ranks.add(host.map_err(|lost| Fault {
-                rank,
-                message: Error::from(lost).to_string(),
-                blame: Blame::Absence,
-            })?);
+            ranks.add(host.map_err(|lost| Fault { rank, message: lost.to_string(), blame: Blame::Absence })?);
         }
         let (mut ports, mut loading) = (vec![None; sources.len()], sources.len());
         let (mut opening, mut tokenizer, mut has_token_table) = (FuturesUnordered::new(), None, false);
