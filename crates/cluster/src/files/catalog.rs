@@ -1,10 +1,10 @@
 //! The cluster's model files: listing and removing them.
 
 use super::Files;
+use super::disk::{DISK_DEADLINE, Disk, LONG_DEADLINE};
 use super::identity::key_of;
 use crate::error::{Error, call};
 use pyrosome_checkpoint::Model;
-use pyrosome_mesh::blocking;
 use pyrosome_store::{Extent, Held, Holdings, Location, ModelName, Store, StoredModel};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -143,12 +143,13 @@ impl Files {
             list.await
         });
         self.mesh.serve(self, async |files, Remove(model, rehearse)| {
-            let (disk, key, in_use) = (files.disk.clone(), key_of(&model), files.in_use());
-            let remove = move || match user_of(&disk.store, &model, &in_use) {
+            let (key, in_use) = (key_of(&model), files.in_use());
+            let remove = move |disk: &Disk| match user_of(&disk.store, &model, &in_use) {
                 Some(user) => Err(Error::FilesInUse(user.to_string())),
                 None => disk.store.remove(&model, rehearse).map_err(|error| disk.store_error(error)),
             };
-            blocking(remove).await.inspect(|_| files.jobs.forget_failures(&key))
+            let deadline = if rehearse { DISK_DEADLINE } else { LONG_DEADLINE };
+            files.disk.within(deadline, remove).await.inspect(|_| files.jobs.forget_failures(&key))
         });
     }
 

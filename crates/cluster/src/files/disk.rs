@@ -13,6 +13,8 @@ use tokio::time::{Instant, timeout};
 pub(super) const DISK_DEADLINE: Duration = Duration::from_secs(30);
 /// While an earlier look is still past its deadline.
 const SHORT_DEADLINE: Duration = Duration::from_secs(3);
+/// For work that takes a while on a sound disk too, such as deleting a large model.
+pub(super) const LONG_DEADLINE: Duration = Duration::from_secs(120);
 /// So that such a disk cannot take all of the runtime's threads.
 const MAX_THREADS: usize = 32;
 
@@ -65,8 +67,15 @@ impl Disk {
         self: &Arc<Self>,
         look: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
+        self.within(if self.is_any_overdue() { SHORT_DEADLINE } else { DISK_DEADLINE }, look).await
+    }
+
+    pub(super) async fn within<T: Send + 'static>(
+        self: &Arc<Self>,
+        deadline: Duration,
+        look: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let (disk, start) = (self.clone(), Arc::new(Instant::now()));
-        let deadline = if self.is_any_overdue() { SHORT_DEADLINE } else { DISK_DEADLINE };
         let look = async {
             let permit = self.threads.clone().acquire_owned().await;
             lock(&self.starts).push(Arc::downgrade(&start));

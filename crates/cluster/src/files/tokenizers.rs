@@ -1,6 +1,6 @@
 //! Tokenizers opened from this node's files, and those that are kept for models that are not loaded.
 
-use super::disk::Disk;
+use super::disk::{Disk, LONG_DEADLINE};
 use crate::error::{Error, call};
 use crate::in_flight::InFlight;
 use crate::processes::Processes;
@@ -69,8 +69,8 @@ impl Tokenizers {
 
     pub async fn open(&self, model: PathBuf) -> Result<SharedTokenizer, Error> {
         let processes = self.processes.clone();
-        let tokenizer = blocking(move || processes.open_tokenizer(&model)).await;
-        Ok(SharedTokenizer { tokenizer: tokenizer.map_err(|error| self.disk.error(error))?, turn: Arc::default() })
+        let open = move |disk: &Disk| processes.open_tokenizer(&model).map_err(|error| disk.error(error));
+        Ok(SharedTokenizer { tokenizer: self.disk.within(LONG_DEADLINE, open).await?, turn: Arc::default() })
     }
 
     async fn spare(self: Arc<Self>, model: ModelName) -> Result<SharedTokenizer, Error> {

@@ -1,6 +1,7 @@
 //! Keeping this node's report true as files and disks change: its copies of the loaded models, and its model folders.
 
 use super::Files;
+use super::disk::DISK_DEADLINE;
 use super::headers::{ListHeaders, ReadHeader};
 use super::identity::{Copies, Signature, key_of};
 use pyrosome_mesh::{blocking, spawn};
@@ -32,9 +33,9 @@ impl Files {
         spawn(self.clone().keep_identifying(is_lasting));
     }
 
-    /// Tells the cluster which of the loaded models this node has whole.
+    /// Tells the cluster which of the loaded models this node has whole. If a disk hangs, the watch does so later.
     pub(super) async fn note_whole_copies(&self) {
-        self.look_at_copies(BTreeMap::new()).await;
+        let _ = timeout(DISK_DEADLINE, self.look_at_copies(BTreeMap::new())).await;
     }
 
     /// A model is not searched for while its stamp among `known` is current. Gives the stamps for the next look.

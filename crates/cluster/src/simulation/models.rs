@@ -10,6 +10,8 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 pub const MODELS: [&str; 3] = ["llama-8x2", "granite", "llama-9x3"];
+/// A second name of the heavy model.
+pub const TWIN: &str = "twin";
 
 /// The real files of three tiny models. Only their headers and tokenizer are read.
 pub struct Models {
@@ -50,6 +52,7 @@ impl Models {
         let mut weights = fs::File::create(model.join("model.safetensors")).unwrap();
         weights.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
         weights.set_len(8 + header.len() as u64 + end).unwrap();
+        std::os::unix::fs::symlink(&model, folder.join(TWIN)).unwrap();
         Self::in_folder(home, folder)
     }
 

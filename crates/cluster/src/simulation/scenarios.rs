@@ -1,7 +1,7 @@
 //! One story each, mostly of rules that take too long to show on a real clock.
 
 use super::clients::Tally;
-use super::models::{MODELS, Models, name};
+use super::models::{MODELS, Models, TWIN, name};
 use super::simulate;
 use super::world::{Cluster, World};
 use crate::instances::{InstanceState, InstanceStatus};
@@ -195,5 +195,50 @@ fn a_disk_that_hangs_fails_a_request_for_a_tokenizer_in_time() {
         let asked = world.on(0, async |node| node.tokenizer(MODELS[0]).await.err());
         let error = tokio::time::timeout(Duration::from_secs(90), asked).await.expect("it hangs").flatten().unwrap();
         assert!(error.to_string().contains("gives no answer"), "{error}");
+    });
+}
+
+#[test]
+fn a_disk_that_hangs_once_the_files_are_found_fails_the_opening_of_a_tokenizer_in_time() {
+    simulate(&Models::open(), 0, Cluster::of(1), async |world| {
+        let set_disk_time = |seconds| lock(&world.computers[0].process.state).disk_time = Duration::from_secs(seconds);
+        set_disk_time(20);
+        let asked = world.on(0, async |node| node.tokenizer(MODELS[0]).await.err());
+        sleep(Duration::from_millis(1)).await;
+        set_disk_time(36_000);
+        let error = tokio::time::timeout(Duration::from_secs(150), asked).await.expect("it hangs").flatten().unwrap();
+        assert!(error.to_string().contains("gives no answer"), "{error}");
+    });
+}
+
+#[test]
+fn a_disk_that_hangs_fails_a_removal_in_time() {
+    simulate(&Models::open(), 0, Cluster::of(2), async |world| {
+        lock(&world.computers[1].process.state).disk_time = Duration::from_secs(3600);
+        let asked = world.on(0, async |node| node.remove_model(&name(MODEL), &[]).await.err());
+        let error = tokio::time::timeout(Duration::from_secs(40), asked).await.expect("it hangs").flatten().unwrap();
+        assert!(error.to_string().contains("on node 1, a disk with models gives no answer"), "{error}");
+    });
+}
+
+#[test]
+fn an_idle_model_gives_way_only_when_the_wait_for_a_lost_node_is_over() {
+    // Beside the idle model a node has room for half of the other, and not for all of it.
+    let cluster = Cluster { memory_bytes: 460 << 20, loaded_bytes_per_s: 1, ..Cluster::of(2) };
+    simulate(&Models::heavy(), 0, cluster, async |world| {
+        let mut options = Options::default();
+        (options.context, options.pool) = (Some(256), Some(256));
+        let mut idle = options.clone();
+        (idle.on, options.split, options.nodes) = (vec!["0".to_owned()], Split::Pipeline, Some(2));
+        world.on(0, async |node| node.load_unpinned(name(TWIN), idle).await.unwrap()).await;
+        world.pin(MODEL, options).await;
+        let has_twin = || world.computers[0].node.as_ref().unwrap().snapshot().ledger.get(TWIN).is_some();
+        world.settle().await;
+        assert!(has_twin());
+        world.computers[1].process.kill();
+        wait(50).await;
+        assert_eq!((world.status(0).state, has_twin()), (InstanceState::Recovering, true));
+        wait(20).await;
+        assert_eq!((world.status(0).state, has_twin()), (InstanceState::Ready, false));
     });
 }

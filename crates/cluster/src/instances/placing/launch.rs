@@ -27,33 +27,36 @@ impl Placer {
     /// Before it gives up surviving shards, it waits for a lost node about as long as loading them again would take.
     /// So an outage is at most twice as long as it would have been with foresight.
     pub async fn find_placement(&self, order: &Order) -> Result<Option<Launch>, Error> {
+        let patience = || {
+            let largest = self.survivors(order).iter().map(|rank| rank.weight_bytes).max();
+            Duration::from_secs(largest.unwrap_or(0) / self.loaded_bytes_per_s).min(LONGEST_WAIT_FOR_RETURN)
+        };
+        let may_wait = order.purpose == Purpose::Choose && !patience().is_zero();
+        let Some(before) = order.record.assignment.plan().filter(|_| may_wait) else {
+            return self.plan_launch(order).await;
+        };
+        let trial = Order { may_evict: false, ..order.clone() };
+        let keeping_shards = async || {
+            let launch = self.plan_launch(&trial).await.ok()?;
+            launch.filter(|launch| launch.assignment.plan().is_some_and(|new| new.layout == before.layout))
+        };
         // A call to a lost node fails before all others have given it up, and often while the plan is being made.
         let reached = |members: &Members| &members.staying_ids() - &members.own.unreached;
-        let (earlier, found) = (reached(&self.mesh.members()), self.plan_launch(order).await);
-        let nodes = &earlier & &reached(&self.mesh.members());
-        let Some(before) = order.record.assignment.plan().filter(|_| order.purpose == Purpose::Choose) else {
-            return found;
-        };
-        let largest = self.survivors(order).iter().map(|rank| rank.weight_bytes).max();
-        let wait = Duration::from_secs(largest.unwrap_or(0) / self.loaded_bytes_per_s).min(LONGEST_WAIT_FOR_RETURN);
-        let keeps_shards = |found: &Result<Option<Launch>, Error>| {
-            found.iter().flatten().filter_map(|launch| launch.assignment.plan()).any(|new| new.layout == before.layout)
-        };
-        let is_complete = before.ranks.iter().all(|rank| nodes.contains(&rank.id));
-        if wait.is_zero() || is_complete || keeps_shards(&found) {
-            return found;
-        }
-        tracing::info!("{} waits up to {} s for a node to return", order.record.spec.model, wait.as_secs());
-        let deadline = Instant::now() + wait;
-        self.registry.until(wait, |cluster| (!reached(&cluster.members).is_subset(&nodes)).then_some(())).await;
-        // Its links to the others return one by one.
-        loop {
-            let found = self.plan_launch(order).await;
-            if keeps_shards(&found) || Instant::now() >= deadline {
-                return found;
+        let (earlier, mut found) = (reached(&self.mesh.members()), keeping_shards().await);
+        let (nodes, wait) = (&earlier & &reached(&self.mesh.members()), patience());
+        if found.is_none() && !wait.is_zero() && before.ranks.iter().any(|rank| !nodes.contains(&rank.id)) {
+            tracing::info!("{} waits up to {} s for a node to return", order.record.spec.model, wait.as_secs());
+            let deadline = Instant::now() + wait;
+            self.registry.until(wait, |cluster| (!reached(&cluster.members).is_subset(&nodes)).then_some(())).await;
+            // Its links to the others return one by one.
+            while found.is_none() && Instant::now() < deadline {
+                found = keeping_shards().await;
+                if found.is_none() {
+                    sleep(HEARTBEAT).await;
+                }
             }
-            sleep(HEARTBEAT).await;
         }
+        if found.is_some() { Ok(found) } else { self.plan_launch(order).await }
     }
 
     /// The ranks of a failed run whose runners are still there, and could link up again.
@@ -106,14 +109,14 @@ impl Placer {
         // A faster plan is no reason to take up files that may be others.
         let is_sure = survey.bound.as_ref().is_some_and(|bound| survey.failure_among(&bound.holders).is_none());
         Ok(match order.purpose {
-            _ if survey.is_replaced => Some(self.choose(spec, survey, standing, &order.avoid).await?),
+            _ if survey.is_replaced => Some(self.choose(spec, survey, standing, &order.avoid, order.may_evict).await?),
             Purpose::Review if !is_sure => None,
             Purpose::Review => chooser.improve(&self.topology_for(spec, survey, &order.avoid)),
             Purpose::Follow if chooser.can_follow(&self.topology_for(spec, survey, &[])) => Some(standing.clone()),
             Purpose::Follow | Purpose::Choose => {
                 let keep = || chooser.keep_shards(&self.topology_for(spec, survey, &order.avoid));
                 match (!self.survivors(order).is_empty()).then(keep).flatten() {
-                    None => Some(self.choose(spec, survey, standing, &order.avoid).await?),
+                    None => Some(self.choose(spec, survey, standing, &order.avoid, order.may_evict).await?),
                     kept => kept,
                 }
             }

@@ -128,16 +128,23 @@ impl Placer {
         self.await_measurements().await;
         let mut survey = Survey::take(&self.mesh, &spec.model, Depth::Weights, spec.options.engine).await?;
         survey.draft = self.find_draft(&spec.model, &survey.model, &spec.options).await?;
-        match self.choose(spec, &survey, earlier, &[]).await {
+        match self.choose(spec, &survey, earlier, &[], true).await {
             Err(_) if survey.wholes().next().is_none() => Err(Error::UnknownModel(spec.model.to_string())),
             assignment => assignment,
         }
     }
 
-    /// The best placement, after removing the idle instances that are in its way.
-    async fn choose(&self, spec: &Spec, survey: &Survey, standing: &Assignment, avoid: &[String]) -> Placed {
+    /// The best placement, after removing the idle instances that are in its way if it may `evict`.
+    async fn choose(
+        &self,
+        spec: &Spec,
+        survey: &Survey,
+        standing: &Assignment,
+        avoid: &[String],
+        evict: bool,
+    ) -> Placed {
         let (key, chooser) = (key_of(&spec.model), Chooser { model: &survey.model, options: &spec.options, standing });
-        let evictable = evictable(&self.registry.snapshot(), &key);
+        let evictable = if evict { evictable(&self.registry.snapshot(), &key) } else { Vec::new() };
         let apart: Vec<String> = [key].into_iter().chain(evictable.iter().map(|(key, _)| key.clone())).collect();
         let ample = survey.model.config.context.min(spec.options.context.unwrap_or(USEFUL_CONTEXT));
         let merit = |assignment: &Assignment| assignment.plan().map(|plan| plan.context.min(ample));

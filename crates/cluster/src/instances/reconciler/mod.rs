@@ -64,6 +64,8 @@ pub(crate) struct Order {
     pub purpose: Purpose,
     /// The ids of nodes on which the instance keeps failing.
     pub avoid: Vec<String>,
+    /// Whether idle instances may give way. They must not for a plan that may be discarded.
+    pub may_evict: bool,
 }
 
 #[derive(Debug)]
@@ -243,7 +245,8 @@ impl Reconciler {
                 controller.ticket = Some(self.tickets);
                 // A plan that was only followed has not been weighed against today's cluster.
                 controller.planned_for = (purpose != Purpose::Follow).then_some(view.capacity);
-                orders.push(Order { ticket: self.tickets, record: record.clone(), purpose, avoid: controller.avoid() });
+                let (record, avoid) = (record.clone(), controller.avoid());
+                orders.push(Order { ticket: self.tickets, record, purpose, avoid, may_evict: true });
             }
         }
         for (key, assignment, retries) in claims {
