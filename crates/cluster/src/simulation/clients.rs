@@ -1,13 +1,10 @@
 //! Requests, and what must hold of their answers.
 
 use super::engine::{Lab, next_token};
-use super::executor::Process;
 use super::world::World;
 use crate::error::Error;
 use pyrosome_engine::{Request, Sampling};
 use pyrosome_mesh::lock;
-use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
@@ -16,24 +13,6 @@ const CRASHES_PER_REQUEST: usize = 4;
 const LAUNCHES_PER_REQUEST: usize = 16;
 const CRASHES_PER_INSTANCE: usize = 5;
 const RENEWING_SERVICE: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
-    pub faults: usize,
-    pub answers: usize,
-    /// The answers that went on in another run.
-    pub failovers: usize,
-    /// Those that ended with an error, at a limit that was really passed.
-    pub given_up: usize,
-}
-
-#[derive(Default)]
-pub struct Clients {
-    pub tally: Tally,
-    /// By number: the process that each open request was sent to.
-    pub open: BTreeMap<usize, Arc<Process>>,
-    sent: usize,
-}
 
 /// Whether an answer may end with this error, going by what the runners saw and not by what the nodes counted.
 fn is_past_limit(lab: &Lab, model: &str, error: &Error, last_token: Instant) -> bool {

@@ -7,15 +7,16 @@ mod faults;
 mod models;
 mod network;
 mod scenarios;
+mod tally;
 mod world;
 
-use clients::Tally;
 use executor::{CURRENT, Executor};
 use models::Models;
 use pyrosome_mesh::lock;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::time::Duration;
+use tally::Tally;
 use tracing_subscriber::fmt::format::Writer;
 use world::{Cluster, World};
 

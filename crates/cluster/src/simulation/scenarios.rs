@@ -1,8 +1,8 @@
 //! One story each, mostly of rules that take too long to show on a real clock.
 
-use super::clients::Tally;
 use super::models::{MODELS, Models, TWIN, name};
 use super::simulate;
+use super::tally::Tally;
 use super::world::{Cluster, World};
 use crate::instances::{InstanceState, InstanceStatus};
 use pyrosome_mesh::lock;

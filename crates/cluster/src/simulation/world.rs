@@ -1,10 +1,10 @@
 //! A cluster of whole nodes, and what must hold of it once it has settled.
 
-use super::clients::Clients;
 use super::engine::{Lab, StandIns};
 use super::executor::{Executor, Process};
 use super::models::{MODELS, Models};
 use super::network::{Nic, address};
+use super::tally::Clients;
 use crate::config::NodeConfig;
 use crate::devices::{Hardware, Rendezvous};
 use crate::instances::{InstanceState, NodeState, Record};
