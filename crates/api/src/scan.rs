@@ -12,6 +12,8 @@ const STRUCTURE_VALUES: usize = 5;
 const MEDIA_FIELDS: [&str; 6] = ["data", "url", "image_url", "images", "file_data", "result"];
 /// So much base64 in a row is no text.
 const MIN_MEDIUM_BYTES: usize = 1024;
+/// Encoders wrap base64 at 60, 64 or 76 bytes. Shorter lines are a list of words.
+const MIN_LINE_BYTES: usize = 60;
 /// A model sees this only if the field was not a medium after all.
 const OMITTED: &[u8] = b"[base64 omitted]";
 
@@ -23,7 +25,8 @@ pub(crate) struct Scanner {
     values: usize,
     /// Where the text of the open string starts in `kept`.
     string_start: Option<usize>,
-    is_escaped: bool,
+    /// The start of an escape, which is kept or left out as a whole.
+    escape: Vec<u8>,
     /// Whether the last string has the name of a medium's field, and whether that of the current field has.
     names_medium: bool,
     in_medium: bool,
@@ -47,7 +50,8 @@ impl Scanner {
             return Ok(());
         }
         let earlier = std::mem::replace(self, Self { drops_media: true, ..Self::default() });
-        self.push(&earlier.kept)
+        self.push(&earlier.kept)?;
+        self.push(&earlier.escape)
     }
 
     pub fn push(&mut self, mut chunk: &[u8]) -> Result<(), ApiError> {
@@ -84,14 +88,8 @@ impl Scanner {
     /// Takes the first bytes of `chunk`, which is within a string, and says how many.
     fn take_text(&mut self, chunk: &[u8], start: usize) -> usize {
         let taken = match chunk[0] {
-            byte if self.is_escaped => {
-                self.is_escaped = false;
-                // Some encoders escape every slash.
-                self.keep(&[b'\\', byte], byte == b'/');
-                return 1;
-            }
-            b'\\' => {
-                self.is_escaped = true;
+            byte if byte == b'\\' || !self.escape.is_empty() => {
+                self.take_escaped(byte);
                 return 1;
             }
             b'"' => {
@@ -106,6 +104,23 @@ impl Scanner {
         };
         self.keep(&chunk[..taken], is_base64(chunk[0]));
         taken
+    }
+
+    /// PHP escapes every `/`, and .NET every `+`.
+    fn take_escaped(&mut self, byte: u8) {
+        self.escape.push(byte);
+        let continues_run = match &self.escape[1..] {
+            [b'u', digits @ ..] if digits.len() == 4 => {
+                str::from_utf8(digits).is_ok_and(|digits| u8::from_str_radix(digits, 16).is_ok_and(is_base64))
+            }
+            [] | [b'u', ..] => return,
+            [b'n' | b'r'] => self.run >= MIN_LINE_BYTES,
+            other => other == b"/",
+        };
+        let mut escape = std::mem::take(&mut self.escape);
+        self.keep(&escape, continues_run);
+        escape.clear();
+        self.escape = escape;
     }
 
     fn keep(&mut self, bytes: &[u8], is_base64: bool) {
@@ -138,6 +153,35 @@ mod tests {
         for (item, most) in [("0,", 1_048_571), ("[],", 174_761), (r#"{"a":0},"#, 95_324)] {
             let list = |count| format!("[{}0]", item.repeat(count));
             assert!(is_taken(&list(most)) && !is_taken(&list(most + 1)), "{item}");
+        }
+    }
+
+    fn without_media(body: &str, switch: usize) -> String {
+        let (mut scanner, (before, after)) = (Scanner::default(), body.as_bytes().split_at(switch));
+        assert!(scanner.push(before).is_ok() && scanner.drop_media().is_ok() && scanner.push(after).is_ok());
+        String::from_utf8(scanner.kept).unwrap()
+    }
+
+    #[test]
+    fn media_may_start_to_be_left_out_at_any_byte() {
+        let body = |medium: &str| format!(r#"{{"text":"a\"b\\\n\u00e9","data":"{medium}"}}"#);
+        let sent = body(&r"abc\/".repeat(250));
+        for switch in 0..=sent.len() {
+            assert_eq!(without_media(&sent, switch), body("[base64 omitted]"), "{switch}");
+        }
+    }
+
+    #[test]
+    fn escapes_within_base64_go_with_it_and_others_stay_whole() {
+        let (line, words) = ("abcd".repeat(19), r"word\n".repeat(400));
+        for (sent, kept) in [
+            (format!(r"ab\u002B{}\u002b\/\u003D", line.repeat(20)), "[base64 omitted]"),
+            (r"ab\u002B".repeat(400), "[base64 omitted]"),
+            (format!(r"{line}\r\n").repeat(20), "[base64 omitted]"),
+            (format!(r"\u00e9{}\u0022", line.repeat(20)), r"\u00e9[base64 omitted]\u0022"),
+            (words.clone(), &words),
+        ] {
+            assert_eq!(without_media(&format!(r#"{{"data":"{sent}"}}"#), 0), format!(r#"{{"data":"{kept}"}}"#));
         }
     }
 
