@@ -116,7 +116,11 @@ impl<E: Engine> Scheduler<E> {
             }
             _ => None,
         };
-        self.sequences.push(Sequence::new(id, task, constraint, self.limits.vocabulary));
+        // An answer that resumes has had its wait, so it goes ahead of those that have not started.
+        let has_answer = |task: &Task| matches!(task, Task::Generate(request) if !request.answer().is_empty());
+        let first_waiting = self.sequences.iter().position(|other| !other.admitted && !has_answer(&other.task));
+        let place = first_waiting.filter(|_| has_answer(&task)).unwrap_or(self.sequences.len());
+        self.sequences.insert(place, Sequence::new(id, task, constraint, self.limits.vocabulary));
         Ok(())
     }
 

@@ -23,6 +23,8 @@ pub(super) struct Tokens {
     generation: Generation,
     vocabulary: Arc<Vocabulary>,
     budget: Option<ReasoningBudget>,
+    /// Whether the present block of reasoning has had its closing tag, which a stop string may still hold back.
+    is_closed: bool,
     inserted: std::vec::IntoIter<u32>,
     last_bytes: Vec<u8>,
 }
@@ -36,7 +38,7 @@ impl ReasoningBudget {
 
 impl Tokens {
     pub fn new(generation: Generation, vocabulary: Arc<Vocabulary>, budget: Option<ReasoningBudget>) -> Self {
-        Self { generation, vocabulary, budget, inserted: Default::default(), last_bytes: Vec::new() }
+        Self { generation, vocabulary, budget, is_closed: false, inserted: Default::default(), last_bytes: Vec::new() }
     }
 
     pub fn cached(&self) -> usize {
@@ -47,10 +49,13 @@ impl Tokens {
     pub async fn next(&mut self, reasoned: Option<usize>) -> Result<AnswerToken, ApiError> {
         // No grammar would take a tag after half a character.
         let ends_character = self.last_bytes.utf8_chunks().last().is_none_or(|chunk| chunk.invalid().is_empty());
-        if let Some(budget) = self.budget.take_if(|budget| ends_character && reasoned >= Some(budget.tokens))
+        self.is_closed &= reasoned.is_some();
+        if let Some(budget) = self.budget.as_ref().filter(|budget| reasoned >= Some(budget.tokens))
+            && ends_character
+            && !self.is_closed
             && self.generation.insert(&budget.closing)
         {
-            self.inserted = budget.closing.into_iter();
+            (self.inserted, self.is_closed) = (budget.closing.clone().into_iter(), true);
         }
         if let Some(id) = self.inserted.next() {
             return Ok(AnswerToken { id, logprobs: None, finish: None });

@@ -129,8 +129,8 @@ impl Coordinator {
         });
         own.mesh.serve(&own, async |own, RunVocabulary(epoch)| own.run(epoch)?.vocabulary());
         own.mesh.serve(&own, async |own, RunEncode(epoch, window)| own.run(epoch)?.encode(window).await);
-        own.mesh.serve_stream(&own, async |own, Submit(epoch, task), mut caller| match own.run(epoch) {
-            Ok(run) => run.submit(task, caller).await,
+        own.mesh.serve_stream(&own, async |own, Submit(epoch, task, resumes), mut caller| match own.run(epoch) {
+            Ok(run) => run.submit(task, resumes, caller).await,
             Err(error) => caller.writer.send(&Some(Err(error))).await,
         });
         let weak = Arc::downgrade(&own);

@@ -123,7 +123,8 @@ impl Generation {
             Some(call) => call,
             None => {
                 let Failover { loader, serving: Serving { coordinator, epoch, .. }, .. } = &self.failover;
-                let mut call = loader.registry.mesh.call(coordinator, &Submit(*epoch, self.task.pack())).await?;
+                let submit = Submit(*epoch, self.task.pack(), self.cached_tokens.is_some());
+                let mut call = loader.registry.mesh.call(coordinator, &submit).await?;
                 call.reply().await.map(|_| call)?
             }
         };

@@ -258,3 +258,18 @@ fn bad_requests_are_refused_one_by_one() {
     assert_eq!(scheduler.add(999, request(1, 1)), Err(Failure::Overloaded(MAX_REQUESTS)));
     assert_eq!(drain(&mut scheduler).len(), MAX_REQUESTS);
 }
+
+#[test]
+fn answers_that_resume_go_in_their_order_ahead_of_requests_that_have_not_started() {
+    let mut scheduler = scheduler(100, 1);
+    scheduler.limits.sequences = 1;
+    scheduler.add(0, request(3, 4)).unwrap();
+    scheduler.advance(Duration::MAX).unwrap();
+    for (id, prompt_length) in [(1, 3), (2, 2), (3, 3), (4, 2)] {
+        scheduler.add(id, Request { prompt_length, ..request(3, 4) }).unwrap();
+    }
+    drain(&mut scheduler);
+    let mut order: Vec<_> = scheduler.engine.steps.iter().flatten().map(|&(id, _)| id).collect();
+    order.dedup();
+    assert_eq!(order, [0, 2, 4, 1, 3]);
+}

@@ -16,8 +16,8 @@ call!(pub(crate) struct RunVocabulary(pub u64) => Vocabulary);
 // One window of a text.
 call!(pub(crate) struct RunEncode(pub u64, pub Vec<Span>) => Vec<u32>);
 
-// Gives `None` once the task is running or queued, and then each event.
-call!(pub(crate) struct Submit(pub u64, pub PackedTask) => Option<Event>);
+// Gives `None` once the task is running or queued, and then each event. The flag marks an answer that resumes.
+call!(pub(crate) struct Submit(pub u64, pub PackedTask, pub bool) => Option<Event>);
 
 impl Run {
     /// The run is in use until this is dropped.
@@ -45,9 +45,11 @@ impl Run {
         self.tokenizer()?.encode(&self.config.name, window).await
     }
 
-    pub async fn submit(&self, task: PackedTask, mut caller: Callee<Submit>) -> io::Result<()> {
+    pub async fn submit(&self, task: PackedTask, resumes: bool, mut caller: Callee<Submit>) -> io::Result<()> {
         let _call = self.open_call(false);
-        let Ok(_place) = self.places.try_acquire() else {
+        // The place that it has just given up may not be free yet. No new request overtakes one that waits here.
+        let waited = if resumes { caller.keep_alive(self.places.acquire()).await?.ok() } else { None };
+        let Some(_place) = waited.or_else(|| self.places.try_acquire().ok()) else {
             return caller.writer.send(&Some(Err(Failure::Overloaded(MAX_REQUESTS).into()))).await;
         };
         // With room for the whole answer, a slow client never holds up the others.

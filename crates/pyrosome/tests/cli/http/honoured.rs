@@ -245,6 +245,25 @@ fn a_field_that_cannot_be_honoured_is_refused_unless_its_value_changes_nothing()
     }
 }
 
+/// Its model starts to reason again whenever it has been cut off.
+fn serve_stubborn(home: &Home) -> Node<'_> {
+    let folder = home.0.path().join("puppets");
+    let script = "<think>One, and then a good while more, since there is much to weigh, up to the finish.</think>Blue.";
+    let template = plain_template() + "{# <think> #}";
+    Puppet { template, script, cues: &[], specials: &[] }.write(&folder.join("stubborn"));
+    home.serve("a", &["--models-dir", folder.to_str().unwrap()])
+}
+
+#[test]
+fn reasoning_that_opens_again_past_its_budget_ends_again() {
+    let home = Home::new();
+    let node = serve_stubborn(&home);
+    let changes = json!({"thinking_token_budget": 1, "ignore_eos": false});
+    let answer = post(&node, CHAT, ask("stubborn", "Hi", 60, changes)).json();
+    let reasoning = answer["choices"][0]["message"]["reasoning_content"].as_str().unwrap();
+    assert!(reasoning.matches("One").count() > 2 && !reasoning.contains("finish"), "{answer}");
+}
+
 #[test]
 fn reasoning_ends_at_its_budget_and_the_answer_follows() {
     let home = Home::new();
