@@ -1,6 +1,7 @@
 //! A request's tools, as its history adds and withdraws them. One that comes later is described where it comes,
 //! since a change to the list at the top would put all that follows out of the prefix cache.
 
+use pyrosome_chat::shown_tool;
 use serde_json::Value;
 use std::collections::{HashMap, HashSet};
 
@@ -60,7 +61,7 @@ impl ToolSet {
         match entry.filter(|entry| !entry.is_shown) {
             Some(entry) => {
                 entry.is_shown = true;
-                let definition = entry.function.to_string();
+                let definition = shown_tool(&entry.function).to_string();
                 format!("{}\n{definition}", self.change(scope, true))
             }
             None => self.change(scope, true),

@@ -9,6 +9,7 @@ use crate::Message;
 pub struct Conversation {
     pub messages: Vec<Message>,
     /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`.
+    /// Each may have [`HIDDEN_PARAMETERS`](crate::HIDDEN_PARAMETERS).
     pub tools: Vec<Value>,
     /// The names of tools that may be called, but that the prompt does not list at its top. A message describes them.
     pub unlisted_tools: HashSet<String>,

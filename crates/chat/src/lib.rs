@@ -32,3 +32,4 @@ pub use regular::LarkPatterns;
 pub use renderer::{WORKER_COMMAND, serve_worker};
 pub use stream::TextStream;
 pub use template::{Prepared, Template};
+pub use tools::{HIDDEN_PARAMETERS, shown_tool};

@@ -96,13 +96,13 @@ impl Template {
 
     /// Special-token text anywhere in the conversation comes out in literal spans.
     pub fn prepare(&self, conversation: &Conversation) -> Result<Prepared, Error> {
-        match self.prepare_with(conversation, &conversation.tools, self.capabilities.lists_tools) {
+        let shown: Vec<_> = conversation.tools.iter().map(tools::shown_tool).collect();
+        match self.prepare_with(conversation, &shown, self.capabilities.lists_tools) {
             // Hermes's template fails on a list of types, and that of gpt-oss on an enum whose default is a number.
             Err(error @ Error::Failed { .. }) if self.capabilities.lists_tools && !conversation.tools.is_empty() => {
-                let simplified: Vec<_> = conversation.tools.iter().map(tools::simplified).collect();
+                let simplified: Vec<_> = shown.iter().map(tools::simplified).collect();
                 let can_describe = self.markup.syntax.turn.messages.is_none();
-                let described =
-                    || can_describe.then(|| self.prepare_with(conversation, &conversation.tools, false).ok())?;
+                let described = || can_describe.then(|| self.prepare_with(conversation, &shown, false).ok())?;
                 self.prepare_with(conversation, &simplified, true).ok().or_else(described).ok_or(error)
             }
             result => result,

@@ -6,6 +6,16 @@ use crate::schema::Tool;
 use crate::syntax::{Syntax, is_name};
 use crate::{Conversation, Error, ToolChoice, json};
 
+/// A key beside a tool's `function`, for parameters that hold in place of those that the model is shown. Unless the
+/// tool is strict, they hold as far as they can be enforced.
+pub const HIDDEN_PARAMETERS: &str = "hidden_parameters";
+
+/// The tool as the model sees it.
+pub fn shown_tool(tool: &Value) -> Value {
+    let Some(fields) = tool.as_object() else { return tool.clone() };
+    fields.iter().filter(|(key, _)| *key != HIDDEN_PARAMETERS).map(|(key, value)| (key, value.clone())).collect()
+}
+
 pub(crate) fn read(conversation: &Conversation) -> Result<Vec<Tool>, Error> {
     let invalid = |reason| Err(Error::Invalid { reason });
     let mut tools = Vec::new();
@@ -14,13 +24,14 @@ pub(crate) fn read(conversation: &Conversation) -> Result<Vec<Tool>, Error> {
         let Some(name) = function["name"].as_str().filter(|name| is_name(name)) else {
             return invalid(format!("tool {index} needs a name of letters, digits, `_`, `-` and `.`"));
         };
-        let parameters = match &function["parameters"] {
+        let (hidden, strict) = (tool.get(HIDDEN_PARAMETERS), function["strict"] == true);
+        let parameters = match hidden.unwrap_or(&function["parameters"]) {
             Value::Null => no_arguments(),
             Value::Object(schema) if schema.is_empty() => no_arguments(),
             schema @ Value::Object(_) => schema.clone(),
             _ => return invalid(format!("the parameters of the tool {name} must be a JSON schema")),
         };
-        tools.push(Tool { name: name.into(), parameters, strict: function["strict"] == true });
+        tools.push(Tool { name: name.into(), parameters, strict, needs_grammar: strict || hidden.is_some() });
     }
     match &conversation.tool_choice {
         ToolChoice::Required if tools.is_empty() => invalid("tool_choice requires a call; give some tools".into()),

@@ -111,7 +111,12 @@ fn from_samples(samples: &Samples, source: &str, vocabulary: &Vocabulary) -> Opt
 }
 
 fn reads_back(syntax: &Syntax, written: &str) -> bool {
-    let tool = Tool { name: TOOL.into(), parameters: probe::function()["parameters"].take(), strict: false };
+    let tool = Tool {
+        name: TOOL.into(),
+        parameters: probe::function()["parameters"].take(),
+        strict: false,
+        needs_grammar: false,
+    };
     let markup = Arc::new(Markup::spelled(syntax.clone()));
     let mut parser = Parser::new(markup, Opening::Start, vec![tool], true).with_whole_calls();
     let deltas = parser.push(written.as_bytes(), false);

@@ -59,7 +59,7 @@ pub(crate) fn grammar(
     let is_forced = matches!(choice, ToolChoice::Required | ToolChoice::Named(_));
     let format = if is_forced { &ResponseFormat::Text } else { &conversation.response_format };
     let formatted = format::write(&mut lark, format, Some(&turn.think[0]), &budget)?;
-    let limits_calls = tools.iter().any(|tool| tool.strict || *choice == ToolChoice::None);
+    let limits_calls = tools.iter().any(|tool| tool.needs_grammar || *choice == ToolChoice::None);
     if !is_forced && formatted.is_none() && !limits_calls {
         return Ok(None);
     }

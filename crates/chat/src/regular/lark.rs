@@ -10,15 +10,20 @@ use super::pattern::TOO_LARGE;
 const MAX_DEPTH: usize = 100;
 /// A grammar gives back so many times its size to the limit, so that a history may repeat an ordinary one without end.
 const ORDINARY_GROWTH: usize = 4;
-/// The terminals of Lark's `common`, as far as they are no composites of numbers or comments.
-const COMMON: [(&str, &str); 18] = [
+/// The terminals of Lark's `common`.
+const COMMON: [(&str, &str); 27] = [
     ("DIGIT", "[0-9]"),
     ("HEXDIGIT", "[0-9a-fA-F]"),
     ("INT", "[0-9]+"),
     ("SIGNED_INT", "[+-]?[0-9]+"),
     ("DECIMAL", r"[0-9]+\.[0-9]*|\.[0-9]+"),
+    ("_EXP", "[eE][+-]?[0-9]+"),
+    ("FLOAT", r"[0-9]+[eE][+-]?[0-9]+|(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"),
+    ("SIGNED_FLOAT", r"[+-]?(?:[0-9]+[eE][+-]?[0-9]+|(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)"),
     ("NUMBER", r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"),
     ("SIGNED_NUMBER", r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"),
+    ("_STRING_INNER", r"[^\n]*"),
+    ("_STRING_ESC_INNER", r"(?:[^\\\n]|\\.)*"),
     ("ESCAPED_STRING", r#""(?:[^"\\\n]|\\.)*""#),
     ("LCASE_LETTER", "[a-z]"),
     ("UCASE_LETTER", "[A-Z]"),
@@ -30,12 +35,18 @@ const COMMON: [(&str, &str); 18] = [
     ("CR", r"\r"),
     ("LF", r"\n"),
     ("NEWLINE", r"(?:\r?\n)+"),
+    ("SH_COMMENT", r"#[^\n]*"),
+    ("CPP_COMMENT", r"//[^\n]*"),
+    ("C_COMMENT", r"/\*[^*]*\*+(?:[^/*][^*]*\*+)*/"),
+    ("SQL_COMMENT", r"--[^\n]*"),
 ];
 
 /// Reads a definition again at each mention.
 struct Expander<'a> {
     /// The source from the start of each definition's body.
     bodies: HashMap<&'a str, &'a str>,
+    /// The terminal of `common` that each new name stands for.
+    aliases: HashMap<&'a str, &'a str>,
     /// A pattern for what may stand between terminals.
     ignored: String,
     rest: &'a str,
@@ -60,12 +71,15 @@ impl LarkPatterns {
     pub fn write(&mut self, source: &str) -> Result<String, String> {
         self.room = MAX_BYTES.min(self.room + ORDINARY_GROWTH * source.len());
         let (bodies, rest, mut ignores) = (HashMap::new(), source.trim_start_matches('\u{feff}'), Vec::new());
-        let mut expander = Expander { bodies, ignored: String::new(), rest, open: Vec::new(), room: &mut self.room };
+        let (aliases, ignored) = Default::default();
+        let mut expander = Expander { bodies, aliases, ignored, rest, open: Vec::new(), room: &mut self.room };
         expander.spend(source.len())?;
         while !expander.rest.is_empty() {
             if expander.take("%ignore") {
                 ignores.push(expander.rest);
-            } else if !expander.take("%import") && !expander.rest.starts_with(['|', '\n']) {
+            } else if expander.take("%import") {
+                expander.import();
+            } else if !expander.rest.starts_with(['|', '\n']) {
                 expander.definition()?;
             }
             expander.rest = expander.rest.split_once('\n').unwrap_or_default().1;
@@ -113,6 +127,15 @@ impl<'a> Expander<'a> {
         word
     }
 
+    /// The terminals of `common` need no import under their own names.
+    fn import(&mut self) {
+        let name = if self.take("common.") { self.word() } else { return };
+        if self.take("->") {
+            let alias = self.word();
+            self.aliases.insert(alias, name);
+        }
+    }
+
     fn definition(&mut self) -> Result<(), String> {
         if self.rest.is_empty() {
             return Ok(());
@@ -131,7 +154,8 @@ impl<'a> Expander<'a> {
     }
 
     fn mention(&mut self, name: &'a str) -> Result<String, String> {
-        match (self.bodies.get(name), COMMON.iter().find(|common| common.0 == name)) {
+        let imported = self.aliases.get(name).copied().unwrap_or(name);
+        match (self.bodies.get(name), COMMON.iter().find(|common| common.0 == imported)) {
             _ if self.open.contains(&name) => Err(format!("`{name}` is recursive; write it with `*` or `+`")),
             (Some(body), _) => self.within(name, body),
             (None, Some((_, pattern))) => self.spend(pattern.len()).map(|()| format!("(?:{pattern})")),
@@ -283,6 +307,16 @@ mod tests {
                 &["abX/\"|\n\"|\n", "abcy\"|\n\"|\n#//", "ay\"|\n\"|\n", "ady\"|\n\"|\n", "aby\"|\n"],
             ),
             ("start: \"(\" PAIR+ \")\"\nPAIR: \"a\" \"b\"\n%ignore \" \"", &["( ab  abab )", "(a b)", "()"]),
+            (
+                "start: N \":\" (FLOAT | \"s\" SIGNED_FLOAT | \"x\" _EXP)\n%import common.INT -> N\n\
+                 %import common (FLOAT, SIGNED_FLOAT, _EXP)",
+                &["12:1.5", "1:2", "1:2e-3", "1:.5E1", "1:-1.", "1:s-1.", "1:s-1", "1:s+1e1", "1:xe+2", "a:1.5"],
+            ),
+            (
+                "start: SH_COMMENT | CPP_COMMENT | C_COMMENT | SQL_COMMENT\n\
+                 %import common (SH_COMMENT, CPP_COMMENT, C_COMMENT, SQL_COMMENT)",
+                &["# a", "// a", "-- a", "// a\nb", "/* a\n* b **/", "/* a */ */", "/*/", "- a"],
+            ),
         ] {
             let pattern = LarkPatterns::default().write(grammar).unwrap();
             let mut ours = Regular::matching(&pattern).unwrap().automaton().unwrap();

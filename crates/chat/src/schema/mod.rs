@@ -37,6 +37,8 @@ pub(crate) struct Tool {
     pub parameters: Value,
     /// Whether the client was promised that every call fits the parameters.
     pub strict: bool,
+    /// Whether calls are held to a grammar even if nothing else asks for one.
+    pub needs_grammar: bool,
 }
 
 /// Every form in it can be written to its end.

@@ -1,6 +1,6 @@
 //! The items of a response's input as messages, with the tools and settings that they bring.
 
-use super::tools::{INPUT, Origins, Tools, name_in};
+use super::tools::{INPUT, Origins, Source, Tools, name_in};
 use crate::ApiError;
 use crate::content::{Content, describe, readable_fields};
 use crate::fields::Field;
@@ -44,7 +44,7 @@ impl<'v> History<'v> {
             history.messages.say(Role::System, &instructions.text());
             instructions.unread.map_or(Ok(()), Err)?;
         }
-        history.declare(&body.get("tools"))?;
+        history.declare(&body.get("tools"), Source::Request)?;
         items.iter().try_for_each(|item| history.add(item))?;
         Ok(history)
     }
@@ -66,7 +66,7 @@ impl<'v> History<'v> {
             }
             "function_call" => self.messages.call(id, &name_in(item)?, item.get("arguments").value.clone()),
             "custom_tool_call" => self.messages.call(id, &name_in(item)?, json!({INPUT: item.get("input").value})),
-            "additional_tools" if !self.has_begun => self.declare(&item.get("tools"))?,
+            "additional_tools" if !self.has_begun => self.declare(&item.get("tools"), Source::History)?,
             "additional_tools" => {
                 let notes = self.define(&item.get("tools"))?;
                 self.tell(&notes);
@@ -102,8 +102,8 @@ impl<'v> History<'v> {
     }
 
     /// Each tool as a function, with its namespace.
-    fn functions(&mut self, list: &Field) -> Result<Vec<(Value, Option<String>)>, ApiError> {
-        let mut tools = Tools::default();
+    fn functions(&mut self, list: &Field, source: Source) -> Result<Vec<(Value, Option<String>)>, ApiError> {
+        let mut tools = Tools::new(source);
         tools.add(list, None, &mut self.patterns)?;
         for tool in list.list()?.iter().filter(|tool| tool.kind() == SEARCH && tool.value["execution"] == "client") {
             let mut function = Map::from_iter([("name".to_owned(), SEARCH.into())]);
@@ -117,8 +117,8 @@ impl<'v> History<'v> {
         Ok(tools.functions.into_iter().zip(namespaces).collect())
     }
 
-    fn declare(&mut self, list: &Field) -> Result<(), ApiError> {
-        for (function, namespace) in self.functions(list)? {
+    fn declare(&mut self, list: &Field, source: Source) -> Result<(), ApiError> {
+        for (function, namespace) in self.functions(list, source)? {
             self.tool_set.declare(function, namespace, true);
         }
         Ok(())
@@ -126,7 +126,7 @@ impl<'v> History<'v> {
 
     /// Returns what to tell the model.
     fn define(&mut self, list: &Field) -> Result<Vec<String>, ApiError> {
-        let functions = self.functions(list)?.into_iter();
+        let functions = self.functions(list, Source::History)?.into_iter();
         Ok(functions.map(|(function, namespace)| self.tool_set.define(function, namespace)).collect())
     }
 

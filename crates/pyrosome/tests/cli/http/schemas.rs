@@ -170,6 +170,47 @@ fn a_custom_tool_keeps_to_its_lark_grammar() {
     assert_has(&message, &["tools[0].format.definition", "recursive"]);
 }
 
+fn lark_tool(grammar: &str) -> Value {
+    json!({"type": "custom", "name": "pick", "format": {"type": "grammar", "syntax": "lark", "definition": grammar}})
+}
+
+/// The tool in each item of a history that can bring it.
+fn histories_with(tool: &Value) -> [Value; 3] {
+    let (user, added) =
+        (json!({"role": "user", "content": "Hi"}), json!({"type": "additional_tools", "tools": [tool]}));
+    let search = json!({"type": "tool_search_call", "call_id": "c", "arguments": {}});
+    let found = json!({"type": "tool_search_output", "call_id": "c", "tools": [tool]});
+    [json!([added, user]), json!([user, added]), json!([user, search, found])].map(|input| json!({"input": input}))
+}
+
+#[test]
+fn a_grammar_in_the_history_holds_where_it_can_and_is_never_refused() {
+    let home = Home::new();
+    let node = serve(&home, "<tool_call>\n{\"name\": \"pick\", \"arguments\": {\"input\": \"five\"}}\n</tool_call>");
+    for (grammar, is_held) in
+        [("start: \"77\"", true), ("start: \"(\" start? \")\"", false), (r"start: /(a)\1/", false)]
+    {
+        for changes in histories_with(&lark_tool(grammar)) {
+            let response = post(&node, RESPONSES, request(RESPONSES, changes));
+            assert_eq!(response.status, 200, "{}", response.body);
+            assert_eq!(response.body.contains("five"), !is_held, "{}", response.body);
+        }
+    }
+}
+
+#[test]
+fn the_prompt_has_a_lark_grammar_as_it_was_written_and_not_its_pattern() {
+    let home = Home::new();
+    let node = serve(&home, "Hello there.");
+    let tokens = |short: &str, long: &str| {
+        let tool = lark_tool(&format!("start: {}\n{short}: \"x\"\n{long}: {}", "a ".repeat(10), "INT ".repeat(10)));
+        let requests = histories_with(&tool).into_iter().chain([json!({"tools": [tool]})]);
+        let answers = requests.map(|changes| post(&node, RESPONSES, request(RESPONSES, changes)).json());
+        answers.map(|answer| answer["usage"]["input_tokens"].as_u64().unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(tokens("a", "b"), tokens("b", "a"));
+}
+
 #[test]
 fn max_tokens_leaves_no_fragment_of_a_marker() {
     let home = Home::new();
