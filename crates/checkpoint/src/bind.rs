@@ -40,7 +40,7 @@ pub(crate) fn check_shape(name: &str, found: [usize; 3], expected: [usize; 3]) -
     Err(Problem::Corrupt(format!("tensor {name} is {found:?}, but its config implies {expected:?}")))
 }
 
-/// Places every weight, at the first of its `names` that exists, and refuses tensors that the config does not explain.
+/// Places every weight, at the first of its `names` that fits, and refuses tensors that the config does not explain.
 pub(crate) fn bind(
     config: &Config,
     table: &impl Table,
@@ -50,7 +50,8 @@ pub(crate) fn bind(
     let (mut places, mut used) = (BTreeMap::new(), BTreeSet::new());
     for weight in Weight::all(config) {
         let (names, shape) = (names(weight), weight.shape(config));
-        match names.iter().find_map(|name| place(table, weight, shape, name, &mut used).transpose()) {
+        let mut found = names.iter().filter_map(|name| place(table, weight, shape, name, &mut used).transpose());
+        match found.next().map(|first| first.or_else(|problem| found.find_map(Result::ok).ok_or(problem))) {
             Some(place) => drop(places.insert(weight, place?)),
             None if weight.is_optional() => {}
             None => return Err(lacks(&names.first().map_or(format!("for {weight:?}"), |name| name.tensor.clone()))),

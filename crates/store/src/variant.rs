@@ -23,7 +23,7 @@ const DRAFT_MARKS: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 const MAX_PARTS: u32 = 9999;
 /// Formatting panics at widths past `u16::MAX`.
 const MAX_PART_DIGITS: usize = 20;
-const CHECKPOINT_FILES: [&str; 9] = [
+const CHECKPOINT_FILES: [&str; 10] = [
     CONFIG,
     "generation_config.json",
     TOKENIZERS[0],
@@ -31,6 +31,7 @@ const CHECKPOINT_FILES: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "modules.json",
     WEIGHT_INDEX,
 ];

@@ -39,11 +39,15 @@ impl Settings {
         }
         let listed = |name| named_template(&tokenizer["chat_template"], name);
         let own_file = read_optional(&folder.join("chat_template.jinja"))?;
+        // Older models that see images have theirs only here.
+        let processor = read_json(&folder.join("chat_template.json"))?;
         let tool_file = read_optional(&folder.join("additional_chat_templates/tool_use.jinja"))?;
         Ok(Self {
             // As in transformers, a template in a file of its own overrules the whole list.
             tool_template: tool_file.or_else(|| listed("tool_use").filter(|_| own_file.is_none())),
-            chat_template: own_file.or_else(|| listed("default")),
+            chat_template: own_file
+                .or_else(|| listed("default"))
+                .or_else(|| named_template(&processor["chat_template"], "default")),
             sampling,
             bos_token: token("bos_token"),
             eos_token: token("eos_token"),

@@ -306,6 +306,11 @@ mod tests {
                 "start: (\"a\"..\"c\") ~ 2..3 /x\\/|y/i \"\\\"|\\n\"{2} END?\nEND: \"#\" \"//\"",
                 &["abX/\"|\n\"|\n", "abcy\"|\n\"|\n#//", "ay\"|\n\"|\n", "ady\"|\n\"|\n", "aby\"|\n"],
             ),
+            (
+                "start: head? line+\nhead: /[ \\t]*\\/\\/ @[^\\r\\n]*/ LF\nline: (\"+\" | \" \") /(.*)/ LF -> row\n\
+                 %import common.LF",
+                &["\t// @a\n+é\n \n", "+\n", "+a", "// @a\n", "-a\n"],
+            ),
             ("start: \"(\" PAIR+ \")\"\nPAIR: \"a\" \"b\"\n%ignore \" \"", &["( ab  abab )", "(a b)", "()"]),
             (
                 "start: N \":\" (FLOAT | \"s\" SIGNED_FLOAT | \"x\" _EXP)\n%import common.INT -> N\n\

@@ -20,7 +20,7 @@ pub(super) const V2: Definition = Definition {
 
 pub(super) const V3: Definition = Definition {
     family: Family::DeepSeek,
-    model_types: &["deepseek_v3", "kimi_k2"],
+    model_types: &["deepseek_v3", "kimi_k2", "kimi_k25"],
     defaults: r#"{
         "q_lora_rank": 1536, "max_position_embeddings": 4096, "n_shared_experts": 1, "first_k_dense_replace": 3,
         "n_group": 8, "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5,

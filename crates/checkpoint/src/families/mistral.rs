@@ -1,17 +1,18 @@
 //! Mistral: Llama with a sliding window.
 
-use super::{Definition, Family};
+use super::{Definition, Family, llama};
 use crate::safetensors::JsonKeys;
 use crate::{Config, Problem};
 
 pub(super) const MISTRAL: Definition = Definition {
     family: Family::Mistral,
-    model_types: &["mistral", "ministral"],
+    model_types: &["mistral", "ministral", "mistral3"],
     defaults: r#"{
         "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096
     }"#,
     from_json,
-    gguf: None,
+    // Older ones are stored as `llama`. Ministral 3 sets keys that nothing here reads, which leaves it to libllama.
+    gguf: Some(("mistral3", llama::from_gguf)),
 };
 
 fn from_json(keys: &JsonKeys, config: &mut Config) -> Result<(), Problem> {

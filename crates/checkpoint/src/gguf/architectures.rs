@@ -16,3 +16,27 @@ pub const LIBLLAMA_ARCHITECTURES: &str = "\
     qwen2vl qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3tts qwen3vl qwen3vlmoe qwen4exp refact rnd1 rwkv6 \
     rwkv6qwen2 rwkv7 seed_oss smallthinker smollm3 spark2_5 stablelm starcoder starcoder2 step35 t5 t5encoder talkie \
     wavtokenizer-dec xverse";
+
+/// Architectures of libllama that neither predict the next token nor embed a text.
+pub(super) const REFUSED: [(&[&str], &str); 5] = [
+    (&["t5"], "an encoder with a decoder"),
+    (&["dream", "llada", "llada-moe", "rnd1"], "a diffusion model"),
+    (&["clip"], "a projector for images or sound"),
+    (&["eagle3", "dflash", "gemma4-assistant"], "a model that only drafts tokens for another"),
+    (&["wavtokenizer-dec", "pockettts", "qwen3tts"], "a speech model"),
+];
+
+/// Values of `model_type` that llama.cpp's converter stores under another architecture's name.
+const RENAMED: &str = "\
+    bamba cohere deepseek_v32 deepseek_v4 exaone4_5 falcon_mamba gemma4_unified glm glm4v glm4v_moe glm_moe_dsa \
+    glm_ocr gpt_bigcode granite4_vision granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_dense \
+    hunyuan_v1_moe internlm3 llava mimo_v2_flash minimax_m3_vl ministral3 olmo3 paddleocr_vl phi qwen2_5_vl \
+    sarvam_mla sarvam_moe solar_open step3p5 step3p7 youtu";
+
+/// Whether a checkpoint of this `model_type` would run once it is converted to GGUF.
+pub(crate) fn libllama_runs(model_type: &str) -> bool {
+    let letters = |name: &str| name.trim_end_matches("_text").replace(['_', '-'], "");
+    let is_refused = |name: &&str| REFUSED.iter().any(|(names, _)| names.contains(name));
+    let mut names = LIBLLAMA_ARCHITECTURES.split(' ').filter(|name| !is_refused(name)).chain(RENAMED.split(' '));
+    names.any(|name| letters(name) == letters(model_type))
+}

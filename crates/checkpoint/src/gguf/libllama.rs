@@ -1,6 +1,6 @@
 //! Weighs a model of any architecture by its tensors' names and shapes, and by the few keys that all of them share.
 
-use super::LIBLLAMA_ARCHITECTURES;
+use super::architectures::{LIBLLAMA_ARCHITECTURES, REFUSED};
 use super::header::{Header, Value};
 use super::keys::ROTATED_WEIGHTS;
 use crate::error::quoted;
@@ -10,14 +10,6 @@ use std::collections::BTreeMap;
 
 /// Architectures that look at a whole text at once, whatever their keys say.
 const ENCODERS: [&str; 2] = ["t5encoder", "gemma-embedding"];
-/// Architectures of libllama that neither predict the next token nor embed a text.
-const REFUSED: [(&[&str], &str); 5] = [
-    (&["t5"], "an encoder with a decoder"),
-    (&["dream", "llada", "llada-moe", "rnd1"], "a diffusion model"),
-    (&["clip"], "a projector for images or sound"),
-    (&["eagle3", "dflash", "gemma4-assistant"], "a model that only drafts tokens for another"),
-    (&["wavtokenizer-dec", "pockettts", "qwen3tts"], "a speech model"),
-];
 const RECURRENT_STEMS: [&str; 3] = ["ssm_", "time_mix", "shortconv"];
 const MEAN_POOLING: usize = 1;
 const LAST_POOLING: usize = 3;

@@ -8,6 +8,7 @@ mod names;
 mod parts;
 
 pub use architectures::LIBLLAMA_ARCHITECTURES;
+pub(crate) use architectures::libllama_runs;
 pub(crate) use keys::GgufKeys;
 pub use parts::first_gguf_part;
 

@@ -19,7 +19,7 @@ pub(super) struct Outline {
 }
 
 /// A model that sees images has some settings at the top, and some beside its language model's.
-fn setting<'j>(json: &'j Value, key: &str) -> &'j Value {
+pub(super) fn setting<'j>(json: &'j Value, key: &str) -> &'j Value {
     json.get(key).filter(|value| !value.is_null()).unwrap_or(&json["text_config"][key])
 }
 

@@ -165,6 +165,9 @@ pub(super) fn config(json: &Value) -> Result<Config, Problem> {
     let model_type = json["model_type"].as_str().ok_or_else(|| Problem::Corrupt("it has no model_type".into()))?;
     let definition = families::by_model_type(&keyword(model_type))?;
     let json = json.get("text_config").filter(|inner| inner.is_object()).unwrap_or(json);
+    // One wrapper may hold language models of several families.
+    let definition =
+        json["model_type"].as_str().map_or(Ok(definition), |own| families::by_model_type(&keyword(own)))?;
     let entries = |text| serde_json::from_str::<Map<_, _>>(text).expect("a family's defaults are JSON");
     let defaults = Value::Object([DEFAULTS, definition.defaults].into_iter().flat_map(entries).collect());
     let keys = JsonKeys { json, defaults: &defaults };

@@ -104,5 +104,11 @@ fn experts(config: &Config, part: Part, suffix: &str, outputs: usize) -> Vec<Nam
         let mlx = name(format!("{block}.switch_mlp.{projection}.{suffix}"));
         [mlx].into_iter().chain((suffix == "weight").then(|| Name { rows, ..name(format!("{block}.experts.{fused}")) }))
     });
-    [published].into_iter().chain(stacked).collect()
+    // As Qwen3-VL's are published.
+    let transposed = (config.family == Family::Qwen3Moe && suffix == "weight").then(|| Name {
+        columns: rows,
+        transposed: true,
+        ..name(format!("mlp.experts.{fused}"))
+    });
+    [published].into_iter().chain(stacked).chain(transposed).collect()
 }

@@ -1,5 +1,6 @@
 //! The keys of `config.json` that say how weights are quantized.
 
+use super::config::setting;
 use super::names::unwrapped;
 use crate::Problem;
 use crate::encoding::{BLOCK, Encoding};
@@ -73,7 +74,7 @@ fn grouped(keys: &Value) -> Result<Grouped, Problem> {
 impl Quantization {
     pub fn parse(config: &Value) -> Result<Self, Problem> {
         // mlx-lm writes both keys, and the first wins.
-        let mut sections = ["quantization", "quantization_config"].into_iter().map(|key| (key, &config[key]));
+        let mut sections = ["quantization", "quantization_config"].into_iter().map(|key| (key, setting(config, key)));
         let Some((key, keys)) = sections.find(|(_, keys)| !keys.is_null()) else { return Ok(Self::None) };
         let lists = ["modules_to_not_convert", "ignored_layers"].map(|key| keys[key].as_array());
         let skipped = lists.into_iter().flatten().flatten().filter_map(Value::as_str).map(unwrapped).collect();

@@ -14,7 +14,8 @@ const HEAD: &str = "lm_head.";
 const UNUSED_ENDINGS: [&str; 5] =
     ["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".k_scale", ".v_scale"];
 /// The critic that reinforcement learning leaves behind, layers that only predict drafts, and towers for images.
-const UNUSED_STARTS: [&str; 6] = ["v_head.", "mtp.", "model.mtp.", "model.visual.", "visual.", "vision_tower."];
+const UNUSED_STARTS: [&str; 6] =
+    ["v_head.", "mtp.", "visual.", "vision_tower.", "multi_modal_projector.", "mm_projector."];
 const CONVOLUTION: &str = ".conv1d.weight";
 /// Only a layer that predicts drafts has this matrix.
 const PREDICTOR: &str = ".eh_proj.weight";
@@ -42,7 +43,7 @@ pub(super) fn settle(tensors: Tensors, outline: &Outline) -> Result<(Tensors, bo
     }
     tensors.retain(|name, _| {
         !UNUSED_ENDINGS.iter().any(|end| name.ends_with(end))
-            && !UNUSED_STARTS.iter().any(|start| name.starts_with(start))
+            && !UNUSED_STARTS.iter().any(|start| name.strip_prefix(BASE).unwrap_or(name).starts_with(start))
     });
     let is_bare = !tensors.keys().any(|name| name.starts_with(BASE));
     let only_head_is_kept = *tied != Some(false) && !has(&tensors, EMBEDDING) && !has(&tensors, "embed_tokens.");

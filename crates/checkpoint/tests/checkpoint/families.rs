@@ -52,10 +52,30 @@ fn options_that_are_not_implemented_are_refused_by_name() {
         ("deepseek-v3", json!({"model_type": "deepseek_v32"}), "deepseek_v32"),
         ("kimi-k2", json!({"num_key_value_heads": 1}), "num_key_value_heads"),
         ("glm4-moe", json!({"topk_method": "greedy"}), "topk_method"),
+        ("glm4-moe-lite", json!({"mlp_layer_types": ["sparse", "sparse"]}), "mlp_layer_types"),
+        ("mistral3", json!({"text_config": {"model_type": "ministral3"}}), "ministral3"),
+        ("qwen3-vl-moe", json!({"text_config": {"norm_topk_prob": false}}), "norm_topk_prob"),
+        ("kimi-k2.5", json!({"text_config": {"quantization_config": {"quant_method": "compressed-tensors"}}}), "compr"),
     ] {
         describe(name, json!({})).unwrap();
         let refusal = describe(name, changes).err().unwrap_or_default();
         assert!(refusal.contains(expected), "{name} with {expected}: {refusal:?}");
+    }
+}
+
+#[test]
+fn a_refusal_of_another_architecture_says_whether_its_gguf_would_run() {
+    for (model_types, verdict) in [
+        (
+            &["gemma3", "gemma4_text", "minimax_m2", "nemotron_h", "glm_moe_dsa", "gpt_neox"][..],
+            "runs only from a GGUF",
+        ),
+        (&["t5", "llada", "xlnet", ""], "a GGUF file is unlikely to run"),
+    ] {
+        for model_type in model_types {
+            let refusal = describe("qwen3", json!({"model_type": model_type})).unwrap_err();
+            assert!(refusal.contains(verdict), "{refusal}");
+        }
     }
 }
 

@@ -74,6 +74,10 @@ fn settings_come_from_the_files_beside_the_tokenizer() {
     files.push(("chat_template.jinja", "own file".into()));
     let tokenizer = open(&sentencepiece().to_string(), &files).unwrap();
     assert_eq!(tokenizer.vocabulary().chat_template.as_deref(), Some("own file"));
+
+    let files = [("chat_template.json", json!({"chat_template": "the processor's"}).to_string())];
+    let tokenizer = open(&sentencepiece().to_string(), &files).unwrap();
+    assert_eq!(tokenizer.vocabulary().chat_template.as_deref(), Some("the processor's"));
 }
 
 #[test]

@@ -5,7 +5,7 @@
 use super::*;
 use serde_json::{Map, Value};
 
-const FAMILIES: [&str; 13] = [
+const FAMILIES: [&str; 18] = [
     "mistral",
     "mixtral",
     "qwen2",
@@ -19,6 +19,11 @@ const FAMILIES: [&str; 13] = [
     "deepseek-v3",
     "kimi-k2",
     "glm4-moe",
+    "glm4-moe-lite",
+    "qwen3-vl",
+    "qwen3-vl-moe",
+    "mistral3",
+    "kimi-k2.5",
 ];
 
 /// The safetensors files are BF16, as published ones are. Held as F32, they compute as transformers did.
