@@ -97,7 +97,7 @@ fn schemas_of_many_small_parts_are_refused_before_they_are_rendered() {
     let node = &home.cluster(1)[0];
     let properties: Value = (0..100).map(|index| (format!("p{index}"), json!({"type": "string"}))).collect();
     let tool = json!({"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}});
-    for (count, cause) in [(300, "the context holds 4096"), (700, "fields and lists")] {
+    for (count, cause) in [(300, "the context holds 4096"), (700, "more than 1048576 values")] {
         assert_has(&node.chat(FOLDER, json!({"tools": vec![&tool; count]})).error(400), &[cause]);
         assert!(home.template_processes().is_empty());
     }
