@@ -99,7 +99,16 @@ fn a_model_needs_the_cases_of_its_types_family_heads_and_cache() {
 fn every_family_of_the_fixtures_has_a_built_in_model() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/families");
     for entry in std::fs::read_dir(folder).unwrap().map(Result::unwrap).filter(|entry| entry.path().is_dir()) {
-        let tiny = MODELS.iter().find(|model| entry.file_name() == model.name);
+        let name = entry.file_name();
+        // These are another's layers under other names.
+        let name = match name.to_str().unwrap() {
+            "qwen3-vl" => "qwen3",
+            "qwen3-vl-moe" => "qwen3-moe",
+            "mistral3" => "mistral",
+            "kimi-k2.5" | "glm4-moe-lite" => "deepseek-v3",
+            own => own,
+        };
+        let tiny = MODELS.iter().find(|model| model.name == name);
         let checkpoint = Checkpoint::open(&entry.path(), None).unwrap();
         assert!(tiny.is_some_and(|tiny| tiny.stands_for(checkpoint.model())), "{entry:?}");
     }
