@@ -68,6 +68,17 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 
 pub fn signal(name: &str, pid: impl ToString) {
     assert!(Command::new("kill").args(["-s", name, &pid.to_string()]).status().unwrap().success());
+    // One thread takes the signal, and the others work on until that one has had its turn on a core.
+    if name == "STOP" {
+        eventually("every thread has stopped", || (!has_running_thread(&pid.to_string())).then_some(()));
+    }
+}
+
+/// Only Linux can tell.
+fn has_running_thread(pid: &str) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut states = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok());
+    states.any(|status| status.contains("State:\tR") || status.contains("State:\tS"))
 }
 
 pub fn stdout(output: Output) -> String {
