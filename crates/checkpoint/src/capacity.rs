@@ -25,6 +25,10 @@ pub const BORROWING_PAIRS: usize = 4;
 pub const CHUNKS_PER_STAGE: usize = 4;
 /// Smaller chunks would overlap better, but run the kernels less efficiently.
 pub const MIN_CHUNK: usize = 32;
+/// With this many tokens, a CPU spends its time on arithmetic and not on reading dense weights.
+pub const EFFICIENT_CHUNK: usize = 64;
+/// With fewer tokens for each expert, a step spends its time on reading weights.
+const TOKENS_PER_EXPERT: usize = 16;
 
 /// Snapshots cut one sequence's tokens of a step into at most so many runs through a recurrent layer.
 pub const MAX_STATE_RUNS: usize = 3;
@@ -40,6 +44,11 @@ const DRAFT_OUTPUTS: usize = 32;
 const DRAFT_STATES: usize = 7;
 /// Sequences share an attention operation up to this many slots.
 const SHARED_ATTENTION_SLOTS: usize = 1 << 17;
+
+/// From so many tokens on, reading the weights once more costs little.
+pub fn efficient_chunk(config: &Config) -> usize {
+    config.experts().map_or(0, |experts| TOKENS_PER_EXPERT * experts.count / experts.per_token).max(EFFICIENT_CHUNK)
+}
 
 /// The choices that a rank's memory depends on, besides its shard. Under the expert split they hold for each rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

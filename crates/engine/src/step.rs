@@ -4,14 +4,12 @@ use crate::prefix::Prompt;
 use crate::sampling::{Shortlist, ShortlistParams};
 use crate::saved::Piece;
 use crate::{Error, PoolUse};
+use pyrosome_checkpoint::capacity::EFFICIENT_CHUNK;
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::time::Duration;
 
 pub(crate) type SequenceId = u64;
-
-/// With this many tokens, a CPU spends its time on arithmetic and not on reading dense weights.
-pub(crate) const EFFICIENT_CHUNK: usize = 64;
 
 /// What a step returns for a sequence's last token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

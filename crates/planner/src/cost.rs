@@ -4,7 +4,7 @@ use crate::cluster::Cluster;
 use crate::pools::RamExperts;
 use crate::sizes::{Amount, Sizes};
 use crate::{Link, LinkKind, Speed};
-use pyrosome_checkpoint::capacity::{BORROWING_PAIRS, BORROWING_TOKENS, CHUNKS_PER_STAGE, MIN_CHUNK};
+use pyrosome_checkpoint::capacity::{BORROWING_PAIRS, BORROWING_TOKENS, CHUNKS_PER_STAGE, MIN_CHUNK, efficient_chunk};
 use pyrosome_checkpoint::kernel_rates::{ATTENDING_PROMPT_TOKENS, AttentionKernel, SOFTMAX_PRODUCTS};
 use pyrosome_checkpoint::{Config, FeedForward, LayerShard, Layout, Mixer, Shard};
 use std::ops::Range;
@@ -15,6 +15,8 @@ pub(crate) const PROMPT_TOKENS: usize = 512;
 const DIRECT_BYTES: f64 = 32_768.0;
 /// What is left of a larger sum of a quantized model, which travels in 16 bits.
 const ROUNDED_PART: f64 = 17.0 / 32.0;
+/// An estimate of how fast a core rounds, encrypts, copies and adds the states of a sum, which no overlap hides.
+const HANDLED_BYTES_PER_S: f64 = 1.5e9;
 /// Threads that outnumber their cores spin at ggml's barriers until the system's scheduler turns to another.
 const TIME_SLICE_S: f64 = 2e-3;
 /// A stage sleeps in the kernel while the others work.
@@ -202,6 +204,16 @@ impl Cost<'_> {
         exchanges * team.clone().map(exchange).fold(0.0, f64::max)
     }
 
+    /// Whether the engine runs this step in halves, of which one computes while the other's sum travels.
+    fn overlaps(&self, step: Step) -> bool {
+        let ranks = 0..self.members.len();
+        self.layout.stages.len() == 1
+            && self.layout.expert_ranks.is_none()
+            && step.tokens >= 2.0 * efficient_chunk(self.config) as f64
+            && ranks.clone().all(|rank| self.cluster.gpu(self.members[rank]).is_none())
+            && ranks.filter_map(|rank| self.link(0, rank)).any(|link| link.kind != LinkKind::Shm)
+    }
+
     /// Where ranks hold whole experts, chance gives one more than its share of a step's choices, and the others wait.
     /// This is the expected factor for a normal spread.
     fn bad_luck(&self, part: &LayerShard, ranks: usize, step: Step) -> f64 {
@@ -219,6 +231,8 @@ impl Cost<'_> {
         let state_bytes = 4.0 * config.hidden as f64 * step.tokens;
         // A dispatch and a combine cost about as much as two of these.
         let all_reduce = self.all_reduce_seconds(team.clone(), state_bytes);
+        let unhidden = if self.overlaps(step) { all_reduce.min(state_bytes / HANDLED_BYTES_PER_S) } else { all_reduce };
+        let with_sum = |compute: f64| (compute + unhidden).max(all_reduce);
         let arrival = match stage.checked_sub(1).map(|previous| &teams[previous]) {
             None if self.layout.expert_ranks.is_some() => 0.0,
             None => all_reduce,
@@ -317,7 +331,7 @@ impl Cost<'_> {
             } else {
                 0.0
             };
-            mixes * (first + norm + all_reduce) + feeds * (second + all_reduce)
+            mixes * with_sum(first + norm) + feeds * with_sum(second)
         };
         let head = |(shard, Pace { own: speed, .. }): &(&Shard, Pace)| {
             let Amount { bytes, values } = sizes.head_row * shard.head.len() as f64;

@@ -1,16 +1,9 @@
 //! Cuts a step in two, so that one half can compute while the other's sum travels. Every rank cuts alike.
 
 use super::order::{Order, Placed, Seat, StateRun};
-use crate::step::{EFFICIENT_CHUNK, Feed, Want};
+use crate::step::{Feed, Want};
+use pyrosome_checkpoint::capacity::efficient_chunk;
 use pyrosome_checkpoint::{Config, Table};
-
-/// With fewer tokens for each expert, a step spends its time on reading weights.
-const TOKENS_PER_EXPERT: usize = 16;
-
-/// From so many tokens on, reading the weights once more costs little.
-pub(super) fn efficient_chunk(config: &Config) -> usize {
-    config.experts().map_or(0, |experts| TOKENS_PER_EXPERT * experts.count / experts.per_token).max(EFFICIENT_CHUNK)
-}
 
 /// Halves that do what `order` does after its moves, if both would be efficient.
 pub(super) fn of(order: &Order, config: &Config) -> Option<[Order; 2]> {

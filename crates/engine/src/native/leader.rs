@@ -4,13 +4,14 @@ use super::lane::Lane;
 use super::order::{self, COMMANDS, Command, LOGITS, OUTPUTS, Order};
 use super::pool::Pool;
 use super::transfers::Transfers;
-use super::{Rank, RankConfig, Weights, halves};
+use super::{Rank, RankConfig, Weights};
 use crate::prefix::Prompt;
 use crate::runner::PATIENCE;
 use crate::sampling::best_first;
 use crate::step::{Engine, Feed, Limits, Output, Saving, SequenceId, Want};
 use crate::{Error, PoolUse, Work};
 use pyrosome_checkpoint::capacity::MAX_SEQUENCES;
+use pyrosome_checkpoint::capacity::efficient_chunk;
 use pyrosome_comm::Group;
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -280,7 +281,8 @@ impl Engine for Leader {
     }
 
     fn efficient_chunk(&self) -> usize {
-        halves::efficient_chunk(&self.rank.config.model.config)
+        let parts = if self.rank.stage.overlaps() { 2 } else { 1 };
+        parts * efficient_chunk(&self.rank.config.model.config)
     }
 
     fn most_outputs(&self) -> usize {

@@ -17,6 +17,19 @@ fn two_nodes_split_by_tensors_on_a_fast_link_by_layers_on_a_slower_one_and_never
 }
 
 #[test]
+fn a_prompts_sums_hide_behind_computing_until_the_link_is_the_limit() {
+    let prefill = |bytes_per_s: f64| {
+        let mut topology = mesh([machine("a", 8 * GIB), machine("b", 8 * GIB)], 50e-6);
+        topology.links[0].bytes_per_s = bytes_per_s;
+        best(&granite(), &topology, json!({"split": "tensor", "nodes": 2})).prefill_tokens_per_s
+    };
+    assert!(prefill(125e6) > 0.98 * prefill(1.25e9));
+    // A token has 49 sums of 1,024 values, in 17 bits each.
+    let carried = 5e6 / (49.0 * 1024.0 * 17.0 / 8.0);
+    assert!((0.95 * carried..=carried).contains(&prefill(5e6)), "{}", prefill(5e6));
+}
+
+#[test]
 fn decoding_is_predicted_from_the_bytes_that_a_token_reads() {
     let topology = mesh([machine("a", 64 * GIB)], 0.0);
     // Llama reads all but its embedding, and Granite a quarter of its experts, as its "400M active" says.

@@ -6,8 +6,9 @@ use super::record::Record;
 use crate::prefix::Prompt;
 use crate::runner::PATIENCE;
 use crate::sampling::{Draw, sample};
-use crate::step::{EFFICIENT_CHUNK, Engine, Feed, Output, SequenceId, Want};
+use crate::step::{Engine, Feed, Output, SequenceId, Want};
 use crate::{Error, Failure, Task};
+use pyrosome_checkpoint::capacity::EFFICIENT_CHUNK;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
