@@ -1,7 +1,8 @@
 """Compares each kernel's perplexity with libllama's on the same file. Start it with `scripts/bench perplexity`.
 
 The files are SmolLM2-135M in Q8_0, with every matrix of its layers whose rows are whole blocks in the type under test.
-The text is the start of Python's reference. Exits 1 if a target is missed.
+The text is the start of Python's reference. libllama rounds its inputs too, so the same weights in F32 tell which of the
+two is nearer to the truth. Exits 1 if a target is missed.
 """
 
 import json
@@ -42,16 +43,17 @@ def main() -> None:
     with arguments(__doc__) as given, tempfile.TemporaryDirectory() as scratch:
         quantize, source = given.peers / "llama/bin/llama-quantize", given.peers / "models" / SOURCE
         given.peers, met = Path(scratch), True
-        (given.peers / "models").mkdir()
-        print("\n| Kernel | libllama's perplexity | Ours ÷ that |\n|---|---|---|")
+        trial = given.peers / "models/trial.gguf"
+        trial.parent.mkdir()
+        print("\n| Kernel | libllama's perplexity | Ours ÷ that | F32 ÷ that |\n|---|---|---|---|")
         for name, (kind, nodes, flags) in given.choose(cases).items():
             pattern = "ffn_down" if kind in WIDE else "blk"
-            output_of(
-                [quantize, "--tensor-type", f"{pattern}={kind}", source, given.peers / "models/trial.gguf", "Q8_0"]
-            )
+            output_of([quantize, "--tensor-type", f"{pattern}={kind}", source, trial, "Q8_0"])
             theirs = perplexity(given, 1, ["--engine=libllama", *flags])
             ratio = perplexity(given, nodes, ["--engine=native", "--split=tensor", *flags]) / theirs
-            print(f"| {name} | {theirs:.2f} | {ratio:.4f} |", flush=True)
+            output_of([quantize, "--allow-requantize", trial.replace(given.peers / "rounded.gguf"), trial, "F32"])
+            exact = perplexity(given, 1, ["--engine=libllama"]) / theirs
+            print(f"| {name} | {theirs:.2f} | {ratio:.4f} | {exact:.4f} |", flush=True)
             met &= abs(ratio - 1) <= MOST
     sys.exit(0 if met else "a target was missed")
 

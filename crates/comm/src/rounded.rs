@@ -14,15 +14,17 @@ pub(crate) fn size(blocks: usize) -> usize {
 
 /// Replaces `bytes`. A value that is not finite makes its whole block so.
 pub(crate) fn pack(blocks: &[Block], bytes: &mut Vec<u8>) {
-    bytes.resize(size(blocks.len()), 0);
-    for (block, bytes) in blocks.iter().zip(bytes.as_chunks_mut::<BLOCK_BYTES>().0) {
+    bytes.clear();
+    for block in blocks {
+        let mut packed = [0; BLOCK_BYTES];
         // Compared as bits, a NaN is the largest.
         let largest = f32::from_bits(block.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
-        let (factor, (scale, integers)) = (f32::from(i16::MAX) / largest, bytes.split_at_mut(size_of::<f32>()));
+        let (factor, (scale, integers)) = (f32::from(i16::MAX) / largest, packed.split_at_mut(size_of::<f32>()));
         scale.copy_from_slice(&(largest / f32::from(i16::MAX)).to_ne_bytes());
         for (integer, value) in integers.as_chunks_mut().0.iter_mut().zip(block) {
             *integer = ((value * factor + ROUNDER).to_bits() as i16).to_ne_bytes();
         }
+        bytes.extend_from_slice(&packed);
     }
 }
 

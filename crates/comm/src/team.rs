@@ -113,7 +113,8 @@ impl<'a> Team<'a> {
         }
         let (call, mut endpoint) = (self.call("rounded all-reduce", &[length]), self.service.turn());
         // Between two ranks, one exchange moves no more bytes than two would.
-        let (shares, mut packed, mut own) = (if size == 2 { 1 } else { size }, Vec::new(), Vec::new());
+        let shares = if size == 2 { 1 } else { size };
+        let mut packed = endpoint.borrow_buffer(rounded::size(length.min(shares * ROUND_VALUES) / ROUNDED_BLOCK))?;
         for round in values.as_chunks_mut::<ROUNDED_BLOCK>().0.chunks_mut(shares * ROUND_VALUES / ROUNDED_BLOCK) {
             let count = round.len();
             let share = |member: usize| count * (member % shares) / shares..count * (member % shares + 1) / shares;
@@ -123,12 +124,13 @@ impl<'a> Team<'a> {
             let parts = endpoint.exchange(call, part)?;
             self.add_rounded(&mut endpoint, round, |_| share(self.position), part(self.position), parts)?;
             if shares > 1 {
-                rounded::pack(&round[share(self.position)], &mut own);
+                rounded::pack(&round[share(self.position)], &mut packed);
                 round[share(self.position)].as_flattened_mut().fill(0.0);
-                let sums = endpoint.exchange(call, |_| &own)?;
-                self.add_rounded(&mut endpoint, round, share, &own, sums)?;
+                let sums = endpoint.exchange(call, |_| &packed)?;
+                self.add_rounded(&mut endpoint, round, share, &packed, sums)?;
             }
         }
+        endpoint.return_buffer(packed);
         Ok(())
     }
 
