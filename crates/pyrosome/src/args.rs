@@ -2,6 +2,7 @@
 
 use crate::commands::check::CheckArgs;
 use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
+use crate::commands::run::RunArgs;
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
@@ -175,29 +176,6 @@ pub struct Target {
     pub private: PrivateArgs,
     #[command(flatten)]
     pub node: NodeUrl,
-}
-
-#[derive(Args)]
-pub struct RunArgs {
-    #[command(flatten)]
-    pub target: Target,
-    /// Piped text follows it. With neither, a terminal opens a chat
-    pub prompt: Option<String>,
-    /// A PNG, JPEG, WebP or GIF file that goes with the prompt, or with a chat's first message; repeatable
-    #[arg(long, value_name = "FILE")]
-    pub image: Vec<PathBuf>,
-    /// The longest answer [default: what the context has left]
-    #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
-    pub max_tokens: Option<usize>,
-    /// 0 always picks the likeliest token [default: the model's own, or 0.7]
-    #[arg(long, value_parser = units::temperature)]
-    pub temperature: Option<f32>,
-    /// Makes sampling repeatable
-    #[arg(long, allow_negative_numbers = true)]
-    pub seed: Option<i64>,
-    /// Decode one token at a time, without speculative decoding
-    #[arg(long, conflicts_with = "draft")]
-    pub no_speculation: bool,
 }
 
 #[derive(Args)]

@@ -1,7 +1,7 @@
 use crate::downloads::HEADER;
 use crate::hub::{Hub, REPO};
 use crate::support::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
@@ -151,4 +151,57 @@ fn a_closed_standard_error_is_no_crash() {
     let (home, (reader, writer)) = (Home::new(), std::io::pipe().unwrap());
     drop(reader);
     assert_eq!(home.command(&["key", "--set=wrong"]).stderr(writer).status().unwrap().code(), Some(1));
+}
+
+#[test]
+fn the_flags_of_run_give_the_answers_of_the_requests_that_they_stand_for() {
+    let home = Home::new();
+    let folder = home.0.path().join("folder/thinker");
+    fs::create_dir_all(&folder).unwrap();
+    for file in fs::read_dir(tiny("llama-9x3")).unwrap().flatten() {
+        fs::copy(file.path(), folder.join(file.file_name())).unwrap();
+    }
+    let template = fs::read_to_string(folder.join("chat_template.jinja")).unwrap();
+    fs::write(folder.join("chat_template.jinja"), template + "{{ enable_thinking }}{{ reasoning_effort }}").unwrap();
+    let node = home.serve("a", &["--models-dir", folder.to_str().unwrap()]);
+    let run = |flags: &[&str]| {
+        let words = ["run", "thinker", "Why", "is the", "--no-speculation", "sky", "blue?"];
+        node.cli(&[&words[..], &GREEDY, flags].concat())
+    };
+
+    let schema = json!({"type": "object", "properties": {"sky": {"enum": ["é"]}}, "required": ["sky"]});
+    let file = home.0.path().join("my schema.json");
+    fs::write(&file, format!("\u{FEFF}{schema:#}\n").replace('\n', "\r\n")).unwrap();
+    let messages =
+        json!([{"role": "system", "content": "- Be brief."}, {"role": "user", "content": "Why is the sky blue?"}]);
+    let mut answers = Vec::new();
+    for (flags, mut changes) in [
+        (&[][..], json!({})),
+        (&["--system", "- Be brief."], json!({"messages": messages})),
+        (&["--think"], json!({"enable_thinking": true})),
+        (&["--think=False"], json!({"enable_thinking": false})),
+        (&["--think=high"], json!({"reasoning_effort": "high"})),
+        (&["--format", "JSON"], json!({"response_format": {"type": "json_object"}})),
+        (&["--format", &schema.to_string()], json!({"json_schema": schema})),
+    ] {
+        let answer = stdout(run(flags));
+        (changes["max_tokens"], changes["ignore_eos"]) = (20.into(), false.into());
+        assert_eq!(answer, node.chat("thinker", changes).text() + "\n", "{flags:?}");
+        assert!(!answers.contains(&answer), "{flags:?} changed nothing");
+        answers.push(answer);
+    }
+    let fitted = stdout(run(&["--format", file.to_str().unwrap()]));
+    assert_eq!(Some(&fitted), answers.last());
+
+    for (flag, cause) in [
+        ("--think=hard", "low, medium or high"),
+        ("--format=yaml", "give json, a JSON schema, or a UTF-8 file"),
+        ("--format={\"type\":", "not a JSON object"),
+        ("--format=/dev/zero", "larger than 4 MiB"),
+    ] {
+        let output = run(&[flag]);
+        assert_eq!(output.status.code(), Some(2));
+        assert_has(&String::from_utf8_lossy(&output.stderr), &[cause]);
+    }
+    assert_has(&failure(run(&[r#"--format={"not": {"type": "string"}}"#])), &["cannot be enforced"]);
 }

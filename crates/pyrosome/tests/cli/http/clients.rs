@@ -40,11 +40,15 @@ fn the_official_clients_work_against_two_nodes() {
 }
 
 #[test]
-fn the_terminal_chat_edits_lines_remembers_them_and_shows_its_speed() {
+fn the_terminal_chat_edits_lines_remembers_them_and_obeys_its_commands() {
     let home = Home::new();
     let folder = home.0.path().join("puppets");
-    let (script, cues) = ("<think>Let me see.</think>Pardon me?", &[("hello", "Good morning to you.")]);
-    Puppet { template: plain_template(), script, cues, specials: &[] }.write(&folder.join("puppet"));
+    let script = "<think>Let me see.</think>Pardon me?";
+    let cues = &[("hello", "Good morning to you."), ("one\n\ntwo", "Three lines!"), ("pirate", "Arr, matey.")];
+    // A cue counts anywhere in the conversation.
+    let template =
+        plain_template() + "{%- set messages = [{'content': messages | map(attribute='content') | join}] -%}";
+    Puppet { template, script, cues, specials: &[] }.write(&folder.join("puppet"));
     let node = home.serve("a", &["--models-dir", folder.to_str().unwrap()]);
     let chat = home.command(&["run", "puppet", "--url", &node.api]);
     let mut python = Command::new("python3");
