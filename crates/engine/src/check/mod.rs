@@ -20,7 +20,7 @@ use pyrosome_checkpoint::{DataType, Model};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// Errors are the largest difference in a row, over the row's largest expected value. docs/check.md has the figures
+/// Errors are the largest difference in a row, over the row's largest expected value. The README has the figures
 /// that these rest on.
 const LOGITS_TOLERANCE: f32 = 0.1;
 const PRODUCT_TOLERANCE: f32 = 0.03;

@@ -1,4 +1,4 @@
-// The parts of the node's JSON that the page reads. docs/http.md describes them.
+// The parts of the node's JSON that the page reads. docs/management.md describes them.
 
 export type Children = import("preact").ComponentChildren;
 export type Transport = "shm" | "tcp" | "rdma";

@@ -1,4 +1,4 @@
-"""Runs one real agent against the model of `real_agents.rs`, set up as docs/clients.md says."""
+"""Runs one real agent against the model of `real_agents.rs`, set up as docs/guides/coding-agent.md says."""
 
 import base64
 import contextlib
