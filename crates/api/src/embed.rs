@@ -2,11 +2,10 @@
 
 use crate::answer::check_tokens;
 use crate::fields::Field;
-use crate::models::untagged;
 use crate::request::{TokenLimit, model_name, refuse_for_embedding};
 use crate::{ApiError, App};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use pyrosome_cluster::{Error, Excess, Session};
+use pyrosome_cluster::{Demand, Error, Excess, Session};
 use pyrosome_engine::Failure;
 use serde_json::Value;
 
@@ -22,6 +21,7 @@ enum Input {
 
 pub(crate) struct EmbedRequest {
     model: String,
+    pub demand: Demand,
     inputs: Vec<Input>,
     dimensions: Option<usize>,
     /// Whether a text gets the tokens that the model expects around it.
@@ -57,6 +57,7 @@ impl EmbedRequest {
         };
         Ok(Self {
             model: model_name(body)?,
+            demand: Demand::default(),
             inputs: entries.iter().map(read).collect::<Result<_, _>>()?,
             dimensions: body.get("dimensions").integer(1..=i64::MAX)?.map(|count| count as usize),
             is_framed: !body.get("add_special_tokens").is_false()?,
@@ -69,7 +70,7 @@ impl EmbedRequest {
     /// The default model never stands in for another, since their vectors could not be compared.
     pub async fn run(mut self, app: &App) -> Result<Embeddings, ApiError> {
         let model = app.name_or_default(&self.model)?;
-        let (session, inputs) = (app.node.open(untagged(&model)).await?, std::mem::take(&mut self.inputs));
+        let (session, inputs) = (app.open_exact(&model, self.demand).await?, std::mem::take(&mut self.inputs));
         if session.abilities().reranking.is_some() {
             let message = format!("{model} is a reranker, and makes no embeddings; send it to /v1/rerank");
             return Err(ApiError::invalid(message).about("model"));
@@ -77,6 +78,7 @@ impl EmbedRequest {
         let work =
             stream::iter(inputs.into_iter().enumerate()).map(|input| self.embed(&session, input)).buffered(AT_ONCE);
         let (vectors, counts): (Vec<_>, Vec<usize>) = work.boxed().try_collect().await?;
+        app.entry.note_prompt(counts.iter().sum());
         self.normalizes |= session.abilities().normalizes;
         let vectors = vectors.into_iter().map(|vector| self.finish(vector)).collect::<Result<_, _>>()?;
         Ok(Embeddings { model, vectors, tokens: counts.iter().sum() })

@@ -93,7 +93,9 @@ impl From<Error> for ApiError {
             Error::Request(Failure::PastContext { .. }) | Error::FarPastContext { .. } => {
                 (StatusCode::BAD_REQUEST, PAST_CONTEXT)
             }
-            Error::Request(Failure::Overloaded(_)) | Error::InUse(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
+            Error::Request(Failure::Overloaded(_)) | Error::InUse(_) | Error::BusyAsLoaded(_) => {
+                (StatusCode::TOO_MANY_REQUESTS, "overloaded")
+            }
             Error::Request(
                 Failure::Empty | Failure::Grammar(_) | Failure::Bias { .. } | Failure::EmbeddingsOnly | Failure::Images,
             )

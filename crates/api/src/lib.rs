@@ -28,6 +28,7 @@ mod openai;
 mod preview;
 mod props;
 mod request;
+mod request_log;
 mod rerank;
 mod routes;
 mod scan;
@@ -42,6 +43,7 @@ pub use guard::Access;
 pub use listener::listen;
 pub use manage::{CommBenchRequest, LoadRequest, OWNER_HEADER, PlanRequest};
 pub use preview::{Preview, PreviewNode, PreviewPlan};
+pub use request_log::REQUEST_LOG;
 
 use axum::http::StatusCode;
 use axum::{Json, middleware};
@@ -62,6 +64,7 @@ struct App {
     tenant: tenant::Tenant,
     metrics: Arc<metrics::Metrics>,
     exo: Arc<exo::Exo>,
+    entry: request_log::Entry,
 }
 
 /// Answers requests for as long as it is polled. `default_model` answers for names that no node has.
@@ -76,6 +79,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
         tenant: Default::default(),
         metrics: Arc::new(metrics::Metrics::new()),
         exo: Arc::default(),
+        entry: Default::default(),
     };
     let mut routes = Routes::default();
     routes.get("/health", async || Json(serde_json::json!({"status": "ok"})), "Whether this node is alive");
@@ -95,6 +99,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
         .finish()
         .layer(middleware::from_fn_with_state(intake::Intake::new(), intake::receive))
         .layer(middleware::from_fn_with_state(app.clone(), guard::check))
+        .layer(middleware::from_fn(request_log::record))
         .layer(middleware::from_fn(error::translate))
         .layer(middleware::from_fn_with_state(app.clone(), metrics::count_response));
     let router = tenant::route_by_key(router, &app);

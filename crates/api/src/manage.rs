@@ -107,7 +107,11 @@ pub(crate) fn model_name(app: &App, headers: &HeaderMap, text: &str) -> Result<M
 pub(crate) async fn plan(app: App, headers: HeaderMap, request: PlanRequest) -> Result<Json<Preview>, ApiError> {
     let model = model_name(&app, &headers, &request.model)?;
     request.options.draft.as_ref().map(|draft| model_name(&app, &headers, draft)).transpose()?;
-    Ok(Json(app.node.plan(&model, request.description, &request.options).await?.into()))
+    let (model, options) = match app.node.named_model(&request.model) {
+        Some(named) => (named.model, request.options.or(&named.options)),
+        None => (model, request.options),
+    };
+    Ok(Json(app.node.plan(&model, request.description, &options).await?.into()))
 }
 
 pub(crate) async fn load(app: App, headers: HeaderMap, request: LoadRequest) -> Result<Json<InstanceStatus>, ApiError> {

@@ -2,7 +2,7 @@
 
 use crate::fields::quoted;
 use crate::{ApiError, App, lock};
-use pyrosome_cluster::{Error, ModelCard, ModelTokenizer, Session};
+use pyrosome_cluster::{Demand, Error, ModelCard, ModelTokenizer, NamedModel, Session};
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
@@ -67,7 +67,9 @@ impl App {
             return self.name_or_default(name).map(Lookup::Default);
         }
         match (look(name.to_owned()).await, &self.default_model) {
-            (Err(Error::UnknownModel(_)), Some(default)) if default.name != name => {
+            (Err(Error::UnknownModel(_)), Some(default))
+                if default.name != name && self.node.named_model(name).is_none() =>
+            {
                 Ok(Lookup::Default(default.stand_in_for(name)))
             }
             (found, _) => Ok(Lookup::Found(found?)),
@@ -85,19 +87,39 @@ impl App {
         }
     }
 
+    /// Loads the model if need be, and never takes the default model for it.
+    pub(crate) async fn open_exact(&self, name: &str, demand: Demand) -> Result<Session, Error> {
+        let session = self.node.open_for(untagged(name), demand).await?;
+        self.entry.note_model(&session.status().model);
+        Ok(session)
+    }
+
     /// Loads the model if need be, but only names the default model.
-    pub(crate) async fn open_own(&self, name: &str) -> Result<Lookup<Session>, ApiError> {
-        self.look_up(name, |name| async move { self.node.open(&name).await }).await
+    pub(crate) async fn open_own(&self, name: &str, demand: Demand) -> Result<Lookup<Session>, ApiError> {
+        self.look_up(name, |name| async move { self.open_exact(&name, demand).await }).await
     }
 
     /// Loads the model if need be, and gives the name that answers too.
-    pub(crate) async fn open(&self, name: &str) -> Result<(String, Session), ApiError> {
-        self.find(name, |name| async move { self.node.open(&name).await }).await
+    pub(crate) async fn open(&self, name: &str, demand: Demand) -> Result<(String, Session), ApiError> {
+        self.find(name, |name| async move { self.open_exact(&name, demand).await }).await
     }
 
     /// Loads no weights.
     pub(crate) async fn tokenizer(&self, name: &str) -> Result<ModelTokenizer, ApiError> {
-        Ok(self.find(name, |name| async move { self.node.tokenizer(&name).await }).await?.1)
+        Ok(self.named_tokenizer(name).await?.1)
+    }
+
+    /// With the settings of the name that answers, if it has any.
+    pub(crate) async fn named_tokenizer(&self, name: &str) -> Result<(Option<NamedModel>, ModelTokenizer), ApiError> {
+        let (name, tokenizer) = self.find(name, |name| async move { self.node.tokenizer(&name).await }).await?;
+        Ok((self.node.named_model(&name), tokenizer))
+    }
+
+    /// The named models that have no card, since their first request has yet to download them.
+    pub(crate) fn names_without(&self, cards: &[ModelCard]) -> Vec<NamedModel> {
+        let mut names = self.node.named_models();
+        names.retain(|named| cards.iter().all(|card| card.name != named.name));
+        names
     }
 
     pub(crate) async fn card(&self, name: &str) -> Result<ModelCard, ApiError> {

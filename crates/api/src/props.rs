@@ -1,6 +1,6 @@
 //! A model's properties, as clients of llama.cpp's server ask for them.
 
-use crate::request::overlay;
+use crate::request::{model_sampling, overlay};
 use crate::routes::Routes;
 use crate::{ApiError, App};
 use axum::Json;
@@ -24,7 +24,7 @@ async fn props(State(app): State<App>, query: Result<Query<Named>, QueryRejectio
     let (name, card) = app.named_card(&query.map_err(ApiError::invalid)?.model).await?;
     let tokenizer = app.tokenizer(&name).await?;
     let vocabulary = tokenizer.vocabulary();
-    let sampling = overlay(Sampling::default(), vocabulary.sampling);
+    let sampling = overlay(Sampling::default(), model_sampling(vocabulary, card.named.as_ref()));
     let params = json!({
         "temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": sampling.min_p,
         "presence_penalty": sampling.presence_penalty, "frequency_penalty": sampling.frequency_penalty,

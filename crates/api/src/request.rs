@@ -1,10 +1,12 @@
 //! The one validated request that every dialect becomes.
 
+mod defaults;
 mod output;
 mod sampling;
 mod truncation;
 mod unsupported;
 
+pub(crate) use defaults::{add_system_prompt, model_sampling};
 pub(crate) use output::OutputRules;
 pub(crate) use sampling::overlay;
 pub(crate) use truncation::{TokenLimit, from_turn, turn_starts};
@@ -13,7 +15,9 @@ pub(crate) use unsupported::{refuse_for_embedding, refuse_for_generating};
 use crate::fields::{Field, quoted};
 use crate::infill::Gap;
 use crate::{ApiError, App};
+use defaults::Given;
 use pyrosome_chat::{Conversation, Reasoning, Role, ToolChoice};
+use pyrosome_cluster::Demand;
 use pyrosome_engine::{Request, Sampling};
 use pyrosome_vocab::SamplingFields;
 use serde_json::{Map, Value, json};
@@ -48,12 +52,15 @@ impl Default for Prompt {
 pub(crate) struct GenerateRequest {
     /// Empty for the default model.
     pub model: String,
+    pub demand: Demand,
     pub prompt: Prompt,
     /// Whether a raw text gets the token with which the model expects a document to start.
     pub adds_bos: bool,
     pub token_limit: Option<TokenLimit>,
     /// Whether a conversation that outgrows the context loses its oldest turns, and is not refused.
     pub drops_old_turns: bool,
+    /// The same, but only on an instance with this much context.
+    pub drops_old_turns_from: Option<usize>,
     pub output: OutputRules,
     pub ignore_eos: bool,
     /// Whether the answer starts with the prompt, and with its tokens' log-probabilities if it has any.
@@ -66,6 +73,7 @@ pub(crate) struct GenerateRequest {
     pub engine: Request,
     /// These overrule the model's defaults, which overrule the dialect's in `engine`.
     pub requested_sampling: SamplingFields,
+    pub given: Given,
     pub streams: bool,
     /// Whether a tool call is passed on piece by piece, before it is known to be sound.
     pub streams_calls: bool,
@@ -113,8 +121,12 @@ impl GenerateRequest {
         let choices = controls.get("n").or(controls.get("n_cmpl")).or(body.get("n")).or(body.get("n_cmpl"));
         let streams = body.get("stream").is_true()?;
         let truncation = body.get("truncation").choice(&[("auto", true), ("disabled", false)])?;
+        let drawn_seed = sampling::seed(controls)?.is_none().then_some(engine.sampling.seed);
         Ok(Self {
             model: model_name(body)?,
+            demand: Demand::default(),
+            drops_old_turns_from: None,
+            given: Given { drawn_seed, max_tokens: controls.get("n_predict").is_set() },
             prompt,
             adds_bos: !body.get("add_special_tokens").is_false()?,
             token_limit: TokenLimit::read(body)?,
@@ -140,6 +152,7 @@ impl GenerateRequest {
 
     /// The dialect's own field overrules llama.cpp's `n_predict`.
     pub fn limit(&mut self, max_tokens: &Field) -> Result<(), ApiError> {
+        self.given.max_tokens |= max_tokens.is_set();
         self.engine.max_tokens = token_count(max_tokens)?.unwrap_or(self.engine.max_tokens);
         Ok(())
     }

@@ -2,14 +2,13 @@
 
 use crate::embed::{AT_ONCE, MAX_INPUTS, as_trained, too_long};
 use crate::fields::Field;
-use crate::models::untagged;
 use crate::request::{TokenLimit, model_name};
 use crate::routes::Routes;
 use crate::{ApiError, App, blocking};
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use pyrosome_cluster::{Error, Excess, Reranking, Session};
+use pyrosome_cluster::{Demand, Error, Excess, Reranking, Session};
 use pyrosome_engine::{CacheScope, Failure, Logprobs, Request, Sampling};
 use pyrosome_vocab::Text;
 use serde_json::{Value, json};
@@ -79,7 +78,7 @@ fn read(app: &App, body: &Field) -> Result<RerankRequest, ApiError> {
 
 async fn rerank(app: App, request: RerankRequest) -> Result<Response, ApiError> {
     let model = app.name_or_default(&request.model)?;
-    let session = app.node.open(untagged(&model)).await?;
+    let session = app.open_exact(&model, Demand::default()).await?;
     let no_reranker = || ApiError::invalid(format!("{model} is no reranker; choose a cross-encoder or Qwen3-Reranker"));
     let reranking = session.abilities().reranking.ok_or_else(|| no_reranker().about("model"))?;
     let judge = Judge::new(&session, &request, reranking).await.map_err(|error| too_long(error, "query", &session))?;
@@ -88,6 +87,7 @@ async fn rerank(app: App, request: RerankRequest) -> Result<Response, ApiError> 
     };
     let work = stream::iter(Vec::from_iter((0..request.documents.len()).map(score))).buffered(AT_ONCE);
     let (scores, counts): (Vec<f64>, Vec<usize>) = work.boxed().try_collect().await?;
+    app.entry.note_prompt(counts.iter().sum());
     blocking(move || {
         let mut order = Vec::from_iter(0..scores.len());
         order.sort_by(|&one, &other| scores[other].total_cmp(&scores[one]));

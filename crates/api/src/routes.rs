@@ -61,6 +61,7 @@ impl Routes {
         let schema = move |app: &App| derive_schema(example, |body| read(app, body).map(drop));
         self.bodies.push((path.to_owned(), Box::new(schema)));
         let handler = move |State(app): State<App>, request: Request| async move {
+            let app = app.answering(request.extensions());
             let reader = app.clone();
             let valid = body::read(request, move |body: Value| read(&reader, &Field::root(&body)?)).await?;
             answer(app, valid).await
@@ -82,7 +83,7 @@ impl Routes {
         let schema = settings.into_generator().into_root_schema_for::<T>().to_value();
         self.bodies.push((path.to_owned(), Box::new(move |_| Ok(schema.clone()))));
         let handler = move |State(app): State<App>, headers: HeaderMap, request: Request| async move {
-            answer(app, headers, body::read(request, Ok).await?).await
+            answer(app.answering(request.extensions()), headers, body::read(request, Ok).await?).await
         };
         self.add((MethodFilter::POST, "post"), path, handler, summary)
     }

@@ -4,7 +4,7 @@ use crate::answer::{check_tokens, document};
 use crate::fields::Field;
 use crate::images::{Gallery, Viewer};
 use crate::openai::conversation;
-use crate::request::{CHAT_EXAMPLE, model_name};
+use crate::request::{CHAT_EXAMPLE, add_system_prompt, model_name};
 use crate::routes::Routes;
 use crate::{ApiError, App, blocking};
 use axum::Json;
@@ -47,8 +47,9 @@ async fn prepare(
     mut conversation: Box<Conversation>,
 ) -> Result<(ModelTokenizer, Prepared, Gallery, Option<Tower>), ApiError> {
     let has_images = conversation.messages.iter().any(|message| !message.images.is_empty());
-    let (tokenizer, tower) =
-        (app.tokenizer(name).await?, if has_images { app.card(name).await?.abilities().tower } else { None });
+    let (named, tokenizer) = app.named_tokenizer(name).await?;
+    add_system_prompt(&mut conversation, named.as_ref());
+    let tower = if has_images { app.card(name).await?.abilities().tower } else { None };
     let viewer = Viewer { app, name, tower: tower.as_ref(), scope: app.tenant.cache_scope(""), context: usize::MAX };
     let gallery = viewer.gather(&mut conversation).await?;
     let prepared = app.templates.prepare(tokenizer.vocabulary(), conversation).await?;

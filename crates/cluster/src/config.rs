@@ -1,5 +1,6 @@
 //! A node's settings.
 
+use crate::instances::{KeepAlive, NamedModel};
 use crate::log::Log;
 use pyrosome_comm::ClusterKey;
 use std::net::SocketAddr;
@@ -24,6 +25,10 @@ pub struct NodeConfig {
     pub model_dirs: Vec<PathBuf>,
     /// Room for prompts on disk. `None` takes a tenth of the free space, and 0 saves none.
     pub cache_disk_bytes: Option<u64>,
+    /// Every node of the cluster gets to know them.
+    pub named_models: Vec<NamedModel>,
+    /// For the models that it loads on demand. `None` keeps them until their memory is needed.
+    pub keep_alive: Option<KeepAlive>,
     pub offline: bool,
     pub worker: bool,
     /// Whether its id and pinned instances outlast it.
@@ -48,6 +53,8 @@ impl NodeConfig {
             devices: Vec::new(),
             model_dirs: Vec::new(),
             cache_disk_bytes: None,
+            named_models: Vec::new(),
+            keep_alive: None,
             offline: false,
             worker: true,
             persistent: true,

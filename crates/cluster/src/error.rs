@@ -57,6 +57,8 @@ pub enum Error {
     Moving(String),
     #[error("{0} holds the memory that is needed, and is in use; try again when it is idle, or unload it")]
     InUse(String),
+    #[error("{0} is loaded with less context or other options than this request needs, and is in use; try again")]
+    BusyAsLoaded(String),
     #[error("node {0} is stopping; send the request to another node")]
     Stopping(String),
     #[error("{0}; `pyrosome status` lists the nodes")]

@@ -4,14 +4,15 @@ use crate::config::NodeConfig;
 use crate::devices::{self, Benchmarks, CommBench, Devices, Hardware, Instruments, Inventories, LinkMonitor};
 use crate::devices::{Rendezvous, Reserved};
 use crate::error::Error;
-use crate::files::{Catalog, Files, Removal};
+use crate::files::{Catalog, DownloadStatus, Files, Removal};
 use crate::instances::{Coordinator, Host, InstanceStatus, Loader, ModelCard, NodeState, Placer, Registry};
+use crate::instances::{Demand, NamedModel, NamedModels, named_model, named_models};
 use crate::instances::{Reservations, Saver, Snapshot, WriteState};
 use crate::log::{Log, ReadLog};
 use crate::processes::{Executable, Processes};
 use crate::prompts::Prompts;
 use crate::requests::{ModelTokenizer, Requests, Session};
-use crate::status::{Deployment, Status};
+use crate::status::{Deployment, Status, downloads};
 use crate::stored::{Slot, write};
 use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Discovery, Mesh, Profile, Tcp, clock, random, spawn};
@@ -125,9 +126,11 @@ impl Node {
         mesh.serve_stream(&host, Host::answer);
         let placer = Placer::new(registry.clone(), loaded_bytes_per_s);
         Coordinator::start(registry.clone(), placer.clone(), links);
+        mesh.publish(NamedModels(config.named_models.clone()));
         mesh.start(&config.peers, Arc::downgrade(&registry) as _);
+        let ((placing, reshaping), keep_alive) = (Default::default(), config.keep_alive);
         let loader =
-            Loader { registry, placer: placer.clone(), files: files.clone(), saver, placing: Default::default() };
+            Loader { registry, placer: placer.clone(), files: files.clone(), saver, placing, reshaping, keep_alive };
         let (loader, log) = (Arc::new(loader), config.log.clone());
         let (requests, discovery) = (Requests::new(loader.clone()), OnceLock::new());
         let parts = Arc::new(Parts { mesh, files, placer, host, loader, requests, log, discovery });
@@ -166,8 +169,33 @@ impl Node {
         self.0.loader.registry.snapshot()
     }
 
+    /// The model that a request means by this name, alias or instance id.
+    pub fn model_named(&self, name: &str) -> Result<ModelName, Error> {
+        self.snapshot().model_named(name)
+    }
+
+    /// Has some node download a model, unless one has it.
+    pub async fn download(&self, model: &ModelName) -> Result<(), Error> {
+        self.0.files.bring(model, None).await
+    }
+
+    /// As the nodes have last reported them.
+    pub fn downloads(&self) -> Vec<DownloadStatus> {
+        downloads(&self.0.mesh.members())
+    }
+
+    /// As any node's `config.toml` defines it.
+    pub fn named_model(&self, name: &str) -> Option<NamedModel> {
+        named_model(&self.0.mesh.members(), name).cloned()
+    }
+
+    pub fn named_models(&self) -> Vec<NamedModel> {
+        named_models(&self.0.mesh.members()).into_iter().cloned().collect()
+    }
+
     delegate! {
         requests.open(name: &str) -> Result<Session, Error>;
+        requests.open_for(name: &str, demand: Demand) -> Result<Session, Error>;
         requests.tokenizer(name: &str) -> Result<ModelTokenizer, Error>;
         loader.load(model: ModelName, options: Options, aliases: Vec<String>) -> Result<InstanceStatus, Error>;
         loader.load_unpinned(model: ModelName, options: Options) -> Result<InstanceStatus, Error>;

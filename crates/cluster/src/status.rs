@@ -1,7 +1,7 @@
 //! The cluster as `status` and `/v1/cluster` show it.
 
 use crate::files::{Copies, DownloadStatus, Downloads};
-use crate::instances::{InstanceState, InstanceStatus, Record, Snapshot};
+use crate::instances::{InstanceState, InstanceStatus, NamedModel, Record, Snapshot, name_conflicts, named_models};
 use pyrosome_comm::Transport;
 use pyrosome_engine::check::Outcome;
 use pyrosome_mesh::{Members, PeerProblem, Report};
@@ -20,10 +20,19 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
     pub links: Vec<LinkStatus>,
     pub instances: Vec<InstanceStatus>,
+    pub named_models: Vec<NameStatus>,
     pub downloads: Vec<DownloadStatus>,
     pub sole_copies: Vec<SoleCopy>,
     /// What a node dials in vain or refuses, and its own faults.
     pub problems: Vec<PeerProblem>,
+}
+
+/// A name from some node's `config.toml`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NameStatus {
+    pub name: String,
+    pub model: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -215,18 +224,26 @@ fn sole_copies(cluster @ Snapshot { members, ledger }: &Snapshot) -> Vec<SoleCop
     in_company.filter(|(key, _)| cluster.state_of(key) == Some(InstanceState::Ready)).filter_map(sole).collect()
 }
 
+pub(crate) fn downloads(members: &Members) -> Vec<DownloadStatus> {
+    let mut nodes = Vec::from_iter(members.up());
+    nodes.sort_by_key(|node| (&node.profile.name, &node.profile.id));
+    nodes.into_iter().flat_map(|node| node.section::<Downloads>().0.clone()).collect()
+}
+
 impl Status {
     pub(crate) fn of(cluster @ Snapshot { members, .. }: &Snapshot) -> Self {
         let mut nodes: Vec<_> = members.others().chain([&members.own]).collect();
         nodes.sort_by_key(|node| (&node.profile.name, &node.profile.id));
         let up = || nodes.iter().filter(|node| members.is_up(&node.profile.id));
+        let name = |named: &NamedModel| NameStatus { name: named.name.clone(), model: named.model.to_string() };
         Self {
             nodes: nodes.iter().map(|node| node_status(members, node)).collect(),
             links: up().flat_map(|node| link_statuses(members, node)).collect(),
             instances: cluster.instances().map(|(_, status)| status).collect(),
-            downloads: up().flat_map(|node| node.section::<Downloads>().0.clone()).collect(),
+            named_models: named_models(members).into_iter().map(name).collect(),
+            downloads: downloads(members),
             sole_copies: sole_copies(cluster),
-            problems: up().flat_map(|node| node.problems.clone()).collect(),
+            problems: up().flat_map(|node| node.problems.clone()).chain(name_conflicts(members)).collect(),
         }
     }
 }

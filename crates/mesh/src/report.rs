@@ -31,6 +31,12 @@ pub struct PeerProblem {
     pub error: String,
 }
 
+impl PeerProblem {
+    pub fn new(node: String, address: String, error: String) -> Self {
+        Self { node, address, error }
+    }
+}
+
 /// What one part of a node tells all nodes. [`section!`](crate::section) implements it.
 pub trait Section: Serialize + DeserializeOwned + Clone + Default + PartialEq + Send + Sync + 'static {
     const NAME: &str;

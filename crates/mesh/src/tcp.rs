@@ -19,7 +19,7 @@ use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use yamux::Mode;
 
 /// Raised whenever a message between nodes or ranks changes.
-pub(crate) const PROTOCOL: u8 = 6;
+pub(crate) const PROTOCOL: u8 = 7;
 /// The frame that holds it. Every version opens so, and can therefore name any other.
 const OPENING: [u8; 5] = [1, 0, 0, 0, PROTOCOL];
 const CONNECT_DEADLINE: Duration = Duration::from_secs(3);

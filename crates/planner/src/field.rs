@@ -12,16 +12,18 @@ const MAX_FIELDS: usize = 64;
 const SHOWN_CHARACTERS: usize = 60;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{path} {problem}")]
+#[error("{}{path} {problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
 pub struct DescriptionError {
     /// The field at fault, such as `nodes[2].memory`, or "the description" for the whole.
     pub path: String,
     pub problem: String,
+    /// Of the field, or of the object that lacks it.
+    pub line: Option<usize>,
 }
 
 pub(crate) fn error(path: &str, problem: impl Into<String>) -> DescriptionError {
     let path = if path.is_empty() { "the description" } else { path };
-    DescriptionError { path: path.to_owned(), problem: problem.into() }
+    DescriptionError { path: path.to_owned(), problem: problem.into(), line: None }
 }
 
 /// The start of it, on one line.
@@ -66,12 +68,28 @@ impl<'a> Visitor<'a> for Entries {
 pub(crate) struct Field<'a> {
     path: String,
     json: &'a str,
+    file: &'a str,
+    /// The byte of `file` at which it starts, or the object that lacks it.
+    start: usize,
 }
 
 impl<'a> Field<'a> {
     pub fn root(text: &'a str) -> Result<Self, DescriptionError> {
         serde_json::from_str::<IgnoredAny>(text).map_err(|cause| error("", format!("is not JSON: {cause}")))?;
-        Ok(Self { path: String::new(), json: text.trim() })
+        Ok(Self { path: String::new(), json: "null", file: text, start: 0 }.holding(text.trim()))
+    }
+
+    /// `json` is a part of the file.
+    fn holding(self, json: &'a str) -> Self {
+        Self { json, start: json.as_ptr().addr() - self.file.as_ptr().addr(), ..self }
+    }
+
+    fn absent(&self, path: String) -> Self {
+        Self { path, json: "null", ..*self }
+    }
+
+    fn fault(&self, problem: impl Into<String>) -> DescriptionError {
+        DescriptionError { line: Some(1 + self.file[..self.start].matches('\n').count()), ..error(&self.path, problem) }
     }
 
     pub fn is_absent(&self) -> bool {
@@ -80,14 +98,14 @@ impl<'a> Field<'a> {
 
     pub fn wrong(&self, fix: &str) -> DescriptionError {
         let found = if self.is_absent() { "missing".to_owned() } else { shortened(self.json) };
-        error(&self.path, format!("is {found}; {fix}"))
+        self.fault(format!("is {found}; {fix}"))
     }
 
     fn entries(&self, opening: char, most: usize, fix: &str) -> Result<Vec<(String, &'a RawValue)>, DescriptionError> {
         let read = || serde_json::Deserializer::from_str(self.json).deserialize_any(Entries(most)).ok();
         match self.json.starts_with(opening).then(read).flatten() {
             Some((entries, count)) if count <= most => Ok(entries),
-            Some((_, count)) => Err(error(&self.path, format!("has {count} entries; give {most} at most"))),
+            Some((_, count)) => Err(self.fault(format!("has {count} entries; give {most} at most"))),
             None => Err(self.wrong(fix)),
         }
     }
@@ -96,14 +114,22 @@ impl<'a> Field<'a> {
     pub fn fields<const N: usize>(&self, names: [&str; N]) -> Result<[Self; N], DescriptionError> {
         let known = names.join(", ");
         let path = |name: &str| if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) };
-        let mut fields = names.map(|name| Self { path: path(name), json: "null" });
+        let mut fields = names.map(|name| self.absent(path(name)));
         for (key, value) in self.entries('{', MAX_FIELDS, &format!("give an object with {known}"))? {
             match names.iter().position(|name| name.eq_ignore_ascii_case(key.trim())) {
-                Some(index) if fields[index].is_absent() => fields[index].json = value.get(),
-                Some(index) => return Err(error(&fields[index].path, "is given twice; remove one")),
+                Some(index) if fields[index].is_absent() => {
+                    fields[index] = self.absent(path(names[index])).holding(value.get())
+                }
+                Some(index) => {
+                    return Err(self
+                        .absent(path(names[index]))
+                        .holding(value.get())
+                        .fault("is given twice; remove one"));
+                }
                 None if key.trim().eq_ignore_ascii_case("comment") => {}
                 None => {
-                    return Err(error(&self.path, format!("has the unknown field {:?}; use {known}", shortened(&key))));
+                    let problem = format!("has the unknown field {:?}; use {known}", shortened(&key));
+                    return Err(self.absent(self.path.clone()).holding(value.get()).fault(problem));
                 }
             }
         }
@@ -113,9 +139,8 @@ impl<'a> Field<'a> {
     /// An absent list is empty.
     pub fn items(&self, most: usize) -> Result<Vec<Self>, DescriptionError> {
         let entries = if self.is_absent() { Vec::new() } else { self.entries('[', most, "give a list")? };
-        let item = |(index, (_, value)): (usize, (_, &'a RawValue))| Self {
-            path: format!("{}[{index}]", self.path),
-            json: value.get(),
+        let item = |(index, (_, value)): (usize, (_, &'a RawValue))| {
+            self.absent(format!("{}[{index}]", self.path)).holding(value.get())
         };
         Ok(entries.into_iter().enumerate().map(item).collect())
     }

@@ -78,6 +78,27 @@ pub struct Options {
 }
 
 impl Options {
+    /// These, with what they leave open taken from `others`. Nodes are chosen by count or by name, so one overrules both.
+    pub fn or(self, others: &Self) -> Self {
+        fn chosen<T: Clone + Default + PartialEq>(own: T, other: &T) -> T {
+            if own == T::default() { other.clone() } else { own }
+        }
+        let (nodes, on) = chosen((self.nodes, self.on), &(others.nodes, others.on.clone()));
+        Self {
+            engine: chosen(self.engine, &others.engine),
+            split: chosen(self.split, &others.split),
+            nodes,
+            on,
+            prefill_on: chosen(self.prefill_on, &others.prefill_on),
+            transport: chosen(self.transport, &others.transport),
+            kv_type: self.kv_type.or(others.kv_type),
+            context: self.context.or(others.context),
+            pool: self.pool.or(others.pool),
+            draft: chosen(self.draft, &others.draft),
+            depth: self.depth.or(others.depth),
+        }
+    }
+
     /// Whether they say which nodes do what.
     pub fn name_a_placement(&self) -> bool {
         self.split != Split::Auto || self.nodes.is_some() || !self.on.is_empty() || !self.prefill_on.is_empty()

@@ -3,12 +3,13 @@
 use crate::commands::check::CheckArgs;
 use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
 use crate::commands::run::RunArgs;
+use crate::commands::service::ServiceArgs;
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use pyrosome_checkpoint::capacity::MAX_SEQUENCES;
 use pyrosome_cluster::{
-    EngineChoice, LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND,
+    EngineChoice, KeepAlive, LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND,
     TransportChoice,
 };
 use pyrosome_engine::KvType;
@@ -30,6 +31,8 @@ pub enum Command {
     Run(RunArgs),
     /// Run a node
     Serve(ServeArgs),
+    /// Run a node in the background, under systemd or launchd
+    Service(ServiceArgs),
     /// Print or store the cluster key
     Key(KeyArgs),
     /// Show nodes, links and instances
@@ -44,8 +47,12 @@ pub enum Command {
     Logs(LogsArgs),
     /// Load and pin a model, and return once it is ready or has failed
     Load(LoadArgs),
+    /// List the loaded models, and how long each stays
+    Ps(StatusArgs),
     /// Remove a model's instance
     Unload(UnloadArgs),
+    /// Free a model's memory, as `unload` does
+    Stop(UnloadArgs),
     /// Download a model, from other nodes if they have it. Run it again to resume
     Pull(PullArgs),
     /// List the model files of the cluster, or of this machine if no node answers
@@ -97,7 +104,7 @@ fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
 
 #[derive(Args)]
 pub struct NodeUrl {
-    /// The node to talk to [env: PYROSOME_URL] [default: http://127.0.0.1:52415]
+    /// The node to talk to [env: PYROSOME_URL] [default: config.toml's, or http://127.0.0.1:52415]
     #[arg(long, value_parser = units::url)]
     pub url: Option<reqwest::Url>,
 }
@@ -268,6 +275,9 @@ pub struct ServeArgs {
     /// The model that answers a request which names none, or one that no node has
     #[arg(long, value_name = "MODEL", value_parser = units::model)]
     pub default_model: Option<String>,
+    /// Unload a model that is not pinned after so long without a request, such as 30m [default: when its memory is needed]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub keep_alive: Option<KeepAlive>,
     /// A file that sets any of these flags [default: config.toml in the state folder]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -355,7 +365,7 @@ pub struct LoadArgs {
 
 #[derive(Args)]
 pub struct UnloadArgs {
-    /// A model, an alias or an instance id
+    /// A model, a name from config.toml, an alias or an instance id
     pub model: String,
     #[command(flatten)]
     pub node: NodeUrl,

@@ -1,7 +1,7 @@
 //! The command line's side of a node's HTTP interface.
 
 use crate::args::NodeUrl;
-use crate::{environment, progress, units};
+use crate::{config, environment, progress, units};
 use anyhow::{Context, Result, anyhow, bail};
 use pyrosome_api::{LoadRequest, OWNER_HEADER, PlanRequest, Preview};
 use pyrosome_cluster::{Catalog, InstanceStatus, Inventories, Status, owner_proof, stored_key};
@@ -13,7 +13,6 @@ use serde_json::Value;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
-const DEFAULT_URL: &str = "http://127.0.0.1:52415";
 const DEADLINE: Duration = Duration::from_secs(30);
 const MAX_EVENT_BYTES: usize = 16 << 20;
 
@@ -40,8 +39,10 @@ impl NodeUrl {
     }
 
     pub fn client(&self) -> Result<Client> {
-        let url = self.given()?.map_or_else(|| Url::parse(DEFAULT_URL), Ok)?;
-        Client::new(url, environment::api_key()?, None)
+        let config = config::read()?;
+        let url = self.given()?.map_or_else(|| config.url(), Ok)?;
+        let api_key = environment::api_key()?.or_else(|| config.api_key_for(&url));
+        Client::new(url, api_key, None)
     }
 }
 

@@ -14,7 +14,7 @@ mod units;
 
 use args::{Cli, Command};
 use clap::Parser;
-use commands::{bench, check, doctor, files, instances, key, logs, plan, run, serve, status};
+use commands::{bench, check, doctor, files, instances, key, logs, plan, ps, run, serve, service, status};
 use pyrosome_cluster::{answer_cases, list_gpus, measure_device, time_engine};
 use std::io::Write;
 use std::process::ExitCode;
@@ -54,7 +54,8 @@ fn run_command() -> ExitCode {
             time_engine(&model, &engine, gpu.as_deref()).map_err(anyhow::Error::msg).and_then(commands::print)
         }
         Command::Key(args) => key::main(args),
-        Command::Serve(args) => config::complete(args).and_then(|args| block_on(serve::main(args))),
+        Command::Serve(args) => config::complete(&args).and_then(|config| block_on(serve::main(config))),
+        Command::Service(args) => block_on(service::main(args)),
         Command::Completions { shell } => commands::print_completions(shell),
         Command::Run(args) => block_on(run::main(args)),
         Command::Bench(args) => block_on(bench::main(args)),
@@ -67,7 +68,8 @@ fn run_command() -> ExitCode {
         Command::Pull(args) => block_on(files::pull(args)),
         Command::Models(args) => block_on(files::models(args)),
         Command::Rm(args) => block_on(files::remove(args)),
-        Command::Unload(args) => block_on(instances::unload(args)),
+        Command::Ps(args) => block_on(ps::main(args)),
+        Command::Unload(args) | Command::Stop(args) => block_on(instances::unload(args)),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen enough.

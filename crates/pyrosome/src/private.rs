@@ -2,7 +2,7 @@
 
 use crate::args::{PrivateArgs, Target};
 use crate::client::Client;
-use crate::{environment, units};
+use crate::{config, environment, units};
 use anyhow::{Context, Result, anyhow, bail};
 use pyrosome_api::LoadRequest;
 use pyrosome_cluster::{InstanceStatus, Status};
@@ -30,7 +30,14 @@ pub async fn with_instance(
             target.private.local_nodes.map(|all| all.saturating_sub(request.options.prefill_on.len()).max(1));
         request.options.nodes = request.options.nodes.or(decoding);
     }
-    with_client(target, 1, async |client| work(client, client.load(&request).await?).await).await
+    with_client(target, 1, async |client| {
+        let mut instance = client.load(&request).await?;
+        // Only requests under its name get a named model's settings.
+        let named = instance.names.iter().find(|name| name.eq_ignore_ascii_case(&request.model));
+        instance.model = named.cloned().unwrap_or(instance.model);
+        work(client, instance).await
+    })
+    .await
 }
 
 /// Private nodes, `default_nodes` of them unless the user says, are gone when this returns, even after Ctrl-C.
@@ -68,7 +75,9 @@ pub async fn with_client(
 /// Starts nodes that share this machine, with keys that nobody else has. Gives a client of the first.
 async fn start(args: &PrivateArgs, count: usize, nodes: &mut Vec<Child>) -> Result<Client> {
     environment::warn_of_unused_simd();
-    let threads = args.threads.unwrap_or((pyrosome_probe::cores().count / count).max(1));
+    let settings = config::read()?.serve;
+    let threads = args.threads.unwrap_or((settings.threads.unwrap_or(pyrosome_probe::cores().count) / count).max(1));
+    let share = |flag: &str, bytes: Option<u64>| Some(format!("--{flag}={}B", (bytes? / count as u64).max(1)));
     let (key, api_key) = (ClusterKey::generate()?, ClusterKey::generate()?.to_hex());
     let mut addresses: Vec<(String, String)> = Vec::new();
     for index in 0..count {
@@ -78,6 +87,7 @@ async fn start(args: &PrivateArgs, count: usize, nodes: &mut Vec<Child>) -> Resu
         command
             .args(addresses.iter().map(|(_, listen)| format!("--peer={listen}")))
             .args(args.offline.then_some("--offline"));
+        command.args(share("memory", settings.memory)).args(share("gpu-memory", settings.gpu_memory));
         for folder in &args.models_dir {
             command.arg("--models-dir").arg(folder);
         }

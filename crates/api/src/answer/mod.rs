@@ -17,7 +17,7 @@ pub(crate) use reply::{Block, Change, Chunk, Kind, Reply};
 pub(crate) use respond::{Dialect, Format, Frames, respond, respond_each};
 
 use crate::models::Lookup;
-use crate::request::{GenerateRequest, Prompt, overlay};
+use crate::request::{GenerateRequest, Prompt};
 use crate::{ApiError, App};
 use axum::response::Response;
 use decoder::Decoder;
@@ -59,17 +59,21 @@ pub(crate) async fn complete<D: Dialect>(
 
 pub(crate) fn generate(app: &App, request: GenerateRequest) -> Answer {
     let (app, arrival) = (app.clone(), Instant::now());
+    let entry = app.entry.clone();
     let begin = async move {
-        match app.open_own(&request.model).await? {
+        match app.open_own(&request.model, request.demand).await? {
             Lookup::Found(session) => start(&app, session, request, arrival).await,
             Lookup::Default(name) => {
                 let notice = stream::iter([Ok(Update::DefaultModel(name.clone()))]);
-                let begin = async move { start(&app, app.node.open(&name).await?, request, arrival).await };
+                let begin = async move {
+                    let session = app.open_exact(&name, request.demand).await?;
+                    start(&app, session, GenerateRequest { model: name, ..request }, arrival).await
+                };
                 Ok(notice.chain(stream::once(begin).try_flatten()).boxed())
             }
         }
     };
-    stream::once(begin).try_flatten().boxed()
+    stream::once(begin).try_flatten().inspect(move |update| entry.observe(update)).boxed()
 }
 
 async fn start(
@@ -81,6 +85,8 @@ async fn start(
     let (vocabulary, opened) = (session.vocabulary().clone(), Instant::now());
     session.check_generates()?;
     check_tokens("stop_token_ids", &request.engine.end_tokens, &vocabulary)?;
+    request.fill_in(&vocabulary, app.node.named_model(&request.model).as_ref());
+    request.drops_old_turns |= request.drops_old_turns_from.is_some_and(|least| session.status().context >= least);
     let text = match &request.prompt {
         Prompt::Text(text) if request.echoes && request.token_limit.is_none() => Some(text.clone()),
         _ => None,
@@ -89,7 +95,6 @@ async fn start(
     let mut engine = request.engine;
     engine.scores_prompt = request.echoes && engine.sampling.logprobs.is_some() && engine.prompt_length > 1;
     engine.end_tokens.extend(vocabulary.end_tokens.iter().filter(|_| !request.ignore_eos));
-    engine.sampling = overlay(overlay(engine.sampling, vocabulary.sampling), request.requested_sampling);
 
     let budget = match request.reasoning_budget.zip(parser.reasoning_end()) {
         Some((tokens, closing_tag)) => Some(ReasoningBudget::new(&session, tokens, closing_tag).await?),

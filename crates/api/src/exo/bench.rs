@@ -25,7 +25,7 @@ pub(super) fn read(app: &App, body: &Field) -> Result<(GenerateRequest, Chat), A
 }
 
 pub(super) async fn create(app: App, (request, chat): (GenerateRequest, Chat)) -> Result<Response, ApiError> {
-    let ranks = app.open(&request.model).await?.1.status().ranks.clone();
+    let ranks = app.open(&request.model, request.demand).await?.1.status().ranks.clone();
     let (streams, answer) = (request.streams, app.exo.running.watch(&chat.0.id, answer::generate(&app, request)));
     let reserved_bytes = ranks.iter().map(|rank| rank.reserved_bytes).max().unwrap_or(0);
     respond(streams, answer, Bench { chat, reserved_bytes }).await

@@ -31,7 +31,7 @@ fn read(body: &Field, input: &str) -> Result<EmbedRequest, ApiError> {
     }
     let mut request = EmbedRequest::read(body, &input)?;
     request.truncate = body.get("truncate").flag()?.unwrap_or(true);
-    request.normalizes = true;
+    (request.normalizes, request.demand) = (true, super::request::demand(body)?);
     Ok(request)
 }
 

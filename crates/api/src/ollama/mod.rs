@@ -1,6 +1,7 @@
 //! Ollama's dialect.
 
 mod embed;
+mod files;
 mod models;
 mod request;
 mod response;
@@ -14,9 +15,10 @@ use crate::{ApiError, App};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use pyrosome_cluster::Error;
+use pyrosome_cluster::{Demand, Error, KeepAlive};
 use response::{Lines, Route};
 use serde_json::json;
+use std::time::Duration;
 
 /// The Ollama release whose interface this follows. Clients turn features on by it, and some parse only `x.y.z`.
 /// `codex --oss` needs at least this one.
@@ -26,7 +28,7 @@ const MODEL_EXAMPLE: &str = r#"{"model": "owner/model"}"#;
 /// One without a prompt loads or unloads its model.
 enum OllamaRequest {
     Generate(Box<GenerateRequest>),
-    Load(String),
+    Load(String, Demand),
     Unload(String),
 }
 
@@ -44,10 +46,10 @@ pub(crate) fn routes(routes: &mut Routes) {
             .get(&path("tags"), models::tags, "Every name that a request may use")
             .get(&path("ps"), models::running, "The models that are loaded")
             .get(&path("version"), async || Json(json!({"version": VERSION})), "The Ollama release that this follows")
-            .post(&path("pull"), MODEL_EXAMPLE, read_pull, pull, "Succeeds only for a name that already answers")
-            .delete(&path("delete"), refuse_files, "Refused: the command line manages files");
+            .post(&path("pull"), MODEL_EXAMPLE, files::read_pull, files::pull, "Downloads a model, with its progress")
+            .delete(&path("delete"), files::delete, "Deletes what was downloaded of the `model` in its body");
         for route in ["push", "create", "copy"] {
-            routes.post_without_body(&path(route), refuse_files, "Refused: the command line manages files");
+            routes.post_without_body(&path(route), refuse_modelfiles, "Refused: config.toml names models");
         }
     }
     for path in ["/ollama", "/ollama/"] {
@@ -55,24 +57,9 @@ pub(crate) fn routes(routes: &mut Routes) {
     }
 }
 
-async fn refuse_files() -> ApiError {
-    let message = "Ollama's registry and Modelfiles are not supported; use `pyrosome pull` and `pyrosome rm`";
+async fn refuse_modelfiles() -> ApiError {
+    let message = "Ollama's registry and Modelfiles are not supported; give a model a name and settings in config.toml";
     ApiError::new(StatusCode::NOT_IMPLEMENTED, "not_supported", message)
-}
-
-fn read_pull(app: &App, body: &Field) -> Result<(String, bool), ApiError> {
-    Ok((models::read_name(app, body)?, !body.get("stream").is_false()?))
-}
-
-/// `codex --oss` pulls any name that is not listed letter for letter, and stops if that fails.
-async fn pull(app: App, (name, streams): (String, bool)) -> Result<Response, ApiError> {
-    let Ok(card) = app.card(&name).await else { return Err(refuse_files().await) };
-    let success = json!({"status": "success"});
-    if !streams {
-        return Ok(Json(success).into_response());
-    }
-    let status = json!({"status": format!("nothing is downloaded: {} answers to this name", card.name)});
-    Ok(([("content-type", "application/x-ndjson")], format!("{status}\n{success}\n")).into_response())
 }
 
 fn read(app: &App, body: &Field, route: Route) -> Result<(OllamaRequest, Route), ApiError> {
@@ -85,10 +72,9 @@ fn read(app: &App, body: &Field, route: Route) -> Result<(OllamaRequest, Route),
     if prompt.iter().any(|name| body.get(name).is_used()) {
         return Ok((OllamaRequest::Generate(request::read(app, body, route)?.into()), route));
     }
-    let (model, keep_alive) = (model_name(body)?, body.get("keep_alive").value);
-    let number = |text: &str| text.trim().trim_end_matches(char::is_alphabetic).parse().ok();
-    let unloads = keep_alive.as_f64().or_else(|| number(keep_alive.as_str()?)) == Some(0.0);
-    Ok((if unloads { OllamaRequest::Unload(model) } else { OllamaRequest::Load(model) }, route))
+    let (model, demand) = (model_name(body)?, request::demand(body)?);
+    let unloads = demand.keep_alive == Some(KeepAlive::For(Duration::ZERO));
+    Ok((if unloads { OllamaRequest::Unload(model) } else { OllamaRequest::Load(model, demand) }, route))
 }
 
 async fn answer(app: App, (request, route): (OllamaRequest, Route)) -> Result<Response, ApiError> {
@@ -97,7 +83,7 @@ async fn answer(app: App, (request, route): (OllamaRequest, Route)) -> Result<Re
             let lines = Lines::new(&request.model, route);
             return complete(app, (*request, lines)).await;
         }
-        OllamaRequest::Load(model) => (app.open(&model).await?.0, "load"),
+        OllamaRequest::Load(model, demand) => (app.open(&model, demand).await?.0, "load"),
         OllamaRequest::Unload(model) => {
             // A mistyped name must not unload the default model, nor seem to.
             let model = app.name_or_default(&model)?;

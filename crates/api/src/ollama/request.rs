@@ -8,8 +8,12 @@ use crate::messages::{Messages, entries};
 use crate::request::{self, GenerateRequest, Prompt};
 use crate::{ApiError, App};
 use pyrosome_chat::{Conversation, Reasoning, ResponseFormat, Role};
+use pyrosome_cluster::{Demand, KeepAlive};
 use pyrosome_engine::Sampling;
 use serde_json::Value;
+
+/// Ollama's own.
+const LEAST_CONTEXT: usize = 4;
 
 pub(super) fn read(app: &App, body: &Field, route: Route) -> Result<GenerateRequest, ApiError> {
     let options = body.get("options");
@@ -25,7 +29,21 @@ pub(super) fn read(app: &App, body: &Field, route: Route) -> Result<GenerateRequ
     request.report_logprobs(body.get("logprobs").is_true()?, &body.get("top_logprobs"))?;
     // Its calls carry their arguments as an object.
     (request.streams, request.streams_calls) = (!body.get("stream").is_false()?, false);
+    request.demand = demand(body)?;
+    // Front ends send a small `num_ctx` with any history, and count on Ollama to drop what does not fit.
+    request.drops_old_turns_from = request.demand.context.filter(|_| *body.get("truncate").value != false);
     Ok(request)
+}
+
+pub(super) fn demand(body: &Field) -> Result<Demand, ApiError> {
+    let time = body.get("keep_alive").either(["string", "integer"])?;
+    let keep_alive = match (time.value.as_f64(), time.value.as_str().filter(|text| !text.is_empty())) {
+        (Some(seconds), _) => Some(KeepAlive::from_seconds(seconds)),
+        (_, text) => text.map(str::parse).transpose().map_err(|fix| time.invalid(format!("is no time; {fix}")))?,
+    };
+    // Zero or less leaves it to the server.
+    let context = body.get("options").get("num_ctx").integer(i64::MIN..=i64::MAX)?.filter(|&tokens| tokens > 0);
+    Ok(Demand { context: context.map(|tokens| (tokens as usize).max(LEAST_CONTEXT)), keep_alive })
 }
 
 fn prompt(body: &Field, route: Route) -> Result<Prompt, ApiError> {

@@ -5,7 +5,8 @@ use crate::{ApiError, App};
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use pyrosome_cluster::ModelCard;
+use axum::http::StatusCode;
+use pyrosome_cluster::{ModelCard, NamedModel};
 use serde_json::{Value, json};
 use std::time::Duration;
 
@@ -24,8 +25,20 @@ fn entry(name: &str, card: &ModelCard) -> Value {
     entry
 }
 
+/// A named model that has yet to be downloaded, of which only its settings are known.
+fn awaited_entry(NamedModel { name, options, .. }: &NamedModel) -> Value {
+    json!({
+        "id": name, "object": "model", "created": 0, "owned_by": "pyrosome",
+        "context_length": options.context, "max_model_len": options.context, "max_input_tokens": options.context,
+        "type": "model", "display_name": name, "created_at": rfc3339(Duration::ZERO), "lifecycle": "active",
+    })
+}
+
 pub(crate) async fn list(State(app): State<App>) -> Json<Value> {
-    let data: Value = app.node.cards().await.iter().map(|card| entry(&card.name, card)).collect();
+    let cards = app.node.cards().await;
+    let awaited = app.names_without(&cards);
+    let data: Value =
+        cards.iter().map(|card| entry(&card.name, card)).chain(awaited.iter().map(awaited_entry)).collect();
     Json(json!({"object": "list", "data": data, "has_more": false}))
 }
 
@@ -34,6 +47,9 @@ pub(super) async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let Path(name) = name.map_err(ApiError::invalid)?;
-    let (name, card) = app.named_card(&name).await?;
-    Ok(Json(entry(&name, &card)))
+    Ok(Json(match (app.named_card(&name).await, app.node.named_model(&name)) {
+        (Ok((name, card)), _) => entry(&name, &card),
+        (Err(error), Some(named)) if error.status == StatusCode::NOT_FOUND => awaited_entry(&named),
+        (Err(error), _) => return Err(error),
+    }))
 }

@@ -1,4 +1,4 @@
-//! How a request's tokens are drawn. Each field comes from the request, else the model's files, else the dialect.
+//! How a request's tokens are drawn. `defaults.rs` fills in what it leaves open.
 
 use super::random;
 use crate::ApiError;
@@ -67,13 +67,17 @@ fn turn_off_unlisted(samplers: &Field, fields: &mut SamplingFields) -> Result<()
 pub(super) fn base(controls: &Field, mut sampling: Sampling) -> Result<Sampling, ApiError> {
     let fallback = controls.get("fallback_temperature").number(SamplingFields::TEMPERATURES)?;
     sampling.temperature = fallback.unwrap_or(sampling.temperature);
-    let seed = controls.get("seed");
-    // Clients of llama.cpp and Ollama send -1 for a random seed.
-    let signed = seed.integer(i64::MIN..=i64::MAX)?.filter(|&seed| seed != -1).map(|seed| seed as u64);
-    sampling.seed = seed.value.as_u64().or(signed).unwrap_or_else(random);
+    sampling.seed = seed(controls)?.unwrap_or_else(random);
     sampling.logit_bias = logit_bias(&controls.get("logit_bias"))?;
     sampling.min_tokens = controls.get("min_tokens").integer(0..=i64::MAX)?.unwrap_or(0) as usize;
     Ok(sampling)
+}
+
+pub(super) fn seed(controls: &Field) -> Result<Option<u64>, ApiError> {
+    let seed = controls.get("seed");
+    // Clients of llama.cpp and Ollama send -1 for a random seed.
+    let signed = seed.integer(i64::MIN..=i64::MAX)?.filter(|&seed| seed != -1).map(|seed| seed as u64);
+    Ok(seed.value.as_u64().or(signed))
 }
 
 pub(crate) fn overlay(mut sampling: Sampling, fields: SamplingFields) -> Sampling {

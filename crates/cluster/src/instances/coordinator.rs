@@ -1,6 +1,7 @@
 //! Carrying out what the reconciler decides: finding placements, and starting and stopping runs.
 
 use super::expert_load;
+use super::keep_alive::KeepAlive;
 use super::ledger::{Ledger, Record};
 use super::placing::{Evict, Placer, Shrink};
 use super::reconciler::{Controller, Order, Phase, Purpose, Reconciler, View};
@@ -30,6 +31,14 @@ const SHORT_GIVE_WAY_DEADLINE: Duration = Duration::from_secs(3);
 const ARRIVAL: Duration = Duration::from_secs(2);
 /// How long new requests wait for the answers that began on files that have been replaced.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(60);
+/// Spans the gaps between the calls of one request, when the keep-alive is shorter.
+const LEAST_KEEP_ALIVE: Duration = Duration::from_millis(500);
+
+// To the coordinator of the instance with this key: its idle time starts again, with this keep-alive.
+call!(pub(crate) struct Renew(pub String, pub KeepAlive) => ());
+
+// To the same. It replies once no answer is under way. The flag says that the caller cannot run otherwise.
+call!(pub(super) struct AwaitIdle(pub String, pub bool) => ());
 
 // To the coordinator that has given up on the instance with this key.
 call!(pub(crate) struct Retry(pub String) => ());
@@ -97,6 +106,18 @@ impl State {
         }
     }
 
+    /// Removes the instances that have been idle for their keep-alive.
+    fn expire(&self, ledger: &mut Ledger) {
+        for key in self.reconciler.controllers.keys() {
+            let Some((Record { spec, .. }, run)) = ledger.get(key).zip(self.run_of(key)) else { continue };
+            let (activity, limit) = (run.activity(), spec.idle_limit().map(|limit| limit.max(LEAST_KEEP_ALIVE)));
+            if limit.is_some() && activity.idle_time() >= limit && activity.may_give_way() {
+                tracing::info!("{} has been idle for its keep-alive, and is unloaded", spec.model);
+                ledger.remove(key, false, clock());
+            }
+        }
+    }
+
     fn report(&self, ledger: &Ledger, key: &str, controller: &Controller) -> InstanceReport {
         let (run, last) = (self.run_of(key), controller.retries.last.clone());
         let recovers = last.is_some() && ledger.get(key).is_some_and(|record| record.assignment.served);
@@ -127,6 +148,14 @@ impl Coordinator {
         let own = Arc::new(Self { mesh, registry, placer, links, state });
         own.mesh.serve(&own, Self::give_way);
         own.mesh.serve(&own, Self::shrink);
+        own.mesh.serve(&own, Self::await_idle);
+        own.mesh.serve(&own, async |own, Renew(key, keep_alive)| {
+            own.update(|state, ledger| {
+                state.run_of(&key).filter(|run| run.is_ready()).inspect(|run| run.activity().touch(true));
+                ledger.set_keep_alive(&key, keep_alive, clock());
+            });
+            Ok(())
+        });
         own.mesh.serve(&own, async |own, Retry(key)| {
             own.update(|state, _| state.reconciler.retry(&key));
             Ok(())
@@ -179,6 +208,7 @@ impl Coordinator {
             let orders = self.update(|state, ledger| {
                 let members = self.mesh.members();
                 state.learn_contents(&members);
+                state.expire(ledger);
                 let view = state.view(&members, ledger);
                 state.reconciler.tick(ledger, &view)
             });
@@ -248,6 +278,12 @@ impl Coordinator {
             may_go
         };
         timeout(GIVE_WAY_DEADLINE, poll(TICK / 5, || self.update(attempt))).await.map_err(|_| Error::InUse(key.clone()))
+    }
+
+    async fn await_idle(self: Arc<Self>, AwaitIdle(key, is_needed): AwaitIdle) -> Result<(), Error> {
+        let is_idle = || lock(&self.state).run_of(&key).is_none_or(|run| run.activity().may_give_way());
+        let patience = if is_needed { GIVE_WAY_DEADLINE } else { SHORT_GIVE_WAY_DEADLINE };
+        timeout(patience, poll(TICK / 5, is_idle)).await.map_err(|_| Error::BusyAsLoaded(key.clone()))
     }
 
     async fn shrink(self: Arc<Self>, Shrink(key, giving, is_needed): Shrink) -> Result<(), Error> {

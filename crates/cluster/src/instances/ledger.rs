@@ -1,12 +1,15 @@
 //! The instances that the cluster is meant to run. Every node has a copy, and copies merge by version.
 
+use super::keep_alive::KeepAlive;
 use crate::error::Error;
 use crate::files::{Identity, key_of};
-use pyrosome_planner::{Options, Plan, TransportChoice};
+use pyrosome_checkpoint::capacity::granules;
+use pyrosome_planner::{Options, Plan, PlannedRank, Split, TransportChoice};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 pub(crate) const MAX_INSTANCES: usize = 256;
 /// The oldest tombstones go beyond this.
@@ -24,12 +27,34 @@ pub(crate) struct Spec {
     pub download: bool,
     /// Its id, if the client chose one.
     pub id: Option<String>,
+    /// Without one it stays until its memory is needed.
+    #[serde(default)]
+    pub keep_alive: Option<KeepAlive>,
+    #[serde(default)]
+    pub origin: Origin,
+}
+
+/// Where an instance's options come from, which decides whether a request may have it loaded with others.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Origin {
+    #[default]
+    Chosen,
+    /// A user's flags overruled these options of a named model, so requests for that take it as it is.
+    Overruled(Box<Options>),
+    /// A request asked for less context than the model would get, and others need not put up with that.
+    Shortened,
 }
 
 impl Spec {
     /// Unpinned, and of files that the cluster has.
     pub fn new(model: ModelName, options: Options) -> Self {
-        Self { model, options, aliases: Vec::new(), pinned: false, download: false, id: None }
+        let (aliases, id, keep_alive, origin) = Default::default();
+        Self { model, options, aliases, pinned: false, download: false, id, keep_alive, origin }
+    }
+
+    /// After so long without a request it is unloaded.
+    pub fn idle_limit(&self) -> Option<Duration> {
+        self.keep_alive.filter(|_| !self.pinned)?.duration()
     }
 }
 
@@ -127,6 +152,45 @@ impl Record {
     /// Which of the nodes that are up and staying is in charge of it: its owner, or else the lowest id.
     pub fn coordinator<'n>(&self, nodes: impl IntoIterator<Item = &'n String>) -> Option<&'n String> {
         nodes.into_iter().min_by_key(|&node| (*node != self.assignment.owner, node))
+    }
+
+    /// Whether the instance meets every explicit choice in `options`, or will when it can.
+    pub fn obeys(&self, options: &Options) -> bool {
+        let Some(plan) = self.assignment.chosen.as_ref().filter(|_| *options != self.spec.options) else {
+            return *options == self.spec.options || *options == Options::default();
+        };
+        let is_on = |names: &[String], plan: &Plan| {
+            let is_named = |rank: &PlannedRank| {
+                names.iter().any(|name| name.trim() == rank.id || name.trim().eq_ignore_ascii_case(&rank.name))
+            };
+            plan.ranks.iter().all(is_named)
+        };
+        let count = options.nodes.or(Some(options.on.len()).filter(|&count| count > 0));
+        options.engine.allows(plan.engine)
+            && (options.split == Split::Auto || options.split == plan.split)
+            && (options.transport == TransportChoice::Auto || options.transport == self.spec.options.transport)
+            && count.is_none_or(|count| count == plan.nodes().count())
+            && (options.on.is_empty() || is_on(&options.on, plan))
+            && (options.prefill_on.is_empty()
+                || plan.prefill.as_ref().is_some_and(|prefill| is_on(&options.prefill_on, &prefill.plan)))
+            && (options.draft.is_none() || options.draft == self.spec.options.draft)
+            && options.kv_type.is_none_or(|kv_type| kv_type == plan.kv_type)
+            && options.context.is_none_or(|context| context == plan.context)
+            && options.pool.is_none_or(|pool| granules(pool) == plan.pool_tokens)
+    }
+
+    /// Whether a request may run on it as it is, which asks for `context` and whose model's name has `options`. More
+    /// context than was asked for does no harm, and spares a load.
+    pub fn suits(&self, options: &Options, context: Option<usize>) -> bool {
+        let Spec { options: own, origin, pinned, .. } = &self.spec;
+        let is_overruled = matches!(origin, Origin::Overruled(named) if **named == *options);
+        let has_context = match context.or(options.context.filter(|_| !is_overruled)) {
+            Some(least) => own.context.or(self.assignment.chosen.as_ref().map(|plan| plan.context)) >= Some(least),
+            None => *origin != Origin::Shortened,
+        };
+        let (mut own, mut others) = (own.clone(), options.clone());
+        (own.context, others.context) = (None, None);
+        *pinned || has_context && (is_overruled || own == others || self.obeys(&others))
     }
 
     /// What stays of it when a node restarts. An unpinned one leaves a tombstone for all that came before it.
@@ -248,6 +312,12 @@ impl Ledger {
     pub fn amend(&mut self, spec: Spec, now: u64) {
         let stamp = self.later(now);
         self.rewrite(&key_of(&spec.model), now, |record| (record.version.stamp, record.spec) = (stamp, spec));
+    }
+
+    pub fn set_keep_alive(&mut self, key: &str, keep_alive: KeepAlive, now: u64) {
+        if self.get(key).is_some_and(|Record { spec, .. }| !spec.pinned && spec.keep_alive != Some(keep_alive)) {
+            self.rewrite(key, now, |record| record.spec.keep_alive = Some(keep_alive));
+        }
     }
 
     pub fn claim(&mut self, key: &str, assignment: Assignment, retries: Retries, now: u64) {

@@ -1,7 +1,9 @@
 //! Loading and unloading from any node: write the record, and wait for its coordinator.
 
 use super::draft::draft_name;
-use super::ledger::{Assignment, Ledger, MAX_INSTANCES, Record, Spec, Version};
+use super::keep_alive::KeepAlive;
+use super::ledger::{Assignment, Ledger, MAX_INSTANCES, Origin, Record, Spec, Version};
+use super::named::named_model;
 use super::placing::Placer;
 use super::registry::Registry;
 use super::saving::Saver;
@@ -10,9 +12,8 @@ use super::status::{InstanceState, InstanceStatus};
 use crate::error::Error;
 use crate::files::{Files, Identity, key_of};
 use crate::in_flight::PerKey;
-use pyrosome_checkpoint::capacity::granules;
 use pyrosome_mesh::{clock, detached};
-use pyrosome_planner::{Options, Plan, PlannedRank, Split, TransportChoice};
+use pyrosome_planner::Options;
 use pyrosome_store::ModelName;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,33 +36,6 @@ pub(crate) struct Serving {
 
 fn too_many() -> String {
     format!("the cluster has {MAX_INSTANCES} instances, which is the limit; unload one")
-}
-
-impl Record {
-    /// Whether the instance meets every explicit choice in `options`, or will when it can.
-    fn obeys(&self, options: &Options) -> bool {
-        let Some(plan) = self.assignment.chosen.as_ref().filter(|_| *options != self.spec.options) else {
-            return *options == self.spec.options || *options == Options::default();
-        };
-        let is_on = |names: &[String], plan: &Plan| {
-            let is_named = |rank: &PlannedRank| {
-                names.iter().any(|name| name.trim() == rank.id || name.trim().eq_ignore_ascii_case(&rank.name))
-            };
-            plan.ranks.iter().all(is_named)
-        };
-        let count = options.nodes.or(Some(options.on.len()).filter(|&count| count > 0));
-        options.engine.allows(plan.engine)
-            && (options.split == Split::Auto || options.split == plan.split)
-            && (options.transport == TransportChoice::Auto || options.transport == self.spec.options.transport)
-            && count.is_none_or(|count| count == plan.nodes().count())
-            && (options.on.is_empty() || is_on(&options.on, plan))
-            && (options.prefill_on.is_empty()
-                || plan.prefill.as_ref().is_some_and(|prefill| is_on(&options.prefill_on, &prefill.plan)))
-            && (options.draft.is_none() || options.draft == self.spec.options.draft)
-            && options.kv_type.is_none_or(|kv_type| kv_type == plan.kv_type)
-            && options.context.is_none_or(|context| context == plan.context)
-            && options.pool.is_none_or(|pool| granules(pool) == plan.pool_tokens)
-    }
 }
 
 /// Joins `wanted` to what the ledger holds. Gives the spec and the placement to start from if it takes a new
@@ -92,13 +66,17 @@ fn merge_spec(ledger: &mut Ledger, wanted: &Spec, failed: Option<u64>) -> Result
 
     let has_failed = failed == Some(known.version.generation);
     (spec.pinned, spec.download) = (spec.pinned || known.spec.pinned, spec.download || known.spec.download);
-    if !known.obeys(&wanted.options) || wanted.id.as_ref().is_some_and(|id| *id != known.id()) {
+    let has_wrong_origin = match &wanted.origin {
+        Origin::Overruled(_) if !known.spec.pinned && wanted.origin != known.spec.origin => true,
+        _ => known.spec.origin == Origin::Shortened && wanted.options.context.is_none(),
+    };
+    if has_wrong_origin || !known.obeys(&wanted.options) || wanted.id.as_ref().is_some_and(|id| *id != known.id()) {
         let is_content = known.spec.pinned && !has_failed && known.assignment.fallback.is_none();
         return if is_content { Err(Error::Conflict(model)) } else { Ok(Some((spec, Assignment::default()))) };
     }
     spec.id.clone_from(&known.spec.id);
     if known.spec.pinned || wanted.options == Options::default() {
-        spec.options = known.spec.options.clone();
+        (spec.options, spec.origin) = (known.spec.options.clone(), known.spec.origin.clone());
     }
     if has_failed {
         return Ok(Some((spec, known.assignment.clone())));
@@ -116,21 +94,49 @@ pub(crate) struct Loader {
     pub saver: Arc<Saver>,
     /// Held while a model's first placement is made, so that requests for it that arrive together share it.
     pub placing: PerKey<tokio::sync::Mutex<()>>,
+    /// The same while a request has an instance loaded with other options.
+    pub reshaping: PerKey<tokio::sync::Mutex<()>>,
+    /// For the instances that this node loads, where nothing else sets one.
+    pub keep_alive: Option<KeepAlive>,
 }
 
 impl Loader {
     /// Loads and pins a model, downloading it where needed, and returns once it is ready or has failed.
     pub async fn load(&self, model: ModelName, options: Options, aliases: Vec<String>) -> Loaded {
-        self.provide(Spec { aliases, pinned: true, download: true, ..Spec::new(model, options) }).await
+        let spec = Spec { aliases, pinned: true, keep_alive: None, ..self.spec_of(model, options) };
+        let is_taken = |alias: &&String| {
+            named_model(&self.registry.mesh.members(), alias)
+                .is_some_and(|named| key_of(&named.model) != key_of(&spec.model))
+        };
+        if let Some(alias) = spec.aliases.iter().find(is_taken) {
+            let reason = format!("the alias {alias:?} already names a model in config.toml; choose another");
+            return Err(Error::Placement { model: spec.model.to_string(), reason });
+        }
+        self.provide(spec).await
     }
 
     /// The same, but the instance gives way when it is idle and its memory is needed.
     pub async fn load_unpinned(&self, model: ModelName, options: Options) -> Loaded {
-        self.provide(Spec { download: true, ..Spec::new(model, options) }).await
+        self.provide(self.spec_of(model, options)).await
+    }
+
+    /// What a user means by a model, which may be a named one, and by the options given with it.
+    pub fn spec_of(&self, model: ModelName, options: Options) -> Spec {
+        let members = self.registry.mesh.members();
+        let Some(named) = named_model(&members, &model.to_string()) else {
+            return Spec { download: true, ..Spec::new(model, options) };
+        };
+        let spec = Spec::new(named.model.clone(), options.or(&named.options));
+        let origin = match spec.options == named.options {
+            true => Origin::Chosen,
+            false => Origin::Overruled(named.options.clone().into()),
+        };
+        Spec { download: true, keep_alive: named.keep_alive, origin, ..spec }
     }
 
     /// Pins a model under an id, and returns once the instance is listed, before it is downloaded or loaded.
     pub async fn start_load(self: &Arc<Self>, model: ModelName, options: Options, id: String) -> Result<(), Error> {
+        let Spec { model, options, .. } = self.spec_of(model, options);
         // A name that leads nowhere is refused here, while the caller still listens.
         self.placer.plan_each(&model, Vec::new()).await?;
         let key = key_of(&model);
@@ -151,14 +157,17 @@ impl Loader {
         }
     }
 
-    async fn provide(&self, spec: Spec) -> Loaded {
-        if let Some(Ok(draft @ ModelName::Hub { .. })) = draft_name(&spec.options) {
-            match self.files.bring(&draft, None).await {
-                // No node may download. If none has it either, placing says so.
-                Err(Error::UnknownModel(_)) => {}
-                brought => brought?,
-            }
+    pub(super) async fn bring_draft(&self, options: &Options) -> Result<(), Error> {
+        let Some(Ok(draft @ ModelName::Hub { .. })) = draft_name(options) else { return Ok(()) };
+        match self.files.bring(&draft, None).await {
+            // No node may download. If none has it either, placing says so.
+            Err(Error::UnknownModel(_)) => Ok(()),
+            brought => brought,
         }
+    }
+
+    async fn provide(&self, spec: Spec) -> Loaded {
+        self.bring_draft(&spec.options).await?;
         self.want(&spec).await?;
         let serving = self.await_serving(&key_of(&spec.model)).await?;
         Ok(serving.ok_or_else(|| Error::NotLoaded(spec.model.to_string()))?.status)
@@ -182,7 +191,7 @@ impl Loader {
     }
 
     /// Downloads a model that a user has asked this node to load, and that no node has.
-    async fn download(&self, spec: &Spec) -> Result<(), Error> {
+    pub(super) async fn download(&self, spec: &Spec) -> Result<(), Error> {
         let disk = &self.files.disk;
         if matches!(spec.model, ModelName::Hub { .. }) && disk.store.is_offline() {
             return Err(disk.store_error(pyrosome_store::Error::Offline { name: spec.model.to_string() }));
@@ -205,7 +214,8 @@ impl Loader {
         let failed = self.registry.snapshot().report_of(&key_of(&wanted.model)).and_then(failed);
         self.registry.update(|ledger| match (merge_spec(ledger, wanted, failed)?, assignment) {
             (Some((spec, _)), Some(assignment)) => {
-                ledger.create(spec, assignment, clock());
+                let keep_alive = spec.keep_alive.or(self.keep_alive).filter(|_| !spec.pinned);
+                ledger.create(Spec { keep_alive, ..spec }, assignment, clock());
                 Ok(None)
             }
             (needed, _) => Ok(needed),
@@ -262,7 +272,7 @@ impl Loader {
     /// Removes the instance with this model name, alias or id, or ends the download that it waits for.
     pub async fn unload(&self, name: &str) -> Result<(), Error> {
         self.registry.refresh(None).await;
-        let named = ModelName::parse(name).ok().map(|model| key_of(&model));
+        let named = self.registry.snapshot().model_named(name).ok().map(|model| key_of(&model));
         let is_named = |record: &&Record| record.id() == name.trim() || Some(record.key()) == named;
         let awaited =
             self.registry.snapshot().awaited().into_iter().find(is_named).map(|record| record.spec.model.clone());
@@ -270,7 +280,7 @@ impl Loader {
             self.files.cancel(&model, self.files.nodes_named(&[])?).await;
             return Ok(());
         }
-        let key = self.registry.snapshot().ledger.named(name).map(Record::key);
+        let key = self.registry.snapshot().record_named(name).map(Record::key);
         let key = key.ok_or_else(|| Error::NotLoaded(name.to_owned()))?;
         self.registry.update(|ledger| ledger.remove(&key, true, clock()));
         tracing::info!("{key} was unloaded");

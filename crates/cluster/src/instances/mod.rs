@@ -5,11 +5,14 @@
 
 mod abilities;
 mod coordinator;
+mod demand;
 mod draft;
 mod expert_load;
 mod host;
+mod keep_alive;
 mod ledger;
 mod loader;
+mod named;
 mod placing;
 mod reconciler;
 mod registry;
@@ -20,10 +23,14 @@ mod snapshot;
 mod status;
 
 pub use abilities::{Abilities, Reranking};
-pub(crate) use coordinator::{Coordinator, Retry};
+pub(crate) use coordinator::{Coordinator, Renew, Retry};
+pub use demand::Demand;
 pub(crate) use host::Host;
+pub use keep_alive::KeepAlive;
 pub(crate) use ledger::{Record, Spec};
 pub(crate) use loader::{Loader, Serving};
+pub use named::{NamedModel, RequestDefaults};
+pub(crate) use named::{NamedModels, name_conflicts, named_model, named_models};
 pub use placing::ModelCard;
 pub(crate) use placing::Placer;
 pub(crate) use registry::Registry;

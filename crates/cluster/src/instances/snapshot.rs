@@ -1,16 +1,18 @@
 //! The cluster's instances at one moment: what the ledger holds, and what their coordinators say of them.
 
 use super::ledger::{Ledger, Record};
+use super::named::{named_model, named_models};
 use super::status::{InstanceState, InstanceStatus, PrefillStatus, RankStatus};
 use crate::devices::Reserved;
 use crate::error::Error;
-use crate::files::Identity;
+use crate::files::{Identity, key_of};
 use pyrosome_engine::Figures;
 use pyrosome_mesh::{Members, section};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 // By key: the instances of which a node is the coordinator.
 section!(pub(super) struct Coordinated(BTreeMap<String, InstanceReport>));
@@ -93,9 +95,18 @@ impl Snapshot {
         })
     }
 
-    /// The model that a request means by this name, alias or instance id.
+    /// The instance that a request means by this name, alias or instance id.
+    pub fn record_named(&self, name: &str) -> Option<&Record> {
+        match named_model(&self.members, name) {
+            Some(named) => self.ledger.get(&key_of(&named.model)),
+            None => self.ledger.named(name),
+        }
+    }
+
+    /// The same for a model, whether or not it has an instance.
     pub fn model_named(&self, name: &str) -> Result<ModelName, Error> {
-        let known = self.ledger.named(name).map(|record| record.spec.model.clone());
+        let named = || named_model(&self.members, name).map(|named| named.model.clone());
+        let known = self.record_named(name).map(|record| record.spec.model.clone()).or_else(named);
         known.or_else(|| ModelName::parse(name).ok()).ok_or_else(|| Error::UnknownModel(format!("{name:?}")))
     }
 
@@ -115,10 +126,6 @@ impl Snapshot {
         self.ledger.live().map(|(_, record)| (record, self.status(record))).chain(awaited)
     }
 
-    pub fn status_named(&self, name: &str) -> Option<InstanceStatus> {
-        self.ledger.named(name).map(|record| self.status(record))
-    }
-
     pub fn status(&self, record @ Record { spec, assignment, .. }: &Record) -> InstanceStatus {
         let (plan, report) = (assignment.plan(), self.report_of(&record.key()).map(|(_, report)| report));
         let run = report.and_then(|report| report.run.as_ref());
@@ -128,10 +135,14 @@ impl Snapshot {
             report.and_then(|report| report.error.as_ref()).filter(|_| degraded || state != InstanceState::Ready);
         let planned = || plan.iter().flat_map(|plan| &plan.ranks).map(RankStatus::planned).collect();
         let Figures { running, pool, speculation, tiles, .. } = run.map(|run| run.figures).unwrap_or_default();
+        let (key, keep_alive) = (record.key(), spec.idle_limit());
+        let names = named_models(&self.members).into_iter().filter(|named| key_of(&named.model) == key);
+        let idle_since = run.and_then(|run| run.idle_since).map(Duration::from_micros);
         InstanceStatus {
             id: record.id(),
             model: spec.model.to_string(),
             aliases: spec.aliases.clone(),
+            names: names.map(|named| named.name.clone()).collect(),
             engine: plan.map(|plan| plan.engine),
             notes: plan.map(|plan| plan.all_notes()).unwrap_or_default(),
             only_embeds: plan.is_some_and(|plan| plan.only_embeds),
@@ -140,6 +151,8 @@ impl Snapshot {
             split: plan.map_or(spec.options.split, |plan| plan.split),
             shape: plan.map_or_else(|| "no plan".to_owned(), |plan| plan.shape()),
             pinned: spec.pinned,
+            keep_alive_s: keep_alive.map(|time| time.as_secs_f64()),
+            expires_at: idle_since.zip(keep_alive).map(|(since, time)| (since + time).as_secs_f64()),
             degraded,
             error: error.map(ToString::to_string),
             state,

@@ -24,6 +24,8 @@ pub struct InstanceStatus {
     pub id: String,
     pub model: String,
     pub aliases: Vec<String>,
+    /// The named models that run on it.
+    pub names: Vec<String>,
     /// `None` while there is no plan.
     pub engine: Option<EngineKind>,
     /// What converting the model's weights costs, and why its context is short if it is.
@@ -36,6 +38,10 @@ pub struct InstanceStatus {
     /// The split in words.
     pub shape: String,
     pub pinned: bool,
+    /// How long it stays after its last request. `None` is until its memory is needed, or for good if it is pinned.
+    pub keep_alive_s: Option<f64>,
+    /// When that time is up, in seconds since 1970. `None` while it is in use.
+    pub expires_at: Option<f64>,
     pub degraded: bool,
     /// The last failure, unless the instance is ready on its chosen plan.
     pub error: Option<String>,

@@ -8,9 +8,9 @@ pub use encoding::Excess;
 pub use session::{Generation, PixelSource, Session};
 
 use crate::error::Error;
-use crate::files::{Answer, Encode, ReadVocabulary};
+use crate::files::{Answer, Encode, ReadVocabulary, key_of};
 use crate::in_flight::InFlight;
-use crate::instances::{Abilities, InstanceState, Loader, Registry, RunVocabulary, Spec};
+use crate::instances::{Abilities, Demand, InstanceState, Loader, Registry, Renew, RunVocabulary, Spec};
 use failover::Failover;
 use pyrosome_mesh::{Mesh, lock};
 use pyrosome_store::ModelName;
@@ -68,15 +68,28 @@ impl Requests {
         Self { registry: loader.registry.clone(), loader, vocabularies, from_runs, from_files, closing }
     }
 
-    /// Finds the instance with this name, or loads a model that the cluster has. It never downloads.
+    /// Finds the instance with this name, or loads a model that the cluster has. It downloads only a named model.
     pub async fn open(&self, name: &str) -> Result<Session, Error> {
-        let (closing, cluster) = (self.closing.subscribe(), self.registry.snapshot());
-        if cluster.members.own.leaving {
-            return Err(Error::stopping(&self.registry.mesh));
+        self.open_for(name, Demand::default()).await
+    }
+
+    pub async fn open_for(&self, name: &str, demand: Demand) -> Result<Session, Error> {
+        let closing = self.subscribe()?;
+        let spec = self.loader.meet(name, demand).await?;
+        let (key, keep_alive) = (key_of(&spec.model), spec.keep_alive);
+        let session = self.begin(spec, closing).await?;
+        if let Some(keep_alive) = keep_alive.filter(|_| !session.status().pinned) {
+            session.failover.clone().ask(|_| Renew(key.clone(), keep_alive)).await?;
         }
-        let options = cluster.ledger.named(name).map(|record| record.spec.options.clone()).unwrap_or_default();
-        let spec = Spec::new(cluster.model_named(name)?, options);
-        drop(cluster);
+        Ok(session)
+    }
+
+    fn subscribe(&self) -> Result<watch::Receiver<bool>, Error> {
+        let closing = self.closing.subscribe();
+        if self.registry.mesh.members().own.leaving { Err(Error::stopping(&self.registry.mesh)) } else { Ok(closing) }
+    }
+
+    async fn begin(&self, spec: Spec, closing: watch::Receiver<bool>) -> Result<Session, Error> {
         let failover = Failover::begin(self.loader.clone(), spec, closing).await?;
         let (model, epoch) = (&failover.serving.status.model, failover.serving.epoch);
         let fetch = async {
@@ -96,11 +109,13 @@ impl Requests {
     }
 
     pub async fn tokenizer(&self, name: &str) -> Result<ModelTokenizer, Error> {
-        if self.registry.snapshot().status_named(name).is_some_and(|status| status.state == InstanceState::Ready) {
-            let session = self.open(name).await?;
+        let cluster = self.registry.snapshot();
+        let ready = cluster.record_named(name).filter(|one| cluster.state_of(&one.key()) == Some(InstanceState::Ready));
+        if let Some(spec) = ready.map(|record| Spec::new(record.spec.model.clone(), record.spec.options.clone())) {
+            let session = self.begin(spec, self.subscribe()?).await?;
             return Ok(ModelTokenizer(session.vocabulary().clone(), Source::Instance(session.into())));
         }
-        let model = self.registry.snapshot().model_named(name)?;
+        let model = cluster.model_named(name)?;
         let fetch = async {
             let (holder, vocabulary) = self.loader.files.ask_holder(&model, &ReadVocabulary(model.clone())).await?;
             Ok((holder, Arc::new(vocabulary)))

@@ -28,7 +28,8 @@ impl World {
     }
 
     fn status(&self, node: usize) -> InstanceStatus {
-        self.computers[node].node.as_ref().unwrap().snapshot().status_named(MODEL).unwrap()
+        let cluster = self.computers[node].node.as_ref().unwrap().snapshot();
+        cluster.status(cluster.record_named(MODEL).unwrap())
     }
 
     /// Those of the live runners. They count up from 1, so they also tell how many were ever started.

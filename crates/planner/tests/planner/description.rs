@@ -85,3 +85,21 @@ fn a_small_b_means_bits_also_after_a_binary_prefix() {
     let topology = read_topology(FILE.replace(r#""8GB/s""#, r#""8Gib/s""#).as_bytes()).unwrap();
     assert_eq!(topology.links[0].bytes_per_s, GIB as f64);
 }
+
+#[test]
+fn a_fault_is_named_by_its_line() {
+    for (from, to, line) in [
+        (r#""64G""#, r#""lots""#, 4),
+        (r#""memory": "512GiB","#, "", 3),
+        (r#""1TB/s""#, "-3", 5),
+        (r#""24GB","#, "\"24GB\",\n\"Memory\": 1,", 6),
+        (r#""links""#, r#""link""#, 7),
+        (r#"["a", "b"]"#, "[\"a\",\n\"c\"]", 8),
+    ] {
+        let text = FILE.replace(from, to);
+        for text in [format!("\u{feff}{}", text.replace('\n', "\r\n")), text] {
+            let error = read_topology(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("line {line}: ")), "{error}");
+        }
+    }
+}

@@ -3,13 +3,13 @@
 use crate::args::NodeUrl;
 use crate::client::Client;
 use crate::table::{sections, table};
-use crate::{environment, progress, units};
+use crate::{config, environment, progress, units};
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use pyrosome_cluster::{
     Catalog, CatalogModel, DiskStatus, DownloadStatus, ModelCopy, Removal, remove_saved_prompts, size,
 };
-use pyrosome_store::{Extent, Location, ModelName, Progress, Store, StoreConfig};
+use pyrosome_store::{Extent, Location, ModelName, Progress, Store};
 use serde_json::{Value, json};
 use std::path::PathBuf;
 
@@ -73,7 +73,7 @@ impl Source {
     }
 
     fn store(&self) -> Result<Store> {
-        Ok(Store::new(StoreConfig::from_env(environment::home()?, self.models_dir.clone(), self.offline))?)
+        config::store(&self.models_dir, self.offline)
     }
 
     fn print(&self, value: &impl serde::Serialize, text: String) -> Result<()> {
@@ -89,6 +89,7 @@ fn listed_name(text: &str) -> Result<ModelName> {
 pub async fn pull(args: PullArgs) -> Result<()> {
     let PullArgs { on, background, cancel, source, .. } = &args;
     let name = if *cancel { listed_name(&args.model)? } else { ModelName::from_command_line(&args.model)? };
+    let name = config::named_model(&args.model)?.map_or(name, |named| named.model);
     let model = name.to_string();
     let Some(client) = source.client(*background || *cancel || !on.is_empty()).await? else {
         let path = pull_here(&source.store()?, &name).await?;

@@ -9,8 +9,10 @@ pub mod instances;
 pub mod key;
 pub mod logs;
 pub mod plan;
+pub mod ps;
 pub mod run;
 pub mod serve;
+pub mod service;
 pub mod status;
 
 use std::io::Write;

@@ -1,6 +1,6 @@
 use crate::args::{PlanArgs, Target};
 use crate::client::{Client, Refusal};
-use crate::environment;
+use crate::config;
 use crate::private::with_client;
 use crate::table::{sections, table};
 use anyhow::{Context, Result, anyhow};
@@ -8,7 +8,7 @@ use pyrosome_api::{PlanRequest, Preview, PreviewNode, PreviewPlan};
 use pyrosome_checkpoint::{Disk, Model};
 use pyrosome_cluster::{EngineChoice, Options, Status};
 use pyrosome_planner::{Description, MAX_DESCRIPTION_BYTES, Machine, rank, size};
-use pyrosome_store::{ModelName, Store, StoreConfig};
+use pyrosome_store::ModelName;
 use reqwest::StatusCode;
 use std::fs::File;
 use std::io::Read;
@@ -21,6 +21,10 @@ pub async fn main(args: PlanArgs) -> Result<()> {
     };
     let mut options = args.target.placement.options();
     options.depth = args.depth;
+    let (name, options) = match config::named_model(&args.target.model)? {
+        Some(named) => (named.model, options.or(&named.options)),
+        None => (name, options),
+    };
     match &args.cluster {
         Some(file) => {
             let Description { topology, notes } =
@@ -70,7 +74,7 @@ async fn ask(client: &Client, name: &ModelName, target: &Target, options: Option
 
 /// The model as this machine's files describe it, or else as its headers on the hub do.
 async fn description(name: &ModelName, Target { private, placement, .. }: &Target, memory_bytes: u64) -> Result<Model> {
-    let store = Store::new(StoreConfig::from_env(environment::home()?, private.models_dir.clone(), private.offline))?;
+    let store = config::store(&private.models_dir, private.offline)?;
     let for_libllama = placement.options().engine == EngineChoice::Libllama;
     if let Some(files) = store.find(name)? {
         let model = Model::describe(&files.path, files.quantize.as_deref())?;

@@ -31,6 +31,7 @@ pub async fn main(args: StatusArgs) -> Result<()> {
         ("Links", table(status.links.iter().map(link_row))),
         ("Without RDMA", table(no_rdma_rows(&status.links).into_iter())),
         ("Instances", if instances.is_empty() { "none".to_owned() } else { instances }),
+        ("Named models", table(status.named_models.iter().map(|named| vec![named.name.clone(), named.model.clone()]))),
         ("Downloads", table(downloads)),
         ("Warnings", table(sole_copies)),
         ("Problems", table(problems)),
@@ -84,7 +85,8 @@ fn link_row(link: &LinkStatus) -> Vec<String> {
 pub fn describe(instance: &InstanceStatus) -> String {
     let InstanceStatus { model, shape, context, kv_type, .. } = instance;
     let state = format!("{:?}", instance.state).to_lowercase();
-    let aliases: String = instance.aliases.iter().map(|alias| format!(", also {alias}")).collect();
+    let aliases: String =
+        instance.names.iter().chain(&instance.aliases).map(|alias| format!(", also {alias}")).collect();
     let marks = [(instance.degraded, ", degraded"), (instance.pinned, ", pinned")];
     let marks: String = marks.into_iter().filter_map(|(is_set, mark)| is_set.then_some(mark)).collect();
     let prefilling =

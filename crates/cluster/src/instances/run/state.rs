@@ -54,7 +54,7 @@ pub(crate) struct Activity {
 }
 
 impl Activity {
-    pub(super) fn touch(&mut self, expects_more: bool) {
+    pub fn touch(&mut self, expects_more: bool) {
         (self.last_use, self.expects_more) = (Some((Instant::now(), clock())), expects_more);
     }
 

@@ -280,5 +280,5 @@ fn codex_takes_a_node_for_a_recent_ollama_that_has_its_model() {
     // It pulls any name that is not listed letter for letter.
     let pull = |model: &str| post(node, "/api/pull", json!({"model": model, "stream": true}));
     assert!(pull("LLaMA-9x3:latest").body.ends_with("{\"status\":\"success\"}\n"));
-    assert_eq!(pull("absent").status, 501);
+    assert_eq!(pull("absent").status, 404);
 }
