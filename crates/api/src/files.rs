@@ -46,7 +46,7 @@ async fn pull(app: App, headers: HeaderMap, request: FilesRequest) -> Result<Jso
     let model = model_name(&app, &headers, &request.model)?;
     match request.background {
         true => app.node.start_pull(&model, &request.on).await?,
-        false => app.node.pull(&model, &request.on).await?,
+        false => app.or_nearest(app.node.pull(&model, &request.on).await).await?,
     }
     Ok(Json(json!({"model": model.to_string(), "state": if request.background { "started" } else { "whole" }})))
 }

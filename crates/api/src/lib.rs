@@ -4,6 +4,7 @@ mod answer;
 mod anthropic;
 mod bench;
 mod body;
+mod browse;
 mod bulk;
 mod connection;
 mod constraint;
@@ -39,6 +40,7 @@ mod tokenize;
 mod tool_set;
 
 pub use bench::{BenchRequest, BenchResult};
+pub use browse::{DEFAULT_SEARCH_RESULTS, MAX_SEARCH_RESULTS, ModelRequest, Resolved};
 pub use guard::Access;
 pub use listener::listen;
 pub use manage::{CommBenchRequest, LoadRequest, OWNER_HEADER, PlanRequest};
@@ -93,6 +95,7 @@ pub async fn serve(listener: TcpListener, node: Node, access: Access, default_mo
     props::routes(&mut routes);
     manage::routes(&mut routes);
     files::routes(&mut routes);
+    browse::routes(&mut routes);
     exo::routes(&mut routes);
     dashboard::routes(&mut routes);
     let router = routes

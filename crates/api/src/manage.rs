@@ -105,13 +105,9 @@ pub(crate) fn model_name(app: &App, headers: &HeaderMap, text: &str) -> Result<M
 }
 
 pub(crate) async fn plan(app: App, headers: HeaderMap, request: PlanRequest) -> Result<Json<Preview>, ApiError> {
-    let model = model_name(&app, &headers, &request.model)?;
     request.options.draft.as_ref().map(|draft| model_name(&app, &headers, draft)).transpose()?;
-    let (model, options) = match app.node.named_model(&request.model) {
-        Some(named) => (named.model, request.options.or(&named.options)),
-        None => (model, request.options),
-    };
-    Ok(Json(app.node.plan(&model, request.description, &options).await?.into()))
+    let (model, options) = app.target(&headers, &request.model, request.options)?;
+    Ok(Json(app.preview(&model, request.description, &options).await?))
 }
 
 pub(crate) async fn load(app: App, headers: HeaderMap, request: LoadRequest) -> Result<Json<InstanceStatus>, ApiError> {
@@ -124,8 +120,8 @@ pub(crate) async fn load(app: App, headers: HeaderMap, request: LoadRequest) -> 
     }
     Ok(Json(match request.unpinned {
         true if !aliases.is_empty() => return Err(ApiError::invalid("only a pinned instance can have an alias")),
-        true => app.node.load_unpinned(model, request.options).await?,
-        false => app.node.load(model, request.options, aliases).await?,
+        true => app.or_nearest(app.node.load_unpinned(model, request.options).await).await?,
+        false => app.or_nearest(app.node.load(model, request.options, aliases).await).await?,
     }))
 }
 

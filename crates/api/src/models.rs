@@ -2,12 +2,19 @@
 
 use crate::fields::quoted;
 use crate::{ApiError, App, lock};
+use axum::http::StatusCode;
 use pyrosome_cluster::{Demand, Error, ModelCard, ModelTokenizer, NamedModel, Session};
+use pyrosome_store::{ModelName, Shorthand, suggestion};
 use std::collections::BTreeSet;
 use std::sync::Mutex;
+use std::time::Duration;
+use tokio::time::timeout;
 
 /// The log starts afresh after so many names.
 const MAX_LOGGED_NAMES: usize = 1024;
+
+/// A slow disk must not hold up an error.
+const SUGGESTION_DEADLINE: Duration = Duration::from_secs(2);
 
 /// Answers for names that no node has.
 pub(crate) struct DefaultModel {
@@ -58,6 +65,19 @@ impl App {
         Ok(Some(name).filter(|name| !untagged(name).is_empty()).or_else(default).ok_or_else(missing_name)?.to_owned())
     }
 
+    /// Adds the nearest names to the error about a mistyped one.
+    pub(crate) async fn or_nearest<T>(&self, result: Result<T, Error>) -> Result<T, ApiError> {
+        let is_short = |name: &str| ModelName::parse(name).is_ok_and(|name| Shorthand::of(&name).is_some());
+        let (name, error) = match result {
+            Err(ref error @ Error::UnknownModel(ref name)) if !is_short(name) => (name, error),
+            result => return Ok(result?),
+        };
+        let held = timeout(SUGGESTION_DEADLINE, self.node.catalog()).await.unwrap_or_default().models;
+        let held = held.into_iter().map(|model| model.name).filter(|name| !name.starts_with('/'));
+        let known = Vec::from_iter(self.node.named_models().into_iter().map(|named| named.name).chain(held));
+        Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", format!("{error}{}", suggestion(name, &known))))
+    }
+
     async fn look_up<T, F>(&self, name: &str, look: impl Fn(String) -> F) -> Result<Lookup<T>, ApiError>
     where
         F: Future<Output = Result<T, Error>>,
@@ -72,7 +92,7 @@ impl App {
             {
                 Ok(Lookup::Default(default.stand_in_for(name)))
             }
-            (found, _) => Ok(Lookup::Found(found?)),
+            (found, _) => Ok(Lookup::Found(self.or_nearest(found).await?)),
         }
     }
 

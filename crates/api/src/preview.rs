@@ -1,12 +1,21 @@
 //! The planner's ranking as `plan --json` and its route show it.
 
-use pyrosome_checkpoint::KvType;
+use crate::{ApiError, App};
+use pyrosome_checkpoint::{KvType, Model};
+use pyrosome_cluster::{Error, Options, Resolution};
 use pyrosome_planner::{EngineKind, Plan, PlannedRank, Ranking, Rejection, Split};
+use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Preview {
+    /// The name to load: a short name's with its repository and quantization.
+    #[serde(default)]
+    pub model: String,
+    /// Of its weights on the hub, if no node has them.
+    #[serde(default)]
+    pub download_bytes: Option<u64>,
     /// Best first.
     pub plans: Vec<PreviewPlan>,
     /// That of the plans.
@@ -56,6 +65,28 @@ pub struct PreviewNode {
     pub ram_expert_layers: usize,
 }
 
+impl App {
+    /// A model that no node has is described by `stand_in`, or else by its headers on the hub.
+    pub(crate) async fn preview(
+        &self,
+        name: &ModelName,
+        stand_in: Option<Model>,
+        options: &Options,
+    ) -> Result<Preview, ApiError> {
+        let Resolution { model, note } = self.node.resolve(name, options, false).await?;
+        let (ranking, download_bytes) = match self.node.plan(&model, stand_in, options).await {
+            Err(Error::UnknownModel(_)) if matches!(model, ModelName::Hub { .. }) => {
+                let (description, bytes) = self.node.describe_on_hub(&model, options.engine).await?;
+                (self.node.plan(&model, Some(description), options).await?, Some(bytes))
+            }
+            ranking => (self.or_nearest(ranking).await?, None),
+        };
+        let mut preview = Preview { model: model.to_string(), download_bytes, ..ranking.into() };
+        preview.notes.splice(..0, note);
+        Ok(preview)
+    }
+}
+
 impl From<Ranking> for Preview {
     fn from(ranking: Ranking) -> Self {
         let node = |rank: PlannedRank| PreviewNode {
@@ -85,6 +116,8 @@ impl From<Ranking> for Preview {
         };
         let notes = ranking.plans.first().map(Plan::all_notes).unwrap_or_default();
         Self {
+            model: String::new(),
+            download_bytes: None,
             depth: ranking.plans.first().map(|plan| plan.depth),
             plans: ranking.plans.into_iter().map(plan).collect(),
             rejected: ranking.rejected,

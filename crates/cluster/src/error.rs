@@ -71,7 +71,9 @@ pub enum Error {
     Cancelled(String),
     #[error("{0} is in use; unload it first, or cancel its download")]
     FilesInUse(String),
-    #[error("Pyrosome has downloaded nothing of {0}, and leaves model folders and the Hugging Face cache alone")]
+    #[error(
+        "Pyrosome has downloaded nothing of {0}, and leaves model folders, other programs' models and the Hugging Face cache alone"
+    )]
     NotDownloaded(String),
 }
 

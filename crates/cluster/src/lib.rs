@@ -27,6 +27,7 @@ pub use error::Error;
 pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal};
 pub use instances::{Abilities, InstanceState, InstanceStatus, ModelCard, PrefillStatus, RankStatus, Reranking};
 pub use instances::{Demand, KeepAlive, NamedModel, RequestDefaults};
+pub use instances::{Fit, ListedModel, ModelDetails, ModelList, Resolution, SearchResult, SearchResults};
 pub use key::{load_key, owner_proof, store_key, stored_key};
 pub use log::Log;
 pub use node::Node;

@@ -7,6 +7,7 @@ use crate::error::Error;
 use crate::files::{Catalog, DownloadStatus, Files, Removal};
 use crate::instances::{Coordinator, Host, InstanceStatus, Loader, ModelCard, NodeState, Placer, Registry};
 use crate::instances::{Demand, NamedModel, NamedModels, named_model, named_models};
+use crate::instances::{ModelDetails, ModelList, Resolution, SearchResults};
 use crate::instances::{Reservations, Saver, Snapshot, WriteState};
 use crate::log::{Log, ReadLog};
 use crate::processes::{Executable, Processes};
@@ -16,7 +17,7 @@ use crate::status::{Deployment, Status, downloads};
 use crate::stored::{Slot, write};
 use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Discovery, Mesh, Profile, Tcp, clock, random, spawn};
-use pyrosome_planner::{Options, Ranking};
+use pyrosome_planner::{EngineChoice, Options, Ranking};
 use pyrosome_store::{Listing, ModelName, Store, StoreConfig};
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
@@ -170,8 +171,8 @@ impl Node {
     }
 
     /// The model that a request means by this name, alias or instance id.
-    pub fn model_named(&self, name: &str) -> Result<ModelName, Error> {
-        self.snapshot().model_named(name)
+    pub async fn model_named(&self, name: &str) -> Result<ModelName, Error> {
+        self.0.loader.registry.model_named(name).await
     }
 
     /// Has some node download a model, unless one has it.
@@ -206,13 +207,25 @@ impl Node {
         placer.plan_each(model: &ModelName, wishes: Vec<Options>) -> Result<(Model, Vec<Ranking>), Error>;
         placer.card(name: &str) -> Result<ModelCard, Error>;
         placer.cards() -> Vec<ModelCard>;
-        files.pull(model: &ModelName, nodes: &[String]) -> Result<(), Error>;
-        files.start_pull(model: &ModelName, nodes: &[String]) -> Result<(), Error>;
+        placer.resolve(name: &ModelName, options: &Options, keep: bool) -> Result<Resolution, Error>;
+        placer.list_models() -> ModelList;
+        placer.search_models(words: &str, limit: usize) -> SearchResults;
+        placer.show_model(name: &ModelName, options: &Options) -> Result<ModelDetails, Error>;
+        files.describe_on_hub(model: &ModelName, engine: EngineChoice) -> Result<(Model, u64), Error>;
         files.catalog() -> Catalog;
         files.search_hub(query: &str, limit: usize) -> Result<Vec<Listing>, Error>;
     }
 
+    pub async fn pull(&self, model: &ModelName, nodes: &[String]) -> Result<(), Error> {
+        self.0.files.pull(&self.resolve(model, &Options::default(), true).await?.model, nodes).await
+    }
+
+    pub async fn start_pull(&self, model: &ModelName, nodes: &[String]) -> Result<(), Error> {
+        self.0.files.start_pull(&self.resolve(model, &Options::default(), true).await?.model, nodes).await
+    }
+
     pub async fn remove_model(&self, model: &ModelName, nodes: &[String]) -> Result<Removal, Error> {
+        let model = &self.0.files.meaning(model).await;
         self.0.loader.registry.refresh(None).await;
         self.0.host.prompts.remove_model(model, nodes).await
     }

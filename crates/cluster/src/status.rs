@@ -214,7 +214,7 @@ fn link_statuses(members: &Members, from: &Report) -> Vec<LinkStatus> {
 }
 
 /// On a single machine there is nothing to say.
-fn sole_copies(cluster @ Snapshot { members, ledger }: &Snapshot) -> Vec<SoleCopy> {
+fn sole_copies(cluster @ Snapshot { members, ledger, .. }: &Snapshot) -> Vec<SoleCopy> {
     let in_company = ledger.live().filter(|_| members.others().next().is_some());
     let sole = |(key, record): (&String, &Record)| {
         let mut holders = members.up().filter(|node| node.section::<Copies>().0.contains_key(key));

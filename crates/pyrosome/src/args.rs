@@ -2,8 +2,11 @@
 
 use crate::commands::check::CheckArgs;
 use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
+use crate::commands::list::ListArgs;
 use crate::commands::run::RunArgs;
+use crate::commands::search::SearchArgs;
 use crate::commands::service::ServiceArgs;
+use crate::commands::show::ShowArgs;
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
@@ -55,6 +58,13 @@ pub enum Command {
     Stop(UnloadArgs),
     /// Download a model, from other nodes if they have it. Run it again to resume
     Pull(PullArgs),
+    /// List the models that are here, whether each fits, and how fast it would run
+    #[command(visible_alias = "ls")]
+    List(ListArgs),
+    /// Find models by short name and on the hub, and say which fit
+    Search(SearchArgs),
+    /// Describe a model, which need not be downloaded
+    Show(ShowArgs),
     /// List the model files of the cluster, or of this machine if no node answers
     Models(ModelsArgs),
     /// Delete what Pyrosome has downloaded of a model
@@ -175,7 +185,7 @@ pub struct PrivateArgs {
 /// A model, and where and how it runs.
 #[derive(Args)]
 pub struct Target {
-    /// org/repo, org/repo:Q8_0, a name in a --models-dir, or a path
+    /// A short name such as qwen3:8b, org/repo, org/repo:Q8_0, a hub's address, a name that `list` shows, or a path
     pub model: String,
     #[command(flatten)]
     pub placement: PlacementArgs,

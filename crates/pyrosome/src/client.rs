@@ -3,8 +3,8 @@
 use crate::args::NodeUrl;
 use crate::{config, environment, progress, units};
 use anyhow::{Context, Result, anyhow, bail};
-use pyrosome_api::{LoadRequest, OWNER_HEADER, PlanRequest, Preview};
-use pyrosome_cluster::{Catalog, InstanceStatus, Inventories, Status, owner_proof, stored_key};
+use pyrosome_api::{LoadRequest, ModelRequest, OWNER_HEADER, PlanRequest, Preview, Resolved};
+use pyrosome_cluster::{Catalog, InstanceStatus, Inventories, ModelDetails, Options, Status, owner_proof, stored_key};
 use pyrosome_comm::ClusterKey;
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Serialize;
@@ -150,9 +150,32 @@ impl Client {
         self.while_alive(self.parse(self.request(Method::GET, "v1/cluster/files"))).await
     }
 
+    pub async fn get<T: DeserializeOwned>(&self, route: &str, query: &[(&str, &str)]) -> Result<T> {
+        let mut url = self.url.join(route)?;
+        url.query_pairs_mut().extend_pairs(query);
+        self.while_alive(self.parse(self.request(Method::GET, &format!("{route}?{}", url.query().unwrap_or_default()))))
+            .await
+    }
+
+    pub async fn show(&self, model: &str) -> Result<ModelDetails> {
+        let body = ModelRequest { model: model.to_owned(), options: Options::default() };
+        self.while_alive(self.parse(self.about_model("v1/cluster/show", model, None, &body)?)).await
+    }
+
+    /// The name to load or pull. It tells the user what a short name means.
+    pub async fn resolve(&self, model: &str, options: &Options) -> Result<String> {
+        let body = ModelRequest { model: model.to_owned(), options: options.clone() };
+        let Resolved { model, note, .. } =
+            self.while_alive(self.parse(self.about_model("v1/cluster/resolve", model, None, &body)?)).await?;
+        note.into_iter().for_each(crate::commands::note);
+        Ok(model)
+    }
+
     pub async fn load(&self, body: &LoadRequest) -> Result<InstanceStatus> {
-        let request = self.about_model("v1/cluster/load", &body.model, body.options.draft.as_deref(), body)?;
-        self.with_progress("Loading", &body.model, request).await
+        let (model, mut resolved) = (self.resolve(&body.model, &body.options).await?, serde_json::to_value(body)?);
+        resolved["model"] = model.as_str().into();
+        let request = self.about_model("v1/cluster/load", &model, body.options.draft.as_deref(), &resolved)?;
+        self.with_progress("Loading", &model, request).await
     }
 
     pub async fn pull(&self, model: &str, body: &Value) -> Result<Value> {

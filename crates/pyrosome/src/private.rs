@@ -1,6 +1,6 @@
 //! Where `run`, `bench` and `plan` send their work: a node that already answers, or private ones on loopback.
 
-use crate::args::{PrivateArgs, Target};
+use crate::args::{NodeUrl, PrivateArgs, Target};
 use crate::client::Client;
 use crate::{config, environment, units};
 use anyhow::{Context, Result, anyhow, bail};
@@ -46,15 +46,24 @@ pub async fn with_client(
     default_nodes: usize,
     work: impl AsyncFnOnce(&Client) -> Result<()>,
 ) -> Result<()> {
-    let private = &target.private;
+    with_nodes(&target.node, &target.private, default_nodes, work).await
+}
+
+/// The same for a command that places no model.
+pub async fn with_nodes<T>(
+    node: &NodeUrl,
+    private: &PrivateArgs,
+    default_nodes: usize,
+    work: impl AsyncFnOnce(&Client) -> Result<T>,
+) -> Result<T> {
     let asked =
         private.local_nodes.is_some() || private.threads.is_some() || !private.models_dir.is_empty() || private.offline;
     let termination = environment::termination()?;
     let mut nodes = Vec::new();
     let whole = async {
-        let running = if asked { None } else { Some(target.node.client()?) };
+        let running = if asked { None } else { Some(node.client()?) };
         let client = match running {
-            Some(client) if target.node.given()?.is_some() || client.is_alive().await => client,
+            Some(client) if node.given()?.is_some() || client.is_alive().await => client,
             _ => start(private, private.local_nodes.unwrap_or(default_nodes), &mut nodes).await?,
         };
         work(&client).await

@@ -1,12 +1,13 @@
 //! Listing what this machine holds, and removing what the store itself has put there.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use crate::entries::{Lock, StoreEntry};
 use crate::found::{Found, Origin};
-use crate::{Error, LocalModel, ModelName, Stamp, Store, StoreConfig, disk, folders, hub_cache};
+use crate::{Error, LocalModel, ModelName, Stamp, Store, StoreConfig, apps, disk, folders, hub_cache};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,6 +26,10 @@ pub enum Location {
     Store,
     HubCache,
     Folder,
+    Ollama,
+    LmStudio,
+    LlamaCpp,
+    Exo,
 }
 
 /// Something of a model on this machine.
@@ -70,7 +75,7 @@ impl Store {
         let Holdings { found, unreadable } = self.whole_models();
         let mut models = Holdings { found: Vec::new(), unreadable };
         for found in found {
-            match ModelName::parse(&found.listed).and_then(|name| StoredModel::new(name, found)) {
+            match ModelName::as_spelled(&found.listed).and_then(|name| StoredModel::new(name, found)) {
                 Ok(model) => models.found.push(model),
                 Err(error) => models.unreadable.push(error),
             }
@@ -81,7 +86,8 @@ impl Store {
     /// The one that `find` gives.
     pub fn model(&self, name: &ModelName) -> Result<Option<StoredModel>, Error> {
         let Some(found) = self.locate(name)? else { return Ok(None) };
-        let name = match (name.clone(), ModelName::parse(&found.listed)) {
+        let name = match (name.clone(), ModelName::as_spelled(&found.listed)) {
+            (name, Ok(listed)) if listed.to_string().eq_ignore_ascii_case(&name.to_string()) => listed,
             (ModelName::Hub { tag, .. }, Ok(ModelName::Hub { repo, .. })) => ModelName::Hub { repo, tag },
             (ModelName::Named { tag, .. }, Ok(ModelName::Named { name, .. })) => ModelName::Named { name, tag },
             (name, _) => name,
@@ -91,7 +97,11 @@ impl Store {
 
     /// One for each name, in one pass over the folders. Of several with one name it is the one that `locate` takes.
     fn whole_models(&self) -> Holdings<Found> {
-        let StoreConfig { model_dirs, hub_cache, .. } = &self.0.config;
+        let StoreConfig { model_dirs, hub_cache, app_dirs, .. } = &self.0.config;
+        let is_root = |path: &PathBuf| {
+            model_dirs.contains(path)
+                || app_dirs.iter().any(|(_, root)| [root.clone(), root.join("manifests")].contains(path))
+        };
         let whole = |(listed, entry): (String, StoreEntry)| {
             Found::in_store("", entry, None).transpose().map(|found| found.map(|found| Found { listed, ..found }))
         };
@@ -101,16 +111,22 @@ impl Store {
         };
         all.extend(model_dirs.iter().flat_map(|folder| folders::list(folder)));
         all.extend(model_dirs.iter().chain(hub_cache).flat_map(|cache| hub_cache::list(cache)));
-        let (mut found, mut unreadable) = (Vec::new(), Vec::new());
+        all.extend(self.list_in_apps());
+        let (mut found, mut unreadable) = (Vec::<Found>::new(), Vec::<Error>::new());
         for one in all {
             match one {
                 Ok(one) => found.push(one),
                 // Such as the `lost+found` of a disk that is a model folder.
-                Err(ref error @ Error::Disk { ref path, .. }) if error.is_forbidden() && !model_dirs.contains(path) => {
-                }
+                Err(ref error @ Error::Disk { ref path, .. }) if error.is_forbidden() && !is_root(path) => {}
+                // A folder is read once for each layout.
+                Err(error) if unreadable.iter().any(|known| known.to_string() == error.to_string()) => {}
                 Err(error) => unreadable.push(error),
             }
         }
+        // A program's own name for a model beats that of its file.
+        let is_named_by_app = |found: &&Found| matches!(found.origin, Origin::App(_)) && found.listed.contains('/');
+        let named: HashSet<_> = found.iter().filter(is_named_by_app).flat_map(apps::paths_of).collect();
+        found.retain(|found| found.listed.contains('/') || !named.contains(&found.local.path) || is_ollamas(found));
         found.sort_by_key(|found| !found.is_original());
         let mut seen = HashSet::new();
         found.retain(|found| match ModelName::parse(&found.listed) {
@@ -127,6 +143,7 @@ impl Store {
         let elsewhere = |found: Found| {
             let location = match found.origin {
                 Origin::Folder => Location::Folder,
+                Origin::App(app) => app,
                 Origin::HubCache(_) => Location::HubCache,
                 Origin::Store(..) => return None,
             };
@@ -190,6 +207,11 @@ impl Store {
         }
         Ok(Some(bytes))
     }
+}
+
+/// Several of its names may share one file.
+fn is_ollamas(found: &Found) -> bool {
+    matches!(found.origin, Origin::App(Location::Ollama))
 }
 
 fn held_in(name: &str, entry: &StoreEntry) -> Result<Vec<Held>, Error> {

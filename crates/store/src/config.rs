@@ -1,6 +1,9 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
+use crate::Location;
+use crate::apps::usual_folders;
+
 const PUBLIC_HUB: &str = "https://huggingface.co";
 
 /// Where models are looked for. It has no `Debug`, so that the token stays out of logs.
@@ -9,6 +12,8 @@ pub struct StoreConfig {
     /// Downloads go to `models` in this folder.
     pub home: PathBuf,
     pub model_dirs: Vec<PathBuf>,
+    /// Where other programs keep their models. They are only read.
+    pub app_dirs: Vec<(Location, PathBuf)>,
     pub offline: bool,
     pub endpoint: String,
     pub token: Option<String>,
@@ -34,7 +39,7 @@ impl StoreConfig {
         let hub_cache = hub_cache.or_else(|| Some(hub_home?.join("hub")));
         let is_true = |text: String| ["1", "ON", "YES", "TRUE"].contains(&text.to_ascii_uppercase().as_str());
         let offline = offline || text_variable("HF_HUB_OFFLINE").is_some_and(is_true);
-        Self { home, model_dirs, offline, endpoint, token, hub_cache }
+        Self { home, model_dirs, app_dirs: usual_folders(), offline, endpoint, token, hub_cache }
     }
 }
 

@@ -86,7 +86,11 @@ impl StoreEntries {
     ) -> Result<Option<StoreEntry>, Error> {
         let mut entries = Vec::new();
         for (entry, variant) in entries_in(&self.folder(name)?)? {
-            entries.extend(counts(&entry)?.then_some((entry, variant)));
+            match variant::is_ollama_file_of(&entry.key, name.tag()) {
+                Some(true) if counts(&entry)? => return Ok(Some(entry)),
+                Some(_) => {}
+                None => entries.extend(counts(&entry)?.then_some((entry, variant))),
+            }
         }
         match variant::select(&name.untagged(), &files_of(&entries), name.tag()) {
             Ok(wanted) => Ok(entries.into_iter().find(|(_, variant)| *variant == wanted).map(|(entry, _)| entry)),

@@ -3,16 +3,19 @@ use std::path::{Path, PathBuf};
 
 use pyrosome_planner::size;
 
+use crate::suggestion;
 use crate::variant::{Choices, parts};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("{text:?} is not a model name: {reason}; write org/repo, org/repo:TAG or a name from a model folder")]
+    #[error(
+        "{text:?} is not a model name: {reason}; write a short name such as qwen3:8b, org/repo, org/repo:TAG or a name that `pyrosome list` shows"
+    )]
     InvalidName { text: String, reason: &'static str },
     #[error("{} does not exist; give the path of a .gguf file or of a checkpoint folder", .path.display())]
     MissingPath { path: PathBuf },
-    #[error("no model folder holds {name}; add its folder with --models-dir, or name a repository as org/repo")]
+    #[error("no model folder holds {name}; add its folder with --models-dir, or name a repository as org/repo{}", suggestion(.name, &[]))]
     NotInFolders { name: String },
     #[error("{name} could mean {}; write it in the same letter case as one of them", .candidates.join(" or "))]
     AmbiguousName { name: String, candidates: Vec<String> },
@@ -40,7 +43,7 @@ pub enum Error {
         "the hub asks to wait {minutes} minutes; run again then, which resumes the download, or set HF_TOKEN for a higher limit"
     )]
     RateLimited { minutes: u64 },
-    #[error("the hub has no repository {repo}; check the spelling, or set HF_TOKEN if it is private")]
+    #[error("the hub has no repository {repo}; check the spelling, or set HF_TOKEN if it is private{}", suggestion(.repo, &[]))]
     UnknownRepository { repo: String },
     #[error("{repo} is gated; accept its terms on its hub page and set HF_TOKEN to a token of that account")]
     Gated { repo: String },

@@ -10,7 +10,7 @@ use crate::hash::{is_hex, of_chunks};
 use crate::hashes::Record;
 use crate::manifest::{Index, Manifest, StoredFile};
 use crate::variant::{self, Variant};
-use crate::{Activity, Error, Progress, Stamp, Store, disk};
+use crate::{Activity, Error, Location, Progress, Stamp, Store, disk};
 
 #[derive(Clone, Debug, Default)]
 pub struct LocalModel {
@@ -23,6 +23,8 @@ pub struct LocalModel {
 #[derive(Clone)]
 pub(crate) enum Origin {
     Folder,
+    /// Another program's.
+    App(Location),
     /// With the snapshot's commit.
     HubCache(String),
     Store(StoreEntry, Manifest),

@@ -48,6 +48,6 @@ fn main_snapshot(folder: &Path) -> Result<Option<(String, PathBuf, Origin)>, Err
 }
 
 /// A snapshot holds only the files that some program asked for.
-fn has_tokenizer(found: &Found) -> bool {
+pub(crate) fn has_tokenizer(found: &Found) -> bool {
     found.files.keys().any(|file| variant::is_gguf(file) || variant::TOKENIZERS.contains(&file.as_str()))
 }

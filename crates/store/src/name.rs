@@ -3,9 +3,11 @@ use std::path::{self, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::variant::is_gguf;
+use crate::{Error, address};
 
+/// The tag that leaves the quantization to Pyrosome.
+pub(crate) const AUTO: &str = "AUTO";
 const MAX_WORD_BYTES: usize = 200;
 /// What browsers and file managers put into names, beside letters and digits.
 const PUNCTUATION: &str = "-_.+ ()[],@=";
@@ -19,10 +21,25 @@ pub enum ModelName {
 }
 
 impl ModelName {
-    /// Reads a name from an untrusted source. The result is never a path.
+    /// Reads a name or a hub's address from an untrusted source. The result is never a path.
     pub fn parse(text: &str) -> Result<Self, Error> {
+        let mut name = Self::as_spelled(text)?;
+        let (Self::Hub { tag, .. } | Self::Named { tag, .. } | Self::Path { tag, .. }) = &mut name;
+        match tag {
+            // Such as `8b`.
+            Some(size) if size.starts_with(|first: char| first.is_ascii_digit()) => size.make_ascii_lowercase(),
+            Some(tag) => tag.make_ascii_uppercase(),
+            None => {}
+        }
+        Ok(name)
+    }
+
+    /// The same with the tag in the letter case that it has.
+    pub(crate) fn as_spelled(text: &str) -> Result<Self, Error> {
         let text = text.trim();
         let invalid = |reason| Error::InvalidName { text: text.chars().take(MAX_WORD_BYTES).collect(), reason };
+        let addressed = address::name_in(text).transpose().map_err(invalid)?;
+        let text = addressed.as_deref().unwrap_or(text);
         let (body, tag) = match text.split_once(':') {
             Some((body, tag)) => (body, Some(tag)),
             None => (text, None),
@@ -31,7 +48,8 @@ impl ModelName {
             return Err(invalid("paths are accepted on the command line only"));
         }
         body.split('/').chain(tag).try_for_each(check_word).map_err(invalid)?;
-        let tag = tag.map(str::to_ascii_uppercase);
+        // Ollama's clients add this tag to a name that has none.
+        let tag = tag.filter(|tag| !tag.eq_ignore_ascii_case("latest")).map(str::to_owned);
         match body.matches('/').count() {
             0 => Ok(Self::Named { name: body.to_owned(), tag }),
             1 => Ok(Self::Hub { repo: body.to_owned(), tag }),
@@ -52,7 +70,7 @@ impl ModelName {
                 return Ok(Self::Path { path: path.components().collect(), tag });
             }
         }
-        if looks_like_path(body) {
+        if looks_like_path(body) && address::name_in(text.trim()).is_none() {
             return Err(Error::MissingPath { path: body.into() });
         }
         Self::parse(text)
@@ -98,7 +116,7 @@ impl fmt::Display for ModelName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let body = self.untagged();
         match self.tag() {
-            Some(tag) => formatter.pad(&format!("{body}:{}", tag.to_ascii_uppercase())),
+            Some(tag) => formatter.pad(&format!("{body}:{tag}")),
             None => formatter.pad(&body),
         }
     }
@@ -135,8 +153,7 @@ pub(crate) fn as_word(name: &str) -> String {
 
 fn looks_like_path(text: &str) -> bool {
     let lowercase = text.to_ascii_lowercase();
-    !text.contains("://")
-        && (text.starts_with(['/', '.', '~'])
-            || text.matches('/').count() > 1
-            || ["/", ".gguf", ".safetensors"].iter().any(|ending| lowercase.ends_with(ending)))
+    text.starts_with(['/', '.', '~'])
+        || text.matches('/').count() > 1
+        || ["/", ".gguf", ".safetensors"].iter().any(|ending| lowercase.ends_with(ending))
 }

@@ -20,7 +20,7 @@ impl Store {
             }
             let hub = Repository::new(&store.0.config, store.repository_of(&name)?)?;
             let listed = progress.runtime()?.block_on(hub.latest(name.tag()));
-            let cause = match listed.and_then(|_| store.read_headers(&name, false, progress)) {
+            let cause = match listed.and_then(|_| store.read_headers(&name, progress)) {
                 Err(Error::Checkpoint(error)) if !matches!(error.problem, Problem::Unreadable(_)) => error.to_string(),
                 Err(error @ Error::NotAModel { .. }) => error.to_string(),
                 outcome => return outcome.map(drop),
@@ -40,7 +40,7 @@ impl Store {
             let mut names: Vec<_> = models.iter().filter_map(|(name, _)| ModelName::parse(name).ok()).collect();
             names.retain(|other| other != name);
             names.sort_by_key(|name| name.tag() != Some(USUAL_TAG));
-            let runs = |name: &ModelName| self.read_headers(name, false, progress).is_ok();
+            let runs = |name: &ModelName| self.read_headers(name, progress).is_ok();
             names.into_iter().take(CANDIDATES).find(runs).map(|name| name.to_string())
         };
         if let Some(own) = first_that_runs(&repo) {

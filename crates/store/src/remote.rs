@@ -1,6 +1,6 @@
 //! Describing a model on the hub from its headers, which are read by range.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::Path;
 use std::sync::atomic::Ordering;
@@ -15,6 +15,11 @@ use crate::{Error, ModelName, Progress, Store, lock};
 
 /// Each takes a request. A checkpoint in more files is described by its `config.json`.
 const MAX_HEADERS: usize = 32;
+
+const KEPT_DESCRIPTIONS: usize = 64;
+
+/// By name and revision. A header takes megabytes, and a model is described to choose it and again for each plan.
+pub(crate) type Descriptions = Mutex<VecDeque<(String, Model)>>;
 
 /// Paths start with the repository's name, so that messages about them say which it is.
 struct Remote {
@@ -60,38 +65,49 @@ impl Files for Remote {
 impl Store {
     /// The description of a hub model. It stores nothing.
     pub async fn describe_remote(&self, name: &ModelName) -> Result<Model, Error> {
-        let (store, name) = (self.clone(), name.clone());
-        Progress::default().apart(move |progress| store.read_headers(&name, false, progress)).await
+        self.describe_kept(name, false).await
     }
 
     /// The same as `Model::for_libllama` gives it.
     pub async fn describe_remote_for_libllama(&self, name: &ModelName) -> Result<Model, Error> {
-        let (store, name) = (self.clone(), name.clone());
-        Progress::default().apart(move |progress| store.read_headers(&name, true, progress)).await
+        self.describe_kept(name, true).await
     }
 
-    pub(crate) fn read_headers(
-        &self,
-        name: &ModelName,
-        for_libllama: bool,
-        progress: &Progress,
-    ) -> Result<Model, Error> {
+    async fn describe_kept(&self, name: &ModelName, for_libllama: bool) -> Result<Model, Error> {
+        let (store, name) = (self.clone(), name.clone());
+        let describe = move |progress: &Progress| {
+            let remote = store.open_remote(&name, progress)?;
+            let (key, kept) = (format!("{name} {} {for_libllama}", remote.revision), &store.0.descriptions);
+            if let Some((_, model)) = lock(kept).iter().find(|(known, _)| *known == key) {
+                return Ok(model.clone());
+            }
+            let (model, mut kept) = (remote.describe(name.tag(), for_libllama)?, lock(kept));
+            kept.push_front((key, model.clone()));
+            kept.truncate(KEPT_DESCRIPTIONS);
+            Ok(model)
+        };
+        Progress::default().apart(describe).await
+    }
+
+    pub(crate) fn read_headers(&self, name: &ModelName, progress: &Progress) -> Result<Model, Error> {
+        self.open_remote(name, progress)?.describe(name.tag(), false)
+    }
+
+    fn open_remote(&self, name: &ModelName, progress: &Progress) -> Result<Remote, Error> {
         let repo = self.repository_of(name)?.to_owned();
         let (repository, runtime) = (Repository::new(&self.0.config, &repo)?, progress.runtime()?);
         let (revision, sizes) = runtime.block_on(repository.sizes())?;
-        let files: Vec<String> = sizes.keys().cloned().collect();
-        let variant = variant::select(&repo, &files, name.tag());
-        let variant = variant.map_err(|error| error.with_sizes(|file| sizes.get(file).copied()))?;
-        let remote = Arc::new(Remote {
-            store: self.clone(),
-            repo,
-            repository,
-            revision,
-            sizes,
-            runtime,
-            failure: Mutex::default(),
-        });
-        let (folder, tag) = (Path::new(&remote.repo), name.tag());
+        Ok(Remote { store: self.clone(), repo, repository, revision, sizes, runtime, failure: Mutex::default() })
+    }
+}
+
+impl Remote {
+    fn describe(self, tag: Option<&str>, for_libllama: bool) -> Result<Model, Error> {
+        let files: Vec<String> = self.sizes.keys().cloned().collect();
+        let variant = variant::select(&self.repo, &files, tag);
+        let variant = variant.map_err(|error| error.with_sizes(|file| self.sizes.get(file).copied()))?;
+        let remote = Arc::new(self);
+        let folder = Path::new(&remote.repo);
         let described = match variant {
             Variant::Gguf(file) => {
                 let path = folder.join(file);

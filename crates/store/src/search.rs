@@ -4,6 +4,14 @@ use crate::hub::Repository;
 use crate::{Error, Store};
 use serde::Deserialize;
 
+const TASKS: [&str; 6] = [
+    "text-generation",
+    "conversational",
+    "image-text-to-text",
+    "feature-extraction",
+    "sentence-similarity",
+    "text-ranking",
+];
 const SUBJECT: &str = "the hub's search";
 
 #[derive(Debug, Default, Deserialize)]
@@ -15,6 +23,14 @@ pub struct Listing {
     pub likes: u64,
     pub last_modified: String,
     pub tags: Vec<String>,
+}
+
+impl Listing {
+    /// Whether its tags show a language model in a format that is read. Only its headers can say for certain.
+    pub fn may_run(&self) -> bool {
+        let has_any = |wanted: &[&str]| self.tags.iter().any(|tag| wanted.contains(&tag.as_str()));
+        has_any(&["gguf", "safetensors"]) && has_any(&TASKS)
+    }
 }
 
 impl Store {

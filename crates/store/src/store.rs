@@ -5,9 +5,13 @@ use std::{io, path};
 use crate::entries::StoreEntries;
 use crate::found::{Found, Origin};
 use crate::hashes::Hashes;
+use crate::remote::Descriptions;
 use crate::{
     Content, Error, LocalModel, ModelName, Progress, RankFiles, Space, Stamp, StoreConfig, disk, folders, hub_cache,
 };
+
+/// Given as a model folder, each stands for the `models` in it.
+const APP_HOMES: [&str; 3] = [".ollama", ".lmstudio", ".exo"];
 
 /// Methods that are not `async` read the disk on the caller's thread. The others work on a thread of their own, and
 /// dropping their future stops them and keeps what has arrived.
@@ -18,6 +22,7 @@ pub(crate) struct Inner {
     pub config: StoreConfig,
     pub entries: StoreEntries,
     pub hashes: Hashes,
+    pub descriptions: Descriptions,
     pub from_hub: AtomicU64,
     pub from_peers: AtomicU64,
 }
@@ -41,13 +46,20 @@ pub struct Whole {
 
 impl Store {
     pub fn new(mut config: StoreConfig) -> Result<Self, Error> {
+        for folder in &mut config.model_dirs {
+            if APP_HOMES.iter().any(|home| folder.ends_with(home)) {
+                folder.push("models");
+            }
+        }
         // The paths of models are handed to other processes.
-        for folder in [&mut config.home].into_iter().chain(&mut config.model_dirs).chain(&mut config.hub_cache) {
+        let others = config.app_dirs.iter_mut().map(|(_, folder)| folder).chain(&mut config.hub_cache);
+        for folder in [&mut config.home].into_iter().chain(&mut config.model_dirs).chain(others) {
             *folder = path::absolute(&folder).map_err(Error::disk(folder))?;
         }
         let entries = StoreEntries::open(config.home.join("models"))?;
         let hashes = Hashes::new(entries.root.join("hashes"));
-        Ok(Self(Arc::new(Inner { config, entries, hashes, from_hub: 0.into(), from_peers: 0.into() })))
+        let (descriptions, from_hub, from_peers) = Default::default();
+        Ok(Self(Arc::new(Inner { config, entries, hashes, descriptions, from_hub, from_peers })))
     }
 
     pub fn is_offline(&self) -> bool {
@@ -91,13 +103,19 @@ impl Store {
         match name {
             ModelName::Hub { .. } => match stored()? {
                 Some(download) if download.is_original() => Ok(Some(download)),
-                copy => Ok(self.locate_repository(&model, tag)?.or(copy)),
+                copy => match self.locate_repository(&model, tag)? {
+                    // What another program cannot lend may still come from the hub.
+                    None => Ok(self.find_in_apps(name).ok().flatten().or(copy)),
+                    found => Ok(found),
+                },
             },
             ModelName::Named { .. } => match folders::find(&config.model_dirs, &model, tag) {
-                Ok(None) => stored(),
+                // A checkpoint would take Ollama's `8b` for a type to quantize to.
+                Ok(Some(found)) if found.local.quantize.is_some() => Ok(self.find_in_apps(name)?.or(Some(found))),
+                Ok(None) => self.find_in_apps(name)?.map_or_else(stored, |found| Ok(Some(found))),
                 found @ (Ok(_) | Err(Error::Disk { .. })) => found,
                 // Another node's folder of that name may have a variant that this one lacks.
-                Err(error) => stored()?.ok_or(error).map(Some),
+                Err(error) => self.find_in_apps(name)?.or(stored()?).ok_or(error).map(Some),
             },
             ModelName::Path { path, .. } => match disk::metadata(path) {
                 Ok(Some(_)) => folders::open(&model, path, tag).map(Some),

@@ -21,6 +21,8 @@ const TEKKEN: &str = "tekken.json";
 const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 /// How llama.cpp marks the small models that only draft tokens for the one beside them.
 const DRAFT_MARKS: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
+/// Ends the name that a file of Ollama's goes by, whose start is its tag.
+const OLLAMA_ENDING: &str = ".ollama.gguf";
 /// More than any tool writes. It bounds the list that one file name can ask for.
 const MAX_PARTS: u32 = 9999;
 /// Formatting panics at widths past `u16::MAX`.
@@ -130,6 +132,34 @@ pub(crate) fn select(model: &str, files: &[String], tag: Option<&str>) -> Result
     }
 }
 
+pub(crate) fn ollama_file(tag: &str) -> String {
+    format!("{tag}{OLLAMA_ENDING}")
+}
+
+/// `None` unless the file is Ollama's. Only its whole tag means it, since `8b` and `14b` are different models.
+pub(crate) fn is_ollama_file_of(file: &str, tag: Option<&str>) -> Option<bool> {
+    Some(file.strip_suffix(OLLAMA_ENDING)?.eq_ignore_ascii_case(tag.unwrap_or("latest")))
+}
+
+/// The one that `tag` means among the first files of GGUF models, which may be Ollama's.
+pub(crate) fn select_gguf(files: &[String], tag: Option<&str>) -> Option<String> {
+    let exact = files.iter().find(|file| is_ollama_file_of(file, tag) == Some(true));
+    let others: Vec<_> = files.iter().filter(|file| is_ollama_file_of(file, tag).is_none()).cloned().collect();
+    exact.cloned().or_else(|| if let Ok(Variant::Gguf(file)) = select("", &others, tag) { Some(file) } else { None })
+}
+
+/// The tag for a GGUF file or a variant's folder, from its path alone. It is the short one if the file is called as
+/// the repository is, so that an address and `org/repo:TAG` give one name.
+pub(crate) fn tag_of_path(repo: &str, path: &str) -> Option<String> {
+    if !is_gguf(path) {
+        return is_variant_folder(path).then(|| as_word(file_name(path)).to_ascii_uppercase());
+    }
+    let (short, repo) = (short_tag(path), repo.to_ascii_uppercase());
+    let is_usual =
+        ['-', '.'].iter().any(|mark| stem(path) == format!("{}{mark}{short}", repo.trim_end_matches("-GGUF")));
+    (!pyrosome_checkpoint::is_projector(path)).then(|| if is_usual { short } else { full_tag(path) })
+}
+
 /// Each GGUF model among `files`, with a tag that selects it.
 fn choices(files: &[String]) -> Choices {
     let ggufs = gguf_models(files);
@@ -159,6 +189,11 @@ pub(crate) fn models(model: &str, files: &[String]) -> Vec<(String, Variant)> {
 /// The name that means `variant`.
 pub(crate) fn listed(model: &str, files: &[String], variant: &Variant) -> String {
     let Variant::Gguf(file) = variant else { return model.to_owned() };
+    match file.strip_suffix(OLLAMA_ENDING) {
+        Some("latest") => return model.to_owned(),
+        Some(tag) => return format!("{model}:{tag}"),
+        None => {}
+    }
     let choice = choices(files).variants.into_iter().find(|choice| choice.file == *file);
     format!("{model}:{}", choice.map_or_else(|| full_tag(file), |choice| choice.tag))
 }
@@ -228,7 +263,7 @@ fn named_by<'a>(ggufs: &[&'a str], tag: &str) -> Vec<&'a str> {
     spelled.find(|files| !files.is_empty()).unwrap_or_else(|| matching(&|file| holds_tag(file, tag)))
 }
 
-fn is_quantization(word: &str) -> bool {
+pub(crate) fn is_quantization(word: &str) -> bool {
     ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP"].iter().any(|prefix| {
         word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
     })

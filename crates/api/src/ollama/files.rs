@@ -11,8 +11,8 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
-use pyrosome_cluster::{DownloadState, Error};
-use pyrosome_store::{Location, ModelName};
+use pyrosome_cluster::{DownloadState, Error, Options};
+use pyrosome_store::{Location, ModelName, Shorthand};
 use serde_json::{Value, json};
 use std::convert::Infallible;
 use std::time::Duration;
@@ -26,7 +26,7 @@ pub(super) fn read_pull(app: &App, body: &Field) -> Result<(String, bool), ApiEr
 
 /// What a name stands for among the files.
 async fn model_of(app: &App, name: &str) -> Result<ModelName, ApiError> {
-    app.node.model_named(untagged(name)).map_err(ApiError::from)
+    app.node.model_named(untagged(name)).await.map_err(ApiError::from)
 }
 
 /// The lines of a pull that is under way.
@@ -84,7 +84,10 @@ fn json_lines(lines: impl futures_util::Stream<Item = Value> + Send + 'static) -
 pub(super) async fn pull(app: App, (name, streams): (String, bool)) -> Result<Response, ApiError> {
     let is_here = app.node.card(untagged(&name)).await.is_ok();
     let model = match model_of(&app, &name).await {
-        Ok(model @ ModelName::Hub { .. }) if !is_here => model,
+        Ok(model @ ModelName::Hub { .. }) if !is_here && Shorthand::of(&model).is_none() => model,
+        Ok(model) if !is_here && Shorthand::of(&model).is_some() => {
+            app.node.resolve(&model, &Options::default(), true).await?.model
+        }
         // `codex --oss` pulls any name that is not listed letter for letter, and stops if that fails.
         _ => {
             let status = format!("nothing is downloaded: {} answers to this name", app.card(&name).await?.name);

@@ -5,6 +5,7 @@ mod header;
 mod keys;
 mod libllama;
 mod names;
+mod ollama;
 mod parts;
 mod projector;
 
@@ -25,6 +26,7 @@ pub(crate) fn open(files: &dyn Files, path: &Path, recipe: Option<&Recipe>) -> R
         return Err(Problem::Unsupported("only safetensors can be quantized while loading".into()).at(path));
     }
     let (header, paths) = parts::read(files, path)?;
+    ollama::refuse_own_conversion(&header).map_err(|problem| problem.at(path))?;
     let source = match native(&header) {
         Err(Problem::Unsupported(reason)) => libllama::describe(&header, reason),
         native => native,

@@ -3,9 +3,10 @@
 use super::Files;
 use super::disk::{DISK_DEADLINE, Disk, LONG_DEADLINE};
 use super::identity::key_of;
+use super::names::short_names_of;
 use crate::error::{Error, call};
 use pyrosome_checkpoint::Model;
-use pyrosome_store::{Extent, Held, Holdings, Location, ModelName, Store, StoredModel};
+use pyrosome_store::{Binding, Extent, Held, Holdings, Location, ModelName, Store, StoredModel};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,6 +28,9 @@ pub struct Catalog {
 #[non_exhaustive]
 pub struct CatalogModel {
     pub name: String,
+    /// Those that have come to mean it.
+    #[serde(default)]
+    pub short_names: Vec<String>,
     /// Of the whole model.
     pub bytes: u64,
     /// What its weights take in memory, for a checkpoint that is whole somewhere. GGUF is held as it is stored.
@@ -62,6 +66,9 @@ pub struct DiskStatus {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Removal {
+    /// With what a short name means.
+    #[serde(default)]
+    pub model: String,
     /// By the name of each node that had some of the files.
     pub freed_bytes: BTreeMap<String, u64>,
     /// The same for its saved prompts.
@@ -74,7 +81,11 @@ pub struct Removal {
 impl Removal {
     pub fn unless_empty(self, model: &ModelName) -> Result<Self, Error> {
         let is_empty = self.freed_bytes.is_empty() && self.prompt_bytes.is_empty();
-        if is_empty { Err(Error::NotDownloaded(model.to_string())) } else { Ok(self) }
+        if is_empty {
+            Err(Error::NotDownloaded(model.to_string()))
+        } else {
+            Ok(Self { model: model.to_string(), ..self })
+        }
     }
 }
 
@@ -99,6 +110,7 @@ impl Catalog {
     /// What one store holds, where no node runs.
     pub fn of_store(node: String, store: &Store) -> Self {
         Self::join(vec![Self::list(node, store, &[], |model| Model::describe(&model.local.path, None).ok())])
+            .with_short_names(&store.bindings().unwrap_or_default())
     }
 
     /// With each copy as a model of its own, for `join`.
@@ -110,7 +122,8 @@ impl Catalog {
             let loaded = ModelName::as_listed(&name).is_ok_and(|name| user_of(store, &name, in_use).is_some());
             let (held_bytes, copy) =
                 (in_memory.get(&name).copied(), ModelCopy { node: node.clone(), extent, location, bytes });
-            CatalogModel { name, bytes: model_bytes, held_bytes, loaded, removable: false, copies: vec![copy] }
+            let (short_names, copies) = (Vec::new(), vec![copy]);
+            CatalogModel { name, short_names, bytes: model_bytes, held_bytes, loaded, removable: false, copies }
         };
         let (Holdings { found, unreadable }, space, received) = (store.holdings(), store.space(), store.received());
         let disk = DiskStatus {
@@ -122,6 +135,15 @@ impl Catalog {
         };
         let unreadable = unreadable.iter().map(|error| format!("on node {node}, {error}")).collect();
         Self { models: found.into_iter().map(model).collect(), disks: vec![disk], absent: Vec::new(), unreadable }
+    }
+
+    fn with_short_names(mut self, bindings: &[Binding]) -> Self {
+        let keys = Vec::from_iter(self.models.iter().map(|model| model.name.to_lowercase()));
+        for (name, key) in short_names_of(bindings, |key| keys.iter().any(|own| own == key)) {
+            let index = keys.iter().position(|own| *own == key);
+            index.into_iter().for_each(|index| self.models[index].short_names.push(name.clone()));
+        }
+        self
     }
 
     fn join(mut parts: Vec<Self>) -> Self {
@@ -177,7 +199,7 @@ impl Files {
                 Err(_) => absent.push(self.mesh.members().name(&node)),
             }
         }
-        Catalog { absent, ..Catalog::join(listings) }
+        Catalog { absent, ..Catalog::join(listings) }.with_short_names(&self.bindings().await)
     }
 
     /// Removes what Pyrosome has downloaded of a model from the named nodes, or from all. If one of them refuses,

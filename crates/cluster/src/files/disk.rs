@@ -1,6 +1,6 @@
 //! This node's model store, on disks that may never answer, as a network mount does that has lost its server.
 
-use crate::devices::{CPU, offered_bytes, workers};
+use crate::devices::{CPU, Hardware, offered_bytes, workers};
 use crate::error::{Error, is_transient};
 use pyrosome_mesh::{Mesh, blocking, lock};
 use pyrosome_store::{self as store, ModelName, Stamp, Store, StoredModel};
@@ -44,6 +44,16 @@ impl Disk {
             store::Error::InUse { model } => Error::FilesInUse(model),
             error => self.error(error.with_memory(memory)),
         }
+    }
+
+    /// All that the nodes offer, on every device. Unified memory counts twice, so no model that fits is larger.
+    pub fn cluster_memory(&self) -> u64 {
+        let members = self.mesh.members();
+        let of_node = |(node, hardware): (_, &Hardware)| {
+            let gpus = hardware.devices.offered().map(|gpu| gpu.listed.name.as_str());
+            gpus.chain([CPU]).map(|device| offered_bytes(&members, node, device)).fold(0, u64::saturating_add)
+        };
+        workers(&members).map(of_node).fold(0, u64::saturating_add)
     }
 
     pub(super) fn silent(&self) -> Error {

@@ -6,6 +6,7 @@ mod headers;
 mod holding;
 mod identity;
 mod jobs;
+mod names;
 mod pull;
 mod rank;
 mod tokenizers;
@@ -17,6 +18,7 @@ pub(crate) use holding::{Depth, Holding, WholeCopy};
 pub(crate) use identity::{Copies, Identity, key_of};
 pub(crate) use jobs::Downloads;
 pub use jobs::{DownloadState, DownloadStatus};
+pub(crate) use names::{Meanings, Recalled, short_names_of};
 pub(crate) use rank::RankSource;
 pub(crate) use tokenizers::{Encode, ReadVocabulary, SharedTokenizer};
 
@@ -25,7 +27,9 @@ use crate::processes::Processes;
 use disk::Disk;
 use headers::Headers;
 use jobs::Jobs;
+use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Call, Mesh};
+use pyrosome_planner::EngineChoice;
 use pyrosome_store::{Listing, ModelName, Store};
 use std::sync::Arc;
 use tokenizers::Tokenizers;
@@ -39,6 +43,7 @@ pub(crate) struct Files {
     jobs: Arc<Jobs>,
     headers: Arc<Headers>,
     tokenizers: Arc<Tokenizers>,
+    meanings: std::sync::Mutex<Meanings>,
     /// The models that the cluster uses. Their copies are watched, and cannot be removed.
     in_use: tokio::sync::watch::Sender<Vec<ModelName>>,
     /// Held for the node that decides whether to download.
@@ -49,8 +54,9 @@ impl Files {
     /// It does nothing until `start`.
     pub fn new(mesh: Arc<Mesh>, store: Store, processes: Arc<dyn Processes>) -> Arc<Self> {
         let (disk, jobs) = (Disk::new(store, mesh.clone()), Jobs::new(mesh.clone()));
-        let (tokenizers, (headers, in_use, turn)) = (Tokenizers::start(disk.clone(), processes), Default::default());
-        Arc::new(Self { mesh, disk, jobs, headers, tokenizers, in_use, turn })
+        let (tokenizers, (headers, meanings, in_use, turn)) =
+            (Tokenizers::start(disk.clone(), processes), Default::default());
+        Arc::new(Self { mesh, disk, jobs, headers, tokenizers, meanings, in_use, turn })
     }
 
     pub fn set_in_use(&self, models: Vec<ModelName>) {
@@ -85,6 +91,21 @@ impl Files {
             }
         }
         Err(failure)
+    }
+
+    /// From its headers on the hub, as this engine would run it, with the bytes of its weights.
+    pub async fn describe_on_hub(&self, model: &ModelName, engine: EngineChoice) -> Result<(Model, u64), Error> {
+        let store = &self.disk.store;
+        let describe = async {
+            let description = match engine {
+                EngineChoice::Libllama => store.describe_remote_for_libllama(model).await?,
+                _ => store.describe_remote(model).await?,
+            };
+            let (all, meant) = store.hub_variants(model).await?;
+            let untagged = all.iter().min_by_key(|variant| variant.is_gguf);
+            Ok((description, meant.as_ref().or(untagged).map_or(0, |variant| variant.bytes)))
+        };
+        describe.await.map_err(|error| self.disk.store_error(error))
     }
 
     /// The hub's most downloaded models that match `query`.

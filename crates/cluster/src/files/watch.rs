@@ -25,6 +25,7 @@ impl Files {
     /// Answers other nodes and watches the disks. A node that is not `lasting` lives for one command.
     pub fn start(self: &Arc<Self>, folders: Vec<PathBuf>, is_lasting: bool) {
         self.serve_catalog();
+        self.serve_names();
         self.serve_pulls();
         self.serve_ranks();
         self.mesh.serve(self, async |files, ReadHeader(model)| files.headers.clone().find(&files.disk, model).await);

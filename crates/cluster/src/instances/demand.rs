@@ -28,6 +28,10 @@ impl Loader {
         }
         let is_named = spec.download;
         drop(cluster);
+        match is_named {
+            true => spec = self.resolve(spec).await?,
+            false => spec.model = self.files.meaning(&spec.model).await,
+        }
         spec.keep_alive = demand.keep_alive.or(spec.keep_alive);
         let is_plain = spec.options == Options::default() && demand.context.is_none();
         match self.record_of(&spec) {

@@ -14,7 +14,7 @@ use crate::files::{Files, Identity, key_of};
 use crate::in_flight::PerKey;
 use pyrosome_mesh::{clock, detached};
 use pyrosome_planner::Options;
-use pyrosome_store::ModelName;
+use pyrosome_store::{ModelName, Shorthand};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -136,7 +136,7 @@ impl Loader {
 
     /// Pins a model under an id, and returns once the instance is listed, before it is downloaded or loaded.
     pub async fn start_load(self: &Arc<Self>, model: ModelName, options: Options, id: String) -> Result<(), Error> {
-        let Spec { model, options, .. } = self.spec_of(model, options);
+        let Spec { model, options, .. } = self.resolve(self.spec_of(model, options)).await?;
         // A name that leads nowhere is refused here, while the caller still listens.
         self.placer.plan_each(&model, Vec::new()).await?;
         let key = key_of(&model);
@@ -166,7 +166,19 @@ impl Loader {
         }
     }
 
+    /// Puts what short names mean in their place, for which it may ask the hub.
+    pub(super) async fn resolve(&self, mut spec: Spec) -> Result<Spec, Error> {
+        spec.model = self.placer.resolve(&spec.model, &spec.options, true).await?.model;
+        if let Some(Ok(draft)) =
+            draft_name(&spec.options).filter(|draft| draft.as_ref().is_ok_and(|one| Shorthand::of(one).is_some()))
+        {
+            spec.options.draft = Some(self.placer.resolve(&draft, &Options::default(), true).await?.model.to_string());
+        }
+        Ok(spec)
+    }
+
     async fn provide(&self, spec: Spec) -> Loaded {
+        let spec = self.resolve(spec).await?;
         self.bring_draft(&spec.options).await?;
         self.want(&spec).await?;
         let serving = self.await_serving(&key_of(&spec.model)).await?;
@@ -272,7 +284,7 @@ impl Loader {
     /// Removes the instance with this model name, alias or id, or ends the download that it waits for.
     pub async fn unload(&self, name: &str) -> Result<(), Error> {
         self.registry.refresh(None).await;
-        let named = self.registry.snapshot().model_named(name).ok().map(|model| key_of(&model));
+        let named = self.registry.model_named(name).await.ok().map(|model| key_of(&model));
         let is_named = |record: &&Record| record.id() == name.trim() || Some(record.key()) == named;
         let awaited =
             self.registry.snapshot().awaited().into_iter().find(is_named).map(|record| record.spec.model.clone());
@@ -294,6 +306,7 @@ impl Loader {
     /// Stops a model's downloads on the named nodes, or on all, and keeps what has arrived. An instance that waits for
     /// them is unloaded. Gives the names of the nodes that had one.
     pub async fn cancel_download(&self, model: &ModelName, nodes: &[String]) -> Result<Vec<String>, Error> {
+        let model = &self.files.meaning(model).await;
         let (key, nodes) = (key_of(model), self.files.nodes_named(nodes)?);
         self.registry.refresh(None).await;
         let state = self.registry.snapshot().state_of(&key);

@@ -2,10 +2,11 @@
 
 use super::ledger::{Ledger, Record, Version};
 use super::snapshot::Snapshot;
-use crate::error::call;
+use crate::error::{Error, call};
 use crate::files::Files;
 use futures_util::future::join_all;
 use pyrosome_mesh::{Mesh, Replica, Report, decode, encode, lock};
+use pyrosome_store::ModelName;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -36,7 +37,7 @@ impl Registry {
         registry.mesh.serve(&registry, async |registry, Exchange(news, known)| {
             registry.take_in(news);
             registry.on_refresh.get().into_iter().for_each(|refresh| refresh());
-            let Snapshot { members, ledger } = registry.snapshot();
+            let Snapshot { members, ledger, .. } = registry.snapshot();
             Ok((members.own.clone(), ledger.newer_than(&known)))
         });
         registry
@@ -45,7 +46,13 @@ impl Registry {
     /// The members are never older than the ledger, so the owner of a new record is among them.
     pub fn snapshot(&self) -> Snapshot {
         let ledger = lock(&self.ledger).clone();
-        Snapshot { ledger, members: self.mesh.members() }
+        Snapshot { ledger, members: self.mesh.members(), meanings: self.files.meanings() }
+    }
+
+    /// The model that a request means by this name, alias or instance id. Later snapshots know a short name too.
+    pub async fn model_named(&self, name: &str) -> Result<ModelName, Error> {
+        let model = self.snapshot().model_named(name)?;
+        Ok(self.files.meaning(&model).await)
     }
 
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
@@ -77,7 +84,7 @@ impl Registry {
     pub async fn refresh(&self, changed: Option<&str>) {
         self.on_refresh.get().into_iter().for_each(|refresh| refresh());
         let (mut others, call) = {
-            let Snapshot { members, ledger } = self.snapshot();
+            let Snapshot { members, ledger, .. } = self.snapshot();
             let records = Vec::from_iter(changed.and_then(|key| ledger.all().get(key)).cloned());
             (members.up_ids(), Exchange((members.own.clone(), records), ledger.versions()))
         };

@@ -5,7 +5,7 @@ use super::named::{named_model, named_models};
 use super::status::{InstanceState, InstanceStatus, PrefillStatus, RankStatus};
 use crate::devices::Reserved;
 use crate::error::Error;
-use crate::files::{Identity, key_of};
+use crate::files::{Identity, Meanings, key_of};
 use pyrosome_engine::Figures;
 use pyrosome_mesh::{Members, section};
 use pyrosome_store::ModelName;
@@ -47,6 +47,7 @@ pub(crate) struct RunReport {
 pub(crate) struct Snapshot {
     pub members: Arc<Members>,
     pub ledger: Arc<Ledger>,
+    pub meanings: Meanings,
 }
 
 impl Snapshot {
@@ -97,13 +98,14 @@ impl Snapshot {
 
     /// The instance that a request means by this name, alias or instance id.
     pub fn record_named(&self, name: &str) -> Option<&Record> {
+        let meant = |model: &ModelName| self.ledger.get(&key_of(&self.meanings.of(model)));
         match named_model(&self.members, name) {
-            Some(named) => self.ledger.get(&key_of(&named.model)),
-            None => self.ledger.named(name),
+            Some(named) => meant(&named.model),
+            None => self.ledger.named(name).or_else(|| meant(&ModelName::parse(name).ok()?)),
         }
     }
 
-    /// The same for a model, whether or not it has an instance.
+    /// The same for a model, whether or not it has an instance. A short name without one stays as it is.
     pub fn model_named(&self, name: &str) -> Result<ModelName, Error> {
         let named = || named_model(&self.members, name).map(|named| named.model.clone());
         let known = self.record_named(name).map(|record| record.spec.model.clone()).or_else(named);
@@ -136,7 +138,8 @@ impl Snapshot {
         let planned = || plan.iter().flat_map(|plan| &plan.ranks).map(RankStatus::planned).collect();
         let Figures { running, pool, speculation, tiles, .. } = run.map(|run| run.figures).unwrap_or_default();
         let (key, keep_alive) = (record.key(), spec.idle_limit());
-        let names = named_models(&self.members).into_iter().filter(|named| key_of(&named.model) == key);
+        let names =
+            named_models(&self.members).into_iter().filter(|named| key_of(&self.meanings.of(&named.model)) == key);
         let idle_since = run.and_then(|run| run.idle_since).map(Duration::from_micros);
         InstanceStatus {
             id: record.id(),

@@ -109,13 +109,13 @@ impl Requests {
     }
 
     pub async fn tokenizer(&self, name: &str) -> Result<ModelTokenizer, Error> {
+        let model = self.registry.model_named(name).await?;
         let cluster = self.registry.snapshot();
         let ready = cluster.record_named(name).filter(|one| cluster.state_of(&one.key()) == Some(InstanceState::Ready));
         if let Some(spec) = ready.map(|record| Spec::new(record.spec.model.clone(), record.spec.options.clone())) {
             let session = self.begin(spec, self.subscribe()?).await?;
             return Ok(ModelTokenizer(session.vocabulary().clone(), Source::Instance(session.into())));
         }
-        let model = cluster.model_named(name)?;
         let fetch = async {
             let (holder, vocabulary) = self.loader.files.ask_holder(&model, &ReadVocabulary(model.clone())).await?;
             Ok((holder, Arc::new(vocabulary)))

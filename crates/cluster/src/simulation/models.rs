@@ -58,8 +58,15 @@ impl Models {
 
     fn in_folder(home: TempDir, folder: PathBuf) -> Self {
         let (model_dirs, endpoint) = (vec![folder], String::new());
-        let config =
-            StoreConfig { home: home.path().into(), model_dirs, offline: true, endpoint, token: None, hub_cache: None };
+        let config = StoreConfig {
+            home: home.path().into(),
+            model_dirs,
+            app_dirs: Vec::new(),
+            offline: true,
+            endpoint,
+            token: None,
+            hub_cache: None,
+        };
         let store = Store::new(config).unwrap();
         // So that the first seed finds the store as later ones do.
         MODELS.iter().for_each(|model| drop(store.examine(&name(model), true, &Progress::default()).unwrap()));

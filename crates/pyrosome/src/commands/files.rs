@@ -1,15 +1,16 @@
 //! `pull`, `models` and `rm`: through a node if one answers, and else on this machine's store.
 
-use crate::args::NodeUrl;
+use crate::args::{NodeUrl, PrivateArgs};
 use crate::client::Client;
+use crate::private::with_nodes;
 use crate::table::{sections, table};
 use crate::{config, environment, progress, units};
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use pyrosome_cluster::{
-    Catalog, CatalogModel, DiskStatus, DownloadStatus, ModelCopy, Removal, remove_saved_prompts, size,
+    Catalog, CatalogModel, DiskStatus, DownloadStatus, ModelCopy, Options, Removal, remove_saved_prompts, size,
 };
-use pyrosome_store::{Extent, Location, ModelName, Progress, Store};
+use pyrosome_store::{Extent, Location, ModelName, Progress, Shorthand, Store};
 use serde_json::{Value, json};
 use std::path::PathBuf;
 
@@ -25,12 +26,12 @@ pub struct Source {
     offline: bool,
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 #[derive(Args)]
 pub struct PullArgs {
-    /// org/repo, org/repo:Q8_0, or a model that another node has
+    /// A short name such as qwen3:8b, org/repo, org/repo:Q8_0, a hub's address, or a model that another node has
     model: String,
     /// Put a whole copy on each of these nodes [default: the one at --url]
     #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with_all = ["models_dir", "offline"])]
@@ -53,7 +54,7 @@ pub struct ModelsArgs {
 
 #[derive(Args)]
 pub struct RemoveArgs {
-    /// As `pyrosome models` lists it
+    /// As `pyrosome list` shows it
     model: String,
     /// Only from these nodes [default: from all]
     #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with_all = ["models_dir", "offline"])]
@@ -76,7 +77,18 @@ impl Source {
         config::store(&self.models_dir, self.offline)
     }
 
-    fn print(&self, value: &impl serde::Serialize, text: String) -> Result<()> {
+    /// Where no node answers, one is started for the work, since only a node knows what fits.
+    pub async fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+        let private = PrivateArgs {
+            local_nodes: None,
+            threads: None,
+            models_dir: self.models_dir.clone(),
+            offline: self.offline,
+        };
+        with_nodes(&self.node, &private, 1, work).await
+    }
+
+    pub fn print(&self, value: &impl serde::Serialize, text: String) -> Result<()> {
         super::print(if self.json { serde_json::to_string_pretty(value)? } else { text })
     }
 }
@@ -90,6 +102,16 @@ pub async fn pull(args: PullArgs) -> Result<()> {
     let PullArgs { on, background, cancel, source, .. } = &args;
     let name = if *cancel { listed_name(&args.model)? } else { ModelName::from_command_line(&args.model)? };
     let name = config::named_model(&args.model)?.map_or(name, |named| named.model);
+    let name = match Shorthand::of(&name).filter(|_| !cancel) {
+        Some(_) => {
+            let resolve = async |client: &Client| client.resolve(&name.to_string(), &Options::default()).await;
+            match source.client(*background || !on.is_empty()).await? {
+                Some(client) => ModelName::parse(&resolve(&client).await?)?,
+                None => ModelName::parse(&source.with_client(resolve).await?)?,
+            }
+        }
+        None => name,
+    };
     let model = name.to_string();
     let Some(client) = source.client(*background || *cancel || !on.is_empty()).await? else {
         let path = pull_here(&source.store()?, &name).await?;
@@ -137,7 +159,7 @@ pub async fn models(ModelsArgs { source }: ModelsArgs) -> Result<()> {
         None => Catalog::of_store(pyrosome_probe::host_name(), &source.store()?),
     };
     let models = match &catalog.models[..] {
-        [] => "none; get one with `pyrosome pull org/repo`".to_owned(),
+        [] => "none; get one with `pyrosome pull`, after `pyrosome search`".to_owned(),
         models => table(models.iter().map(model_row)),
     };
     let disks = table(catalog.disks.iter().map(disk_row));
@@ -148,15 +170,22 @@ pub async fn models(ModelsArgs { source }: ModelsArgs) -> Result<()> {
     )
 }
 
-fn model_row(model: &CatalogModel) -> Vec<String> {
-    let describe = |ModelCopy { node, extent, location, bytes, .. }: &ModelCopy| match (extent, location) {
+pub(super) fn place_of(ModelCopy { node, extent, location, bytes, .. }: &ModelCopy) -> String {
+    match (extent, location) {
+        (Extent::Whole, Location::Ollama) => format!("{node} (Ollama)"),
+        (Extent::Whole, Location::LmStudio) => format!("{node} (LM Studio)"),
+        (Extent::Whole, Location::LlamaCpp) => format!("{node} (llama.cpp)"),
+        (Extent::Whole, Location::Exo) => format!("{node} (exo)"),
         (Extent::Whole, Location::Store) => node.clone(),
         (Extent::Whole, Location::HubCache) => format!("{node} (Hugging Face cache)"),
         (Extent::Whole, Location::Folder) => format!("{node} (folder)"),
         (Extent::Shard, _) => format!("{node} ({} of shards)", size(*bytes)),
         (Extent::Partial, _) => format!("{node} ({} so far)", size(*bytes)),
-    };
-    let copies: Vec<_> = model.copies.iter().map(describe).collect();
+    }
+}
+
+fn model_row(model: &CatalogModel) -> Vec<String> {
+    let copies: Vec<_> = model.copies.iter().map(place_of).collect();
     let on_disk = size(model.bytes);
     let sizes = match model.held_bytes.map(size).filter(|held| *held != on_disk) {
         Some(held) => format!("{held} ({on_disk} on disk)"),
@@ -173,7 +202,9 @@ fn disk_row(disk: &DiskStatus) -> Vec<String> {
 
 pub async fn remove(RemoveArgs { model, on, source }: RemoveArgs) -> Result<()> {
     let name = listed_name(&model)?;
-    let removal: Removal = match source.client(!on.is_empty()).await? {
+    let client = source.client(!on.is_empty()).await?;
+    let name = if client.is_none() { source.store()?.meaning(&name)? } else { name };
+    let removal: Removal = match client {
         Some(client) => client.post("v1/cluster/remove", &json!({"model": name.to_string(), "on": on})).await?,
         None => {
             let (mut removal, here) = (Removal::default(), |bytes| (pyrosome_probe::host_name(), bytes));
@@ -183,6 +214,7 @@ pub async fn remove(RemoveArgs { model, on, source }: RemoveArgs) -> Result<()> 
             removal.unless_empty(&name)?
         }
     };
+    let name = &removal.model;
     let freed =
         removal.freed_bytes.iter().map(|(node, bytes)| format!("removed {} of {name} from {node}", size(*bytes)));
     let prompts = removal

@@ -7,12 +7,15 @@ pub mod doctor;
 pub mod files;
 pub mod instances;
 pub mod key;
+pub mod list;
 pub mod logs;
 pub mod plan;
 pub mod ps;
 pub mod run;
+pub mod search;
 pub mod serve;
 pub mod service;
+pub mod show;
 pub mod status;
 
 use std::io::Write;

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, anyhow};
 use pyrosome_api::{PlanRequest, Preview, PreviewNode, PreviewPlan};
 use pyrosome_checkpoint::{Disk, Model};
 use pyrosome_cluster::{EngineChoice, Options, Status};
-use pyrosome_planner::{Description, MAX_DESCRIPTION_BYTES, Machine, rank, size};
-use pyrosome_store::ModelName;
+use pyrosome_planner::{Description, MAX_DESCRIPTION_BYTES, Machine, Ranking, rank, size};
+use pyrosome_store::{ModelName, Shorthand};
 use reqwest::StatusCode;
 use std::fs::File;
 use std::io::Read;
@@ -33,8 +33,13 @@ pub async fn main(args: PlanArgs) -> Result<()> {
                 machine.gpus.iter().filter(|gpu| !gpu.unified).map(|gpu| gpu.free_bytes).fold(0, u64::saturating_add)
             };
             let memory = topology.machines.iter().map(|machine| machine.free_bytes.saturating_add(of_gpus(machine)));
-            let model = description(&name, &args.target, memory.fold(0, u64::saturating_add)).await?;
+            let memory = memory.fold(0, u64::saturating_add);
+            let (name, note) =
+                resolve_for(name, &args.target, memory, |model| rank(model, &topology, &options)).await?;
+            let model = description(&name, &args.target, memory).await?;
             let mut preview = Preview::from(rank(&model, &topology, &options));
+            preview.model = name.to_string();
+            preview.notes.splice(..0, note);
             preview.notes.extend(notes);
             show(preview)
         }
@@ -43,6 +48,28 @@ pub async fn main(args: PlanArgs) -> Result<()> {
                 .await
         }
     }
+}
+
+/// What a short name would mean on a described cluster, with a note that says so. Offline, it means what is here.
+async fn resolve_for(
+    name: ModelName,
+    Target { private, .. }: &Target,
+    memory_bytes: u64,
+    rank: impl Fn(&Model) -> Ranking,
+) -> Result<(ModelName, Option<String>)> {
+    let Some(Shorthand { name: short, repo, tag }) = Shorthand::of(&name) else { return Ok((name, None)) };
+    let store = config::store(&private.models_dir, private.offline)?;
+    let meant = if store.is_offline() || store.candidates(&name)?.has_own {
+        store.meaning(&name)?
+    } else {
+        let best = async |model: Model| {
+            let ranking = rank(&model);
+            ranking.plans.first().cloned().ok_or_else(|| ranking.refusal())
+        };
+        store.choose(&ModelName::Hub { repo, tag }, memory_bytes, &best).await?.variant.name
+    };
+    let note = (meant != name).then(|| format!("{short} is {meant} on this cluster"));
+    Ok((meant, note))
 }
 
 /// What is no file is a list of names.
@@ -61,11 +88,20 @@ fn read_cluster(path: &Path) -> Result<Description> {
 async fn ask(client: &Client, name: &ModelName, target: &Target, options: Options) -> Result<Preview> {
     let mut request = PlanRequest::default();
     (request.model, request.options) = (name.to_string(), options);
+    // This machine may have files, a token or a way to the hub that the node lacks.
+    let is_beyond_node = |refusal: &Refusal| {
+        refusal.status == StatusCode::NOT_FOUND
+            || matches!(name, ModelName::Hub { .. }) && refusal.status == StatusCode::UNPROCESSABLE_ENTITY
+    };
     match client.plan(&request).await {
-        Err(error) if error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.status == StatusCode::NOT_FOUND) => {
+        Err(error) if Shorthand::of(name).is_none() && error.downcast_ref().is_some_and(is_beyond_node) => {
             let nodes = client.status::<Status>().await?.nodes;
             let memory = nodes.iter().filter(|node| node.worker && node.state == "up").map(|node| node.memory_bytes);
-            request.description = Some(description(name, target, memory.fold(0, u64::saturating_add)).await?);
+            let described = description(name, target, memory.fold(0, u64::saturating_add)).await;
+            // Of a name in no folder, the node's error has the nearest ones.
+            let is_unknown =
+                |own: &anyhow::Error| matches!(own.downcast_ref(), Some(pyrosome_store::Error::NotInFolders { .. }));
+            request.description = Some(described.map_err(|own| if is_unknown(&own) { error } else { own })?);
             client.plan(&request).await
         }
         result => result,

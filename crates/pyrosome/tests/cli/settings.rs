@@ -77,7 +77,7 @@ fn a_tilde_that_no_shell_has_expanded_is_the_home_folder_unless_it_is_a_folder_i
     [&user, &work].iter().for_each(|folder| fs::create_dir(folder).unwrap());
     let run = |arguments: &[&str]| {
         let mut command = home.command(arguments);
-        command.env("HOME", &user).env("PYROSOME_HOME", "~/state").current_dir(&work);
+        command.env("HOME", &user).env("PYROSOME_OTHER_APPS", "0").env("PYROSOME_HOME", "~/state").current_dir(&work);
         let output = command.output().unwrap();
         assert!(output.status.success(), "{output:?}");
         String::from_utf8(output.stdout).unwrap()

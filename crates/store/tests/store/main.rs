@@ -1,3 +1,4 @@
+mod choice;
 mod download;
 mod mock;
 mod names;
@@ -19,6 +20,7 @@ fn config(home: &Path, endpoint: &str) -> StoreConfig {
     StoreConfig {
         home: home.to_owned(),
         model_dirs: Vec::new(),
+        app_dirs: Vec::new(),
         offline: false,
         endpoint: endpoint.to_owned(),
         token: None,

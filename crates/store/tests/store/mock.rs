@@ -53,6 +53,10 @@ struct State {
     stall_at: Option<usize>,
     /// Another repository, made from this one's model, and the hub that answers for it.
     conversion: Option<(String, Hub)>,
+    /// Further names of the repository.
+    aliases: Vec<String>,
+    /// What a search finds.
+    listings: Option<Value>,
 }
 
 #[derive(Clone)]
@@ -132,6 +136,21 @@ impl Hub {
         self.state().conversion = Some((repo.to_owned(), other.clone()));
     }
 
+    pub fn answer_for(&self, repo: &str) {
+        self.state().aliases.push(repo.to_owned());
+    }
+
+    pub fn let_searches_find(&self, listings: Value) {
+        self.state().listings = Some(listings);
+    }
+
+    /// Lists a file as larger than it is. Only its header can be read then.
+    pub fn claim_size(&self, path: &str, bytes: u64) {
+        let mut state = self.state();
+        let entries = &mut state.commits.last_mut().unwrap().entries;
+        entries.iter_mut().find(|entry| entry["path"] == path).unwrap()["size"] = bytes.into();
+    }
+
     pub fn requests(&self) -> Vec<Request> {
         self.state().requests.clone()
     }
@@ -198,6 +217,10 @@ impl State {
         // A proxy is asked for whole addresses.
         let target =
             request.target.strip_prefix("http://").map_or(&*request.target, |url| &url[url.find('/').unwrap()..]);
+        let target = &*self.aliases.iter().fold(target.to_owned(), |target, alias| target.replace(alias, REPO));
+        if let Some(listings) = self.listings.as_ref().filter(|_| target.starts_with("/api/models?search=")) {
+            return (200, String::new(), listings.to_string().into());
+        }
         if let Some((repo, other)) = &self.conversion {
             if target.starts_with("/api/models?") && target.contains("base_model%3Aquantized%3Aacme%2Ftiny") {
                 return (200, String::new(), json!([{"id": repo}]).to_string().into());

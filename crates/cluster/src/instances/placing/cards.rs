@@ -6,7 +6,7 @@ use super::survey::Survey;
 use super::topology::{MEASURING, topology};
 use crate::devices::is_measured;
 use crate::error::Error;
-use crate::files::{Header, ListHeaders, ReadHeader, key_of};
+use crate::files::{Header, ListHeaders, ReadHeader, key_of, short_names_of};
 use crate::instances::abilities::Abilities;
 use crate::instances::named::{NamedModel, named_model, named_models};
 use crate::instances::status::{InstanceState, InstanceStatus};
@@ -34,10 +34,14 @@ pub struct ModelCard {
     planned_context: Option<usize>,
 }
 
+pub(super) fn architecture_of(model: &Model) -> String {
+    let native = || format!("{:?}", model.config.family).to_lowercase();
+    model.libllama.as_ref().map_or_else(native, |libllama| libllama.architecture.clone())
+}
+
 impl ModelCard {
     pub fn architecture(&self) -> String {
-        let native = || format!("{:?}", self.model.config.family).to_lowercase();
-        self.model.libllama.as_ref().map_or_else(native, |libllama| libllama.architecture.clone())
+        architecture_of(&self.model)
     }
 
     pub fn abilities(&self) -> Abilities {
@@ -77,11 +81,11 @@ impl Placer {
 
     /// Describes any model that a node has, whether or not it can run.
     pub async fn card(&self, name: &str) -> Result<ModelCard, Error> {
-        let model = self.registry.snapshot().model_named(name)?;
+        let model = self.registry.model_named(name).await?;
         Ok(self.card_of(self.registry.files.ask_holder(&model, &ReadHeader(model.clone())).await?.1, name).await)
     }
 
-    /// By name, aliases included, the models that answer a request: those that are loaded and have not failed, and
+    /// By name, aliases and short names included, the models that answer a request: those that are loaded and have not failed, and
     /// those that would fit if idle instances gave way. A named model is among them if a node has its files.
     pub async fn cards(&self) -> Vec<ModelCard> {
         let key = |name: &String| ModelName::parse(name).map_or(name.clone(), |name| key_of(&name));
@@ -96,7 +100,12 @@ impl Placer {
             }
         }
         cards.retain(|card| card.model.is_valid());
-        let is_listed = |header: &Header| header.model.is_valid() && named_model(&members, &header.name).is_none();
+        let mut short_names = short_names_of(&self.registry.files.bindings().await, |key| found.contains_key(key));
+        short_names.retain(|name, _| {
+            named_model(&members, name).is_none() && self.registry.snapshot().ledger.named(name).is_none()
+        });
+        let is_hidden = |name: &String| named_model(&members, name).is_some() || short_names.contains_key(&key(name));
+        let is_listed = |header: &Header| header.model.is_valid() && !is_hidden(&header.name);
         for header in found.into_values().filter(is_listed) {
             let name = header.name.clone();
             let card = self.card_of(header, &name).await;
@@ -106,6 +115,8 @@ impl Placer {
             };
             if answers {
                 let aliases = card.instance.iter().flat_map(|instance| &instance.aliases);
+                let aliases =
+                    aliases.chain(short_names.iter().filter(|(_, own)| **own == key(&name)).map(|(short, _)| short));
                 cards.extend(aliases.map(|alias| ModelCard { name: alias.clone(), ..card.clone() }));
                 cards.push(card);
             }

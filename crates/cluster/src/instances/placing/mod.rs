@@ -1,15 +1,19 @@
 //! Finding a placement: ask the nodes for the model's files, plan on the measured topology, and make room.
 
 mod binding;
+mod browse;
 mod cards;
 mod choice;
+mod fit;
 mod launch;
 mod needs;
 mod room;
 mod survey;
 mod topology;
 
+pub use browse::{ListedModel, ModelDetails, ModelList, SearchResult, SearchResults};
 pub use cards::ModelCard;
+pub use fit::{Fit, Resolution};
 pub(super) use room::{Evict, Shrink};
 
 use super::draft::{Draft, draft_name};
@@ -63,7 +67,7 @@ impl Placer {
     async fn find_draft(&self, name: &ModelName, model: &Model, options: &Options) -> Result<Option<Draft>, Error> {
         let Some(draft) = draft_name(options) else { return Ok(None) };
         let find = async {
-            let draft = draft?;
+            let draft = self.registry.files.meaning(&draft?).await;
             let survey = Survey::take(&self.mesh, &draft, Depth::Weights, EngineChoice::Auto).await;
             let (survey, model, options) = (survey.map_err(|error| error.to_string())?, model.clone(), options.clone());
             survey.wholes().next().ok_or("no node has all of it")?;
@@ -89,6 +93,7 @@ impl Placer {
 
     /// The model's description, from the hub if no node has it, and a ranking for each of `wishes`.
     pub async fn plan_each(&self, model: &ModelName, wishes: Vec<Options>) -> Result<(Model, Vec<Ranking>), Error> {
+        let model = &self.resolve(model, &Options::default(), false).await?.model;
         self.await_measurements().await;
         let survey = match Survey::take(&self.mesh, model, Depth::Description, EngineChoice::Auto).await {
             Err(Error::UnknownModel(_)) if matches!(model, ModelName::Hub { .. }) => {
