@@ -1,7 +1,8 @@
 //! A node's settings.
 
-use crate::instances::{KeepAlive, NamedModel};
+use crate::keep_alive::KeepAlive;
 use crate::log::Log;
+use crate::named::NamedModel;
 use pyrosome_comm::ClusterKey;
 use std::net::SocketAddr;
 use std::path::PathBuf;

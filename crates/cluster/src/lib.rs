@@ -9,8 +9,10 @@ mod error;
 mod files;
 mod in_flight;
 mod instances;
+mod keep_alive;
 mod key;
 mod log;
+mod named;
 mod node;
 mod processes;
 mod prompts;
@@ -25,11 +27,13 @@ pub use devices::{CommBench, DeviceReport, EngineSpeeds, Inventories, answer_cas
 pub use devices::{inventory_without_node, list_gpus, measure_device};
 pub use error::Error;
 pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal};
+pub use instances::Demand;
 pub use instances::{Abilities, InstanceState, InstanceStatus, ModelCard, PrefillStatus, RankStatus, Reranking};
-pub use instances::{Demand, KeepAlive, NamedModel, RequestDefaults};
 pub use instances::{Fit, ListedModel, ModelDetails, ModelList, Resolution, SearchResult, SearchResults};
+pub use keep_alive::KeepAlive;
 pub use key::{load_key, owner_proof, store_key, stored_key};
 pub use log::Log;
+pub use named::{NamedModel, RequestDefaults};
 pub use node::Node;
 pub use processes::{
     CHECK_COMMAND, LIST_GPUS_COMMAND, MEASURE_COMMAND, RUNNER_COMMAND, TIME_COMMAND, TOKENIZER_COMMAND,

@@ -1,7 +1,8 @@
 //! The cluster as `status` and `/v1/cluster` show it.
 
 use crate::files::{Copies, DownloadStatus, Downloads};
-use crate::instances::{InstanceState, InstanceStatus, NamedModel, Record, Snapshot, name_conflicts, named_models};
+use crate::instances::{InstanceState, InstanceStatus, Record, Snapshot};
+use crate::named::{NamedModel, name_conflicts, named_models};
 use pyrosome_comm::Transport;
 use pyrosome_engine::check::Outcome;
 use pyrosome_mesh::{Members, PeerProblem, Report};

@@ -1,7 +1,6 @@
 //! Carrying out what the reconciler decides: finding placements, and starting and stopping runs.
 
 use super::expert_load;
-use super::keep_alive::KeepAlive;
 use super::ledger::{Ledger, Record};
 use super::placing::{Evict, Placer, Shrink};
 use super::reconciler::{Controller, Order, Phase, Purpose, Reconciler, View};
@@ -12,6 +11,7 @@ use super::status::InstanceState;
 use crate::devices::{Busy, Hardware, LinkMonitor, Links, Reserved};
 use crate::error::{Error, call};
 use crate::files::Copies;
+use crate::keep_alive::KeepAlive;
 use pyrosome_mesh::{Members, Mesh, Report, clock, encode, lock, spawn};
 use pyrosome_planner::{Giving, Plan};
 use std::collections::BTreeMap;

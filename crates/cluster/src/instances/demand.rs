@@ -1,12 +1,12 @@
 //! Loading on demand: what a request, or the name that it uses, asks of its model's one instance.
 
 use super::coordinator::AwaitIdle;
-use super::keep_alive::KeepAlive;
 use super::ledger::{Origin, Record, Spec};
 use super::loader::Loader;
-use super::named::named_model;
 use crate::error::Error;
 use crate::files::{ReadHeader, key_of};
+use crate::keep_alive::KeepAlive;
+use crate::named::named_model;
 use pyrosome_planner::Options;
 
 /// What a request itself asks of its instance.
@@ -39,15 +39,15 @@ impl Loader {
             None if is_plain => Ok(spec),
             // A shortened instance that is in use serves a request that has asked for nothing.
             Some(record) if is_plain => {
-                Ok(self.reshape(spec.clone(), None).await.unwrap_or(record.spec.kept_for(spec)))
+                Ok(Box::pin(self.reshape(spec.clone(), None)).await.unwrap_or(record.spec.kept_for(spec)))
             }
             Some(record) if !is_named => {
                 // All but the context stays as whoever loaded it wanted it.
                 spec.options = record.spec.options;
                 spec.options.context = None;
-                self.reshape(spec, demand.context).await
+                Box::pin(self.reshape(spec, demand.context)).await
             }
-            _ => self.reshape(spec, demand.context).await,
+            _ => Box::pin(self.reshape(spec, demand.context)).await,
         }
     }
 

@@ -1,8 +1,8 @@
 //! The instances that the cluster is meant to run. Every node has a copy, and copies merge by version.
 
-use super::keep_alive::KeepAlive;
 use crate::error::Error;
 use crate::files::{Identity, key_of};
+use crate::keep_alive::KeepAlive;
 use pyrosome_checkpoint::capacity::granules;
 use pyrosome_planner::{Options, Plan, PlannedRank, Split, TransportChoice};
 use pyrosome_store::ModelName;

@@ -1,9 +1,7 @@
 //! Loading and unloading from any node: write the record, and wait for its coordinator.
 
 use super::draft::draft_name;
-use super::keep_alive::KeepAlive;
 use super::ledger::{Assignment, Ledger, MAX_INSTANCES, Origin, Record, Spec, Version};
-use super::named::named_model;
 use super::placing::Placer;
 use super::registry::Registry;
 use super::saving::Saver;
@@ -12,6 +10,8 @@ use super::status::{InstanceState, InstanceStatus};
 use crate::error::Error;
 use crate::files::{Files, Identity, key_of};
 use crate::in_flight::PerKey;
+use crate::keep_alive::KeepAlive;
+use crate::named::named_model;
 use pyrosome_mesh::{clock, detached};
 use pyrosome_planner::Options;
 use pyrosome_store::{ModelName, Shorthand};

@@ -1,11 +1,11 @@
 //! The cluster's instances at one moment: what the ledger holds, and what their coordinators say of them.
 
 use super::ledger::{Ledger, Record};
-use super::named::{named_model, named_models};
 use super::status::{InstanceState, InstanceStatus, PrefillStatus, RankStatus};
 use crate::devices::Reserved;
 use crate::error::Error;
 use crate::files::{Identity, Meanings, key_of};
+use crate::named::{named_model, named_models};
 use pyrosome_engine::Figures;
 use pyrosome_mesh::{Members, section};
 use pyrosome_store::ModelName;

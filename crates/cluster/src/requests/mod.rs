@@ -76,10 +76,11 @@ impl Requests {
     pub async fn open_for(&self, name: &str, demand: Demand) -> Result<Session, Error> {
         let closing = self.subscribe()?;
         let spec = self.loader.meet(name, demand).await?;
+        // Whatever may load a model is a large future, and several of those in one would overflow a stack.
         let (key, keep_alive) = (key_of(&spec.model), spec.keep_alive);
-        let session = self.begin(spec, closing).await?;
+        let session = Box::pin(self.begin(spec, closing)).await?;
         if let Some(keep_alive) = keep_alive.filter(|_| !session.status().pinned) {
-            session.failover.clone().ask(|_| Renew(key.clone(), keep_alive)).await?;
+            Box::pin(session.failover.clone().ask(|_| Renew(key.clone(), keep_alive))).await?;
         }
         Ok(session)
     }
@@ -113,7 +114,7 @@ impl Requests {
         let cluster = self.registry.snapshot();
         let ready = cluster.record_named(name).filter(|one| cluster.state_of(&one.key()) == Some(InstanceState::Ready));
         if let Some(spec) = ready.map(|record| Spec::new(record.spec.model.clone(), record.spec.options.clone())) {
-            let session = self.begin(spec, self.subscribe()?).await?;
+            let session = Box::pin(self.begin(spec, self.subscribe()?)).await?;
             return Ok(ModelTokenizer(session.vocabulary().clone(), Source::Instance(session.into())));
         }
         let fetch = async {

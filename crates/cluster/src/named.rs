@@ -1,6 +1,6 @@
 //! Named models: a model with its owner's settings, under a name that every node knows.
 
-use super::keep_alive::KeepAlive;
+use crate::keep_alive::KeepAlive;
 use pyrosome_mesh::{Members, PeerProblem, Report, section};
 use pyrosome_planner::Options;
 use pyrosome_store::ModelName;
