@@ -55,5 +55,5 @@ fn running_nodes_are_planned_for_without_loading_anything() {
     assert_has(&failure(nodes[0].cli(&["load", "granite", "--pool=1k"])), &["unload"]);
     let small = nodes[0].plan("granite", &["--pool=1k"])["plans"][0].clone();
     assert_eq!([&small["context"], &small["pool_tokens"], &small["sequences"]], [1024, 1024, 4]);
-    assert_has(&failure(nodes[0].cli(&["plan", "absent"])), &["no model folder holds absent"]);
+    assert_has(&failure(nodes[0].cli(&["plan", "absent"])), &["no node has the model absent", "--models-dir"]);
 }
