@@ -75,7 +75,14 @@ impl App {
         let held = timeout(SUGGESTION_DEADLINE, self.node.catalog()).await.unwrap_or_default().models;
         let held = held.into_iter().map(|model| model.name).filter(|name| !name.starts_with('/'));
         let known = Vec::from_iter(self.node.named_models().into_iter().map(|named| named.name).chain(held));
-        Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", format!("{error}{}", suggestion(name, &known))))
+        let message = match suggestion(name, &known) {
+            // Only a hub's model could be pulled under the name as it stands.
+            nearest if nearest.is_empty() || name.contains('/') => format!("{error}{nearest}"),
+            nearest => {
+                format!("no node has the model {name}{nearest} `pyrosome list` and `pyrosome search` show others")
+            }
+        };
+        Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message))
     }
 
     async fn look_up<T, F>(&self, name: &str, look: impl Fn(String) -> F) -> Result<Lookup<T>, ApiError>

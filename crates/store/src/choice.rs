@@ -4,7 +4,6 @@ use pyrosome_checkpoint::{Model, Problem};
 use pyrosome_planner::{Plan, size};
 use serde::{Deserialize, Serialize};
 
-use crate::hub::Repository;
 use crate::variant::{self, Variant};
 use crate::{Error, ModelName, Store};
 
@@ -89,7 +88,7 @@ impl Store {
     /// All those of a repository, by size, and the one that the name's tag means if it has a tag.
     pub async fn hub_variants(&self, name: &ModelName) -> Result<(Vec<HubVariant>, Option<HubVariant>), Error> {
         let repo = self.repository_of(name)?;
-        let (_, sizes) = Repository::new(&self.0.config, repo)?.sizes().await?;
+        let (_, sizes) = self.file_list(repo).await?;
         let files: Vec<String> = sizes.keys().cloned().collect();
         let describe = |name: ModelName, variant: &Variant| {
             let weights = match variant {

@@ -22,6 +22,7 @@ mod partial;
 mod peer;
 mod preflight;
 mod progress;
+mod recent;
 mod remote;
 mod retry;
 mod search;

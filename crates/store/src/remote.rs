@@ -1,25 +1,39 @@
 //! Describing a model on the hub from its headers, which are read by range.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pyrosome_checkpoint::{Checkpoint, Files, Model};
 
 use crate::hub::Repository;
 use crate::progress::Runtime;
+use crate::recent::Recent;
 use crate::variant::{self, Variant};
 use crate::{Error, ModelName, Progress, Store, lock};
 
 /// Each takes a request. A checkpoint in more files is described by its `config.json`.
 const MAX_HEADERS: usize = 32;
 
-const KEPT_DESCRIPTIONS: usize = 64;
+/// A repository's revision, and the size of each of its files.
+type FileList = (String, BTreeMap<String, u64>);
 
-/// By name and revision. A header takes megabytes, and a model is described to choose it and again for each plan.
-pub(crate) type Descriptions = Mutex<VecDeque<(String, Model)>>;
+/// A model is described to choose it, and again for each plan. A download always asks anew.
+pub(crate) struct Remembered {
+    /// By repository.
+    lists: Recent<FileList>,
+    /// By name and revision, so they never go stale. A header takes megabytes.
+    descriptions: Recent<Model>,
+}
+
+impl Default for Remembered {
+    fn default() -> Self {
+        Self { lists: Recent::new(Duration::from_secs(300)), descriptions: Recent::new(Duration::from_secs(3600)) }
+    }
+}
 
 /// Paths start with the repository's name, so that messages about them say which it is.
 struct Remote {
@@ -73,30 +87,36 @@ impl Store {
         self.describe_kept(name, true).await
     }
 
+    /// As it was up to a few minutes ago.
+    pub(crate) async fn file_list(&self, repo: &str) -> Result<FileList, Error> {
+        let (key, lists) = (repo.to_lowercase(), &self.0.remembered.lists);
+        match lists.get(&key) {
+            Some(list) => Ok(list),
+            None => Ok(lists.insert(key, Repository::new(&self.0.config, repo)?.sizes().await?)),
+        }
+    }
+
     async fn describe_kept(&self, name: &ModelName, for_libllama: bool) -> Result<Model, Error> {
+        let list = self.file_list(self.repository_of(name)?).await?;
+        let (key, kept) = (format!("{name} {} {for_libllama}", list.0), &self.0.remembered.descriptions);
+        if let Some(model) = kept.get(&key) {
+            return Ok(model);
+        }
         let (store, name) = (self.clone(), name.clone());
         let describe = move |progress: &Progress| {
-            let remote = store.open_remote(&name, progress)?;
-            let (key, kept) = (format!("{name} {} {for_libllama}", remote.revision), &store.0.descriptions);
-            if let Some((_, model)) = lock(kept).iter().find(|(known, _)| *known == key) {
-                return Ok(model.clone());
-            }
-            let (model, mut kept) = (remote.describe(name.tag(), for_libllama)?, lock(kept));
-            kept.push_front((key, model.clone()));
-            kept.truncate(KEPT_DESCRIPTIONS);
-            Ok(model)
+            store.open_remote(&name, Some(list), progress)?.describe(name.tag(), for_libllama)
         };
-        Progress::default().apart(describe).await
+        Ok(kept.insert(key, Progress::default().apart(describe).await?))
     }
 
     pub(crate) fn read_headers(&self, name: &ModelName, progress: &Progress) -> Result<Model, Error> {
-        self.open_remote(name, progress)?.describe(name.tag(), false)
+        self.open_remote(name, None, progress)?.describe(name.tag(), false)
     }
 
-    fn open_remote(&self, name: &ModelName, progress: &Progress) -> Result<Remote, Error> {
+    fn open_remote(&self, name: &ModelName, list: Option<FileList>, progress: &Progress) -> Result<Remote, Error> {
         let repo = self.repository_of(name)?.to_owned();
         let (repository, runtime) = (Repository::new(&self.0.config, &repo)?, progress.runtime()?);
-        let (revision, sizes) = runtime.block_on(repository.sizes())?;
+        let (revision, sizes) = list.map_or_else(|| runtime.block_on(repository.sizes()), Ok)?;
         Ok(Remote { store: self.clone(), repo, repository, revision, sizes, runtime, failure: Mutex::default() })
     }
 }

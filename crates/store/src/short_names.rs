@@ -73,13 +73,18 @@ pub fn short_names_with(words: &str) -> Vec<&'static str> {
 /// Empty if nothing is near.
 pub fn suggestion(typed: &str, known: &[String]) -> String {
     let typed: String = typed.to_lowercase().chars().take(MAX_TYPED).collect();
-    let table =
-        short_names().flat_map(|(name, repo)| if typed.contains('/') { vec![repo] } else { vec![family(name), name] });
+    let in_typed_form = |(name, repo)| match (typed.contains('/'), typed.contains(':')) {
+        (true, _) => repo,
+        (false, true) => name,
+        (false, false) => family(name),
+    };
+    let table = short_names().map(in_typed_form);
     let candidates: Vec<&str> = known.iter().map(String::as_str).chain(table).collect();
     let is_other = |name: &&&str| name.to_lowercase() != typed;
     let tags = candidates.iter().filter(|name| name.contains(':') && family(name).to_lowercase() == family(&typed));
     let mut nearest: Vec<&str> = tags.filter(is_other).copied().collect();
-    if nearest.is_empty() {
+    // The repositories beside one that is spelt right are other models.
+    if nearest.is_empty() && !short_names().any(|(_, repo)| repo.to_lowercase() == family(&typed)) {
         let distance = |name: &str| {
             let without_owner = name.split_once('/').filter(|_| !typed.contains('/')).map_or(name, |(_, rest)| rest);
             let pairs = [(without_owner, &typed[..]), (family(without_owner), family(&typed))];

@@ -5,7 +5,7 @@ use std::{io, path};
 use crate::entries::StoreEntries;
 use crate::found::{Found, Origin};
 use crate::hashes::Hashes;
-use crate::remote::Descriptions;
+use crate::remote::Remembered;
 use crate::{
     Content, Error, LocalModel, ModelName, Progress, RankFiles, Space, Stamp, StoreConfig, disk, folders, hub_cache,
 };
@@ -22,7 +22,7 @@ pub(crate) struct Inner {
     pub config: StoreConfig,
     pub entries: StoreEntries,
     pub hashes: Hashes,
-    pub descriptions: Descriptions,
+    pub remembered: Remembered,
     pub from_hub: AtomicU64,
     pub from_peers: AtomicU64,
 }
@@ -58,8 +58,8 @@ impl Store {
         }
         let entries = StoreEntries::open(config.home.join("models"))?;
         let hashes = Hashes::new(entries.root.join("hashes"));
-        let (descriptions, from_hub, from_peers) = Default::default();
-        Ok(Self(Arc::new(Inner { config, entries, hashes, descriptions, from_hub, from_peers })))
+        let (remembered, from_hub, from_peers) = Default::default();
+        Ok(Self(Arc::new(Inner { config, entries, hashes, remembered, from_hub, from_peers })))
     }
 
     pub fn is_offline(&self) -> bool {

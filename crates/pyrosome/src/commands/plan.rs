@@ -59,8 +59,9 @@ async fn resolve_for(
 ) -> Result<(ModelName, Option<String>)> {
     let Some(Shorthand { name: short, repo, tag }) = Shorthand::of(&name) else { return Ok((name, None)) };
     let store = config::store(&private.models_dir, private.offline)?;
-    let meant = if store.is_offline() || store.candidates(&name)?.has_own {
-        store.meaning(&name)?
+    let here = store.meaning(&name)?;
+    let meant = if store.is_offline() && here != name || store.candidates(&name)?.has_own {
+        here
     } else {
         let best = async |model: Model| {
             let ranking = rank(&model);

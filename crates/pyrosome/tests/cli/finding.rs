@@ -1,12 +1,13 @@
 //! Short names and hub addresses, and `list`, `search` and `show`.
 
 use crate::downloads::serve;
-use crate::hub::{Hub, REPO};
+use crate::hub::{Hub, REPO, files_in};
 use crate::support::*;
 use serde_json::{Value, json};
 use std::process::Output;
 
 const QWEN: &str = "unsloth/Qwen3-8B-GGUF";
+const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// A tiny model in the place of `qwen3:8b`, whose Q8_0 is too large for a node with 8 GB.
 fn hub() -> Hub {
@@ -109,6 +110,7 @@ fn a_model_is_searched_shown_and_planned_before_its_download() {
 #[test]
 fn short_names_work_in_named_models_in_ollamas_pull_and_without_a_node() {
     let (home, hub) = (Home::new(), hub());
+    hub.offer_conversion(SMOL, &Hub::with(files_in(tiny("granite"), "")));
     let settings = "memory = \"8G\"\n[models.coder]\nmodel = \"qwen3:8b-q4_K_M\"\n";
     std::fs::write(home.0.path().join("config.toml"), settings).unwrap();
     let node = serve(&home, &hub, "a", &[]);
@@ -117,6 +119,13 @@ fn short_names_work_in_named_models_in_ollamas_pull_and_without_a_node() {
     let pulled = post(&node, "/api/pull", json!({"model": format!("hf.co/{REPO}"), "stream": false}));
     assert_eq!(pulled.json()["status"], "success");
     assert_eq!(node.chat(&format!("hf.co/{REPO}"), json!({})).status, 200);
+    let pulled = post(&node, "/api/pull", json!({"model": "smollm2:135m"})).body;
+    assert_eq!(pulled.lines().last(), Some(r#"{"status":"success"}"#));
+    let listed = json_of(node.cli(&["list", "--json"]));
+    let small = items(&listed["models"]).iter().find(|one| one["name"] == SMOL).unwrap();
+    assert_eq!((&small["short_names"], &small["copies"][0]["extent"]), (&json!(["smollm2:135m"]), &json!("whole")));
+    assert_eq!(node.http("DELETE /api/delete", &[], r#"{"model": "smollm2:135m"}"#).status, 200);
+    assert_eq!(node.chat("smollm2:135m", json!({})).status, 404);
     drop(node);
 
     let (home, empty) = (Home::new(), tiny("granite"));
@@ -125,6 +134,9 @@ fn short_names_work_in_named_models_in_ollamas_pull_and_without_a_node() {
     let run = |words: &[&str]| {
         home.command(&[words, &["--models-dir", &empty]].concat()).env("HF_ENDPOINT", &hub.endpoint).output().unwrap()
     };
+    let plan = ["plan", "qwen3", "--cluster", "M3 Ultra"];
+    assert_has(&failure(run(&[&plan[..], &["--offline"]].concat())), &[QWEN, "offline"]);
+    assert_has(&stdout(run(&plan)), &[&format!("qwen3 is {QWEN}:Q8_0 on this cluster")]);
     assert_has(&stdout(run(&["pull", "qwen3"])), &[&format!("{QWEN}:Q6_K is in")]);
     assert_has(&stdout(run(&["show", "qwen3", "--offline"])), &["Q6_K", "parameters", "completion"]);
     assert_has(&stdout(run(&["rm", "qwen3"])), &[&format!("of {QWEN}:Q6_K from")]);

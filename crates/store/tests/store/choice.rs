@@ -27,6 +27,7 @@ async fn choose(tags: &[&str], verdicts: &[Option<(f64, usize)>]) -> (String, bo
     let store = Store::new(config(home.path(), &hub.endpoint)).unwrap();
     let chosen = store.choose(&name(REPO), u64::MAX, &plan).await.unwrap();
     assert_eq!(verdicts.lock().unwrap().len(), 0);
+    assert_eq!(hub.requests().iter().filter(|request| request.target.contains("/revision/")).count(), 1);
     (chosen.variant.name.tag().unwrap().to_owned(), chosen.plan.is_ok())
 }
 

@@ -98,7 +98,7 @@ fn short_names_take_ollamas_tags() {
 fn a_mistyped_name_gets_the_nearest() {
     let known = ["org/My-Model:Q8_0".to_owned()];
     for (typed, nearest) in [
-        ("lama3.2", "mean llama3.2"),
+        ("lama3.2", "mean llama3.2?"),
         ("gptoss:120b", "mean gpt-oss:120b"),
         ("qwne3:8b", "mean qwen3:8b"),
         ("llama3.2:8b", "mean llama3.2:3b or llama3.2:1b?"),
@@ -108,7 +108,7 @@ fn a_mistyped_name_gets_the_nearest() {
     ] {
         assert!(suggestion(typed, &known).contains(nearest), "{typed}{}", suggestion(typed, &known));
     }
-    for typed in ["claude-sonnet", "x", "", &"é".repeat(100_000)] {
+    for typed in ["claude-sonnet", "unsloth/qwen3-14b-gguf:Q8_0", "x", "", &"é".repeat(100_000)] {
         assert_eq!(suggestion(typed, &known), "");
     }
 }

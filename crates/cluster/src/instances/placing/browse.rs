@@ -200,6 +200,9 @@ impl Placer {
                 let others = listings.iter().filter(|one| one.may_run() && !covered.contains(&one.id.to_lowercase()));
                 names.extend(others.filter_map(|one| ModelName::parse(&format!("{}:auto", one.id)).ok()).take(limit));
             }
+            Err(_) if self.registry.files.disk.store.is_offline() => {
+                notes.push("the hub was not searched, because of --offline or HF_HUB_OFFLINE".to_owned());
+            }
             Err(error) => notes.push(format!("the hub was not searched: {error}")),
         }
         let results = stream::iter(names).map(|name| self.search_result(name)).buffered(RESULTS_AT_ONCE);
