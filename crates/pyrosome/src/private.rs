@@ -92,7 +92,9 @@ async fn start(args: &PrivateArgs, count: usize, nodes: &mut Vec<Child>) -> Resu
     for index in 0..count {
         let mut command = Command::from(pyrosome_probe::own_command());
         command.args(["serve", "--private", "--no-discovery", "--port=0", "--listen=127.0.0.1:0"]);
-        command.args([format!("--name=local-{index}"), format!("--threads={threads}")]);
+        // One that nobody asked for goes by this machine's name.
+        let is_numbered = count > 1 || args.local_nodes.is_some();
+        command.args(is_numbered.then(|| format!("--name=local-{index}"))).arg(format!("--threads={threads}"));
         command
             .args(addresses.iter().map(|(_, listen)| format!("--peer={listen}")))
             .args(args.offline.then_some("--offline"));

@@ -139,6 +139,8 @@ fn short_names_work_in_named_models_in_ollamas_pull_and_without_a_node() {
     assert_has(&stdout(run(&plan)), &[&format!("qwen3 is {QWEN}:Q8_0 on this cluster")]);
     assert_has(&stdout(run(&["pull", "qwen3"])), &[&format!("{QWEN}:Q6_K is in")]);
     assert_has(&stdout(run(&["show", "qwen3", "--offline"])), &["Q6_K", "parameters", "completion"]);
+    let copies = |command| json_of(run(&[command, "--json"]))["models"][1]["copies"].clone();
+    assert!(copies("list").is_array() && copies("list") == copies("models"));
     assert_has(&stdout(run(&["rm", "qwen3"])), &[&format!("of {QWEN}:Q6_K from")]);
     assert_has(&stdout(run(&["search"])), &["gpt-oss", "20b 120b"]);
 }
