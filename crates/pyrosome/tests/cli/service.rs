@@ -50,7 +50,8 @@ impl User {
 fn printed(folder: &Path, manager: &str) -> String {
     let mut command = Command::new(folder.join("pyrosome"));
     command.args(["service", "install", "--print", "--manager", manager]).env_clear();
-    stdout(command.env("HOME", folder).env("PYROSOME_HOME", folder).env("HF_TOKEN", "secret").output().unwrap())
+    command.envs([("HF_TOKEN", "secret"), ("ALL_PROXY", "me:secret@127.0.0.1:9"), ("HTTPS_PROXY", "127.0.0.1:9")]);
+    stdout(command.env("HOME", folder).env("PYROSOME_HOME", folder).output().unwrap())
 }
 
 #[test]
@@ -71,6 +72,7 @@ fn paths_stay_text_in_both_units() {
                 .unwrap();
         assert_eq!(plist["ProgramArguments"], serde_json::json!([program, "serve"]));
         assert_eq!(plist["EnvironmentVariables"]["PYROSOME_HOME"], shown);
+        assert_eq!(plist["EnvironmentVariables"]["HTTPS_PROXY"], "127.0.0.1:9");
 
         let path = scratch.path().join("pyrosome.service");
         fs::write(&path, unit).unwrap();

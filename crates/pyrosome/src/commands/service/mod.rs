@@ -23,21 +23,36 @@ const START_DEADLINE: Duration = Duration::from_secs(60);
 const MOST_DOWNTIME: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(100);
 /// A service has no shell profile, so it gets these as they are now. Those of the first list are paths.
-const PATH_VARIABLES: [&str; 8] = [
+const PATH_VARIABLES: [&str; 12] = [
     "HF_HOME",
     "HF_HUB_CACHE",
     "HUGGINGFACE_HUB_CACHE",
     "HF_TOKEN_PATH",
     "XDG_CACHE_HOME",
+    "XDG_DATA_HOME",
     "LLAMA_CACHE",
     "OLLAMA_MODELS",
+    "EXO_DEFAULT_MODELS_DIR",
     "GGML_BACKEND_PATH",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
 ];
-const TEXT_VARIABLES: [&str; 9] = [
+const TEXT_VARIABLES: [&str; 20] = [
     "HF_ENDPOINT",
     "HF_HUB_OFFLINE",
     "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HTTPS_PROXY",
+    "https_proxy",
+    "ALL_PROXY",
+    "all_proxy",
+    "NO_PROXY",
+    "no_proxy",
+    "EXO_HOME",
+    "EXO_MODELS_DIRS",
+    "EXO_MODELS_READ_ONLY_DIRS",
+    "PYROSOME_OTHER_APPS",
     "PYROSOME_CPU",
+    "PYROSOME_RDMA_UC",
     "PYROSOME_RDMA_DEVICES",
     "LD_LIBRARY_PATH",
     "CUDA_VISIBLE_DEVICES",
@@ -90,6 +105,11 @@ async fn act(action: Action, manager: impl Manager) -> Result<()> {
     }
 }
 
+/// As in `http://user:password@host`, whose scheme may be left out.
+fn has_login(name: &str, value: &str) -> bool {
+    (name == "HF_ENDPOINT" || name.to_uppercase().ends_with("_PROXY")) && value.contains('@')
+}
+
 /// A unit can be read by others, so no secret goes into it.
 fn service(config: &Config) -> Result<Service> {
     let (home, settings) = (environment::home()?, config::default_path()?);
@@ -118,7 +138,14 @@ fn service(config: &Config) -> Result<Service> {
         }
     }
     for name in TEXT_VARIABLES.into_iter().filter(is_set) {
-        variables.push((name, manager::text(std::env::var_os(name).unwrap_or_default())?));
+        let value = manager::text(std::env::var_os(name).unwrap_or_default())?;
+        if has_login(name, &value) {
+            note(format!(
+                "warning: a service does not get {name}, which holds a login; set it for the service manager itself"
+            ));
+        } else {
+            variables.push((name, value));
+        }
     }
     Ok(Service { program: manager::text(std::env::current_exe()?)?, variables })
 }
