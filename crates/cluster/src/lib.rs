@@ -33,7 +33,7 @@ pub use instances::{Fit, ListedModel, ModelDetails, ModelList, Resolution, Searc
 pub use keep_alive::KeepAlive;
 pub use key::{load_key, owner_proof, store_key, stored_key};
 pub use log::Log;
-pub use named::{NamedModel, RequestDefaults};
+pub use named::{NameStatus, NamedModel, RequestDefaults};
 pub use node::Node;
 pub use processes::{
     CHECK_COMMAND, LIST_GPUS_COMMAND, MEASURE_COMMAND, RUNNER_COMMAND, TIME_COMMAND, TOKENIZER_COMMAND,
@@ -42,4 +42,4 @@ pub use prompts::remove_saved_prompts;
 pub use pyrosome_mesh::PeerProblem;
 pub use pyrosome_planner::{EngineChoice, Options, Split, TransportChoice, size};
 pub use requests::{Excess, Generation, ModelTokenizer, PixelSource, Session};
-pub use status::{Deployment, GpuStatus, LinkStatus, NameStatus, NodeStatus, SoleCopy, Status};
+pub use status::{Deployment, GpuStatus, LinkStatus, NodeStatus, SoleCopy, Status};

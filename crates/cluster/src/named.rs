@@ -27,6 +27,14 @@ pub struct RequestDefaults {
     pub stop: Vec<String>,
 }
 
+/// A name from some node's `config.toml`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NameStatus {
+    pub name: String,
+    pub model: String,
+}
+
 // Those of a node's own settings.
 section!(pub(crate) struct NamedModels(Vec<NamedModel>));
 
@@ -57,6 +65,11 @@ pub(crate) fn named_models(members: &Members) -> Vec<&NamedModel> {
         first.entry(named.name.to_lowercase()).or_insert(named);
     }
     first.into_values().collect()
+}
+
+pub(crate) fn name_statuses(members: &Members) -> Vec<NameStatus> {
+    let status = |named: &NamedModel| NameStatus { name: named.name.clone(), model: named.model.to_string() };
+    named_models(members).into_iter().map(status).collect()
 }
 
 /// One for each definition that another overrules.

@@ -2,7 +2,7 @@
 
 use crate::files::{Copies, DownloadStatus, Downloads};
 use crate::instances::{InstanceState, InstanceStatus, Record, Snapshot};
-use crate::named::{NamedModel, name_conflicts, named_models};
+use crate::named::{NameStatus, name_conflicts, name_statuses};
 use pyrosome_comm::Transport;
 use pyrosome_engine::check::Outcome;
 use pyrosome_mesh::{Members, PeerProblem, Report};
@@ -26,14 +26,6 @@ pub struct Status {
     pub sole_copies: Vec<SoleCopy>,
     /// What a node dials in vain or refuses, and its own faults.
     pub problems: Vec<PeerProblem>,
-}
-
-/// A name from some node's `config.toml`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct NameStatus {
-    pub name: String,
-    pub model: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -236,12 +228,11 @@ impl Status {
         let mut nodes: Vec<_> = members.others().chain([&members.own]).collect();
         nodes.sort_by_key(|node| (&node.profile.name, &node.profile.id));
         let up = || nodes.iter().filter(|node| members.is_up(&node.profile.id));
-        let name = |named: &NamedModel| NameStatus { name: named.name.clone(), model: named.model.to_string() };
         Self {
             nodes: nodes.iter().map(|node| node_status(members, node)).collect(),
             links: up().flat_map(|node| link_statuses(members, node)).collect(),
             instances: cluster.instances().map(|(_, status)| status).collect(),
-            named_models: named_models(members).into_iter().map(name).collect(),
+            named_models: name_statuses(members),
             downloads: downloads(members),
             sole_copies: sole_copies(cluster),
             problems: up().flat_map(|node| node.problems.clone()).chain(name_conflicts(members)).collect(),

@@ -11,7 +11,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
-use pyrosome_cluster::{DownloadState, Error, Options};
+use pyrosome_cluster::{DownloadState, Error};
 use pyrosome_store::{Location, ModelName, Shorthand};
 use serde_json::{Value, json};
 use std::convert::Infallible;
@@ -86,7 +86,8 @@ pub(super) async fn pull(app: App, (name, streams): (String, bool)) -> Result<Re
     let model = match model_of(&app, &name).await {
         Ok(model @ ModelName::Hub { .. }) if !is_here && Shorthand::of(&model).is_none() => model,
         Ok(model) if !is_here && Shorthand::of(&model).is_some() => {
-            app.node.resolve(&model, &Options::default(), true).await?.model
+            let options = app.node.named_model(&name).map(|named| named.options).unwrap_or_default();
+            app.node.resolve(&model, &options, true).await?.model
         }
         // `codex --oss` pulls any name that is not listed letter for letter, and stops if that fails.
         _ => {

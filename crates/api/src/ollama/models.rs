@@ -104,7 +104,10 @@ fn parameters(sampling: &SamplingFields, named: Option<&NamedModel>) -> String {
 }
 
 pub(super) fn read_name(_: &App, body: &Field) -> Result<String, ApiError> {
-    Ok(body.get("model").or(body.get("name")).required_text()?.to_owned())
+    let (model, name) = (body.get("model"), body.get("name"));
+    // Ollama's own command line sends both, and leaves one empty.
+    let given = if *model.value == "" && name.is_set() { name } else { model.or(name) };
+    Ok(given.required_text()?.to_owned())
 }
 
 pub(super) async fn show(app: App, name: String) -> Result<Json<Value>, ApiError> {

@@ -5,10 +5,10 @@ use crate::client::Client;
 use crate::private::with_nodes;
 use crate::table::{sections, table};
 use crate::{config, environment, progress, units};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
 use pyrosome_cluster::{
-    Catalog, CatalogModel, DiskStatus, DownloadStatus, ModelCopy, Options, Removal, remove_saved_prompts, size,
+    Catalog, CatalogModel, DiskStatus, DownloadStatus, ModelCopy, Options, Removal, Status, remove_saved_prompts, size,
 };
 use pyrosome_store::{Extent, Location, ModelName, Progress, Shorthand, Store};
 use serde_json::{Value, json};
@@ -98,22 +98,34 @@ fn listed_name(text: &str) -> Result<ModelName> {
     Ok(ModelName::from_command_line(text).or_else(|error| ModelName::as_listed(text).map_err(|_| error))?)
 }
 
+/// What a name from `config.toml` stands for. Only this machine's file tells its options.
+async fn model_behind(name: &ModelName, client: Option<&Client>) -> Result<Option<(ModelName, Options)>> {
+    let name = name.to_string().to_lowercase();
+    let own = config::named_model(&name)?.map(|named| (named.model, named.options));
+    let Some(client) = client.filter(|_| own.is_none()) else { return Ok(own) };
+    let names = client.status::<Status>().await?.named_models;
+    let Some(named) = names.iter().find(|named| named.name.to_lowercase() == name) else { return Ok(None) };
+    Ok(Some((ModelName::as_listed(&named.model)?, Options::default())))
+}
+
 pub async fn pull(args: PullArgs) -> Result<()> {
     let PullArgs { on, background, cancel, source, .. } = &args;
     let name = if *cancel { listed_name(&args.model)? } else { ModelName::from_command_line(&args.model)? };
-    let name = config::named_model(&args.model)?.map_or(name, |named| named.model);
+    let client = source.client(*background || *cancel || !on.is_empty()).await?;
+    // The quantization of a short name must leave room for a named model's context.
+    let (name, options) = model_behind(&name, client.as_ref()).await?.unwrap_or((name, Options::default()));
     let name = match Shorthand::of(&name).filter(|_| !cancel) {
         Some(_) => {
-            let resolve = async |client: &Client| client.resolve(&name.to_string(), &Options::default()).await;
-            match source.client(*background || !on.is_empty()).await? {
-                Some(client) => ModelName::parse(&resolve(&client).await?)?,
+            let resolve = async |client: &Client| client.resolve(&name.to_string(), &options).await;
+            match &client {
+                Some(client) => ModelName::parse(&resolve(client).await?)?,
                 None => ModelName::parse(&source.with_client(resolve).await?)?,
             }
         }
         None => name,
     };
     let model = name.to_string();
-    let Some(client) = source.client(*background || *cancel || !on.is_empty()).await? else {
+    let Some(client) = client else {
         let path = pull_here(&source.store()?, &name).await?;
         let text = format!("{model} is in {}", path.display());
         return source.print(&json!({"model": model, "state": "whole", "path": path.to_string_lossy()}), text);
@@ -203,6 +215,10 @@ fn disk_row(disk: &DiskStatus) -> Vec<String> {
 pub async fn remove(RemoveArgs { model, on, source }: RemoveArgs) -> Result<()> {
     let name = listed_name(&model)?;
     let client = source.client(!on.is_empty()).await?;
+    let behind = model_behind(&name, client.as_ref()).await?.map(|(model, _)| model.to_string());
+    if let Some(behind) = behind.filter(|behind| !behind.eq_ignore_ascii_case(&name.to_string())) {
+        bail!("{name} is a name in config.toml; remove it there, or delete its model, {behind}");
+    }
     let name = if client.is_none() { source.store()?.meaning(&name)? } else { name };
     let removal: Removal = match client {
         Some(client) => client.post("v1/cluster/remove", &json!({"model": name.to_string(), "on": on})).await?,

@@ -18,7 +18,7 @@ pub async fn main(ListArgs { source }: ListArgs) -> Result<()> {
         .with_client(async |client| {
             let list: ModelList = client.get("v1/cluster/models", &[]).await?;
             source.print(&list, describe(&list))?;
-            if list.models.is_empty() {
+            if list.models.is_empty() && list.named_models.is_empty() {
                 super::note(
                     "There are no models yet. `pyrosome search` lists some, and `pyrosome run NAME` downloads one.",
                 );
@@ -68,6 +68,7 @@ fn row(ListedModel { files, fit, .. }: &ListedModel) -> Vec<String> {
 fn describe(list: &ModelList) -> String {
     let header = ["NAME", "SIZE", "FITS", "TOKENS/S", "CONTEXT", "WHERE"].map(str::to_owned).to_vec();
     let notes = sections([
+        ("Named models", table(list.named_models.iter().map(|named| vec![named.name.clone(), named.model.clone()]))),
         ("Notes", reasons(list.models.iter().map(|model| (&model.files.name, &model.fit)))),
         ("Not answering", list.absent.join(", ")),
         ("Not listed", list.unreadable.join("\n")),

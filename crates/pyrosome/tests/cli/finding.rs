@@ -119,7 +119,7 @@ fn short_names_work_in_named_models_in_ollamas_pull_and_without_a_node() {
     let pulled = post(&node, "/api/pull", json!({"model": format!("hf.co/{REPO}"), "stream": false}));
     assert_eq!(pulled.json()["status"], "success");
     assert_eq!(node.chat(&format!("hf.co/{REPO}"), json!({})).status, 200);
-    let pulled = post(&node, "/api/pull", json!({"model": "smollm2:135m"})).body;
+    let pulled = post(&node, "/api/pull", json!({"model": "", "name": "smollm2:135m"})).body;
     assert_eq!(pulled.lines().last(), Some(r#"{"status":"success"}"#));
     let listed = json_of(node.cli(&["list", "--json"]));
     let small = items(&listed["models"]).iter().find(|one| one["name"] == SMOL).unwrap();

@@ -77,7 +77,7 @@ fn a_name_on_one_node_is_served_by_all_with_its_own_settings() {
     assert_eq!(outcome(&answer("coder", &own)), outcome(&answer(MODEL, &own)));
     let prompt = |model| post(&b, "/apply-template", request(model, json!({}))).body.contains("Be brief.");
     assert_eq!(["coder", MODEL].map(prompt), [true, false]);
-    let shown = post(&b, "/api/show", json!({"model": "coder"})).json();
+    let shown = post(&b, "/api/show", json!({"model": "", "name": "coder"})).json();
     assert_has(
         &format!("{} {}", shown["system"], shown["parameters"]),
         &["Be brief.", "temperature 1.5", "num_ctx 96"],
@@ -97,7 +97,9 @@ fn a_name_on_one_node_is_served_by_all_with_its_own_settings() {
     assert_eq!(stdout(b.cli(&["ps"])).lines().count(), 1);
 
     // A user's flags overrule the table, and stay.
-    let said = stdout(b.cli(&["run", "coder", "Why is the sky blue?", "--context=80", "--no-speculation"]));
+    let run = b.cli(&["run", "coder", "Why is the sky blue?", "--context=80", "--no-speculation"]);
+    assert!(!String::from_utf8_lossy(&run.stderr).contains("end of the context"), "{run:?}");
+    let said = stdout(run);
     assert_eq!((said.is_empty(), &instance(&b)["context"]), (false, &json!(80)));
     assert_eq!(b.load("wide", &[])["context"], 128);
     assert_has(&failure(b.cli(&["load", "granite", "--alias=coder"])), &["already names a model in config.toml"]);
@@ -156,11 +158,16 @@ fn a_named_model_is_listed_before_it_is_downloaded_and_its_first_request_fetches
     let node = serve(&home, &hub, "a", &[]);
     assert_eq!((listed_context(&node, "far"), hub.sent()), (json!(64), 0));
     assert_eq!(node.http("GET /api/tags", &[], "").json()["models"][0]["name"], "far");
+    assert_has(&stdout(node.cli(&["list"])), &[&format!("far  {REPO}")]);
     node.chat(REPO, json!({})).error(404);
     node.chat("far", json!({})).json();
     assert_eq!(instance(&node)["context"], 64);
-    let refusal = node.http("DELETE /api/delete", &[], r#"{"model": "far"}"#);
+    let refusal = node.http("DELETE /api/delete", &[], r#"{"model": "", "name": "far"}"#);
     assert!(refusal.status == 409 && refusal.body.contains("config.toml"), "{}", refusal.body);
+    // As on a machine whose own file lacks the name.
+    configure(&home, "config.toml", "");
+    assert_has(&stdout(node.cli(&["pull", "Far"])), &[&format!("{REPO} is on")]);
+    assert_has(&failure(node.cli(&["rm", "far"])), &["a name in config.toml", REPO]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use super::cards::architecture_of;
 use super::fit::Fit;
 use crate::error::Error;
 use crate::files::{CatalogModel, ListHeaders, ModelCopy, ReadHeader, key_of};
+use crate::named::{NameStatus, name_statuses};
 use futures_util::{StreamExt, stream};
 use pyrosome_checkpoint::Model;
 use pyrosome_planner::Options;
@@ -24,6 +25,8 @@ const HUB_LISTINGS: usize = 100;
 #[non_exhaustive]
 pub struct ModelList {
     pub models: Vec<ListedModel>,
+    /// Whether or not their models are downloaded.
+    pub named_models: Vec<NameStatus>,
     /// As in `Catalog`.
     pub absent: Vec<String>,
     pub unreadable: Vec<String>,
@@ -144,7 +147,8 @@ impl Placer {
             };
             models.push(ListedModel { files: one, fit });
         }
-        ModelList { models, absent: catalog.absent, unreadable: catalog.unreadable }
+        let named_models = name_statuses(&self.mesh.members());
+        ModelList { models, named_models, absent: catalog.absent, unreadable: catalog.unreadable }
     }
 
     /// From a node's files, or else from the hub. It makes no short name mean anything.

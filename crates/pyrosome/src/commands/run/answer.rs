@@ -4,7 +4,7 @@ use super::settings::Settings;
 use crate::client::Client;
 use crate::commands::note;
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::io::{self, IsTerminal, Write};
 
 /// What has been printed so far.
@@ -13,6 +13,13 @@ pub struct Answer {
     pub text: String,
     /// While the model reasons: whether the reasoning so far ends a line.
     reasoning_ends_line: Option<bool>,
+}
+
+/// Whether the answer is as long as a named model's `max-tokens` allows.
+async fn is_at_own_limit(client: &Client, model: &str, timings: &Value) -> bool {
+    let card: Value = client.post("api/show", &json!({"model": model})).await.unwrap_or_default();
+    let limit = format!("num_predict {}", timings["predicted_n"]);
+    card["parameters"].as_str().unwrap_or_default().lines().any(|line| line == limit)
 }
 
 impl Answer {
@@ -24,7 +31,7 @@ impl Answer {
         }
         let last = last?;
         if last["choices"][0]["finish_reason"] == "length" {
-            if !settings.limits_tokens() {
+            if !settings.limits_tokens() && !is_at_own_limit(client, model, &last["timings"]).await {
                 note("The answer was cut off at the end of the context.");
             } else if self.text.is_empty() {
                 note("The limit on tokens came before the answer began. Raise it, or turn reasoning off.");
