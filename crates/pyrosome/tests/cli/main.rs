@@ -23,6 +23,7 @@ mod identity;
 mod instances;
 mod kept_ranks;
 mod libllama;
+mod manual;
 mod membership;
 mod memory;
 mod modules;

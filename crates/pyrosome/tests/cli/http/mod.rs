@@ -9,7 +9,7 @@ mod honoured;
 mod images;
 mod infill;
 mod privacy;
-mod puppet;
+pub mod puppet;
 mod real_agents;
 mod refusals;
 mod retrieval;

@@ -66,6 +66,10 @@ impl Puppet<'_> {
     }
 
     pub fn write(&self, folder: &Path) {
+        self.write_sized(folder, 8, 8192);
+    }
+
+    pub fn write_sized(&self, folder: &Path, head_size: usize, context: usize) {
         let read =
             |name| serde_json::from_slice::<Value>(&fs::read(tiny(&format!("llama-9x3/{name}"))).unwrap()).unwrap();
         let (mut tokenizer, mut config) = (read("tokenizer.json"), read("config.json"));
@@ -85,9 +89,9 @@ impl Puppet<'_> {
         }
         let (size, width) = (tokenizer["model"]["vocab"].as_object().unwrap().len(), steps.len().next_multiple_of(32));
         let sizes = json!({
-            "vocab_size": size, "hidden_size": width, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8,
-            "num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": false,
-            "max_position_embeddings": 8192,
+            "vocab_size": size, "hidden_size": width, "intermediate_size": 64, "num_hidden_layers": 2,
+            "head_dim": head_size, "num_attention_heads": 2, "num_key_value_heads": 2,
+            "tie_word_embeddings": false, "max_position_embeddings": context,
         });
         config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
         fs::create_dir_all(folder).unwrap();
@@ -96,7 +100,7 @@ impl Puppet<'_> {
             ("tokenizer.json", tokenizer.to_string().into_bytes()),
             ("tokenizer_config.json", read("tokenizer_config.json").to_string().into_bytes()),
             ("chat_template.jinja", template.into_bytes()),
-            ("model.safetensors", weights(&steps, size, width)),
+            ("model.safetensors", weights(&steps, size, width, 2 * head_size)),
         ] {
             fs::write(folder.join(name), bytes).unwrap();
         }
@@ -104,7 +108,7 @@ impl Puppet<'_> {
 }
 
 /// Each step has a channel of its own, which its token's embedding sets and its successor's logit reads.
-fn weights(steps: &[(Option<usize>, usize)], size: usize, width: usize) -> Vec<u8> {
+fn weights(steps: &[(Option<usize>, usize)], size: usize, width: usize, heads_width: usize) -> Vec<u8> {
     let (mut embedding, mut head) = (vec![0.0; size * width], vec![0.0; size * width]);
     for token in 0..size {
         embedding[token * width + steps.iter().position(|step| step.0 == Some(token)).unwrap_or(0)] = 1.0;
@@ -123,8 +127,8 @@ fn weights(steps: &[(Option<usize>, usize)], size: usize, width: usize) -> Vec<u
     for layer in 0..2 {
         for (names, shape) in [
             (&["input_layernorm", "post_attention_layernorm"][..], &[width][..]),
-            (&["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], &[16, width]),
-            (&["self_attn.o_proj"], &[width, 16]),
+            (&["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], &[heads_width, width]),
+            (&["self_attn.o_proj"], &[width, heads_width]),
             (&["mlp.gate_proj", "mlp.up_proj"], &[64, width]),
             (&["mlp.down_proj"], &[width, 64]),
         ] {
