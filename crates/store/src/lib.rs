@@ -48,7 +48,7 @@ pub use peer::{Peer, Stream};
 pub use progress::{Activity, Progress, Sample};
 pub use search::Listing;
 pub use shards::{Cut, RankFiles, Shards};
-pub use short_names::{Shorthand, short_names, short_names_with, suggestion};
+pub use short_names::{Shorthand, short_names, short_names_with, suggestion, suggestion_among};
 pub use stamp::Stamp;
 pub use store::{Received, Store, Whole};
 pub use variant::Choices;

@@ -72,14 +72,18 @@ pub fn short_names_with(words: &str) -> Vec<&'static str> {
 /// `; did you mean ...?` with the nearest of `known` and of the table, or the sizes that a short name has.
 /// Empty if nothing is near.
 pub fn suggestion(typed: &str, known: &[String]) -> String {
-    let typed: String = typed.to_lowercase().chars().take(MAX_TYPED).collect();
     let in_typed_form = |(name, repo)| match (typed.contains('/'), typed.contains(':')) {
         (true, _) => repo,
         (false, true) => name,
         (false, false) => family(name),
     };
     let table = short_names().map(in_typed_form);
-    let candidates: Vec<&str> = known.iter().map(String::as_str).chain(table).collect();
+    suggestion_among(typed, &Vec::from_iter(known.iter().map(String::as_str).chain(table)))
+}
+
+/// The same without the table.
+pub fn suggestion_among(typed: &str, candidates: &[&str]) -> String {
+    let typed: String = typed.to_lowercase().chars().take(MAX_TYPED).collect();
     let is_other = |name: &&&str| name.to_lowercase() != typed;
     let tags = candidates.iter().filter(|name| name.contains(':') && family(name).to_lowercase() == family(&typed));
     let mut nearest: Vec<&str> = tags.filter(is_other).copied().collect();

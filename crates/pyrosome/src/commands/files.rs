@@ -1,7 +1,7 @@
 //! `pull`, `models` and `rm`: through a node if one answers, and else on this machine's store.
 
 use crate::args::{NodeUrl, PrivateArgs};
-use crate::client::Client;
+use crate::client::{Client, Refusal};
 use crate::private::with_nodes;
 use crate::table::{sections, table};
 use crate::{config, environment, progress, units};
@@ -10,7 +10,8 @@ use clap::Args;
 use pyrosome_cluster::{
     Catalog, CatalogModel, DiskStatus, DownloadStatus, ModelCopy, Options, Removal, Status, remove_saved_prompts, size,
 };
-use pyrosome_store::{Extent, Location, ModelName, Progress, Shorthand, Store};
+use pyrosome_store::{Extent, Location, ModelName, Progress, Shorthand, Store, suggestion_among};
+use reqwest::StatusCode;
 use serde_json::{Value, json};
 use std::path::PathBuf;
 
@@ -75,6 +76,13 @@ impl Source {
 
     fn store(&self) -> Result<Store> {
         config::store(&self.models_dir, self.offline)
+    }
+
+    async fn catalog(&self, client: Option<&Client>) -> Result<Catalog> {
+        match client {
+            Some(client) => client.catalog().await,
+            None => Ok(Catalog::of_store(pyrosome_probe::host_name(), &self.store()?)),
+        }
     }
 
     /// Where no node answers, one is started for the work, since only a node knows what fits.
@@ -166,10 +174,7 @@ async fn pull_here(store: &Store, name: &ModelName) -> Result<PathBuf> {
 }
 
 pub async fn models(ModelsArgs { source }: ModelsArgs) -> Result<()> {
-    let catalog = match source.client(false).await? {
-        Some(client) => client.catalog().await?,
-        None => Catalog::of_store(pyrosome_probe::host_name(), &source.store()?),
-    };
+    let catalog = source.catalog(source.client(false).await?.as_ref()).await?;
     let models = match &catalog.models[..] {
         [] => "none; get one with `pyrosome pull`, after `pyrosome search`".to_owned(),
         models => table(models.iter().map(model_row)),
@@ -212,6 +217,31 @@ fn disk_row(disk: &DiskStatus) -> Vec<String> {
     vec![disk.node.clone(), space.unwrap_or_default()]
 }
 
+fn remove_here(store: &Store, name: &ModelName) -> Result<Removal> {
+    let (mut removal, here) = (Removal::default(), |bytes| (pyrosome_probe::host_name(), bytes));
+    removal.freed_bytes.extend(store.remove(name, false)?.map(here));
+    let prompts = remove_saved_prompts(&environment::home()?, name)?;
+    removal.prompt_bytes.extend((prompts > 0).then(|| here(prompts)));
+    Ok(removal.unless_empty(name)?)
+}
+
+fn is_not_downloaded(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(pyrosome_cluster::Error::NotDownloaded(_)))
+        || error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.status == StatusCode::NOT_FOUND)
+}
+
+/// Empty if the name is spelt right, and its model is only not Pyrosome's to delete.
+fn nearest_download(catalog: &Catalog, typed: &str) -> String {
+    let names = |removable_only: bool| {
+        let models = catalog.models.iter().filter(move |model| model.removable || !removable_only);
+        models.flat_map(|model| model.short_names.iter().chain([&model.name])).map(String::as_str)
+    };
+    match names(false).any(|name| name.eq_ignore_ascii_case(typed)) {
+        true => String::new(),
+        false => suggestion_among(typed, &Vec::from_iter(names(true))),
+    }
+}
+
 pub async fn remove(RemoveArgs { model, on, source }: RemoveArgs) -> Result<()> {
     let name = listed_name(&model)?;
     let client = source.client(!on.is_empty()).await?;
@@ -220,15 +250,15 @@ pub async fn remove(RemoveArgs { model, on, source }: RemoveArgs) -> Result<()> 
         bail!("{name} is a name in config.toml; remove it there, or delete its model, {behind}");
     }
     let name = if client.is_none() { source.store()?.meaning(&name)? } else { name };
-    let removal: Removal = match client {
-        Some(client) => client.post("v1/cluster/remove", &json!({"model": name.to_string(), "on": on})).await?,
-        None => {
-            let (mut removal, here) = (Removal::default(), |bytes| (pyrosome_probe::host_name(), bytes));
-            removal.freed_bytes.extend(source.store()?.remove(&name, false)?.map(here));
-            let prompts = remove_saved_prompts(&environment::home()?, &name)?;
-            removal.prompt_bytes.extend((prompts > 0).then(|| here(prompts)));
-            removal.unless_empty(&name)?
+    let removal = match &client {
+        Some(client) => client.post("v1/cluster/remove", &json!({"model": name.to_string(), "on": on})).await,
+        None => remove_here(&source.store()?, &name),
+    };
+    let removal: Removal = match removal {
+        Err(error) if is_not_downloaded(&error) => {
+            bail!("{error}{}", nearest_download(&source.catalog(client.as_ref()).await?, &name.to_string()))
         }
+        removal => removal?,
     };
     let name = &removal.model;
     let freed =

@@ -69,6 +69,7 @@ fn a_short_name_gets_the_best_that_fits_and_keeps_its_files_on_any_node_and_offl
     }
     assert_eq!(Vec::from_iter(items(&b.status()["instances"]).iter().map(|one| &one["model"])), [&json!(meant)]);
     stdout(b.cli(&["unload", "qwen3:8b"]));
+    assert_has(&failure(b.cli(&["rm", "qwn3:8b"])), &["did you mean qwen3:8b?"]);
     assert_has(&stdout(b.cli(&["rm", "qwen3:8b"])), &[&meant]);
     let left = json_of(b.cli(&["list", "--json"]));
     assert_eq!(Vec::from_iter(items(&left["models"]).iter().map(|one| &one["name"])), [&json!(format!("{QWEN}:Q8_0"))]);
@@ -141,6 +142,7 @@ fn short_names_work_in_named_models_in_ollamas_pull_and_without_a_node() {
     assert_has(&stdout(run(&["show", "qwen3", "--offline"])), &["Q6_K", "parameters", "completion"]);
     let copies = |command| json_of(run(&[command, "--json"]))["models"][1]["copies"].clone();
     assert!(copies("list").is_array() && copies("list") == copies("models"));
+    assert_has(&failure(run(&["rm", "qwn3"])), &["did you mean qwen3?"]);
     assert_has(&stdout(run(&["rm", "qwen3"])), &[&format!("of {QWEN}:Q6_K from")]);
     assert_has(&stdout(run(&["search"])), &["gpt-oss", "20b 120b"]);
 }
