@@ -1,9 +1,13 @@
 """Engram fetches match indexing the whole table."""
 
+import sys
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import expect_resources, on_linux, only_rank_fails, over_every_path, over_native_links, resources, run, world
+from ranks import expect_resources, on_linux, only_rank_fails, over_every_path, resources, run, world
 from reference import same
 
 from pyrosome.ep import ElasticBuffer, EngramBuffer, Error, InputError, OutOfRangeError, per_token_cast_to_fp8
@@ -129,10 +133,12 @@ def pass_bad_arguments(rank, one_sided):
 
 @over_every_path
 def test_bad_rows_and_shapes_leave_the_tables_as_they_were(transport):
-    run(pass_bad_arguments, 2, transport, transport != "torch")
+    run(pass_bad_arguments, 2, transport, transport != "torch" or sys.platform == "linux")
 
 
 def fetch_from_an_absent_owner(rank):
+    # Over the group's all-to-all, the first buffer leaves sockets that belong to the group.
+    new_buffer().barrier()
     before, buffer, whole = resources(), new_buffer(), table(8, 16)
     buffer.set_config([4], 16, 1, 1)
     buffer.write([whole.chunk(2)[rank]])
@@ -149,6 +155,31 @@ def fetch_from_an_absent_owner(rank):
 
 
 @on_linux
-@over_native_links
+@over_every_path
 def test_the_owner_takes_no_part_and_may_destroy_first(transport):
     run(fetch_from_an_absent_owner, 2, transport)
+
+
+def fetch_without_mappings(rank):
+    with mock.patch("socket.gethostname", lambda: "aba"[rank]):
+        fetch_uneven_layers(rank)
+    elsewhere = mock.patch("os.readlink", lambda _: "/another/file") if rank == 1 else nullcontext()
+    with elsewhere, pytest.warns(RuntimeWarning, match="rank 1: the ranks do not see each other's processes"):
+        fetch_uneven_layers(rank)
+    copied = mock.patch("pyrosome.ep.gpu.sharing.seen_from", lambda _, tensor: tensor.clone())
+    with copied, pytest.warns(RuntimeWarning, match="did not give what the other ranks wrote"):
+        fetch_uneven_layers(rank)
+
+
+@on_linux
+def test_rows_are_sent_between_hosts_and_where_a_mapping_fails_its_trial():
+    run(fetch_without_mappings, 3, "torch")
+
+
+def refuse_between_hosts(rank):
+    with mock.patch("socket.gethostname", lambda: "ab"[rank]):
+        pass_bad_arguments(rank, one_sided=False)
+
+
+def test_a_collective_fetch_is_refused_on_every_rank():
+    run(refuse_between_hosts, 2, "torch")

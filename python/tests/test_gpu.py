@@ -7,12 +7,14 @@ from itertools import product
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import only_rank_fails, run, world
-from reference import Case, check_low_latency, dispatch, same
+from ranks import run, world
+from reference import Case, dispatch, same
 from test_engram import looked_up, table
 from test_reference import check
 
-from pyrosome.ep import Buffer, EngramBuffer, OutOfRangeError, UnsupportedError, per_token_cast_to_fp8
+from pyrosome.check.dense import Sizes
+from pyrosome.check.proofs import Proofs
+from pyrosome.ep import Buffer, EngramBuffer, per_token_cast_to_fp8
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 over_both_backends = pytest.mark.parametrize("backend", ["nccl", "gloo"])
@@ -39,21 +41,15 @@ def test_dispatch_and_combine_match_the_reference(backend, size):
     run(match_the_reference, size, "auto", backend)
 
 
-def refuse_and_go_on(rank, backend):
-    group = group_of(rank, backend)
-    buffer, case = Buffer(group), Case([4, 3], device="cuda")
-    x, ids = case.x[rank], case.ids[rank]
-    with only_rank_fails(1, OutOfRangeError, "no expert 8"):
-        buffer.low_latency_dispatch(x, ids.clone().fill_(7 + rank), 4, 8)
-    with pytest.raises(UnsupportedError, match="CUDA graph capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        buffer.low_latency_dispatch(x + 0, ids, 4, 8)
-    check_low_latency(buffer, case)
-    dist.destroy_process_group(group)
+def run_the_check(rank):
+    group = group_of(rank, "gloo")
+    proofs = Proofs(Sizes(rank, 2, torch.device("cuda", 0), 8, 16, 2880, 10, 4), group)
+    for _, proof in proofs.all():
+        proof()
 
 
-@over_both_backends
-def test_a_bad_index_and_a_real_capture_are_refused_and_the_buffer_still_works(backend):
-    run(refuse_and_go_on, 2, "auto", backend)
+def test_the_check_passes():
+    run(run_the_check, 2, "auto")
 
 
 def order_streams(rank, backend):

@@ -32,7 +32,7 @@ def try_faults(rank, call, good, faults):
         call(**good)
 
 
-def pass_bad_arguments(rank):
+def pass_bad_arguments(rank, indices_fail_later):
     buffer, ep_buffer = Buffer(world()), EPBuffer(world(), num_max_tokens_per_rank=4)
     x, ids, weights = CASE.x[rank], CASE.ids[rank], CASE.weights[rank]
     any_dispatch = [
@@ -66,7 +66,8 @@ def pass_bad_arguments(rank):
     try_faults(rank, ep_buffer.dispatch, good, any_dispatch + weighted + counted)
     good = routed | {"num_max_dispatch_tokens_per_rank": 4, "num_experts": 8}
     unrounded = ("use_ue8m0", True, InputError, "round_scale=True")
-    try_faults(rank, buffer.low_latency_dispatch, good, [*any_dispatch, *counted, unrounded])
+    at_once = [fault for fault in any_dispatch if fault[2] is not OutOfRangeError or not indices_fail_later]
+    try_faults(rank, buffer.low_latency_dispatch, good, [*at_once, *counted, unrounded])
 
     recv_x, _, recv_weights, _, handle, _ = dispatch(buffer, x, ids, weights, 8)
     faults = [
@@ -102,7 +103,7 @@ def pass_bad_arguments(rank):
 
 @over_every_path
 def test_bad_arguments(transport):
-    run(pass_bad_arguments, 3, transport)
+    run(pass_bad_arguments, 3, transport, transport == "torch")
 
 
 def send_one_token_too_many(rank):
@@ -205,20 +206,9 @@ def test_an_mpi_communicator_serves_as_the_group():
 def ask_for_what_the_gpu_path_lacks(rank):
     with pytest.raises(UnsupportedError, match="masking"):
         Buffer(world(), enable_shrink=True)
-    buffer, x, ids = Buffer(world()), CASE.x[rank], CASE.ids[rank]
-    recv_x, _, _, _, handle, _ = dispatch(buffer, x, ids, None, 8)
-    with mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True):
-        for call in (
-            lambda: buffer.get_dispatch_layout(ids, 8),
-            lambda: buffer.low_latency_dispatch(x, ids, 4, 8),
-            lambda: buffer.combine(recv_x, handle),
-        ):
-            with pytest.raises(UnsupportedError, match="CUDA graph capture"):
-                call()
-    check_low_latency(buffer, CASE)
 
 
-def test_masking_and_graph_capture_are_refused_by_name():
+def test_masking_is_refused_by_name():
     run(ask_for_what_the_gpu_path_lacks, 3, "torch")
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .. import _native
 from ..errors import Error, InputError, SetupError, UnsupportedError
-from .collective import CollectiveExchange
 from .exchange import Exchange, Link
+from .gpu.exchange import GpuExchange
 from .native import NativeExchange
 from .pool import CPU
 
@@ -118,7 +118,7 @@ class BufferBase:
                 "use CPU tensors, or a buffer without it"
             )
         elif isinstance(self.group, dist.ProcessGroup):
-            self._exchanges[device] = CollectiveExchange(self.group, device)
+            self._exchanges[device] = GpuExchange(self.group, device, self._hosts, self._timeout)
         else:
             raise UnsupportedError(f"the all-to-all for tensors on {device} needs a torch.distributed group; pass one")
         return self._exchanges[device]
@@ -154,8 +154,11 @@ class BufferBase:
         return 1, self.num_ranks
 
     def get_comm_stream(self) -> Any:
-        """The current stream, on which all work runs."""
-        return torch.get_device_module(self._last_device).current_stream()
+        """The CUDA stream on which calls run: on the last call's GPU, or else on the current one if it is in use."""
+        device = self._last_device
+        if device == CPU and torch.cuda.is_initialized() and isinstance(self.group, dist.ProcessGroup):
+            device = device if self._masking else current_gpu()
+        return self._exchange_on(device).stream.underlying()
 
 
 def current_gpu() -> torch.device:

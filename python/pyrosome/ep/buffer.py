@@ -13,9 +13,9 @@ from .. import _native
 from ..errors import InputError
 from . import checks
 from .base import SIZE_UNIT, BufferBase, Communicator
-from .delivery import Delivery, as_tokens, combine
-from .events import Event, EventOverlap, finished, wait_for
-from .exchange import Checked, Exchange, Routing, Rows, align, dense_strides, experts_of
+from .delivery import Delivery, as_tokens, cap_of, combine
+from .events import Event, EventOverlap, finished
+from .exchange import Checked, Exchange, Routing, align
 from .low_latency import LowLatency
 
 _TIMEOUT_SECONDS = 600
@@ -106,9 +106,10 @@ class Buffer(LowLatency):
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Gives tokens per rank, per host (None on one host) and per expert, and is_token_in_rank. Local."""
         exchange = self._exchange_for(topk_idx)
-        wait_for(previous_event)
-        ids = checks.topk_idx(topk_idx, None, exchange.device)
-        return *exchange.count(ids, checks.experts(num_experts), self._hosts), finished(async_finish)
+        with exchange.stream.call(topk_idx, previous_event, allocate_on_comm_stream) as call:
+            ids = checks.topk_idx(topk_idx, None, exchange.device)
+            counts = exchange.count(ids, checks.experts(num_experts), self._hosts)
+            return *counts, call.end(async_finish, counts)
 
     def dispatch(
         self,
@@ -126,53 +127,56 @@ class Buffer(LowLatency):
         previous_event: Event = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
+        *,
+        num_max_tokens_per_rank: int = 0,
     ) -> tuple[Any, Any, Any, Any, Any, EventOverlap]:
         """Gives (recv_x, recv_topk_idx, recv_topk_weights, num_recv_tokens_per_expert_list, handle, event).
 
         Rows come by source rank, then source token. With `handle`, the four in the middle are None.
+        With `num_worst_tokens`, a GPU sends each rank room for that many tokens, or for `num_max_tokens_per_rank`.
         """
         exchange = self._exchange_for(x)
-        wait_for(previous_event)
-        if handle is not None:
-            with Checked(exchange):
-                if topk_idx is not None or topk_weights is not None:
-                    raise InputError("a handle replays its routing; leave out topk_idx and topk_weights")
-                delivery = Delivery.of(handle, exchange)
-                rows = checks.rows(x, delivery.route.sent_tokens, exchange.device)
-            received = exchange.replay(rows, delivery.route, delivery.rows)
-            return as_tokens(received), None, None, None, None, finished(async_finish)
+        inputs = x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
+        with exchange.stream.call(inputs, previous_event, allocate_on_comm_stream) as call:
+            if handle is not None:
+                recv_x = _replay(exchange, x, handle, topk_idx, topk_weights)
+                return recv_x, None, None, None, None, call.end(async_finish, recv_x)
 
-        with Checked(exchange):
-            rows = checks.rows(x, None, exchange.device)
-            alignment = checks.count("expert_alignment", expert_alignment, 1)
-            worst = checks.count("num_worst_tokens", num_worst_tokens)
-            per_expert = checks.tensor("num_tokens_per_expert", num_tokens_per_expert, (None,), checks.INDEX, None)
-            experts = checks.experts(per_expert.shape[0])
-            if topk_idx is not None:
-                ids = checks.topk_idx(topk_idx, rows.data.shape[0], exchange.device)
-                routing = Routing(experts, ids, checks.topk_weights(topk_weights, ids))
-            elif topk_weights is None:
-                routing = _by_rank(exchange, is_token_in_rank, rows.data.shape[0])
+            with Checked(exchange, "dispatch", num_worst_tokens and (num_max_tokens_per_rank or num_worst_tokens)):
+                rows = checks.rows(x, None, exchange.device)
+                tokens = rows.data.shape[0]
+                alignment = checks.count("expert_alignment", expert_alignment, 1)
+                worst = checks.count("num_worst_tokens", num_worst_tokens)
+                cap = worst and _cap(exchange, tokens, worst, num_max_tokens_per_rank)
+                per_expert = checks.tensor("num_tokens_per_expert", num_tokens_per_expert, (None,), checks.INDEX, None)
+                experts = checks.experts(per_expert.shape[0])
+                if topk_idx is not None:
+                    ids = checks.topk_idx(topk_idx, tokens, exchange.device)
+                    routing = Routing(experts, ids, checks.topk_weights(topk_weights, ids), None, cap)
+                elif topk_weights is None:
+                    routing = Routing(
+                        exchange.size, _ranks(exchange, is_token_in_rank, tokens), None, None, cap, per_expert
+                    )
+                else:
+                    raise InputError("topk_weights needs topk_idx; pass both or neither")
+            received, route = exchange.dispatch(rows, routing, worst)
+            count = received.data.shape[0]
+            recv_ids = recv_weights = None
+            if topk_idx is None:
+                counts = exchange.claimed_counts(route, per_expert)
             else:
-                raise InputError("topk_weights needs topk_idx; pass both or neither")
-        received, route = exchange.dispatch(rows, routing, worst)
-        count = received.data.shape[0]
-        recv_ids = recv_weights = None
-        if topk_idx is None:
-            counts = _sum_expert_counts(exchange, per_expert)
-        else:
-            counts = route.expert_counts
-            recv_ids = exchange.local_experts(route, count).type(topk_idx.dtype)
-        if topk_weights is not None:
-            recv_weights = exchange.weights(route, count, False)
-        if worst:
-            if count > worst:
-                raise InputError(f"{count} tokens arrived, but num_worst_tokens is {worst}; raise it")
-            counts = []
-        if alignment > 1:
-            counts = [align(tokens, alignment) for tokens in counts]
-        handle = Delivery(exchange, route, count)
-        return as_tokens(received), recv_ids, recv_weights, counts, handle, finished(async_finish)
+                counts = route.expert_counts
+                recv_ids = exchange.local_experts(route, count).type(topk_idx.dtype)
+            if topk_weights is not None:
+                recv_weights = exchange.weights(route, count, False)
+            if worst:
+                if count > worst:
+                    raise InputError(f"{count} tokens arrived, but num_worst_tokens is {worst}; raise it")
+                counts = []
+            if alignment > 1:
+                counts = [align(arrived, alignment) for arrived in counts]
+            outputs = as_tokens(received), recv_ids, recv_weights
+            return *outputs, counts, Delivery(exchange, route, count, cap), call.end(async_finish, outputs)
 
     def combine(
         self,
@@ -186,20 +190,35 @@ class Buffer(LowLatency):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Sums each token's rows at its source, unweighted. Weights are themselves summed back."""
-        wait_for(previous_event)
-        return *combine(self._exchange_for(x), x, handle, topk_weights, bias), finished(async_finish)
+        exchange = self._exchange_for(x)
+        with exchange.stream.call((x, topk_weights, bias), previous_event, allocate_on_comm_stream) as call:
+            outputs = combine(exchange, x, handle, topk_weights, bias)
+            return *outputs, call.end(async_finish, outputs)
 
 
-def _by_rank(exchange: Exchange[Any], is_token_in_rank: object, tokens: int) -> Routing:
+def _replay(
+    exchange: Exchange[Any], x: object, handle: object, topk_idx: object, topk_weights: object
+) -> checks.Tokens:
+    with Checked(exchange, "replay", cap_of(handle)):
+        if topk_idx is not None or topk_weights is not None:
+            raise InputError("a handle replays its routing; leave out topk_idx and topk_weights")
+        delivery = Delivery.of(handle, exchange)
+        rows = checks.rows(x, delivery.route.sent_tokens, exchange.device)
+    return as_tokens(exchange.replay(rows, delivery.route, delivery.rows))
+
+
+def _cap(exchange: Exchange[Any], tokens: int, worst: int, given: object) -> int:
+    """The most tokens that a rank may send. Unless told, we must allow for all of the worst case coming from one."""
+    cap = checks.count("num_max_tokens_per_rank", given)
+    if cap:
+        checks.within_cap(tokens, "num_max_tokens_per_rank", cap)
+    elif exchange.fixes_shapes and tokens > worst:
+        raise InputError(f"{tokens} tokens may all go to one rank, but num_worst_tokens is {worst}; raise it")
+    return cap or worst
+
+
+def _ranks(exchange: Exchange[Any], is_token_in_rank: object, tokens: int) -> Tensor:
     """Without topk_idx, each rank stands in as one expert."""
     size = exchange.size
     in_rank = checks.tensor("is_token_in_rank", is_token_in_rank, (tokens, size), (torch.bool,), exchange.device)
-    return Routing(size, torch.where(in_rank, torch.arange(size, device=exchange.device), -1))
-
-
-def _sum_expert_counts(exchange: Exchange[Any], per_expert: Tensor) -> list[int]:
-    """What all ranks say that they sent to this rank's experts."""
-    row = dense_strides(per_expert.to(exchange.device, torch.int64)[None])
-    everyone = Routing(exchange.size, torch.arange(exchange.size, device=exchange.device)[None])
-    own = experts_of(exchange.rank, exchange.size, len(per_expert))
-    return exchange.dispatch(Rows(row), everyone)[0].data.sum(0)[own.start : own.stop].tolist()
+    return torch.where(in_rank, torch.arange(size, device=exchange.device), -1)

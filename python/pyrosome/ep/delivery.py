@@ -13,10 +13,10 @@ from .exchange import Checked, Exchange, Route, Rows
 
 
 class Delivery:
-    """The route of a dispatch whose output had `rows` rows."""
+    """The route of a dispatch whose output had `rows` rows. `cap` is that of its routing."""
 
-    def __init__(self, exchange: Exchange[Any], route: Route, rows: int, expanded: bool = False) -> None:
-        self.route, self.rows, self.expanded = route, rows, expanded
+    def __init__(self, exchange: Exchange[Any], route: Route, rows: int, cap: int, expanded: bool = False) -> None:
+        self.route, self.rows, self.cap, self.expanded = route, rows, cap, expanded
         self._path = path_of(exchange)
 
     @staticmethod
@@ -26,6 +26,10 @@ class Delivery:
         if handle._path != path_of(exchange):
             raise InputError("handle comes from a dispatch on another device or group; pass this call's own")
         return handle
+
+
+def cap_of(handle: object) -> int | None:
+    return handle.cap if isinstance(handle, Delivery) else None
 
 
 def path_of(exchange: Exchange[Any]) -> tuple[type, torch.device, int, int]:
@@ -45,7 +49,7 @@ def combine(
     bias: checks.Bias,
     single_reduction: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    with Checked(exchange):
+    with Checked(exchange, "combine", cap_of(handle)):
         delivery = Delivery.of(handle, exchange)
         route = delivery.route
         x = checks.matrix("x", x, None, checks.SUMMED, exchange.device)
@@ -55,5 +59,4 @@ def combine(
         if topk_weights is not None:
             shape = (len(x),) if delivery.expanded else (len(x), route.top_k)
             topk_weights = checks.tensor("topk_weights", topk_weights, shape, checks.FLOAT, exchange.device)
-    combined = exchange.combine(x, route, biases, single_reduction)
-    return combined, None if topk_weights is None else exchange.return_weights(topk_weights, route)
+    return exchange.combine(x, route, topk_weights, biases, single_reduction)

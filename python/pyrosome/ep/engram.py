@@ -10,21 +10,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from . import checks, fp8
-from .all_to_all import refuse_capture
 from .base import SIZE_UNIT, BufferBase, current_gpu
 from .delivery import as_tokens
-from .exchange import Checked, Exchange, Rows, align, as_bits
+from .exchange import Checked, Exchange, Rows, Tables, align, as_bits
+from .gpu.control import Control
+from .gpu.mapped_tables import tables_in_host_memory
 from .hooks import Hook
 from .pool import CPU
+
+MakeTables = Callable[[Sequence[int], int], Tables | None]
 
 
 class Storage:
     """Tables of one type and width. Every rank keeps the scales of all rows, as in DeepEP."""
 
     def __init__(
-        self, exchange: Exchange[Any], rows: Sequence[int], hidden: int, dtype: torch.dtype, packs: int
+        self,
+        exchange: Exchange[Any],
+        rows: Sequence[int],
+        hidden: int,
+        dtype: torch.dtype,
+        packs: int,
+        preferred: MakeTables | None,
     ) -> None:
         with Checked(exchange):
             if not isinstance(rows, Sequence) or not rows:
@@ -36,7 +45,7 @@ class Storage:
             self._packs = checks.count("the number of scales per row", packs)
         exchange.barrier()
         self._exchange, self._dtype = exchange, dtype
-        self._tables = exchange.tables(rows, row_bytes)
+        self._tables = (preferred and preferred(rows, row_bytes)) or exchange.tables(rows, row_bytes)
         self.shards = [shard.view(dtype) for shard in self._tables.shards]
         self._scales: list[Tensor] = []
 
@@ -54,11 +63,15 @@ class Storage:
                     self._per_layer("sfs", sfs) if self._packs else (), self._tables.total_rows, strict=False
                 )
             ]
-        self._exchange.barrier()
+        self.barrier()
         for shard, source in zip(self.shards, sources, strict=True):
             as_bits(shard).copy_(as_bits(source))
         # Row -1 reads the added zeros.
         self._scales = [torch.nn.functional.pad(table, (0, 0, 0, 1)) for table in scales]
+        self.barrier()
+
+    def barrier(self) -> None:
+        self._tables.drain()
         self._exchange.barrier()
 
     def _per_layer(self, name: str, values: object) -> Sequence[object]:
@@ -70,13 +83,17 @@ class Storage:
         with Checked(self._tables):
             shape = (len(self.shards), None, None) if layered else (None, None)
             indices = checks.target("indices", indices, shape, checks.INDEX, None)
-            if indices.is_cuda:
-                refuse_capture()
+            if indices.is_cuda and torch.cuda.is_current_stream_capturing():
+                if {self._tables.device, *(table.device for table in self._scales)} != {indices.device}:
+                    raise UnsupportedError(
+                        "CUDA graph capture cannot hold a fetch that passes through the host; "
+                        "keep the ranks on one host, and the scales on the GPU"
+                    )
             if self._packs and not self._scales:
                 raise InputError("the tables have no scales yet; pass them to write as sfs")
         tokens, entries = indices.shape[-2:]
         # A copy, since the hooks may run after the caller has reused its tensor.
-        rows = indices.to(self._exchange.device, torch.int64, copy=True, memory_format=torch.contiguous_format)
+        rows = indices.to(self._tables.device, torch.int64, copy=True, memory_format=torch.contiguous_format)
         rows = rows.view(len(self.shards), tokens * entries)
         device, scales = indices.device, self._scales
 
@@ -85,8 +102,10 @@ class Storage:
             data = found.view(tokens, entries * found.shape[1]).to(device)
             if not scales:
                 return Rows(_typed(data, self._dtype))
-            table = scales[layer]
-            factors = table[rows[layer].to(table.device)].view(tokens, entries * self._packs).to(device)
+            table, wanted = scales[layer], rows[layer].to(scales[layer].device)
+            # A GPU reports a bad row only later.
+            wanted = wanted.masked_fill((wanted < 0) | (wanted >= len(table)), len(table) - 1)
+            factors = table.index_select(0, wanted).view(tokens, entries * self._packs).to(device)
             return Rows(_typed(data, self._dtype), fp8.column_major(factors) if column_major else factors)
 
         return [Hook(partial(finish, layer, wait)) for layer, wait in enumerate(self._tables.fetch(rows))]
@@ -94,6 +113,19 @@ class Storage:
 
 def _typed(data: Tensor, dtype: torch.dtype) -> Tensor:
     return data.view(dtype) if data.shape[1] else data.new_empty(data.shape, dtype=dtype)
+
+
+def pinned_tables(buffer: BufferBase) -> MakeTables | None:
+    """Ranks on one host that all use a GPU keep their tables in memory that each of those GPUs can read."""
+    if not isinstance(buffer.group, dist.ProcessGroup) or buffer.get_physical_domain_size()[0] > 1:
+        return None
+
+    def make(rows: Sequence[int], row_bytes: int) -> Tables | None:
+        if not all(buffer._all_gather(torch.cuda.is_initialized())):
+            return None
+        return tables_in_host_memory(Control(buffer.group, buffer._timeout), current_gpu(), rows, row_bytes)
+
+    return make
 
 
 def storage_sizes(fetched_rows: int, stored_rows: int, row_bytes: int) -> tuple[int, int]:
@@ -158,7 +190,12 @@ class EngramBuffer(BufferBase):
         num_sf_packs: int = 0,
     ) -> None:
         """Makes tables of zeros. The counts are this rank's rows, and may differ from other ranks'. Collective."""
-        self._storage = Storage(self._exchange_for(None), num_entries_per_layer, hidden, dtype, num_sf_packs)
+        preferred = pinned_tables(self) if self.use_cpu_rdma_storage else None
+        self._storage = Storage(self._exchange_for(None), num_entries_per_layer, hidden, dtype, num_sf_packs, preferred)
+
+    def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
+        """Returns once every rank has called it, and its device has finished with the tables."""
+        self._storage.barrier() if self._storage else super().barrier()
 
     def _configured(self) -> Storage:
         self._check_alive()

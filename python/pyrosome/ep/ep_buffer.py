@@ -12,12 +12,13 @@ from torch import Tensor
 from ..errors import InputError
 from . import checks, fp8
 from .base import SIZE_UNIT, BufferBase
-from .delivery import Delivery, as_tokens, combine
-from .engram import Storage, storage_sizes
+from .delivery import Delivery, as_tokens, cap_of, combine
+from .engram import Storage, pinned_tables, storage_sizes
 from .ep_handle import EPHandle
-from .events import Event, EventHandle, finished, wait_for
-from .exchange import Checked, Exchange, Routing, Rows, align, experts_of
+from .events import Event, EventHandle, wait_for
+from .exchange import Checked, Exchange, Kind, Routing, Rows, align, experts_of
 from .pool import CPU
+from .streams import Call
 
 
 class EPBuffer(BufferBase):
@@ -107,52 +108,55 @@ class EPBuffer(BufferBase):
         """
         exchange = self._exchange_for(x)
         device = exchange.device
-        wait_for(previous_event)
-        wait_for(previous_event_before_epilogue)
-        with Checked(exchange):
-            if handle is None:
-                rows = checks.rows(x, None, device)
-                ids = checks.topk_idx(topk_idx, rows.data.shape[0], device)
-                experts = checks.experts(num_experts)
-                alignment = checks.count("expert_alignment", 1 if expert_alignment is None else expert_alignment, 1)
-                cap = self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
-                cap = checks.count("num_max_tokens_per_rank", cap, 1)
-                checks.within_cap(ids.shape[0], "num_max_tokens_per_rank", cap)
-            else:
-                _check_replay(handle, exchange, topk_idx, num_experts, num_max_tokens_per_rank, expert_alignment)
-                if do_expand and not handle.do_expand:
-                    raise InputError("this handle is not expanded; leave out do_expand, or dispatch anew")
-                rows = checks.rows(x, handle.route.sent_tokens, device)
-                ids, experts, do_expand = handle.topk_idx, handle.num_experts, handle.do_expand
-                alignment, cap = handle.expert_alignment, handle.num_max_tokens_per_rank
-            routing = Routing(experts, ids, checks.topk_weights(topk_weights, ids), alignment if do_expand else None)
-            local = len(experts_of(self.rank_idx, self.num_ranks, experts))
-            counted = checks.statistics(
-                "cumulative_local_expert_recv_stats", cumulative_local_expert_recv_stats, local, device
-            )
-            worst_tokens = self.num_ranks * cap if do_cpu_sync is not None and not do_cpu_sync else 0
-            min_rows = _worst_rows(routing, worst_tokens, local) if handle is None else handle.rows
+        cap = self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
+        synced = do_cpu_sync is None or bool(do_cpu_sync)
+        kind: Kind = "replay" if handle is not None and topk_weights is None else "dispatch"
+        inputs = x, topk_idx, topk_weights, cumulative_local_expert_recv_stats, getattr(handle, "topk_idx", None)
+        with exchange.stream.call(inputs, previous_event, allocate_on_comm_stream) as call:
+            wait_for(previous_event_before_epilogue)
+            with Checked(exchange, kind, cap_of(handle) if handle is not None else 0 if synced else cap):
+                if handle is None:
+                    rows = checks.rows(x, None, device)
+                    ids = checks.topk_idx(topk_idx, rows.data.shape[0], device)
+                    experts = checks.experts(num_experts)
+                    alignment = checks.count("expert_alignment", 1 if expert_alignment is None else expert_alignment, 1)
+                    cap = checks.count("num_max_tokens_per_rank", cap, 1)
+                    checks.within_cap(ids.shape[0], "num_max_tokens_per_rank", cap)
+                else:
+                    _check_replay(handle, exchange, topk_idx, num_experts, num_max_tokens_per_rank, expert_alignment)
+                    if do_expand and not handle.do_expand:
+                        raise InputError("this handle is not expanded; leave out do_expand, or dispatch anew")
+                    rows = checks.rows(x, handle.route.sent_tokens, device)
+                    ids, experts, do_expand = handle.topk_idx, handle.num_experts, handle.do_expand
+                    alignment, cap = handle.expert_alignment, handle.num_max_tokens_per_rank
+                fixed_cap = handle.cap if handle is not None else 0 if synced else cap
+                weights = checks.topk_weights(topk_weights, ids)
+                routing = Routing(experts, ids, weights, alignment if do_expand else None, fixed_cap)
+                local = len(experts_of(self.rank_idx, self.num_ranks, experts))
+                counted = checks.statistics(
+                    "cumulative_local_expert_recv_stats", cumulative_local_expert_recv_stats, local, device
+                )
+                min_rows = _worst_rows(exchange, routing, local) if handle is None else handle.rows
 
-        if handle is not None and routing.weights is None:
-            received, route = exchange.replay(rows, handle.route, min_rows, bool(do_zero_padding)), handle.route
-        else:
-            # The layout depends on the ids alone, so with new weights a dispatch arrives just as the handle's did.
-            received, route = exchange.dispatch(rows, routing, min_rows, bool(do_zero_padding))
-        count = received.data.shape[0]
-        if handle is None:
-            kept = routing._replace(topk_idx=ids.clone()) if do_handle_copy else routing
-            tokens = max(route.received_tokens, worst_tokens)
-            handle = EPHandle(exchange, route, kept, count, tokens, alignment, cap, num_sms)
-        if counted is not None:
-            counted += counted.new_tensor(route.expert_counts)
-        if use_tma_aligned_col_major_sf and received.scales is not None:
-            received = Rows(received.data, fp8.column_major(received.scales))
-        index_type = ids.dtype if topk_idx is None else topk_idx.dtype
-        recv_ids = None if do_expand else exchange.local_experts(route, count).type(index_type)
-        recv_weights = None if routing.weights is None else exchange.weights(route, count, do_expand)
-        return _returned(
-            (as_tokens(received), recv_ids, recv_weights, handle), async_with_compute_stream, defer_epilogue
-        )
+            if handle is not None and routing.weights is None:
+                received, route = exchange.replay(rows, handle.route, min_rows, bool(do_zero_padding)), handle.route
+            else:
+                # The layout depends on the ids alone, so with new weights a dispatch arrives just as the handle's did.
+                received, route = exchange.dispatch(rows, routing, min_rows, bool(do_zero_padding))
+            count = received.data.shape[0]
+            if handle is None:
+                kept = routing._replace(topk_idx=ids.clone()) if do_handle_copy else routing
+                tokens = max(route.received_tokens, self.num_ranks * fixed_cap)
+                handle = EPHandle(exchange, route, kept, count, tokens, alignment, cap, num_sms)
+            if counted is not None:
+                counted += exchange.expert_counts(route)
+            if use_tma_aligned_col_major_sf and received.scales is not None:
+                received = Rows(received.data, fp8.column_major(received.scales))
+            index_type = ids.dtype if topk_idx is None else topk_idx.dtype
+            recv_ids = None if do_expand else exchange.local_experts(route, count).type(index_type)
+            recv_weights = None if routing.weights is None else exchange.weights(route, count, do_expand)
+            results = as_tokens(received), recv_ids, recv_weights, handle
+            return _returned(call, results, async_with_compute_stream, defer_epilogue, handle.topk_idx)
 
     def combine(
         self,
@@ -169,10 +173,11 @@ class EPBuffer(BufferBase):
         defer_epilogue: bool = False,
     ) -> Any:
         """Gives (combined_x, combined_topk_weights, event). The sum is unweighted in both layouts."""
-        wait_for(previous_event)
-        wait_for(previous_event_before_epilogue)
-        results = combine(self._exchange_for(x), x, handle, topk_weights, bias, not self.allow_multiple_reduction)
-        return _returned(results, async_with_compute_stream, defer_epilogue)
+        exchange = self._exchange_for(x)
+        with exchange.stream.call((x, topk_weights, bias), previous_event, allocate_on_comm_stream) as call:
+            wait_for(previous_event_before_epilogue)
+            results = combine(exchange, x, handle, topk_weights, bias, not self.allow_multiple_reduction)
+            return _returned(call, results, async_with_compute_stream, defer_epilogue)
 
     @staticmethod
     def get_engram_storage_size_hint(
@@ -186,7 +191,7 @@ class EPBuffer(BufferBase):
         with Checked(exchange):
             rows, hidden = checks.target("storage", storage, (None, None), (), None).shape
             packs = 0 if sf is None else checks.target("sf", sf, (None, None), checks.SCALES, None).shape[1]
-        replacement = Storage(exchange, [rows], hidden, storage.dtype, packs)
+        replacement = Storage(exchange, [rows], hidden, storage.dtype, packs, pinned_tables(self))
         replacement.write([storage], None if sf is None else [sf])
         self._storage = replacement
 
@@ -216,16 +221,18 @@ def _check_replay(
             raise InputError(f"{name} is {given}, but the handle's is {getattr(handle, name)}; leave it out")
 
 
-def _worst_rows(routing: Routing, tokens: int, local_experts: int) -> int:
-    rows = tokens
+def _worst_rows(exchange: Exchange[Any], routing: Routing, local_experts: int) -> int:
+    rows = tokens = exchange.size * routing.cap
     if tokens and routing.alignment:
-        pairs = tokens * min(routing.topk_idx.shape[1], local_experts)
+        top_k = routing.topk_idx.shape[1]
+        # An output that cannot grow must allow for a token that names one expert in every slot.
+        pairs = tokens * (top_k if exchange.fixes_shapes and local_experts else min(top_k, local_experts))
         rows = align(pairs + (routing.alignment - 1) * local_experts, routing.alignment)
     return checks.count("the number of rows that num_max_tokens_per_rank allows", rows)
 
 
-def _returned(results: tuple[Any, ...], asynchronous: bool, deferred: bool) -> Any:
-    event = finished(asynchronous or deferred)
+def _returned(call: Call, results: tuple[Any, ...], asynchronous: bool, deferred: bool, kept: object = None) -> Any:
+    event = call.end(asynchronous or deferred, (results, kept))
     if not deferred:
         return *results, event
     event.register_hook_after_wait(lambda: results)

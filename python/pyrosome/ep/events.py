@@ -1,4 +1,4 @@
-"""DeepEP's events. Work runs on the caller's stream, so they order streams but seldom wait."""
+"""DeepEP's events."""
 
 from __future__ import annotations
 
@@ -59,10 +59,13 @@ class EventOverlap:
 Event = EventOverlap | EventHandle | None
 
 
+def handle_of(event: Event) -> EventHandle | None:
+    return event.event if isinstance(event, EventOverlap) else event
+
+
 def wait_for(event: Event) -> None:
     """Orders the current stream after `event`, leaving any deferred results to their owner."""
-    handle = event.event if isinstance(event, EventOverlap) else event
-    if handle is not None:
+    if event is not None and (handle := handle_of(event)) is not None:
         handle.current_stream_wait()
 
 

@@ -1,16 +1,19 @@
-"""What the buffers need of a way between ranks. `native` serves CPU tensors, and `collective` all others."""
+"""What the buffers need of a way between ranks. `native` serves CPU tensors, and `gpu` all others."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..errors import Error
+from .streams import Stream
+
+Kind = Literal["dispatch", "replay", "combine", "low-latency dispatch", "low-latency combine"]
 
 
 class Link(NamedTuple):
@@ -35,6 +38,17 @@ class Routing(NamedTuple):
     topk_idx: Tensor
     weights: Tensor | None = None
     alignment: int | None = None
+    # If positive, no rank has more tokens, and the call need not learn any size on the host.
+    cap: int = 0
+    # Tokens per expert as the caller counted them, where `topk_idx` names only ranks.
+    claimed_counts: Tensor | None = None
+
+
+class Scaling(NamedTuple):
+    """How a cast to FP8 stores its scales."""
+
+    round_scale: bool
+    use_ue8m0: bool
 
 
 class Slots(NamedTuple):
@@ -45,6 +59,9 @@ class Slots(NamedTuple):
     counts: Tensor
     src_info: Tensor
     layout_range: Tensor
+    # A copy of the ids, and the caller's running sums of `counts`.
+    topk_idx: Tensor
+    totals: Tensor | None
 
 
 # Tokens per rank, per host (None if there is one) and per expert, and whether each token goes to each rank.
@@ -52,7 +69,7 @@ Counts = tuple[Tensor, Tensor | None, Tensor, Tensor]
 
 
 class Route(Protocol):
-    """What one dispatch sent and delivered."""
+    """What one dispatch sent and delivered. Sizes that only the device knows are 0 or None."""
 
     @property
     def top_k(self) -> int: ...
@@ -63,21 +80,26 @@ class Route(Protocol):
     @property
     def rows(self) -> int: ...
     @property
-    def tokens_per_source(self) -> list[int]: ...
-    @property
-    def expert_counts(self) -> list[int]: ...
+    def expert_counts(self) -> list[int] | None: ...
 
 
 class Tables(Protocol):
     """One table of bytes per layer, each sharded over the ranks."""
 
+    device: torch.device
     shards: list[Tensor]
     total_rows: list[int]
 
     def fetch(self, indices: Tensor) -> list[Callable[[], Tensor]]:
         """Starts fetching [layers, count] rows. Each hook may be called once."""
 
-    def refuse(self, reason: str) -> None:
+    def drain(self) -> None:
+        """Waits until this rank's device has done its reads and writes."""
+
+    def report(self) -> None:
+        """Raises a fault that the device has found."""
+
+    def refuse(self, reason: str, kind: Kind | None = None, cap: object = 0) -> None:
         """Takes the place of a fetch whose arguments were bad."""
 
 
@@ -85,11 +107,17 @@ R = TypeVar("R", bound=Route)
 
 
 class Exchange(ABC, Generic[R]):
-    """Arguments are contiguous, on `device`, and checked but for the range of ids. Outputs have `min_rows` or more."""
+    """Arguments are contiguous, on `device`, and checked but for the range of ids. Outputs have `min_rows` or more.
+
+    Work on tensors belongs inside a call of `stream`.
+    """
 
     device: torch.device
     rank: int
     size: int
+    stream: Stream
+    # Whether a dispatch with a cap cannot make its output any larger than `min_rows`.
+    fixes_shapes = False
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, sparse: bool = False) -> Tensor:
@@ -116,28 +144,43 @@ class Exchange(ABC, Generic[R]):
         """[rows] if expanded, else [rows, top_k]; 0 where there is no local expert."""
 
     @abstractmethod
-    def sources(self, route: R) -> tuple[Tensor, Tensor]:
-        """Of each received token: its index at its source, and the expanded row of each slot or -1."""
+    def expert_counts(self, route: R) -> Tensor:
+        """[local experts] int32."""
 
     @abstractmethod
-    def combine(self, x: Tensor, route: R, biases: Sequence[Tensor] = (), single_reduction: bool = False) -> Tensor:
-        """Sums each token's rows at its source."""
+    def claimed_counts(self, route: R, claimed: Tensor) -> list[int]:
+        """What all ranks say that they sent to this rank's experts, after a dispatch that had `claimed`."""
 
     @abstractmethod
-    def return_weights(self, weights: Tensor, route: R) -> Tensor:
-        """Sums weights back to [tokens, top_k]."""
+    def source_counts(self, route: R) -> Tensor:
+        """[ranks] int32: the tokens received from each."""
 
     @abstractmethod
-    def quantize(self, x: Tensor, round_scale: bool, use_ue8m0: bool) -> Rows:
-        """Casts to FP8. Local."""
+    def metadata(self, route: R, rows: int, cap: int) -> Tensor:
+        """[rows, 2 + top_k] int32: source rank × cap + source token, source rank, and expanded rows; or -1."""
 
     @abstractmethod
-    def send_to_slots(self, rows: Rows, routing: Routing, out: Slots, deferred: bool) -> Callable[[], R]:
+    def combine(
+        self,
+        x: Tensor,
+        route: R,
+        weights: Tensor | None = None,
+        biases: Sequence[Tensor] = (),
+        single_reduction: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Sums each token's rows at its source, and any weights back to [tokens, top_k]."""
+
+    @abstractmethod
+    def send_to_slots(
+        self, x: Tensor, routing: Routing, scaling: Scaling | None, out: Slots, deferred: bool
+    ) -> Callable[[], R]:
         """Starts a low-latency dispatch, which the hook ends. If `deferred`, the inputs are free on return."""
 
     @abstractmethod
-    def send_from_slots(self, x: Tensor, route: R, weights: Tensor, out: Tensor, deferred: bool) -> Callable[[], None]:
-        """Starts a weighted combine, in which a weight of 0 skips its row."""
+    def send_from_slots(
+        self, x: Tensor, route: R, ids: Tensor, dispatched: Tensor, weights: Tensor, out: Tensor, deferred: bool
+    ) -> Callable[[], None]:
+        """Starts a weighted combine. It skips a row whose weight is 0, or whose id has become -1."""
 
     @abstractmethod
     def tables(self, rows: Sequence[int], row_bytes: int) -> Tables:
@@ -148,29 +191,40 @@ class Exchange(ABC, Generic[R]):
         """Waits for all ranks. Like a dispatch, it may be refused."""
 
     @abstractmethod
-    def refuse(self, reason: str) -> None:
-        """Takes the place of a call whose arguments were bad."""
+    def refuse(self, reason: str, kind: Kind | None = None, cap: object = 0) -> None:
+        """Takes the place of a call whose arguments were bad. A `cap` that is no integer stands for the last one."""
 
     @abstractmethod
-    def waited_nanoseconds(self) -> list[int]:
-        """The time spent waiting for each rank so far."""
+    def report(self) -> None:
+        """Raises a fault that the device has found."""
+
+    @abstractmethod
+    def waited_nanoseconds(self) -> list[int] | None:
+        """The time spent waiting for each rank so far, if it is known."""
 
 
 class Checked:
-    """Surrounds the checks before a collective call. If one fails, the other ranks are told and do not wait."""
+    """Surrounds the checks before a collective call. If one fails, the other ranks are told and do not wait.
 
-    __slots__ = ("_call",)
+    A fault that the device found in an earlier call fails this one in the same way.
+    """
 
-    def __init__(self, call: Exchange[Any] | Tables) -> None:
-        self._call = call
+    __slots__ = ("_call", "_cap", "_kind")
+
+    def __init__(self, call: Exchange[Any] | Tables, kind: Kind | None = None, cap: object = 0) -> None:
+        self._call, self._kind, self._cap = call, kind, cap
 
     def __enter__(self) -> None:
-        pass
+        try:
+            self._call.report()
+        except Error as error:
+            self.__exit__(None, error, None)
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
             with suppress(Error):
-                self._call.refuse(str(error))
+                self._call.refuse(str(error), self._kind, self._cap)
 
 
 def experts_of(rank: int, num_ranks: int, num_experts: int) -> range:
@@ -187,6 +241,12 @@ def align(count: int, alignment: int) -> int:
 def as_bits(tensor: Tensor) -> Tensor:
     """FP8 as bytes, which DLPack and PyTorch's indexing take in every version and on every device."""
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+
+
+def as_bytes(rows: Rows) -> Rows:
+    """Contiguous rows as bytes, and their scales as int32."""
+    data, scales = rows
+    return Rows(dense_strides(data).view(torch.uint8), None if scales is None else scales.view(torch.int32))
 
 
 def dense_strides(tensor: Tensor) -> Tensor:

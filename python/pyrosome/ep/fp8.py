@@ -27,13 +27,15 @@ def per_token_cast_to_fp8(x: Tensor, round_scale: bool = False, use_ue8m0: bool 
     """
     blocks = _blocks(x)
     amax = blocks.abs().nan_to_num_(nan=0, posinf=0).amax(-1).clamp(min=_SMALLEST_AMAX)
-    scales = amax / _LARGEST
+    # Given a plain number, a GPU would multiply by its reciprocal, and round otherwise.
+    largest = torch.full_like(amax, _LARGEST)
+    scales = amax / largest
     if round_scale or use_ue8m0:
         exponents = (scales.view(torch.int32) + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
         scales = (exponents << _MANTISSA_BITS).view(torch.float32)
         factors = scales.reciprocal()
     else:
-        factors = torch.full_like(amax, _LARGEST) / amax
+        factors = largest / amax
     # Some versions of PyTorch would cast an infinity to the largest number.
     scaled = (blocks * factors.unsqueeze(-1)).nan_to_num_(nan=torch.nan, posinf=torch.nan, neginf=torch.nan)
     data = scaled.copysign_(blocks).flatten(-2)[..., : x.shape[-1]].to(torch.float8_e4m3fn).contiguous()

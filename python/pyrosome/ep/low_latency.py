@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from . import checks
+from . import checks, fp8
 from .base import SIZE_UNIT
 from .delivery import path_of
-from .events import EventOverlap, finished
-from .exchange import Checked, Exchange, Route, Routing, Rows, Slots, experts_of
+from .events import EventOverlap
+from .exchange import Checked, Exchange, Route, Routing, Scaling, Slots, experts_of
 from .hooks import Hook
 from .masks import Masks
+from .streams import Call
 
 T = TypeVar("T")
 
@@ -63,34 +64,31 @@ class LowLatency(Masks):
         first recv_count rows are valid, and with `return_recv_hook` only after hook().
         """
         exchange = self._exchange_for(x)
-        device = exchange.device
-        with Checked(exchange):
-            x = checks.matrix("x", x, None, checks.SUMMED if use_fp8 else (), device)
-            tokens, hidden = x.shape
-            ids = checks.topk_idx(topk_idx, tokens, device).clone()
-            cap = checks.count("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 1)
-            checks.within_cap(tokens, "num_max_dispatch_tokens_per_rank", cap)
-            experts = checks.experts(num_experts)
-            local = len(experts_of(self.rank_idx, self.num_ranks, experts))
-            counted = checks.statistics(
-                "cumulative_local_expert_recv_stats", cumulative_local_expert_recv_stats, local, device
-            )
-            waits = self._wait_statistics("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, device)
-            if use_fp8 and use_ue8m0 and not round_scale:
-                raise InputError("use_ue8m0 stores only a scale's exponent; pass round_scale=True with it")
-            rows = exchange.quantize(x, bool(round_scale), bool(use_ue8m0)) if use_fp8 else Rows(x)
-            out = _empty_slots(exchange, rows, local, cap)
-        receive = exchange.send_to_slots(rows, Routing(experts, ids), out, return_recv_hook)
-        handle = SlotsHandle((out.src_info, out.layout_range, cap, hidden, experts))
-        handle.path, handle.topk_idx = path_of(exchange), ids
+        device, totals = exchange.device, cumulative_local_expert_recv_stats
+        with exchange.stream.call((x, topk_idx, totals)) as call:
+            with Checked(exchange, "low-latency dispatch", num_max_dispatch_tokens_per_rank or None):
+                x = checks.matrix("x", x, None, checks.SUMMED if use_fp8 else (), device)
+                tokens, hidden = x.shape
+                ids = checks.topk_idx(topk_idx, tokens, device)
+                cap = checks.count("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 1)
+                checks.within_cap(tokens, "num_max_dispatch_tokens_per_rank", cap)
+                experts = checks.experts(num_experts)
+                local = len(experts_of(self.rank_idx, self.num_ranks, experts))
+                totals = checks.statistics("cumulative_local_expert_recv_stats", totals, local, device)
+                waits = self._wait_statistics("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, device)
+                if use_fp8 and use_ue8m0 and not round_scale:
+                    raise InputError("use_ue8m0 stores only a scale's exponent; pass round_scale=True with it")
+                scaling = Scaling(bool(round_scale), bool(use_ue8m0)) if use_fp8 else None
+                out = _empty_slots(exchange, x, ids, scaling, local, cap, totals)
+            receive = exchange.send_to_slots(x, Routing(experts, ids, cap=cap), scaling, out, return_recv_hook)
+            handle = SlotsHandle((out.src_info, out.layout_range, cap, hidden, experts))
+            handle.path, handle.topk_idx = path_of(exchange), out.topk_idx
 
-        def finish() -> None:
-            handle.route = _timed(exchange, receive, waits)
-            if counted is not None:
-                counted.add_(out.counts)
+            def finish() -> None:
+                handle.route = _timed(exchange, receive, waits)
 
-        recv_x = out.data if out.scales is None else (out.data, out.scales.mT)
-        return recv_x, out.counts, handle, *_end(finish, async_finish, return_recv_hook)
+            recv_x = out.data if out.scales is None else (out.data, out.scales.mT)
+            return recv_x, out.counts, handle, *_end(exchange, call, finish, async_finish, return_recv_hook)
 
     def low_latency_combine(
         self,
@@ -108,27 +106,33 @@ class LowLatency(Masks):
         """Gives (combined_x, event, hook): each token's rows, weighted and summed. LogFMT is never used."""
         exchange = self._exchange_for(topk_idx)
         device = exchange.device
-        with Checked(exchange):
-            route = _checked_handle(handle, exchange).route
-            if route is None:
-                raise InputError("the dispatch of this handle has not been received; call its hook first")
-            if zero_copy and self._combine_buffer is None:
-                raise InputError("zero_copy sends the tensor from get_next_low_latency_combine_buffer; fill that first")
-            x = checks.tensor("x", self._combine_buffer if zero_copy else x, handle.shape(), checks.SUMMED, device)
-            weights = _weights(topk_idx, topk_weights, handle.topk_idx)
-            waits = self._wait_statistics("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, device)
-            shape = (route.sent_tokens, x.shape[2])
-            out = exchange.empty(shape, x.dtype) if out is None else out
-            target = checks.target("out", out, shape, (x.dtype,), device)
-            packed = target if target.is_contiguous() else exchange.empty(shape, x.dtype)
-        receive = exchange.send_from_slots(x, route, weights, packed, return_recv_hook)
+        sent = self._combine_buffer if zero_copy else x
+        cap, dispatched = (handle[2], handle.topk_idx) if isinstance(handle, SlotsHandle) else (None, None)
+        with exchange.stream.call((sent, topk_idx, topk_weights, dispatched, out)) as call:
+            with Checked(exchange, "low-latency combine", cap):
+                route = _checked_handle(handle, exchange).route
+                if route is None:
+                    raise InputError("the dispatch of this handle has not been received; call its hook first")
+                if zero_copy and sent is None:
+                    raise InputError(
+                        "zero_copy sends the tensor from get_next_low_latency_combine_buffer; fill that first"
+                    )
+                x = checks.tensor("x", sent, handle.shape(), checks.SUMMED, device)
+                ids = checks.tensor("topk_idx", topk_idx, handle.topk_idx.shape, checks.INDEX, device).long()
+                weights = checks.tensor("topk_weights", topk_weights, ids.shape, checks.FLOAT, device)
+                waits = self._wait_statistics("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, device)
+                shape = (route.sent_tokens, x.shape[2])
+                out = exchange.empty(shape, x.dtype) if out is None else out
+                target = checks.target("out", out, shape, (x.dtype,), device)
+                packed = target if target.is_contiguous() else exchange.empty(shape, x.dtype)
+            receive = exchange.send_from_slots(x, route, ids, handle.topk_idx, weights, packed, return_recv_hook)
 
-        def finish() -> None:
-            _timed(exchange, receive, waits)
-            if packed is not target:
-                target.copy_(packed)
+            def finish() -> None:
+                _timed(exchange, receive, waits)
+                if packed is not target:
+                    target.copy_(packed)
 
-        return out, *_end(finish, async_finish, return_recv_hook)
+            return out, *_end(exchange, call, finish, async_finish, return_recv_hook)
 
     def get_next_low_latency_combine_buffer(self, handle: SlotsHandle) -> Tensor:
         """The BF16 tensor that the next combine with `zero_copy` sends. Any other x is sent just as directly."""
@@ -146,16 +150,28 @@ class LowLatency(Masks):
         super().destroy()
 
 
-def _empty_slots(exchange: Exchange[Any], rows: Rows, experts: int, cap: int) -> Slots:
-    data, scales = rows
-    slots = cap * exchange.size
+def _empty_slots(
+    exchange: Exchange[Any],
+    x: Tensor,
+    ids: Tensor,
+    scaling: Scaling | None,
+    experts: int,
+    cap: int,
+    totals: Tensor | None,
+) -> Slots:
+    slots, hidden, scales = cap * exchange.size, x.shape[1], None
     checks.count("local experts × ranks × num_max_dispatch_tokens_per_rank", experts * slots)
+    if scaling is not None:
+        packs, dtype = fp8.scale_packs(hidden, scaling.use_ue8m0), torch.int32 if scaling.use_ue8m0 else torch.float32
+        scales = exchange.empty((experts, packs, slots), dtype, sparse=True)
     return Slots(
-        exchange.empty((experts, slots, data.shape[1]), data.dtype, sparse=True),
-        None if scales is None else exchange.empty((experts, scales.shape[1], slots), scales.dtype, sparse=True),
+        exchange.empty((experts, slots, hidden), x.dtype if scaling is None else torch.float8_e4m3fn, sparse=True),
+        scales,
         exchange.empty((experts,), torch.int32),
         exchange.empty((experts, slots), torch.int32),
         exchange.empty((experts, exchange.size), torch.int64),
+        exchange.empty(ids.shape, torch.int64),
+        totals,
     )
 
 
@@ -165,28 +181,24 @@ def _checked_handle(handle: object, exchange: Exchange[Any]) -> SlotsHandle:
     return handle
 
 
-def _weights(topk_idx: object, topk_weights: object, dispatched: Tensor) -> Tensor:
-    """The weights, with 0 for each slot that has become -1 since the dispatch."""
-    ids = checks.tensor("topk_idx", topk_idx, dispatched.shape, checks.INDEX, dispatched.device).long()
-    weights = checks.tensor("topk_weights", topk_weights, ids.shape, checks.FLOAT, ids.device)
-    if torch.equal(ids, dispatched):
-        return weights
-    dropped = ids == -1
-    if not (dropped | (ids == dispatched)).all():
-        raise InputError("topk_idx differs from the dispatched one; only changing slots to -1 is possible")
-    return weights.masked_fill(dropped, 0)
-
-
 def _timed(exchange: Exchange[Any], receive: Callable[[], T], waits: Tensor | None) -> T:
-    if waits is None:
+    if waits is None or (before := exchange.waited_nanoseconds()) is None:
         return receive()
-    before = waits.new_tensor(exchange.waited_nanoseconds())
     result = receive()
-    waits += waits.new_tensor(exchange.waited_nanoseconds()) - before
+    waits += waits.new_tensor(exchange.waited_nanoseconds()) - waits.new_tensor(before)
     return result
 
 
-def _end(finish: Callable[[], None], async_finish: bool, deferred: bool) -> tuple[EventOverlap, Hook[None] | None]:
+def _end(
+    exchange: Exchange[Any], call: Call, finish: Callable[[], None], asynchronous: bool, deferred: bool
+) -> tuple[EventOverlap, Hook[None] | None]:
     if not deferred:
         finish()
-    return finished(async_finish), Hook(finish) if deferred else None
+        return call.end(asynchronous), None
+
+    def hook() -> None:
+        with exchange.stream.call():
+            finish()
+
+    # The caller's stream waits until the inputs are free, but for no other rank.
+    return call.end(False), Hook(hook)

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from .. import _native
 from .._native import Combine, Dispatch, Handle
-from ..errors import Error
+from ..errors import Error, InputError
 from . import fp8
-from .exchange import Checked, Counts, Exchange, Routing, Rows, Slots, as_bits
+from .exchange import Checked, Counts, Exchange, Kind, Routing, Rows, Scaling, Slots, as_bits, dense_strides, experts_of
 from .pool import CPU, Pool
+from .streams import Stream
 
 _placement = lru_cache(maxsize=16)(_native.Placement)
 _FAREWELL_WAIT_SECONDS = 1
@@ -26,6 +27,7 @@ _FAREWELL_WAIT_SECONDS = 1
 
 class NativeExchange(Exchange[Handle]):
     device = CPU
+    stream = Stream(CPU)
 
     def __init__(self, group: _native.Group) -> None:
         self.group, self.rank, self.size = group, group.rank, group.size
@@ -61,7 +63,7 @@ class NativeExchange(Exchange[Handle]):
         return self._receive(call, rows, route, min_rows, zero_padding)
 
     def _start(self, rows: Rows, routing: Routing, max_tokens: int | None) -> Dispatch:
-        experts, ids, weights, alignment = routing
+        experts, ids, weights, alignment, _, _ = routing
         with Checked(self):
             placement = _placement(experts, self.size)
         return Dispatch(self.group, as_bits(rows.data), rows.scales, placement, ids, weights, alignment, max_tokens)
@@ -83,35 +85,58 @@ class NativeExchange(Exchange[Handle]):
         (route.write_row_weights if expanded else route.write_weights)(out)
         return out
 
-    def sources(self, route: Handle) -> tuple[Tensor, Tensor]:
+    def expert_counts(self, route: Handle) -> Tensor:
+        return torch.tensor(route.expert_counts, dtype=torch.int32, device=CPU)
+
+    def claimed_counts(self, route: Handle, claimed: Tensor) -> list[int]:
+        row = dense_strides(claimed.to(CPU, torch.int64)[None])
+        everyone = Routing(self.size, torch.arange(self.size, device=CPU)[None])
+        own = experts_of(self.rank, self.size, len(claimed))
+        return self.dispatch(Rows(row), everyone)[0].data.sum(0)[own.start : own.stop].tolist()
+
+    def source_counts(self, route: Handle) -> Tensor:
+        return torch.tensor(route.tokens_per_source, dtype=torch.int32, device=CPU)
+
+    def metadata(self, route: Handle, rows: int, cap: int) -> Tensor:
         tokens = self.empty((route.received_tokens,), torch.int64)
         slot_rows = self.empty((route.received_tokens, route.top_k), torch.int64)
         route.write_sources(tokens, slot_rows)
-        return tokens, slot_rows
+        ranks = torch.repeat_interleave(tokens.new_tensor(route.tokens_per_source), output_size=len(tokens))
+        out = tokens.new_full((rows, route.top_k + 2), -1, dtype=torch.int32)
+        out[: len(tokens)] = torch.column_stack([ranks * cap + tokens, ranks, slot_rows])
+        return out
 
     def combine(
-        self, x: Tensor, route: Handle, biases: Sequence[Tensor] = (), single_reduction: bool = False
-    ) -> Tensor:
+        self,
+        x: Tensor,
+        route: Handle,
+        weights: Tensor | None = None,
+        biases: Sequence[Tensor] = (),
+        single_reduction: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
         call = Combine(self.group, route, x, None, single_reduction)
         out = self._pool.empty((route.sent_tokens, x.shape[1]), x.dtype)
         call.receive(biases, out)
-        return out
+        if weights is None:
+            return out, None
+        returned = self.empty((route.sent_tokens, route.top_k), torch.float32)
+        route.return_weights(self.group, weights, returned)
+        return out, returned
 
-    def return_weights(self, weights: Tensor, route: Handle) -> Tensor:
-        out = self.empty((route.sent_tokens, route.top_k), torch.float32)
-        route.return_weights(self.group, weights, out)
-        return out
-
-    def quantize(self, x: Tensor, round_scale: bool, use_ue8m0: bool) -> Rows:
+    def _quantize(self, x: Tensor, round_scale: bool, use_ue8m0: bool) -> Rows:
         tokens, hidden = x.shape
         data = self.empty((tokens, hidden), torch.uint8)
         scales = self.empty((tokens, fp8.scale_packs(hidden, use_ue8m0)), torch.int32 if use_ue8m0 else torch.float32)
         _native.quantize(x, round_scale, use_ue8m0, data, scales)
         return Rows(data.view(torch.float8_e4m3fn), scales)
 
-    def send_to_slots(self, rows: Rows, routing: Routing, out: Slots, deferred: bool) -> Callable[[], Handle]:
-        slots = out.data.shape[1]
-        call = self._start(rows, routing, slots // self.size)
+    def send_to_slots(
+        self, x: Tensor, routing: Routing, scaling: Scaling | None, out: Slots, deferred: bool
+    ) -> Callable[[], Handle]:
+        with Checked(self):
+            rows = Rows(x) if scaling is None else self._quantize(x, *scaling)
+        out.topk_idx.copy_(routing.topk_idx)
+        call = self._start(rows, routing._replace(topk_idx=out.topk_idx), routing.cap)
         if deferred:
             call.detach()
         return partial(self._receive_slots, call, out)
@@ -119,11 +144,15 @@ class NativeExchange(Exchange[Handle]):
     def _receive_slots(self, call: Dispatch, out: Slots) -> Handle:
         route = call.receive(as_bits(out.data), out.scales, False, None if out.scales is None else out.data.shape[1])
         route.write_slots(out.counts, out.src_info, out.layout_range)
+        if out.totals is not None:
+            out.totals.add_(out.counts)
         return route
 
     def send_from_slots(
-        self, x: Tensor, route: Handle, weights: Tensor, out: Tensor, deferred: bool
+        self, x: Tensor, route: Handle, ids: Tensor, dispatched: Tensor, weights: Tensor, out: Tensor, deferred: bool
     ) -> Callable[[], None]:
+        with Checked(self):
+            weights = _still_chosen(ids, dispatched, weights)
         call = Combine(self.group, route, x, weights, False)
         if deferred:
             call.detach()
@@ -137,14 +166,19 @@ class NativeExchange(Exchange[Handle]):
     def barrier(self) -> None:
         _meet(self.group, _BARRIER_BYTES)
 
-    def refuse(self, reason: str) -> None:
+    def refuse(self, reason: str, kind: Kind | None = None, cap: object = 0) -> None:
         _native.refuse(self.group, reason)
+
+    def report(self) -> None:
+        """Every fault is found within its call."""
 
     def waited_nanoseconds(self) -> list[int]:
         return self.group.waited_nanoseconds()
 
 
 class NativeTables:
+    device = CPU
+
     def __init__(self, exchange: NativeExchange, engram: _native.Engram, layers: int, row_bytes: int) -> None:
         self._exchange, self._engram, self._row_bytes = exchange, engram, row_bytes
         self.shards = [_view(engram.shard(layer), row_bytes) for layer in range(layers)]
@@ -159,8 +193,24 @@ class NativeTables:
         fetch.wait(out)
         return out
 
-    def refuse(self, reason: str) -> None:
+    def drain(self) -> None:
+        """No device reads these tables."""
+
+    def report(self) -> None:
+        """A bad row is found within its fetch."""
+
+    def refuse(self, reason: str, kind: Kind | None = None, cap: object = 0) -> None:
         """A fetch is one-sided, so nobody waits for it."""
+
+
+def _still_chosen(ids: Tensor, dispatched: Tensor, weights: Tensor) -> Tensor:
+    """The weights, with 0 for each slot that has become -1 since the dispatch."""
+    if torch.equal(ids, dispatched):
+        return weights
+    dropped = ids == -1
+    if not (dropped | (ids == dispatched)).all():
+        raise InputError("topk_idx differs from the dispatched one; only changing slots to -1 is possible")
+    return weights.masked_fill(dropped, 0)
 
 
 def _view(shard: _native.Shard, row_bytes: int) -> Tensor:
