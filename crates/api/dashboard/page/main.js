@@ -5,10 +5,10 @@ import { ClusterView } from "./cluster/view.js";
 import { ConnectView } from "./connect.js";
 import { HealthView } from "./health/view.js";
 import { actions } from "./lib/actions.js";
-import { hasKey, setKey } from "./lib/api.js";
+import { forgetKey, hasKey, onKeyForgotten } from "./lib/api.js";
 import { live, refresh } from "./lib/live.js";
 import { route } from "./lib/route.js";
-import { read, write } from "./lib/storage.js";
+import { keep, read } from "./lib/storage.js";
 import { classes, html, useEffect, useStore } from "./lib/ui.js";
 import { ModelsView } from "./models/view.js";
 import { Icon } from "./parts/icon.js";
@@ -31,12 +31,18 @@ function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const other = (dataset.theme || system) === "dark" ? "light" : "dark";
   dataset.theme = other === system ? "" : other;
-  write("theme", dataset.theme || null);
+  keep("theme", dataset.theme || null);
 }
 
-function forgetKey() {
-  setKey(null, false);
+function lock() {
+  live.set({ connection: "locked", samples: [] });
+  // This node may have no key, and then lets the page in again.
   refresh();
+}
+
+function signOut() {
+  forgetKey();
+  lock();
 }
 
 const focusView = () => document.querySelector("main")?.focus({ preventScroll: true });
@@ -56,7 +62,7 @@ const Header = ({ current, connection }) =>
     </nav>
     <span class=${`connection ${connection}`} role="status"><i class="dot" />${CONNECTIONS[connection]}</span>
     <${IconButton} icon="theme" label="Switch between light and dark" onClick=${switchTheme} />
-    ${hasKey() && html`<${IconButton} icon="lock" label="Forget the API key" onClick=${forgetKey} />`}
+    ${hasKey() && html`<${IconButton} icon="lock" label="Forget the API key" onClick=${signOut} />`}
   </header>`;
 
 function Failures() {
@@ -108,4 +114,5 @@ function App() {
 
 document.documentElement.dataset.theme = read("theme") ?? "";
 render(html`<${App} />`, /** @type {HTMLElement} */ (document.getElementById("app")));
+onKeyForgotten(lock);
 refresh();

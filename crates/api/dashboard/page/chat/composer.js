@@ -4,22 +4,25 @@ import { messageOf } from "../lib/api.js";
 import { html, onSubmit, typed, useEffect, useLayoutEffect, useRef, useState } from "../lib/ui.js";
 import { Icon } from "../parts/icon.js";
 import { IconButton, Notice } from "../parts/widgets.js";
+import { clearDraft, draftOf, setDraft } from "./drafts.js";
 import { Pictures } from "./message.js";
-import { erasePicture, readPicture, TYPES } from "./pictures.js";
-import { answering, chat, drafts } from "./state.js";
+import { readPicture, TYPES } from "./pictures.js";
+import { chat, releasePictures } from "./state.js";
 
-/** @import { Picture } from "../lib/types.js" */
-/** @typedef {{text: string, pictures: Picture[]}} Draft */
+/** @import { Draft, Picture } from "../lib/types.js" */
 
-/** @param {{id: string, canSend: boolean, seesImages: boolean, onSend: (draft: Draft) => void}} props */
-export function Composer({ id, canSend, seesImages, onSend }) {
+/**
+ * `onStop` is given while this tab writes an answer.
+ * @param {{id: string, canSend: boolean, seesImages: boolean, onSend: (draft: Draft) => void, onStop?: () => void}} props
+ */
+export function Composer({ id, canSend, seesImages, onSend, onStop }) {
   const input = useRef(/** @type {HTMLTextAreaElement | null} */ (null));
   const chooser = useRef(/** @type {HTMLInputElement | null} */ (null));
   const [problem, setProblem] = useState("");
-  const draft = () => drafts.get(id) ?? { text: "", pictures: [] };
-  const [{ text, pictures }, stop] = [draft(), answering.get(id)];
+  const draft = () => draftOf(id);
+  const { text, pictures } = draft();
   const change = (/** @type {Partial<Draft>} */ changes) => {
-    drafts.set(id, { ...draft(), ...changes });
+    setDraft(id, { ...draft(), ...changes });
     setProblem("");
     chat.set({});
   };
@@ -35,11 +38,14 @@ export function Composer({ id, canSend, seesImages, onSend }) {
 
   const isEmpty = () => !draft().text.trim() && !draft().pictures.length;
   const submit = () => {
-    if (!canSend || answering.has(id) || isEmpty()) return;
+    if (!canSend || onStop || isEmpty()) return;
     const sent = { ...draft(), text: draft().text.trim() };
-    change({ text: "", pictures: [] });
+    clearDraft(id);
+    setProblem("");
     onSend(sent);
   };
+  // The button changes its meaning at the first click of a double click.
+  const onClick = (/** @type {MouseEvent} */ event) => event.detail > 1 && event.preventDefault();
   const attach = async (/** @type {Event} */ event, /** @type {FileList | null | undefined} */ files) => {
     if (!files?.length) return;
     event.preventDefault();
@@ -53,11 +59,10 @@ export function Composer({ id, canSend, seesImages, onSend }) {
     if (chooser.current) chooser.current.value = "";
   };
   const remove = (/** @type {Picture} */ picture) => {
-    erasePicture(picture);
-    change({ pictures: pictures.filter((one) => one !== picture) });
+    change({ pictures: pictures.filter((one) => one.id !== picture.id) });
+    releasePictures([picture]);
   };
   const onKeyDown = (/** @type {KeyboardEvent} */ event) => {
-    if (event.key === "Escape") stop?.abort();
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
     submit();
@@ -67,7 +72,7 @@ export function Composer({ id, canSend, seesImages, onSend }) {
     event.clipboardData?.getData("text/plain") || attach(event, event.clipboardData?.files);
   return html`<form
     class="composer"
-    onSubmit=${onSubmit(stop ? () => stop.abort() : submit)}
+    onSubmit=${onSubmit(onStop ?? submit)}
     onDragOver=${(/** @type {DragEvent} */ event) => event.dataTransfer?.types.includes("Files") && event.preventDefault()}
     onDrop=${(/** @type {DragEvent} */ event) => attach(event, event.dataTransfer?.files)}
   >
@@ -78,6 +83,7 @@ export function Composer({ id, canSend, seesImages, onSend }) {
     <textarea
       ref=${input}
       rows="1"
+      dir="auto"
       aria-label="Message"
       placeholder="Send a message"
       value=${text}
@@ -85,8 +91,8 @@ export function Composer({ id, canSend, seesImages, onSend }) {
       onKeyDown=${onKeyDown}
       onPaste=${onPaste}
     />
-    <button type="submit" class="button primary" aria-label=${stop ? "Stop" : "Send"} disabled=${!stop && (!canSend || isEmpty())}>
-      <${Icon} name=${stop ? "stop" : "send"} />
+    <button type="submit" class="button primary" aria-label=${onStop ? "Stop" : "Send"} disabled=${!onStop && (!canSend || isEmpty())} onClick=${onClick}>
+      <${Icon} name=${onStop ? "stop" : "send"} />
     </button>
   </form>`;
 }

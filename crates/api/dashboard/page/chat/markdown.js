@@ -4,12 +4,30 @@ import { html, useLayoutEffect, useMemo, useRef } from "../lib/ui.js";
 import { Code } from "../parts/widgets.js";
 import { Marked } from "../vendor/marked.js";
 import purify from "../vendor/purify.js";
+import { FORMULAS, typeset } from "./formulas.js";
 
-/** @import { Token } from "../vendor/marked.js" */
+/** @import { Token, TokenizerExtension } from "../vendor/marked.js" */
+
+/** CommonMark reads the stars of `2*3*4` and `a**2 + b**2` as emphasis. @type {TokenizerExtension} */
+const OPERATOR = {
+  name: "operator",
+  level: "inline",
+  tokenizer(source, before) {
+    const [raw] = /^\*\*?(?=[a-z\d(])/i.exec(source) ?? [];
+    const followsOperand = raw && /[a-z\d)\]]/i.test(before.at(-1)?.raw.at(-1) ?? "");
+    return followsOperand ? { type: "text", raw, text: raw } : undefined;
+  },
+};
 
 const marked = new Marked({
   breaks: true,
-  tokenizer: { html: () => undefined, tag: () => undefined },
+  extensions: [OPERATOR, ...FORMULAS],
+  tokenizer: {
+    html: () => undefined,
+    tag: () => undefined,
+    // One tilde means "about" or a range. False leaves two to marked.
+    del: (source) => (source.startsWith("~~") ? false : undefined),
+  },
   renderer: {
     image(image) {
       const tokens = [{ type: "text", raw: image.text, text: image.text || image.href }];
@@ -22,7 +40,7 @@ const marked = new Marked({
 const ALLOWED = {
   ALLOWED_TAGS:
     "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre strong table tbody td th thead tr ul".split(" "),
-  ALLOWED_ATTR: ["align", "href", "start", "title"],
+  ALLOWED_ATTR: ["align", "class", "href", "start", "title"],
   ADD_URI_SAFE_ATTR: ["align", "start"],
   ALLOWED_URI_REGEXP: /^(?:https?|mailto):/i,
 };
@@ -34,6 +52,9 @@ function Block({ token, definitions }) {
     const content = purify.sanitize(marked.parser([token]), { ...ALLOWED, RETURN_DOM_FRAGMENT: true });
     if (!content) return;
     for (const link of content.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noreferrer" });
+    // An element that has a direction is left out of its parent's guess, so only the outermost get one.
+    for (const block of content.children) block.setAttribute("dir", "auto");
+    typeset(content);
     element.current?.replaceChildren(content);
   }, [token.raw, definitions]);
   return html`<div ref=${element} />`;

@@ -1,5 +1,6 @@
 // The images of conversations. They are too large for `localStorage`, so a message has only their ids.
 
+import { RETRY_MS } from "../lib/storage.js";
 import { newId } from "./conversations.js";
 
 /** @import { Picture } from "../lib/types.js" */
@@ -31,7 +32,7 @@ const transact = (mode, work) =>
   });
 
 /**
- * Holds a file until it is kept or erased.
+ * Keeps a file until it is erased.
  * @param {File} file
  * @returns {Promise<Picture>}
  */
@@ -44,16 +45,24 @@ export async function readPicture(file) {
   });
   const id = newId();
   unstored.set(id, String(reader.result));
+  await keepPicture(id);
   return { id, name: file.name };
 }
 
 /** @param {Picture} picture */
 export const isStored = ({ id }) => !unstored.has(id);
 
-/** @param {Picture} picture */
-export async function keepPicture({ id }) {
-  const put = transact("readwrite", (store) => store.put(unstored.get(id), id));
-  await put.then(() => unstored.delete(id)).catch(() => {});
+/**
+ * Tries until the browser has room, or the image is erased.
+ * @param {string} id
+ */
+async function keepPicture(id) {
+  if (!unstored.has(id)) return;
+  const url = unstored.get(id);
+  await transact("readwrite", (store) => store.put(url, id)).then(
+    () => unstored.delete(id),
+    () => setTimeout(() => keepPicture(id), RETRY_MS),
+  );
 }
 
 /**

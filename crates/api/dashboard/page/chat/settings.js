@@ -1,6 +1,6 @@
 // The system prompt and sampling. An empty field leaves the choice to the node.
 
-import { readJson, write } from "../lib/storage.js";
+import { keep, readJson } from "../lib/storage.js";
 import { html, onSubmit, typed, useState } from "../lib/ui.js";
 import { Dialog, Notice } from "../parts/widgets.js";
 
@@ -16,16 +16,13 @@ const NUMBERS = /** @type {const} */ ([
   ["seed", "Seed", { min: 0, placeholder: "Random" }],
 ]);
 
-/** Held here too, for a browser that stores nothing. @type {Settings | undefined} */
-let unstored;
-
 /** @returns {Settings} */
 export function loadSettings() {
   const stored = readJson("settings");
   const texts = Object.entries(stored?.version === VERSION ? stored : {}).filter(
     ([, text]) => typeof text === "string",
   );
-  return unstored ?? { ...DEFAULTS, ...Object.fromEntries(texts) };
+  return { ...DEFAULTS, ...Object.fromEntries(texts) };
 }
 
 /** Throws if the further fields are not a JSON object. @param {Settings} settings */
@@ -50,12 +47,12 @@ export function SettingsDialog({ onClose }) {
     } catch {
       return setInvalid(true);
     }
-    unstored = write("settings", JSON.stringify({ version: VERSION, ...settings })) ? undefined : settings;
+    keep("settings", JSON.stringify({ version: VERSION, ...settings }));
     onClose();
   };
   return html`<${Dialog} title="Chat settings" onClose=${onClose}>
     <form class="stack" onSubmit=${onSubmit(save)}>
-      <label class="field">System prompt<textarea rows="3" ...${bound("system")} /></label>
+      <label class="field">System prompt<textarea rows="3" dir="auto" ...${bound("system")} /></label>
       <div class="options">
         ${NUMBERS.map(
           ([field, label, limits]) =>

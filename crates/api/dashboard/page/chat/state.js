@@ -1,61 +1,135 @@
-// The conversations and their answers, which go on while another view is shown.
+// This tab's conversations, kept in step with the browser's storage and so with other tabs.
 
-import { messageOf } from "../lib/api.js";
-import { refresh } from "../lib/live.js";
 import { go } from "../lib/route.js";
-import { read, write } from "../lib/storage.js";
+import { keep, onChange, RETRY_MS, read } from "../lib/storage.js";
 import { Store } from "../lib/ui.js";
-import { begin, erase, loadAll, save } from "./conversations.js";
-import { erasePicture, isStored, keepPicture, urlOf } from "./pictures.js";
-import { loadSettings, requestFields } from "./settings.js";
-import { streamAnswer } from "./stream.js";
+import * as stored from "./conversations.js";
+import { eraseDraft, rescueDraft } from "./drafts.js";
+import { erasePicture, isStored } from "./pictures.js";
 
 /** @import { Conversation, Message, Picture } from "../lib/types.js" */
 
-/** A fast model sends tokens more often than they are worth drawing. */
-const DRAW_MS = 50;
-
 export const chat = new Store({
-  ...loadAll(),
+  conversations: /** @type {Conversation[]} */ ([]),
+  /** How many entries are damaged or of another version. They are left as they are. */
+  unreadable: 0,
+  /** The model for a new conversation. */
   model: read("model") ?? "",
-  /** The ids of conversations for which the browser had no room. */
-  unsaved: /** @type {string[]} */ ([]),
 });
 
-/** What stops each answer in progress, by its conversation's id. @type {Map<string, AbortController>} */
-export const answering = new Map();
+/** The ids of conversations for which the browser had no room. @type {Set<string>} */
+const unsaved = new Set();
 
-/** Messages not yet sent, by their conversation's id. @type {Map<string, {text: string, pictures: Picture[]}>} */
-export const drafts = new Map();
+/** @param {string} id */
+export const find = (id) => chat.state.conversations.find((one) => one.id === id);
 
 /** @param {Conversation} conversation */
 export const picturesOf = ({ messages }) => messages.flatMap(({ pictures = [] }) => pictures);
 
 /** @param {Conversation} conversation */
-export const isUnsaved = (conversation) =>
-  chat.state.unsaved.includes(conversation.id) ||
-  (!answering.has(conversation.id) && !picturesOf(conversation).every(isStored));
+export const isUnsaved = (conversation) => unsaved.has(conversation.id) || !picturesOf(conversation).every(isStored);
 
-/** @param {Conversation} conversation */
-function keep(conversation) {
-  const unsaved = chat.state.unsaved.filter((id) => id !== conversation.id);
-  chat.set({ unsaved: save(conversation) ? unsaved : [...unsaved, conversation.id] });
+/** @type {(id: string, conversation: Conversation | undefined) => void} */
+function hold(id, conversation) {
+  const others = chat.state.conversations.filter((one) => one.id !== id);
+  if (!conversation) unsaved.delete(id);
+  chat.set({ conversations: conversation ? [conversation, ...others] : others });
 }
 
-addEventListener("storage", () => {
-  const { conversations, unreadable } = loadAll();
-  const isAhead = (/** @type {Conversation} */ { id }) => answering.has(id) || chat.state.unsaved.includes(id);
-  const ahead = chat.state.conversations.filter(isAhead);
-  chat.set({ unreadable, conversations: [...ahead, ...conversations.filter((one) => !isAhead(one))] });
-});
+/**
+ * Merges this tab's copy with the stored one, and stores the result if that is news.
+ * @param {string} id
+ * @param {Conversation | undefined} own
+ */
+function sync(id, own = find(id)) {
+  if (stored.deletedIds().includes(id)) {
+    // A tab may have written it before it heard of the deletion.
+    if (stored.isStored(id)) stored.erase(id);
+    if (own) rescueDraft(id);
+    return hold(id, undefined);
+  }
+  const known = stored.load(id);
+  // Unless this tab has changed it, a missing entry went with the site's data, or belongs to a newer version by now.
+  if (!known && !unsaved.has(id)) return hold(id, undefined);
+  const merged = known && own ? stored.merge(known, own) : (known ?? own);
+  const isForeign = !known && stored.isStored(id);
+  if (!merged || JSON.stringify(merged) === JSON.stringify(known) || (!isForeign && stored.save(merged))) {
+    unsaved.delete(id);
+  } else unsaved.add(id);
+  hold(id, merged);
+}
 
-addEventListener("pagehide", () => {
-  for (const conversation of chat.state.conversations) if (answering.has(conversation.id)) save(conversation);
-});
+function syncAll() {
+  for (const id of new Set([...stored.storedIds(), ...chat.state.conversations.map((one) => one.id)])) sync(id);
+  countUnreadable();
+}
 
-/** @param {string} model */
-export function chooseModel(model) {
-  write("model", model);
+const countUnreadable = () => chat.set({ unreadable: stored.storedIds().filter((id) => !find(id)).length });
+
+/** Stores a new or changed conversation. @param {Conversation} conversation */
+export function commit(conversation) {
+  unsaved.add(conversation.id);
+  sync(conversation.id, conversation);
+}
+
+/**
+ * Changes a conversation as it is stored now, unless it has been deleted.
+ * @param {string} id
+ * @param {(conversation: Conversation) => Partial<Conversation>} changesTo
+ */
+export function change(id, changesTo) {
+  sync(id);
+  const conversation = find(id);
+  if (conversation) commit({ ...conversation, ...changesTo(conversation) });
+}
+
+/**
+ * The same for one message.
+ * @param {string} id
+ * @param {string} messageId
+ * @param {(message: Message) => Message} revised
+ */
+export function revise(id, messageId, revised) {
+  const next = (/** @type {Message} */ one) =>
+    one.id === messageId ? { ...revised(one), revision: one.revision + 1 } : one;
+  change(id, ({ messages }) => ({ messages: messages.map(next) }));
+}
+
+/** Erases those that no conversation has: two tabs may have held the same draft. @param {Picture[]} pictures */
+export function releasePictures(pictures) {
+  const used = new Set(chat.state.conversations.flatMap(picturesOf).map(({ id }) => id));
+  pictures.filter(({ id }) => !used.has(id)).forEach(erasePicture);
+}
+
+/**
+ * @param {string} id
+ * @param {Message} message
+ */
+export function removeMessage(id, message) {
+  change(id, ({ messages, removed }) => ({
+    messages: messages.filter((one) => one.id !== message.id),
+    removed: [...removed, message.id],
+  }));
+  releasePictures(message.pictures ?? []);
+}
+
+/** @param {Conversation} conversation */
+export function forget(conversation) {
+  const { id } = conversation;
+  eraseDraft(id);
+  stored.erase(id);
+  hold(id, undefined);
+  releasePictures(picturesOf(conversation));
+  saveUnsaved();
+}
+
+/**
+ * @param {string} model
+ * @param {string} [id] The conversation that takes it, besides new ones.
+ */
+export function chooseModel(model, id) {
+  if (id) change(id, ({ revision }) => ({ model, revision: revision + 1 }));
+  keep("model", model);
   chat.set({ model });
 }
 
@@ -65,98 +139,21 @@ export function chatWith(model) {
   go("chat");
 }
 
-/** The turns as templates want them: an answer that never began is left out, and its question joins the next. @param {Message[]} messages */
-async function turnsOf(messages) {
-  /** @type {{role: string, text: string, images: object[]}[]} */
-  const turns = [];
-  for (const [index, { role, content, pictures = [] }] of messages.entries()) {
-    // An image that was refused would have every later message refused too.
-    const wasRefused = messages[index + 1]?.error && !messages[index + 1]?.content;
-    const sent = await Promise.all(wasRefused ? [] : pictures.map(async (one) => ({ ...one, url: await urlOf(one) })));
-    const images = sent
-      .filter(({ url }) => url)
-      .map(({ url, name }) => ({ type: "image_url", image_url: { url }, filename: name }));
-    if (!content && !images.length) continue;
-    const last = turns.at(-1);
-    if (last?.role === role)
-      Object.assign(last, { text: `${last.text}\n\n${content}`, images: [...last.images, ...images] });
-    else turns.push({ role, text: content, images });
-  }
-  return turns.map(({ role, text, images }) => ({
-    role,
-    content: images.length ? [...images, { type: "text", text }] : text,
-  }));
+function saveUnsaved() {
+  for (const id of [...unsaved]) sync(id);
 }
 
-/**
- * @param {Conversation} conversation
- * @param {string} model
- */
-async function answer(conversation, model) {
-  const settings = loadSettings();
-  const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
-  const turns = turnsOf([...conversation.messages]);
-  /** @type {Message} */
-  const message = { role: "assistant", content: "", model };
-  const stop = new AbortController();
-  conversation.messages.push(message);
-  conversation.updated = Date.now();
-  answering.set(conversation.id, stop);
-  keep(conversation);
-
-  let timer = 0;
-  const draw = () => {
-    timer = 0;
-    chat.set({});
-  };
-  try {
-    const messages = [...system, ...(await turns)];
-    await streamAnswer({ ...requestFields(settings), model, messages }, message, stop.signal, () => {
-      if (!timer) timer = setTimeout(draw, DRAW_MS);
-    });
-  } catch (error) {
-    if (stop.signal.aborted) message.ending = "stopped";
-    else message.error = messageOf(error);
-  }
-  answering.delete(conversation.id);
-  if (chat.state.conversations.includes(conversation)) keep(conversation);
-  refresh();
-}
-
-/**
- * @param {Conversation | undefined} known Undefined starts a conversation.
- * @param {{text: string, pictures: Picture[]}} question
- * @param {string} model
- */
-export function say(known, { text, pictures }, model) {
-  const conversation = known ?? begin(text || (pictures[0]?.name ?? ""));
-  conversation.messages.push({ role: "user", content: text, ...(pictures.length > 0 && { pictures }) });
-  Promise.all(pictures.map(keepPicture)).then(() => chat.set({}));
-  if (!known) chat.set({ conversations: [conversation, ...chat.state.conversations] });
-  answer(conversation, model);
-  go("chat", conversation.id);
-}
-
-/**
- * @param {Conversation} conversation
- * @param {string} model
- */
-export function answerAgain(conversation, model) {
-  conversation.messages.pop();
-  answer(conversation, model);
-}
-
-/** @param {string} id */
-export function forget(id) {
-  answering.get(id)?.abort();
-  erase(id);
-  const { conversations, unsaved } = chat.state;
-  conversations
-    .filter((one) => one.id === id)
-    .flatMap(picturesOf)
-    .forEach(erasePicture);
-  chat.set({
-    conversations: conversations.filter((one) => one.id !== id),
-    unsaved: unsaved.filter((one) => one !== id),
-  });
-}
+syncAll();
+setInterval(saveUnsaved, RETRY_MS);
+onChange((name) => {
+  if (name === null || stored.listsDeleted(name)) return syncAll();
+  const id = stored.idIn(name);
+  if (id !== undefined) sync(id);
+  countUnreadable();
+});
+// A page that comes back from the browser's history has heard no events meanwhile.
+addEventListener("pageshow", ({ persisted }) => persisted && syncAll());
+addEventListener("beforeunload", (event) => {
+  saveUnsaved();
+  if (chat.state.conversations.some(isUnsaved)) event.preventDefault();
+});

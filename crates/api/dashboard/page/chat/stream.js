@@ -1,37 +1,45 @@
 // One streamed chat completion.
 
-import { send } from "../lib/api.js";
+import { ApiError, send } from "../lib/api.js";
 
-/** @import { Message } from "../lib/types.js" */
+/** @import { Answer } from "../lib/types.js" */
 
 const FAILOVER = ": failover ";
 /** The node sends a comment after every 5 s of silence, and its status within 10 s. */
 const SILENCE_MS = 45_000;
 
 /**
- * @param {Message} message
+ * @param {Answer} answer
  * @param {string} line
  */
-function take(message, line) {
-  if (line.startsWith(FAILOVER)) message.failover = JSON.parse(line.slice(FAILOVER.length)).cause;
+function take(answer, line) {
+  if (line.startsWith(FAILOVER)) answer.failover = JSON.parse(line.slice(FAILOVER.length)).cause;
   if (!line.startsWith("data: {")) return;
-  const { choices, timings, error } = JSON.parse(line.slice("data: ".length));
-  if (error) throw new Error(error.message);
+  const { choices, model, timings, error } = JSON.parse(line.slice("data: ".length));
+  if (error) throw new ApiError(error.message, 200, error.code);
   const { delta, finish_reason } = choices[0] ?? {};
-  message.content += delta?.content ?? "";
-  if (delta?.reasoning_content) message.reasoning = (message.reasoning ?? "") + delta.reasoning_content;
-  if (finish_reason) message.ending = finish_reason === "length" ? "length" : "stop";
-  if (timings) message.timings = timings;
+  answer.content += delta?.content ?? "";
+  if (delta?.reasoning_content) answer.reasoning = (answer.reasoning ?? "") + delta.reasoning_content;
+  for (const { index, function: part } of delta?.tool_calls ?? []) {
+    answer.calls ??= [];
+    answer.calls[index] ??= { name: "", arguments: "" };
+    answer.calls[index].name += part?.name ?? "";
+    answer.calls[index].arguments += part?.arguments ?? "";
+  }
+  // A node with a default model answers with that for a name that it does not know.
+  if (model) answer.model = model;
+  if (finish_reason) answer.ending = finish_reason === "length" ? "length" : "stop";
+  if (timings) answer.timings = timings;
 }
 
 /**
- * Fills `message` as the answer arrives, and throws unless the node says that it is complete.
+ * Fills `answer` as the answer arrives, and throws unless the node says that it is complete.
  * @param {object} request
- * @param {Message} message
+ * @param {Answer} answer
  * @param {AbortSignal} stop
  * @param {() => void} onProgress
  */
-export async function streamAnswer(request, message, stop, onProgress) {
+export async function streamAnswer(request, answer, stop, onProgress) {
   const silence = new AbortController();
   const watch = () => setTimeout(() => silence.abort(), SILENCE_MS);
   let timer = watch();
@@ -47,10 +55,10 @@ export async function streamAnswer(request, message, stop, onProgress) {
       timer = watch();
       const lines = (unfinished + chunk.value).split("\n");
       unfinished = lines.pop() ?? "";
-      for (const line of lines) take(message, line);
+      for (const line of lines) take(answer, line);
       onProgress();
     }
-    if (!message.ending) throw new Error("The connection to this node broke before the answer ended.");
+    if (!answer.ending) throw new Error("The connection to this node broke before the answer ended.");
   } finally {
     clearTimeout(timer);
     silence.abort();

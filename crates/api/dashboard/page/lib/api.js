@@ -11,10 +11,12 @@ export class ApiError extends Error {
   /**
    * @param {string} message
    * @param {number} status 0 if the node did not answer.
+   * @param {string} [code]
    */
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -29,6 +31,22 @@ export function setKey(text, remember) {
   write("key", remember ? null : text, "sessionStorage");
   write("key", remember ? text : null);
 }
+
+// A key that is not remembered lies in each tab's own storage, so the others have to be told.
+const tabs = new BroadcastChannel("pyrosome.key");
+
+/** Locks every tab of this address. */
+export function forgetKey() {
+  setKey(null, false);
+  tabs.postMessage("forget");
+}
+
+/** @param {() => void} listener Called once this tab has forgotten the key on another's word. */
+export const onKeyForgotten = (listener) =>
+  tabs.addEventListener("message", () => {
+    setKey(null, false);
+    listener();
+  });
 
 /** @param {unknown} error */
 export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
@@ -46,7 +64,8 @@ export async function send(path, { body, signal } = {}) {
   });
   if (response.ok) return response;
   const refusal = await response.json().catch(() => null);
-  throw new ApiError(refusal?.error?.message ?? `The node answered ${response.status}.`, response.status);
+  const { message = `The node answered ${response.status}.`, code } = refusal?.error ?? {};
+  throw new ApiError(message, response.status, code);
 }
 
 /**

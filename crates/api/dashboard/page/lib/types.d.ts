@@ -8,6 +8,8 @@ export interface Status {
   links: Link[];
   instances: Instance[];
   downloads: Download[];
+  stopped_downloads: Download[];
+  pending_removals: { model: string; node: string }[];
   problems: { node: string; address: string; error: string }[];
 }
 
@@ -96,6 +98,7 @@ export interface StoredModel {
   name: string;
   bytes: number;
   held_bytes?: number | null;
+  loaded: boolean;
   removable: boolean;
   copies: { node: string; extent: "whole" | "shard" | "partial" }[];
 }
@@ -121,6 +124,7 @@ export interface Preview {
   plans: Plan[];
   rejected: { split: string; nodes: string[]; reason: string }[];
   notes?: string[];
+  source: "whole" | "shards" | "hub";
 }
 
 export interface Finding {
@@ -130,6 +134,7 @@ export interface Finding {
   message: string;
   evidence: string;
   fix: string;
+  commands: string[];
 }
 
 export interface Diagnosis {
@@ -143,6 +148,7 @@ export interface Timings {
   prompt_per_second: number | null;
   predicted_n: number;
   predicted_per_second: number | null;
+  dropped_messages?: number;
 }
 
 // What the browser stores. docs/dashboard.md describes it.
@@ -152,7 +158,17 @@ export interface Conversation {
   id: string;
   title: string;
   updated: number;
+  model: string;
+  /** Counts the changes of `model`. */
+  revision: number;
   messages: Message[];
+  /** The ids of messages that were removed. */
+  removed: string[];
+}
+
+export interface Draft {
+  text: string;
+  pictures: Picture[];
 }
 
 export interface Picture {
@@ -160,16 +176,33 @@ export interface Picture {
   name: string;
 }
 
-export interface Message {
-  role: "user" | "assistant";
+/** One try at an answer. */
+export interface Answer {
   content: string;
-  pictures?: Picture[];
   model?: string;
   reasoning?: string;
+  calls?: { name: string; arguments: string }[];
   failover?: string;
   error?: string;
   ending?: "stop" | "length" | "stopped";
   timings?: Timings;
+  /** How many of the first messages the model did not see. */
+  left_out?: number;
+  /** Its question does not fit the context even alone. */
+  is_too_long?: boolean;
+}
+
+export interface Message extends Answer {
+  id: string;
+  /** Counts its changes. */
+  revision: number;
+  role: "user" | "assistant";
+  pictures?: Picture[];
+  /** The tries before and after the one that is shown, the oldest first. */
+  earlier?: Answer[];
+  later?: Answer[];
+  /** While a tab writes it: when it was asked for, and when that tab counts as gone. */
+  writing?: { since: number; until: number };
 }
 
 export interface Settings {
