@@ -28,6 +28,9 @@ pub struct LoadRequest {
     /// The instance gives way when it is idle and its memory is needed.
     #[serde(default)]
     pub unpinned: bool,
+    /// Answer once the instance is listed, and leave its download and loading to the cluster.
+    #[serde(default)]
+    pub background: bool,
     #[serde(flatten)]
     pub options: Options,
 }
@@ -117,6 +120,14 @@ pub(crate) async fn load(app: App, headers: HeaderMap, request: LoadRequest) -> 
     if aliases.iter().any(|alias| alias.is_empty() || alias.len() > MAX_ALIAS_BYTES || alias.contains(char::is_control))
     {
         return Err(ApiError::invalid(format!("an alias must be one line of 1 to {MAX_ALIAS_BYTES} bytes")));
+    }
+    if request.background {
+        if request.unpinned || !aliases.is_empty() {
+            return Err(ApiError::invalid(
+                "a load in the background is pinned and has no alias; add one with a second load",
+            ));
+        }
+        return Ok(Json(app.node.start_load(model, request.options, None).await?));
     }
     Ok(Json(match request.unpinned {
         true if !aliases.is_empty() => return Err(ApiError::invalid("only a pinned instance can have an alias")),

@@ -26,7 +26,7 @@ pub use config::NodeConfig;
 pub use devices::{CommBench, DeviceReport, EngineSpeeds, Inventories, answer_cases, time_engine};
 pub use devices::{inventory_without_node, list_gpus, measure_device};
 pub use error::Error;
-pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal};
+pub use files::{Catalog, CatalogModel, DiskStatus, DownloadState, DownloadStatus, ModelCopy, Removal, RemovalStatus};
 pub use instances::Demand;
 pub use instances::{Abilities, InstanceState, InstanceStatus, ModelCard, PrefillStatus, RankStatus, Reranking};
 pub use instances::{Fit, ListedModel, ModelDetails, ModelList, Resolution, SearchResult, SearchResults};

@@ -4,7 +4,7 @@ use crate::config::NodeConfig;
 use crate::devices::{self, Benchmarks, CommBench, Devices, Hardware, Instruments, Inventories, LinkMonitor};
 use crate::devices::{Rendezvous, Reserved};
 use crate::error::Error;
-use crate::files::{Catalog, DownloadStatus, Files, Removal};
+use crate::files::{Catalog, DownloadStatus, Files, PendingRemovals, Removal};
 use crate::instances::{Coordinator, Host, InstanceStatus, Loader, ModelCard, NodeState, Placer, Registry};
 use crate::instances::{Demand, Reservations, Saver, Snapshot, WriteState};
 use crate::instances::{ModelDetails, ModelList, Resolution, SearchResults};
@@ -110,6 +110,7 @@ impl Node {
         let mesh = rendezvous.mesh.clone();
         let links = LinkMonitor::start(mesh.clone(), instruments.clone(), stored.links.clone());
         let files = Files::new(mesh.clone(), store, processes.clone());
+        mesh.publish(PendingRemovals(stored.removals.clone()));
         let registry = Registry::new(mesh.clone(), files.clone(), stored.records());
         let saver =
             Arc::new(Saver { registry: registry.clone(), links: links.clone(), write, saved: Arc::new(stored.into()) });
@@ -200,7 +201,7 @@ impl Node {
         requests.tokenizer(name: &str) -> Result<ModelTokenizer, Error>;
         loader.load(model: ModelName, options: Options, aliases: Vec<String>) -> Result<InstanceStatus, Error>;
         loader.load_unpinned(model: ModelName, options: Options) -> Result<InstanceStatus, Error>;
-        loader.start_load(model: ModelName, options: Options, id: String) -> Result<(), Error>;
+        loader.start_load(model: ModelName, options: Options, id: Option<String>) -> Result<InstanceStatus, Error>;
         loader.unload(name: &str) -> Result<(), Error>;
         loader.cancel_download(model: &ModelName, nodes: &[String]) -> Result<Vec<String>, Error>;
         placer.plan(model: &ModelName, description: Option<Model>, options: &Options) -> Result<Ranking, Error>;
@@ -227,7 +228,11 @@ impl Node {
     pub async fn remove_model(&self, model: &ModelName, nodes: &[String]) -> Result<Removal, Error> {
         let model = &self.0.files.meaning(model).await;
         self.0.loader.registry.refresh(None).await;
-        self.0.host.prompts.remove_model(model, nodes).await
+        let removal = self.0.host.prompts.remove_model(model, nodes).await?;
+        if !removal.absent.is_empty() {
+            self.0.loader.saver.save().await?;
+        }
+        Ok(removal)
     }
 
     pub async fn bench_comm(&self, options: &Options, tokens: Option<Vec<usize>>) -> Result<CommBench, Error> {

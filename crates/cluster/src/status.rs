@@ -1,6 +1,6 @@
 //! The cluster as `status` and `/v1/cluster` show it.
 
-use crate::files::{Copies, DownloadStatus, Downloads};
+use crate::files::{Copies, DownloadStatus, Downloads, RemovalStatus};
 use crate::instances::{InstanceState, InstanceStatus, Record, Snapshot};
 use crate::named::{NameStatus, name_conflicts, name_statuses};
 use pyrosome_comm::Transport;
@@ -24,6 +24,11 @@ pub struct Status {
     pub named_models: Vec<NameStatus>,
     pub downloads: Vec<DownloadStatus>,
     pub sole_copies: Vec<SoleCopy>,
+    /// What nodes were downloading when they went down.
+    #[serde(default)]
+    pub stopped_downloads: Vec<DownloadStatus>,
+    #[serde(default)]
+    pub pending_removals: Vec<RemovalStatus>,
     /// What a node dials in vain or refuses, and its own faults.
     pub problems: Vec<PeerProblem>,
 }
@@ -227,6 +232,7 @@ impl Status {
     pub(crate) fn of(cluster @ Snapshot { members, .. }: &Snapshot) -> Self {
         let mut nodes: Vec<_> = members.others().chain([&members.own]).collect();
         nodes.sort_by_key(|node| (&node.profile.name, &node.profile.id));
+        let down = nodes.iter().filter(|node| !members.is_up(&node.profile.id));
         let up = || nodes.iter().filter(|node| members.is_up(&node.profile.id));
         Self {
             nodes: nodes.iter().map(|node| node_status(members, node)).collect(),
@@ -235,6 +241,8 @@ impl Status {
             named_models: name_statuses(members),
             downloads: downloads(members),
             sole_copies: sole_copies(cluster),
+            stopped_downloads: down.flat_map(|node| node.section::<Downloads>().0.clone()).collect(),
+            pending_removals: RemovalStatus::all(members),
             problems: up().flat_map(|node| node.problems.clone()).chain(name_conflicts(members)).collect(),
         }
     }

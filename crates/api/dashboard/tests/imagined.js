@@ -66,7 +66,15 @@ export function imaginedStatus(count, seconds = 0) {
     return { from: from.name, to: to.name, interface: "en3", preferred: true, one_way: false, no_rdma: null, ...speed };
   };
   const links = up.flatMap((from) => up.filter((to) => to !== from).map((to) => link(from, to)));
-  const status = { nodes, links, instances: [], downloads: [], problems: [] };
+  const status = {
+    nodes,
+    links,
+    instances: [],
+    downloads: [],
+    stopped_downloads: [],
+    pending_removals: [],
+    problems: [],
+  };
   if (count === 1) return status;
 
   const [wide, chain] = [up.slice(0, 8).filter((node) => node.gpus[0] === MAC), up.slice(-Math.ceil(count / 3) - 1)];
@@ -108,7 +116,11 @@ const DIAGNOSIS = {
   findings: [
     {
       ...{ code: "rdma-off", severity: "error", host: "studio-2", message: "RDMA is turned off" },
-      ...{ evidence: "rdma_ctl: disabled", fix: "start in Recovery, and run `rdma_ctl enable`" },
+      ...{
+        evidence: "rdma_ctl: disabled",
+        fix: "start in Recovery, and run `rdma_ctl enable`",
+        commands: ["rdma_ctl enable"],
+      },
     },
     {
       ...{
@@ -117,6 +129,7 @@ const DIAGNOSIS = {
         host: "studio-1",
         evidence: "",
         fix: "connect port 3 to port 2",
+        commands: [],
       },
       message: "no cable joins studio-1 and studio-3, so they have no RDMA with each other",
     },

@@ -1,11 +1,12 @@
 // One visit to three real nodes. Each test goes on where the last one ended.
 
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { cpSync, mkdtempSync, rmSync, truncateSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { after, before, it } from "node:test";
-import { byKeyboard, chooseSettings, eventually, fixture, openPage, say, serve, showView } from "./support.js";
+import { byKeyboard, chooseSettings, eventually, fixture, openPage, say, serve, showView, twinOf } from "./support.js";
 
 const KEY = "open sesame";
 const MODEL = "llama-8x2";
@@ -128,6 +129,14 @@ export function realNodes(browser) {
     await page.locator(".finding", { hasText: "node-down" }).getByText("Fix").waitFor();
   });
 
+  it("copies a finding's command, which a shell takes as it is", async () => {
+    await page.locator(".finding", { hasText: "node-down" }).getByRole("button", { name: "to run on c" }).click();
+    await page.getByRole("button", { name: "Copied" }).waitFor();
+    const command = await page.evaluate(() => navigator.clipboard.readText());
+    const env = { PATH: dirname(process.env.PYROSOME_BINARY) };
+    assert.match(execFileSync("/bin/sh", ["-c", `${command} --help`], { env }).toString(), /Usage: pyrosome serve/);
+  });
+
   it("keeps the conversation over a reload, and stops an answer on Escape", async () => {
     await showView(page, "Chat");
     await page.reload();
@@ -154,6 +163,23 @@ export function realNodes(browser) {
     await card("damaged").getByRole("alert").getByText("model-00002-of-00003.safetensors").waitFor();
     await card("damaged").getByRole("button", { name: "Remove" }).click();
     await card("damaged").waitFor({ state: "detached" });
+  });
+
+  it("locks every tab when one forgets the key", async () => {
+    const unlock = async (tab) => {
+      await tab.getByLabel("API key", { exact: true }).fill(KEY);
+      await tab.keyboard.press("Enter");
+      await tab.getByText("No model is running").waitFor();
+    };
+    const twin = await twinOf(page);
+    await unlock(twin);
+    await twin.getByRole("button", { name: "Forget the API key" }).click();
+    for (const tab of [twin, page]) {
+      await tab.getByText("This node asks for its API key").waitFor();
+      assert(!(await tab.evaluate(() => JSON.stringify([localStorage, sessionStorage]))).includes(KEY));
+    }
+    await twin.close();
+    await unlock(page);
   });
 
   it("says when its node is gone, and comes back with it", async () => {

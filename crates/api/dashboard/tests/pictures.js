@@ -35,6 +35,8 @@ export function pictures(browser) {
   it("sends the images that were not removed, and still has them after a reload", async () => {
     await attach(["shapes.png", "turned.jpg"].map((name) => fixture(`pictures/${name}`)));
     await page.getByRole("button", { name: "Remove turned.jpg" }).click();
+    await page.reload();
+    await page.locator(".composer").getByRole("img", { name: "shapes.png" }).waitFor();
     await answered("What is this?");
     assert.equal(await tiles(), 1);
     await page.reload();

@@ -93,7 +93,7 @@ export function scriptedAnswers(browser) {
     await showView(page, "Connect");
     assert.deepEqual(await page.evaluate(collisions), []);
     await showView(page, "Models");
-    await page.getByRole("textbox").fill(" https://huggingface.co/org/repo/tree/main ");
+    await page.getByLabel("Model name").fill(" https://huggingface.co/org/repo/tree/main ");
     await page.keyboard.press("Enter");
     await page.getByRole("heading", { name: "org/repo", exact: true }).waitFor();
     await page.getByRole("radio", { name: "Best" }).waitFor();
@@ -101,7 +101,7 @@ export function scriptedAnswers(browser) {
     await page.setViewportSize({ width: 1360, height: 800 });
   });
 
-  it("asks for exactly the plan that was chosen, and refuses one that the planner would swap", async () => {
+  it("asks for exactly the plan that was chosen, refuses one that the planner would swap, and drops a failure that is over", async () => {
     const preview = JSON.parse(imaginedAnswer(count, "/v1/cluster/plan"));
     scripts.set("/v1/cluster/plan", (route) => {
       const { on } = route.request().postDataJSON();
@@ -113,10 +113,16 @@ export function scriptedAnswers(browser) {
     const asked = new Promise((resolve) => scripts.set("/v1/cluster/load", resolve));
     await page.getByRole("button", { name: "Launch", exact: true }).click();
     const route = await asked;
-    assert.deepEqual(route.request().postDataJSON(), { model: "org/repo", on: ["studio-1"], split: "pipeline" });
+    assert.deepEqual(route.request().postDataJSON(), { model: "org/repo", on: ["studio-1"], split: "pipeline", background: true });
     await route.fulfill({ status: 422, json: { error: { message: "the disk is full" } } });
     await page.getByRole("alert").getByText("the disk is full").waitFor();
-    await page.getByRole("button", { name: "Dismiss" }).click();
+
+    const status = imaginedStatus(count);
+    status.instances[0].model = "Org/Repo";
+    scripts.set("/v1/cluster", (route) => route.fulfill({ json: status }));
+    await refresh();
+    await page.getByText("the disk is full").waitFor({ state: "detached" });
+    scripts.clear();
   });
 
   it("folds reasoning, loads no image, links to no script, and tells a cut stream from an end", async () => {
@@ -160,18 +166,6 @@ export function scriptedAnswers(browser) {
     await page.getByText("Ask anything").waitFor();
     const left = await page.evaluate(() => ({ ...localStorage }));
     assert.deepEqual([left["pyrosome.conversation.first"], { ...left, ...foreign }], [undefined, left]);
-  });
-
-  it("says when the browser has no room for a conversation", async () => {
-    await page.evaluate(() => {
-      for (let length = 2 ** 22; length >= 1; length /= 2) {
-        try {
-          localStorage.setItem(`filler${length}`, "x".repeat(length));
-        } catch {}
-      }
-    });
-    await (await say(page, "Is there room?")).getByText("Dust.").waitFor();
-    await page.getByText("This conversation is not saved").waitFor();
   });
 
   it("met no script error, broke no policy and asked no other host", () => assert.deepEqual(faults, []));

@@ -5,6 +5,7 @@ import { spawn } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { mkdtempSync, rmSync } from "node:fs";
+import { createServer } from "node:http";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -12,7 +13,7 @@ import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
 
 /** Only a hang takes this long. */
-const PATIENCE_MS = 120_000;
+const PATIENCE_MS = Number(process.env.PYROSOME_PATIENCE_S ?? 120) * 1000;
 const MOST_TABS = 80;
 const CLUSTER_KEY = randomBytes(32).toString("hex");
 
@@ -26,8 +27,7 @@ export async function eventually(what, look) {
   }
 }
 
-export async function serve(name, flags, variables = {}) {
-  const home = mkdtempSync(join(tmpdir(), "pyrosome-"));
+export async function serve(name, flags, variables = {}, home = mkdtempSync(join(tmpdir(), "pyrosome-"))) {
   const env = {
     PYROSOME_HOME: home,
     HF_HOME: home,
@@ -39,7 +39,8 @@ export async function serve(name, flags, variables = {}) {
   const options = { env: { ...env, ...variables }, stdio: ["ignore", "ignore", "pipe"] };
   const child = spawn(process.env.PYROSOME_BINARY, [...common, ...port, ...flags], options);
   const exit = once(child, "exit");
-  process.once("exit", () => child.kill("SIGKILL"));
+  const end = () => child.kill("SIGKILL");
+  process.once("exit", end);
   let log = "";
   child.stderr.on("data", (text) => {
     log += text;
@@ -48,30 +49,68 @@ export async function serve(name, flags, variables = {}) {
     assert.equal(child.exitCode, null, log);
     return log.match(/API on (\S+) and peers on (\S+)\n/);
   });
-  const kill = async () => {
-    child.kill("SIGKILL");
+  /** Its state folder stays, for another `serve`. */
+  const crash = async () => {
+    end();
     await exit;
+    process.off("exit", end);
     child.stderr.destroy();
+  };
+  const kill = async () => {
+    await crash();
     rmSync(home, { recursive: true, force: true, maxRetries: 5 });
   };
-  return { name, url, listen, kill };
+  /** A POST if there is a body. */
+  const ask = async (path, body) => {
+    const response = await fetch(`${url}/v1/${path}`, body && { method: "POST", body: JSON.stringify(body) });
+    const answer = await response.json();
+    assert(response.ok, JSON.stringify(answer));
+    return answer;
+  };
+  return { name, url, listen, home, crash, kill, ask };
+}
+
+/** A server of the test's own. */
+export async function listen(answer) {
+  const server = createServer(answer).listen(0, "127.0.0.1");
+  await once(server, "listening");
+  const close = () => server.close().closeAllConnections();
+  return { url: `http://127.0.0.1:${server.address().port}`, close };
 }
 
 export const startBrowser = () =>
   chromium.launch({ executablePath: process.env.PYROSOME_CHROMIUM, args: ["--disable-gpu", "--disable-quic"] });
 
-/** The page, and a list that fills with what must never happen. */
+/** So that a change of the page needs no build. The node's own headers stay, and with them its policy. */
+async function takePageFromDisk(context) {
+  const file = (name) => fileURLToPath(new URL(`../page/${name}`, import.meta.url));
+  await context.route(/\/dashboard\//, (route) => route.fulfill({ path: file(route.request().url().split("/dashboard/")[1]) }));
+  await context.route(
+    ({ pathname }) => pathname === "/",
+    async (route) => route.fulfill({ response: await route.fetch(), path: file("index.html") }),
+  );
+}
+
+/** The page, and a list that fills with what must never happen, also in further tabs of its context. */
 export async function openPage(browser, url) {
-  const context = await browser.newContext({ reducedMotion: "reduce" });
+  const context = await browser.newContext({ reducedMotion: "reduce", permissions: ["clipboard-read"] });
   context.setDefaultTimeout(PATIENCE_MS);
-  const [page, faults] = [await context.newPage(), []];
-  page.on("pageerror", (error) => faults.push(error.stack));
-  page.on("request", (request) => request.url().startsWith(url) || faults.push(`a request to ${request.url()}`));
-  page.on("console", (message) => {
+  if (process.env.PYROSOME_PAGE_FROM_DISK) await takePageFromDisk(context);
+  const faults = [];
+  context.on("weberror", (error) => faults.push(error.error().stack || error.error().message));
+  context.on("request", (request) => request.url().startsWith(url) || faults.push(`a request to ${request.url()}`));
+  context.on("console", (message) => {
     if (message.type() === "error" && !message.text().startsWith("Failed to load resource"))
       faults.push(message.text());
   });
-  return { page, faults };
+  return { page: await context.newPage(), faults };
+}
+
+/** Another tab at the same address. */
+export async function twinOf(page) {
+  const twin = await page.context().newPage();
+  await twin.goto(page.url());
+  return twin;
 }
 
 /** Reaches an element with the Tab key alone, and presses a key there. */

@@ -20,15 +20,15 @@ pub(super) fn cut_tokens(tokens: &mut Vec<u32>, limit: TokenLimit, room: usize) 
     }
 }
 
-/// Leaves out as few of the oldest turns as it takes, and never the last.
+/// Leaves out as few of the oldest turns as it takes, and never the last. Gives the number of their messages.
 pub(super) async fn drop_old_turns(
     chats: &Chats<'_>,
     conversation: &mut Conversation,
     room: usize,
-) -> Result<(), ApiError> {
+) -> Result<usize, ApiError> {
     let starts = turn_starts(&conversation.messages);
     if starts.len() < 2 {
-        return Ok(());
+        return Ok(0);
     }
     let messages = std::mem::take(&mut conversation.messages);
     let candidate = |turn: usize| Conversation { messages: from_turn(&messages, starts[turn]), ..conversation.clone() };
@@ -43,7 +43,7 @@ pub(super) async fn drop_old_turns(
         }
     }
     conversation.messages = from_turn(&messages, starts[high]);
-    Ok(())
+    Ok(messages.len() - conversation.messages.len())
 }
 
 async fn fits(chats: &Chats<'_>, conversation: Conversation, room: usize) -> Result<bool, ApiError> {

@@ -91,7 +91,7 @@ async fn start(
         Prompt::Text(text) if request.echoes && request.token_limit.is_none() => Some(text.clone()),
         _ => None,
     };
-    let Reading { parser, markers, pixels } = prompt::encode(app, &session, &mut request).await?;
+    let Reading { parser, markers, pixels, dropped_messages } = prompt::encode(app, &session, &mut request).await?;
     let mut engine = request.engine;
     engine.scores_prompt = request.echoes && engine.sampling.logprobs.is_some() && engine.prompt_length > 1;
     engine.end_tokens.extend(vocabulary.end_tokens.iter().filter(|_| !request.ignore_eos));
@@ -103,7 +103,7 @@ async fn start(
     let (sampling, parser) =
         (engine.sampling.clone(), if request.streams_calls { parser } else { parser.with_whole_calls() });
     let decoder = Decoder::new(vocabulary.clone(), parser, markers, request.output, sampling.min_tokens);
-    let reader = Reader::new(decoder, &engine, request.echoes.then_some(text), arrival, opened);
+    let reader = Reader::new(decoder, &engine, dropped_messages, request.echoes.then_some(text), arrival, opened);
     // A request for nothing still leaves its prompt in the cache.
     engine.max_tokens = engine.max_tokens.max(usize::from(!engine.scores_prompt));
     let mut generation = session.generate(engine)?.showing(pixels);

@@ -15,6 +15,7 @@ pub(super) struct Reading {
     pub parser: Parser,
     pub markers: Vec<String>,
     pub pixels: Option<PixelSource>,
+    pub dropped_messages: usize,
 }
 
 /// Turns conversations into the tokens of one instance.
@@ -61,7 +62,7 @@ impl Chats<'_> {
         let mut prompt = gallery.encode(session.abilities().tower.as_ref(), (spans, images), encode).await?;
         let pixels = prompt.pixels(&app.images);
         (engine.tokens, engine.tiles, engine.grammar) = (prompt.tokens, prompt.tiles, grammar);
-        Ok(Reading { parser, markers, pixels })
+        Ok(Reading { parser, markers, pixels, dropped_messages: 0 })
     }
 }
 
@@ -70,7 +71,7 @@ pub(super) async fn encode(app: &App, session: &Session, request: &mut GenerateR
     let (vocabulary, status, engine) = (session.vocabulary(), session.status(), &mut request.engine);
     let room = fit::room(status.context, engine.max_tokens);
     let excess = if request.token_limit.is_some() { Excess::Keep } else { Excess::Refuse };
-    let mut reading = Reading { parser: Parser::plain(), markers: Vec::new(), pixels: None };
+    let mut reading = Reading { parser: Parser::plain(), markers: Vec::new(), pixels: None, dropped_messages: 0 };
     match std::mem::take(&mut request.prompt) {
         Prompt::Chat(mut conversation) => {
             let scope =
@@ -78,10 +79,9 @@ pub(super) async fn encode(app: &App, session: &Session, request: &mut GenerateR
             let (name, tower, context) = (&status.model, session.abilities().tower.as_ref(), status.context);
             let gallery = Viewer { app, name, tower, scope, context }.gather(&mut conversation).await?;
             let chats = Chats { app, session, gallery };
-            if request.drops_old_turns {
-                fit::drop_old_turns(&chats, &mut conversation, room).await?;
-            }
-            reading = chats.encode(conversation, excess, engine).await?;
+            let dropped_messages =
+                if request.drops_old_turns { fit::drop_old_turns(&chats, &mut conversation, room).await? } else { 0 };
+            reading = Reading { dropped_messages, ..chats.encode(conversation, excess, engine).await? };
         }
         Prompt::Text(text) => {
             let spans = if request.adds_bos { document(text, vocabulary) } else { vec![Span { text, literal: false }] };

@@ -17,6 +17,8 @@ pub(crate) struct Usage {
     pub completion: usize,
     /// Part of `completion`.
     pub reasoning: usize,
+    /// Of the conversation, to make it fit.
+    pub dropped_messages: usize,
 }
 
 #[derive(Clone, PartialEq)]
@@ -98,7 +100,7 @@ impl Ending {
     /// With the names that llama.cpp's server gives them, which chat pages know.
     pub fn timings(&self, usage: &Usage) -> Value {
         let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
-        json!({
+        let mut timings = json!({
             "load_ms": milliseconds(self.load),
             "first_token_ms": milliseconds(self.load + self.prefill),
             "cache_n": usage.cached,
@@ -108,7 +110,11 @@ impl Ending {
             "predicted_n": usage.completion,
             "predicted_ms": milliseconds(self.decode),
             "predicted_per_second": self.decode_rate(usage),
-        })
+        });
+        if usage.dropped_messages > 0 {
+            timings["dropped_messages"] = usage.dropped_messages.into();
+        }
+        timings
     }
 }
 
@@ -134,13 +140,14 @@ impl Reader {
     pub fn new(
         decoder: Decoder,
         request: &Request,
+        dropped_messages: usize,
         echo: Option<Option<String>>,
         arrival: Instant,
         opened: Instant,
     ) -> Self {
         let (&Request { max_tokens, scores_prompt, .. }, has_logprobs) = (request, request.sampling.logprobs.is_some());
         let echo = echo.map(|text| (request.tokens.clone(), text));
-        let usage = Usage { prompt: request.prompt_length, ..Usage::default() };
+        let usage = Usage { prompt: request.prompt_length, dropped_messages, ..Usage::default() };
         Self { decoder, echo, has_logprobs, scores_prompt, max_tokens, usage, arrival, opened, first_token: None }
     }
 

@@ -127,6 +127,7 @@ impl<D: Dialect> Choices<D> {
             cached: sum.cached + if *follows { 0 } else { usage.cached },
             completion: sum.completion + usage.completion,
             reasoning: sum.reasoning + usage.reasoning,
+            dropped_messages: sum.dropped_messages.max(usage.dropped_messages),
         })
     }
 

@@ -42,7 +42,7 @@ pub(super) async fn create(
     app: App,
     (model, options, id): (ModelName, Options, String),
 ) -> Result<Json<Value>, ApiError> {
-    app.node.start_load(model.clone(), options, id).await.map_err(refusal)?;
+    app.node.start_load(model.clone(), options, Some(id)).await.map_err(refusal)?;
     let card = app.known_card(&model.to_string()).await;
     Ok(Json(json!({"message": RECEIVED, "command_id": new_id(), "model_card": card.json()})))
 }

@@ -1,10 +1,9 @@
-//! The cluster's model files: listing and removing them.
+//! The cluster's model files: what each node has.
 
 use super::Files;
-use super::disk::{DISK_DEADLINE, Disk, LONG_DEADLINE};
 use super::identity::key_of;
 use super::names::short_names_of;
-use crate::error::{Error, call};
+use crate::error::call;
 use pyrosome_checkpoint::Model;
 use pyrosome_store::{Binding, Extent, Held, Holdings, Location, ModelName, Store, StoredModel};
 use serde::{Deserialize, Serialize};
@@ -63,40 +62,11 @@ pub struct DiskStatus {
     pub from_peers_bytes: u64,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Removal {
-    /// With what a short name means.
-    #[serde(default)]
-    pub model: String,
-    /// By the name of each node that had some of the files.
-    pub freed_bytes: BTreeMap<String, u64>,
-    /// The same for its saved prompts.
-    #[serde(default)]
-    pub prompt_bytes: BTreeMap<String, u64>,
-    /// The nodes that are down, and keep whatever they have.
-    pub absent: Vec<String>,
-}
-
-impl Removal {
-    pub fn unless_empty(self, model: &ModelName) -> Result<Self, Error> {
-        let is_empty = self.freed_bytes.is_empty() && self.prompt_bytes.is_empty();
-        if is_empty {
-            Err(Error::NotDownloaded(model.to_string()))
-        } else {
-            Ok(Self { model: model.to_string(), ..self })
-        }
-    }
-}
-
 // Gives the callee's part.
 call!(struct ListFiles => Catalog);
 
-// Gives the bytes, if the store has any of the model. With `true` it only rehearses.
-call!(struct Remove(ModelName, bool) => Option<u64>);
-
 /// The instance that needs these files, whatever the tag under which it was loaded.
-fn user_of<'m>(store: &Store, model: &ModelName, loaded: &'m [ModelName]) -> Option<&'m ModelName> {
+pub(super) fn user_of<'m>(store: &Store, model: &ModelName, loaded: &'m [ModelName]) -> Option<&'m ModelName> {
     let path = |name: &ModelName| Some(store.find(name).ok()??.path);
     let is_user = |other: &&'m ModelName| {
         key_of(other) == key_of(model)
@@ -174,15 +144,6 @@ impl Files {
             });
             list.await
         });
-        self.mesh.serve(self, async |files, Remove(model, rehearse)| {
-            let (key, in_use) = (key_of(&model), files.in_use());
-            let remove = move |disk: &Disk| match user_of(&disk.store, &model, &in_use) {
-                Some(user) => Err(Error::FilesInUse(user.to_string())),
-                None => disk.store.remove(&model, rehearse).map_err(|error| disk.store_error(error)),
-            };
-            let deadline = if rehearse { DISK_DEADLINE } else { LONG_DEADLINE };
-            files.disk.within(deadline, remove).await.inspect(|_| files.jobs.forget_failures(&key))
-        });
     }
 
     fn nodes_down(&self) -> Vec<String> {
@@ -200,18 +161,5 @@ impl Files {
             }
         }
         Catalog { absent, ..Catalog::join(listings) }.with_short_names(&self.bindings().await)
-    }
-
-    /// Removes what Pyrosome has downloaded of a model from the named nodes, or from all. If one of them refuses,
-    /// none removes anything.
-    pub async fn remove_model(&self, model: &ModelName, nodes: &[String]) -> Result<Removal, Error> {
-        let absent = if nodes.is_empty() { self.nodes_down() } else { Vec::new() };
-        let (nodes, mut removal) = (self.nodes_named(nodes)?, Removal { absent, ..Removal::default() });
-        for rehearse in [true, false] {
-            for (node, bytes) in self.mesh.ask_each(nodes.clone(), &Remove(model.clone(), rehearse)).await {
-                removal.freed_bytes.extend(bytes?.map(|bytes| (self.mesh.members().name(&node), bytes)));
-            }
-        }
-        Ok(removal)
     }
 }

@@ -9,10 +9,11 @@ mod jobs;
 mod names;
 mod pull;
 mod rank;
+mod removal;
 mod tokenizers;
 mod watch;
 
-pub use catalog::{Catalog, CatalogModel, DiskStatus, ModelCopy, Removal};
+pub use catalog::{Catalog, CatalogModel, DiskStatus, ModelCopy};
 pub(crate) use headers::{Header, ListHeaders, ReadHeader};
 pub(crate) use holding::{Depth, Holding, WholeCopy};
 pub(crate) use identity::{Copies, Identity, key_of};
@@ -20,6 +21,8 @@ pub(crate) use jobs::Downloads;
 pub use jobs::{DownloadState, DownloadStatus};
 pub(crate) use names::{Meanings, Recalled, short_names_of};
 pub(crate) use rank::RankSource;
+pub(crate) use removal::{PendingRemoval, PendingRemovals};
+pub use removal::{Removal, RemovalStatus};
 pub(crate) use tokenizers::{Encode, ReadVocabulary, SharedTokenizer};
 
 use crate::error::Error;

@@ -107,7 +107,7 @@ impl Files {
     }
 
     /// Has one node download a model of which none has a whole copy. It is the one that has got furthest, or else
-    /// this one, or else the one with the most room.
+    /// this one, or else the one with the most room. If it is lost, the next takes over.
     pub async fn bring(&self, model: &ModelName, revision: Option<String>) -> Result<(), Error> {
         let (mut offers, silence) = self.offers(model).await;
         offers.retain(|(_, offer)| offer.can_download);
@@ -116,9 +116,14 @@ impl Files {
         });
         let mut refusal = None;
         for (node, _) in offers {
-            match self.mesh.ask(&node, &Pull(model.clone(), PullMode::Anywhere(revision.clone()))).await? {
-                Ok(()) => return Ok(()),
-                Err(error) => _ = refusal.get_or_insert(error),
+            match self.mesh.ask(&node, &Pull(model.clone(), PullMode::Anywhere(revision.clone()))).await {
+                Ok(Ok(())) => return Ok(()),
+                Ok(Err(error)) => _ = refusal.get_or_insert(error),
+                Err(loss @ (Error::Unreachable(_) | Error::Stopping(_))) if node != self.mesh.id() => {
+                    tracing::warn!("{loss}; another node downloads {model}, if one can");
+                    refusal.get_or_insert(loss);
+                }
+                Err(error) => return Err(error),
             }
         }
         Err(refusal.or(silence).unwrap_or_else(|| Error::UnknownModel(model.to_string())))

@@ -28,6 +28,7 @@ impl Files {
         self.serve_names();
         self.serve_pulls();
         self.serve_ranks();
+        self.serve_removals();
         self.mesh.serve(self, async |files, ReadHeader(model)| files.headers.clone().find(&files.disk, model).await);
         self.mesh.serve(self, async |files, ListHeaders| Ok(files.headers.list(&files.disk, files.in_use()).await));
         spawn(self.clone().keep_watching(folders));

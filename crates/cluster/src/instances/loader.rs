@@ -25,6 +25,15 @@ const UNLOAD_DEADLINE: Duration = Duration::from_secs(10);
 
 type Loaded = Result<InstanceStatus, Error>;
 
+/// Who sees to the download of a model that no node has.
+#[derive(Clone, Copy, PartialEq)]
+enum Downloader {
+    /// It waits, and stops the download by leaving.
+    Caller,
+    /// That of the instance, which is in the ledger meanwhile.
+    Coordinator,
+}
+
 /// A ready run.
 #[derive(Clone)]
 pub(crate) struct Serving {
@@ -134,27 +143,17 @@ impl Loader {
         Spec { download: true, keep_alive: named.keep_alive, origin, ..spec }
     }
 
-    /// Pins a model under an id, and returns once the instance is listed, before it is downloaded or loaded.
-    pub async fn start_load(self: &Arc<Self>, model: ModelName, options: Options, id: String) -> Result<(), Error> {
+    /// Pins a model, and returns once the instance is listed, before it is downloaded or loaded. From then on it depends
+    /// neither on the caller nor on this node.
+    pub async fn start_load(self: &Arc<Self>, model: ModelName, options: Options, id: Option<String>) -> Loaded {
         let Spec { model, options, .. } = self.resolve(self.spec_of(model, options)).await?;
         // A name that leads nowhere is refused here, while the caller still listens.
         self.placer.plan_each(&model, Vec::new()).await?;
-        let key = key_of(&model);
-        let awaited =
-            |cluster: &Snapshot| cluster.awaited().iter().find(|record| record.key() == key).map(|record| record.id());
-        let count = self.registry.snapshot().awaited().len();
-        match (awaited(&self.registry.snapshot()), count) {
-            (Some(other), _) => return if other == id { Ok(()) } else { Err(Error::Conflict(model.to_string())) },
-            (None, MAX_INSTANCES..) => return Err(Error::Placement { model: model.to_string(), reason: too_many() }),
-            (None, _) => {}
-        }
-        let (loader, spec) =
-            (self.clone(), Spec { pinned: true, download: true, id: Some(id), ..Spec::new(model, options) });
-        tokio::select! {
-            biased;
-            wanted = detached(async move { loader.want(&spec).await.inspect_err(|error| tracing::warn!("{error}")) }) => wanted,
-            Some(_) = self.registry.until(COORDINATOR_DEADLINE, awaited) => Ok(()),
-        }
+        self.bring_draft(&options).await?;
+        let (loader, key) = (self.clone(), key_of(&model));
+        let spec = Spec { pinned: true, download: true, id, ..Spec::new(model, options) };
+        detached(async move { loader.want_with(&spec, Downloader::Coordinator).await }).await?;
+        self.registry.snapshot().status_named(&key).ok_or(Error::NotLoaded(key))
     }
 
     pub(super) async fn bring_draft(&self, options: &Options) -> Result<(), Error> {
@@ -187,10 +186,19 @@ impl Loader {
 
     /// Makes the ledger hold an instance that meets `wanted`, and the other nodes know of it.
     pub async fn want(&self, wanted: &Spec) -> Result<(), Error> {
+        self.want_with(wanted, Downloader::Caller).await
+    }
+
+    async fn want_with(&self, wanted: &Spec, downloader: Downloader) -> Result<(), Error> {
         self.registry.refresh(None).await;
         let wanted = &Spec { model: self.files.spelling(&wanted.model).await, ..wanted.clone() };
         self.placer.await_replacement(&wanted.model).await;
         let written = match self.write_record(wanted).await {
+            Err(Error::UnknownModel(_))
+                if downloader == Downloader::Coordinator && matches!(wanted.model, ModelName::Hub { .. }) =>
+            {
+                self.merge(wanted, Some(self.without_plan())).map(drop)
+            }
             Err(Error::UnknownModel(_)) if wanted.download => {
                 self.download(wanted).await?;
                 self.write_record(wanted).await
@@ -234,6 +242,11 @@ impl Loader {
         })
     }
 
+    /// It leaves the first placement to the instance's coordinator.
+    fn without_plan(&self) -> Assignment {
+        Assignment { owner: self.registry.mesh.id().to_owned(), ..Assignment::default() }
+    }
+
     async fn write_record(&self, wanted: &Spec) -> Result<(), Error> {
         if self.merge(wanted, None)?.is_none() {
             return Ok(());
@@ -242,9 +255,7 @@ impl Loader {
         let Some((spec, earlier)) = self.merge(wanted, None)? else { return Ok(()) };
         let assignment = match self.placer.first_placement(&spec, &earlier).await {
             // Damaged files make a failed instance, so that the cause stays in view.
-            Err(Error::Files { .. }) if wanted.pinned => {
-                Assignment { owner: self.registry.mesh.id().to_owned(), ..Assignment::default() }
-            }
+            Err(Error::Files { .. }) if wanted.pinned => self.without_plan(),
             assignment => assignment?,
         };
         // Another node may have been quicker.

@@ -4,7 +4,7 @@ use super::ledger::{Assignment, Record, Retries, Spec, Version};
 use super::registry::Registry;
 use crate::devices::{LinkMonitor, RatesByPath};
 use crate::error::Error;
-use crate::files::Identity;
+use crate::files::{Identity, PendingRemoval, PendingRemovals};
 use pyrosome_mesh::{Profile, blocking};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -20,6 +20,8 @@ pub(crate) struct NodeState {
     incarnation: u64,
     instances: Vec<StoredInstance>,
     pub links: RatesByPath,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removals: Vec<PendingRemoval>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -70,12 +72,17 @@ pub(crate) struct Saver {
 }
 
 impl Saver {
+    fn removals(&self) -> Vec<PendingRemoval> {
+        self.registry.mesh.members().own.section::<PendingRemovals>().0.clone()
+    }
+
     /// Writes the node's state, if it has changed.
     pub async fn save(&self) -> Result<(), Error> {
         let (mut saved, write) = (self.saved.clone().lock_owned().await, self.write.clone());
         let Profile { id, name, incarnation, .. } = self.registry.mesh.profile.clone();
         let instances = self.registry.snapshot().ledger.all().values().map(StoredInstance::of).collect();
-        let current = NodeState { id, name, incarnation, instances, links: self.links.rates() };
+        let current =
+            NodeState { id, name, incarnation, instances, links: self.links.rates(), removals: self.removals() };
         // The lock goes along, so that a caller who leaves does not let a second write overtake this one.
         if current == *saved { Ok(()) } else { blocking(move || write(&current).map(|()| *saved = current)).await }
     }
@@ -83,7 +90,9 @@ impl Saver {
     pub async fn keep_saving(self: Arc<Self>) {
         let mut seen = None;
         loop {
-            let mark = |revision| Some((revision, self.links.rates())).filter(|mark| seen.as_ref() != Some(mark));
+            let mark = |revision| {
+                Some((revision, self.links.rates(), self.removals())).filter(|mark| seen.as_ref() != Some(mark))
+            };
             seen = self.registry.until(SAVE_RETRY, |cluster| mark(cluster.ledger.revision)).await.or(seen);
             self.registry.mesh.set_problem("its disk", self.save().await.err().map(|error| error.to_string()));
         }

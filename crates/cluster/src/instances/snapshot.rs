@@ -4,7 +4,7 @@ use super::ledger::{Ledger, Record};
 use super::status::{InstanceState, InstanceStatus, PrefillStatus, RankStatus};
 use crate::devices::Reserved;
 use crate::error::Error;
-use crate::files::{Identity, Meanings, key_of};
+use crate::files::{Copies, Identity, Meanings, key_of};
 use crate::named::{named_model, named_models};
 use pyrosome_engine::Figures;
 use pyrosome_mesh::{Members, section};
@@ -121,6 +121,12 @@ impl Snapshot {
         records
     }
 
+    /// Whether an instance cannot be planned until its coordinator has had it downloaded.
+    fn lacks_files(&self, record @ Record { spec, assignment, .. }: &Record) -> bool {
+        let is_whole = || self.members.up().any(|node| node.section::<Copies>().0.contains_key(&record.key()));
+        assignment.plan().is_none() && spec.download && matches!(spec.model, ModelName::Hub { .. }) && !is_whole()
+    }
+
     /// Those of the ledger, and then those that wait for a download.
     pub fn instances(&self) -> impl Iterator<Item = (&Record, InstanceStatus)> {
         let downloading = |record| InstanceStatus { state: InstanceState::Downloading, ..self.status(record) };
@@ -133,6 +139,11 @@ impl Snapshot {
         let run = report.and_then(|report| report.run.as_ref());
         let waiting = if assignment.served { InstanceState::Recovering } else { InstanceState::Loading };
         let (state, degraded) = (report.map_or(waiting, |report| report.state), assignment.fallback.is_some());
+        let state = if state == InstanceState::Loading && self.lacks_files(record) {
+            InstanceState::Downloading
+        } else {
+            state
+        };
         let error =
             report.and_then(|report| report.error.as_ref()).filter(|_| degraded || state != InstanceState::Ready);
         let planned = || plan.iter().flat_map(|plan| &plan.ranks).map(RankStatus::planned).collect();

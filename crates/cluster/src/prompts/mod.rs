@@ -18,7 +18,7 @@ use crate::files::{Files, RankSource, Removal};
 use disks::{Disk, RemovePrompts};
 use keeper::Keeper;
 use pyrosome_engine::runner::ToRunner;
-use pyrosome_mesh::{Mesh, lock};
+use pyrosome_mesh::{Mesh, lock, spawn};
 use pyrosome_store::ModelName;
 use restore::PrefillPrompt;
 use std::collections::BTreeMap;
@@ -45,6 +45,7 @@ pub(crate) struct Prompts {
 impl Prompts {
     pub fn start(mesh: Arc<Mesh>, files: Arc<Files>, home: PathBuf, limit: Option<u64>) -> Arc<Self> {
         let (disk, (readers, writes)) = (Disk::start(mesh.clone(), home, limit), Default::default());
+        spawn(files.clone().keep_finishing_removals(RemovePrompts));
         let own = Arc::new(Self { mesh, files, disk, readers, writes });
         own.mesh.serve_stream(&own, async |own, PrefillPrompt(epoch, task, from), mut caller| {
             let keeper = lock(&own.readers).get(&epoch).cloned();
@@ -84,8 +85,8 @@ impl Prompts {
 
     /// Removes a model's downloaded files and its saved prompts from the named nodes, or from all.
     pub async fn remove_model(&self, model: &ModelName, nodes: &[String]) -> Result<Removal, Error> {
-        let mut removal = self.files.remove_model(model, nodes).await?;
-        for (node, bytes) in self.mesh.ask_each(self.files.nodes_named(nodes)?, &RemovePrompts(model.clone())).await {
+        let (mut removal, up) = self.files.remove_model(model, nodes).await?;
+        for (node, bytes) in self.mesh.ask_each(up, &RemovePrompts(model.clone())).await {
             removal
                 .prompt_bytes
                 .extend(Some((self.mesh.members().name(&node), bytes?)).filter(|&(_, bytes)| bytes > 0));

@@ -54,7 +54,7 @@ fn a_first_placement_that_waits_holds_up_no_other_model() {
             let (mut options, order) = (Options::default(), order.clone());
             options.draft = draft.map(str::to_owned);
             world.on(0, async move |node| {
-                node.start_load(name(model), options, model.to_owned()).await.unwrap();
+                node.start_load(name(model), options, Some(model.to_owned())).await.unwrap();
                 lock(&order).push(model);
             })
         };

@@ -35,6 +35,7 @@ pub(super) fn check(cluster: Option<&ClusterView>, views: &[&Host], wiring: &Wir
             Finding::new(Code::NoNode, Info, &view.name, "no node answered, so no link between hosts was tried")
                 .seen("there is no status")
                 .fix("run `pyrosome serve` on each host, and then `pyrosome doctor` again")
+                .run("pyrosome serve")
         };
         return views.first().filter(|view| view.inventory.build.is_some()).map(finding).into_iter().collect();
     };
@@ -42,11 +43,13 @@ pub(super) fn check(cluster: Option<&ClusterView>, views: &[&Host], wiring: &Wir
         Finding::new(Code::NodeDown, Warning, &node.name, "the node is down, so its host was not checked")
             .seen(format!("status: {}", node.state))
             .fix("wake the host, and run `pyrosome serve` there")
+            .run("pyrosome serve")
     });
     let silent = cluster.silent.iter().map(|(node, cause)| {
         Finding::new(Code::NodeSilent, Warning, node, "the node sent no inventory, so its host was not checked")
             .seen(cause)
             .fix("run `pyrosome doctor` on that host")
+            .run("pyrosome doctor")
     });
     let pairs = cluster.links.iter().map(|LinkView { from, to, .. }| (from.min(to), from.max(to)));
     let links = pairs.collect::<BTreeSet<_>>().into_iter().filter_map(|(a, b)| pair(cluster, views, wiring, a, b));
@@ -71,7 +74,7 @@ fn problem(ProblemView { node, address, error }: &ProblemView) -> Finding {
         )
         .fix(error.rsplit_once("; ").map_or("read `pyrosome logs` on that node", |parts| parts.1)),
     };
-    finding.seen(error)
+    if finding.code == Code::KeyDiffers { finding.run("pyrosome key") } else { finding }.seen(error)
 }
 
 fn pair(cluster: &ClusterView, views: &[&Host], wiring: &Wiring, a: &String, b: &String) -> Option<Finding> {

@@ -116,6 +116,8 @@ pub struct Finding {
     pub evidence: String,
     /// Empty if there is nothing to do.
     pub fix: String,
+    /// Those of the fix that run as they are, in a shell on that host.
+    pub commands: Vec<String>,
     #[serde(skip)]
     pub(super) action: Option<Action>,
 }
@@ -128,7 +130,8 @@ pub(super) fn one_line(text: impl AsRef<str>) -> String {
 impl Finding {
     pub(super) fn new(code: Code, severity: Severity, host: &str, message: impl AsRef<str>) -> Self {
         let (host, message) = (one_line(host), one_line(message));
-        Self { code, severity, host, message, evidence: String::new(), fix: String::new(), action: None }
+        let (evidence, fix, commands) = Default::default();
+        Self { code, severity, host, message, evidence, fix, commands, action: None }
     }
 
     pub(super) fn seen(self, evidence: impl AsRef<str>) -> Self {
@@ -137,6 +140,18 @@ impl Finding {
 
     pub(super) fn fix(self, fix: impl AsRef<str>) -> Self {
         Self { fix: one_line(fix), ..self }
+    }
+
+    /// One with a name in it that a shell would read as more than a word is not offered: another host chose that name.
+    pub(super) fn run(mut self, command: impl AsRef<str>) -> Self {
+        let is_plain = command.as_ref().chars().all(|one| one.is_ascii_alphanumeric() || " -_./=,:".contains(one));
+        self.commands.extend(is_plain.then(|| command.as_ref().to_owned()));
+        self
+    }
+
+    /// A fix that is one command.
+    pub(super) fn fix_by(self, command: impl AsRef<str>) -> Self {
+        self.fix(&command).run(command)
     }
 
     pub(super) fn action(self, action: impl Into<Option<Action>>) -> Self {

@@ -132,8 +132,9 @@ fn gpu_driven_rdma(host: &Host, [nic, memory, doorbell, library]: &[Prerequisite
         } else {
             let message =
                 format!("GPU kernels cannot drive the NIC by {name}; Pyrosome's own transport does not need it");
-            findings
-                .push(Finding::new(code, severity, &host.name, message).seen(lacks.join("; ")).fix(fixes.join("; ")));
+            let finding =
+                Finding::new(code, severity, &host.name, message).seen(lacks.join("; ")).fix(fixes.join("; "));
+            findings.push(if memory.is_met { finding } else { finding.run(memory.fix) });
         }
     }
     let met =

@@ -38,9 +38,10 @@ fn tool(host: &Host, Failure { command, cause }: &Failure) -> Finding {
         Cause::Missing => finding(Code::ToolMissing, "cannot be run")
             .seen(format!("{name} is neither on PATH nor in the system's folders"))
             .fix(format!("install {name}, or add its folder to PATH")),
-        Cause::Failed(said) => {
-            finding(Code::ToolFailed, "failed").seen(said).fix(format!("run `{command}` and mend what it reports"))
-        }
+        Cause::Failed(said) => finding(Code::ToolFailed, "failed")
+            .seen(said)
+            .fix(format!("run `{command}` and mend what it reports"))
+            .run(command),
         Cause::TimedOut { seconds } => finding(Code::ToolTimeout, "hangs")
             .seen(format!("no result after {seconds} s"))
             .fix("try again; if it still hangs, a driver is probably stuck, so restart the host"),
@@ -63,11 +64,17 @@ fn sleep(host: &Host) -> Option<Finding> {
     let finding = Finding::new(Code::MaySleep, Warning, &host.name, "it may sleep, which takes its shards down");
     if let Some(minutes) = host.mac.as_ref().and_then(|mac| mac.sleep_minutes).filter(|&minutes| minutes > 0) {
         let fix = "sudo pmset -c sleep 0; keep a laptop open and on mains power";
-        return Some(finding.seen(format!("pmset: sleep {minutes}")).fix(fix).action(Action::KeepMacAwake { minutes }));
+        return Some(
+            finding
+                .seen(format!("pmset: sleep {minutes}"))
+                .fix(fix)
+                .run("sudo pmset -c sleep 0")
+                .action(Action::KeepMacAwake { minutes }),
+        );
     }
     let cause = host.linux.as_ref()?.sleep_cause.as_ref()?;
     let finding = finding.seen(format!("{cause}, and suspend.target is not masked"));
-    Some(finding.fix("sudo systemctl mask sleep.target suspend.target").action(Action::KeepLinuxAwake))
+    Some(finding.fix_by("sudo systemctl mask sleep.target suspend.target").action(Action::KeepLinuxAwake))
 }
 
 /// A finding for each host whose version is not the highest.

@@ -27,10 +27,12 @@ pub(super) fn rdma_switch(host: &Host, mac: &Mac) -> Option<Finding> {
     let severity = if mac.cabled_ports().any(|port| could_use_rdma(mac, port)) { Error } else { Info };
     let finding = |code, message: &str| Finding::new(code, severity, &host.name, message);
     let has_no_device = host.rdma.known.as_ref().is_some_and(Vec::is_empty);
-    let disabled = finding(Code::RdmaDisabled, "RDMA is off").fix(
-        "start in Recovery (shut down, then hold the power button), open Utilities > Terminal, run \
+    let disabled = finding(Code::RdmaDisabled, "RDMA is off")
+        .fix(
+            "start in Recovery (shut down, then hold the power button), open Utilities > Terminal, run \
          `rdma_ctl enable`, and restart",
-    );
+        )
+        .run("rdma_ctl enable");
     Some(if mac.lacks_thunderbolt_5() {
         let fastest = mac.ports.iter().filter_map(|port| port.gigabits).max().unwrap_or_default();
         finding(Code::NoThunderbolt5, "it has no Thunderbolt 5, which RDMA needs, so its cables carry TCP")
@@ -112,5 +114,5 @@ fn wired_limit(host: &Host, mac: &Mac) -> Option<Finding> {
     }
     let message = format!("Metal may use only about three quarters of the {} GiB of memory", memory >> 10);
     let finding = Finding::new(Code::WiredLimit, Info, &host.name, message).seen("sysctl: iogpu.wired_limit_mb is 0");
-    Some(finding.fix(format!("sudo sysctl iogpu.wired_limit_mb={mib}")).action(Action::RaiseWiredLimit { mib }))
+    Some(finding.fix_by(format!("sudo sysctl iogpu.wired_limit_mb={mib}")).action(Action::RaiseWiredLimit { mib }))
 }

@@ -97,7 +97,7 @@ fn memlock(host: &Host, message: &str) -> Finding {
     }
     let fix = "start the node after `ulimit -l unlimited`, which may take `* - memlock unlimited` in \
                /etc/security/limits.conf and a new login; a systemd unit takes LimitMEMLOCK=infinity";
-    finding.fix(fix).action(Action::RaiseMemlock)
+    finding.fix(fix).run("ulimit -l unlimited").action(Action::RaiseMemlock)
 }
 
 fn kernel_fault(host: &Host, device: &Device) -> Option<Finding> {
@@ -110,7 +110,8 @@ fn kernel_fault(host: &Host, device: &Device) -> Option<Finding> {
     if host.rdma.kernel_nodes.as_ref()?.is_empty() {
         let finding = finding(Code::RdmaUverbsMissing, Error, "the kernel offers programs no access")
             .seen("/sys/class/infiniband_verbs has no entry")
-            .fix("sudo modprobe ib_uverbs (outside any container)");
+            .fix("sudo modprobe ib_uverbs (outside any container)")
+            .run("sudo modprobe ib_uverbs");
         return Some(finding.action((!host.in_container()).then_some(Action::LoadUverbs)));
     }
     let nodes = host.rdma.nodes.as_ref()?;
@@ -120,6 +121,7 @@ fn kernel_fault(host: &Host, device: &Device) -> Option<Finding> {
         finding(Code::RdmaDeviceNodesMissing, Error, "the device node is missing from /dev/infiniband")
             .seen("/sys/class/infiniband_verbs has entries that /dev/infiniband lacks")
             .fix(fix)
+            .run("sudo udevadm trigger")
     })
 }
 
@@ -179,11 +181,15 @@ fn port_fault(host: &Host, device: &Device) -> Option<Finding> {
         let finding = |code, message: &str| Finding::new(code, Error, &host.name, message);
         let interface = port.interface.as_deref().unwrap_or("INTERFACE");
         let is_roce = port.link_layer.as_deref() == Some("Ethernet");
-        let raise = if is_roce { format!(", and run `sudo ip link set {interface} up`") } else { String::new() };
+        let raise = format!("sudo ip link set {interface} up");
         Some(match port.state? {
-            State::Down => finding(Code::RdmaPortDown, "the port is down")
-                .seen(format!("physical state: {}", port.physical_state.as_deref().unwrap_or("not known")))
-                .fix(format!("check the cable and the other end{raise}")),
+            State::Down => {
+                let state = port.physical_state.as_deref().unwrap_or("not known");
+                let down = finding(Code::RdmaPortDown, "the port is down").seen(format!("physical state: {state}"));
+                let also = if is_roce { format!(", and run `{raise}`") } else { String::new() };
+                let down = down.fix(format!("check the cable and the other end{also}"));
+                if is_roce && port.interface.is_some() { down.run(raise) } else { down }
+            }
             State::Unmanaged => finding(Code::RdmaNoSubnetManager, "no subnet manager has set up the port")
                 .seen("the port has a link, and its state is not yet ACTIVE")
                 .fix("start one on the switch, or run opensm on one host"),

@@ -81,8 +81,9 @@ fn prescribe(end: End, fault: Option<Finding>, address: Address, other: Address)
         let message = format!("{} has no room for the other end in its subnet", end.port.label());
         Finding::new(Code::SubnetMismatch, Warning, &end.host.name, message).seen(format!("ifconfig: {before}"))
     });
-    let fix = format!("sudo {}, and give the other end {other}", address.command(&interface));
-    Some(fault.or(moved)?.fix(fix).action(Action::Address { interface, address, before }))
+    let command = format!("sudo {}", address.command(&interface));
+    let fix = format!("{command}, and give the other end {other}");
+    Some(fault.or(moved)?.fix(fix).run(command).action(Action::Address { interface, address, before }))
 }
 
 /// A free address in the subnet of `kept`.

@@ -138,6 +138,11 @@ pub fn judge(macs: &[Mac]) -> Diagnosis {
 pub fn faults(diagnosis: &Diagnosis) -> Vec<String> {
     let faults = diagnosis.findings.iter().filter(|finding| finding.severity != Severity::Info);
     assert!(faults.clone().all(|finding| !finding.evidence.is_empty() && !finding.fix.is_empty()), "{diagnosis:#?}");
+    for Finding { fix, commands, .. } in faults.clone() {
+        assert!(commands.iter().all(|command| fix.contains(command)), "{fix}: {commands:?}");
+        let runs_as_root = fix.contains("sudo ") && !fix.contains("ADDRESS/PREFIX") && !fix.contains("INTERFACE");
+        assert!(!runs_as_root || commands.iter().any(|command| command.starts_with("sudo ")), "{fix}");
+    }
     faults.map(|finding| format!("{} {} {}", finding.severity, finding.code.name(), finding.host)).collect()
 }
 

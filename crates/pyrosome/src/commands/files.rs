@@ -267,6 +267,6 @@ pub async fn remove(RemoveArgs { model, on, source }: RemoveArgs) -> Result<()> 
         .prompt_bytes
         .iter()
         .map(|(node, bytes)| format!("removed {} of its saved prompts from {node}", size(*bytes)));
-    let absent = removal.absent.iter().map(|node| format!("{node} is down, and keeps whatever it has"));
+    let absent = removal.absent.iter().map(|node| format!("{node} is down, and deletes what it has when it returns"));
     source.print(&removal, freed.chain(prompts).chain(absent).collect::<Vec<_>>().join("\n"))
 }

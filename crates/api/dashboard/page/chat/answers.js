@@ -147,7 +147,7 @@ export async function answerAgain(id, messageId) {
     chat.set({});
   };
   const onProgress = () => {
-    drawing ||= setTimeout(draw, DRAW_MS);
+    if (!drawing) drawing = setTimeout(draw, DRAW_MS);
     // A hidden tab's timers are slowed, and its requests are not.
     if (performance.now() - saved > SAVE_MS) save();
   };

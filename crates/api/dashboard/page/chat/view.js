@@ -1,4 +1,4 @@
-import { useAnswer } from "../lib/api.js";
+import { useListing } from "../lib/api.js";
 import { count } from "../lib/format.js";
 import { occasionOf } from "../lib/live.js";
 import { addressOf } from "../lib/route.js";
@@ -74,7 +74,7 @@ function Transcript({ turns, children }) {
 /** The names that can answer, with the running models first. @param {Status} status */
 function useModels(status) {
   /** @type {{value?: {data: {id: string, sees_images: boolean}[]}}} */
-  const { value } = useAnswer("v1/models", undefined, occasionOf(status));
+  const { value } = useListing("v1/models", occasionOf(status));
   const running = status.instances.filter((one) => one.state !== "failed" && !one.only_embeds).map((one) => one.model);
   const failed = status.instances.filter((one) => one.state === "failed").map((one) => one.model);
   const stored = (value?.data ?? [])

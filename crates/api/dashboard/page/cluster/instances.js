@@ -97,6 +97,7 @@ function InstanceCard({ status, instance }) {
         ${loading.map((rank) => html`<${LoadRow} rank=${rank} isFetching=${state === "downloading"} />`)}
       </ul>`
     }
+    ${state === "downloading" && !downloads.length && !ranks.length && html`<${Progress} label="Starting the download" />`}
     ${error && html`<${Notice} kind=${hasFailed ? "error" : "warning"} text=${error} />`}
     ${
       fallbacks.length > 0 &&

@@ -2,6 +2,7 @@
 
 import { duration, percent, rate, shortName, size, TRANSPORTS } from "../lib/format.js";
 import { loadOf } from "../lib/live.js";
+import { addressOf } from "../lib/route.js";
 import { classes, html, typed } from "../lib/ui.js";
 import { Bar, Prose, Section } from "../parts/widgets.js";
 import { deviceOf, linksOf, poolsOf, shardsOn } from "./derive.js";
@@ -33,6 +34,22 @@ function Usage({ status, node }) {
   `;
 }
 
+/** What a machine that is down has left undone. @param {{status: Status, node: Machine}} props */
+function Unfinished({ status, node: { name } }) {
+  const isTakenOver = (/** @type {string} */ model) => status.instances.some((one) => one.model === model);
+  const downloads = status.stopped_downloads.filter((one) => one.node === name && !isTakenOver(one.model));
+  const removals = status.pending_removals.filter((one) => one.node === name);
+  return html`
+    ${downloads.map(
+      ({ model, done_bytes, total_bytes }) =>
+        html`<p class="muted">
+          Its download of <a href=${addressOf("models", model)}>${shortName(model)}</a> stopped at ${percent(done_bytes / (total_bytes || 1))}
+        </p>`,
+    )}
+    ${removals.map(({ model }) => html`<p class="muted">Deletes ${shortName(model)} when it returns</p>`)}
+  `;
+}
+
 /** @param {{status: Status, chosen: string | null}} props */
 export const Machines = ({ status, chosen }) =>
   html`<${Section} title="Machines" aside=${html`<a href="#/connect">Add a machine</a>`}>
@@ -46,6 +63,7 @@ export const Machines = ({ status, chosen }) =>
             <span class=${`badge ${isUp ? "good" : "error"}`}>${isUp ? "Up" : "Down"}</span>
           </div>
           <p class="muted" title=${node.kernels}>${isUp ? deviceOf(node) + speed : `Last seen at ${node.address}`}</p>
+          ${!isUp && html`<${Unfinished} ...${{ status, node }} />`}
           ${isUp && node.worker && html`<${Usage} ...${{ status, node }} />`}
         </article>`;
       })}

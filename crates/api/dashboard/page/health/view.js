@@ -4,18 +4,19 @@ import { useAnswer } from "../lib/api.js";
 import { capital } from "../lib/format.js";
 import { html, useState } from "../lib/ui.js";
 import { Icon } from "../parts/icon.js";
-import { Empty, Notice, Prose, Section, Waiting } from "../parts/widgets.js";
+import { Code, Empty, Notice, Prose, Section, Waiting } from "../parts/widgets.js";
 import { Timing } from "./timing.js";
 
 /** @import { Diagnosis, Finding, Status } from "../lib/types.js" */
 
 /** @param {{finding: Finding}} props */
-const FindingRow = ({ finding: { severity, host, code, message, evidence, fix } }) =>
+const FindingRow = ({ finding: { severity, host, code, message, evidence, fix, commands } }) =>
   html`<li class=${`finding ${severity}`}>
     <${Icon} name=${severity} />
     <div>
       <p><span class="unseen">${capital(severity)}: </span><strong>${host}</strong>: <${Prose} text=${message} /></p>
       ${fix && html`<p class="fix"><b>Fix</b><span><${Prose} text=${fix} /></span></p>`}
+      ${commands.map((text) => html`<${Code} text=${text} label=${`Copy the command, to run on ${host}`} />`)}
       <p class="muted">${code}${evidence && ` · ${evidence}`}</p>
     </div>
   </li>`;

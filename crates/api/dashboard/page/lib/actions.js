@@ -1,73 +1,76 @@
-// What changes the cluster. A failure stays in view until it is dismissed.
+// What changes the cluster. A failure stays in view until it is dismissed, or is no longer true.
 
-import { ApiError, ask, messageOf, send } from "./api.js";
+import { ask, messageOf } from "./api.js";
 import { live, refresh } from "./live.js";
 import { Store } from "./ui.js";
 
-/** @import { Options } from "./types.js" */
+/** @import { Options, Status } from "./types.js" */
+/** @typedef {{model: string, title: string, message: string, isOver: (status: Status) => boolean}} Failure */
 
 export const actions = new Store({
-  failures: /** @type {{title: string, message: string}[]} */ ([]),
+  failures: /** @type {Failure[]} */ ([]),
   /** Models whose launch has not been answered. */
   launching: /** @type {string[]} */ ([]),
   /** Counts the changes, since the status does not show those of files. */
   changes: 0,
 });
 
+live.listeners.add(({ samples }) => {
+  const [status, { failures }] = [samples.at(-1)?.status, actions.state];
+  const left = failures.filter(({ isOver }) => !status || !isOver(status));
+  if (left.length < failures.length) actions.set({ failures: left });
+});
+
 /**
- * @param {string} title
- * @param {Promise<unknown>} request
- * @param {(error: unknown) => boolean} isKnown Whether the user needs no word of this failure.
+ * @param {string} route
+ * @param {{model: string} & Record<string, unknown>} body
+ * @param {string} title Of its failure.
+ * @param {Failure["isOver"]} isOver Whether what was wanted has come about after all.
  */
-async function attempt(title, request, isKnown = () => false) {
-  const others = () => actions.state.failures.filter((failure) => failure.title !== title);
+async function attempt(route, body, title, isOver = () => false) {
+  const { model } = body;
+  const others = () => actions.state.failures.filter((failure) => failure.model !== model);
   actions.set({ failures: others() });
-  try {
-    await request;
-    await refresh();
-  } catch (error) {
-    await refresh();
-    if (!isKnown(error)) actions.set({ failures: [...others(), { title, message: messageOf(error) }] });
-  }
+  await ask(`v1/cluster/${route}`, body).catch((error) =>
+    actions.set({ failures: [...others(), { model, title, message: messageOf(error), isOver }] }),
+  );
+  await refresh();
   actions.set({ changes: actions.state.changes + 1 });
 }
 
-/** @param {string} model */
-function endLaunch(model) {
-  actions.set({ launching: actions.state.launching.filter((name) => name !== model) });
-}
+/** @type {(a: string, b: string) => boolean} */
+export const isSameModel = (a, b) => a.toLowerCase() === b.toLowerCase();
+
+/** @type {(list: {model: string}[], model: string) => boolean} */
+const has = (list, model) => list.some((one) => isSameModel(one.model, model));
 
 /**
- * It has no deadline, since it lasts as long as the download. The node bounds each part of that.
+ * It is answered once the cluster has taken the launch over, which then shows in the status.
  * @param {string} model
  * @param {Options} options
  */
 export async function launch(model, options) {
   actions.set({ launching: [...actions.state.launching, model] });
-  const isKnown = (/** @type {unknown} */ error) => {
-    const instance = live.state.samples.at(-1)?.status.instances.find((one) => one.model === model);
-    const isShown = error instanceof ApiError && instance?.error === error.message;
-    return isShown || !actions.state.launching.includes(model);
-  };
-  await attempt(`${model} did not launch`, send("v1/cluster/load", { body: { model, ...options } }), isKnown);
-  endLaunch(model);
+  const isOver = (/** @type {Status} */ { instances }) =>
+    has(
+      instances.filter(({ state }) => state !== "failed"),
+      model,
+    );
+  await attempt("load", { model, ...options, background: true }, `${model} did not launch`, isOver);
+  actions.set({ launching: actions.state.launching.filter((name) => name !== model) });
 }
 
 /** @param {string} model */
-export function unload(model) {
-  endLaunch(model);
-  return attempt(`${model} was not unloaded`, ask("v1/cluster/unload", { model }));
-}
+export const unload = (model) =>
+  attempt("unload", { model }, `${model} was not unloaded`, ({ instances }) => !has(instances, model));
 
 /** @param {string} model */
-export function cancelDownload(model) {
-  endLaunch(model);
-  return attempt(`The download of ${model} was not cancelled`, ask("v1/cluster/cancel", { model }));
-}
+export const cancelDownload = (model) =>
+  attempt("cancel", { model }, `The download of ${model} was not cancelled`, ({ downloads }) => !has(downloads, model));
 
 /** @param {string} model */
 export const download = (model) =>
-  attempt(`${model} was not downloaded`, ask("v1/cluster/pull", { model, background: true }));
+  attempt("pull", { model, background: true }, `${model} was not downloaded`, ({ downloads }) => has(downloads, model));
 
 /** @param {string} model */
-export const remove = (model) => attempt(`${model} was not deleted`, ask("v1/cluster/remove", { model }));
+export const remove = (model) => attempt("remove", { model }, `${model} was not deleted`);

@@ -4,6 +4,7 @@ import { read, write } from "./storage.js";
 import { useEffect, useState } from "./ui.js";
 
 const ANSWER_DEADLINE_MS = 90_000;
+const LISTING_MS = 3000;
 
 let key = read("key", "sessionStorage") ?? read("key");
 
@@ -83,21 +84,44 @@ export async function ask(path, body, signal = AbortSignal.timeout(ANSWER_DEADLI
  * @param {string | null} path Null asks nothing.
  * @param {object} [body]
  * @param {unknown} [occasion]
- * @returns {{value?: T, error?: string, busy: boolean}}
+ * @param {number} pause Milliseconds before it asks.
+ * @returns {{value?: T, error?: string, busy: boolean, isFirst: boolean}} `isFirst` while this request has had no answer.
  */
-export function useAnswer(path, body, occasion) {
+export function useAnswer(path, body, occasion, pause = 0) {
   const request = JSON.stringify([path, body]);
   const [last, setLast] = useState({ request: "", occasion, outcome: {} });
   useEffect(() => {
     if (path === null) return;
     const leaving = new AbortController();
     const settle = (/** @type {object} */ outcome) => leaving.signal.aborted || setLast({ request, occasion, outcome });
-    ask(path, body, AbortSignal.any([leaving.signal, AbortSignal.timeout(ANSWER_DEADLINE_MS)])).then(
-      (value) => settle({ value }),
-      (error) => settle({ error: messageOf(error) }),
-    );
-    return () => leaving.abort();
+    const start = () =>
+      ask(path, body, AbortSignal.any([leaving.signal, AbortSignal.timeout(ANSWER_DEADLINE_MS)])).then(
+        (value) => settle({ value }),
+        (error) => settle({ error: messageOf(error) }),
+      );
+    const timer = setTimeout(start, pause);
+    return () => {
+      clearTimeout(timer);
+      leaving.abort();
+    };
   }, [request, occasion]);
-  if (last.request !== request) return { busy: path !== null };
-  return { ...last.outcome, busy: last.occasion !== occasion };
+  if (last.request !== request) return { busy: path !== null, isFirst: path !== null };
+  return { ...last.outcome, busy: last.occasion !== occasion, isFirst: false };
+}
+
+/**
+ * The same for a list of files, which a terminal can change without a trace in the status. So it also asks now and then.
+ * @template T
+ * @param {string} path
+ * @param {string} occasion
+ * @returns {{value?: T, error?: string}}
+ */
+export function useListing(path, occasion) {
+  const [round, setRound] = useState(0);
+  const answer = useAnswer(path, undefined, `${occasion} ${round}`);
+  useEffect(() => {
+    const timer = answer.busy ? undefined : setInterval(() => document.hidden || setRound(round + 1), LISTING_MS);
+    return () => clearInterval(timer);
+  }, [answer.busy, round]);
+  return /** @type {{value?: T, error?: string}} */ (answer);
 }

@@ -63,9 +63,10 @@ export function loadOf(node) {
  * Changes when the machines or the memory in use do, and so when plans and lists of files may have.
  * @param {Status} status
  */
-export const occasionOf = ({ nodes, instances, downloads }) =>
+export const occasionOf = ({ nodes, instances, downloads, pending_removals }) =>
   JSON.stringify([
     nodes.map((node) => [node.id, node.state, node.bytes_per_s === null]),
     instances.map((instance) => [instance.id, instance.state]),
     downloads.map((download) => [download.node, download.model]),
+    pending_removals,
   ]);

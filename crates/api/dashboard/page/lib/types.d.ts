@@ -98,7 +98,6 @@ export interface StoredModel {
   name: string;
   bytes: number;
   held_bytes?: number | null;
-  loaded: boolean;
   removable: boolean;
   copies: { node: string; extent: "whole" | "shard" | "partial" }[];
 }
@@ -124,7 +123,9 @@ export interface Preview {
   plans: Plan[];
   rejected: { split: string; nodes: string[]; reason: string }[];
   notes?: string[];
-  source: "whole" | "shards" | "hub";
+  /** The full name, if a short one was asked for. */
+  model?: string;
+  download_bytes?: number | null;
 }
 
 export interface Finding {

@@ -82,9 +82,9 @@ export function CopyButton({ text, label = "Copy" }) {
   return html`<${IconButton} icon=${isCopied ? "check" : "copy"} label=${isCopied ? "Copied" : label} onClick=${onClick} />`;
 }
 
-/** @param {{text: string}} props */
-export const Code = ({ text }) =>
-  html`<div class="code"><pre tabindex="0"><code>${text}</code></pre><${CopyButton} text=${text} /></div>`;
+/** @param {{text: string, label?: string}} props */
+export const Code = ({ text, label }) =>
+  html`<div class="code"><pre tabindex="0"><code>${text}</code></pre><${CopyButton} ...${{ text, label }} /></div>`;
 
 /**
  * The browser's own dialog keeps the focus inside, closes on Escape and gives the focus back.

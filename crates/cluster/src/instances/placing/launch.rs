@@ -2,6 +2,7 @@
 
 use super::Placer;
 use super::choice::Chooser;
+use super::needs::lacking;
 use super::survey::Survey;
 use super::topology::topology;
 use crate::devices::Reserved;
@@ -164,11 +165,7 @@ impl Placer {
             even_out_experts(plan, &spec.model, &survey, &topology);
         }
         let (sources, downloads) = survey.needs(plan).map_err(|node| {
-            let reason = format!(
-                "node {node} lacks its part of the files, and no node that is up has all of them; \
-                 start the node that does, or get them with `pyrosome pull`"
-            );
-            survey.explain(Error::Placement { model: spec.model.to_string(), reason })
+            survey.explain(Error::Placement { model: spec.model.to_string(), reason: lacking(&node) })
         })?;
         let identity = survey.identity(plan);
         // The instance goes on serving meanwhile.

@@ -83,12 +83,23 @@ impl Placer {
     /// `stand_in` describes the model if no node has it.
     pub async fn plan(&self, model: &ModelName, stand_in: Option<Model>, options: &Options) -> Result<Ranking, Error> {
         self.await_measurements().await;
-        let mut survey = match (Survey::take(&self.mesh, model, Depth::Description, options.engine).await, stand_in) {
-            (Err(Error::UnknownModel(_)), Some(description)) if description.is_valid() => Survey::imagined(description),
-            (survey, _) => survey?,
+        let rank = async |mut survey: Survey| {
+            survey.draft = self.find_draft(model, &survey.model, options).await?;
+            Ok(self.rank_each(model, survey, vec![options.clone()]).await.1.remove(0))
         };
-        survey.draft = self.find_draft(model, &survey.model, options).await?;
-        Ok(self.rank_each(model, survey, vec![options.clone()]).await.1.remove(0))
+        let missing = match Survey::take(&self.mesh, model, Depth::Description, options.engine).await {
+            Ok(survey) => {
+                // Where its shards do not serve, a launch downloads it again.
+                let may_download = survey.has_only_shards() && matches!(model, ModelName::Hub { .. });
+                match rank(survey).await {
+                    Ok(ranking) if ranking.plans.is_empty() && may_download => Error::UnknownModel(model.to_string()),
+                    ranking => return ranking,
+                }
+            }
+            Err(missing @ Error::UnknownModel(_)) => missing,
+            Err(error) => return Err(error),
+        };
+        rank(Survey::imagined(stand_in.filter(Model::is_valid).ok_or(missing)?)).await
     }
 
     /// The model's description, from the hub if no node has it, and a ranking for each of `wishes`.
@@ -105,12 +116,13 @@ impl Placer {
         Ok(self.rank_each(model, survey, wishes).await)
     }
 
-    async fn rank_each(&self, name: &ModelName, survey: Survey, wishes: Vec<Options>) -> (Model, Vec<Ranking>) {
+    async fn rank_each(&self, name: &ModelName, mut survey: Survey, wishes: Vec<Options>) -> (Model, Vec<Ranking>) {
         let (cluster, sacrifice) = (self.registry.snapshot(), Sacrifice::POOLS);
         let without = |apart: &[String]| topology(&cluster.members, &survey, apart, true, &[]);
         let topology = Room::around(&cluster, &key_of(name)).topology(sacrifice, without);
         let rank = move || {
-            (Vec::from_iter(wishes.iter().map(|options| rank(&survey.model, &topology, options))), survey.model)
+            let possible = |options| survey.keep_possible(rank(&survey.model, &topology, options), &topology, options);
+            (Vec::from_iter(wishes.iter().map(possible)), survey.model)
         };
         let (mut rankings, model) = blocking(rank).await;
         let rejections = rankings.iter_mut().flat_map(|ranking| &mut ranking.rejected);

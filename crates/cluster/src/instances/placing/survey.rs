@@ -62,6 +62,10 @@ impl Survey {
         self.all_shard_sets().filter(|(_, shards)| shards.model == self.model)
     }
 
+    pub fn has_only_shards(&self) -> bool {
+        self.holdings.is_some() && self.wholes().next().is_none()
+    }
+
     pub fn has_files(&self, node: &str) -> bool {
         self.holdings.is_none() || self.whole(node).is_some()
     }
