@@ -11,10 +11,15 @@ import { eventually, fixture, say, twinOf } from "./support.js";
 const entryOf = (page) => `pyrosome.conversation.${page.url().split("/").at(-1)}`;
 const box = (page) => page.getByRole("textbox", { name: "Message" });
 const texts = (page) => page.locator(".bubble, .answer > .markdown").allTextContents();
-const shows = (page, expected) =>
-  eventually(`the tab shows ${expected}`, async () => {
-    return isDeepStrictEqual((await texts(page)).map((one) => one.trim()), expected);
-  });
+
+async function shows(page, expected) {
+  let shown;
+  const look = async () => {
+    shown = (await texts(page)).map((one) => one.trim());
+    return isDeepStrictEqual(shown, expected);
+  };
+  await eventually(() => `the tab shows ${expected}, and not ${shown}`, look);
+}
 
 async function confirm(button) {
   await button.press("Enter");
@@ -65,6 +70,7 @@ export function conversations(browser) {
     for (const words of ["four", "begun"]) {
       await confirm(twin.getByRole("article").filter({ hasText: words }).getByLabel("Remove the message"));
     }
+    await shows(page, ["one", "two", "second", "three", "third"]);
     await page.getByRole("article").filter({ hasText: "three" }).getByLabel("Edit").press("Enter");
     await page.getByLabel("Edited text").fill("3");
     await shows(page, ["one", "two", "second", "third"]);
@@ -75,7 +81,7 @@ export function conversations(browser) {
     await shows(twin, ["one", "two", "second", "3", "3rd"]);
   });
 
-  it("keeps each tab's draft over a reload, and the last one when its tab closes", async () => {
+  it("keeps each tab's draft over a reload, and when its tab closes", async () => {
     await box(page).fill("mine");
     await box(twin).fill("yours");
     await page.reload();

@@ -23,7 +23,7 @@ export async function eventually(what, look) {
   for (const start = Date.now(); ; await sleep(25)) {
     const found = await look();
     if (found) return found;
-    assert(Date.now() - start < PATIENCE_MS, `timed out waiting until ${what}`);
+    assert(Date.now() - start < PATIENCE_MS, `timed out waiting until ${typeof what === "function" ? what() : what}`);
   }
 }
 

@@ -153,7 +153,8 @@ impl Loader {
         let (loader, key) = (self.clone(), key_of(&model));
         let spec = Spec { pinned: true, download: true, id, ..Spec::new(model, options) };
         detached(async move { loader.want_with(&spec, Downloader::Coordinator).await }).await?;
-        self.registry.snapshot().status_named(&key).ok_or(Error::NotLoaded(key))
+        let cluster = self.registry.snapshot();
+        cluster.ledger.get(&key).map(|record| cluster.status(record)).ok_or(Error::NotLoaded(key))
     }
 
     pub(super) async fn bring_draft(&self, options: &Options) -> Result<(), Error> {

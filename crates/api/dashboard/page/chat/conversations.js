@@ -15,7 +15,7 @@ const MOST_DELETED = 256;
 const TITLE_LENGTH = 80;
 
 /** @type {(list: unknown, isItem: (item: any) => boolean) => boolean} */
-const isListOf = (list, isItem) => list === undefined || (Array.isArray(list) && list.every(isItem));
+const isListOf = (list, isItem) => list === undefined || (Array.isArray(list) && list.every((item) => isItem(item)));
 /** @param {unknown[]} texts */
 const areTexts = (...texts) => texts.every((text) => typeof text === "string");
 

@@ -8,6 +8,7 @@ const DISPLAY = String.raw`\$\$(?<dollars>(?:[^$\\]|\\[^])+)\$\$|\\\[(?<brackets
 // Pandoc's rule, which keeps "$5 or $10" as it is: no space inside the dollars, and no digit after them.
 const INLINE = String.raw`\$(?!\s)(?<dollar>(?:[^$\\\n\x60]|\\.)*?(?:[^$\\\s\x60]|\\.))\$(?!\d)|\\\((?<parentheses>[^]+?)\\\)`;
 const ANY = new RegExp(`^(?:${DISPLAY}|${INLINE})`);
+const OPENING_LINE = /\n(?:\$\$|\\\[) *\n/;
 const OPTIONS = { throwOnError: true, maxSize: /** @type {[number, number]} */ ([20, 200]) };
 
 /** @param {Tokens.Generic} token */
@@ -32,9 +33,12 @@ const extension = (level, opening, whole) => ({
 
 /** A formula on lines of its own is a block, since a line of it may look like a list or a heading's underline. */
 export const FORMULAS = [
-  extension("block", /\n(?:\$\$|\\\[) *\n/, new RegExp(`^ {0,3}(?:${DISPLAY}) *(?=\n|$)`)),
+  extension("block", OPENING_LINE, new RegExp(`^ {0,3}(?:${DISPLAY}) *(?=\n|$)`)),
   extension("inline", /\$|\\[([]/, ANY),
 ];
+
+/** Whether a formula opens before the first line that would underline a heading. @param {string} source */
+export const opensFormula = (source) => OPENING_LINE.test(`${source.split(/\n *[=-]* *(?:\n|$)/, 1)}\n`);
 
 /** One that cannot be read stays in view as it was written. @param {DocumentFragment} content */
 export function typeset(content) {

@@ -4,7 +4,7 @@ import { html, useLayoutEffect, useMemo, useRef } from "../lib/ui.js";
 import { Code } from "../parts/widgets.js";
 import { Marked } from "../vendor/marked.js";
 import purify from "../vendor/purify.js";
-import { FORMULAS, typeset } from "./formulas.js";
+import { FORMULAS, opensFormula, typeset } from "./formulas.js";
 
 /** @import { Token, TokenizerExtension } from "../vendor/marked.js" */
 
@@ -25,7 +25,9 @@ const marked = new Marked({
   tokenizer: {
     html: () => undefined,
     tag: () => undefined,
-    // One tilde means "about" or a range. False leaves two to marked.
+    // False leaves it to marked.
+    lheading: (source) => (opensFormula(source) ? undefined : false),
+    // One tilde means "about" or a range.
     del: (source) => (source.startsWith("~~") ? false : undefined),
   },
   renderer: {
