@@ -127,7 +127,7 @@ pub(crate) async fn load(app: App, headers: HeaderMap, request: LoadRequest) -> 
                 "a load in the background is pinned and has no alias; add one with a second load",
             ));
         }
-        return Ok(Json(app.node.start_load(model, request.options, None).await?));
+        return Ok(Json(app.or_nearest(app.node.start_load(model, request.options, None).await).await?));
     }
     Ok(Json(match request.unpinned {
         true if !aliases.is_empty() => return Err(ApiError::invalid("only a pinned instance can have an alias")),

@@ -80,7 +80,13 @@ export function answers(browser) {
     const plain = "2*3*4 = 24, a**2 + b**2, (x)*(y)*z, $5 or $10, and 5~10 or 20~30";
     const markdown = await shown(`${plain}: *yes*, **bold**, ~~no~~, 中**文**字, \`$a$\``);
     assert.equal((await markdown.textContent()).trim(), `${plain}: yes, bold, no, 中文字, $a$`);
-    assert.deepEqual(await markdown.locator("em, strong, del, code, math").allTextContents(), ["yes", "bold", "no", "文", "$a$"]);
+    assert.deepEqual(await markdown.locator("em, strong, del, code, math").allTextContents(), [
+      "yes",
+      "bold",
+      "no",
+      "文",
+      "$a$",
+    ]);
   });
 
   it("typesets LaTeX in all four kinds of delimiters, and shows the source of what it cannot read", async () => {
@@ -110,11 +116,21 @@ $$\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}$$
   it("shows tool calls, also after a reload", async () => {
     const [answer, stream] = [await say(page, "Weather?"), await relay.next()];
     stream.write({ tool_calls: [{ index: 0, function: { name: "weather", arguments: '{"city": ' } }] });
-    stream.end({ tool_calls: [{ index: 0, function: { arguments: '"<Oslo>"}' } }, { index: 1, function: { name: "time", arguments: "{}" } }] });
+    stream.end({
+      tool_calls: [
+        { index: 0, function: { arguments: '"<Oslo>"}' } },
+        { index: 1, function: { name: "time", arguments: "{}" } },
+      ],
+    });
     await answer.getByText("2 tokens").waitFor();
     await page.reload();
     await answer.waitFor();
-    assert.deepEqual(await answer.locator(".call code").allTextContents(), ["weather", '{"city": "<Oslo>"}', "time", "{}"]);
+    assert.deepEqual(await answer.locator(".call code").allTextContents(), [
+      "weather",
+      '{"city": "<Oslo>"}',
+      "time",
+      "{}",
+    ]);
   });
 
   it("met no script error, broke no policy and asked no other host", () => assert.deepEqual(relay.faults, []));

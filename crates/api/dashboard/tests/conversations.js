@@ -178,12 +178,16 @@ export function conversations(browser) {
     assert.equal(stored.length, 2);
     for (const { title, messages } of stored) {
       await page.getByRole("link", { name: title }).click();
-      await shows(page, messages.map(({ content }) => content.replaceAll("**", "")));
+      await shows(
+        page,
+        messages.map(({ content }) => content.replaceAll("**", "")),
+      );
       for (const [index, { reasoning, failover, error, timings, ending }] of messages.entries()) {
         const turn = page.getByRole("article").nth(index);
         if (reasoning) await turn.getByText("Reasoning").click();
         const facts = [reasoning, failover, error?.replaceAll("`", ""), timings && `${timings.predicted_n} tokens`];
-        for (const fact of [...facts, ending === "stopped" && ending].filter(Boolean)) await turn.getByText(fact).waitFor();
+        for (const fact of [...facts, ending === "stopped" && ending].filter(Boolean))
+          await turn.getByText(fact).waitFor();
       }
       assert.equal(await page.getByLabel("Model", { exact: true }).inputValue(), messages.at(-1).model);
     }
@@ -198,7 +202,10 @@ export function conversations(browser) {
     const download = page.waitForEvent("download");
     await page.getByLabel("Export the conversation").click();
     const { messages } = JSON.parse(await text(await (await download).createReadStream()));
-    assert.deepEqual(messages.slice(0, -2).map(({ id, revision, ...rest }) => rest), stored.at(-1).messages);
+    assert.deepEqual(
+      messages.slice(0, -2).map(({ id, revision, ...rest }) => rest),
+      stored.at(-1).messages,
+    );
   });
 
   it("met no script error, broke no policy and asked no other host", () => assert.deepEqual(relay.faults, []));

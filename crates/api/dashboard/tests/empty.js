@@ -2,11 +2,11 @@
 
 import assert from "node:assert/strict";
 import { after, before, it } from "node:test";
-import { CURATED } from "../page/models/curated.js";
 import { startHub } from "./hub.js";
 import { chooseSettings, eventually, openPage, say, serve, showView } from "./support.js";
 
-const MODEL = CURATED[0].name;
+const SHORT_NAME = "smollm2:360m";
+const MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 export function emptyStores(browser) {
   const nodes = {};
@@ -21,10 +21,10 @@ export function emptyStores(browser) {
     });
   const card = (name) => page.getByRole("article", { name, exact: true });
   const launchButton = () => page.getByRole("button", { name: "Launch", exact: true });
-  const plan = async (name) => {
+  const plan = async (name, heading = name) => {
     await page.getByLabel("Model name").fill(name);
     await page.keyboard.press("Enter");
-    await page.getByRole("heading", { name, exact: true }).waitFor();
+    await page.getByRole("heading", { name: heading, exact: true }).waitFor();
   };
   const copies = async () => {
     const { models } = await nodes.b.ask("cluster/files");
@@ -56,9 +56,26 @@ export function emptyStores(browser) {
     assert(await launchButton().isDisabled());
   });
 
+  it("offers only names that the node knows, finds the others, and takes a page's address", async () => {
+    const known = (await nodes.a.ask("cluster/short-names")).short_names.map(({ name }) => name);
+    const offered = () => page.locator(".entries strong").allTextContents();
+    await page.getByLabel("Model name").fill("");
+    await page.getByRole("button", { name: `Show all ${known.length} names` }).waitFor();
+    const featured = await offered();
+    assert(featured.length > 0 && featured.every((name) => known.includes(name)), `${featured}`);
+    await page.getByLabel("Model name").fill("Gemma3:2");
+    await page.getByRole("link", { name: "gemma3:27b" }).waitFor();
+    assert.deepEqual(await offered(), ["gemma3:270m", "gemma3:27b"]);
+    await plan("smolm2:360m");
+    await page.getByRole("alert").getByText(`did you mean ${SHORT_NAME}`).waitFor();
+    await plan(` https://huggingface.co/${MODEL}/tree/main `, MODEL);
+    await page.getByRole("radio", { name: "Best" }).waitFor();
+  });
+
   it("plans a listed model without its weights, and launches it on picked machines with one click", async () => {
     await page.getByLabel("Model name").fill("");
-    await page.getByRole("link", { name: MODEL.split("/")[1] }).click();
+    await page.getByRole("link", { name: SHORT_NAME }).click();
+    await page.getByText(`${SHORT_NAME} is ${MODEL}`).waitFor();
     await page.getByText("after a download of").waitFor();
     assert.equal(hub.weightBytes, 0);
     await page.getByLabel("Split").selectOption("tensor");
@@ -81,7 +98,9 @@ export function emptyStores(browser) {
     await card(MODEL).getByText("Downloading", { exact: true }).waitFor();
     await nodes.a.crash();
     await page.goto(nodes.b.url);
-    await card(MODEL).getByRole("progressbar", { name: /Download on [bc]/ }).waitFor();
+    await card(MODEL)
+      .getByRole("progressbar", { name: /Download on [bc]/ })
+      .waitFor();
     hub.release();
     await card(MODEL).getByText("Ready").waitFor();
     const [{ shape, context, ranks }] = (await nodes.b.ask("cluster")).instances;
@@ -92,6 +111,10 @@ export function emptyStores(browser) {
     await card(MODEL).getByRole("button", { name: "Chat" }).click();
     await chooseSettings(page, { "Most tokens": "8", "Further request fields": '{"ignore_eos": true}' });
     await (await say(page, "Hello")).getByText(/SmolLM2.* 8 tokens/).waitFor();
+    const chat = page.url();
+    await page.goto(`${nodes.b.url}/#/models/${SHORT_NAME}`);
+    await page.getByText("It is ready, as tensor over 2").waitFor();
+    await page.goto(chat);
   });
 
   it("leaves old turns out when the context is full, and says which", async () => {
@@ -171,7 +194,9 @@ export function emptyStores(browser) {
     await showView(page, "Cluster");
     await card(MODEL).getByText("From the hub").waitFor();
     await nodes.c.crash();
-    await card("c").getByText(/download of SmolLM2.* stopped at/).waitFor();
+    await card("c")
+      .getByText(/download of SmolLM2.* stopped at/)
+      .waitFor();
   });
 
   it("met no script error, broke no policy and asked no other host", () => assert.deepEqual(faults, []));

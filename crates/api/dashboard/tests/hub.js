@@ -7,9 +7,11 @@ import { fixture, listen } from "./support.js";
 const REVISION = "0123456789abcdef0123456789abcdef01234567";
 const TINY = fixture("models/llama-8x2");
 
-const hash = (algorithm, ...parts) => parts.reduce((all, part) => all.update(part), createHash(algorithm)).digest("hex");
+const hash = (algorithm, ...parts) =>
+  parts.reduce((all, part) => all.update(part), createHash(algorithm)).digest("hex");
 const whole = (bytes) => ({ bytes, size: bytes.length });
-const tinyFiles = () => Object.fromEntries(readdirSync(TINY).map((name) => [name, whole(readFileSync(`${TINY}/${name}`))]));
+const tinyFiles = () =>
+  Object.fromEntries(readdirSync(TINY).map((name) => [name, whole(readFileSync(`${TINY}/${name}`))]));
 
 /** A Llama of about 350 GiB, of which only the header is there. */
 function hugeFiles() {

@@ -72,6 +72,7 @@ export function imaginedStatus(count, seconds = 0) {
     instances: [],
     downloads: [],
     stopped_downloads: [],
+    named_models: [],
     pending_removals: [],
     problems: [],
   };
@@ -165,11 +166,18 @@ function chatStream() {
 export function imaginedAnswer(count, path) {
   const status = imaginedStatus(count, performance.now() / 1000);
   const copies = status.nodes.map(({ name }) => ({ node: name, extent: "whole" }));
-  const models = status.instances.map(({ model }) => ({ name: model, bytes: 61 * GIB, removable: false, copies }));
+  const models = status.instances.map(({ model }) => ({
+    name: model,
+    short_names: [],
+    bytes: 61 * GIB,
+    removable: false,
+    copies,
+  }));
   if (path === "/v1/chat/completions") return chatStream();
   const answers = {
     "/v1/cluster": status,
     "/v1/cluster/files": { models },
+    "/v1/cluster/short-names": { short_names: [] },
     "/v1/cluster/plan": preview(status),
     "/v1/cluster/doctor": count > 2 ? DIAGNOSIS : { findings: [], cable_matrix: [] },
     "/v1/models": { data: models.map(({ name }) => ({ id: name })) },

@@ -93,7 +93,7 @@ export function scriptedAnswers(browser) {
     await showView(page, "Connect");
     assert.deepEqual(await page.evaluate(collisions), []);
     await showView(page, "Models");
-    await page.getByLabel("Model name").fill(" https://huggingface.co/org/repo/tree/main ");
+    await page.getByLabel("Model name").fill(" org/repo ");
     await page.keyboard.press("Enter");
     await page.getByRole("heading", { name: "org/repo", exact: true }).waitFor();
     await page.getByRole("radio", { name: "Best" }).waitFor();
@@ -113,7 +113,12 @@ export function scriptedAnswers(browser) {
     const asked = new Promise((resolve) => scripts.set("/v1/cluster/load", resolve));
     await page.getByRole("button", { name: "Launch", exact: true }).click();
     const route = await asked;
-    assert.deepEqual(route.request().postDataJSON(), { model: "org/repo", on: ["studio-1"], split: "pipeline", background: true });
+    assert.deepEqual(route.request().postDataJSON(), {
+      model: "org/repo",
+      on: ["studio-1"],
+      split: "pipeline",
+      background: true,
+    });
     await route.fulfill({ status: 422, json: { error: { message: "the disk is full" } } });
     await page.getByRole("alert").getByText("the disk is full").waitFor();
 

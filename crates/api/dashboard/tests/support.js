@@ -84,7 +84,9 @@ export const startBrowser = () =>
 /** So that a change of the page needs no build. The node's own headers stay, and with them its policy. */
 async function takePageFromDisk(context) {
   const file = (name) => fileURLToPath(new URL(`../page/${name}`, import.meta.url));
-  await context.route(/\/dashboard\//, (route) => route.fulfill({ path: file(route.request().url().split("/dashboard/")[1]) }));
+  await context.route(/\/dashboard\//, (route) =>
+    route.fulfill({ path: file(route.request().url().split("/dashboard/")[1]) }),
+  );
   await context.route(
     ({ pathname }) => pathname === "/",
     async (route) => route.fulfill({ response: await route.fetch(), path: file("index.html") }),

@@ -37,7 +37,11 @@ pub struct Removal {
 impl Removal {
     pub fn unless_empty(self, model: &ModelName) -> Result<Self, Error> {
         let is_empty = self.freed_bytes.is_empty() && self.prompt_bytes.is_empty() && self.absent.is_empty();
-        if is_empty { Err(Error::NotDownloaded(model.to_string())) } else { Ok(Self { model: model.to_string(), ..self }) }
+        if is_empty {
+            Err(Error::NotDownloaded(model.to_string()))
+        } else {
+            Ok(Self { model: model.to_string(), ..self })
+        }
     }
 }
 

@@ -14,7 +14,10 @@ const OWN = "sessionStorage";
 /** @type {StoredDraft} */
 const EMPTY = { text: "", pictures: [] };
 
-/** @type {(stored: any) => stored is StoredDraft} */
+/**
+ * @param {any} stored
+ * @returns {stored is StoredDraft}
+ */
 const isDraft = (stored) => typeof stored?.text === "string" && Array.isArray(stored.pictures);
 
 /** @param {string} id */

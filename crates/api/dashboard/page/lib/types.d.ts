@@ -9,6 +9,7 @@ export interface Status {
   instances: Instance[];
   downloads: Download[];
   stopped_downloads: Download[];
+  named_models: { name: string; model: string }[];
   pending_removals: { model: string; node: string }[];
   problems: { node: string; address: string; error: string }[];
 }
@@ -97,9 +98,10 @@ export interface Download {
 export interface StoredModel {
   name: string;
   bytes: number;
+  short_names: string[];
   held_bytes?: number | null;
   removable: boolean;
-  copies: { node: string; extent: "whole" | "shard" | "partial" }[];
+  copies: { node: string; extent: "whole" | "shard" | "partial"; location: string }[];
 }
 
 export interface Options {
@@ -152,7 +154,7 @@ export interface Timings {
   dropped_messages?: number;
 }
 
-// What the browser stores. docs/dashboard.md describes it.
+// What the browser stores. ../../README.md describes it.
 
 export interface Conversation {
   version: number;

@@ -1,7 +1,7 @@
 // Choosing how to place one model, and launching it.
 
 import { chatWith } from "../chat/state.js";
-import { launch, unload } from "../lib/actions.js";
+import { isSameModel, launch, unload } from "../lib/actions.js";
 import { useAnswer } from "../lib/api.js";
 import { capital, size } from "../lib/format.js";
 import { go } from "../lib/route.js";
@@ -42,16 +42,20 @@ export function Running({ instance: { model, state, shape, context, only_embeds 
 
 /**
  * `occasion` changes whenever the plans may have.
- * @param {{status: Status, model: string, hasOnlyShards: boolean, occasion: string}} props
+ * @param {{status: Status, asked: string, hasOnlyShards: boolean, occasion: string, onResolve: (model: string) => void}} props
  */
-export function Launcher({ status, model, hasOnlyShards, occasion }) {
+export function Launcher({ status, asked, hasOnlyShards, occasion, onResolve }) {
   const [fields, setFields] = useState(UNSET);
   const [choice, setChoice] = useState("");
   const [isClicked, setClicked] = useState(false);
   const options = optionsIn(fields);
   const pause = fields.context ? TYPING_MS : 0;
   /** @type {Planning} */
-  const planning = useAnswer(options ? "v1/cluster/plan" : null, { model, ...options }, occasion, pause);
+  const planning = useAnswer(options ? "v1/cluster/plan" : null, { model: asked, ...options }, occasion, pause);
+  const resolved = planning.value?.model;
+  useEffect(() => void (resolved && onResolve(resolved)), [resolved]);
+  // Only under its own name does a model of config.toml get its settings.
+  const model = (!status.named_models.some(({ name }) => isSameModel(name, asked)) && resolved) || asked;
   const { plans = [], rejected = [], notes = [], download_bytes } = planning.value ?? {};
   const chosen = plans.find((plan) => identityOf(plan) === choice) ?? plans.at(0);
 
@@ -72,7 +76,7 @@ export function Launcher({ status, model, hasOnlyShards, occasion }) {
     if (!isClicked || isBusy) return;
     setClicked(false);
     if (!canLaunch || !wanted) return;
-    launch(planning.value?.model ?? model, wanted);
+    launch(model, wanted);
     go("cluster");
   }, [isClicked, isBusy]);
 
