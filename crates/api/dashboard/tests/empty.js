@@ -1,14 +1,15 @@
 // Three real nodes with empty stores, and a hub. Each test goes on where the last one ended.
 
 import assert from "node:assert/strict";
-import { after, before, it } from "node:test";
+import { after, before } from "node:test";
 import { startHub } from "./hub.js";
-import { chooseSettings, eventually, openPage, say, serve, showView } from "./support.js";
+import { chooseSettings, eventually, openPage, say, serve, showView, steps } from "./support.js";
 
 const SHORT_NAME = "smollm2:360m";
 const MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 export function emptyStores(browser) {
+  const it = steps();
   const nodes = {};
   let hub, page, faults;
   const start = async (name, peer) => {
@@ -140,6 +141,7 @@ export function emptyStores(browser) {
     await nodes.b.ask("cluster/load", { model: `${MODEL}:Q8_0`, nodes: 1 });
     await detail.getByText("It is ready").waitFor();
     assert.match(await detail.textContent(), /On [bc] · /);
+    await page.getByLabel("Model name").fill("");
     await page.getByRole("link", { name: /SmolLM2.*Loaded/ }).click();
     await detail.getByText(`in use as ${MODEL}:Q8_0`).waitFor();
     await nodes.b.ask("cluster/unload", { model: `${MODEL}:Q8_0` });

@@ -5,13 +5,25 @@ import { readdirSync, readFileSync } from "node:fs";
 import { fixture, listen } from "./support.js";
 
 const REVISION = "0123456789abcdef0123456789abcdef01234567";
+const PADDING_BYTES = 224 * 1024;
 const TINY = fixture("models/llama-8x2");
 
 const hash = (algorithm, ...parts) =>
   parts.reduce((all, part) => all.update(part), createHash(algorithm)).digest("hex");
 const whole = (bytes) => ({ bytes, size: bytes.length });
-const tinyFiles = () =>
-  Object.fromEntries(readdirSync(TINY).map((name) => [name, whole(readFileSync(`${TINY}/${name}`))]));
+
+/** A node's first read of a header would take in all of a tiny file, and look like its download. Spaces make it longer. */
+function padded(weights) {
+  const end = 8 + Number(weights.readBigUInt64LE());
+  const bytes = Buffer.concat([weights.subarray(0, end), Buffer.alloc(PADDING_BYTES, " "), weights.subarray(end)]);
+  bytes.writeBigUInt64LE(BigInt(end - 8 + PADDING_BYTES));
+  return bytes;
+}
+
+function tinyFiles() {
+  const read = (name) => (name.endsWith(".safetensors") ? padded : Buffer.from)(readFileSync(`${TINY}/${name}`));
+  return Object.fromEntries(readdirSync(TINY).map((name) => [name, whole(read(name))]));
+}
 
 /** A Llama of about 350 GiB, of which only the header is there. */
 function hugeFiles() {

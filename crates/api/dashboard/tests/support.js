@@ -8,6 +8,7 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { createServer } from "node:http";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { it } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
@@ -25,6 +26,18 @@ export async function eventually(what, look) {
     if (found) return found;
     assert(Date.now() - start < PATIENCE_MS, `timed out waiting until ${typeof what === "function" ? what() : what}`);
   }
+}
+
+/** An `it` for tests that build on each other. After one has failed, the rest would only wait in vain. */
+export function steps() {
+  let isBroken = false;
+  return (name, body) =>
+    it(name, async (test) => {
+      if (isBroken) return test.skip("an earlier step failed");
+      isBroken = true;
+      await body();
+      isBroken = false;
+    });
 }
 
 export async function serve(name, flags, variables = {}, home = mkdtempSync(join(tmpdir(), "pyrosome-"))) {
@@ -95,7 +108,7 @@ async function takePageFromDisk(context) {
 
 /** The page, and a list that fills with what must never happen, also in further tabs of its context. */
 export async function openPage(browser, url) {
-  const context = await browser.newContext({ reducedMotion: "reduce", permissions: ["clipboard-read"] });
+  const context = await browser.newContext({ reducedMotion: "reduce", permissions: ["clipboard-read", "clipboard-write"] });
   context.setDefaultTimeout(PATIENCE_MS);
   if (process.env.PYROSOME_PAGE_FROM_DISK) await takePageFromDisk(context);
   const faults = [];

@@ -7,6 +7,7 @@ mod choice;
 mod fit;
 mod launch;
 mod needs;
+mod possible;
 mod room;
 mod survey;
 mod topology;
@@ -26,7 +27,7 @@ use crate::files::{Depth, key_of};
 use choice::Chooser;
 use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Mesh, blocking, lock};
-use pyrosome_planner::{EngineChoice, Options, Ranking, displaces, rank};
+use pyrosome_planner::{EngineChoice, Options, Ranking, displaces};
 use pyrosome_store::ModelName;
 use room::{Room, Sacrifice, is_roomier};
 use std::sync::{Arc, Mutex};
@@ -121,7 +122,7 @@ impl Placer {
         let without = |apart: &[String]| topology(&cluster.members, &survey, apart, true, &[]);
         let topology = Room::around(&cluster, &key_of(name)).topology(sacrifice, without);
         let rank = move || {
-            let possible = |options| survey.keep_possible(rank(&survey.model, &topology, options), &topology, options);
+            let possible = |options| survey.rank_possible(&topology, options);
             (Vec::from_iter(wishes.iter().map(possible)), survey.model)
         };
         let (mut rankings, model) = blocking(rank).await;

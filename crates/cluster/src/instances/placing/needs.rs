@@ -2,7 +2,7 @@
 
 use super::survey::Survey;
 use crate::files::{Identity, RankSource, WholeCopy};
-use pyrosome_planner::{Cause, EngineKind, Options, Plan, Ranking, Rejection, Topology, displaces, reassess};
+use pyrosome_planner::{EngineKind, Options, Plan, Topology, displaces, reassess};
 use pyrosome_store::{Content, Cut, Shards};
 use std::cmp::Reverse;
 
@@ -139,26 +139,6 @@ impl Survey {
             needs.push(need);
         }
         Ok((needs, moves))
-    }
-
-    /// Where only shards are left, it rejects the plans for which they are not enough.
-    pub fn keep_possible(&mut self, ranking: Ranking, topology: &Topology, options: &Options) -> Ranking {
-        if !self.has_only_shards() {
-            return ranking;
-        }
-        let (mut plans, mut rejected) = (Vec::new(), Vec::new());
-        for plan in ranking.plans {
-            self.agree(&plan);
-            let plan = self.on_kept_shards(&plan, topology, options).unwrap_or(plan);
-            let Err(node) = self.needs(&plan) else {
-                plans.push(plan);
-                continue;
-            };
-            let mut nodes = Vec::from_iter(plan.ranks.iter().map(|rank| rank.name.clone()));
-            nodes.dedup();
-            rejected.push(Rejection { split: plan.split, nodes, reason: lacking(&node), cause: Cause::Unfit });
-        }
-        Ranking { plans, rejected: [rejected, ranking.rejected].concat() }
     }
 
     /// The plan with cuts whose shards its nodes have kept, unless its own cuts are clearly faster. Measurements differ
