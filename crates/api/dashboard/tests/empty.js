@@ -115,6 +115,9 @@ export function emptyStores(browser) {
     const chat = page.url();
     await page.goto(`${nodes.b.url}/#/models/${SHORT_NAME}`);
     await page.getByText("It is ready, as tensor over 2").waitFor();
+    await page.getByRole("button", { name: "Show all" }).waitFor();
+    await page.getByRole("link", { name: /SmolLM2.*Loaded/ }).waitFor();
+    assert.equal(await page.getByRole("link", { name: SHORT_NAME }).count(), 0);
     await page.goto(chat);
   });
 

@@ -108,7 +108,10 @@ async function takePageFromDisk(context) {
 
 /** The page, and a list that fills with what must never happen, also in further tabs of its context. */
 export async function openPage(browser, url) {
-  const context = await browser.newContext({ reducedMotion: "reduce", permissions: ["clipboard-read", "clipboard-write"] });
+  const context = await browser.newContext({
+    reducedMotion: "reduce",
+    permissions: ["clipboard-read", "clipboard-write"],
+  });
   context.setDefaultTimeout(PATIENCE_MS);
   if (process.env.PYROSOME_PAGE_FROM_DISK) await takePageFromDisk(context);
   const faults = [];

@@ -137,7 +137,7 @@ export function Turn({ id, message, status, isLeftOut, isLast, onAsk }) {
     const instance = status.instances.find((one) => one.model === answer.model);
     return isEmpty(answer) && (instance?.state === "ready" ? "Reading the prompt…" : "Loading the model…");
   };
-  const [label, failure] = [isLive && activity(), failedTries.get(message.id)];
+  const [label, failure] = [isLive && activity(), isLast && failedTries.get(message.id)];
   const footer = html`<footer>
     <${Tries} ...${{ id, message }} />
     ${answer.content && html`<${CopyButton} text=${answer.content} label="Copy the answer" />`}

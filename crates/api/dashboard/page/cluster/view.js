@@ -15,7 +15,7 @@ function Totals({ status }) {
   const down = status.nodes.length - up.length;
   const reads = sum(up.map((node) => node.bytes_per_s ?? 0));
   const totals = [
-    ["Machines", up.length, down ? html`<span class="fault">${down} down</span>` : "up"],
+    ["Machines", up.length, down ? html`up, <span class="fault">${down} down</span>` : "up"],
     ["Memory", size(sum(memories.map((one) => one.used))), `of ${size(sum(memories.map((one) => one.total)))}`],
     ["Memory speed", reads ? rate(reads) : "–", up.length > 1 && "in sum"],
     ["Requests", sum(status.instances.map((one) => one.running_requests)), "running"],

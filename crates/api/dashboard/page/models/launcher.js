@@ -81,6 +81,7 @@ export function Launcher({ status, asked, hasOnlyShards, occasion, onResolve }) 
   }, [isClicked, isBusy]);
 
   const download = download_bytes ? `, after a download of ${size(download_bytes)}` : "";
+  const weight = download_bytes ? `Its weights are ${size(download_bytes)}. ` : "";
   const summary = chosen && `${capital(chosen.shape)} on ${namesOf(chosen).join(", ")}${download}`;
   const change = (/** @type {typeof fields} */ changed) => {
     setFields(changed);
@@ -98,7 +99,7 @@ export function Launcher({ status, asked, hasOnlyShards, occasion, onResolve }) 
     ${(isSwapped || check.error) && html`<${Notice} kind="warning" title="This plan cannot be asked for" text=${check.error ?? swap} />`}
     ${notes.map((text) => html`<${Notice} kind="info" text=${text} />`)}
     ${chosen && html`<${Plans} ...${{ status, plans }} chosen=${exact && !isSwapped ? exact : chosen} onChoose=${setChoice} />`}
-    ${planning.value && !chosen && html`<${Notice} kind="error" title="No plan fits" text="Each reason is below." />`}
+    ${planning.value && !chosen && html`<${Notice} kind="error" title="No plan fits" text=${`${weight}Each reason is below.`} />`}
     ${rejected.length > 0 && html`<${Refusals} rejected=${rejected} />`}
   </form>`;
 }

@@ -40,18 +40,20 @@ function PlanRow({ status, plan, isBest, isChosen, onChoose }) {
   </label>`;
 }
 
-/** @param {{rejected: Preview["rejected"]}} props */
-export const Refusals = ({ rejected }) =>
-  html`<section class="refusals" aria-label="Unavailable">
+/** The nearest miss comes first. @param {{rejected: Preview["rejected"]}} props */
+export function Refusals({ rejected }) {
+  const row = (/** @type {Preview["rejected"][number]} */ { split, nodes, reason }) => {
+    const where = nodes.length ? ` on ${nodes.join(", ")}` : "";
+    const what = nodes.length === 1 ? nodes[0] : (split === "auto" ? "Any split" : capital(split)) + where;
+    return html`<li><strong>${what}</strong><span><${Prose} text=${reason} /></span></li>`;
+  };
+  const rest = rejected.slice(FIRST_ROWS);
+  return html`<section class="refusals" aria-label="Unavailable">
     <h3>Unavailable</h3>
-    <ul>
-      ${rejected.map(({ split, nodes, reason }) => {
-        const where = nodes.length ? ` on ${nodes.join(", ")}` : "";
-        const what = nodes.length === 1 ? nodes[0] : (split === "auto" ? "Any split" : capital(split)) + where;
-        return html`<li><strong>${what}</strong><span><${Prose} text=${reason} /></span></li>`;
-      })}
-    </ul>
+    <ul>${rejected.slice(0, FIRST_ROWS).map(row)}</ul>
+    ${rest.length > 0 && html`<details><summary>${rest.length} more</summary><ul>${rest.map(row)}</ul></details>`}
   </section>`;
+}
 
 /** @param {{status: Status, plans: Plan[], chosen: Plan, onChoose: (identity: string) => void}} props */
 export function Plans({ status, plans, chosen, onChoose }) {

@@ -41,7 +41,8 @@ export function Shelf({ status, current, stored, error }) {
   const sought = text.trim();
   const matches = (/** @type {string} */ name) => name.toLowerCase().includes(sought.toLowerCase());
   const local = (stored ?? []).filter(({ name, short_names }) => [name, ...short_names].some(matches));
-  const isNew = (/** @type {{name: string}} */ { name }) => !filesOf(stored ?? [], name);
+  const isNew = (/** @type {{name: string}} */ { name }) =>
+    ![name, all.find((one) => one.name === name)?.note].some((one) => one && filesOf(stored ?? [], one));
   const offered = (sought || showsAll ? all : FEATURED).filter(({ name }) => matches(name)).filter(isNew);
   const isReady = (/** @type {StoredModel} */ files) =>
     status.instances.some((one) => one.state === "ready" && filesOf(stored ?? [], one.model) === files);

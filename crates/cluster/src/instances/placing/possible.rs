@@ -28,7 +28,9 @@ impl Survey {
         for (split, on) in self.kept_placements(topology) {
             if options.split == Split::Auto || options.split == split {
                 let note = format!("only shards of it are left, which serve `--split {split} --on {}`", on.join(","));
-                let mut plans = self.rank_on_shards(topology, &Options { split, on, ..options.clone() }).plans;
+                let mut exact = options.clone();
+                (exact.split, exact.on) = (split, on);
+                let mut plans = self.rank_on_shards(topology, &exact).plans;
                 plans.iter_mut().for_each(|plan| plan.notes.push(note.clone()));
                 ranking.plans.extend(plans);
             }
