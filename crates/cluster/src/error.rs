@@ -13,7 +13,7 @@ use std::path::PathBuf;
 pub enum Error {
     #[error("no node has the model {0}; get it with `pyrosome pull` or `pyrosome load`, or put it in a --models-dir")]
     UnknownModel(String),
-    #[error("{0} is not loaded; `pyrosome status` lists what is")]
+    #[error("{0} is not loaded; `pyrosome ps` lists what is")]
     NotLoaded(String),
     #[error("on node {node}, {cause}")]
     Files { node: String, cause: String },

@@ -3,22 +3,30 @@
 use crate::args::StatusArgs;
 use crate::table::table;
 use anyhow::Result;
-use pyrosome_cluster::{InstanceStatus, RankStatus, Status, size};
-use std::time::{SystemTime, UNIX_EPOCH};
+use pyrosome_cluster::{Catalog, InstanceStatus, RankStatus, Status, size};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use tokio::time::timeout;
+
+/// It only adds the short names, which are not worth a wait for a slow disk.
+const CATALOG_DEADLINE: Duration = Duration::from_secs(2);
 
 pub async fn main(args: StatusArgs) -> Result<()> {
-    let instances = args.node.client()?.status::<Status>().await?.instances;
+    let client = args.node.client()?;
+    let instances = client.status::<Status>().await?.instances;
     if args.json {
         return super::print(serde_json::to_string_pretty(&instances)?);
     }
+    let catalog = timeout(CATALOG_DEADLINE, client.catalog()).await.ok().and_then(Result::ok).unwrap_or_default();
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
     let header = ["NAME", "STATE", "SIZE", "CONTEXT", "RUNS ON", "UNTIL"].map(str::to_owned).to_vec();
-    super::print(table([header].into_iter().chain(instances.iter().map(|instance| row(instance, now)))))
+    super::print(table([header].into_iter().chain(instances.iter().map(|instance| row(instance, &catalog, now)))))
 }
 
-fn row(instance: &InstanceStatus, now: f64) -> Vec<String> {
+fn row(instance: &InstanceStatus, catalog: &Catalog, now: f64) -> Vec<String> {
     let InstanceStatus { model, names, aliases, ranks, .. } = instance;
-    let others = Vec::from_iter(names.iter().chain(aliases).filter(|name| *name != model).map(String::as_str));
+    let files = catalog.models.iter().filter(|files| files.name.eq_ignore_ascii_case(model));
+    let others = names.iter().chain(aliases).chain(files.flat_map(|files| &files.short_names));
+    let others = Vec::from_iter(others.filter(|name| *name != model).map(String::as_str));
     let if_planned = |text: String| if ranks.is_empty() { "-".to_owned() } else { text };
     let place = |rank: &RankStatus| format!("{} {}", rank.node, rank.device);
     vec![

@@ -41,6 +41,7 @@ fn a_short_name_gets_the_best_that_fits_and_keeps_its_files_on_any_node_and_offl
     let said = stderr(a.cli(&["run", "Qwen3:8B", "Hi", "--max-tokens=1"]));
     assert_has(&said, &[&format!("qwen3:8b is {meant} ("), "the best quantization that fits"]);
     assert_has(&stdout(a.cli(&["ls"])), &[&format!("qwen3:8b ({meant})"), "yes"]);
+    assert_has(&stdout(a.cli(&["ps"])), &[&format!("{meant} (qwen3:8b)")]);
     stdout(a.cli(&["unload", "qwen3:8b"]));
     // The variant that a first choice would prefer among those on the disk.
     hub.commit(vec![("Qwen3-8B-Q8_0.gguf".into(), std::fs::read(tiny("llama-q4k.gguf")).unwrap())]);
