@@ -166,7 +166,7 @@ class Buffer(LowLatency):
                 counts = exchange.claimed_counts(route, per_expert)
             else:
                 counts = route.expert_counts
-                recv_ids = exchange.local_experts(route, count).type(topk_idx.dtype)
+                recv_ids = checks.as_type(exchange.local_experts(route, count), topk_idx.dtype)
             if topk_weights is not None:
                 recv_weights = exchange.weights(route, count, False)
             if worst:

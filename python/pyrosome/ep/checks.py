@@ -42,8 +42,8 @@ def target(
         raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
     found = value.shape
     fits = len(found) == len(shape)
-    for wanted, size in zip(shape, found, strict=False):
-        if wanted is not None and wanted != size:
+    for axis, wanted in enumerate(shape):
+        if fits and wanted is not None and wanted != found[axis]:
             fits = False
     if not fits:
         sizes = ", ".join("any" if size is None else str(size) for size in shape)
@@ -58,7 +58,8 @@ def target(
 def tensor(
     name: str, value: object, shape: Shape, dtypes: Sequence[torch.dtype], device: torch.device | None
 ) -> Tensor:
-    return target(name, value, shape, dtypes, device).contiguous()
+    checked = target(name, value, shape, dtypes, device)
+    return checked if checked.is_contiguous() else checked.contiguous()
 
 
 def statistics(name: str, value: object, size: int, device: torch.device) -> Tensor | None:
@@ -83,7 +84,12 @@ def rows(x: object, tokens: int | None, device: torch.device) -> Rows:
 
 def topk_idx(value: object, tokens: int | None, device: torch.device) -> Tensor:
     ids = matrix("topk_idx", value, tokens, INDEX, device)
-    return ids if ids.dtype is torch.int64 else ids.long()
+    return as_type(ids, torch.int64)
+
+
+def as_type(ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a cast that changes nothing takes a microsecond."""
+    return ids if ids.dtype is dtype else ids.type(dtype)
 
 
 def topk_weights(value: object, ids: Tensor) -> Tensor | None:

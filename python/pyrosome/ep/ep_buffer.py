@@ -145,7 +145,7 @@ class EPBuffer(BufferBase):
                 received, route = exchange.dispatch(rows, routing, min_rows, bool(do_zero_padding))
             count = received.data.shape[0]
             if handle is None:
-                kept = routing._replace(topk_idx=ids.clone()) if do_handle_copy else routing
+                kept = Routing(experts, ids.clone(), None, routing.alignment, fixed_cap) if do_handle_copy else routing
                 tokens = max(route.received_tokens, self.num_ranks * fixed_cap)
                 handle = EPHandle(exchange, route, kept, count, tokens, alignment, cap, num_sms)
             if counted is not None:
@@ -153,7 +153,7 @@ class EPBuffer(BufferBase):
             if use_tma_aligned_col_major_sf and received.scales is not None:
                 received = Rows(received.data, fp8.column_major(received.scales))
             index_type = ids.dtype if topk_idx is None else topk_idx.dtype
-            recv_ids = None if do_expand else exchange.local_experts(route, count).type(index_type)
+            recv_ids = None if do_expand else checks.as_type(exchange.local_experts(route, count), index_type)
             recv_weights = None if routing.weights is None else exchange.weights(route, count, do_expand)
             results = as_tokens(received), recv_ids, recv_weights, handle
             return _returned(call, results, async_with_compute_stream, defer_epilogue, handle.topk_idx)

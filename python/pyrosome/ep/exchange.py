@@ -240,7 +240,7 @@ def align(count: int, alignment: int) -> int:
 
 def as_bits(tensor: Tensor) -> Tensor:
     """FP8 as bytes, which DLPack and PyTorch's indexing take in every version and on every device."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 and tensor.dtype is not torch.uint8 else tensor
 
 
 def as_bytes(rows: Rows) -> Rows:

@@ -118,12 +118,15 @@ class LowLatency(Masks):
                         "zero_copy sends the tensor from get_next_low_latency_combine_buffer; fill that first"
                     )
                 x = checks.tensor("x", sent, handle.shape(), checks.SUMMED, device)
-                ids = checks.tensor("topk_idx", topk_idx, handle.topk_idx.shape, checks.INDEX, device).long()
+                ids = checks.tensor("topk_idx", topk_idx, handle.topk_idx.shape, checks.INDEX, device)
+                ids = checks.as_type(ids, torch.int64)
                 weights = checks.tensor("topk_weights", topk_weights, ids.shape, checks.FLOAT, device)
                 waits = self._wait_statistics("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, device)
                 shape = (route.sent_tokens, x.shape[2])
-                out = exchange.empty(shape, x.dtype) if out is None else out
-                target = checks.target("out", out, shape, (x.dtype,), device)
+                if out is None:
+                    out = target = exchange.empty(shape, x.dtype)
+                else:
+                    target = checks.target("out", out, shape, (x.dtype,), device)
                 packed = target if target.is_contiguous() else exchange.empty(shape, x.dtype)
             receive = exchange.send_from_slots(x, route, ids, handle.topk_idx, weights, packed, return_recv_hook)
 

@@ -64,8 +64,7 @@ class NativeExchange(Exchange[Handle]):
 
     def _start(self, rows: Rows, routing: Routing, max_tokens: int | None) -> Dispatch:
         experts, ids, weights, alignment, _, _ = routing
-        with Checked(self):
-            placement = _placement(experts, self.size)
+        placement = _placement(experts, self.size)
         return Dispatch(self.group, as_bits(rows.data), rows.scales, placement, ids, weights, alignment, max_tokens)
 
     def _receive(self, call: Dispatch, sent: Rows, route: Handle, min_rows: int, zero_padding: bool) -> Rows:
@@ -128,7 +127,7 @@ class NativeExchange(Exchange[Handle]):
         data = self.empty((tokens, hidden), torch.uint8)
         scales = self.empty((tokens, fp8.scale_packs(hidden, use_ue8m0)), torch.int32 if use_ue8m0 else torch.float32)
         _native.quantize(x, round_scale, use_ue8m0, data, scales)
-        return Rows(data.view(torch.float8_e4m3fn), scales)
+        return Rows(data, scales)
 
     def send_to_slots(
         self, x: Tensor, routing: Routing, scaling: Scaling | None, out: Slots, deferred: bool
@@ -136,7 +135,7 @@ class NativeExchange(Exchange[Handle]):
         with Checked(self):
             rows = Rows(x) if scaling is None else self._quantize(x, *scaling)
         out.topk_idx.copy_(routing.topk_idx)
-        call = self._start(rows, routing._replace(topk_idx=out.topk_idx), routing.cap)
+        call = self._start(rows, Routing(routing.experts, out.topk_idx), routing.cap)
         if deferred:
             call.detach()
         return partial(self._receive_slots, call, out)
