@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-DEADLINE_SECONDS = 240
+DEADLINE_SECONDS = 3600 if os.environ.get("TRITON_INTERPRET") == "1" else 240
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 NATIVE = ["shm", "tcp"]
 over_native_links = pytest.mark.parametrize("transport", NATIVE)

@@ -1,17 +1,16 @@
 """The Triton kernels: run by its interpreter, and compiled for GPUs that are not here.
 
-These cases are few, since the interpreter is slow. With TRITON_INTERPRET=1, every test over "torch" uses it.
+These cases are few, since the interpreter is slow. With TRITON_INTERPRET=1, those of test_reference.py use it too.
 """
 
 import os
-import re
 from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 import torch
-from ranks import run, world
-from reference import Case, same
+from ranks import on_linux, run, world
+from reference import Case, check_low_latency, same
 from test_engram import fetch_uneven_layers
 from test_fixed_shapes import fake_batch, fake_cuda, fixed_calls, pass_bad_indices
 from test_reference import cast_in_dispatch, check, count_by_host, name_one_expert_twice, use_low_latency_options
@@ -106,6 +105,7 @@ def launch_on_fake_cuda_tensors(rank):
         assert seen.launches == SIX_LAUNCHES
 
 
+@on_linux
 def test_launching_reads_no_value_of_a_fake_cuda_tensor():
     run(launch_on_fake_cuda_tensors, 2, "auto")
 
@@ -138,28 +138,46 @@ def test_triton_is_optional():
     run(do_without_triton, 1, "torch")
 
 
-def compile_for(rank, cache):
-    """Triton specialises and compiles each launch of the trial as it would on a GPU, up to machine code."""
-    os.environ.update(TRITON_CACHE_DIR=cache, TRITON_INTERPRET="0")
-    import triton
-    from triton.backends.compiler import GPUTarget
+class CompiledBeside:
+    """Kernels that Triton specialises and compiles as it would on a GPU, up to machine code. The reference runs."""
 
-    from pyrosome.ep.gpu.kernels import fused
+    def __init__(self, architecture):
+        import triton
+        from triton.backends.compiler import GPUTarget
 
-    architecture, compiled = [80, 90][rank], {}
-    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", architecture, 32), get_current_device=lambda: 0)
-    triton.runtime.driver.set_active(driver)
+        self.architecture, self.ptx = architecture, {}
+        target = GPUTarget("cuda", architecture, 32)
+        triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
 
-    def compile_only(program, grid, *arguments, **sizes):
+    def _compile(self, program, grid, *arguments, **sizes):
         kernel = program.warmup(*arguments, grid=grid, enable_fp_fusion=False, **sizes)
-        assert kernel.asm["cubin"] and f".target sm_{architecture}" in kernel.asm["ptx"]
-        compiled[program.__name__] = kernel.asm["ptx"]
+        assert kernel.asm["cubin"] and f".target sm_{self.architecture}" in kernel.asm["ptx"]
+        self.ptx.setdefault(program.__name__, set()).add(kernel.asm["ptx"])
 
-    with mock.patch.object(fused, "launch", compile_only):
-        assert first_difference(fused, fused, CPU) is None
-    assert set(compiled) == {"count", "pack", "place", "spread", "pack_weights", "sum_rows", "gather"}
+    def __getattr__(self, name):
+        from pyrosome.ep.gpu.kernels import fused
+
+        def both(*arguments, **options):
+            with mock.patch.object(fused, "launch", self._compile):
+                getattr(fused, name)(*arguments, **options)
+            getattr(reference, name)(*arguments, **options)
+
+        return both
+
+
+def compile_for(rank, cache):
+    os.environ.update(TRITON_CACHE_DIR=cache, TRITON_INTERPRET="0")
+    compiled = CompiledBeside([80, 90][rank])
+    with mock.patch("pyrosome.ep.gpu.local.kernels_for", lambda device: compiled):
+        buffer = Buffer(world())
+    # DeepSeek-V3's sizes, with FP8 and hooks, and with neither.
+    for seed, fp8 in enumerate([True, False]):
+        check_low_latency(buffer, Case([3, 2], 7168, 256, 8, fp8, seed=seed))
     for name in "pack", "spread", "sum_rows":
-        assert re.search(r"st\.global\.v4", compiled[name]), f"{name} does not write 16 bytes at a time"
+        assert all("st.global.v4" in ptx for ptx in compiled.ptx[name]), f"{name} does not write 16 bytes at a time"
+
+    assert first_difference(compiled, reference, CPU) is None
+    assert set(compiled.ptx) == {"count", "pack", "place", "spread", "pack_weights", "sum_rows", "gather"}
 
 
 def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
