@@ -15,6 +15,8 @@ from test_engram import fetch_uneven_layers
 from test_fixed_shapes import fake_batch, fake_cuda, fixed_calls, pass_bad_indices
 from test_reference import cast_in_dispatch, check, count_by_host, name_one_expert_twice, use_low_latency_options
 
+from pyrosome.check.dense import Mismatch, Sizes
+from pyrosome.check.proofs import Proofs
 from pyrosome.check.watch import watching
 from pyrosome.ep import Buffer, EPBuffer, per_token_cast_to_fp8
 from pyrosome.ep.gpu import kernels
@@ -88,6 +90,18 @@ def count_launches(rank):
 
 def test_a_low_latency_layer_is_six_launches_and_allocates_only_what_it_returns():
     run(interpreted, 2, "torch", (count_launches,))
+
+
+def prove_kernels(rank):
+    proofs = Proofs(Sizes(rank, 1, CPU, 2, 2, 128, 2, 2), world())
+    proofs.kernels()
+    proofs.launches()
+    with mock.patch("pyrosome.check.proofs.MOST_LAUNCHES", 5), pytest.raises(Mismatch, match="it launched"):
+        proofs.launches()
+
+
+def test_the_check_compares_the_kernels_and_counts_their_launches():
+    run(interpreted, 1, "torch", (prove_kernels,))
 
 
 def launch_on_fake_cuda_tensors(rank):
