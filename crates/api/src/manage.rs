@@ -28,6 +28,9 @@ pub struct LoadRequest {
     /// The instance gives way when it is idle and its memory is needed.
     #[serde(default)]
     pub unpinned: bool,
+    /// Answer once the instance is listed, and leave its download and loading to the cluster.
+    #[serde(default)]
+    pub background: bool,
     #[serde(flatten)]
     pub options: Options,
 }
@@ -105,9 +108,9 @@ pub(crate) fn model_name(app: &App, headers: &HeaderMap, text: &str) -> Result<M
 }
 
 pub(crate) async fn plan(app: App, headers: HeaderMap, request: PlanRequest) -> Result<Json<Preview>, ApiError> {
-    let model = model_name(&app, &headers, &request.model)?;
     request.options.draft.as_ref().map(|draft| model_name(&app, &headers, draft)).transpose()?;
-    Ok(Json(app.node.plan(&model, request.description, &request.options).await?.into()))
+    let (model, options) = app.target(&headers, &request.model, request.options)?;
+    Ok(Json(app.preview(&model, request.description, &options).await?))
 }
 
 pub(crate) async fn load(app: App, headers: HeaderMap, request: LoadRequest) -> Result<Json<InstanceStatus>, ApiError> {
@@ -118,10 +121,18 @@ pub(crate) async fn load(app: App, headers: HeaderMap, request: LoadRequest) -> 
     {
         return Err(ApiError::invalid(format!("an alias must be one line of 1 to {MAX_ALIAS_BYTES} bytes")));
     }
+    if request.background {
+        if request.unpinned || !aliases.is_empty() {
+            return Err(ApiError::invalid(
+                "a load in the background is pinned and has no alias; add one with a second load",
+            ));
+        }
+        return Ok(Json(app.or_nearest(app.node.start_load(model, request.options, None).await).await?));
+    }
     Ok(Json(match request.unpinned {
         true if !aliases.is_empty() => return Err(ApiError::invalid("only a pinned instance can have an alias")),
-        true => app.node.load_unpinned(model, request.options).await?,
-        false => app.node.load(model, request.options, aliases).await?,
+        true => app.or_nearest(app.node.load_unpinned(model, request.options).await).await?,
+        false => app.or_nearest(app.node.load(model, request.options, aliases).await).await?,
     }))
 }
 

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 pub enum Error {
     #[error("no node has the model {0}; get it with `pyrosome pull` or `pyrosome load`, or put it in a --models-dir")]
     UnknownModel(String),
-    #[error("{0} is not loaded; `pyrosome status` lists what is")]
+    #[error("{0} is not loaded; `pyrosome ps` lists what is")]
     NotLoaded(String),
     #[error("on node {node}, {cause}")]
     Files { node: String, cause: String },
@@ -57,6 +57,8 @@ pub enum Error {
     Moving(String),
     #[error("{0} holds the memory that is needed, and is in use; try again when it is idle, or unload it")]
     InUse(String),
+    #[error("{0} is loaded with less context or other options than this request needs, and is in use; try again")]
+    BusyAsLoaded(String),
     #[error("node {0} is stopping; send the request to another node")]
     Stopping(String),
     #[error("{0}; `pyrosome status` lists the nodes")]
@@ -69,7 +71,9 @@ pub enum Error {
     Cancelled(String),
     #[error("{0} is in use; unload it first, or cancel its download")]
     FilesInUse(String),
-    #[error("Pyrosome has downloaded nothing of {0}, and leaves model folders and the Hugging Face cache alone")]
+    #[error(
+        "Pyrosome has downloaded nothing of {0}, and leaves model folders, other programs' models and the Hugging Face cache alone"
+    )]
     NotDownloaded(String),
 }
 

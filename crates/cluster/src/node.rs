@@ -4,18 +4,20 @@ use crate::config::NodeConfig;
 use crate::devices::{self, Benchmarks, CommBench, Devices, Hardware, Instruments, Inventories, LinkMonitor};
 use crate::devices::{Rendezvous, Reserved};
 use crate::error::Error;
-use crate::files::{Catalog, Files, Removal};
+use crate::files::{Catalog, DownloadStatus, Files, PendingRemovals, Removal};
 use crate::instances::{Coordinator, Host, InstanceStatus, Loader, ModelCard, NodeState, Placer, Registry};
-use crate::instances::{Reservations, Saver, Snapshot, WriteState};
+use crate::instances::{Demand, Reservations, Saver, Snapshot, WriteState};
+use crate::instances::{ModelDetails, ModelList, Resolution, SearchResults};
 use crate::log::{Log, ReadLog};
+use crate::named::{NamedModel, NamedModels, named_model, named_models};
 use crate::processes::{Executable, Processes};
 use crate::prompts::Prompts;
 use crate::requests::{ModelTokenizer, Requests, Session};
-use crate::status::{Deployment, Status};
+use crate::status::{Deployment, Status, downloads};
 use crate::stored::{Slot, write};
 use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Discovery, Mesh, Profile, Tcp, clock, random, spawn};
-use pyrosome_planner::{Options, Ranking};
+use pyrosome_planner::{EngineChoice, Options, Ranking};
 use pyrosome_store::{Listing, ModelName, Store, StoreConfig};
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
@@ -108,6 +110,7 @@ impl Node {
         let mesh = rendezvous.mesh.clone();
         let links = LinkMonitor::start(mesh.clone(), instruments.clone(), stored.links.clone());
         let files = Files::new(mesh.clone(), store, processes.clone());
+        mesh.publish(PendingRemovals(stored.removals.clone()));
         let registry = Registry::new(mesh.clone(), files.clone(), stored.records());
         let saver =
             Arc::new(Saver { registry: registry.clone(), links: links.clone(), write, saved: Arc::new(stored.into()) });
@@ -125,9 +128,11 @@ impl Node {
         mesh.serve_stream(&host, Host::answer);
         let placer = Placer::new(registry.clone(), loaded_bytes_per_s);
         Coordinator::start(registry.clone(), placer.clone(), links);
+        mesh.publish(NamedModels(config.named_models.clone()));
         mesh.start(&config.peers, Arc::downgrade(&registry) as _);
+        let ((placing, reshaping), keep_alive) = (Default::default(), config.keep_alive);
         let loader =
-            Loader { registry, placer: placer.clone(), files: files.clone(), saver, placing: Default::default() };
+            Loader { registry, placer: placer.clone(), files: files.clone(), saver, placing, reshaping, keep_alive };
         let (loader, log) = (Arc::new(loader), config.log.clone());
         let (requests, discovery) = (Requests::new(loader.clone()), OnceLock::new());
         let parts = Arc::new(Parts { mesh, files, placer, host, loader, requests, log, discovery });
@@ -166,27 +171,68 @@ impl Node {
         self.0.loader.registry.snapshot()
     }
 
+    /// The model that a request means by this name, alias or instance id.
+    pub async fn model_named(&self, name: &str) -> Result<ModelName, Error> {
+        self.0.loader.registry.model_named(name).await
+    }
+
+    /// Has some node download a model, unless one has it.
+    pub async fn download(&self, model: &ModelName) -> Result<(), Error> {
+        self.0.files.bring(model, None).await
+    }
+
+    /// As the nodes have last reported them.
+    pub fn downloads(&self) -> Vec<DownloadStatus> {
+        downloads(&self.0.mesh.members())
+    }
+
+    /// As any node's `config.toml` defines it.
+    pub fn named_model(&self, name: &str) -> Option<NamedModel> {
+        named_model(&self.0.mesh.members(), name).cloned()
+    }
+
+    pub fn named_models(&self) -> Vec<NamedModel> {
+        named_models(&self.0.mesh.members()).into_iter().cloned().collect()
+    }
+
     delegate! {
         requests.open(name: &str) -> Result<Session, Error>;
+        requests.open_for(name: &str, demand: Demand) -> Result<Session, Error>;
         requests.tokenizer(name: &str) -> Result<ModelTokenizer, Error>;
         loader.load(model: ModelName, options: Options, aliases: Vec<String>) -> Result<InstanceStatus, Error>;
         loader.load_unpinned(model: ModelName, options: Options) -> Result<InstanceStatus, Error>;
-        loader.start_load(model: ModelName, options: Options, id: String) -> Result<(), Error>;
+        loader.start_load(model: ModelName, options: Options, id: Option<String>) -> Result<InstanceStatus, Error>;
         loader.unload(name: &str) -> Result<(), Error>;
         loader.cancel_download(model: &ModelName, nodes: &[String]) -> Result<Vec<String>, Error>;
         placer.plan(model: &ModelName, description: Option<Model>, options: &Options) -> Result<Ranking, Error>;
         placer.plan_each(model: &ModelName, wishes: Vec<Options>) -> Result<(Model, Vec<Ranking>), Error>;
         placer.card(name: &str) -> Result<ModelCard, Error>;
         placer.cards() -> Vec<ModelCard>;
-        files.pull(model: &ModelName, nodes: &[String]) -> Result<(), Error>;
-        files.start_pull(model: &ModelName, nodes: &[String]) -> Result<(), Error>;
+        placer.resolve(name: &ModelName, options: &Options, keep: bool) -> Result<Resolution, Error>;
+        placer.list_models() -> ModelList;
+        placer.search_models(words: &str, limit: usize) -> SearchResults;
+        placer.show_model(name: &ModelName, options: &Options) -> Result<ModelDetails, Error>;
+        files.describe_on_hub(model: &ModelName, engine: EngineChoice) -> Result<(Model, u64), Error>;
         files.catalog() -> Catalog;
         files.search_hub(query: &str, limit: usize) -> Result<Vec<Listing>, Error>;
     }
 
+    pub async fn pull(&self, model: &ModelName, nodes: &[String]) -> Result<(), Error> {
+        self.0.files.pull(&self.resolve(model, &Options::default(), true).await?.model, nodes).await
+    }
+
+    pub async fn start_pull(&self, model: &ModelName, nodes: &[String]) -> Result<(), Error> {
+        self.0.files.start_pull(&self.resolve(model, &Options::default(), true).await?.model, nodes).await
+    }
+
     pub async fn remove_model(&self, model: &ModelName, nodes: &[String]) -> Result<Removal, Error> {
+        let model = &self.0.files.meaning(model).await;
         self.0.loader.registry.refresh(None).await;
-        self.0.host.prompts.remove_model(model, nodes).await
+        let removal = self.0.host.prompts.remove_model(model, nodes).await?;
+        if !removal.absent.is_empty() {
+            self.0.loader.saver.save().await?;
+        }
+        Ok(removal)
     }
 
     pub async fn bench_comm(&self, options: &Options, tokens: Option<Vec<usize>>) -> Result<CommBench, Error> {

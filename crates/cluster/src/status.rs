@@ -1,7 +1,8 @@
 //! The cluster as `status` and `/v1/cluster` show it.
 
-use crate::files::{Copies, DownloadStatus, Downloads};
+use crate::files::{Copies, DownloadStatus, Downloads, RemovalStatus};
 use crate::instances::{InstanceState, InstanceStatus, Record, Snapshot};
+use crate::named::{NameStatus, name_conflicts, name_statuses};
 use pyrosome_comm::Transport;
 use pyrosome_engine::check::Outcome;
 use pyrosome_mesh::{Members, PeerProblem, Report};
@@ -20,8 +21,14 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
     pub links: Vec<LinkStatus>,
     pub instances: Vec<InstanceStatus>,
+    pub named_models: Vec<NameStatus>,
     pub downloads: Vec<DownloadStatus>,
     pub sole_copies: Vec<SoleCopy>,
+    /// What nodes were downloading when they went down.
+    #[serde(default)]
+    pub stopped_downloads: Vec<DownloadStatus>,
+    #[serde(default)]
+    pub pending_removals: Vec<RemovalStatus>,
     /// What a node dials in vain or refuses, and its own faults.
     pub problems: Vec<PeerProblem>,
 }
@@ -205,7 +212,7 @@ fn link_statuses(members: &Members, from: &Report) -> Vec<LinkStatus> {
 }
 
 /// On a single machine there is nothing to say.
-fn sole_copies(cluster @ Snapshot { members, ledger }: &Snapshot) -> Vec<SoleCopy> {
+fn sole_copies(cluster @ Snapshot { members, ledger, .. }: &Snapshot) -> Vec<SoleCopy> {
     let in_company = ledger.live().filter(|_| members.others().next().is_some());
     let sole = |(key, record): (&String, &Record)| {
         let mut holders = members.up().filter(|node| node.section::<Copies>().0.contains_key(key));
@@ -215,18 +222,28 @@ fn sole_copies(cluster @ Snapshot { members, ledger }: &Snapshot) -> Vec<SoleCop
     in_company.filter(|(key, _)| cluster.state_of(key) == Some(InstanceState::Ready)).filter_map(sole).collect()
 }
 
+pub(crate) fn downloads(members: &Members) -> Vec<DownloadStatus> {
+    let mut nodes = Vec::from_iter(members.up());
+    nodes.sort_by_key(|node| (&node.profile.name, &node.profile.id));
+    nodes.into_iter().flat_map(|node| node.section::<Downloads>().0.clone()).collect()
+}
+
 impl Status {
     pub(crate) fn of(cluster @ Snapshot { members, .. }: &Snapshot) -> Self {
         let mut nodes: Vec<_> = members.others().chain([&members.own]).collect();
         nodes.sort_by_key(|node| (&node.profile.name, &node.profile.id));
+        let down = nodes.iter().filter(|node| !members.is_up(&node.profile.id));
         let up = || nodes.iter().filter(|node| members.is_up(&node.profile.id));
         Self {
             nodes: nodes.iter().map(|node| node_status(members, node)).collect(),
             links: up().flat_map(|node| link_statuses(members, node)).collect(),
             instances: cluster.instances().map(|(_, status)| status).collect(),
-            downloads: up().flat_map(|node| node.section::<Downloads>().0.clone()).collect(),
+            named_models: name_statuses(members),
+            downloads: downloads(members),
             sole_copies: sole_copies(cluster),
-            problems: up().flat_map(|node| node.problems.clone()).collect(),
+            stopped_downloads: down.flat_map(|node| node.section::<Downloads>().0.clone()).collect(),
+            pending_removals: RemovalStatus::all(members),
+            problems: up().flat_map(|node| node.problems.clone()).chain(name_conflicts(members)).collect(),
         }
     }
 }

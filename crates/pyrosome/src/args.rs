@@ -2,12 +2,17 @@
 
 use crate::commands::check::CheckArgs;
 use crate::commands::files::{ModelsArgs, PullArgs, RemoveArgs};
+use crate::commands::list::ListArgs;
+use crate::commands::run::RunArgs;
+use crate::commands::search::SearchArgs;
+use crate::commands::service::ServiceArgs;
+use crate::commands::show::ShowArgs;
 use crate::units;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use pyrosome_checkpoint::capacity::MAX_SEQUENCES;
 use pyrosome_cluster::{
-    EngineChoice, LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND,
+    EngineChoice, KeepAlive, LIST_GPUS_COMMAND, MEASURE_COMMAND, Options, RUNNER_COMMAND, Split, TOKENIZER_COMMAND,
     TransportChoice,
 };
 use pyrosome_engine::KvType;
@@ -29,6 +34,8 @@ pub enum Command {
     Run(RunArgs),
     /// Run a node
     Serve(ServeArgs),
+    /// Run a node in the background, under systemd or launchd
+    Service(ServiceArgs),
     /// Print or store the cluster key
     Key(KeyArgs),
     /// Show nodes, links and instances
@@ -43,10 +50,21 @@ pub enum Command {
     Logs(LogsArgs),
     /// Load and pin a model, and return once it is ready or has failed
     Load(LoadArgs),
+    /// List the loaded models, and how long each stays
+    Ps(StatusArgs),
     /// Remove a model's instance
     Unload(UnloadArgs),
+    /// Free a model's memory, as `unload` does
+    Stop(UnloadArgs),
     /// Download a model, from other nodes if they have it. Run it again to resume
     Pull(PullArgs),
+    /// List the models that are here, whether each fits, and how fast it would run
+    #[command(visible_alias = "ls")]
+    List(ListArgs),
+    /// Find models by short name and on the hub, and say which fit
+    Search(SearchArgs),
+    /// Describe a model, which need not be downloaded
+    Show(ShowArgs),
     /// List the model files of the cluster, or of this machine if no node answers
     Models(ModelsArgs),
     /// Delete what Pyrosome has downloaded of a model
@@ -96,7 +114,7 @@ fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
 
 #[derive(Args)]
 pub struct NodeUrl {
-    /// The node to talk to [env: PYROSOME_URL] [default: http://127.0.0.1:52415]
+    /// The node to talk to [env: PYROSOME_URL] [default: config.toml's, or http://127.0.0.1:52415]
     #[arg(long, value_parser = units::url)]
     pub url: Option<reqwest::Url>,
 }
@@ -167,7 +185,7 @@ pub struct PrivateArgs {
 /// A model, and where and how it runs.
 #[derive(Args)]
 pub struct Target {
-    /// org/repo, org/repo:Q8_0, a name in a --models-dir, or a path
+    /// A short name such as qwen3:8b, org/repo, org/repo:Q8_0, a hub's address, a name that `list` shows, or a path
     pub model: String,
     #[command(flatten)]
     pub placement: PlacementArgs,
@@ -175,29 +193,6 @@ pub struct Target {
     pub private: PrivateArgs,
     #[command(flatten)]
     pub node: NodeUrl,
-}
-
-#[derive(Args)]
-pub struct RunArgs {
-    #[command(flatten)]
-    pub target: Target,
-    /// Piped text follows it. With neither, a terminal opens a chat
-    pub prompt: Option<String>,
-    /// A PNG, JPEG, WebP or GIF file that goes with the prompt, or with a chat's first message; repeatable
-    #[arg(long, value_name = "FILE")]
-    pub image: Vec<PathBuf>,
-    /// The longest answer [default: what the context has left]
-    #[arg(long, value_name = "TOKENS", value_parser = units::tokens)]
-    pub max_tokens: Option<usize>,
-    /// 0 always picks the likeliest token [default: the model's own, or 0.7]
-    #[arg(long, value_parser = units::temperature)]
-    pub temperature: Option<f32>,
-    /// Makes sampling repeatable
-    #[arg(long, allow_negative_numbers = true)]
-    pub seed: Option<i64>,
-    /// Decode one token at a time, without speculative decoding
-    #[arg(long, conflicts_with = "draft")]
-    pub no_speculation: bool,
 }
 
 #[derive(Args)]
@@ -290,6 +285,9 @@ pub struct ServeArgs {
     /// The model that answers a request which names none, or one that no node has
     #[arg(long, value_name = "MODEL", value_parser = units::model)]
     pub default_model: Option<String>,
+    /// Unload a model that is not pinned after so long without a request, such as 30m [default: when its memory is needed]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub keep_alive: Option<KeepAlive>,
     /// A file that sets any of these flags [default: config.toml in the state folder]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -377,7 +375,7 @@ pub struct LoadArgs {
 
 #[derive(Args)]
 pub struct UnloadArgs {
-    /// A model, an alias or an instance id
+    /// A model, a name from config.toml, an alias or an instance id
     pub model: String,
     #[command(flatten)]
     pub node: NodeUrl,

@@ -1,8 +1,8 @@
 //! Where `run`, `bench` and `plan` send their work: a node that already answers, or private ones on loopback.
 
-use crate::args::{PrivateArgs, Target};
+use crate::args::{NodeUrl, PrivateArgs, Target};
 use crate::client::Client;
-use crate::{environment, units};
+use crate::{config, environment, units};
 use anyhow::{Context, Result, anyhow, bail};
 use pyrosome_api::LoadRequest;
 use pyrosome_cluster::{InstanceStatus, Status};
@@ -30,7 +30,14 @@ pub async fn with_instance(
             target.private.local_nodes.map(|all| all.saturating_sub(request.options.prefill_on.len()).max(1));
         request.options.nodes = request.options.nodes.or(decoding);
     }
-    with_client(target, 1, async |client| work(client, client.load(&request).await?).await).await
+    with_client(target, 1, async |client| {
+        let mut instance = client.load(&request).await?;
+        // Only requests under its name get a named model's settings.
+        let named = instance.names.iter().find(|name| name.eq_ignore_ascii_case(&request.model));
+        instance.model = named.cloned().unwrap_or(instance.model);
+        work(client, instance).await
+    })
+    .await
 }
 
 /// Private nodes, `default_nodes` of them unless the user says, are gone when this returns, even after Ctrl-C.
@@ -39,15 +46,24 @@ pub async fn with_client(
     default_nodes: usize,
     work: impl AsyncFnOnce(&Client) -> Result<()>,
 ) -> Result<()> {
-    let private = &target.private;
+    with_nodes(&target.node, &target.private, default_nodes, work).await
+}
+
+/// The same for a command that places no model.
+pub async fn with_nodes<T>(
+    node: &NodeUrl,
+    private: &PrivateArgs,
+    default_nodes: usize,
+    work: impl AsyncFnOnce(&Client) -> Result<T>,
+) -> Result<T> {
     let asked =
         private.local_nodes.is_some() || private.threads.is_some() || !private.models_dir.is_empty() || private.offline;
     let termination = environment::termination()?;
     let mut nodes = Vec::new();
     let whole = async {
-        let running = if asked { None } else { Some(target.node.client()?) };
+        let running = if asked { None } else { Some(node.client()?) };
         let client = match running {
-            Some(client) if target.node.given()?.is_some() || client.is_alive().await => client,
+            Some(client) if node.given()?.is_some() || client.is_alive().await => client,
             _ => start(private, private.local_nodes.unwrap_or(default_nodes), &mut nodes).await?,
         };
         work(&client).await
@@ -68,16 +84,21 @@ pub async fn with_client(
 /// Starts nodes that share this machine, with keys that nobody else has. Gives a client of the first.
 async fn start(args: &PrivateArgs, count: usize, nodes: &mut Vec<Child>) -> Result<Client> {
     environment::warn_of_unused_simd();
-    let threads = args.threads.unwrap_or((pyrosome_probe::cores().count / count).max(1));
+    let settings = config::read()?.serve;
+    let threads = args.threads.unwrap_or((settings.threads.unwrap_or(pyrosome_probe::cores().count) / count).max(1));
+    let share = |flag: &str, bytes: Option<u64>| Some(format!("--{flag}={}B", (bytes? / count as u64).max(1)));
     let (key, api_key) = (ClusterKey::generate()?, ClusterKey::generate()?.to_hex());
     let mut addresses: Vec<(String, String)> = Vec::new();
     for index in 0..count {
         let mut command = Command::from(pyrosome_probe::own_command());
         command.args(["serve", "--private", "--no-discovery", "--port=0", "--listen=127.0.0.1:0"]);
-        command.args([format!("--name=local-{index}"), format!("--threads={threads}")]);
+        // One that nobody asked for goes by this machine's name.
+        let is_numbered = count > 1 || args.local_nodes.is_some();
+        command.args(is_numbered.then(|| format!("--name=local-{index}"))).arg(format!("--threads={threads}"));
         command
             .args(addresses.iter().map(|(_, listen)| format!("--peer={listen}")))
             .args(args.offline.then_some("--offline"));
+        command.args(share("memory", settings.memory)).args(share("gpu-memory", settings.gpu_memory));
         for folder in &args.models_dir {
             command.arg("--models-dir").arg(folder);
         }

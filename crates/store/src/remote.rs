@@ -5,16 +5,35 @@ use std::io;
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pyrosome_checkpoint::{Checkpoint, Files, Model};
 
 use crate::hub::Repository;
 use crate::progress::Runtime;
+use crate::recent::Recent;
 use crate::variant::{self, Variant};
 use crate::{Error, ModelName, Progress, Store, lock};
 
 /// Each takes a request. A checkpoint in more files is described by its `config.json`.
 const MAX_HEADERS: usize = 32;
+
+/// A repository's revision, and the size of each of its files.
+type FileList = (String, BTreeMap<String, u64>);
+
+/// A model is described to choose it, and again for each plan. A download always asks anew.
+pub(crate) struct Remembered {
+    /// By repository.
+    lists: Recent<FileList>,
+    /// By name and revision, so they never go stale. A header takes megabytes.
+    descriptions: Recent<Model>,
+}
+
+impl Default for Remembered {
+    fn default() -> Self {
+        Self { lists: Recent::new(Duration::from_secs(300)), descriptions: Recent::new(Duration::from_secs(3600)) }
+    }
+}
 
 /// Paths start with the repository's name, so that messages about them say which it is.
 struct Remote {
@@ -60,38 +79,55 @@ impl Files for Remote {
 impl Store {
     /// The description of a hub model. It stores nothing.
     pub async fn describe_remote(&self, name: &ModelName) -> Result<Model, Error> {
-        let (store, name) = (self.clone(), name.clone());
-        Progress::default().apart(move |progress| store.read_headers(&name, false, progress)).await
+        self.describe_kept(name, false).await
     }
 
     /// The same as `Model::for_libllama` gives it.
     pub async fn describe_remote_for_libllama(&self, name: &ModelName) -> Result<Model, Error> {
-        let (store, name) = (self.clone(), name.clone());
-        Progress::default().apart(move |progress| store.read_headers(&name, true, progress)).await
+        self.describe_kept(name, true).await
     }
 
-    pub(crate) fn read_headers(
-        &self,
-        name: &ModelName,
-        for_libllama: bool,
-        progress: &Progress,
-    ) -> Result<Model, Error> {
+    /// As it was up to a few minutes ago.
+    pub(crate) async fn file_list(&self, repo: &str) -> Result<FileList, Error> {
+        let (key, lists) = (repo.to_lowercase(), &self.0.remembered.lists);
+        match lists.get(&key) {
+            Some(list) => Ok(list),
+            None => Ok(lists.insert(key, Repository::new(&self.0.config, repo)?.sizes().await?)),
+        }
+    }
+
+    async fn describe_kept(&self, name: &ModelName, for_libllama: bool) -> Result<Model, Error> {
+        let list = self.file_list(self.repository_of(name)?).await?;
+        let (key, kept) = (format!("{name} {} {for_libllama}", list.0), &self.0.remembered.descriptions);
+        if let Some(model) = kept.get(&key) {
+            return Ok(model);
+        }
+        let (store, name) = (self.clone(), name.clone());
+        let describe = move |progress: &Progress| {
+            store.open_remote(&name, Some(list), progress)?.describe(name.tag(), for_libllama)
+        };
+        Ok(kept.insert(key, Progress::default().apart(describe).await?))
+    }
+
+    pub(crate) fn read_headers(&self, name: &ModelName, progress: &Progress) -> Result<Model, Error> {
+        self.open_remote(name, None, progress)?.describe(name.tag(), false)
+    }
+
+    fn open_remote(&self, name: &ModelName, list: Option<FileList>, progress: &Progress) -> Result<Remote, Error> {
         let repo = self.repository_of(name)?.to_owned();
         let (repository, runtime) = (Repository::new(&self.0.config, &repo)?, progress.runtime()?);
-        let (revision, sizes) = runtime.block_on(repository.sizes())?;
-        let files: Vec<String> = sizes.keys().cloned().collect();
-        let variant = variant::select(&repo, &files, name.tag());
-        let variant = variant.map_err(|error| error.with_sizes(|file| sizes.get(file).copied()))?;
-        let remote = Arc::new(Remote {
-            store: self.clone(),
-            repo,
-            repository,
-            revision,
-            sizes,
-            runtime,
-            failure: Mutex::default(),
-        });
-        let (folder, tag) = (Path::new(&remote.repo), name.tag());
+        let (revision, sizes) = list.map_or_else(|| runtime.block_on(repository.sizes()), Ok)?;
+        Ok(Remote { store: self.clone(), repo, repository, revision, sizes, runtime, failure: Mutex::default() })
+    }
+}
+
+impl Remote {
+    fn describe(self, tag: Option<&str>, for_libllama: bool) -> Result<Model, Error> {
+        let files: Vec<String> = self.sizes.keys().cloned().collect();
+        let variant = variant::select(&self.repo, &files, tag);
+        let variant = variant.map_err(|error| error.with_sizes(|file| self.sizes.get(file).copied()))?;
+        let remote = Arc::new(self);
+        let folder = Path::new(&remote.repo);
         let described = match variant {
             Variant::Gguf(file) => {
                 let path = folder.join(file);

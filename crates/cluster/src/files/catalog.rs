@@ -1,11 +1,11 @@
-//! The cluster's model files: listing and removing them.
+//! The cluster's model files: what each node has.
 
 use super::Files;
-use super::disk::{DISK_DEADLINE, Disk, LONG_DEADLINE};
 use super::identity::key_of;
-use crate::error::{Error, call};
+use super::names::short_names_of;
+use crate::error::call;
 use pyrosome_checkpoint::Model;
-use pyrosome_store::{Extent, Held, Holdings, Location, ModelName, Store, StoredModel};
+use pyrosome_store::{Binding, Extent, Held, Holdings, Location, ModelName, Store, StoredModel};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,6 +27,9 @@ pub struct Catalog {
 #[non_exhaustive]
 pub struct CatalogModel {
     pub name: String,
+    /// Those that have come to mean it.
+    #[serde(default)]
+    pub short_names: Vec<String>,
     /// Of the whole model.
     pub bytes: u64,
     /// What its weights take in memory, for a checkpoint that is whole somewhere. GGUF is held as it is stored.
@@ -59,33 +62,11 @@ pub struct DiskStatus {
     pub from_peers_bytes: u64,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Removal {
-    /// By the name of each node that had some of the files.
-    pub freed_bytes: BTreeMap<String, u64>,
-    /// The same for its saved prompts.
-    #[serde(default)]
-    pub prompt_bytes: BTreeMap<String, u64>,
-    /// The nodes that are down, and keep whatever they have.
-    pub absent: Vec<String>,
-}
-
-impl Removal {
-    pub fn unless_empty(self, model: &ModelName) -> Result<Self, Error> {
-        let is_empty = self.freed_bytes.is_empty() && self.prompt_bytes.is_empty();
-        if is_empty { Err(Error::NotDownloaded(model.to_string())) } else { Ok(self) }
-    }
-}
-
 // Gives the callee's part.
 call!(struct ListFiles => Catalog);
 
-// Gives the bytes, if the store has any of the model. With `true` it only rehearses.
-call!(struct Remove(ModelName, bool) => Option<u64>);
-
 /// The instance that needs these files, whatever the tag under which it was loaded.
-fn user_of<'m>(store: &Store, model: &ModelName, loaded: &'m [ModelName]) -> Option<&'m ModelName> {
+pub(super) fn user_of<'m>(store: &Store, model: &ModelName, loaded: &'m [ModelName]) -> Option<&'m ModelName> {
     let path = |name: &ModelName| Some(store.find(name).ok()??.path);
     let is_user = |other: &&'m ModelName| {
         key_of(other) == key_of(model)
@@ -99,6 +80,7 @@ impl Catalog {
     /// What one store holds, where no node runs.
     pub fn of_store(node: String, store: &Store) -> Self {
         Self::join(vec![Self::list(node, store, &[], |model| Model::describe(&model.local.path, None).ok())])
+            .with_short_names(&store.bindings().unwrap_or_default())
     }
 
     /// With each copy as a model of its own, for `join`.
@@ -110,7 +92,8 @@ impl Catalog {
             let loaded = ModelName::as_listed(&name).is_ok_and(|name| user_of(store, &name, in_use).is_some());
             let (held_bytes, copy) =
                 (in_memory.get(&name).copied(), ModelCopy { node: node.clone(), extent, location, bytes });
-            CatalogModel { name, bytes: model_bytes, held_bytes, loaded, removable: false, copies: vec![copy] }
+            let (short_names, copies) = (Vec::new(), vec![copy]);
+            CatalogModel { name, short_names, bytes: model_bytes, held_bytes, loaded, removable: false, copies }
         };
         let (Holdings { found, unreadable }, space, received) = (store.holdings(), store.space(), store.received());
         let disk = DiskStatus {
@@ -122,6 +105,15 @@ impl Catalog {
         };
         let unreadable = unreadable.iter().map(|error| format!("on node {node}, {error}")).collect();
         Self { models: found.into_iter().map(model).collect(), disks: vec![disk], absent: Vec::new(), unreadable }
+    }
+
+    fn with_short_names(mut self, bindings: &[Binding]) -> Self {
+        let keys = Vec::from_iter(self.models.iter().map(|model| model.name.to_lowercase()));
+        for (name, key) in short_names_of(bindings, |key| keys.iter().any(|own| own == key)) {
+            let index = keys.iter().position(|own| *own == key);
+            index.into_iter().for_each(|index| self.models[index].short_names.push(name.clone()));
+        }
+        self
     }
 
     fn join(mut parts: Vec<Self>) -> Self {
@@ -152,15 +144,6 @@ impl Files {
             });
             list.await
         });
-        self.mesh.serve(self, async |files, Remove(model, rehearse)| {
-            let (key, in_use) = (key_of(&model), files.in_use());
-            let remove = move |disk: &Disk| match user_of(&disk.store, &model, &in_use) {
-                Some(user) => Err(Error::FilesInUse(user.to_string())),
-                None => disk.store.remove(&model, rehearse).map_err(|error| disk.store_error(error)),
-            };
-            let deadline = if rehearse { DISK_DEADLINE } else { LONG_DEADLINE };
-            files.disk.within(deadline, remove).await.inspect(|_| files.jobs.forget_failures(&key))
-        });
     }
 
     fn nodes_down(&self) -> Vec<String> {
@@ -177,19 +160,6 @@ impl Files {
                 Err(_) => absent.push(self.mesh.members().name(&node)),
             }
         }
-        Catalog { absent, ..Catalog::join(listings) }
-    }
-
-    /// Removes what Pyrosome has downloaded of a model from the named nodes, or from all. If one of them refuses,
-    /// none removes anything.
-    pub async fn remove_model(&self, model: &ModelName, nodes: &[String]) -> Result<Removal, Error> {
-        let absent = if nodes.is_empty() { self.nodes_down() } else { Vec::new() };
-        let (nodes, mut removal) = (self.nodes_named(nodes)?, Removal { absent, ..Removal::default() });
-        for rehearse in [true, false] {
-            for (node, bytes) in self.mesh.ask_each(nodes.clone(), &Remove(model.clone(), rehearse)).await {
-                removal.freed_bytes.extend(bytes?.map(|bytes| (self.mesh.members().name(&node), bytes)));
-            }
-        }
-        Ok(removal)
+        Catalog { absent, ..Catalog::join(listings) }.with_short_names(&self.bindings().await)
     }
 }

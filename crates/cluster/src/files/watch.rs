@@ -25,8 +25,10 @@ impl Files {
     /// Answers other nodes and watches the disks. A node that is not `lasting` lives for one command.
     pub fn start(self: &Arc<Self>, folders: Vec<PathBuf>, is_lasting: bool) {
         self.serve_catalog();
+        self.serve_names();
         self.serve_pulls();
         self.serve_ranks();
+        self.serve_removals();
         self.mesh.serve(self, async |files, ReadHeader(model)| files.headers.clone().find(&files.disk, model).await);
         self.mesh.serve(self, async |files, ListHeaders| Ok(files.headers.list(&files.disk, files.in_use()).await));
         spawn(self.clone().keep_watching(folders));

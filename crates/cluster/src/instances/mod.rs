@@ -5,6 +5,7 @@
 
 mod abilities;
 mod coordinator;
+mod demand;
 mod draft;
 mod expert_load;
 mod host;
@@ -20,12 +21,13 @@ mod snapshot;
 mod status;
 
 pub use abilities::{Abilities, Reranking};
-pub(crate) use coordinator::{Coordinator, Retry};
+pub(crate) use coordinator::{Coordinator, Renew, Retry};
+pub use demand::Demand;
 pub(crate) use host::Host;
 pub(crate) use ledger::{Record, Spec};
 pub(crate) use loader::{Loader, Serving};
-pub use placing::ModelCard;
 pub(crate) use placing::Placer;
+pub use placing::{Fit, ListedModel, ModelCard, ModelDetails, ModelList, Resolution, SearchResult, SearchResults};
 pub(crate) use registry::Registry;
 pub(crate) use reservation::Reservations;
 pub(crate) use run::{RunEncode, RunPixels, RunVocabulary, Submit};

@@ -4,13 +4,15 @@ use super::ledger::{Ledger, Record};
 use super::status::{InstanceState, InstanceStatus, PrefillStatus, RankStatus};
 use crate::devices::Reserved;
 use crate::error::Error;
-use crate::files::Identity;
+use crate::files::{Copies, Identity, Meanings, key_of};
+use crate::named::{named_model, named_models};
 use pyrosome_engine::Figures;
 use pyrosome_mesh::{Members, section};
 use pyrosome_store::ModelName;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 // By key: the instances of which a node is the coordinator.
 section!(pub(super) struct Coordinated(BTreeMap<String, InstanceReport>));
@@ -45,6 +47,7 @@ pub(crate) struct RunReport {
 pub(crate) struct Snapshot {
     pub members: Arc<Members>,
     pub ledger: Arc<Ledger>,
+    pub meanings: Meanings,
 }
 
 impl Snapshot {
@@ -93,9 +96,19 @@ impl Snapshot {
         })
     }
 
-    /// The model that a request means by this name, alias or instance id.
+    /// The instance that a request means by this name, alias or instance id.
+    pub fn record_named(&self, name: &str) -> Option<&Record> {
+        let meant = |model: &ModelName| self.ledger.get(&key_of(&self.meanings.of(model)));
+        match named_model(&self.members, name) {
+            Some(named) => meant(&named.model),
+            None => self.ledger.named(name).or_else(|| meant(&ModelName::parse(name).ok()?)),
+        }
+    }
+
+    /// The same for a model, whether or not it has an instance. A short name without one stays as it is.
     pub fn model_named(&self, name: &str) -> Result<ModelName, Error> {
-        let known = self.ledger.named(name).map(|record| record.spec.model.clone());
+        let named = || named_model(&self.members, name).map(|named| named.model.clone());
+        let known = self.record_named(name).map(|record| record.spec.model.clone()).or_else(named);
         known.or_else(|| ModelName::parse(name).ok()).ok_or_else(|| Error::UnknownModel(format!("{name:?}")))
     }
 
@@ -108,6 +121,12 @@ impl Snapshot {
         records
     }
 
+    /// Whether an instance cannot be planned until its coordinator has had it downloaded.
+    fn lacks_files(&self, record @ Record { spec, assignment, .. }: &Record) -> bool {
+        let is_whole = || self.members.up().any(|node| node.section::<Copies>().0.contains_key(&record.key()));
+        assignment.plan().is_none() && spec.download && matches!(spec.model, ModelName::Hub { .. }) && !is_whole()
+    }
+
     /// Those of the ledger, and then those that wait for a download.
     pub fn instances(&self) -> impl Iterator<Item = (&Record, InstanceStatus)> {
         let downloading = |record| InstanceStatus { state: InstanceState::Downloading, ..self.status(record) };
@@ -115,23 +134,29 @@ impl Snapshot {
         self.ledger.live().map(|(_, record)| (record, self.status(record))).chain(awaited)
     }
 
-    pub fn status_named(&self, name: &str) -> Option<InstanceStatus> {
-        self.ledger.named(name).map(|record| self.status(record))
-    }
-
     pub fn status(&self, record @ Record { spec, assignment, .. }: &Record) -> InstanceStatus {
         let (plan, report) = (assignment.plan(), self.report_of(&record.key()).map(|(_, report)| report));
         let run = report.and_then(|report| report.run.as_ref());
         let waiting = if assignment.served { InstanceState::Recovering } else { InstanceState::Loading };
         let (state, degraded) = (report.map_or(waiting, |report| report.state), assignment.fallback.is_some());
+        let state = if state == InstanceState::Loading && self.lacks_files(record) {
+            InstanceState::Downloading
+        } else {
+            state
+        };
         let error =
             report.and_then(|report| report.error.as_ref()).filter(|_| degraded || state != InstanceState::Ready);
         let planned = || plan.iter().flat_map(|plan| &plan.ranks).map(RankStatus::planned).collect();
         let Figures { running, pool, speculation, tiles, .. } = run.map(|run| run.figures).unwrap_or_default();
+        let (key, keep_alive) = (record.key(), spec.idle_limit());
+        let names =
+            named_models(&self.members).into_iter().filter(|named| key_of(&self.meanings.of(&named.model)) == key);
+        let idle_since = run.and_then(|run| run.idle_since).map(Duration::from_micros);
         InstanceStatus {
             id: record.id(),
             model: spec.model.to_string(),
             aliases: spec.aliases.clone(),
+            names: names.map(|named| named.name.clone()).collect(),
             engine: plan.map(|plan| plan.engine),
             notes: plan.map(|plan| plan.all_notes()).unwrap_or_default(),
             only_embeds: plan.is_some_and(|plan| plan.only_embeds),
@@ -140,6 +165,8 @@ impl Snapshot {
             split: plan.map_or(spec.options.split, |plan| plan.split),
             shape: plan.map_or_else(|| "no plan".to_owned(), |plan| plan.shape()),
             pinned: spec.pinned,
+            keep_alive_s: keep_alive.map(|time| time.as_secs_f64()),
+            expires_at: idle_since.zip(keep_alive).map(|(since, time)| (since + time).as_secs_f64()),
             degraded,
             error: error.map(ToString::to_string),
             state,

@@ -28,7 +28,8 @@ impl World {
     }
 
     fn status(&self, node: usize) -> InstanceStatus {
-        self.computers[node].node.as_ref().unwrap().snapshot().status_named(MODEL).unwrap()
+        let cluster = self.computers[node].node.as_ref().unwrap().snapshot();
+        cluster.status(cluster.record_named(MODEL).unwrap())
     }
 
     /// Those of the live runners. They count up from 1, so they also tell how many were ever started.
@@ -53,7 +54,7 @@ fn a_first_placement_that_waits_holds_up_no_other_model() {
             let (mut options, order) = (Options::default(), order.clone());
             options.draft = draft.map(str::to_owned);
             world.on(0, async move |node| {
-                node.start_load(name(model), options, model.to_owned()).await.unwrap();
+                node.start_load(name(model), options, Some(model.to_owned())).await.unwrap();
                 lock(&order).push(model);
             })
         };

@@ -1,15 +1,17 @@
 //! `pull`, `models` and `rm`: through a node if one answers, and else on this machine's store.
 
-use crate::args::NodeUrl;
-use crate::client::Client;
+use crate::args::{NodeUrl, PrivateArgs};
+use crate::client::{Client, Refusal};
+use crate::private::with_nodes;
 use crate::table::{sections, table};
-use crate::{environment, progress, units};
-use anyhow::{Result, anyhow, ensure};
+use crate::{config, environment, progress, units};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
 use pyrosome_cluster::{
-    Catalog, CatalogModel, DiskStatus, DownloadStatus, ModelCopy, Removal, remove_saved_prompts, size,
+    Catalog, CatalogModel, DiskStatus, DownloadStatus, ModelCopy, Options, Removal, Status, remove_saved_prompts, size,
 };
-use pyrosome_store::{Extent, Location, ModelName, Progress, Store, StoreConfig};
+use pyrosome_store::{Extent, Location, ModelName, Progress, Shorthand, Store, suggestion_among};
+use reqwest::StatusCode;
 use serde_json::{Value, json};
 use std::path::PathBuf;
 
@@ -25,12 +27,12 @@ pub struct Source {
     offline: bool,
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 #[derive(Args)]
 pub struct PullArgs {
-    /// org/repo, org/repo:Q8_0, or a model that another node has
+    /// A short name such as qwen3:8b, org/repo, org/repo:Q8_0, a hub's address, or a model that another node has
     model: String,
     /// Put a whole copy on each of these nodes [default: the one at --url]
     #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with_all = ["models_dir", "offline"])]
@@ -53,7 +55,7 @@ pub struct ModelsArgs {
 
 #[derive(Args)]
 pub struct RemoveArgs {
-    /// As `pyrosome models` lists it
+    /// As `pyrosome list` shows it
     model: String,
     /// Only from these nodes [default: from all]
     #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with_all = ["models_dir", "offline"])]
@@ -73,10 +75,28 @@ impl Source {
     }
 
     fn store(&self) -> Result<Store> {
-        Ok(Store::new(StoreConfig::from_env(environment::home()?, self.models_dir.clone(), self.offline))?)
+        config::store(&self.models_dir, self.offline)
     }
 
-    fn print(&self, value: &impl serde::Serialize, text: String) -> Result<()> {
+    async fn catalog(&self, client: Option<&Client>) -> Result<Catalog> {
+        match client {
+            Some(client) => client.catalog().await,
+            None => Ok(Catalog::of_store(pyrosome_probe::host_name(), &self.store()?)),
+        }
+    }
+
+    /// Where no node answers, one is started for the work, since only a node knows what fits.
+    pub async fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+        let private = PrivateArgs {
+            local_nodes: None,
+            threads: None,
+            models_dir: self.models_dir.clone(),
+            offline: self.offline,
+        };
+        with_nodes(&self.node, &private, 1, work).await
+    }
+
+    pub fn print(&self, value: &impl serde::Serialize, text: String) -> Result<()> {
         super::print(if self.json { serde_json::to_string_pretty(value)? } else { text })
     }
 }
@@ -86,11 +106,34 @@ fn listed_name(text: &str) -> Result<ModelName> {
     Ok(ModelName::from_command_line(text).or_else(|error| ModelName::as_listed(text).map_err(|_| error))?)
 }
 
+/// What a name from `config.toml` stands for. Only this machine's file tells its options.
+async fn model_behind(name: &ModelName, client: Option<&Client>) -> Result<Option<(ModelName, Options)>> {
+    let name = name.to_string().to_lowercase();
+    let own = config::named_model(&name)?.map(|named| (named.model, named.options));
+    let Some(client) = client.filter(|_| own.is_none()) else { return Ok(own) };
+    let names = client.status::<Status>().await?.named_models;
+    let Some(named) = names.iter().find(|named| named.name.to_lowercase() == name) else { return Ok(None) };
+    Ok(Some((ModelName::as_listed(&named.model)?, Options::default())))
+}
+
 pub async fn pull(args: PullArgs) -> Result<()> {
     let PullArgs { on, background, cancel, source, .. } = &args;
     let name = if *cancel { listed_name(&args.model)? } else { ModelName::from_command_line(&args.model)? };
+    let client = source.client(*background || *cancel || !on.is_empty()).await?;
+    // The quantization of a short name must leave room for a named model's context.
+    let (name, options) = model_behind(&name, client.as_ref()).await?.unwrap_or((name, Options::default()));
+    let name = match Shorthand::of(&name).filter(|_| !cancel) {
+        Some(_) => {
+            let resolve = async |client: &Client| client.resolve(&name.to_string(), &options).await;
+            match &client {
+                Some(client) => ModelName::parse(&resolve(client).await?)?,
+                None => ModelName::parse(&source.with_client(resolve).await?)?,
+            }
+        }
+        None => name,
+    };
     let model = name.to_string();
-    let Some(client) = source.client(*background || *cancel || !on.is_empty()).await? else {
+    let Some(client) = client else {
         let path = pull_here(&source.store()?, &name).await?;
         let text = format!("{model} is in {}", path.display());
         return source.print(&json!({"model": model, "state": "whole", "path": path.to_string_lossy()}), text);
@@ -131,12 +174,9 @@ async fn pull_here(store: &Store, name: &ModelName) -> Result<PathBuf> {
 }
 
 pub async fn models(ModelsArgs { source }: ModelsArgs) -> Result<()> {
-    let catalog = match source.client(false).await? {
-        Some(client) => client.catalog().await?,
-        None => Catalog::of_store(pyrosome_probe::host_name(), &source.store()?),
-    };
+    let catalog = source.catalog(source.client(false).await?.as_ref()).await?;
     let models = match &catalog.models[..] {
-        [] => "none; get one with `pyrosome pull org/repo`".to_owned(),
+        [] => "none; get one with `pyrosome pull`, after `pyrosome search`".to_owned(),
         models => table(models.iter().map(model_row)),
     };
     let disks = table(catalog.disks.iter().map(disk_row));
@@ -147,15 +187,22 @@ pub async fn models(ModelsArgs { source }: ModelsArgs) -> Result<()> {
     )
 }
 
-fn model_row(model: &CatalogModel) -> Vec<String> {
-    let describe = |ModelCopy { node, extent, location, bytes, .. }: &ModelCopy| match (extent, location) {
+pub(super) fn place_of(ModelCopy { node, extent, location, bytes, .. }: &ModelCopy) -> String {
+    match (extent, location) {
+        (Extent::Whole, Location::Ollama) => format!("{node} (Ollama)"),
+        (Extent::Whole, Location::LmStudio) => format!("{node} (LM Studio)"),
+        (Extent::Whole, Location::LlamaCpp) => format!("{node} (llama.cpp)"),
+        (Extent::Whole, Location::Exo) => format!("{node} (exo)"),
         (Extent::Whole, Location::Store) => node.clone(),
         (Extent::Whole, Location::HubCache) => format!("{node} (Hugging Face cache)"),
         (Extent::Whole, Location::Folder) => format!("{node} (folder)"),
         (Extent::Shard, _) => format!("{node} ({} of shards)", size(*bytes)),
         (Extent::Partial, _) => format!("{node} ({} so far)", size(*bytes)),
-    };
-    let copies: Vec<_> = model.copies.iter().map(describe).collect();
+    }
+}
+
+fn model_row(model: &CatalogModel) -> Vec<String> {
+    let copies: Vec<_> = model.copies.iter().map(place_of).collect();
     let on_disk = size(model.bytes);
     let sizes = match model.held_bytes.map(size).filter(|held| *held != on_disk) {
         Some(held) => format!("{held} ({on_disk} on disk)"),
@@ -170,24 +217,56 @@ fn disk_row(disk: &DiskStatus) -> Vec<String> {
     vec![disk.node.clone(), space.unwrap_or_default()]
 }
 
+fn remove_here(store: &Store, name: &ModelName) -> Result<Removal> {
+    let (mut removal, here) = (Removal::default(), |bytes| (pyrosome_probe::host_name(), bytes));
+    removal.freed_bytes.extend(store.remove(name, false)?.map(here));
+    let prompts = remove_saved_prompts(&environment::home()?, name)?;
+    removal.prompt_bytes.extend((prompts > 0).then(|| here(prompts)));
+    Ok(removal.unless_empty(name)?)
+}
+
+fn is_not_downloaded(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(pyrosome_cluster::Error::NotDownloaded(_)))
+        || error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.status == StatusCode::NOT_FOUND)
+}
+
+/// Empty if the name is spelt right, and its model is only not Pyrosome's to delete.
+fn nearest_download(catalog: &Catalog, typed: &str) -> String {
+    let names = |removable_only: bool| {
+        let models = catalog.models.iter().filter(move |model| model.removable || !removable_only);
+        models.flat_map(|model| model.short_names.iter().chain([&model.name])).map(String::as_str)
+    };
+    match names(false).any(|name| name.eq_ignore_ascii_case(typed)) {
+        true => String::new(),
+        false => suggestion_among(typed, &Vec::from_iter(names(true))),
+    }
+}
+
 pub async fn remove(RemoveArgs { model, on, source }: RemoveArgs) -> Result<()> {
     let name = listed_name(&model)?;
-    let removal: Removal = match source.client(!on.is_empty()).await? {
-        Some(client) => client.post("v1/cluster/remove", &json!({"model": name.to_string(), "on": on})).await?,
-        None => {
-            let (mut removal, here) = (Removal::default(), |bytes| (pyrosome_probe::host_name(), bytes));
-            removal.freed_bytes.extend(source.store()?.remove(&name, false)?.map(here));
-            let prompts = remove_saved_prompts(&environment::home()?, &name)?;
-            removal.prompt_bytes.extend((prompts > 0).then(|| here(prompts)));
-            removal.unless_empty(&name)?
-        }
+    let client = source.client(!on.is_empty()).await?;
+    let behind = model_behind(&name, client.as_ref()).await?.map(|(model, _)| model.to_string());
+    if let Some(behind) = behind.filter(|behind| !behind.eq_ignore_ascii_case(&name.to_string())) {
+        bail!("{name} is a name in config.toml; remove it there, or delete its model, {behind}");
+    }
+    let name = if client.is_none() { source.store()?.meaning(&name)? } else { name };
+    let removal = match &client {
+        Some(client) => client.post("v1/cluster/remove", &json!({"model": name.to_string(), "on": on})).await,
+        None => remove_here(&source.store()?, &name),
     };
+    let removal: Removal = match removal {
+        Err(error) if is_not_downloaded(&error) => {
+            bail!("{error}{}", nearest_download(&source.catalog(client.as_ref()).await?, &name.to_string()))
+        }
+        removal => removal?,
+    };
+    let name = &removal.model;
     let freed =
         removal.freed_bytes.iter().map(|(node, bytes)| format!("removed {} of {name} from {node}", size(*bytes)));
     let prompts = removal
         .prompt_bytes
         .iter()
         .map(|(node, bytes)| format!("removed {} of its saved prompts from {node}", size(*bytes)));
-    let absent = removal.absent.iter().map(|node| format!("{node} is down, and keeps whatever it has"));
+    let absent = removal.absent.iter().map(|node| format!("{node} is down, and deletes what it has when it returns"));
     source.print(&removal, freed.chain(prompts).chain(absent).collect::<Vec<_>>().join("\n"))
 }

@@ -4,6 +4,7 @@ import { read, write } from "./storage.js";
 import { useEffect, useState } from "./ui.js";
 
 const ANSWER_DEADLINE_MS = 90_000;
+const LISTING_MS = 3000;
 
 let key = read("key", "sessionStorage") ?? read("key");
 
@@ -11,10 +12,12 @@ export class ApiError extends Error {
   /**
    * @param {string} message
    * @param {number} status 0 if the node did not answer.
+   * @param {string} [code]
    */
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -29,6 +32,22 @@ export function setKey(text, remember) {
   write("key", remember ? null : text, "sessionStorage");
   write("key", remember ? text : null);
 }
+
+// A key that is not remembered lies in each tab's own storage, so the others have to be told.
+const tabs = new BroadcastChannel("pyrosome.key");
+
+/** Locks every tab of this address. */
+export function forgetKey() {
+  setKey(null, false);
+  tabs.postMessage("forget");
+}
+
+/** @param {() => void} listener Called once this tab has forgotten the key on another's word. */
+export const onKeyForgotten = (listener) =>
+  tabs.addEventListener("message", () => {
+    setKey(null, false);
+    listener();
+  });
 
 /** @param {unknown} error */
 export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
@@ -46,7 +65,8 @@ export async function send(path, { body, signal } = {}) {
   });
   if (response.ok) return response;
   const refusal = await response.json().catch(() => null);
-  throw new ApiError(refusal?.error?.message ?? `The node answered ${response.status}.`, response.status);
+  const { message = `The node answered ${response.status}.`, code } = refusal?.error ?? {};
+  throw new ApiError(message, response.status, code);
 }
 
 /**
@@ -64,21 +84,44 @@ export async function ask(path, body, signal = AbortSignal.timeout(ANSWER_DEADLI
  * @param {string | null} path Null asks nothing.
  * @param {object} [body]
  * @param {unknown} [occasion]
- * @returns {{value?: T, error?: string, busy: boolean}}
+ * @param {number} pause Milliseconds before it asks.
+ * @returns {{value?: T, error?: string, busy: boolean, isFirst: boolean}} `isFirst` while this request has had no answer.
  */
-export function useAnswer(path, body, occasion) {
+export function useAnswer(path, body, occasion, pause = 0) {
   const request = JSON.stringify([path, body]);
   const [last, setLast] = useState({ request: "", occasion, outcome: {} });
   useEffect(() => {
     if (path === null) return;
     const leaving = new AbortController();
     const settle = (/** @type {object} */ outcome) => leaving.signal.aborted || setLast({ request, occasion, outcome });
-    ask(path, body, AbortSignal.any([leaving.signal, AbortSignal.timeout(ANSWER_DEADLINE_MS)])).then(
-      (value) => settle({ value }),
-      (error) => settle({ error: messageOf(error) }),
-    );
-    return () => leaving.abort();
+    const start = () =>
+      ask(path, body, AbortSignal.any([leaving.signal, AbortSignal.timeout(ANSWER_DEADLINE_MS)])).then(
+        (value) => settle({ value }),
+        (error) => settle({ error: messageOf(error) }),
+      );
+    const timer = setTimeout(start, pause);
+    return () => {
+      clearTimeout(timer);
+      leaving.abort();
+    };
   }, [request, occasion]);
-  if (last.request !== request) return { busy: path !== null };
-  return { ...last.outcome, busy: last.occasion !== occasion };
+  if (last.request !== request) return { busy: path !== null, isFirst: path !== null };
+  return { ...last.outcome, busy: last.occasion !== occasion, isFirst: false };
+}
+
+/**
+ * The same for a list of files, which a terminal can change without a trace in the status. So it also asks now and then.
+ * @template T
+ * @param {string} path
+ * @param {string} occasion
+ * @returns {{value?: T, error?: string}}
+ */
+export function useListing(path, occasion) {
+  const [round, setRound] = useState(0);
+  const answer = useAnswer(path, undefined, `${occasion} ${round}`);
+  useEffect(() => {
+    const timer = answer.busy ? undefined : setInterval(() => document.hidden || setRound(round + 1), LISTING_MS);
+    return () => clearInterval(timer);
+  }, [answer.busy, round]);
+  return /** @type {{value?: T, error?: string}} */ (answer);
 }

@@ -1,4 +1,4 @@
-// The parts of the node's JSON that the page reads. docs/http.md describes them.
+// The parts of the node's JSON that the page reads. docs/management.md describes them.
 
 export type Children = import("preact").ComponentChildren;
 export type Transport = "shm" | "tcp" | "rdma";
@@ -8,6 +8,9 @@ export interface Status {
   links: Link[];
   instances: Instance[];
   downloads: Download[];
+  stopped_downloads: Download[];
+  named_models: { name: string; model: string }[];
+  pending_removals: { model: string; node: string }[];
   problems: { node: string; address: string; error: string }[];
 }
 
@@ -95,9 +98,10 @@ export interface Download {
 export interface StoredModel {
   name: string;
   bytes: number;
+  short_names: string[];
   held_bytes?: number | null;
   removable: boolean;
-  copies: { node: string; extent: "whole" | "shard" | "partial" }[];
+  copies: { node: string; extent: "whole" | "shard" | "partial"; location: string }[];
 }
 
 export interface Options {
@@ -121,6 +125,9 @@ export interface Preview {
   plans: Plan[];
   rejected: { split: string; nodes: string[]; reason: string }[];
   notes?: string[];
+  /** The full name, if a short one was asked for. */
+  model?: string;
+  download_bytes?: number | null;
 }
 
 export interface Finding {
@@ -130,6 +137,7 @@ export interface Finding {
   message: string;
   evidence: string;
   fix: string;
+  commands: string[];
 }
 
 export interface Diagnosis {
@@ -143,16 +151,27 @@ export interface Timings {
   prompt_per_second: number | null;
   predicted_n: number;
   predicted_per_second: number | null;
+  dropped_messages?: number;
 }
 
-// What the browser stores. docs/dashboard.md describes it.
+// What the browser stores. ../../README.md describes it.
 
 export interface Conversation {
   version: number;
   id: string;
   title: string;
   updated: number;
+  model: string;
+  /** Counts the changes of `model`. */
+  revision: number;
   messages: Message[];
+  /** The ids of messages that were removed. */
+  removed: string[];
+}
+
+export interface Draft {
+  text: string;
+  pictures: Picture[];
 }
 
 export interface Picture {
@@ -160,16 +179,33 @@ export interface Picture {
   name: string;
 }
 
-export interface Message {
-  role: "user" | "assistant";
+/** One try at an answer. */
+export interface Answer {
   content: string;
-  pictures?: Picture[];
   model?: string;
   reasoning?: string;
+  calls?: { name: string; arguments: string }[];
   failover?: string;
   error?: string;
   ending?: "stop" | "length" | "stopped";
   timings?: Timings;
+  /** How many of the first messages the model did not see. */
+  left_out?: number;
+  /** Its question does not fit the context even alone. */
+  is_too_long?: boolean;
+}
+
+export interface Message extends Answer {
+  id: string;
+  /** Counts its changes. */
+  revision: number;
+  role: "user" | "assistant";
+  pictures?: Picture[];
+  /** The tries before and after the one that is shown, the oldest first. */
+  earlier?: Answer[];
+  later?: Answer[];
+  /** While a tab writes it: when it was asked for, and when that tab counts as gone. */
+  writing?: { since: number; until: number };
 }
 
 export interface Settings {

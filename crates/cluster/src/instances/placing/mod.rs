@@ -1,15 +1,20 @@
 //! Finding a placement: ask the nodes for the model's files, plan on the measured topology, and make room.
 
 mod binding;
+mod browse;
 mod cards;
 mod choice;
+mod fit;
 mod launch;
 mod needs;
+mod possible;
 mod room;
 mod survey;
 mod topology;
 
+pub use browse::{ListedModel, ModelDetails, ModelList, SearchResult, SearchResults};
 pub use cards::ModelCard;
+pub use fit::{Fit, Resolution};
 pub(super) use room::{Evict, Shrink};
 
 use super::draft::{Draft, draft_name};
@@ -22,7 +27,7 @@ use crate::files::{Depth, key_of};
 use choice::Chooser;
 use pyrosome_checkpoint::Model;
 use pyrosome_mesh::{Mesh, blocking, lock};
-use pyrosome_planner::{EngineChoice, Options, Ranking, displaces, rank};
+use pyrosome_planner::{EngineChoice, Options, Ranking, displaces};
 use pyrosome_store::ModelName;
 use room::{Room, Sacrifice, is_roomier};
 use std::sync::{Arc, Mutex};
@@ -63,7 +68,7 @@ impl Placer {
     async fn find_draft(&self, name: &ModelName, model: &Model, options: &Options) -> Result<Option<Draft>, Error> {
         let Some(draft) = draft_name(options) else { return Ok(None) };
         let find = async {
-            let draft = draft?;
+            let draft = self.registry.files.meaning(&draft?).await;
             let survey = Survey::take(&self.mesh, &draft, Depth::Weights, EngineChoice::Auto).await;
             let (survey, model, options) = (survey.map_err(|error| error.to_string())?, model.clone(), options.clone());
             survey.wholes().next().ok_or("no node has all of it")?;
@@ -79,16 +84,28 @@ impl Placer {
     /// `stand_in` describes the model if no node has it.
     pub async fn plan(&self, model: &ModelName, stand_in: Option<Model>, options: &Options) -> Result<Ranking, Error> {
         self.await_measurements().await;
-        let mut survey = match (Survey::take(&self.mesh, model, Depth::Description, options.engine).await, stand_in) {
-            (Err(Error::UnknownModel(_)), Some(description)) if description.is_valid() => Survey::imagined(description),
-            (survey, _) => survey?,
+        let rank = async |mut survey: Survey| {
+            survey.draft = self.find_draft(model, &survey.model, options).await?;
+            Ok(self.rank_each(model, survey, vec![options.clone()]).await.1.remove(0))
         };
-        survey.draft = self.find_draft(model, &survey.model, options).await?;
-        Ok(self.rank_each(model, survey, vec![options.clone()]).await.1.remove(0))
+        let missing = match Survey::take(&self.mesh, model, Depth::Description, options.engine).await {
+            Ok(survey) => {
+                // Where its shards do not serve, a launch downloads it again.
+                let may_download = survey.has_only_shards() && matches!(model, ModelName::Hub { .. });
+                match rank(survey).await {
+                    Ok(ranking) if ranking.plans.is_empty() && may_download => Error::UnknownModel(model.to_string()),
+                    ranking => return ranking,
+                }
+            }
+            Err(missing @ Error::UnknownModel(_)) => missing,
+            Err(error) => return Err(error),
+        };
+        rank(Survey::imagined(stand_in.filter(Model::is_valid).ok_or(missing)?)).await
     }
 
     /// The model's description, from the hub if no node has it, and a ranking for each of `wishes`.
     pub async fn plan_each(&self, model: &ModelName, wishes: Vec<Options>) -> Result<(Model, Vec<Ranking>), Error> {
+        let model = &self.resolve(model, &Options::default(), false).await?.model;
         self.await_measurements().await;
         let survey = match Survey::take(&self.mesh, model, Depth::Description, EngineChoice::Auto).await {
             Err(Error::UnknownModel(_)) if matches!(model, ModelName::Hub { .. }) => {
@@ -100,12 +117,13 @@ impl Placer {
         Ok(self.rank_each(model, survey, wishes).await)
     }
 
-    async fn rank_each(&self, name: &ModelName, survey: Survey, wishes: Vec<Options>) -> (Model, Vec<Ranking>) {
+    async fn rank_each(&self, name: &ModelName, mut survey: Survey, wishes: Vec<Options>) -> (Model, Vec<Ranking>) {
         let (cluster, sacrifice) = (self.registry.snapshot(), Sacrifice::POOLS);
         let without = |apart: &[String]| topology(&cluster.members, &survey, apart, true, &[]);
         let topology = Room::around(&cluster, &key_of(name)).topology(sacrifice, without);
         let rank = move || {
-            (Vec::from_iter(wishes.iter().map(|options| rank(&survey.model, &topology, options))), survey.model)
+            let possible = |options| survey.rank_possible(&topology, options);
+            (Vec::from_iter(wishes.iter().map(possible)), survey.model)
         };
         let (mut rankings, model) = blocking(rank).await;
         let rejections = rankings.iter_mut().flat_map(|ranking| &mut ranking.rejected);

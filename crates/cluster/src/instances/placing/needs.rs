@@ -12,6 +12,14 @@ fn readers(plan: &Plan) -> impl Iterator<Item = &str> {
     plan.all_ranks().take(count).map(|rank| rank.id.as_str())
 }
 
+/// Why a plan cannot run, if `needs` names this node.
+pub(super) fn lacking(node: &str) -> String {
+    format!(
+        "node {node} lacks its part of the files, and no node that is up has all of them; \
+         start the node that does, or get them with `pyrosome pull`"
+    )
+}
+
 impl Survey {
     /// The copies that say what the model is: those that the instance is bound to, else the originals if any is up.
     fn authorities(&self) -> impl Iterator<Item = (&String, &WholeCopy)> {
