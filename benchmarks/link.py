@@ -8,7 +8,7 @@ from pathlib import Path
 
 NEAR, FAR = "10.1.0.1", "10.1.0.2"
 RELAY = Path(__file__).parents[1] / "crates/pyrosome/tests/cli/delay.py"
-# The relay shares the cores with what is measured, so packets are as large as those that a network card takes to cut up.
+# The relay shares the cores with what is measured, so packets are as large as those that a network card cuts up.
 MTU = 65000
 
 

@@ -1,8 +1,8 @@
 """Compares each kernel's perplexity with libllama's on the same file. Start it with `scripts/bench perplexity`.
 
 The files are SmolLM2-135M in Q8_0, with every matrix of its layers whose rows are whole blocks in the type under test.
-The text is the start of Python's reference. libllama rounds its inputs too, so the same weights in F32 tell which of the
-two is nearer to the truth. Exits 1 if a target is missed.
+The text is the start of Python's reference. libllama rounds its inputs too, so the same weights in F32 tell which of
+the two is nearer to the truth. Exits 1 if a target is missed.
 """
 
 import json
