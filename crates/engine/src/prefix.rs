@@ -53,7 +53,9 @@ impl Origin {
         }
         let shared = shared_prefix(cached, prompt.tokens);
         let usable = shared.min(prompt.tokens.len().saturating_sub(1));
-        if shared >= self.prompt_length { usable } else { whole_blocks(usable) }
+        // A repeat lacks its last token until its first step.
+        let is_about_to_be_whole = shared == cached.len() && shared + 1 == self.prompt_length;
+        if shared >= self.prompt_length || is_about_to_be_whole { usable } else { whole_blocks(usable) }
     }
 
     /// Whether its `cached` tokens offer every prompt as much as the other's do, so that nobody can tell when those go.

@@ -47,6 +47,16 @@ impl Pool {
 }
 
 #[test]
+fn repeats_that_start_in_one_step_all_reuse_the_whole_prompt() {
+    let (mut pool, prompt) = (Pool::new(8), text(0, 100));
+    pool.serve(&prompt, &[7]);
+    let cached = [2, 3, 4].map(|sequence| pool.extents.admit(sequence, Prompt::shared(&prompt)));
+    assert_eq!(cached, [Some(99); 3]);
+    let guess = [&prompt[..98], &[u32::MAX; 2]].concat();
+    assert_eq!(pool.extents.cached(Prompt::shared(&guess)), 64);
+}
+
+#[test]
 fn every_extent_keeps_its_tokens_the_longest_prefix_is_reused_and_only_running_sequences_fill_the_pool() {
     let (mut reused, mut refused) = (0, 0);
     for (seed, size) in [(0, 3), (1, 8), (2, 16), (3, 80)] {
