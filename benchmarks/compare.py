@@ -135,8 +135,10 @@ def pyrosome(
 ) -> Result:
     """`first` is the number of the first node, which gives its ports and its core."""
     url = f"--url=http://127.0.0.1:{7000 + first}"
-    # The nodes then measure themselves anew, as the machine is now.
-    Path(os.environ["PYROSOME_HOME"], "devices.json").unlink(missing_ok=True)
+    # The nodes then measure themselves and their link anew, as those are now.
+    home = Path(os.environ["PYROSOME_HOME"])
+    for file in [home / "devices.json", *home.glob("nodes/*/state.json")]:
+        file.unlink(missing_ok=True)
     with ExitStack() as stack:
         prefixes, hosts = ends(stack, slow)
         for node in range(first, first + nodes):

@@ -17,6 +17,8 @@ const DIRECT_BYTES: f64 = 32_768.0;
 const ROUNDED_PART: f64 = 17.0 / 32.0;
 /// An estimate of how fast a core rounds, encrypts, copies and adds the states of a sum, which no overlap hides.
 const HANDLED_BYTES_PER_S: f64 = 1.5e9;
+/// How much longer a step computes in two halves, each of which reads all weights.
+const HALVES_FACTOR: f64 = 1.08;
 /// Threads that outnumber their cores spin at ggml's barriers until the system's scheduler turns to another.
 const TIME_SLICE_S: f64 = 2e-3;
 /// A stage sleeps in the kernel while the others work.
@@ -78,6 +80,7 @@ struct Step {
     tokens: f64,
     /// How many cached tokens each attends to.
     position: f64,
+    overlaps_sums: bool,
 }
 
 /// One rank's speeds while others work too.
@@ -98,7 +101,8 @@ impl Pace<'_> {
 
 impl Cost<'_> {
     pub fn decode_tokens_per_s(&self) -> f64 {
-        let (step, teams) = (Step { tokens: 1.0, position: self.depth as f64 }, self.layout.teams());
+        let (step, teams) =
+            (Step { tokens: 1.0, position: self.depth as f64, overlaps_sums: false }, self.layout.teams());
         // One stage works at a time, so only its own ranks compete for cores.
         let stages = (0..teams.len()).map(|stage| self.stage_seconds(&teams, stage, teams[stage].clone(), step));
         let wakes = if teams.len() > 1 { teams.len() as f64 * WAKE_S } else { 0.0 };
@@ -107,14 +111,30 @@ impl Cost<'_> {
         (stages.sum::<f64>() + wakes + sampling + self.ends_seconds(&teams)).recip()
     }
 
-    pub fn prefill_tokens_per_s(&self, step_tokens: usize) -> f64 {
+    /// Only CPUs that all share one stage can run a step in halves. The start of a prompt decides, since attention later
+    /// dwarfs both the gain and the cost.
+    pub fn gains_by_overlap(&self, step_tokens: usize) -> bool {
+        let rate = |overlaps_sums| Self { depth: 0, ..*self }.prefill_tokens_per_s(step_tokens, overlaps_sums);
+        self.members.len() > 1
+            && self.layout.stages.len() == 1
+            && self.layout.expert_ranks.is_none()
+            && step_tokens >= 2 * efficient_chunk(self.config)
+            && self.members.iter().all(|&member| self.cluster.gpu(member).is_none())
+            && rate(true) > rate(false)
+    }
+
+    pub fn prefill_tokens_per_s(&self, step_tokens: usize, overlaps_sums: bool) -> f64 {
         let teams = self.layout.teams();
         let chunk = match teams.len() {
             1 => PROMPT_TOKENS,
             stages => PROMPT_TOKENS.div_ceil(stages * CHUNKS_PER_STAGE).next_multiple_of(MIN_CHUNK),
         };
         let chunks = PROMPT_TOKENS.div_ceil(chunk.min(step_tokens).max(1)) as f64;
-        let step = Step { tokens: PROMPT_TOKENS as f64 / chunks, position: (self.depth + PROMPT_TOKENS / 2) as f64 };
+        let step = Step {
+            tokens: PROMPT_TOKENS as f64 / chunks,
+            position: (self.depth + PROMPT_TOKENS / 2) as f64,
+            overlaps_sums,
+        };
         let stages = (0..teams.len()).map(|stage| self.stage_seconds(&teams, stage, 0..self.members.len(), step));
         let (first_chunk, slowest) = stages.fold((0.0, 0f64), |(sum, most), stage| (sum + stage, most.max(stage)));
         PROMPT_TOKENS as f64 / (first_chunk + (chunks - 1.0) * slowest + self.ends_seconds(&teams))
@@ -204,16 +224,6 @@ impl Cost<'_> {
         exchanges * team.clone().map(exchange).fold(0.0, f64::max)
     }
 
-    /// Whether the engine runs this step in halves, of which one computes while the other's sum travels.
-    fn overlaps(&self, step: Step) -> bool {
-        let ranks = 0..self.members.len();
-        self.layout.stages.len() == 1
-            && self.layout.expert_ranks.is_none()
-            && step.tokens >= 2.0 * efficient_chunk(self.config) as f64
-            && ranks.clone().all(|rank| self.cluster.gpu(self.members[rank]).is_none())
-            && ranks.filter_map(|rank| self.link(0, rank)).any(|link| link.kind != LinkKind::Shm)
-    }
-
     /// Where ranks hold whole experts, chance gives one more than its share of a step's choices, and the others wait.
     /// This is the expected factor for a normal spread.
     fn bad_luck(&self, part: &LayerShard, ranks: usize, step: Step) -> f64 {
@@ -231,8 +241,6 @@ impl Cost<'_> {
         let state_bytes = 4.0 * config.hidden as f64 * step.tokens;
         // A dispatch and a combine cost about as much as two of these.
         let all_reduce = self.all_reduce_seconds(team.clone(), state_bytes);
-        let unhidden = if self.overlaps(step) { all_reduce.min(state_bytes / HANDLED_BYTES_PER_S) } else { all_reduce };
-        let with_sum = |compute: f64| (compute + unhidden).max(all_reduce);
         let arrival = match stage.checked_sub(1).map(|previous| &teams[previous]) {
             None if self.layout.expert_ranks.is_some() => 0.0,
             None => all_reduce,
@@ -317,21 +325,33 @@ impl Cost<'_> {
                 + waits * pace.own.wait_s
                 + starts * pace.start_s()
         };
-        let layer = |index: usize| {
-            let (routes_on_gpu, own) = (routes_on_gpu(index), &config.layers[ranks[0].0.layers[index].index]);
-            // A predictor runs only when it gains more than it costs.
-            let [mixes, feeds] = [own.mixer != Mixer::None, own.feed_forward != FeedForward::None]
-                .map(|has| f64::from(has && !own.predicts));
-            let halves = ranks.iter().map(|(shard, pace)| {
-                (attention(&shard.layers[index], pace), ffn(&shard.layers[index], pace, routes_on_gpu))
-            });
-            let (first, second) = halves.fold((0f64, 0f64), |most, half| (most.0.max(half.0), most.1.max(half.1)));
-            let norm = if own.mixer.normalizes_across_heads() {
-                self.all_reduce_seconds(team.clone(), 8.0 * step.tokens)
-            } else {
-                0.0
+        let (mut phases, mut of_ranks) = (Vec::new(), vec![0.0; ranks.len()]);
+        for (index, part) in ranks[0].0.layers.iter().enumerate() {
+            let (routes_on_gpu, own) = (routes_on_gpu(index), &config.layers[part.index]);
+            let mut add_phase = |seconds: &dyn Fn(&LayerShard, &Pace) -> f64| {
+                let times = ranks.iter().map(|(shard, pace)| seconds(&shard.layers[index], pace));
+                phases.push(times.zip(&mut of_ranks).fold(0f64, |slowest, (time, sum)| {
+                    *sum += time;
+                    slowest.max(time)
+                }));
             };
-            mixes * with_sum(first + norm) + feeds * with_sum(second)
+            // A predictor runs only when it gains more than it costs.
+            if own.mixer != Mixer::None && !own.predicts {
+                let norm = own
+                    .mixer
+                    .normalizes_across_heads()
+                    .then(|| self.all_reduce_seconds(team.clone(), 8.0 * step.tokens));
+                add_phase(&|part, pace| attention(part, pace) + norm.unwrap_or(0.0));
+            }
+            if own.feed_forward != FeedForward::None && !own.predicts {
+                add_phase(&|part, pace| ffn(part, pace, routes_on_gpu));
+            }
+        }
+        // With halves a rank may run ahead, which saves about half of the waits where ranks take turns at being slowest.
+        let evened = (1.0 + of_ranks.into_iter().fold(0.0, f64::max) / phases.iter().sum::<f64>()) / 2.0;
+        let with_sum = |compute: f64| match step.overlaps_sums {
+            true => (HALVES_FACTOR * evened * compute + state_bytes / HANDLED_BYTES_PER_S).max(all_reduce),
+            false => compute + all_reduce,
         };
         let head = |(shard, Pace { own: speed, .. }): &(&Shard, Pace)| {
             let Amount { bytes, values } = sizes.head_row * shard.head.len() as f64;
@@ -339,7 +359,7 @@ impl Cost<'_> {
             let wanted = if step.tokens > 1.0 { step.tokens / PROMPT_TOKENS as f64 } else { 1.0 };
             wanted * seconds(bytes, values / step.tokens, speed) + speed.segment_s + speed.wait_s
         };
-        let layers: f64 = (0..self.layout.stages[stage].layers.len()).map(layer).sum();
+        let layers: f64 = phases.into_iter().map(with_sum).sum();
         arrival + layers + ranks.iter().map(head).fold(0.0, f64::max)
     }
 }

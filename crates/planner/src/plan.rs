@@ -88,6 +88,9 @@ pub struct Plan {
     pub context: usize,
     pub pool_tokens: usize,
     pub step_tokens: usize,
+    /// Whether one half of a large step computes while the other's sum travels.
+    #[serde(default)]
+    pub overlaps_sums: bool,
     /// How many run at once. Under the expert split, this and the pool are each rank's.
     #[serde(default = "sequences_of_stored_plans")]
     pub sequences: usize,

@@ -259,6 +259,7 @@ impl<'a> Planner<'a> {
             depth: self.depth,
         };
         let Capacity { context, pool_tokens, step_tokens, sequences } = capacity;
+        let overlaps_sums = self.libllama.is_none() && cost.gains_by_overlap(step_tokens);
         let (engine, [decode_tokens_per_s, prefill_tokens_per_s]) = match self.libllama {
             Some(libllama) => {
                 (EngineKind::Libllama, libllama.speeds(cluster, &members, &runs, step_tokens, self.depth))
@@ -266,7 +267,10 @@ impl<'a> Planner<'a> {
             None if config.text_encoder().is_some() => {
                 (EngineKind::Native, [encoder::tokens_per_s(self.model, cluster.speed(members[0]).flops); 2])
             }
-            None => (EngineKind::Native, [cost.decode_tokens_per_s(), cost.prefill_tokens_per_s(step_tokens)]),
+            None => (
+                EngineKind::Native,
+                [cost.decode_tokens_per_s(), cost.prefill_tokens_per_s(step_tokens, overlaps_sums)],
+            ),
         };
         Plan {
             engine,
@@ -279,6 +283,7 @@ impl<'a> Planner<'a> {
             context,
             pool_tokens,
             step_tokens,
+            overlaps_sums,
             sequences: self.model.libllama.as_ref().map_or(sequences, |libllama| libllama.sequences(capacity)),
             context_note,
             smaller,

@@ -47,7 +47,7 @@ impl Draft {
         let plan = ranking.plans.first().cloned().ok_or_else(|| ranking.refusal())?;
         let capacity = plan.capacity();
         let Plan { layout, kv_type, ranks, .. } = plan;
-        let config = RankConfig { model: draft, layout, kv_type, capacity };
+        let config = RankConfig { model: draft, layout, kv_type, capacity, overlaps_sums: false };
         Ok(Self { name, config, bytes: ranks[0].bytes })
     }
 }

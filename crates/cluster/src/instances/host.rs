@@ -90,7 +90,13 @@ impl Host {
             files.push(held);
         }
         let (layout, kv_type) = (plan.layout.clone(), plan.kv_type);
-        let config = RankConfig { model: model.clone(), layout, kv_type, capacity: plan.capacity() };
+        let config = RankConfig {
+            model: model.clone(),
+            layout,
+            kv_type,
+            capacity: plan.capacity(),
+            overlaps_sums: plan.overlaps_sums,
+        };
         let gpu =
             share.gpu.clone().map(|GpuShare { name, ram_expert_layers, .. }| GpuSetup { name, ram_expert_layers });
         let threads = (self.mesh.members().own.section::<Hardware>().threads / plan.cpu_sharers(&share.id)).max(1);

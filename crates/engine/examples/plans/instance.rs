@@ -49,7 +49,13 @@ impl Instance {
         let (binary, key) = (std::env::current_exe()?.with_file_name("../pyrosome"), ClusterKey::generate()?);
         let (mut runners, mut addresses) = (Vec::new(), Vec::new());
         let (model, layout) = (subject.model.clone(), plan.layout.clone());
-        let config = RankConfig { model, layout, kv_type: plan.kv_type, capacity: plan.capacity() };
+        let config = RankConfig {
+            model,
+            layout,
+            kv_type: plan.kv_type,
+            capacity: plan.capacity(),
+            overlaps_sums: plan.overlaps_sums,
+        };
         for rank in 0..plan.ranks.len() {
             let child =
                 Command::new(&binary).arg("internal-runner").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();

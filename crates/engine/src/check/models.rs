@@ -121,7 +121,8 @@ impl Embedded {
     pub fn load(self, device: RankDevice, kv_type: KvType, capacity: Capacity) -> Result<Leader, Error> {
         let checkpoint = self.open()?;
         let model = checkpoint.model().clone();
-        let config = RankConfig { layout: Layout::tensor(&model, &[1]), model, kv_type, capacity };
+        let config =
+            RankConfig { layout: Layout::tensor(&model, &[1]), model, kv_type, capacity, overlaps_sums: false };
         Ok(Leader::new(Rank::load(&checkpoint, config, Group::solo(), device)?))
     }
 }

@@ -63,7 +63,13 @@ fn load_in_libllama(file: Embedded, device: &RankDevice) -> Result<Decoder, Erro
     let copy = tempfile::NamedTempFile::new().map_err(Error::TemporaryFile)?;
     std::fs::write(&copy, file.0[0].1).map_err(Error::TemporaryFile)?;
     let model = file.open()?.model().clone().for_libllama(&Disk, copy.path())?;
-    let config = RankConfig { layout: Layout::pipeline(&model, &[1]), model, kv_type: KvType::F16, capacity: CAPACITY };
+    let config = RankConfig {
+        layout: Layout::pipeline(&model, &[1]),
+        model,
+        kv_type: KvType::F16,
+        capacity: CAPACITY,
+        overlaps_sums: false,
+    };
     let share = Share::agree(&config, Group::solo(), &device.handle, device.meter.clone())?;
     Ok(Decoder::new(share.lead(copy.path(), &device.handle, 1, Box::new(drop))?))
 }

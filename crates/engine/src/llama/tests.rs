@@ -18,7 +18,13 @@ fn load(name: &str, step_tokens: usize) -> Llama {
 
 pub(crate) fn load_file(path: &Path, capacity: Capacity) -> Llama {
     let model = Model::describe(path, None).unwrap().for_libllama(&Disk, path).unwrap();
-    let config = RankConfig { layout: Layout::pipeline(&model, &[1]), model, kv_type: KvType::F32, capacity };
+    let config = RankConfig {
+        layout: Layout::pipeline(&model, &[1]),
+        model,
+        kv_type: KvType::F32,
+        capacity,
+        overlaps_sums: false,
+    };
     let device = Device::cpu(1).unwrap();
     let share = Share::agree(&config, Group::solo(), &device, Meter::default()).unwrap();
     share.lead(path, &device, 1, Box::new(drop)).unwrap()

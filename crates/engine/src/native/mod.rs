@@ -40,6 +40,8 @@ pub struct RankConfig {
     pub layout: Layout,
     pub kv_type: KvType,
     pub capacity: Capacity,
+    /// Whether one half of a large step computes while the other's sum travels.
+    pub overlaps_sums: bool,
 }
 
 #[cfg(test)]

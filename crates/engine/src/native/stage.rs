@@ -5,7 +5,7 @@ use super::order;
 use crate::Error;
 use crate::device::RankDevice;
 use pyrosome_checkpoint::Shard;
-use pyrosome_comm::{Group, Transport};
+use pyrosome_comm::Group;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -15,8 +15,8 @@ use std::ops::Range;
 pub(super) struct Peer {
     pub kernels: String,
     pub is_gpu: bool,
-    /// Whether any of its links is other than shared memory.
-    pub has_network: bool,
+    /// As its plan says. A rank that has outlasted a failure may have an earlier plan than the others.
+    pub overlaps_sums: bool,
     pub ram_expert_layers: Range<usize>,
     pub cache_epoch: Option<u64>,
 }
@@ -24,7 +24,7 @@ pub(super) struct Peer {
 impl Peer {
     pub fn new(device: &RankDevice) -> Self {
         let (kernels, ram_expert_layers) = (device.kernels.clone(), device.ram_expert_layers.clone());
-        Self { kernels, is_gpu: device.handle.is_gpu(), has_network: false, ram_expert_layers, cache_epoch: None }
+        Self { kernels, is_gpu: device.handle.is_gpu(), overlaps_sums: false, ram_expert_layers, cache_epoch: None }
     }
 }
 
@@ -51,8 +51,7 @@ impl Stage {
         let feeder =
             |stage: usize, rank: usize| teams[stage - 1].start + (rank - teams[stage].start) % teams[stage - 1].len();
         let next = teams.get(stage + 1).cloned().unwrap_or_default();
-        let own =
-            &Peer { has_network: group.links().iter().any(|link| link.transport != Transport::Shm), ..own.clone() };
+        let own = &Peer { overlaps_sums: config.overlaps_sums, ..own.clone() };
         let all = group.all().all_gather(&postcard::to_stdvec(own).map_err(|_| Error::Malformed(rank))?)?;
         Ok(Self {
             team: teams[stage].clone().collect(),
@@ -73,7 +72,7 @@ impl Stage {
 
     /// Whether large steps run in halves. A GPU would need far larger ones to hide reading its weights twice.
     pub fn overlaps(&self) -> bool {
-        self.is_only_team() && !self.has_gpu(0..self.peers.len()) && self.peers.iter().any(|peer| peer.has_network)
+        self.is_only_team() && !self.has_gpu(0..self.peers.len()) && self.peers.iter().all(|peer| peer.overlaps_sums)
     }
 
     /// The layers in which all ranks follow the first one's routing, since they round differently and so could choose

@@ -49,7 +49,7 @@ fn join(piece: &mut Option<Piece>, places: &[Range<usize>], mut bytes: &[u8]) ->
 }
 
 impl Transfers {
-    pub fn new(super::RankConfig { model, layout, kv_type, capacity }: &super::RankConfig) -> Self {
+    pub fn new(super::RankConfig { model, layout, kv_type, capacity, .. }: &super::RankConfig) -> Self {
         let (form, shards) = (SavedForm::new(&model.config, *kv_type), layout.shards(model).unwrap_or_default());
         Self { form, shards, rings: capacity.rings(&model.config), pending: VecDeque::new() }
     }

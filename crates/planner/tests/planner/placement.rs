@@ -18,15 +18,32 @@ fn two_nodes_split_by_tensors_on_a_fast_link_by_layers_on_a_slower_one_and_never
 
 #[test]
 fn a_prompts_sums_hide_behind_computing_until_the_link_is_the_limit() {
-    let prefill = |bytes_per_s: f64| {
+    let plan = |bytes_per_s: f64| {
         let mut topology = mesh([machine("a", 8 * GIB), machine("b", 8 * GIB)], 50e-6);
         topology.links[0].bytes_per_s = bytes_per_s;
-        best(&granite(), &topology, json!({"split": "tensor", "nodes": 2})).prefill_tokens_per_s
+        best(&granite(), &topology, json!({"split": "tensor", "nodes": 2}))
     };
-    assert!(prefill(125e6) > 0.98 * prefill(1.25e9));
+    let prefill = |bytes_per_s: f64| plan(bytes_per_s).prefill_tokens_per_s;
+    assert!(plan(50e6).overlaps_sums && !plan(1.25e9).overlaps_sums);
+    assert!(prefill(50e6) > 0.99 * prefill(125e6));
     // A token has 49 sums of 1,024 values, in 17 bits each.
     let carried = 5e6 / (49.0 * 1024.0 * 17.0 / 8.0);
     assert!((0.95 * carried..=carried).contains(&prefill(5e6)), "{}", prefill(5e6));
+}
+
+#[test]
+fn experts_that_do_not_divide_evenly_run_in_halves_on_a_fast_link_too() {
+    let pair = mesh([machine("a", 512 * GIB), machine("b", 512 * GIB)], 10e-6);
+    let overlaps = |width: usize| {
+        let config = json!({
+            "model_type": "granitemoe", "dtype": "bfloat16", "num_hidden_layers": 24, "hidden_size": 1024,
+            "num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": width, "vocab_size": 49155,
+            "num_local_experts": 32, "num_experts_per_tok": 8, "max_position_embeddings": 1024,
+        });
+        best(&described(config, Some("Q4_K")), &pair, json!({"split": "tensor", "nodes": 2})).overlaps_sums
+    };
+    // Three blocks of 256 columns go two to one.
+    assert_eq!([768, 1024].map(overlaps), [true, false]);
 }
 
 #[test]

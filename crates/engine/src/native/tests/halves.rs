@@ -1,9 +1,14 @@
-//! Steps that run in two halves, as large ones do over a network.
+//! Steps that run in two halves, as large ones do over a slow link.
 
 use super::families::FAMILIES;
 use super::gpu::model;
 use super::predictors::{PREDICTING, error_of_guesses};
 use super::*;
+
+fn overlapping(mut trial: Trial) -> Trial {
+    (trial.transport, trial.config.overlaps_sums) = (Transport::Tcp, true);
+    trial
+}
 
 /// The worst error, and how many messages the leader has sent. Two prompts of unequal lengths share the first step, and
 /// the longer one goes on in the next.
@@ -25,7 +30,7 @@ fn every_family_matches_transformers_with_twice_the_sums() {
         let (ranks, expected) = (2 + index % 2, reference(name));
         let whole = Trial { mixed_kernels: index % 3 == 0, ..model(name, Layout::tensor, &vec![1; ranks]) };
         let (_, messages) = run(&whole, &expected);
-        let (error, of_halves) = run(&Trial { transport: Transport::Tcp, ..whole }, &expected);
+        let (error, of_halves) = run(&overlapping(whole), &expected);
         assert!(error < TOLERANCE && of_halves > messages, "{name}: {error}, {of_halves} and {messages} messages");
     }
 }
@@ -33,7 +38,7 @@ fn every_family_matches_transformers_with_twice_the_sums() {
 #[test]
 fn a_predictor_guesses_as_it_does_after_whole_steps() {
     for name in PREDICTING {
-        let trial = Trial { transport: Transport::Tcp, ..model(name, Layout::tensor, &[1, 1]) };
+        let trial = overlapping(model(name, Layout::tensor, &[1, 1]));
         let error = error_of_guesses(&trial, &reference(&format!("{name}-predicted")));
         assert!(error < TOLERANCE, "{name}: {error}");
     }

@@ -80,6 +80,7 @@ impl Trial {
             model,
             kv_type: KvType::F32,
             capacity: Capacity { context: 1024, pool_tokens: 0, step_tokens: 512, sequences: 128 },
+            overlaps_sums: false,
         };
         Self {
             path,
