@@ -18,17 +18,17 @@ fn two_nodes_split_by_tensors_on_a_fast_link_by_layers_on_a_slower_one_and_never
 
 #[test]
 fn a_prompts_sums_hide_behind_computing_until_the_link_is_the_limit() {
-    let plan = |bytes_per_s: f64| {
+    let plan = |bytes_per_s: f64, depth: usize| {
         let mut topology = mesh([machine("a", 8 * GIB), machine("b", 8 * GIB)], 50e-6);
         topology.links[0].bytes_per_s = bytes_per_s;
-        best(&granite(), &topology, json!({"split": "tensor", "nodes": 2}))
+        best(&granite(), &topology, json!({"split": "tensor", "nodes": 2, "depth": depth}))
     };
-    let prefill = |bytes_per_s: f64| plan(bytes_per_s).prefill_tokens_per_s;
-    assert!(plan(50e6).overlaps_sums && !plan(1.25e9).overlaps_sums);
-    assert!(prefill(50e6) > 0.99 * prefill(125e6));
+    assert!(plan(50e6, 128).overlaps_sums && !plan(1.25e9, 128).overlaps_sums);
+    assert!(plan(50e6, 8192).prefill_tokens_per_s > 0.99 * plan(125e6, 8192).prefill_tokens_per_s);
     // A token has 49 sums of 1,024 values, in 17 bits each.
     let carried = 5e6 / (49.0 * 1024.0 * 17.0 / 8.0);
-    assert!((0.95 * carried..=carried).contains(&prefill(5e6)), "{}", prefill(5e6));
+    let prefill = plan(5e6, 128).prefill_tokens_per_s;
+    assert!((0.95 * carried..=carried).contains(&prefill), "{prefill}");
 }
 
 #[test]
