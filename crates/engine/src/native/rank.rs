@@ -112,7 +112,7 @@ impl Rank {
         let tables = Tables::load(&mut loader, &mut group)?;
         let shard_model = ShardModel::load(&mut loader, &shards[rank], ends)?;
         let Loader { cache, exchanges, loaded_bytes, weights, .. } = loader;
-        let halves = if stage.is_only_team() && !device.is_gpu() { 2 } else { 1 };
+        let halves = if config.overlaps_sums { 2 } else { 1 };
         let workspace =
             |_| Workspace::new(&device, &model.config, &config.capacity, &shards[rank], stage.upstream.is_none());
         let mut loaded = Self {

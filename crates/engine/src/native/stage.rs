@@ -65,14 +65,10 @@ impl Stage {
         self.peers[ranks].iter().any(|peer| peer.is_gpu)
     }
 
-    /// Whether all ranks share this one stage, and there are several.
-    pub fn is_only_team(&self) -> bool {
-        self.team.len() == self.peers.len() && self.team.len() > 1
-    }
-
     /// Whether large steps run in halves. A GPU would need far larger ones to hide reading its weights twice.
     pub fn overlaps(&self) -> bool {
-        self.is_only_team() && !self.has_gpu(0..self.peers.len()) && self.peers.iter().all(|peer| peer.overlaps_sums)
+        let is_only_team = self.team.len() == self.peers.len() && self.team.len() > 1;
+        is_only_team && !self.has_gpu(0..self.peers.len()) && self.peers.iter().all(|peer| peer.overlaps_sums)
     }
 
     /// The layers in which all ranks follow the first one's routing, since they round differently and so could choose
