@@ -88,8 +88,20 @@ def count_launches(rank):
     assert seen.allocations == [256, 8192, 16, 128, 64, ids.nbytes, len(x) * 8, 80, x.nbytes]
 
 
-def test_a_low_latency_layer_is_six_launches_and_allocates_only_what_it_returns():
-    run(interpreted, 2, "torch", (count_launches,))
+def count_allocations_for_the_worst_case(rank):
+    buffer, case = Buffer(world()), Case([4, 3], 256)
+    x, ids, weights = case.x[rank], case.ids[rank], case.weights[rank]
+    per_expert = buffer.get_dispatch_layout(ids, 8)[2]
+    for _ in range(2):
+        with watching() as seen:
+            *received, _, handle, _ = buffer.dispatch(x, None, None, None, None, per_expert, ids, weights, 1, 8)
+            combined = buffer.combine(received[0], handle, received[2])[:2]
+    returned = *received, *combined, handle.route.positions, handle.route.output_rows, handle.route.labels
+    assert sorted(seen.allocations) == sorted(tensor.nbytes for tensor in returned)
+
+
+def test_fixed_shapes_allocate_only_what_they_return_and_a_low_latency_layer_is_six_launches():
+    run(interpreted, 2, "torch", (count_launches,), (count_allocations_for_the_worst_case,))
 
 
 def prove_kernels(rank):

@@ -59,8 +59,9 @@ class _Operators(EagerMode):
         result, seen, name = func(*args, **kwargs or {}), self._seen, func.overloadpacket.__name__
         if seen.paused or func.namespace in ("c10d", "prim") or func.is_view or name in _FREE:
             return result
-        if name in _ALLOCATORS:
+        if isinstance(result, torch.Tensor) and not func._schema.is_mutable:
             seen.allocations.append(result.nbytes)
+        if name in _ALLOCATORS:
             return result
         seen.launches.append(name)
         if name in ("index", "index_put", "index_put_"):

@@ -192,13 +192,18 @@ class GpuExchange(Exchange[GpuRoute]):
         self.report(ending=True)
         return out
 
-    def _spread_labels(self, labels: Tensor, rows: Tensor, count: int, filler: int = 0) -> Tensor:
-        out = self.empty((count, labels.shape[1]), torch.int32).fill_(filler)
+    def _spread_labels(
+        self, labels: Tensor, rows: Tensor, count: int, filler: int = 0, room: Tensor | None = None
+    ) -> Tensor:
+        shape = count, labels.shape[1]
+        out = (self.empty(shape, torch.int32) if room is None else room.view(torch.int32).view(shape)).fill_(filler)
         self._kernels.spread(Rows(labels.view(torch.uint8)), rows, Rows(out.view(torch.uint8)))
         return out
 
     def local_experts(self, route: GpuRoute, rows: int) -> Tensor:
-        return self._spread_labels(route.label_columns(IDS, route.top_k), route.output_rows, rows).long() - 1
+        with self._scratch(4 * rows * route.top_k) as room:
+            labels = self._spread_labels(route.label_columns(IDS, route.top_k), route.output_rows, rows, room=room)
+            return torch.sub(labels, 1, out=self.empty(labels.shape, torch.int64))
 
     def weights(self, route: GpuRoute, rows: int, expanded: bool) -> Tensor:
         bits = route.label_columns(IDS + route.top_k, route.top_k)
@@ -322,9 +327,15 @@ class GpuExchange(Exchange[GpuRoute]):
     def _keeping(self, x: Tensor, rows: Tensor) -> Iterator[Keeping]:
         start, count = align(rows.nbytes, ALIGNMENT), min(len(x), rows.numel())
         end = start + count * x.shape[1] * x.element_size()
-        block = self._copies.take(end, self.stream.is_capturing())
-        out_rows = block[: rows.nbytes].view(torch.int32).view_as(rows)
-        yield Keeping(x, rows, block[start:end].view(x.dtype).view(count, x.shape[1]), out_rows)
+        with self._scratch(end) as room:
+            out_rows = room[: rows.nbytes].view(torch.int32).view_as(rows)
+            yield Keeping(x, rows, room[start:].view(x.dtype).view(count, x.shape[1]), out_rows)
+
+    @contextmanager
+    def _scratch(self, size: int) -> Iterator[Tensor]:
+        """So many bytes of this exchange's own, for work on its stream."""
+        block = self._copies.take(size, self.stream.is_capturing())
+        yield block[:size]
         self._copies.give_back(block)
 
     def tables(self, rows: Sequence[int], row_bytes: int) -> Tables:
