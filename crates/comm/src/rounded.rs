@@ -28,13 +28,20 @@ pub(crate) fn pack(blocks: &[Block], bytes: &mut Vec<u8>) {
     }
 }
 
-pub(crate) fn add(sums: &mut [Block], bytes: &[u8]) {
-    for (sums, [a, b, c, d, integers @ ..]) in sums.iter_mut().zip(bytes.as_chunks::<BLOCK_BYTES>().0) {
-        let scale = f32::from_ne_bytes([*a, *b, *c, *d]);
-        for (sum, integer) in sums.iter_mut().zip(integers.as_chunks().0) {
-            let result = *sum + scale * f32::from(i16::from_ne_bytes(*integer));
+/// Replaces `sums` by the sum of the parts in their order. Each must have as many blocks.
+pub(crate) fn sum(sums: &mut [Block], parts: &[&[u8]]) {
+    for (index, sums) in sums.iter_mut().enumerate() {
+        let mut total = [0.0; ROUNDED_BLOCK];
+        for part in parts {
+            let [a, b, c, d, integers @ ..] = &part.as_chunks::<BLOCK_BYTES>().0[index];
+            let scale = f32::from_ne_bytes([*a, *b, *c, *d]);
+            for (total, integer) in total.iter_mut().zip(integers.as_chunks().0) {
+                *total += scale * f32::from(i16::from_ne_bytes(*integer));
+            }
+        }
+        for (sum, total) in sums.iter_mut().zip(total) {
             // The bits of a NaN depend on the processor.
-            *sum = if result.is_finite() { result } else { f32::NAN };
+            *sum = if total.is_finite() { total } else { f32::NAN };
         }
     }
 }

@@ -120,36 +120,36 @@ impl<'a> Team<'a> {
             let share = |member: usize| count * (member % shares) / shares..count * (member % shares + 1) / shares;
             rounded::pack(round, &mut packed);
             let part = |member: usize| &packed[rounded::size(share(member).start)..rounded::size(share(member).end)];
-            round.as_flattened_mut().fill(0.0);
-            let parts = endpoint.exchange(call, part)?;
-            self.add_rounded(&mut endpoint, round, |_| share(self.position), part(self.position), parts)?;
+            let (own, parts) = (share(self.position), endpoint.exchange(call, part)?);
+            let all = self.with_own(&endpoint, &parts, part(self.position), |_| own.len())?;
+            rounded::sum(&mut round[own.clone()], &all[..size]);
+            endpoint.recycle(parts);
             if shares > 1 {
-                rounded::pack(&round[share(self.position)], &mut packed);
-                round[share(self.position)].as_flattened_mut().fill(0.0);
+                rounded::pack(&round[own], &mut packed);
                 let sums = endpoint.exchange(call, |_| &packed)?;
-                self.add_rounded(&mut endpoint, round, share, &packed, sums)?;
+                let all = self.with_own(&endpoint, &sums, &packed, |member| share(member).len())?;
+                (0..size).for_each(|member| rounded::sum(&mut round[share(member)], &[all[member]]));
+                endpoint.recycle(sums);
             }
         }
         endpoint.return_buffer(packed);
         Ok(())
     }
 
-    /// Adds each member's part to its `place` among the blocks, in the team's order.
-    fn add_rounded(
+    /// Each member's rounded part, checked to have so many `blocks`.
+    fn with_own<'p>(
         &self,
-        endpoint: &mut Endpoint,
-        blocks: &mut [[f32; ROUNDED_BLOCK]],
-        place: impl Fn(usize) -> Range<usize>,
-        own: &[u8],
-        parts: Vec<Vec<u8>>,
-    ) -> Result<(), Error> {
-        for (member, part) in parts.iter().enumerate() {
-            let part = if member == self.position { own } else { part };
-            endpoint.expect_length(self.members[member], part, rounded::size(place(member).len()))?;
-            rounded::add(&mut blocks[place(member)], part);
+        endpoint: &Endpoint,
+        parts: &'p [Vec<u8>],
+        own: &'p [u8],
+        blocks: impl Fn(usize) -> usize,
+    ) -> Result<[&'p [u8]; MAX_RANKS], Error> {
+        let mut all = [own; MAX_RANKS];
+        for (member, part) in self.others(parts) {
+            endpoint.expect_length(self.members[member], part, rounded::size(blocks(member)))?;
+            all[member] = part;
         }
-        endpoint.recycle(parts);
-        Ok(())
+        Ok(all)
     }
 
     /// Sums `values` over all members and returns this member's run of the sum. Member `i` gets `counts[i]` values.

@@ -36,6 +36,11 @@ impl Node<'_> {
         op!(self, ggml_rms_norm(self.operand(), epsilon))
     }
 
+    /// `rms_norm`, times `weight`.
+    pub fn weighted_norm(self, weight: Self, epsilon: f32) -> Self {
+        own_kernels::weighted_norm(self, weight, epsilon).unwrap_or_else(|| self.rms_norm(epsilon) * weight)
+    }
+
     pub fn softmax(self) -> Self {
         op!(self, ggml_soft_max(self.operand()))
     }

@@ -1,7 +1,7 @@
 //! Processors other than x86 use ggml's kernels throughout.
 
 use crate::ops::Pairing;
-use crate::{Cached, Kind, Node, Tensor};
+use crate::{Cached, Kind, Node, Pairs, Tensor};
 
 pub(crate) fn are_widest() -> bool {
     false
@@ -19,7 +19,19 @@ pub(crate) fn project<'g>(_: Node<'g>, _: &Tensor, _: Pairing<'g>) -> Option<Nod
     None
 }
 
+pub(crate) fn project_gated<'g>(_: Node<'g>, _: &Tensor, _: Option<Pairs<'g>>) -> Option<Node<'g>> {
+    None
+}
+
 pub(crate) fn gelu(_: Node<'_>, _: bool) -> Option<Node<'_>> {
+    None
+}
+
+pub(crate) fn weighted_norm<'g>(_: Node<'g>, _: Node<'g>, _: f32) -> Option<Node<'g>> {
+    None
+}
+
+pub(crate) fn top_k(_: Node<'_>, _: usize) -> Option<Node<'_>> {
     None
 }
 

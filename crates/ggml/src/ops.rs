@@ -201,7 +201,8 @@ impl<'g> Node<'g> {
 
     /// The columns of each row's `count` largest values, largest first.
     pub fn top_k(self, count: usize) -> Indices<'g> {
-        Indices { node: op!(self, ggml_argsort_top_k(self.operand(), count as i32)), bound: self.shape()[0] }
+        let by_ggml = || op!(self, ggml_argsort_top_k(self.operand(), count as i32));
+        Indices { node: own_kernels::top_k(self, count).unwrap_or_else(by_ggml), bound: self.shape()[0] }
     }
 
     /// The same in any order, which is faster for long rows.
@@ -234,6 +235,12 @@ impl<'g> Node<'g> {
     pub fn project(self, matrix: &Tensor) -> Self {
         own_kernels::project(self, matrix, Pairing::None)
             .unwrap_or_else(|| op!(self, ggml_mul_mat(self.builder.keep(matrix), self.operand())).in_range_of(matrix))
+    }
+
+    /// `silu(gate) * up`, where those are the halves of what `project` gives, or with `pairs` `project_to_pairs`.
+    /// `None` unless one kernel can do both.
+    pub fn project_gated(self, matrices: &Tensor, pairs: Option<Pairs<'g>>) -> Option<Self> {
+        own_kernels::project_gated(self, matrices, pairs)
     }
 
     /// Has a product summed in F32, where a GPU would choose F16.

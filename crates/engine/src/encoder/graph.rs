@@ -43,7 +43,7 @@ impl<'g> Forward<'g> {
         };
         match self.tensor(layer, unit, Role::Bias) {
             Some(bias) => input.layer_norm(epsilon) * weight + bias,
-            None => input.rms_norm(epsilon) * weight,
+            None => input.weighted_norm(weight, epsilon),
         }
     }
 

@@ -7,6 +7,7 @@ use crate::Error;
 use crate::figures::timed;
 use pyrosome_comm::{Group, ROUNDED_BLOCK};
 use pyrosome_ggml::Device;
+use std::cell::RefMut;
 
 #[cfg(test)]
 thread_local! {
@@ -31,6 +32,7 @@ struct Progress<'p> {
     live: [usize; 2],
     /// Those of the latest stop.
     sums: &'p [Sum],
+    routing: Option<&'p RoutingFields>,
     rows: usize,
     buffers: &'p mut StopBuffers,
 }
@@ -38,35 +40,37 @@ struct Progress<'p> {
 impl<'p> Progress<'p> {
     fn new((program, order): (&'p Program, &Order), buffers: &'p mut StopBuffers) -> Self {
         let live = [false, true].map(|is_narrowed| live_rows(order, is_narrowed));
-        Self { program, done: 0, live, sums: &[], rows: live[0], buffers }
+        Self { program, done: 0, live, sums: &[], routing: None, rows: live[0], buffers }
     }
 
     /// Goes on to the next operation that needs other ranks, and gives that. The last segment is only queued.
     fn compute(&mut self, device: &Device, expert_load: &mut [Vec<u32>]) -> Result<Option<&'p Op>, Error> {
-        let Self { program, done, live, sums, rows, buffers: StopBuffers { routed, .. } } = self;
+        let Self { program, done, live, sums, routing: latest, rows, buffers: StopBuffers { routed, .. } } = self;
         while let Some(op) = program.ops.get(*done) {
             *done += 1;
             match op {
                 Op::Compute(segment) => program.graph.run(device, *segment)?,
                 Op::Supplied(entry) => *sums = std::slice::from_ref(entry),
                 Op::Fetch { sums: own, routing, is_narrowed } => {
-                    (*sums, *rows) = (own, live[usize::from(*is_narrowed)]);
+                    (*sums, *latest, *rows) = (own, routing.as_ref(), live[usize::from(*is_narrowed)]);
                     let rows = *rows;
                     routing.iter().for_each(|routing| routing.all.download_all(device));
                     for Sum { field, .. } in sums.iter().filter(|sum| sum.has_part) {
                         field.download(device, 0..rows * field.row_bytes());
                     }
                     sums.iter().filter(|sum| !sum.has_part).for_each(|sum| sum.values(device, rows).fill(0.0));
-                    if let Some(RoutingFields { input, experts, weights, .. }) = routing {
+                    if let Some(RoutingFields { experts, weights, .. }) = routing {
                         let choices = rows * experts.shape()[0];
-                        input.host(device)[..rows * input.shape()[0]].clone_into(&mut routed.input);
                         experts.host(device)[..choices].clone_into(&mut routed.experts);
                         weights.host(device)[..choices].clone_into(&mut routed.weights);
                     }
                 }
 
                 Op::CountRouting { layer } => count(&mut expert_load[*layer], &routed.experts),
-                Op::Experts(experts) => experts.add_routed(device, routed, &mut sums[0].values(device, *rows))?,
+                Op::Experts(experts) => {
+                    let input = experts_input(*latest, device, *rows);
+                    experts.add_routed(device, &input, routed, &mut sums[0].values(device, *rows))?
+                }
                 Op::Upload => {
                     sums.iter().for_each(|Sum { field, .. }| field.upload(device, 0..*rows * field.row_bytes()))
                 }
@@ -125,7 +129,9 @@ pub(super) fn run(
     let mut progress = Progress::new(step, &mut stops[0]);
     while let Some(op) = progress.compute(device, expert_load)? {
         if let Op::Exchange(exchange) = op {
-            let (routed, mut sums) = (&progress.buffers.routed, progress.sums[0].values(device, progress.rows));
+            let input = experts_input(progress.routing, device, progress.rows);
+            let (routed, mut sums) =
+                ((&*input, &progress.buffers.routed), progress.sums[0].values(device, progress.rows));
             exchange.add_routed(device, team.group, routed, &mut sums, transit, &mut work.collectives)?;
         } else {
             progress.meet(op, device, &mut team, *rounds_sums, |travel| timed(&mut work.collectives, travel))?;
@@ -161,6 +167,11 @@ pub(super) fn run_halves(
     finish(0)?;
     computing.compute(device, expert_load)?;
     finish(1)
+}
+
+fn experts_input<'p>(routing: Option<&'p RoutingFields>, device: &Device, rows: usize) -> RefMut<'p, [f32]> {
+    let input = &routing.expect("experts come after a stop with a routing").input;
+    RefMut::map(input.host(device), |all| &mut all[..rows * input.shape()[0]])
 }
 
 fn share_routing(group: &mut Group, team: &[usize], routed: &mut Routed) -> Result<(), Error> {

@@ -284,7 +284,7 @@ impl Rank {
             exchange.add_routed(
                 &self.device,
                 &mut self.group,
-                &Routed::default(),
+                (&[], &Routed::default()),
                 &mut [],
                 transit,
                 &mut work.collectives,

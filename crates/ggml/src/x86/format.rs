@@ -1,21 +1,23 @@
 //! What a product needs to know of a type of weights, and what the types share.
 
+use super::tiles::{Product, Run};
 use crate::interleaved::GROUP_ROWS;
 use std::arch::x86_64::*;
+use std::ops::Range;
 
 /// The same two bytes of each row of a group. A panel is all the strips of one block.
 pub(super) type Strip = [[u8; 2]; GROUP_ROWS];
 /// For each of `N` inputs, a value for each row of a group.
 pub(super) type Sums<const N: usize> = [[__m256; 2]; N];
 
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Its functions are unsafe only in that they need AVX2, FMA, F16C and the instructions of `compiled`.
-pub(super) trait Format {
+pub(super) trait Format: Sized {
     const BLOCK_VALUES: usize;
     /// Half the bytes of a block.
     const STRIPS: usize;
-    /// So many groups are read side by side, far apart, and prefetching runs so far ahead in each.
+    /// On most CPUs so many groups are read side by side, far apart, and prefetching runs so far ahead in each.
     const STREAMS: usize;
     const PANELS_AHEAD: usize;
     /// So many inputs share one pass over a group, as registers allow: 4, 6 or 8.
@@ -47,12 +49,18 @@ pub(super) trait Format {
         inputs: [&Self::Rounded; N],
     );
 
-    /// Puts finished sums in the order of their rows.
-    #[inline(always)]
-    fn by_row(sum: Self::Sum) -> [f32; GROUP_ROWS] {
-        let lanes: [f32; GROUP_ROWS] = bytemuck::cast(sum);
-        if Self::IS_UNPACKED { std::array::from_fn(|row| lanes[unpacked_lane(row)]) } else { lanes }
+    /// As `Product::compute`, for whole groups and a run with many entries.
+    unsafe fn sweep(product: &Product<Self>, run: Run, groups: Range<usize>) {
+        // SAFETY: the caller vouches for the same.
+        unsafe { product.sweep(run, groups) }
     }
+}
+
+/// Puts finished sums in the order of their rows.
+#[inline(always)]
+pub(super) fn by_row(sum: impl bytemuck::Pod, is_unpacked: bool) -> [f32; GROUP_ROWS] {
+    let lanes: [f32; GROUP_ROWS] = bytemuck::cast(sum);
+    if is_unpacked { std::array::from_fn(|row| lanes[unpacked_lane(row)]) } else { lanes }
 }
 
 /// Where a row's value lands when a strip is unpacked: rows 0 to 3 and 8 to 11 come first, and then the others.

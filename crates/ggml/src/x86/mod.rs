@@ -3,11 +3,13 @@
 mod attention;
 mod floats;
 mod format;
+mod gate;
 mod iq4;
 mod k_quants;
 mod nibbles;
 mod product;
 mod q8;
+mod reading;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -17,8 +19,8 @@ mod wide;
 mod width;
 
 pub(crate) use attention::{attend, attends};
-pub(crate) use product::{multiplies, project};
-pub(crate) use rows::{gelu, padded_halves};
+pub(crate) use product::{multiplies, project, project_gated};
+pub(crate) use rows::{gelu, padded_halves, top_k, weighted_norm};
 pub(crate) use width::{are_widest, failed_instructions};
 
 use crate::context::RawTensor;

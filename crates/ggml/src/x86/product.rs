@@ -1,13 +1,14 @@
 //! Products with interleaved weights as operations, and how threads divide them.
 
 use super::format::Format;
+use super::reading::Reading;
 use super::tiles::{Product, Run};
 use super::width::Width;
-use super::{Kernel, Operand, custom, is_usable, share};
+use super::{Kernel, Operand, custom, gate, is_usable, share};
 use crate::context::RawTensor;
 use crate::interleaved::GROUP_ROWS;
 use crate::ops::Pairing;
-use crate::{Indices, Kind, Node, Tensor};
+use crate::{Indices, Kind, Node, Pairs, Tensor};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -17,8 +18,11 @@ const TASKS_PER_THREAD: usize = 8;
 const TASK_BYTES: usize = 512 << 10;
 /// Rounded inputs follow a cache line that counts the tasks taken.
 const COUNTER_BYTES: usize = 64;
-/// The word of an operation whose tokens name rows of its result, and not of its input.
+/// The flags in an operation's word. Its tokens name rows of its result, and not of its input.
 const SUMS: usize = 1;
+/// The first half of a matrix's rows gates the second, with vectors of 256 bits or of 512.
+const GATES: usize = 2;
+const HAS_AVX512: usize = 4;
 /// With fewer inputs for each matrix, memory sets the pace. The AVX2 kernels are tuned for that.
 const LEAST_WIDE_INPUTS: usize = 3;
 
@@ -43,6 +47,16 @@ pub(crate) fn multiplies(kind: Kind, columns: usize) -> bool {
 
 /// `None` unless the matrices are interleaved.
 pub(crate) fn project<'g>(input: Node<'g>, matrices: &Tensor, pairing: Pairing<'g>) -> Option<Node<'g>> {
+    describe(input, matrices, pairing, false)
+}
+
+/// As `Node::project_gated`.
+pub(crate) fn project_gated<'g>(input: Node<'g>, matrices: &Tensor, pairs: Option<Pairs<'g>>) -> Option<Node<'g>> {
+    let pairing = pairs.map_or(Pairing::None, Pairing::Spread);
+    matrices.shape()[1].is_multiple_of(2 * GROUP_ROWS).then(|| describe(input, matrices, pairing, true))?
+}
+
+fn describe<'g>(input: Node<'g>, matrices: &Tensor, pairing: Pairing<'g>, gates: bool) -> Option<Node<'g>> {
     let matrices = matrices.interleaved.then(|| input.builder.wrap(input.builder.keep(matrices)))?;
     let ([columns, rows, count], [width, outputs, stacked]) = (input.shape(), matrices.shape());
     assert!(input.kind() == Kind::F32 && columns == width, "an input does not fit its matrix");
@@ -50,6 +64,7 @@ pub(crate) fn project<'g>(input: Node<'g>, matrices: &Tensor, pairing: Pairing<'
         assert!(bound <= most && node.shape() == shape, "indices do not fit a product");
         if node.is_view() { node.contiguous() } else { node }
     };
+    let outputs = if gates { outputs / 2 } else { outputs };
     let mut unrounded = vec![input];
     let (word, shape, lists) = match pairing {
         Pairing::None => (0, [outputs, rows, count], Vec::new()),
@@ -73,6 +88,7 @@ pub(crate) fn project<'g>(input: Node<'g>, matrices: &Tensor, pairing: Pairing<'
     let entries = (rows * count).max(shape[1] * shape[2]);
     let width = if entries >= LEAST_WIDE_INPUTS * stacked { Width::in_use() } else { Width::Avx2 };
     let Kernels { round_inputs, multiply, block, rounded_bytes } = width.kernels(matrices.kind())?;
+    let word = word | if gates { GATES } else { 0 } | if width.has_avx512() { HAS_AVX512 } else { 0 };
     let bytes = COUNTER_BYTES + rows * count * columns / block * rounded_bytes;
     // SAFETY: both results have the sizes that the kernels write, and what they read has just been checked.
     // The width in use is one that this CPU has.
@@ -113,12 +129,15 @@ unsafe extern "C" fn multiply<F: Format>(result: RawTensor, thread: c_int, threa
         let (result, thread, threads) = (Operand::new(result), thread as usize, threads as usize);
         let list = |list: Operand| std::slice::from_raw_parts(list.row::<i32>(0, 0), list.shape[0] * list.shape[1]);
         let ([columns, rows, _], outputs) = (matrices.shape, result.shape[1] * result.shape[2]);
-        let (tokens, sums, groups) = (tokens.map(list), word.addr() == SUMS, rows.div_ceil(GROUP_ROWS));
+        let [sums, gates, has_avx512] = [SUMS, GATES, HAS_AVX512].map(|flag| word.addr() & flag != 0);
+        let (tokens, groups) = (tokens.map(list), result.shape[0].div_ceil(GROUP_ROWS));
         let product = Product::<F> {
             inputs: rounded.data.add(COUNTER_BYTES).cast(),
             outputs: result.row(0, 0),
+            stride: result.shape[0],
             sources: tokens.filter(|_| !sums),
             targets: tokens.filter(|_| sums),
+            reading: Reading::of::<F>(),
             rows,
             blocks: columns / F::BLOCK_VALUES,
         };
@@ -143,7 +162,8 @@ unsafe extern "C" fn multiply<F: Format>(result: RawTensor, thread: c_int, threa
         while task < tasks {
             let own = share(count * groups, task, tasks);
             for (index, run) in runs.clone().enumerate().take(own.end.div_ceil(groups)).skip(own.start / groups) {
-                product.compute(run, own.start.saturating_sub(index * groups)..groups.min(own.end - index * groups));
+                let own = own.start.saturating_sub(index * groups)..groups.min(own.end - index * groups);
+                if gates { gate::compute(&product, run, own, has_avx512) } else { product.compute(run, own) }
             }
             task = threads + taken.fetch_add(1, Ordering::Relaxed);
         }

@@ -147,7 +147,8 @@ fn both_kinds_of_gelu_match_and_keep_what_is_no_number() {
 #[test]
 fn every_type_matches_in_every_width_where_rounding_an_input_loses_nothing() {
     for kind in KINDS {
-        for shape @ [columns, rows, inputs] in [[256, 5, 1], [512, 16, 2], [768, 83, 7], [256, 200, 13], [256, 35, 32]]
+        for shape @ [columns, rows, inputs] in
+            [[256, 5, 1], [512, 16, 2], [768, 83, 7], [256, 200, 13], [256, 35, 32], [2048, 80, 20]]
         {
             let whole = |(at, value): (usize, f32)| if at % 32 == 9 { 127.0 } else { (127.0 * value).round() };
             let mut input: Vec<_> = noise(columns * inputs, 1).into_iter().enumerate().map(whole).collect();
@@ -212,6 +213,102 @@ fn pairs_gather_their_tokens_and_sum_into_them() {
         let mut sums = vec![0.0; 37 * 5];
         by_pair.iter().enumerate().for_each(|(at, value)| sums[tokens[at / 37] as usize * 37 + at % 37] += value);
         assert_close([ours, sums], 1e-4, "pairs");
+    }
+}
+
+#[test]
+fn an_expert_with_many_pairs_sums_into_their_tokens_in_every_width() {
+    let (experts, tokens) = ([[0; 23], [2; 23]].concat(), Vec::from_iter((0..46).map(|pair| pair * 5 % 11)));
+    for device in all_devices() {
+        let input = plain(&device, [64, 1, 46], noise(64 * 46, 1));
+        let [down, _] = twins(&device, Kind::Q8_0, [64, 83, 3], Usage::Experts, noise(64 * 83 * 3, 2));
+        let (weights, list) = (plain(&device, [1, 1, 46], noise(46, 3)), device.tensor(Kind::I32, [1, 46, 1]).unwrap());
+        list.write(0, cast_slice::<i32, _>(&tokens));
+        let ours = compute(&device, &experts, |graph, experts| {
+            let pairs = Pairs { tokens: Indices { node: graph.node(&list), bound: 11 }, experts };
+            graph.node(&input).project_from_pairs(&down, pairs, graph.node(&weights))
+        });
+        let by_pair = compute(&device, &experts, |graph, experts| {
+            graph.node(&input).project_experts(&down, experts) * graph.node(&weights)
+        });
+        let mut sums = vec![0.0; 83 * 11];
+        by_pair.iter().enumerate().for_each(|(at, value)| sums[tokens[at / 83] as usize * 83 + at % 83] += value);
+        assert_close([ours, sums], 1e-5, Width::in_use());
+    }
+}
+
+#[test]
+fn a_gated_product_is_the_swiglu_of_its_halves() {
+    let experts = Vec::from_iter((0..45).map(|pair| [0, 2, 2, 1][pair / 14]));
+    for (device, kind) in [Kind::Q8_0, Kind::F32].into_iter().flat_map(|kind| all_devices().map(move |one| (one, kind)))
+    {
+        for [half, tokens] in [[16, 1], [48, 5], [16 * 37, 20]] {
+            let input =
+                plain(&device, [64, tokens, 1], noise(64 * tokens, 1).iter().map(|x| 30.0 * x.powi(9)).collect());
+            let [one, stack] = [1, 3].map(|count| {
+                twins(&device, kind, [64, 2 * half, count], Usage::Experts, noise(128 * half * count, 2))[0].clone()
+            });
+            let list = device.tensor(Kind::I32, [1, experts.len(), 1]).unwrap();
+            list.write(0, cast_slice(&Vec::from_iter((0..experts.len()).map(|pair| (7 * pair % tokens) as i32))));
+            for by_pairs in [false, true] {
+                let both = [true, false].map(|is_fused| {
+                    compute(&device, &experts, |graph, experts| {
+                        let pairs = Pairs { tokens: Indices { node: graph.node(&list), bound: tokens }, experts };
+                        let (input, matrices) = (graph.node(&input), if by_pairs { &stack } else { &one });
+                        if is_fused {
+                            return input.project_gated(matrices, by_pairs.then_some(pairs)).unwrap();
+                        }
+                        let all =
+                            if by_pairs { input.project_to_pairs(matrices, pairs) } else { input.project(matrices) };
+                        all.slice(0, 0..half).swiglu(all.slice(0, half..2 * half))
+                    })
+                });
+                assert_close(both, 1e-6, (Width::in_use(), kind, half, tokens, by_pairs));
+            }
+        }
+    }
+}
+
+#[test]
+fn an_inputs_products_have_the_same_bits_among_few_inputs_and_among_many() {
+    for (device, kind) in KINDS.into_iter().flat_map(|kind| all_devices().map(move |device| (device, kind))) {
+        let [matrix, _] = twins(&device, kind, [256, 51, 1], Usage::Experts, noise(256 * 51, 1));
+        let [few, many] = [7, 21].map(|count| {
+            let input = plain(&device, [256, count, 1], noise(256 * count, 2));
+            compute(&device, &[0], |graph, _| graph.node(&input).project(&matrix))
+        });
+        assert_eq!(few, many[..few.len()], "{kind:?} in {:?}", Width::in_use());
+    }
+}
+
+#[test]
+fn weighted_norms_match_for_any_width_and_for_heads_that_lie_apart() {
+    for (device, size) in [1, 7, 32, 100].into_iter().flat_map(|size| devices().map(move |device| (device, size))) {
+        let mut values = noise(3 * size * 5, 1);
+        values[..size].fill(0.0);
+        let (input, weight) = (plain(&device, [3 * size, 5, 1], values), plain(&device, [size, 1, 1], noise(size, 2)));
+        let both = [true, false].map(|is_ours| {
+            compute(&device, &[0], |graph, _| {
+                let (heads, weight) = (graph.node(&input).slice(0, 0..2 * size).split_heads(size), graph.node(&weight));
+                if is_ours { super::weighted_norm(heads, weight, 0.01).unwrap() } else { heads.rms_norm(0.01) * weight }
+            })
+        });
+        assert_close(both, 1e-6, size);
+    }
+}
+
+#[test]
+fn the_top_columns_come_in_order_and_are_distinct_whatever_the_values() {
+    let unusual = [1.0, f32::NEG_INFINITY, f32::NAN, 1.0, -f32::NAN, 0.0, f32::INFINITY, f32::NEG_INFINITY, -0.0];
+    for (device, count) in [1, 4, 9].into_iter().flat_map(|count| devices().map(move |device| (device, count))) {
+        let values = [&noise(9 * 5, 1)[..], &unusual].concat();
+        let input = plain(&device, [9, 3, 2], values.clone());
+        let ours = compute(&device, &[0], |graph, _| graph.node(&input).top_k(count).node().cast(Kind::F32));
+        for (row, ours) in values.chunks(9).zip(ours.chunks(count)) {
+            let mut sorted = Vec::from_iter(0..9);
+            sorted.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
+            assert_eq!(Vec::from_iter(ours.iter().map(|&column| column as usize)), sorted[..count]);
+        }
     }
 }
 

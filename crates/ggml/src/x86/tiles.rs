@@ -1,13 +1,14 @@
 //! The order in which a product goes through its weights and inputs.
 
-use super::format::{Format, Strip};
+use super::format::{Format, Strip, by_row};
+use super::reading::Reading;
 use super::share;
 use crate::interleaved::GROUP_ROWS;
 use bytemuck::Zeroable;
 use std::ops::Range;
 
 /// Two bands and some inputs fit the smallest second-level cache.
-const BAND_BYTES: usize = 192 << 10;
+pub(super) const BAND_BYTES: usize = 192 << 10;
 const MOST_STREAMS: usize = 4;
 const MOST_STRIPS: usize = 128;
 
@@ -41,20 +42,25 @@ struct Streams {
 pub(super) struct Product<'a, F: Format> {
     pub inputs: *const F::Rounded,
     pub outputs: *mut f32,
+    /// The values from one output to the next.
+    pub stride: usize,
     /// By entry: its input, and the output that it is added to. Without a list each has its own.
     pub sources: Option<&'a [i32]>,
     pub targets: Option<&'a [i32]>,
+    pub reading: Reading,
     pub rows: usize,
     pub blocks: usize,
 }
 
 impl<F: Format> Product<'_, F> {
-    fn input(&self, entry: usize) -> *const F::Rounded {
+    #[inline(always)]
+    pub fn input(&self, entry: usize) -> *const F::Rounded {
         self.inputs.wrapping_add(self.sources.map_or(entry, |sources| sources[entry] as usize) * self.blocks)
     }
 
-    fn output(&self, entry: usize, row: usize) -> *mut f32 {
-        self.outputs.wrapping_add(self.targets.map_or(entry, |targets| targets[entry] as usize) * self.rows + row)
+    #[inline(always)]
+    pub fn output(&self, entry: usize, row: usize) -> *mut f32 {
+        self.outputs.wrapping_add(self.targets.map_or(entry, |targets| targets[entry] as usize) * self.stride + row)
     }
 
     /// Multiplies a run by these groups of its matrix's rows. All must exist, and no other thread may touch their outputs.
@@ -65,7 +71,7 @@ impl<F: Format> Product<'_, F> {
             match run.count {
                 1 if const { !F::IS_WIDE } => self.stream::<1>(run, whole),
                 2 if const { !F::IS_WIDE } => self.stream::<2>(run, whole),
-                _ => self.sweep(run, whole),
+                _ => F::sweep(self, run, whole),
             }
             if groups.contains(&(self.rows / GROUP_ROWS)) {
                 compiled!(self.plain_rows(run, self.rows / GROUP_ROWS * GROUP_ROWS..self.rows));
@@ -74,7 +80,7 @@ impl<F: Format> Product<'_, F> {
     }
 
     /// For many entries, where arithmetic sets the pace. They take turns at a band of groups, which stays in the cache.
-    unsafe fn sweep(&self, run: Run, groups: Range<usize>) {
+    pub unsafe fn sweep(&self, run: Run, groups: Range<usize>) {
         let group_strips = self.blocks * F::STRIPS;
         let band = (BAND_BYTES / (group_strips * size_of::<Strip>())).max(1);
         for first in groups.clone().step_by(band) {
@@ -85,7 +91,7 @@ impl<F: Format> Product<'_, F> {
                     false => share(run.count, tile, tiles),
                 };
                 // The first has to wait for memory. For the second, memory already brings the next band.
-                let ahead = [F::PANELS_AHEAD * F::STRIPS, band * group_strips].get(tile).copied();
+                let ahead = [self.reading.ahead, band * group_strips].get(tile).copied();
                 for group in first..groups.end.min(first + band) {
                     let entries = run.first + entries.start..run.first + entries.end;
                     // SAFETY: the caller vouches for the memory.
@@ -121,14 +127,14 @@ impl<F: Format> Product<'_, F> {
                 (panel, inputs) = (panel.add(F::STRIPS), inputs.map(|input| input.add(1)));
             }
             for (entry, sums) in entries.zip(sums) {
-                self.give(self.output(entry, group * GROUP_ROWS), F::by_row(sums));
+                self.give(self.output(entry, group * GROUP_ROWS), by_row(sums, F::IS_UNPACKED));
             }
         }
     }
 
     /// For the `N` entries of a short run, where memory sets the pace. Several groups are read side by side.
     unsafe fn stream<const N: usize>(&self, run: Run, groups: Range<usize>) {
-        let apart = groups.len().div_ceil(F::STREAMS);
+        let apart = groups.len().div_ceil(self.reading.streams);
         for first in groups.clone().take(apart) {
             let streams = Streams { first, apart, count: (groups.end - first).div_ceil(apart) };
             // SAFETY: the caller vouches for the memory.
@@ -141,7 +147,7 @@ impl<F: Format> Product<'_, F> {
     unsafe fn read_streams<const N: usize>(&self, matrix: *const Strip, streams: Streams, first: usize) {
         let inputs: [_; N] = std::array::from_fn(|entry| self.input(first + entry));
         let [start, apart] = [streams.first, streams.apart].map(|groups| groups * self.blocks * F::STRIPS);
-        let (mut sums, ahead) = ([[F::Sum::zeroed(); N]; MOST_STREAMS], F::PANELS_AHEAD * F::STRIPS);
+        let (mut sums, ahead) = ([[F::Sum::zeroed(); N]; MOST_STREAMS], self.reading.ahead);
         for block in 0..self.blocks {
             let mut panel = matrix.wrapping_add(start + block * F::STRIPS);
             for sums in &mut sums[..streams.count] {
@@ -157,7 +163,7 @@ impl<F: Format> Product<'_, F> {
             for (entry, &sums) in (first..).zip(sums) {
                 let output = self.output(entry, (streams.first + stream * streams.apart) * GROUP_ROWS);
                 // SAFETY: the caller vouches for the outputs.
-                unsafe { self.give(output, F::by_row(sums)) };
+                unsafe { self.give(output, by_row(sums, F::IS_UNPACKED)) };
             }
         }
     }
@@ -177,7 +183,7 @@ impl<F: Format> Product<'_, F> {
                     }
                     F::add_panel(&mut sums, panel, None, [&*self.input(entry).add(block)]);
                 }
-                let sums = rows.clone().zip(F::by_row(sums[0]));
+                let sums = rows.clone().zip(by_row(sums[0], F::IS_UNPACKED));
                 sums.for_each(|(row, sum)| self.give(self.output(entry, row), [sum]));
             }
         }
@@ -185,14 +191,21 @@ impl<F: Format> Product<'_, F> {
 
     /// `output` must have room for the values, and hold numbers if it is a target.
     #[inline(always)]
-    unsafe fn give<const N: usize>(&self, output: *mut f32, mut values: [f32; N]) {
-        let output = output.cast::<[f32; N]>();
+    unsafe fn give<const N: usize>(&self, output: *mut f32, values: [f32; N]) {
         // SAFETY: the caller vouches for it.
-        unsafe {
-            if self.targets.is_some() {
-                values.iter_mut().zip(output.read()).for_each(|(value, earlier)| *value += earlier);
-            }
-            output.write(values);
+        unsafe { give(output, values, self.targets.is_some()) }
+    }
+}
+
+/// `output` must have room for the values, and hold numbers if this `adds` to them.
+#[inline(always)]
+pub(super) unsafe fn give<const N: usize>(output: *mut f32, mut values: [f32; N], adds: bool) {
+    let output = output.cast::<[f32; N]>();
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        if adds {
+            values.iter_mut().zip(output.read()).for_each(|(value, earlier)| *value += earlier);
         }
+        output.write(values);
     }
 }

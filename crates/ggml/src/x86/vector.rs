@@ -16,6 +16,9 @@ pub(super) trait Vector: Pod {
     unsafe fn plus(self, other: Self) -> Self;
     unsafe fn minus(self, other: Self) -> Self;
     unsafe fn times(self, other: Self) -> Self;
+    unsafe fn over(self, other: Self) -> Self;
+    /// `negative` where this has its sign bit, and else `other`.
+    unsafe fn by_sign(self, negative: Self, other: Self) -> Self;
     /// `other` if either is no number.
     unsafe fn larger(self, other: Self) -> Self;
     unsafe fn add_product(self, first: Self, second: Self) -> Self;
@@ -35,6 +38,15 @@ pub(super) trait Vector: Pod {
                 series = Self::all(term).add_product(series, rest);
             }
             series.shifted(twos, self, Self::all(-60.0))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn silu(self) -> Self {
+        // SAFETY: the caller vouches for the instructions.
+        unsafe {
+            let odds = self.by_sign(self, Self::all(0.0).minus(self)).exp();
+            self.by_sign(self.times(odds), self).over(odds.plus(Self::all(1.0)))
         }
     }
 }
@@ -64,6 +76,8 @@ impl Vector for __m256 {
         fn plus(self, other: Self) { _mm256_add_ps(self, other) }
         fn minus(self, other: Self) { _mm256_sub_ps(self, other) }
         fn times(self, other: Self) { _mm256_mul_ps(self, other) }
+        fn over(self, other: Self) { _mm256_div_ps(self, other) }
+        fn by_sign(self, negative: Self, other: Self) { _mm256_blendv_ps(other, negative, self) }
         fn larger(self, other: Self) { _mm256_max_ps(self, other) }
         fn add_product(self, first: Self, second: Self) { _mm256_fmadd_ps(first, second, self) }
         fn rounded(self) { _mm256_cvtepi32_ps(_mm256_cvtps_epi32(self)) }
@@ -87,6 +101,10 @@ impl Vector for __m512 {
         fn plus(self, other: Self) { _mm512_add_ps(self, other) }
         fn minus(self, other: Self) { _mm512_sub_ps(self, other) }
         fn times(self, other: Self) { _mm512_mul_ps(self, other) }
+        fn over(self, other: Self) { _mm512_div_ps(self, other) }
+        fn by_sign(self, negative: Self, other: Self) {
+            _mm512_mask_blend_ps(_mm512_cmplt_epi32_mask(bytemuck::cast(self), _mm512_setzero_si512()), other, negative)
+        }
         fn larger(self, other: Self) { _mm512_max_ps(self, other) }
         fn add_product(self, first: Self, second: Self) { _mm512_fmadd_ps(first, second, self) }
         fn rounded(self) { _mm512_roundscale_ps::<_MM_FROUND_NO_EXC>(self) }

@@ -1,7 +1,7 @@
 //! Which instructions our kernels use. Those beyond AVX2 stay off until they have given the known answers on this CPU.
 
 use super::floats::{Bf16, F16, F32, Floats};
-use super::format::{Format, Strip};
+use super::format::{Format, Strip, by_row};
 use super::iq4::{Iq4Nl, Iq4Xs};
 use super::k_quants::{Q2, Q3, Q6, WithMinima};
 use super::nibbles::{Linear, Mxfp4};
@@ -10,7 +10,7 @@ use super::q8::Q8;
 use super::wide::formats::{Bf16Pairs, Bytes, WideFloats};
 use super::wide::lanes::{Avx512, AvxVnni, Lanes};
 use super::wide::plain::Plain;
-use super::{attention, is_usable};
+use super::{attention, gate, is_usable};
 use crate::Kind;
 use crate::interleaved::GROUP_ROWS;
 use bytemuck::{Zeroable, cast_slice_mut};
@@ -113,7 +113,9 @@ impl Width {
         unsafe {
             match self {
                 Self::AvxVnni => multiplies_rightly::<AvxVnni>(),
-                Self::Avx512 => multiplies_rightly::<Avx512>() && attention::agrees_in_avx512(),
+                Self::Avx512 => {
+                    multiplies_rightly::<Avx512>() && attention::agrees_in_avx512() && gate::agrees_in_avx512()
+                }
                 Self::Avx512Bf16 => {
                     Self::Avx512.gives_known_answers()
                         && agree::<Bf16Pairs<Avx512>, Bf16Pairs<Plain>>(sys::GGML_TYPE_BF16)
@@ -149,6 +151,10 @@ pub(crate) fn failed_instructions() -> &'static [&'static str] {
 
 /// Whether our products are as wide as ggml's could be. None uses AMX, or AVX-512 without VNNI.
 pub(crate) fn are_widest() -> bool {
+    #[cfg(test)]
+    if UNDER_TEST.get().is_some() {
+        return true;
+    }
     let variant = crate::simd::in_use();
     !variant.has("AMX") && (!variant.has("AVX512") || Width::in_use().has_avx512())
 }
@@ -191,6 +197,6 @@ unsafe fn products<F: Format>(panel: &[Strip], input: &[f32]) -> [u32; GROUP_ROW
         let input = F::round(input, 0.5);
         F::compiled(|| F::add_panel(&mut sums, panel, None, [&input]));
     }
-    let sums = F::by_row(sums[0]);
+    let sums = by_row(sums[0], F::IS_UNPACKED);
     from_fn(|row| sums[row].to_bits())
 }

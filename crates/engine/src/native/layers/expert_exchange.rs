@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 /// Host memory that is reused from layer to layer.
 #[derive(Default)]
 pub(in crate::native) struct Transit {
-    arrived: Routed,
+    arrived: Vec<f32>,
+    routing: Routed,
     sums: Vec<f32>,
     result: Vec<f32>,
 }
@@ -33,25 +34,25 @@ impl ExpertExchange {
         &self,
         device: &Device,
         group: &mut Group,
-        routed: &Routed,
+        (input, routed): (&[f32], &Routed),
         states: &mut [f32],
-        Transit { arrived, sums, result }: &mut Transit,
+        Transit { arrived, routing: of_arrived, sums, result }: &mut Transit,
         in_collectives: &mut Duration,
     ) -> Result<(), Error> {
         let start = Instant::now();
         let (experts, weights, top_k) = (&routed.experts[..], Some(&routed.weights[..]), self.per_token);
         let routing = Routing { placement: &self.placement, experts, weights, top_k, layout: Layout::Tokens };
-        let mut dispatch = ep::dispatch(group, &routing, Rows::plain(cast_slice(&routed.input), 4 * self.hidden))?;
-        arrived.input.resize(dispatch.handle(group)?.rows() * self.hidden, 0.0);
-        let handle = dispatch.receive(group, RowsMut::plain(cast_slice_mut(&mut arrived.input)))?;
+        let mut dispatch = ep::dispatch(group, &routing, Rows::plain(cast_slice(input), 4 * self.hidden))?;
+        arrived.resize(dispatch.handle(group)?.rows() * self.hidden, 0.0);
+        let handle = dispatch.receive(group, RowsMut::plain(cast_slice_mut(arrived)))?;
         *in_collectives += start.elapsed();
 
         sums.clear();
-        sums.resize(arrived.input.len(), 0.0);
+        sums.resize(arrived.len(), 0.0);
         if let Some(stack) = self.stack.as_ref().filter(|_| handle.rows() > 0) {
-            handle.local_experts().clone_into(&mut arrived.experts);
-            handle.weights().clone_into(&mut arrived.weights);
-            stack.add_routed(device, arrived, sums)?;
+            handle.local_experts().clone_into(&mut of_arrived.experts);
+            handle.weights().clone_into(&mut of_arrived.weights);
+            stack.add_routed(device, arrived, of_arrived, sums)?;
         }
 
         let start = Instant::now();

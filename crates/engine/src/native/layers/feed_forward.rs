@@ -43,6 +43,11 @@ impl Inner {
     }
 
     pub fn apply<'g>(&self, graph: &'g Builder, input: Node<'g>, choice: Choice<'g>) -> Node<'g> {
+        if let Self::Gated(both, Activation::Silu) = self
+            && let Some(gated) = both.swiglu(input, choice)
+        {
+            return gated;
+        }
         let ([gate, up], activation) = match self {
             Self::Gated(both, activation) => (both.apply(graph, input, choice), *activation),
             Self::Squared(up) => ([up.apply(graph, input, choice)[0]; 2], Activation::SquaredRelu),

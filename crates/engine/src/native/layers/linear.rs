@@ -44,6 +44,16 @@ impl Linear<2> {
     ) -> Result<Option<Self>, Error> {
         Self::load_fusing(loader, layer, parts, usage, !loader.device.is_gpu())
     }
+
+    /// `silu(gate) * up` in one operation, if the device has one for these matrices.
+    pub fn swiglu<'g>(&self, input: Node<'g>, choice: Choice<'g>) -> Option<Node<'g>> {
+        let pairs = match choice {
+            Choice::Only => None,
+            Choice::ToPairs(pairs) => Some(pairs),
+            _ => return None,
+        };
+        (self.tensors().count() == 1).then(|| input.project_gated(&self.matrices[0], pairs))?
+    }
 }
 
 impl Linear<1> {

@@ -25,7 +25,7 @@ impl RmsNorm {
     }
 
     pub fn forward<'g>(&self, pass: &Pass<'g>, input: Node<'g>) -> Node<'g> {
-        self.weigh(pass, input.rms_norm(self.epsilon))
+        input.weighted_norm(pass.graph.node(&self.weight), self.epsilon)
     }
 
     /// For rows that are several runs of `size`, each of which is normalized by itself. Gives `[size, runs, rows]`.

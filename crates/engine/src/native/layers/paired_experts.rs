@@ -20,10 +20,9 @@ const GROUPING_PAIRS: usize = 32;
 /// give each expert an ordinary matrix product.
 const GROUPING_TOKENS: usize = 2;
 
-/// A routing that was read back to the host, with the experts' input.
+/// A routing that was read back to the host.
 #[derive(Default)]
 pub(in crate::native) struct Routed {
-    pub input: Vec<f32>,
     pub experts: Vec<i32>,
     pub weights: Vec<f32>,
     pairs: Vec<Pair>,
@@ -95,8 +94,14 @@ impl PairedExperts {
     }
 
     /// Adds the weighted outputs of the experts that are here to `states`.
-    pub fn add_routed(&self, device: &Device, routed: &mut Routed, states: &mut [f32]) -> Result<(), Error> {
-        let (Routed { input, experts, weights, pairs }, Self { stack, ports, .. }) = (routed, self);
+    pub fn add_routed(
+        &self,
+        device: &Device,
+        input: &[f32],
+        routed: &mut Routed,
+        states: &mut [f32],
+    ) -> Result<(), Error> {
+        let (Routed { experts, weights, pairs }, Self { stack, ports, .. }) = (routed, self);
         let tokens = input.len() / stack.hidden;
         if tokens > ports.most_tokens {
             return Err(Error::Step("other ranks sent more tokens than a step has"));

@@ -71,13 +71,18 @@ unsafe fn run<V: Vector, const Q8: bool>(attention: &Attention, kv_head: usize, 
     for block in 0..attention.blocks() {
         let mut is_widened = false;
         for (tile, queries) in tiles.iter_mut().zip(queries.chunks(size)) {
-            masks.clear();
             // SAFETY: the mask covers every block.
-            masks.extend(queries.iter().map(|query| unsafe { &*query.mask.add(block) }));
-            if masks.iter().all(|mask| **mask == MASKED) {
+            let mask = |query: &Query| unsafe { &*query.mask.add(block) };
+            // The heads of a token share its mask.
+            let by_token = || queries.chunk_by(|a, b| a.mask == b.mask).map(|same| mask(&same[0]));
+            if by_token().all(|mask| *mask == MASKED) {
                 continue;
             }
-            let masks = masks.iter().any(|mask| **mask != [0; BLOCK]).then_some(&masks[..]);
+            let masks = by_token().any(|mask| *mask != [0; BLOCK]).then(|| {
+                masks.clear();
+                masks.extend(queries.iter().map(mask));
+                &masks[..]
+            });
             // SAFETY: the block and the head exist.
             unsafe {
                 if !std::mem::replace(&mut is_widened, true) {
@@ -101,10 +106,17 @@ unsafe fn run<V: Vector, const Q8: bool>(attention: &Attention, kv_head: usize, 
 impl<V: Vector> Tile<V> {
     /// The queries must be those of a live operation.
     unsafe fn new(attention: &Attention, queries: &[Query]) -> Self {
-        // SAFETY: a query has as many channels as a key.
-        let channel = |at| each(|lane| unsafe { *queries[lane].channels.add(at) } * attention.scale);
+        let mut channels = vec![[V::zeroed(); VECTORS]; attention.keys.shape[0]];
+        // Query by query, since they often lie a page apart, and so share a set of the cache.
+        for (lane, query) in queries[..VECTORS * V::LANES].iter().enumerate() {
+            // SAFETY: a query has as many channels as a key.
+            let own = unsafe { std::slice::from_raw_parts(query.channels, channels.len()) };
+            for (channel, value) in channels.iter_mut().zip(own) {
+                cast_slice_mut::<V, f32>(channel)[lane] = value * attention.scale;
+            }
+        }
         Self {
-            channels: (0..attention.keys.shape[0]).map(channel).collect(),
+            channels,
             sums: vec![[V::zeroed(); VECTORS]; attention.values.shape[0]],
             best: each(|lane| queries[lane].best),
             total: each(|lane| queries[lane].total),

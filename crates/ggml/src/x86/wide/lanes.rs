@@ -11,6 +11,8 @@ pub(in super::super) trait Lanes: Pod {
     /// As in `Format`.
     const TILE_INPUTS: usize;
     const IS_UNPACKED: bool;
+    /// So many groups of expanded weights share one reading of the inputs, as registers allow: 1 or 2.
+    const TILE_GROUPS: usize = 2;
 
     /// Runs `work`, compiled for these instructions.
     unsafe fn compiled(work: impl FnOnce());
@@ -32,6 +34,8 @@ pub(in super::super) trait Lanes: Pod {
     unsafe fn look_up(self, table: [i8; 16]) -> Self;
     /// Adds the four products of bytes.
     unsafe fn add_bytes(self, unsigned: Self, signed: Self) -> Self;
+    /// As `format::in_order`.
+    unsafe fn in_order(self) -> Self;
 
     unsafe fn to_float(self) -> Self;
     unsafe fn times(self, other: Self) -> Self;
@@ -74,6 +78,12 @@ impl Lanes for Avx512 {
         fn times_whole(self, other: Self) { _mm512_mullo_epi32(self, other) }
         fn look_up(self, table: [i8; 16]) { _mm512_shuffle_epi8(cast([table; 4]), self) }
         fn add_bytes(self, unsigned: Self, signed: Self) { _mm512_dpbusd_epi32(self, unsigned, signed) }
+        fn in_order(self) {
+            let mut sum = self;
+            // SAFETY: it is no instruction at all.
+            unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+            sum
+        }
         fn to_float(self) { cast(_mm512_cvtepi32_ps(self)) }
         fn times(self, other: Self) { cast(_mm512_mul_ps(cast(self), cast(other))) }
         fn add_product(self, first: Self, second: Self) { cast(_mm512_fmadd_ps(cast(first), cast(second), cast(self))) }
@@ -105,6 +115,7 @@ macro_rules! both {
 impl Lanes for AvxVnni {
     const TILE_INPUTS: usize = 4;
     const IS_UNPACKED: bool = true;
+    const TILE_GROUPS: usize = 1;
 
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     #[inline(never)]
@@ -130,6 +141,7 @@ impl Lanes for AvxVnni {
         fn times_whole(self, other: Self) { both!(_mm256_mullo_epi32(self, other)) }
         fn look_up(self, table: [i8; 16]) { [format::look_up(table, self[0]), format::look_up(table, self[1])] }
         fn add_bytes(self, unsigned: Self, signed: Self) { both!(_mm256_dpbusd_avx_epi32(self, unsigned, signed)) }
+        fn in_order(self) { [format::in_order(self[0]), format::in_order(self[1])] }
         fn to_float(self) { both!(_mm256_cvtepi32_ps(self)) }
         fn times(self, other: Self) { both!(_mm256_mul_ps(self, other)) }
         fn add_product(self, first: Self, second: Self) { both!(_mm256_fmadd_ps(first, second, self)) }

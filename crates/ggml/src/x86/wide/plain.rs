@@ -51,6 +51,7 @@ impl Lanes for Plain {
                 pairs.fold(self[row], |sum, (first, second)| sum.wrapping_add_signed(first as i32 * second as i32))
             })
         }
+        fn in_order(self) { self }
         fn to_float(self) { floats(|row| self[row] as i32 as f32) }
         fn times(self, other: Self) { floats(|row| f32::from_bits(self[row]) * f32::from_bits(other[row])) }
         fn add_product(self, first: Self, second: Self) {

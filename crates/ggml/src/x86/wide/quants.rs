@@ -12,6 +12,7 @@ use std::marker::PhantomData;
 pub(in super::super) trait Quant {
     const OFFSET: i32 = 0;
     const PARTS: usize = 1;
+    const HAS_MINIMUM: bool = false;
 
     fn quad<L: Lanes>(block: Block<L>, run: usize, quad: usize) -> Value<L>;
     fn scale<L: Lanes>(block: Block<L>, part: usize) -> Value<L>;
@@ -140,6 +141,7 @@ impl Quant for Q8 {
 
 impl<const BITS: usize, const HAS_MINIMUM: bool> Quant for Linear<BITS, HAS_MINIMUM> {
     const OFFSET: i32 = if HAS_MINIMUM { 0 } else { 1 << (BITS - 1) };
+    const HAS_MINIMUM: bool = HAS_MINIMUM;
 
     #[inline(always)]
     fn quad<L: Lanes>(block: Block<L>, _: usize, quad: usize) -> Value<L> {
@@ -206,6 +208,7 @@ impl Quant for Iq4Xs {
 
 impl Quant for Q2 {
     const PARTS: usize = 2;
+    const HAS_MINIMUM: bool = true;
 
     #[inline(always)]
     fn quad<L: Lanes>(block: Block<L>, run: usize, quad: usize) -> Value<L> {
@@ -249,6 +252,8 @@ fn six_bits<L: Lanes>(block: Block<L>, run: usize, which: usize) -> Value<L> {
 }
 
 impl<const BITS: usize> Quant for WithMinima<BITS> {
+    const HAS_MINIMUM: bool = true;
+
     #[inline(always)]
     fn quad<L: Lanes>(block: Block<L>, run: usize, quad: usize) -> Value<L> {
         let low = block.fields(16 + (BITS - 4) * 32 + run / 2 * 32 + 4 * quad, run % 2 * 4, 4);
