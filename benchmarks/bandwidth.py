@@ -39,11 +39,13 @@ def bytes_per_token(model: Path, depth: int) -> float:
     if "output.weight" in sizes:
         del sizes["token_embd.weight"]
 
-    def count(key: str) -> int:
+    def count(key: str, default: int = 1) -> int:
         field = file.get_field(f"{file.fields['general.architecture'].contents()}.{key}")
-        return int(field.contents()) if field else 1
+        return int(field.contents()) if field else default
 
     chosen = count("expert_used_count") / count("expert_count")
-    channels = count("embedding_length") // count("attention.head_count") * count("attention.head_count_kv")
-    cache = 2 * 2 * channels * count("block_count") * depth
+    head_size = count("attention.key_length", count("embedding_length") // count("attention.head_count"))
+    # Of the models that are measured only gpt-oss has a window, in every other layer.
+    positions = (depth + min(depth, count("attention.sliding_window", depth))) / 2
+    cache = 2 * 2 * head_size * count("attention.head_count_kv") * count("block_count") * positions
     return cache + sum(size * (chosen if "_exps." in name else 1) for name, size in sizes.items())

@@ -24,6 +24,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import shapes
 from bandwidth import bytes_per_second, bytes_per_token
 from link import FAR, NEAR, slow_link
 
@@ -79,6 +80,12 @@ class Result:
     decode: float
     peak_bytes: int = 0
     shape: str = ""
+
+
+def model_file(peers: Path, name: str) -> Path:
+    """A shape with random weights is written when it is first asked for."""
+    file = peers / "models" / f"{name}.gguf"
+    return shapes.write(file.parent, name) if name in shapes.SHAPES and not file.exists() else file
 
 
 def output_of(command: Sequence[object]) -> str:
@@ -246,10 +253,10 @@ def report(model: Path, results: dict[str, list[Result]], bandwidths: list[list[
     read = {is_deep: bytes_per_token(model, DEPTH * is_deep) for is_deep in [False, True]}
     for name, runs in results.items():
         prefill, decode = spread([run.prefill for run in runs], 0), spread([run.decode for run in runs], 1)
-        peak, shapes = max(run.peak_bytes for run in runs) >> 20, ", ".join(sorted({run.shape for run in runs}))
-        in_turns = re.search("1 thread|layer|pipeline", name) or ("auto" in name and "tensor" not in shapes)
+        peak, plans = max(run.peak_bytes for run in runs) >> 20, ", ".join(sorted({run.shape for run in runs}))
+        in_turns = re.search("1 thread|layer|pipeline", name) or ("auto" in name and "tensor" not in plans)
         limit = (one if in_turns else two) / read[name.startswith("In context")]
-        print(f"| {name} | {prefill} | {decode} | {limit:.0f} | {peak or ''} | {shapes} |")
+        print(f"| {name} | {prefill} | {decode} | {limit:.0f} | {peak or ''} | {plans} |")
 
     def ratio(ours: str, theirs: str, phase: str) -> str:
         rivals = [[getattr(run, phase) for run in runs] for name, runs in results.items() if name.startswith(theirs)]
@@ -268,7 +275,7 @@ def main() -> None:
         for model in given.model or MODELS:
             suited = {name: setup for name, setup in chosen.items() if "expert" not in name or "granite" in model}
             results: dict[str, list[Result]] = {name: [] for name in suited}
-            file, bandwidths = given.peers / "models" / f"{model}.gguf", []
+            file, bandwidths = model_file(given.peers, model), []
             for _ in range(given.rounds):
                 bandwidths.append([bytes_per_second(CORES[:1]), bytes_per_second(CORES)])
                 for name, setup in suited.items():

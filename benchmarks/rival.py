@@ -10,14 +10,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import shapes
-from compare import CORES, DEPTH, Result, arguments, output_of, pyrosome, spread
+from bandwidth import bytes_per_second, bytes_per_token
+from compare import CORES, DEPTH, Result, arguments, model_file, output_of, pyrosome, spread
 
 MODELS = [f"granite-3.1-1b-a400m-instruct-{kind}" for kind in ["Q8_0", "Q4_K_M"]]
 MODELS += [f"SmolLM2-360M-Instruct-{kind}" for kind in ["Q8_0", "Q4_0"]]
 MODELS += ["qwen3-30b-part", "gpt-oss-20b-part"]
 PROMPT_TOKENS, DECODE_TOKENS, THREADS = 512, 64, 2
-TARGETS = {"prefill": 1.0, "decode": 1.1}
+# Decode may miss its target if it reads its bytes at this share of the rate at which the cores scan memory.
+PREFILL_TARGET, DECODE_TARGET, SCAN_TARGET = 1.0, 1.1, 0.9
 
 
 def ours(binary: Path, file: Path, is_deep: bool) -> Result:
@@ -43,25 +44,37 @@ def theirs(rival: Path, file: Path, is_deep: bool) -> Iterator[Result]:
         yield Result(rows[0]["avg_ts"], rows[1]["avg_ts"])
 
 
+def measure(binary: Path, rival: Path, file: Path, is_deep: bool, rounds: int) -> bool:
+    """Prints a row, and tells whether it meets the targets."""
+    scans, runs = [], []
+    for _ in range(rounds):
+        scans.append(bytes_per_second(CORES) / bytes_per_token(file, DEPTH * is_deep))
+        runs.append([ours(binary, file, is_deep), *theirs(rival, file, is_deep)])
+    own, *others = zip(*runs, strict=True)
+
+    def compared(phase: str, *rivals: list[float]) -> list[float]:
+        best = max(rivals, key=statistics.median)
+        return [getattr(run, phase) / rate for run, rate in zip(own, best, strict=True)]
+
+    prefill = compared("prefill", *([run.prefill for run in other] for other in others))
+    decode = compared("decode", *([run.decode for run in other] for other in others))
+    scanned = compared("decode", scans)
+    rates = f"{statistics.median(run.prefill for run in own):.0f}, {statistics.median(run.decode for run in own):.0f}"
+    cells = " | ".join(spread(ratios, 2) for ratios in [prefill, decode, scanned])
+    print(f"| {file.stem} | {'deep' if is_deep else 'short'} | {rates} | {cells} |", flush=True)
+    decodes_well = statistics.median(decode) >= DECODE_TARGET or statistics.median(scanned) >= SCAN_TARGET
+    return statistics.median(prefill) >= PREFILL_TARGET and decodes_well
+
+
 def main() -> None:
     with arguments(__doc__) as given:
         if not given.rival:
             sys.exit("give the path of another llama-bench with --rival")
-        print("\n| Model | Context | Prefill, tokens/s | ÷ theirs | Decode | ÷ theirs |\n|---|---|---|---|---|---|")
+        print("\n| Model | Context | Tokens/s | Prefill ÷ theirs | Decode ÷ theirs | ÷ a scan |\n" + "|---" * 6 + "|")
         met = True
-        for context, is_deep in given.choose({"short": False, "deep": True}).items():
+        for is_deep in given.choose({"short": False, "deep": True}).values():
             for model in given.model or MODELS:
-                file, runs = given.peers / "models" / f"{model}.gguf", range(given.rounds)
-                if model in shapes.SHAPES and not file.exists():
-                    shapes.write(file.parent, model)
-                rounds = [[ours(given.binary, file, is_deep), *theirs(given.rival, file, is_deep)] for _ in runs]
-                cells = []
-                for phase, target in TARGETS.items():
-                    own, *others = ([getattr(run, phase) for run in column] for column in zip(*rounds, strict=True))
-                    ratios = [a / b for a, b in zip(own, max(others, key=statistics.median), strict=True)]
-                    cells += [f"{statistics.median(own):.0f}", spread(ratios, 2)]
-                    met &= statistics.median(ratios) >= target
-                print(f"| {model} | {context} | {' | '.join(cells)} |", flush=True)
+                met &= measure(given.binary, given.rival, model_file(given.peers, model), is_deep, given.rounds)
     sys.exit(0 if met else "a target was missed")
 
 

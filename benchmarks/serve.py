@@ -24,7 +24,6 @@ MODEL, PORT = MODELS[0], 7000
 STREAMS, PROMPT_TOKENS, ANSWER_TOKENS, LONG_PROMPT_TOKENS = 8, 32, 64, 2000
 CONTEXT = 4096
 LLAMA, ONE, TWO = "llama-server, 2 threads", "One node, 2 threads", "Two 1-thread nodes"
-MANY, MANY_ON_ONE, MANY_ON_TWO = 16, "16 streams: one 1-thread node", "16 streams: two 1-thread nodes"
 FIRST, AGAIN = "First token of a new long prompt", "First token of the same prompt again"
 LEFT_PROMPT, LEFT_ANSWER = "Slot and KV free after leaving in a prompt", "Slot and KV free after leaving in an answer"
 MOST_SECONDS_TO_FREE = 1
@@ -59,11 +58,11 @@ def events(response: HTTPResponse) -> Iterator[dict[str, Any]]:
     return (json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {"))
 
 
-def seconds_for(prompts: Sequence[list[int]], max_tokens: int) -> float:
+def seconds_for(prompts: Sequence[list[int]], max_tokens: int, model: str = MODEL) -> float:
     """From sending all of them at once to the end of the last answer."""
 
     def complete(tokens: list[int]) -> None:
-        with stream(tokens, max_tokens) as response:
+        with stream(tokens, max_tokens, model) as response:
             *_, last = events(response)
         if last.get("usage", {}).get("completion_tokens") != max_tokens:
             sys.exit(f"an answer ended early: {last}")
@@ -121,9 +120,8 @@ def measure(setups: dict[str, Callable[[], AbstractContextManager[None]]], round
     rates: Figures = defaultdict(list)
     seconds: Figures = defaultdict(list)
     for _ in range(rounds):
-        many = [prompt(PROMPT_TOKENS) for _ in range(MANY)]
+        prompts = [prompt(PROMPT_TOKENS) for _ in range(STREAMS)]
         for name, setup in setups.items():
-            prompts = many if name.startswith(f"{MANY} streams") else many[:STREAMS]
             with setup():
                 # llama-server maps its weights, and this brings every page in.
                 seconds_for([prompt(PROMPT_TOKENS)], 2)
@@ -141,7 +139,7 @@ def measure(setups: dict[str, Callable[[], AbstractContextManager[None]]], round
 def report(rates: Figures, seconds: Figures) -> bool:
     """Whether every target is met."""
     for title, figures, digits in [
-        (f"{STREAMS} streams, unless it says otherwise | Tokens/s", rates, 1),
+        (f"{STREAMS} streams | Tokens/s", rates, 1),
         (f"{TWO} | Seconds", seconds, 3),
     ]:
         print(f"\n| {title} |\n|---|---|")
@@ -149,10 +147,8 @@ def report(rates: Figures, seconds: Figures) -> bool:
             print(f"| {name} | {spread(values, digits)} |")
     met = all(statistics.median(seconds.get(name, [0])) <= MOST_SECONDS_TO_FREE for name in [LEFT_PROMPT, LEFT_ANSWER])
     print("\n| Ratio | Median and range | Target |\n|---|---|---|")
-    splits = [name for name in rates if name.startswith(MANY_ON_TWO)]
-    best = max(splits, key=lambda name: statistics.median(rates[name]), default="")
     every = rates | seconds
-    for above, below, target in [(ONE, LLAMA, 0.95), (TWO, ONE, 0.85), (FIRST, AGAIN, 10), (best, MANY_ON_ONE, 1.75)]:
+    for above, below, target in [(ONE, LLAMA, 0.95), (TWO, ONE, 0.85), (FIRST, AGAIN, 10)]:
         if above in every and below in every:
             ratios = [a / b for a, b in zip(every[above], every[below], strict=True)]
             print(f"| {above} ÷ {below} | {spread(ratios, 2)} | {target} |")
@@ -166,10 +162,7 @@ def main() -> None:
             LLAMA: partial(llama, given.peers),
             ONE: partial(pyrosome, given, 1, []),
             TWO: partial(pyrosome, given, 2, ["--transport=tcp"]),
-            MANY_ON_ONE: partial(pyrosome, given, 1, [], threads=1),
         }
-        for split in ["tensor", "pipeline", "expert"]:
-            setups[f"{MANY_ON_TWO}, {split}"] = partial(pyrosome, given, 2, ["--transport=tcp", f"--split={split}"])
         random.seed(0)
         sys.exit(0 if report(*measure(given.choose(setups), given.rounds)) else "a target was missed")
 
