@@ -7,11 +7,13 @@ import random
 import statistics
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import serve
 from bandwidth import bytes_per_second
 from compare import CORES, MODELS, Arguments, Link, arguments, model_file, pyrosome, spread
+from shapes import SHAPES
 
 LENGTHS, STREAMS = (512, 32, 3), 16
 TENSOR = ["--split=tensor", "--transport=tcp"]
@@ -32,10 +34,11 @@ def gains_of_one_stream(given: Arguments, file: Path) -> dict[str, float]:
 
 
 def gain_of_many_streams(given: Arguments, model: str) -> float:
-    prompts, seconds = [serve.prompt(serve.PROMPT_TOKENS) for _ in range(STREAMS)], []
+    prompt = partial(serve.prompt, vocabulary=SHAPES[model].vocabulary) if model in SHAPES else serve.prompt
+    (first, *prompts), seconds = [prompt(serve.PROMPT_TOKENS) for _ in range(1 + STREAMS)], []
     for nodes, flags in [(1, []), (2, TENSOR)]:
         with serve.pyrosome(given, nodes, flags, threads=1, model=model):
-            serve.seconds_for([serve.prompt(serve.PROMPT_TOKENS)], 2, model)
+            serve.seconds_for([first], 2, model)
             seconds.append(serve.seconds_for(prompts, serve.ANSWER_TOKENS, model))
     return seconds[0] / seconds[1]
 
@@ -59,7 +62,7 @@ def measure(given: Arguments, model: str) -> bool:
 def main() -> None:
     with arguments(__doc__) as given:
         random.seed(0)
-        met = [measure(given, model) for model in given.model or [MODELS[0], "llama-8b-part"]]
+        met = [measure(given, model) for model in given.model or [MODELS[0], "llama-8b-part", "llama-70b-slice"]]
     sys.exit(0 if all(met) else "a target was missed")
 
 

@@ -37,9 +37,9 @@ def get(route: str) -> dict[str, Any]:
         return dict(json.load(connection.getresponse()))
 
 
-def prompt(length: int) -> list[int]:
+def prompt(length: int, vocabulary: int = 40000) -> list[int]:
     """Random words, so that no two prompts share a prefix and the answers choose many experts."""
-    return [random.randrange(1000, 40000) for _ in range(length)]
+    return [random.randrange(1000, vocabulary) for _ in range(length)]
 
 
 @contextmanager
