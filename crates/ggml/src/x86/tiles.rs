@@ -38,6 +38,13 @@ struct Streams {
     count: usize,
 }
 
+/// Where prefetching starts after a group's first byte, and how many bytes it moves for each panel that is multiplied.
+#[derive(Clone, Copy, Default)]
+struct Ahead {
+    start: usize,
+    step: usize,
+}
+
 /// Each entry multiplies an input of `blocks` blocks, and gives an output of `rows` values.
 pub(super) struct Product<'a, F: Format> {
     pub inputs: *const F::Rounded,
@@ -81,17 +88,23 @@ impl<F: Format> Product<'_, F> {
 
     /// For many entries, where arithmetic sets the pace. They take turns at a band of groups, which stays in the cache.
     pub unsafe fn sweep(&self, run: Run, groups: Range<usize>) {
-        let group_strips = self.blocks * F::STRIPS;
-        let band = (BAND_BYTES / (group_strips * size_of::<Strip>())).max(1);
+        let (panel_bytes, tiles) = (F::STRIPS * size_of::<Strip>(), run.count.div_ceil(F::TILE_INPUTS));
+        // Two wide tiles come near the pace of memory. In bursts, cores that share it would stall each other.
+        let (group_bytes, prefetches_evenly) = (self.blocks * panel_bytes, F::IS_WIDE && tiles == 2);
+        let band = if prefetches_evenly { 1 } else { (BAND_BYTES / group_bytes).max(1) };
         for first in groups.clone().step_by(band) {
-            let tiles = run.count.div_ceil(F::TILE_INPUTS);
             for tile in 0..tiles {
                 let entries = match F::IS_WIDE {
                     true => tile * F::TILE_INPUTS..run.count.min((tile + 1) * F::TILE_INPUTS),
                     false => share(run.count, tile, tiles),
                 };
-                // The first has to wait for memory. For the second, memory already brings the next band.
-                let ahead = [self.reading.ahead, band * group_strips].get(tile).copied();
+                let ahead = match prefetches_evenly {
+                    true => Some(Ahead { start: group_bytes + tile * group_bytes / 2, step: panel_bytes / 2 }),
+                    // The first has to wait for memory. For the second, memory already brings the next band.
+                    false => [self.reading.ahead * size_of::<Strip>(), band * group_bytes]
+                        .get(tile)
+                        .map(|&start| Ahead { start, step: panel_bytes }),
+                };
                 for group in first..groups.end.min(first + band) {
                     let entries = run.first + entries.start..run.first + entries.end;
                     // SAFETY: the caller vouches for the memory.
@@ -112,18 +125,20 @@ impl<F: Format> Product<'_, F> {
         }
     }
 
-    /// A whole group times up to `N` entries, with all sums in registers. It prefetches so many strips `ahead`.
+    /// A whole group times up to `N` entries, with all sums in registers.
     #[inline(always)]
-    unsafe fn tile<const N: usize>(&self, run: Run, group: usize, entries: Range<usize>, ahead: Option<usize>) {
+    unsafe fn tile<const N: usize>(&self, run: Run, group: usize, entries: Range<usize>, ahead: Option<Ahead>) {
         let mut inputs: [_; N] = std::array::from_fn(|at| self.input((entries.start + at).min(entries.end - 1)));
         let mut panel = run.matrix.cast::<Strip>().wrapping_add(group * self.blocks * F::STRIPS);
         let mut sums = [F::Sum::zeroed(); N];
+        let Ahead { start, step } = ahead.unwrap_or_default();
+        let mut later = panel.wrapping_byte_add(start);
         // SAFETY: the caller vouches for the group, the inputs and the outputs.
         unsafe {
             for _ in 0..self.blocks {
-                let (strips, later) =
-                    (std::slice::from_raw_parts(panel, F::STRIPS), ahead.map(|ahead| panel.wrapping_add(ahead)));
-                F::add_panel(&mut sums, strips, later, inputs.map(|input| &*input));
+                let strips = std::slice::from_raw_parts(panel, F::STRIPS);
+                F::add_panel(&mut sums, strips, ahead.and(Some(later)), inputs.map(|input| &*input));
+                later = later.wrapping_byte_add(step);
                 (panel, inputs) = (panel.add(F::STRIPS), inputs.map(|input| input.add(1)));
             }
             for (entry, sums) in entries.zip(sums) {

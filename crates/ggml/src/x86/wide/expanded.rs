@@ -178,6 +178,7 @@ impl Tile {
                         .map(|group| Expanded::<L, PARTS, HAS_MINIMUM>(from_raw_parts(group.add(run * each), each)));
                     add_run(&mut sums, weights, from_fn(|at| &*self.inputs[at].add(run)));
                 }
+                #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
                 for at in 0..N {
                     for group in 0..G {
                         if at < self.count && first + group < count {
