@@ -24,8 +24,8 @@ TARGETS = {"Loopback: prefill": 1.85, "2.5 Gbit/s, 50 µs: prefill": 1.6, "2.5 G
 
 
 def gains_of_one_stream(given: Arguments, file: Path) -> dict[str, float]:
-    gains, links = {}, given.choose(LINKS)
-    if links:
+    gains: dict[str, float] = {}
+    if links := given.choose(LINKS):
         one = pyrosome(given.binary, 1, 1, [], file, lengths=LENGTHS)
         for name, link in links.items():
             two = pyrosome(given.binary, 2, 1, TENSOR, file, slow=link, lengths=LENGTHS)
