@@ -62,7 +62,7 @@ def measure(given: Arguments, model: str) -> bool:
 def main() -> None:
     with arguments(__doc__) as given:
         random.seed(0)
-        met = [measure(given, model) for model in given.model or [MODELS[0], "llama-70b-slice"]]
+        met = [measure(given, model) for model in given.model or [MODELS[0], "llama-8b-part", "llama-70b-slice"]]
     sys.exit(0 if all(met) else "a target was missed")
 
 

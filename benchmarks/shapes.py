@@ -49,6 +49,7 @@ SHAPES |= {
 SHAPES["qwen3.5-35b-thin"] = replace(SHAPES["qwen3.5-35b-thin"], experts=32, linear_heads=2, linear_size=32)
 SHAPES |= {
     # Some of the layers, with a head cut in proportion.
+    "llama-8b-part": Shape("llama", 12, 4096, 32, 8, 128, 14336, 48096),
     "llama-70b-slice": Shape("llama", 3, 8192, 64, 8, 128, 28672, 4800),
     "llama-70b-part": Shape("llama", 12, 8192, 64, 8, 128, 28672, 19200),
     "qwen3-235b-part": Shape("qwen3moe", 8, 4096, 64, 4, 128, 1536, 12800, 128, 8),
